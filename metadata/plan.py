@@ -1,0 +1,72 @@
+"""What the scheduler asks of one step. Plain data, complete in itself: the runner keeps no state about requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from compile_engine.metadata.sampling import SamplingParams
+
+BLOCK_SIZE = 16  # tokens in a KV block
+
+TopLogprobs = dict[int, float]  # token id to log-probability, best first
+
+
+class RotarySpan(NamedTuple):
+    """A scaling's stretch of the stacked rotary table, good for sequences of up to `length` tokens."""
+
+    key: bytes  # equal for equal rows
+    offset: int
+    length: int
+
+
+class Draw(NamedTuple):
+    """Sample the token that follows a chunk."""
+
+    params: SamplingParams
+    seed: int
+    token_ids: Sequence[int]  # the whole sequence so far, for penalties
+    prompt_len: int
+
+
+class Score(NamedTuple):
+    """Report the log-probabilities of known tokens. The chunk's row `first_row` predicts `token_ids[0]`."""
+
+    first_row: int
+    token_ids: Sequence[int]
+    num_top: int
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes, after `context_len` tokens that are already in the cache."""
+
+    token_ids: Sequence[int]
+    context_len: int
+    block_ids: Sequence[int]
+    rotary_offset: int = 0
+    adapter_slot: int = 0
+    draw: Draw | None = None
+    score: Score | None = None
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Chunks of one token come first. They are the step's decodes, whatever their history; the rest are prefills."""
+
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(chunk.token_ids) for chunk in self.chunks)
+
+
+class TokenLogprob(NamedTuple):
+    logprob: float
+    top: TopLogprobs
+
+
+class ChunkResult(NamedTuple):
+    """The answers to a chunk's `draw` and `score`. A token id of -1 means that the logits were not finite."""
+
+    token_id: int | None = None
+    logprob: TokenLogprob | None = None
+    scores: Sequence[TokenLogprob] = ()

@@ -1,0 +1,96 @@
+"""The one record that describes a step to the program."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+# The record's tensors, all int64, and their shapes. A program's inputs refer to them by these names.
+TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
+    "token_ids": ("tokens",),
+    "positions": ("tokens",),
+    "rotary_offsets": ("tokens",),
+    "adapter_slots": ("tokens",),
+    "slot_mapping": ("tokens",),
+    "query_starts": ("bounds",),
+    "seq_lens": ("sequences",),
+    "block_tables": ("sequences", "table_width"),
+    "logit_rows": ("rows",),
+    "counts": (3,),
+}
+PER_TOKEN = tuple(name for name, shape in TENSOR_SHAPES.items() if shape == ("tokens",))
+
+
+@dataclass(frozen=True, eq=False)
+class StepMetadata:
+    """The tokens of all sequences in one flat row, decodes first. The same record serves every kind of step.
+
+    For each sequence, `seq_lens = context_lens + query_lens`.
+    """
+
+    token_ids: Tensor
+    positions: Tensor  # each token's place in its own sequence
+    rotary_offsets: Tensor  # the first row of the token's scaling in the stacked rotary table
+    adapter_slots: Tensor  # 0 is the base model
+    slot_mapping: Tensor  # block * BLOCK_SIZE + place, where the token's K and V go; -1 for nowhere
+    query_starts: Tensor  # sequence i owns the tokens [query_starts[i], query_starts[i + 1])
+    seq_lens: Tensor
+    block_tables: Tensor  # padded with zeros, which are never read
+    logit_rows: Tensor  # the tokens whose logits are wanted, ascending
+    # Host copies, so that slicing and launching never wait for a device.
+    query_lens: tuple[int, ...]
+    context_lens: tuple[int, ...]
+    host_logit_rows: tuple[int, ...]
+    num_decodes: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.token_ids.shape[0]
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.query_lens)
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.num_decodes
+
+    @property
+    def num_prefill_tokens(self) -> int:
+        return self.num_tokens - self.num_decodes
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """On the host: the number of decodes, the longest prefill chunk and the longest decoding sequence.
+
+        Ops learn from this tensor where the batch divides. As a shape or a guard it would need a program per case.
+        """
+        decodes = self.num_decodes
+        longest_decode = max(self.context_lens[:decodes], default=-1) + 1
+        return torch.tensor([decodes, max(self.query_lens[decodes:], default=0), longest_decode], device="cpu")
+
+    @cached_property
+    def decode(self) -> "StepMetadata":
+        return self._sequences(0, self.num_decodes)
+
+    @cached_property
+    def prefill(self) -> "StepMetadata":
+        return self._sequences(self.num_decodes, self.num_sequences)
+
+    def _sequences(self, first: int, end: int) -> "StepMetadata":
+        """The record of the sequences [first, end) as a step of their own. Token tensors are views."""
+        start, stop = sum(self.query_lens[:first]), sum(self.query_lens[:end])
+        rows = tuple(row - start for row in self.host_logit_rows if start <= row < stop)
+        skipped = sum(row < start for row in self.host_logit_rows)
+        return StepMetadata(
+            **{name: getattr(self, name)[start:stop] for name in PER_TOKEN},
+            query_starts=self.query_starts[first : end + 1] - start,
+            seq_lens=self.seq_lens[first:end],
+            block_tables=self.block_tables[first:end],
+            logit_rows=self.logit_rows[skipped : skipped + len(rows)] - start,
+            query_lens=self.query_lens[first:end],
+            context_lens=self.context_lens[first:end],
+            host_logit_rows=rows,
+            num_decodes=max(min(end, self.num_decodes) - first, 0),
+        )

@@ -1,0 +1,123 @@
+"""A request's sampling options, checked once at the edge."""
+
+import dataclasses
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from compile_engine.errors import RequestError
+
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 256
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARS = 4096
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The defaults are OpenAI's. Build one with `parse`, which checks it."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def edits_logits(self) -> bool:
+        return bool(self.logit_bias or self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
+        """Checks users' options. One that is None keeps its default."""
+        known = [each.name for each in dataclasses.fields(cls)]
+        values: dict[str, Any] = {}
+        for name, value in options.items():
+            if name not in known:
+                raise RequestError(f"Unknown sampling option {name!r}. The options are: {', '.join(known)}.")
+            if value is not None:
+                values[name] = _checked(name, value, vocab_size)
+        return cls(**values)
+
+
+# Name to (whole numbers only, lowest, highest, the range in words).
+_RANGES: dict[str, tuple[bool, float, float, str]] = {
+    "max_tokens": (True, 0, 2**62, "0 or more"),
+    "temperature": (False, 0, 1e6, "from 0 to 1e6"),
+    "top_p": (False, 0, 1, "from 0 to 1"),
+    "top_k": (True, -1, 2**62, "1 or more, or 0 for no limit"),
+    "min_p": (False, 0, 1, "from 0 to 1"),
+    "seed": (True, -(2**63), 2**64 - 1, "that fits in 64 bits"),
+    "n": (True, 1, MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
+    "presence_penalty": (False, -2, 2, "from -2 to 2"),
+    "frequency_penalty": (False, -2, 2, "from -2 to 2"),
+    "repetition_penalty": (False, 1e-3, 1e3, "from 0.001 to 1000"),
+    "logprobs": (True, 0, MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+    "prompt_logprobs": (True, 0, MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+}
+
+
+def _checked(name: str, value: Any, vocab_size: int) -> Any:
+    if name in _RANGES:
+        return checked_number(name, value, *_RANGES[name])
+    if name == "stop":
+        return _stop_strings(value)
+    if name == "stop_token_ids":
+        if not isinstance(value, list | tuple | set | frozenset):
+            raise RequestError(f"stop_token_ids must be a list of token ids, not {reprlib.repr(value)}.")
+        return frozenset(_token_id(name, each, vocab_size) for each in value)
+    if name == "logit_bias":
+        return _logit_bias(value, vocab_size)
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}.")
+    return value
+
+
+def checked_number(name: str, value: Any, whole: bool, low: float, high: float = math.inf, span: str = "") -> Any:
+    """`value` as an int or a float, or a RequestError that names the option."""
+    kind = numbers.Integral if whole else numbers.Real
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
+        noun = "an integer" if whole else "a number"
+        raise RequestError(f"{name} must be {noun} {span or f'of {low} or more'}, not {reprlib.repr(value)}.")
+    return int(number) if whole else float(number)
+
+
+def _token_id(name: str, value: Any, vocab_size: int) -> int:
+    return checked_number(f"A token id in {name}", value, True, 0, vocab_size - 1, f"from 0 to {vocab_size - 1}")
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    strings = (value,) if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or not all(isinstance(each, str) and each for each in strings):
+        raise RequestError(f"stop must be a non-empty string or a list of them, not {reprlib.repr(value)}.")
+    if len(strings) > MAX_STOP_STRINGS or any(len(each) > MAX_STOP_CHARS for each in strings):
+        raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each.")
+    return tuple(strings)
+
+
+def _logit_bias(value: Any, vocab_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(value)}.")
+    biases = {}
+    for key, bias in value.items():
+        # JSON keys are strings.
+        token_id = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        biases[_token_id("logit_bias", token_id, vocab_size)] = checked_number(
+            "A value in logit_bias", bias, False, -100, 100, "from -100 to 100"
+        )
+    return biases
