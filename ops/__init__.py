@@ -1,0 +1,20 @@
+"""The custom ops, as `torch.ops.compile_engine.*`. Importing this package registers them.
+
+Each has a schema, a fake for tracing and a plain-torch reference, which runs wherever no kernel is loaded.
+"""
+
+from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
+from compile_engine.ops.linear import packed_embedding, packed_linear
+from compile_engine.ops.rotary import batched_rotary, rotary_lookup
+from compile_engine.ops.sample import sample_tokens
+
+__all__ = [
+    "batched_rotary",
+    "decode_attention",
+    "packed_embedding",
+    "packed_linear",
+    "prefill_attention",
+    "rotary_lookup",
+    "sample_tokens",
+    "write_kv",
+]

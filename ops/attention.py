@@ -1,0 +1,110 @@
+"""Attention over a paged KV cache, as three ops: write, prefill, decode.
+
+Shapes: query `[tokens, heads, key_size]`, key `[tokens, kv_heads, key_size]`, value `[tokens, kv_heads, value_size]`.
+The other tensors are the step's metadata. A query sees the keys up to its own position; with `window`, only the
+last so many; with `chunk`, only those in its own chunk. `softcap` bounds the scores with tanh, and `sinks` gives each
+head one more score, which has no value. A zero turns each of these off.
+
+`write_kv` does not declare that it writes to the caches. A compiler back end that functionalises would copy the
+whole cache at each call. It returns a token instead, `written`, which the readers take and which orders them after it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.ops.registry import define
+
+
+def key_block_shape(kv_heads: int, key_size: int) -> tuple[int, int, int]:
+    """Transposed, so that a vector holds one feature of neighbouring keys and scoring needs no sum across lanes."""
+    return (kv_heads, key_size, BLOCK_SIZE)
+
+
+def value_block_shape(kv_heads: int, value_size: int) -> tuple[int, int, int]:
+    return (kv_heads, BLOCK_SIZE, value_size)
+
+
+def write_kv_reference(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Tensor:
+    live = slots >= 0
+    block, place = slots[live] // BLOCK_SIZE, slots[live] % BLOCK_SIZE
+    key_cache[block, :, :, place] = key[live].to(key_cache.dtype)
+    value_cache[block, :, place] = value[live].to(value_cache.dtype)
+    return _token(key)
+
+
+def _token(key: Tensor, *_: Any) -> Tensor:
+    return key.new_empty(1, dtype=torch.float32)
+
+
+def _attend(
+    decodes: bool,
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    written: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    counts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    chunk: int,
+    softcap: float,
+) -> None:
+    starts, lengths, split = query_starts.tolist(), seq_lens.tolist(), int(counts[0])
+    for sequence in range(split) if decodes else range(split, len(lengths)):
+        rows, length = slice(starts[sequence], starts[sequence + 1]), lengths[sequence]
+        key_at = torch.arange(length, device=query.device)
+        query_at = key_at[length - (rows.stop - rows.start) :, None]
+        visible = key_at <= query_at
+        if window:
+            visible &= key_at > query_at - window
+        if chunk:
+            visible &= key_at // chunk == query_at // chunk
+        needed = visible.any(0)
+        block, place = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
+        keys, values = key_cache[block, :, :, place].float(), value_cache[block, :, place].float()
+        grouped = query[rows].float().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores.masked_fill(~visible[:, None, None, needed], -torch.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks.float().view(*scores.shape[1:3], 1).expand(len(scores), -1, -1, 1)), -1)
+        out[rows] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1, 2)
+
+
+def _output(query: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[1], value_cache.shape[3])
+
+
+def prefill_attention_reference(*args: Any) -> Tensor:
+    """Returns `[tokens, heads, value_size]` with the prefills' rows filled."""
+    out = _output(*args)
+    _attend(False, out, *args)
+    return out
+
+
+def decode_attention_reference(out: Tensor, *args: Any) -> None:
+    """Fills the decodes' rows of what `prefill_attention` returned."""
+    _attend(True, out, *args)
+
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key_cache, Tensor value_cache, Tensor written, Tensor block_tables, Tensor query_starts, "
+    "Tensor seq_lens, Tensor counts, Tensor? sinks, float scale, int window, int chunk, float softcap"
+)
+write_kv = define(
+    "write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slot_mapping) -> Tensor",
+    write_kv_reference,
+    _token,
+)
+prefill_attention = define(f"prefill_attention({_ARGUMENTS}) -> Tensor", prefill_attention_reference, _output)
+decode_attention = define(
+    f"decode_attention(Tensor(a!) out, {_ARGUMENTS}) -> ()", decode_attention_reference, lambda *args: None
+)

@@ -1,0 +1,181 @@
+// write_kv, prefill_attention and decode_attention. See attention.py for their meaning.
+#include "attention_tile.h"
+
+namespace ce {
+namespace {
+
+constexpr int kPrefillRows = 8 * kTileRows;  // rows that share a span of keys while it is in the cache
+constexpr int64_t kDecodeKeys = 4 * kSpan;   // fixed, so that a request's result does not depend on its batch
+
+// Rows [row, row + count) of one KV head of one sequence, over the keys [first_key, end_key).
+struct Task {
+  int64_t sequence, kv_head, row, count, first_key, end_key;
+};
+
+// The arguments that both kinds of attention take.
+struct Attention {
+  Tensor &query, &key_cache, &value_cache, &block_tables, &query_starts, &seq_lens, &sinks;
+  double scale;
+  int64_t window, chunk;
+  double softcap;
+  int64_t heads = query.size(1), kv_heads = key_cache.size(1), group = heads / kv_heads;
+  int64_t key_size = query.size(2), value_size = value_cache.size(3);
+  const float *queries, *sink;
+  const int64_t *tables, *starts, *lengths;
+
+  void prepare() {
+    query.make_dense(2), block_tables.make_dense(1), query_starts.make_dense(), seq_lens.make_dense();
+    sinks.make_dense();
+    require(key_cache.is_dense(1) && value_cache.is_dense(1) && key_cache.dtype() == value_cache.dtype() &&
+                key_cache.size(2) == key_size && key_cache.size(3) == kBlock && heads % kv_heads == 0,
+            "attention: the cache does not fit the query");
+    queries = query.floats(), sink = sinks ? sinks.floats() : nullptr;
+    tables = block_tables.longs(), starts = query_starts.longs(), lengths = seq_lens.longs();
+  }
+
+  int64_t first_visible(int64_t position) const {
+    return std::max<int64_t>({0, window ? position - window + 1 : 0, chunk ? position / chunk * chunk : 0});
+  }
+  int64_t token(const Task& task, int64_t r) const { return starts[task.sequence] + (task.row + r) / group; }
+  int64_t head(const Task& task, int64_t r) const { return task.kv_head * group + (task.row + r) % group; }
+
+  // Leaves the softmax of each row in `rows`, and its weighted values, not yet divided, in `sums`.
+  template <class C>
+  void run(const C* keys, const Task& task, Row* rows, float* sums) const {
+    const PagedHead<C> paged{keys + task.kv_head * key_size * kBlock,
+                             static_cast<const C*>(value_cache.raw()) + task.kv_head * kBlock * value_size,
+                             key_cache.stride(0), value_cache.stride(0), key_size, value_size,
+                             tables + task.sequence * block_tables.stride(0)};
+    float* tiles = scratch<struct Queries>(task.count * key_size);
+    auto height = [&](int64_t tile) { return std::min<int64_t>(kTileRows, task.count - tile); };
+    for (int64_t r = 0; r < task.count; ++r) {
+      const int64_t position = lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
+      rows[r] = Row{std::max(first_visible(position), task.first_key), std::min(position + 1, task.end_key)};
+      const float* from = queries + token(task, r) * query.stride(0) + head(task, r) * query.stride(1);
+      const int64_t tile = r / kTileRows * kTileRows, step = height(tile);
+      for (int64_t d = 0; d < key_size; ++d) tiles[tile * key_size + d * step + r - tile] = from[d] * float(scale);
+    }
+    std::fill_n(sums, task.count * value_size, 0.0f);
+    for (int64_t base = rows[0].first / kSpan * kSpan; base < rows[task.count - 1].end; base += kSpan) {
+      for (int64_t r = 0; r < task.count; r += kTileRows) {
+        attend_span(tiles + r * key_size, rows + r, height(r), paged, base, softcap, sums + r * value_size);
+      }
+    }
+  }
+
+  // Joins the `parts` partial results of row r, which lie `step` rows apart, and writes the row.
+  void finish(const Task& task, int64_t r, const Row* rows, const float* sums, int64_t parts, int64_t step,
+              float* out) const {
+    float top = sink ? sink[head(task, r)] : -kInfinity;
+    for (int64_t p = 0; p < parts; ++p) top = std::max(top, rows[p * step].top);
+    auto weight = [&](int64_t p) { return rows[p * step].top == top ? 1.0f : std::exp(rows[p * step].top - top); };
+    float total = sink ? std::exp(sink[head(task, r)] - top) : 0;
+    for (int64_t p = 0; p < parts; ++p) total += rows[p * step].total * weight(p);
+    float* to = out + (token(task, r) * heads + head(task, r)) * value_size;
+    std::fill_n(to, value_size, 0.0f);
+    for (int64_t p = 0; p < parts; ++p) {
+      const float share = weight(p) / total, *from = sums + p * step * value_size;
+      for (int64_t d = 0; d < value_size; ++d) to[d] += from[d] * share;
+    }
+  }
+};
+
+}  // namespace
+
+AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slot_mapping) {
+  key.make_dense(2), value.make_dense(2), slot_mapping.make_dense();
+  const int64_t tokens = key.size(0), heads = key.size(1), key_size = key.size(2), value_size = value.size(2);
+  const int64_t* slots = slot_mapping.longs();
+  const float *new_keys = key.floats(), *new_values = value.floats();
+  require(key_cache.is_dense(1) && value_cache.is_dense(1) && key_cache.dtype() == value_cache.dtype() &&
+              key_cache.size(1) == heads && key_cache.size(2) == key_size && value_cache.size(3) == value_size,
+          "write_kv: the cache does not fit the keys");
+  require(std::all_of(slots, slots + tokens, [&](int64_t slot) { return slot < key_cache.size(0) * kBlock; }),
+          "write_kv: slot out of range");
+  key_cache.visit([&]<class C>(C* keys) {
+#pragma omp parallel for if (tokens > 1)
+    for (int64_t t = 0; t < tokens; ++t) {
+      if (slots[t] < 0) continue;
+      const int64_t block = slots[t] / kBlock, place = slots[t] % kBlock;
+      for (int64_t h = 0; h < heads; ++h) {
+        const float* k = new_keys + t * key.stride(0) + h * key.stride(1);
+        const float* v = new_values + t * value.stride(0) + h * value.stride(1);
+        C* key_to = keys + block * key_cache.stride(0) + h * key_size * kBlock + place;
+        C* value_to = static_cast<C*>(value_cache.raw()) + block * value_cache.stride(0) + (h * kBlock + place) * value_size;
+        for (int64_t d = 0; d < key_size; ++d) key_to[d * kBlock] = k[d];
+        for (int64_t d = 0; d < value_size; ++d) value_to[d] = v[d];
+      }
+    }
+  });
+  return Tensor::empty({1}).release();
+}
+
+AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor /*written*/,
+                                   Tensor block_tables, Tensor query_starts, Tensor seq_lens, Tensor counts,
+                                   Tensor sinks, double scale, int64_t window, int64_t chunk, double softcap) {
+  Tensor out = Tensor::empty({query.size(0), query.size(1), value_cache.size(3)});
+  const int64_t decodes = counts.longs()[0];
+  if (decodes == seq_lens.size(0)) return out.release();
+  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
+  a.prepare();
+  std::vector<Task> tasks;
+  for (int64_t s = decodes; s < seq_lens.size(0); ++s) {
+    const int64_t rows = (a.starts[s + 1] - a.starts[s]) * a.group;
+    for (int64_t h = 0; h < a.kv_heads; ++h) {
+      // Late rows see the most keys. Starting with them leaves short tasks to even out the threads.
+      for (int64_t row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
+        tasks.push_back({s, h, row, std::min<int64_t>(kPrefillRows, rows - row), 0, a.lengths[s]});
+      }
+    }
+  }
+  float* result = out.floats();
+  key_cache.visit([&](auto* keys) {
+#pragma omp parallel for schedule(dynamic)
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      Row rows[kPrefillRows];
+      float* sums = scratch<struct Sums>(kPrefillRows * a.value_size);
+      a.run(keys, tasks[i], rows, sums);
+      for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, result);
+    }
+  });
+  return out.release();
+}
+
+void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_cache, Tensor /*written*/,
+                      Tensor block_tables, Tensor query_starts, Tensor seq_lens, Tensor counts, Tensor sinks,
+                      double scale, int64_t window, int64_t chunk, double softcap) {
+  const int64_t decodes = counts.longs()[0];
+  if (decodes == 0) return;
+  require(out.is_dense(), "decode_attention: the output must be contiguous");
+  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
+  a.prepare();
+  // A long sequence is split, so that even one request keeps every thread busy.
+  std::vector<Task> tasks;
+  std::vector<int64_t> first_part;
+  for (int64_t s = 0; s < decodes; ++s) {
+    const int64_t first = a.first_visible(a.lengths[s] - 1) / kDecodeKeys * kDecodeKeys;
+    for (int64_t h = 0; h < a.kv_heads; ++h) {
+      first_part.push_back(tasks.size());
+      for (int64_t key = first; key < a.lengths[s]; key += kDecodeKeys) {
+        tasks.push_back({s, h, 0, a.group, key, key + kDecodeKeys});
+      }
+    }
+  }
+  first_part.push_back(tasks.size());
+  std::vector<Row> rows(tasks.size() * a.group);
+  float *sums = scratch<struct Parts>(rows.size() * a.value_size), *result = out.floats();
+  key_cache.visit([&](auto* keys) {
+#pragma omp parallel for schedule(dynamic)
+    for (size_t i = 0; i < tasks.size(); ++i) a.run(keys, tasks[i], &rows[i * a.group], sums + i * a.group * a.value_size);
+  });
+#pragma omp parallel for if (decodes > 4)
+  for (size_t i = 0; i < first_part.size() - 1; ++i) {
+    for (int64_t r = 0; r < a.group; ++r) {
+      const int64_t row = first_part[i] * a.group + r;
+      a.finish(tasks[first_part[i]], r, &rows[row], sums + row * a.value_size, first_part[i + 1] - first_part[i],
+               a.group, result);
+    }
+  }
+}
+
+}  // namespace ce

@@ -1,0 +1,114 @@
+// packed_linear and packed_embedding. See linear.py for their meaning.
+#include "matmul.h"
+
+namespace ce {
+namespace {
+
+// A block of rows, in strips, should leave most of a core's L2 cache to the weights that stream past it.
+constexpr int64_t kRowBlockBytes = 384 << 10;
+// How far ahead of itself a lone tile reads the weights.
+constexpr int64_t kLeadBytes = 2048;
+// A core draws more bandwidth from several sequential streams than from one.
+constexpr int kStreams = kLanes == 16 ? 3 : 1;
+
+template <class W>
+struct Product {
+  const float* x;
+  int64_t x_stride;
+  const W* weights;
+  int64_t depth;
+  float* out;
+  int64_t columns;
+
+  const W* panel(int64_t p) const { return weights + p * depth * kPanel; }
+  Prefetch lead(int64_t p) const { return {reinterpret_cast<const char*>(panel(p)) + kLeadBytes, kPanel * sizeof(W)}; }
+
+  void write_tile(const float* strips, int64_t row, int rows, int64_t p, Prefetch ahead) const {
+    float* to = out + row * columns + p * kPanel;
+    const int64_t width = columns - p * kPanel;
+    if (width >= kPanel) return panel_product(strips, rows, panel(p), depth, to, columns, ahead);
+    float padded[kTileRows * kPanel];
+    panel_product(strips, rows, panel(p), depth, padded, kPanel, ahead);
+    for (int r = 0; r < rows; ++r) std::memcpy(to + r * columns, padded + r * kPanel, width * sizeof(float));
+  }
+
+  // Rows [row, row + rows) by panels [p, last).
+  void run(int64_t row, int64_t rows, int64_t p, int64_t last) const {
+    const int64_t tiles = ceil_div(rows, kTileRows), row_floats = strip_floats(1, depth);
+    float* strips = scratch<struct Strips>(rows * row_floats);
+    auto start = [&](int64_t t) { return t * rows / tiles; };
+    for (int64_t t = 0; t < tiles; ++t) {
+      copy_to_strips(strips + start(t) * row_floats, start(t + 1) - start(t), depth,
+                     [&](int r) { return x + (row + start(t) + r) * x_stride; });
+    }
+    if (kStreams > 1 && rows <= kTileRows / kStreams) {
+      for (; p + kStreams <= std::min(last, columns / kPanel); p += kStreams) {
+        with_rows<kTileRows / kStreams>(rows, [&](auto height) {
+          tile<W, height, kStreams * kPairsInPanel>(strips, panel(p), depth, out + row * columns + p * kPanel, columns,
+                                                    lead(p));
+        });
+      }
+    }
+    // Several tiles share out the fetching of the next panel, so that memory and arithmetic overlap.
+    const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
+    for (; p < last; ++p) {
+      for (int64_t t = 0; t < tiles; ++t) {
+        const Prefetch next{reinterpret_cast<const char*>(panel(p + 1)) + t * step * depth, step};
+        write_tile(strips + start(t) * row_floats, row + start(t), start(t + 1) - start(t), p,
+                   tiles > 1 ? next : lead(p));
+      }
+    }
+  }
+};
+
+template <class W>
+void multiply(const Product<W>& product, int64_t rows) {
+  const int64_t panels = ceil_div(product.columns, kPanel), threads = omp_get_max_threads();
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t tiles_in_block = std::max<int64_t>(kRowBlockBytes / (product.depth * 4 * kTileRows), 4);
+  const int64_t blocks = ceil_div(tiles, tiles_in_block);
+  // Panels are shared out as well, until every thread has the same number of tasks.
+  int64_t shares = 1;
+  while (blocks * shares % threads && blocks * shares < 8 * threads && shares < panels) ++shares;
+  auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
+#pragma omp parallel for schedule(dynamic) if (rows * product.depth * product.columns > 1 << 15)
+  for (int64_t task = 0; task < blocks * shares; ++task) {
+    const int64_t block = task / shares, share = task % shares;
+    product.run(first_row(block), first_row(block + 1) - first_row(block), share * panels / shares,
+                (share + 1) * panels / shares);
+  }
+}
+
+}  // namespace
+
+AtenTensorHandle packed_linear(Tensor x, Tensor weight, int64_t out_features) {
+  x.make_dense(1);
+  require(weight.is_dense() && weight.size(1) == x.size(1) && weight.size(2) == kPanel &&
+              weight.size(0) == ceil_div(out_features, kPanel),
+          "packed_linear: the weight does not fit the input");
+  Tensor out = Tensor::empty({x.size(0), out_features});
+  weight.visit([&]<class W>(W* weights) {
+    multiply(Product<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), out_features}, x.size(0));
+  });
+  return out.release();
+}
+
+AtenTensorHandle packed_embedding(Tensor ids, Tensor weight, int64_t num_embeddings) {
+  ids.make_dense();
+  const int64_t count = ids.size(0), width = weight.size(1), *id = ids.longs();
+  require(weight.is_dense() && weight.size(0) == ceil_div(num_embeddings, kPanel), "packed_embedding: wrong weight");
+  require(std::all_of(id, id + count, [&](int64_t i) { return 0 <= i && i < num_embeddings; }),
+          "packed_embedding: index out of range");
+  Tensor out = Tensor::empty({count, width});
+  float* rows = out.floats();
+  weight.visit([&](auto* weights) {
+#pragma omp parallel for if (count > 4)
+    for (int64_t t = 0; t < count; ++t) {
+      const auto* column = weights + id[t] / kPanel * width * kPanel + id[t] % kPanel;
+      for (int64_t k = 0; k < width; ++k) rows[t * width + k] = column[k * kPanel];
+    }
+  });
+  return out.release();
+}
+
+}  // namespace ce

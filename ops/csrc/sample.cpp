@@ -1,0 +1,126 @@
+// sample_tokens. See sample.py for its meaning.
+#include "tensor.h"
+
+namespace ce {
+namespace {
+
+constexpr int64_t kBucket = 256;  // BUCKET in sample.py
+
+// The largest weight w for which the weights >= w amount to `goal`: in number if `ByCount`, else in mass.
+// Positive floats order as their bits do, so a bisection over the bits finds it without sorting.
+template <bool ByCount>
+float cutoff(const float* weights, int64_t size, float floor, double goal) {
+  float* open = scratch<struct Undecided>(size + kLanes);
+  uint32_t low = load_as<uint32_t>(&floor), high = 0x3f800001;  // the largest weight is 1
+  double above = 0;                                             // what the weights >= high amount to
+  for (int round = 1; high - low > 1; ++round) {
+    // The cutoff is seldom far below the top, so the first guesses step down from there.
+    const uint32_t middle = std::max(low + (high - low) / 2, high - std::min(high, 4u << 23));
+    const float trial = load_as<float>(&middle);
+    double amount = above;
+    int64_t undecided = 0;
+    for (int64_t start = 0; start < size; start += kBucket) {
+      Vec sum = {};
+      for (int64_t i = start; i < std::min(start + kBucket, size); i += kLanes) {
+        const Vec w = load(weights + i);
+        sum += w >= trial ? (ByCount ? splat(1) : w) : Vec{};
+      }
+      amount += sum_of(sum);
+    }
+    if (amount < goal) {
+      high = middle;
+      continue;
+    }
+    low = middle;
+    if (size <= kBucket) continue;
+    // Later rounds need only the weights in [low, high).
+    const float ceiling = load_as<float>(&high);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Vec w = load(weights + i);
+      if (max_of(w) < trial) continue;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (w[lane] >= ceiling) above += ByCount ? 1 : w[lane];
+        open[undecided] = w[lane];
+        undecided += w[lane] >= trial && w[lane] < ceiling;
+      }
+    }
+    size = ceil_div(undecided, kLanes) * kLanes;
+    std::fill(open + undecided, open + size, 0.0f);
+    weights = open;
+  }
+  return load_as<float>(&low);
+}
+
+// The index at which the running sum of the weights >= floor passes the share `u` of their total.
+int64_t draw(const float* weights, int64_t size, float floor, double u) {
+  double total = 0, running = 0;
+  for (int64_t i = 0; i < size; ++i) total += weights[i] >= floor ? weights[i] : 0;
+  for (int64_t i = 0; i < size; ++i) {
+    running += weights[i] >= floor ? weights[i] : 0;
+    if (running > u * total) return i;
+  }
+  return -1;
+}
+
+int64_t sample_row(const float* logits, int64_t vocab, const double* settings) {
+  const double temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+  const int64_t buckets = ceil_div(vocab, kBucket), size = buckets * kBucket;
+  float *weights = scratch<struct Weights>(size + buckets), *masses = weights + size;
+  std::copy_n(logits, vocab, weights);
+  std::fill(weights + vocab, weights + size, -kInfinity);
+  float top = -kInfinity;
+  int64_t best = 0;
+  Vec invalid = {};
+  for (int64_t b = 0; b < buckets; ++b) {
+    Vec tops = splat(-kInfinity);
+    for (int64_t i = b * kBucket; i < (b + 1) * kBucket; i += kLanes) {
+      const Vec v = load(weights + i);
+      tops = max(tops, v);
+      invalid = v != v ? splat(1) : invalid;
+    }
+    if (max_of(tops) > top) top = max_of(tops), best = b * kBucket;
+  }
+  if (max_of(invalid) > 0 || top == kInfinity || top == -kInfinity) return -1;
+  if (temperature == 0) return std::find(weights + best, weights + size, top) - weights;
+
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store(weights + i, exp_nonpositive((load(weights + i) - top) / float(temperature)));
+  }
+  auto weigh_buckets = [&](float floor) {
+    double total = 0;
+    for (int64_t b = 0; b < buckets; ++b) {
+      Vec sum = {};
+      for (int64_t i = b * kBucket; i < (b + 1) * kBucket; i += kLanes) {
+        sum += load(weights + i) >= floor ? load(weights + i) : Vec{};
+      }
+      total += masses[b] = sum_of(sum);
+    }
+    return total;
+  };
+  float floor = 0;
+  if (top_k > 0 && top_k < vocab) floor = cutoff<true>(weights, size, floor, top_k);
+  if (top_p < 1) floor = cutoff<false>(weights, size, floor, top_p * weigh_buckets(floor));
+  floor = std::max<float>(floor, min_p);
+  weigh_buckets(floor);
+  const int64_t bucket = draw(masses, buckets, 0, settings[4]);
+  return bucket * kBucket + draw(weights + bucket * kBucket, kBucket, floor, settings[5]);
+}
+
+}  // namespace
+
+AtenTensorHandle sample_tokens(Tensor logits, Tensor settings) {
+  logits.make_dense(1), settings.make_dense();
+  const int64_t rows = logits.size(0);
+  require(settings.dtype() == aoti_torch_dtype_float64() && settings.size(0) == rows && settings.size(1) == 6,
+          "sample_tokens: settings must be float64, [rows, 6]");
+  Tensor out = Tensor::empty({rows}, aoti_torch_dtype_int64());
+  const float* scores = logits.floats();
+  int64_t* tokens = out.longs();
+#pragma omp parallel for schedule(dynamic) if (rows > 1)
+  for (int64_t r = 0; r < rows; ++r) {
+    tokens[r] = sample_row(scores + r * logits.stride(0), logits.size(1), static_cast<double*>(settings.raw()) + r * 6);
+  }
+  return out.release();
+}
+
+}  // namespace ce

@@ -1,0 +1,132 @@
+// Vectors of float32 at the machine's width, on the compiler's vector types, and the 16-bit formats that widen to them.
+#pragma once
+
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+
+#define CE_INLINE inline __attribute__((always_inline))
+#define CE_UNROLL _Pragma("GCC unroll 32")
+
+namespace ce {
+
+using c10::BFloat16;
+using c10::Half;
+
+// kTileRows is how many rows of two vectors the registers can accumulate.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(__AVX__)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 8;
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t IntVec __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t BitVec __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t ShortVec __attribute__((vector_size(kLanes * 2)));
+
+template <class V>
+CE_INLINE V load_as(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+CE_INLINE Vec splat(float x) { return x - Vec{}; }
+CE_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+CE_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+CE_INLINE Vec load(const BFloat16* from) {
+  return (Vec)(__builtin_convertvector(load_as<ShortVec>(from), BitVec) << 16);
+}
+CE_INLINE Vec load(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(__AVX__) && defined(__F16C__)
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#else
+  Vec v;
+  for (int i = 0; i < kLanes; ++i) v[i] = from[i];
+  return v;
+#endif
+}
+
+CE_INLINE IntVec lane_numbers() {
+  IntVec v;
+  for (int i = 0; i < kLanes; ++i) v[i] = i;
+  return v;
+}
+
+CE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+template <class F>
+CE_INLINE Vec fold(Vec v, F combine) {
+  CE_UNROLL
+  for (int distance = kLanes / 2; distance; distance /= 2) {
+    Vec other;
+#if defined(__clang__)
+    for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ distance];
+#else
+    other = __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+    v = combine(v, other);
+  }
+  return v;
+}
+CE_INLINE float sum_of(Vec v) {
+  return fold(v, [](Vec a, Vec b) { return a + b; })[0];
+}
+CE_INLINE float max_of(Vec v) {
+  return fold(v, [](Vec a, Vec b) { return max(a, b); })[0];
+}
+
+// e^x for x <= 0, within 2e-7 relative. Exactly 0 below e^-87, so that masked scores weigh nothing. NaN stays NaN.
+CE_INLINE Vec exp_nonpositive(Vec x) {
+  const IntVec vanishes = x < -87.0f;
+  x = vanishes ? Vec{} : x;
+  // Adding 1.5 * 2^23 rounds to an integer n, and leaves n in the low bits.
+  const Vec shifted = x * 1.44269504089f + 12582912.0f, n = shifted - 12582912.0f;
+  const Vec r = x - n * 0.693145751953125f - n * 1.42860682e-6f;
+  Vec p = splat(1.0f / 5040);
+  p = p * r + 1.0f / 720;
+  p = p * r + 1.0f / 120;
+  p = p * r + 1.0f / 24;
+  p = p * r + 1.0f / 6;
+  p = p * r + 0.5f;
+  p = p * r + 1.0f;
+  p = p * r + 1.0f;
+  return vanishes ? Vec{} : p * (Vec)(((BitVec)shifted + 127) << 23);
+}
+
+CE_INLINE Vec tanh(Vec x) {
+  const Vec size = max(x, -x), e = exp_nonpositive(size * -2.0f), square = x * x;
+  const Vec far = (1.0f - e) / (1.0f + e);
+  // Near zero, 1 - e cancels; the series does not.
+  const Vec near = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315)));
+  return size < 0.15f ? near : (x < 0.0f ? -far : far);
+}
+
+// Calls f(std::integral_constant<int, rows>), so that a tile's height is a constant and its sums stay in registers.
+template <int Max = kTileRows, class F>
+CE_INLINE void with_rows(int rows, F&& f) {
+  if (rows == Max) {
+    f(std::integral_constant<int, Max>{});
+  } else if constexpr (Max > 1) {
+    with_rows<Max - 1>(rows, f);
+  }
+}
+
+}  // namespace ce

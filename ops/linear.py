@@ -1,0 +1,67 @@
+"""Linear layers and embeddings on weights packed in panels.
+
+A weight `[out, in]` is stored as `[ceil(out / PANEL), in, PANEL]`, at the checkpoint's width. A kernel then reads it
+in one sequential stream and widens it in registers, so 16-bit weights halve the traffic and lose nothing.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from compile_engine.ops.registry import define
+
+PANEL = 32
+
+
+def packed_shape(out_features: int, in_features: int) -> tuple[int, int, int]:
+    return (-(-out_features // PANEL), in_features, PANEL)
+
+
+def pack_into(packed: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """Fills `packed` with the concatenation of `weights`, each `[out, in]`, without making that concatenation."""
+    rows = packed.transpose(1, 2)  # [panels, PANEL, in]
+    done = 0
+    for weight in weights:
+        while len(weight):
+            panel, place = divmod(done, PANEL)
+            whole = 0 if place else len(weight) // PANEL
+            count = whole * PANEL or min(PANEL - place, len(weight))
+            if whole:
+                rows[panel : panel + whole] = weight[:count].unflatten(0, (whole, PANEL))
+            else:
+                rows[panel, place : place + count] = weight[:count]
+            weight, done = weight[count:], done + count
+    if done % PANEL:
+        rows[-1, done % PANEL :] = 0
+    return packed
+
+
+def pack(weight: Tensor) -> Tensor:
+    return pack_into(weight.new_empty(packed_shape(*weight.shape)), [weight])
+
+
+def unpack(packed: Tensor, out_features: int) -> Tensor:
+    return packed.transpose(1, 2).flatten(0, 1)[:out_features]
+
+
+def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
+    """`x [rows, in] @ unpack(weight).T`, in x's type. A bias is a separate node, which Inductor fuses onwards."""
+    return torch.matmul(x, weight.to(x.dtype)).transpose(0, 1).flatten(1)[:, :out_features].contiguous()
+
+
+def packed_embedding_reference(ids: Tensor, weight: Tensor, num_embeddings: int) -> Tensor:
+    """Rows of the unpacked weight, in float32. It lets an embedding and the head tied to it share one copy."""
+    return weight[ids // PANEL, :, ids % PANEL].float()
+
+
+packed_linear = define(
+    "packed_linear(Tensor x, Tensor weight, int out_features) -> Tensor",
+    packed_linear_reference,
+    lambda x, weight, out_features: x.new_empty(x.shape[0], out_features),
+)
+packed_embedding = define(
+    "packed_embedding(Tensor ids, Tensor weight, int num_embeddings) -> Tensor",
+    packed_embedding_reference,
+    lambda ids, weight, num_embeddings: weight.new_empty(ids.shape[0], weight.shape[1], dtype=torch.float32),
+)

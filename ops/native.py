@@ -1,0 +1,81 @@
+"""Builds the C++ kernels for this machine and loads them into the process."""
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from compile_engine.errors import CompileEngineError
+from compile_engine.ops.glue import glue_source
+
+LIBRARY_NAME = "kernels.so"
+SOURCES = Path(__file__).parent / "csrc"
+_TORCH = Path(torch.__file__).parent
+
+# A library cannot be unloaded once its ops are registered, so a process has at most one.
+_library: ctypes.CDLL | None = None
+
+
+def find_compiler() -> str | None:
+    """The compiler that Inductor would use."""
+    return shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
+
+
+def build_flags() -> list[str]:
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    # Apple's compiler ships without OpenMP, so the kernels run on one thread there.
+    threads = [] if sys.platform == "darwin" else ["-fopenmp"]
+    target = shlex.split(os.environ.get("COMPILE_ENGINE_CPU_FLAGS", native))
+    return ["-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", *threads, *target]
+
+
+def build(folder: Path) -> None:
+    """Leaves LIBRARY_NAME in `folder`."""
+    command = [find_compiler() or "g++", *build_flags()]
+    glue = folder / "glue.cpp"
+    glue.write_text(glue_source())
+    objects = {source: folder / f"{source.stem}.o" for source in [*sorted(SOURCES.glob("*.cpp")), glue]}
+    includes = [f"-I{_TORCH / 'include'}", f"-I{SOURCES}"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_run, ([*command, *includes, "-c", source, "-o", to] for source, to in objects.items())))
+    _run([*command, "-shared", *objects.values(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", folder / LIBRARY_NAME])
+    for path in objects.values():
+        path.unlink()
+
+
+def _run(command: list[str | Path]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise CompileEngineError(
+            f"{command[0]} could not build the CPU kernels, which need C++20 (g++ 11 or newer). "
+            f"Set CXX to another compiler. It said:\n{result.stderr[-2000:]}"
+        )
+
+
+def is_loaded() -> bool:
+    return _library is not None
+
+
+def load(folder: Path) -> None:
+    """Globally, so that the libraries that AOTInductor builds find the kernels by name."""
+    global _library
+    if _library is None:
+        _library = ctypes.CDLL(str(folder / LIBRARY_NAME), mode=ctypes.RTLD_GLOBAL)
+
+
+def release_worker_threads() -> None:
+    """Ends the OpenMP workers of the calling thread. They come back when it next needs them.
+
+    libgomp keeps a team for each thread that ever ran a parallel region. Once the teams outnumber the cores, it makes
+    workers sleep between regions, and waking them a few hundred times a step halves the speed of decoding.
+    """
+    pause = getattr(_library, "omp_pause_resource_all", None)
+    if pause is not None:
+        pause(1)  # omp_pause_soft

@@ -1,0 +1,32 @@
+"""Registers an op from its schema, its reference and its fake."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compile_engine.ops.torch_private import OpOverload
+
+NAMESPACE = "compile_engine"
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+# The ops that have a C++ kernel of the same name in csrc/.
+KERNEL_OPS: list[OpOverload] = []
+
+
+def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any], kernel: bool = True) -> OpOverload:
+    """An op that compilers treat as opaque. A kernel, once loaded, takes the reference's place on its device."""
+    name = _library.define(schema)
+    _library.impl(name, reference, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    op = getattr(torch.ops.compile_engine, name).default
+    if kernel:
+        KERNEL_OPS.append(op)
+    return op
+
+
+def define_composite(schema: str, reference: Callable[..., Any]) -> OpOverload:
+    """An op that is one node in our graphs and decomposes for Inductor, which fuses it with its neighbours."""
+    name = _library.define(schema)
+    _library.impl(name, reference, "CompositeImplicitAutograd")
+    return getattr(torch.ops.compile_engine, name).default

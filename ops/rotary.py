@@ -1,0 +1,33 @@
+"""Rotary embeddings for a batch in which each token may have its own scaling.
+
+All scalings of a model are stacked in one table, `[rows, 2, pairs]`, of cosines and sines. A token reads the row
+`offset + position`. Both ops decompose: their CPU and GPU kernels are the ones that Inductor generates.
+"""
+
+import torch
+from torch import Tensor
+
+from compile_engine.ops.registry import define_composite
+
+
+def rotary_lookup_reference(table: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
+    """`[tokens, 2, pairs]`."""
+    return table.index_select(0, offsets + positions)
+
+
+def batched_rotary_reference(x: Tensor, table: Tensor, positions: Tensor, offsets: Tensor, interleaved: bool) -> Tensor:
+    """Rotates x, `[tokens, heads, 2 * pairs]`. Pair i is the features (2i, 2i + 1), or else (i, i + pairs)."""
+    cos, sin = rotary_lookup_reference(table, positions, offsets)[:, None].unbind(2)
+    axis = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    rotated = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
+    return rotated.flatten(-2).to(x.dtype)
+
+
+rotary_lookup = define_composite(
+    "rotary_lookup(Tensor table, Tensor positions, Tensor offsets) -> Tensor", rotary_lookup_reference
+)
+batched_rotary = define_composite(
+    "batched_rotary(Tensor x, Tensor table, Tensor positions, Tensor offsets, bool interleaved) -> Tensor",
+    batched_rotary_reference,
+)

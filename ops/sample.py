@@ -1,0 +1,42 @@
+"""Picks a token for each row of logits, from random numbers that the caller supplies."""
+
+import torch
+from torch import Tensor
+
+from compile_engine.ops.registry import define
+
+# A token is drawn in two stages, a bucket and then a place in it. With one running sum over the whole vocabulary,
+# rounding in the logits would move every later boundary and change seeded results a hundred times as often.
+BUCKET = 256
+
+
+def sample_tokens_reference(logits: Tensor, settings: Tensor) -> Tensor:
+    """`settings` is float64 `[rows, 6]`: temperature, top_k, top_p, min_p, and two numbers in [0, 1).
+
+    The filters apply in that order, as in transformers, and keep ties. A row with no finite maximum gives -1.
+    """
+    temperature, top_k, top_p, min_p, first_draw, second_draw = settings.split(1, dim=1)
+    vocab = logits.shape[1]
+    top, best = logits.float().max(1, keepdim=True)
+    weights = ((logits - top) / temperature.where(temperature > 0, 1).float()).exp().nan_to_num(0)
+    ranked = weights.sort(1, descending=True).values
+    floor = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
+    mass = (ranked * (ranked >= floor)).cumsum(1, dtype=torch.float64)
+    nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True))
+    floor = nucleus.where(top_p < 1, floor).maximum(min_p.float())
+    buckets = torch.nn.functional.pad(weights * (weights >= floor), (0, -vocab % BUCKET)).unflatten(1, (-1, BUCKET))
+    bucket = _draw(buckets.sum(2), first_draw)
+    drawn = bucket * BUCKET + _draw(buckets.take_along_dim(bucket[..., None], 1)[:, 0], second_draw)
+    return drawn.where(temperature > 0, best).where(top.isfinite(), -1)[:, 0]
+
+
+def _draw(weights: Tensor, share: Tensor) -> Tensor:
+    running = weights.cumsum(1, dtype=torch.float64)
+    return (running <= share * running[:, -1:]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
+
+
+sample_tokens = define(
+    "sample_tokens(Tensor logits, Tensor settings) -> Tensor",
+    sample_tokens_reference,
+    lambda logits, settings: logits.new_empty(logits.shape[0], dtype=torch.int64),
+)

@@ -1,0 +1,93 @@
+"""Every use of a private torch API, so that a new torch release needs a look at this file only.
+
+The heavy modules are imported where they are used: a start from the cache needs none of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OpOverload = torch._ops.OpOverload
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+@contextmanager
+def size_one_is_dynamic() -> Iterator[None]:
+    """By default torch takes a dynamic size to be at least 2, and a decode of one token would need its own graph."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=False))
+
+
+def new_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
+    """A symbolic size of 1 or more. Inductor tunes its code for `hint`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    shapes, source = fake_mode.shape_env, ConstantSource(name)
+    symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    shapes.constrain_symbol_range(symbol, 1, 2**40)
+    return shapes.create_symintnode(symbol, hint=hint, source=source)
+
+
+def expression(size: Any) -> Any:
+    """A size as an int or a sympy expression. Comparing these, unlike comparing sizes, adds no guard."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def fake_mode_of(fake: Any) -> Any:
+    return fake.fake_mode
+
+
+def compile_backend(backend: str | Callable[..., Any]) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(backend)
+
+
+def mark_dynamic(tensor: Tensor, dims: Sequence[int]) -> None:
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+@contextmanager
+def only_marked_sizes_are_dynamic() -> Iterator[None]:
+    """Dynamo remembers sizes by file name and line, which all FX graphs share, and would guess from other blocks."""
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False), size_one_is_dynamic():
+        yield
+
+
+def aot_compile(
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Tensor],
+    library: Path,
+    c_functions: Mapping[OpOverload, str],
+    options: Mapping[str, Any],
+) -> None:
+    """Compiles `graph`, whose placeholders hold the fake `inputs`, into a shared library."""
+    from torch._inductor import aot_compile, config
+
+    settings = {"aot_inductor.output_path": str(library), **options}
+    # Patched apart from the rest, which aot_compile deep-copies.
+    shims = config.patch({"aot_inductor.custom_ops_to_c_shims": {op: [c] for op, c in c_functions.items()}})
+    with shims, size_one_is_dynamic(), torch.no_grad():
+        aot_compile(graph, tuple(inputs), options=settings)
+
+
+def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
