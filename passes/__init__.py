@@ -1,0 +1,1 @@
+"""Graph in, graph out. `pipeline.PASSES` is their order."""

@@ -1,0 +1,64 @@
+"""Attention over the row becomes attention over each sequence's paged context."""
+
+from torch.fx import GraphModule, Node
+
+from compile_engine.errors import UnsupportedModelError
+from compile_engine.ops import decode_attention, prefill_attention, write_kv
+from compile_engine.ops.attention import key_block_shape, value_block_shape
+from compile_engine.ops.markers import attention_marker
+from compile_engine.ops.torch_private import expression
+from compile_engine.passes.editing import (
+    Builder,
+    arguments,
+    aten,
+    calls,
+    graph_input,
+    shape,
+    size,
+    step_input,
+    unsupported,
+    value,
+)
+from compile_engine.passes.inputs import KVCache
+from compile_engine.passes.mask import visibility
+
+
+def paged_attention(graph: GraphModule) -> int:
+    """Splits each attention into a cache write, a prefill and a decode.
+
+    before:  out = attention_marker(q, k, v, mask)
+    after:   written = write_kv(k, v, key_cache, value_cache, slot_mapping)
+             out = prefill_attention(q, key_cache, value_cache, written, ...)
+             decode_attention(out, q, key_cache, value_cache, written, ...)
+    """
+    markers = calls(graph, attention_marker)
+    if not markers:
+        raise UnsupportedModelError("The model has no attention that goes through transformers' AttentionInterface.")
+    for index, marker in enumerate(markers):
+        given, emit = arguments(marker), Builder(graph, marker)
+        query, key, values = (_token_major(graph, emit, marker, given[name]) for name in ("query", "key", "value"))
+        if shape(query)[1] % shape(key)[1] or shape(key)[1] != shape(values)[1]:
+            raise unsupported(marker, "The attention's query heads do not divide among its key and value heads")
+        blocks = {"key": key_block_shape(*shape(key)[1:]), "value": value_block_shape(*shape(values)[1:])}
+        dtype = graph.meta["target"].kv_dtype
+        caches = [
+            graph_input(graph, KVCache(2 * index + i), f"{kind}_cache_{index}", ("blocks", *block), dtype)
+            for i, (kind, block) in enumerate(blocks.items())
+        ]
+        written = emit(write_kv, key, values, *caches, step_input(graph, "slot_mapping"))
+        step = [step_input(graph, field) for field in ("block_tables", "query_starts", "seq_lens", "counts")]
+        options = (given["sinks"], given["scale"], *visibility(graph, marker), given["softcap"])
+        out = emit(prefill_attention, query, *caches, written, *step, *options)
+        emit(decode_attention, out, query, *caches, written, *step, *options)
+        marker.replace_all_uses_with(emit.reshape(out, shape(marker)))
+    return len(markers)
+
+
+def _token_major(graph: GraphModule, emit: Builder, marker: Node, node: Node) -> Node:
+    """[1, heads, tokens, size] to [tokens, heads, size]."""
+    batch, heads, tokens, width = shape(node)
+    if batch != 1 or tokens != expression(size(graph, "tokens")):
+        raise unsupported(marker, f"The attention runs over something other than the tokens, of shape {shape(node)}")
+    rows = emit.reshape(emit.transpose(node, 1, 2), (tokens, heads, width))
+    dtype = graph.meta["target"].compute_dtype
+    return rows if value(rows).dtype == dtype else emit(aten.to.dtype, rows, dtype)

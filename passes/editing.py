@@ -1,0 +1,161 @@
+"""Reading and editing a graph in which every node has its fake value in `meta["val"]`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from compile_engine.errors import UnsupportedModelError
+from compile_engine.metadata.record import TENSOR_SHAPES
+from compile_engine.ops.torch_private import OpOverload, expression, new_size, schema_of
+from compile_engine.passes.inputs import Input, Step
+
+aten = torch.ops.aten
+
+# Where a node came from: its module's path, its line of transformers, and its layer's number or None.
+ORIGIN = ("module", "source", "layer")
+
+
+def value(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def input_of(node: Any) -> Input | None:
+    return node.meta.get("input") if isinstance(node, Node) else None
+
+
+def calls(graph: GraphModule, *targets: Any) -> list[Node]:
+    """The nodes that call one of `targets`, in order. A target is an op, with or without its overload."""
+    return [node for node in graph.graph.nodes if is_call(node, *targets)]
+
+
+def is_call(node: Any, *targets: Any) -> bool:
+    if not isinstance(node, Node) or node.op != "call_function":
+        return False
+    return node.target in targets or getattr(node.target, "overloadpacket", None) in targets
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by the names in its schema, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        each.name: node.args[i] if i < len(node.args) else node.kwargs.get(each.name, each.default_value)
+        for i, each in enumerate(schema_of(node.target).arguments)
+    }
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    """Ints, and sympy expressions for the dynamic sizes."""
+    return tuple(expression(size) for size in value(node).shape)
+
+
+def dynamic_dims(node: Node) -> list[int]:
+    return [dim for dim, size in enumerate(shape(node)) if not isinstance(size, int)]
+
+
+def ancestors(*nodes: Node) -> set[Node]:
+    """The nodes, and all that they are computed from."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def evaluate(node: Node, known: Mapping[Node, Any]) -> Any:
+    """The real value of `node`. Raises KeyError with the input that it needs, if `known` lacks one."""
+    values = dict(known)
+
+    def visit(each: Node) -> Any:
+        if each not in values:
+            if not callable(each.target):
+                raise KeyError(each)
+            values[each] = each.target(*map_arg(each.args, visit), **map_arg(each.kwargs, visit))
+        return values[each]
+
+    return visit(node)
+
+
+def propagate(graph: GraphModule, node: Node) -> None:
+    """Recomputes the node's fake value from those of its arguments."""
+    assert callable(node.target)
+    with graph.meta["fake_mode"]:
+        node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+
+
+def unsupported(node: Node, problem: str) -> UnsupportedModelError:
+    place = ", ".join(str(node.meta[key]) for key in ("module", "source") if node.meta.get(key))
+    return UnsupportedModelError(f"{problem} (in {place})." if place else f"{problem}.")
+
+
+class Builder:
+    """Adds nodes just before `anchor`. They get fake values, and the anchor's origin."""
+
+    def __init__(self, graph: GraphModule, anchor: Node) -> None:
+        self._graph, self._anchor = graph, anchor
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with self._graph.graph.inserting_before(self._anchor):
+            name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else None
+            node = self._graph.graph.create_node("call_function", target, args, kwargs, name)
+        node.meta.update({key: self._anchor.meta.get(key) for key in ORIGIN})
+        propagate(self._graph, node)
+        return node
+
+    def reshape(self, node: Node, sizes: Sequence[Any]) -> Node:
+        """`sizes` may hold one dynamic size."""
+        if tuple(sizes) == shape(node):
+            return node
+        source: Any = node.args[0] if is_call(node, aten.reshape) else node
+        if tuple(sizes) == shape(source):
+            return source
+        return self(aten.reshape.default, source, [size if isinstance(size, int) else -1 for size in sizes])
+
+    def transpose(self, node: Node, first: int, second: int) -> Node:
+        if is_call(node, aten.transpose) and set(node.args[1:]) == {first, second}:
+            assert isinstance(node.args[0], Node)
+            return node.args[0]
+        return self(aten.transpose.int, node, first, second)
+
+
+def size(graph: GraphModule, name: str) -> torch.SymInt:
+    """The graph's dynamic size of this name."""
+    sizes = graph.meta["sizes"]
+    if name not in sizes:
+        sizes[name] = new_size(graph.meta["fake_mode"], name, hint=101 + 2 * len(sizes))
+    return sizes[name]
+
+
+def graph_input(graph: GraphModule, source: Input, name: str, sizes: Sequence[int | str], dtype: torch.dtype) -> Node:
+    """The placeholder for `source`, which is added at its first use. A string names a dynamic size."""
+    for node in placeholders(graph):
+        if input_of(node) == source:
+            return node
+    with graph.graph.inserting_before(next(node for node in graph.graph.nodes if node.op != "placeholder")):
+        node = graph.graph.placeholder(re.sub(r"\W", "_", name))
+    node.target = node.name
+    dims = [size(graph, each) if isinstance(each, str) else each for each in sizes]
+    with graph.meta["fake_mode"]:
+        node.meta.update(input=source, val=torch.empty(dims, dtype=dtype, device="cpu"))
+    return node
+
+
+def step_input(graph: GraphModule, field: str) -> Node:
+    return graph_input(graph, Step(field), field, TENSOR_SHAPES[field], torch.int64)
+
+
+def placeholders(graph: GraphModule) -> Iterator[Node]:
+    for node in graph.graph.nodes:
+        if node.op != "placeholder":
+            return
+        yield node
+
+
+def remove_dead_nodes(graph: GraphModule) -> None:
+    for node in reversed(graph.graph.nodes):
+        mutates = isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+        if not node.users and node.op != "output" and not mutates:
+            graph.graph.erase_node(node)

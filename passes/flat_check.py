@@ -1,0 +1,126 @@
+"""Refuses a graph that would be wrong on a flat batch.
+
+Tokens of different requests share one row, and a request's tokens are spread over many steps. So outside attention,
+every op must treat each token by itself. The check knows which ops do, and refuses the rest: an op that it has never
+heard of is not assumed to be harmless.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.ops.registry import KERNEL_OPS
+from compile_engine.ops.rotary import batched_rotary, rotary_lookup
+from compile_engine.ops.torch_private import OpOverload, expression
+from compile_engine.passes.editing import arguments, aten, input_of, is_call, shape, unsupported, value
+from compile_engine.passes.inputs import Step
+
+_RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as)
+# These may take the token count as a size.
+_FILLS = (aten.zeros, aten.ones, aten.full, aten.empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
+_PER_ELEMENT = (
+    *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.alias, aten.copy),
+    *(aten.transpose, aten.permute, aten.t, aten.movedim, aten.expand, aten.expand_as, aten.stack, aten.fill),
+    *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.where, aten.masked_fill, aten.rsub),
+    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.elu, aten.hardtanh, aten.hardswish),
+    *(aten.relu6, aten.log_sigmoid, aten.floor_divide, aten.square, aten.__and__, aten.__or__, aten.one_hot),
+    *(aten.complex, aten.polar, aten.view_as_real, aten.view_as_complex, aten.real, aten.imag, operator.getitem),
+)
+# These work along their `dim` or `dims`, or along every dimension if that is empty.
+_ALONG_DIMS = (
+    *(aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.prod, aten.amax, aten.amin, aten.max, aten.min),
+    *(aten.argmax, aten.argmin, aten.any, aten.all, aten.logsumexp, aten.linalg_vector_norm, aten.norm, aten.cumsum),
+    *(aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.topk, aten.sort, aten.argsort, aten.glu),
+    *(aten.cat, aten.concat, aten.slice, aten.select, aten.narrow, aten.split, aten.split_with_sizes, aten.chunk),
+    *(aten.unbind, aten.flip, aten.roll, aten.repeat_interleave, aten.gather, aten.scatter, aten.scatter_add),
+    *(aten.index_select, aten.slice_scatter, aten.select_scatter),
+)
+
+
+def check_flat_batch(graph: GraphModule) -> int:
+    """Changes nothing. Raises UnsupportedModelError at the first node that mixes tokens or counts along the row."""
+    sizes = graph.meta["sizes"]
+    check = _Check({expression(sizes[name]) for name in ("tokens", "rows") if name in sizes})
+    for node in graph.graph.nodes:
+        if node.op == "call_function" and (problem := check.problem(node)):
+            raise unsupported(node, f"{node.target} {problem}, which is wrong when requests share a batch")
+    return 0
+
+
+class _Check:
+    def __init__(self, symbols: set[Any]) -> None:
+        self._symbols = symbols
+
+    def _counts_tokens(self, size: Any) -> bool:
+        size = expression(size) if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+        return bool(getattr(size, "free_symbols", set()) & self._symbols)
+
+    def _token_dims(self, fake: Any) -> list[int]:
+        if isinstance(fake, list | tuple):
+            return max(map(self._token_dims, fake), key=len, default=[])
+        sizes = fake.shape if isinstance(fake, torch.Tensor) else ()
+        return [dim for dim, size in enumerate(sizes) if self._counts_tokens(size)]
+
+    def problem(self, node: Node) -> str | None:
+        result = value(node)
+        if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) and not is_call(node, aten.item):
+            return None if self._counts_tokens(result) or not node.users else "makes a size from the data"
+        if isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags:
+            return "is random"
+        counts = [each for each in node.all_input_nodes if self._counts_tokens(value(each))]
+        if counts and not (is_call(node, *_RESHAPES, *_FILLS, aten.expand) and self._only_sizes(node, counts)):
+            return "computes with the length of the row"
+        if len(self._token_dims(result)) > 1:
+            return "relates every token to every other"
+        carriers = [each for each in node.all_input_nodes if self._token_dims(value(each))]
+        if not carriers or is_call(node, *KERNEL_OPS, batched_rotary, rotary_lookup, *_FILLS):
+            return None
+        if not self._token_dims(result):
+            return "reduces over the tokens"
+        verdict = self._keeps_tokens_apart(node, carriers)
+        return None if verdict else "mixes tokens" if verdict is False else "is not known to keep tokens apart"
+
+    @staticmethod
+    def _only_sizes(node: Node, counts: list[Node]) -> bool:
+        return not any(isinstance(each, Node) and each in counts for each in arguments(node).values())
+
+    def _keeps_tokens_apart(self, node: Node, carriers: list[Node]) -> bool | None:
+        if is_call(node, *_PER_ELEMENT) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            return True
+        if not isinstance(node.target, OpOverload):
+            return None
+        given, first = arguments(node), node.all_input_nodes[0]
+        # Counted from the end, as broadcasting does.
+        from_end = {each: self._token_dims(value(each))[0] - value(each).dim() for each in carriers}
+        if is_call(node, *_RESHAPES):
+            return first not in from_end or self._sizes_before_tokens(first) == self._sizes_before_tokens(node)
+        if is_call(node, aten.index_select) and input_of(given["index"]) == Step("logit_rows"):
+            return True
+        if is_call(node, aten.embedding, aten.index, aten.index_select) and first not in from_end:
+            return True  # each token looks something up in a table
+        if is_call(node, *_ALONG_DIMS):
+            dims = given.get("dim", given.get("dims"))
+            dims = [dims] if isinstance(dims, int) else dims or []
+            return bool(dims) and not any(
+                dim % value(each).dim() - value(each).dim() == at for each, at in from_end.items() for dim in dims
+            )
+        if is_call(node, aten.layer_norm, aten.native_layer_norm, aten.rms_norm):
+            return carriers == [first] and from_end[first] < -len(given["normalized_shape"])
+        if is_call(node, aten.pad, aten.constant_pad_nd):
+            return from_end[first] < -(len(given["pad"]) // 2)
+        if is_call(node, aten.repeat):
+            return given["repeats"][from_end[first]] == 1
+        if is_call(node, aten.linear):
+            return carriers == [first] and from_end[first] < -1
+        if is_call(node, aten.matmul, aten.mm, aten.bmm):
+            # The sum runs over the left's last dimension and the right's last but one.
+            left: Any = node.args[0]
+            return from_end.get(left) != -1
+        return None
+
+    def _sizes_before_tokens(self, node: Node) -> int:
+        """A reshape keeps each token's elements together if, and only if, it keeps this product."""
+        return math.prod(shape(node)[: self._token_dims(value(node))[0]])

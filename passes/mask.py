@@ -1,0 +1,59 @@
+"""Reads from a traced mask which keys a query may see."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.ops.markers import mask_marker
+from compile_engine.passes.editing import arguments, evaluate, input_of, is_call, placeholders, unsupported
+from compile_engine.passes.inputs import Constant, Step
+
+
+class Visibility(NamedTuple):
+    """Always causal. See ops/attention.py."""
+
+    window: int = 0
+    chunk: int = 0
+
+
+def visibility(graph: GraphModule, attention: Node) -> Visibility:
+    """The mask decides, as it does in transformers' eager attention. The arguments count only where there is none."""
+    given = arguments(attention)
+    if given["mask"] is None:
+        if not given["causal"]:
+            raise unsupported(attention, "The attention is bidirectional, so the model cannot generate")
+        return Visibility(window=given["window"])
+    if not is_call(given["mask"], mask_marker):
+        raise unsupported(
+            given["mask"], f"The model builds or edits its attention mask itself, with {given['mask'].target}"
+        )
+    mask = arguments(given["mask"])
+    allowed, padding = (_evaluate(graph, attention, mask[name]) for name in ("allowed", "padding"))
+    query, key = torch.tensor(mask["probes"])[:, None], torch.tensor(mask["probes"])
+    causal, size = key <= query, mask["size"]
+    patterns = {Visibility(): causal}
+    if size:
+        patterns[Visibility(window=size)] = causal & (key > query - size)
+        patterns[Visibility(chunk=size)] = causal & (key // size == query // size)
+    for kind, pattern in patterns.items():
+        if torch.equal(allowed.bool(), pattern) and (padding is None or padding.all()):
+            return kind
+    problem = (
+        "lets a token see later ones" if (allowed.bool() & ~causal).any() else "is not causal, windowed or chunked"
+    )
+    raise unsupported(attention, f"The attention mask {problem}")
+
+
+def _evaluate(graph: GraphModule, attention: Node, node: Node | None) -> Any:
+    known = {}
+    for each in placeholders(graph):
+        source = input_of(each)
+        if isinstance(source, Constant):
+            known[each] = graph.meta["constants"][source.name]
+        elif source == Step("positions"):
+            known[each] = torch.arange(4)
+    try:
+        return None if node is None else evaluate(node, known)
+    except (KeyError, IndexError) as error:
+        raise unsupported(attention, "The attention mask depends on more than the positions") from error

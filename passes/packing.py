@@ -1,0 +1,46 @@
+"""Moves linear layers and embeddings onto the CPU kernels."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.ops import packed_embedding, packed_linear
+from compile_engine.ops.linear import packed_shape
+from compile_engine.passes.editing import Builder, aten, calls, graph_input, shape, value
+from compile_engine.passes.inputs import Weight
+from compile_engine.passes.projections import projections, weight_of
+
+
+def pack_weights(graph: GraphModule) -> int:
+    """Reads each matrix in panels, at the checkpoint's width.
+
+    before:  y = linear(x, w);  e = embedding(table, ids)
+    after:   y = packed_linear(x, packed_w);  e = packed_embedding(ids, packed_table)
+    """
+    if graph.meta["target"].device != "cpu":
+        return 0
+    changed = 0
+    for node, weight in projections(graph):
+        if value(node).dtype == torch.float32:
+            x, matrix = node.args
+            result = Builder(graph, node)(packed_linear, x, _packed(graph, matrix, weight), shape(node)[1])
+            node.replace_all_uses_with(result)
+            changed += 1
+    for node in calls(graph, aten.embedding):
+        args: Any = node.args
+        matrix, ids = args[:2]
+        if (table := weight_of(matrix)) and (value(node).dtype, value(ids).dtype) == (torch.float32, torch.int64):
+            emit = Builder(graph, node)
+            flat = emit.reshape(ids, (math.prod(shape(ids)),))
+            rows = emit(packed_embedding, flat, _packed(graph, matrix, table), shape(matrix)[0])
+            node.replace_all_uses_with(emit.reshape(rows, shape(node)))
+            changed += 1
+    return changed
+
+
+def _packed(graph: GraphModule, matrix: Any, weight: Weight) -> Node:
+    source, dtype = dataclasses.replace(weight, packed=True), graph.meta["target"].weight_dtype
+    return graph_input(graph, source, f"{matrix.name}_packed", packed_shape(*shape(matrix)), dtype)

@@ -1,0 +1,25 @@
+"""On a flat batch, a token's index in the row is not its position."""
+
+from torch.fx import GraphModule
+
+from compile_engine.ops.torch_private import expression
+from compile_engine.passes.editing import Builder, arguments, aten, calls, shape, size, step_input, value
+
+
+def real_positions(graph: GraphModule) -> int:
+    """Where the model counts along the row, gives it the positions.
+
+    before:  i = arange(start, start + num_tokens)
+    after:   i = positions + start
+    """
+    changed = 0
+    for node in calls(graph, aten.arange):
+        start, step = arguments(node).get("start", 0), arguments(node).get("step", 1)
+        if shape(node) != (expression(size(graph, "tokens")),) or step != 1 or not isinstance(start, int | float):
+            continue
+        emit, result = Builder(graph, node), step_input(graph, "positions")
+        if value(node).dtype != value(result).dtype:
+            result = emit(aten.to.dtype, result, value(node).dtype)
+        node.replace_all_uses_with(emit(aten.add.Tensor, result, start) if start else result)
+        changed += 1
+    return changed

@@ -1,0 +1,100 @@
+"""Linear layers: one spelling for all, and one product for those that share an input."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from compile_engine.passes.editing import (
+    Builder,
+    arguments,
+    aten,
+    calls,
+    dynamic_dims,
+    graph_input,
+    input_of,
+    is_call,
+    shape,
+    value,
+)
+from compile_engine.passes.inputs import Weight
+
+
+def weight_of(node: Any) -> Weight | None:
+    source = input_of(node)
+    return source if isinstance(source, Weight) else None
+
+
+def projections(graph: GraphModule) -> list[tuple[Node, Weight]]:
+    """The nodes that `plain_projections` leaves: `linear(x, weight)`, on a matrix of tokens and a model's weight."""
+    return [
+        (node, weight)
+        for node in calls(graph, aten.linear)
+        if len(node.args) == len(shape(node)) == 2 and (weight := weight_of(node.args[1]))
+    ]
+
+
+def plain_projections(graph: GraphModule) -> int:
+    """Gives every product of tokens and a weight the same form, whichever way round the model stores the weight.
+
+    before:  y = linear(x, w, b)   or   y = addmm(b, x, w_transposed)
+    after:   y = reshape(linear(reshape(x, [-1, in]), w)) + b
+    """
+    matrices: dict[tuple[Node, Any], Node] = {}
+    changed = 0
+    for node in calls(graph, aten.linear, aten.addmm, aten.matmul, aten.mm):
+        x, matrix, bias, transposed = _operands(node)
+        weight = weight_of(matrix)
+        if weight is None or len(shape(matrix)) != 2 or len(dynamic_dims(x)) != 1:
+            continue
+        emit = Builder(graph, node)
+        if transposed:
+            flipped = dataclasses.replace(weight, transposed=True)
+            matrix = graph_input(graph, flipped, f"{matrix.name}_t", shape(matrix)[::-1], value(matrix).dtype)
+        key = (x, node.meta["layer"])
+        if key not in matrices:
+            matrices[key] = emit.reshape(x, (math.prod(shape(x)[:-1]), shape(x)[-1]))
+        result = emit.reshape(emit(aten.linear.default, matrices[key], matrix), shape(node))
+        node.replace_all_uses_with(result if bias is None else emit(aten.add.Tensor, result, bias))
+        changed += 1
+    return changed
+
+
+def _operands(node: Node) -> tuple[Any, Any, Any, bool]:
+    """The input, the weight (None if the node is more than a projection), the bias, and if the weight is [in, out]."""
+    given = arguments(node)
+    if is_call(node, aten.linear):
+        return given["input"], given["weight"], given["bias"], False
+    if is_call(node, aten.addmm):
+        unscaled = given["alpha"] == given["beta"] == 1
+        return given["mat1"], given["mat2"] if unscaled else None, given["self"], True
+    other: Any = node.args[1]
+    if is_call(other, aten.t, aten.numpy_T):
+        return node.args[0], other.args[0], None, False
+    return node.args[0], other, None, True
+
+
+def merge_projections(graph: GraphModule) -> int:
+    """Joins the projections of one input, such as Q, K and V.
+
+    before:  q = linear(x, wq);  k = linear(x, wk)
+    after:   qk = linear(x, cat(wq, wk));  q = qk[:, :n];  k = qk[:, n:]
+    """
+    groups: dict[Any, list[tuple[Any, Weight]]] = defaultdict(list)
+    for node, weight in projections(graph):
+        groups[node.args[0], node.meta["layer"], weight.transposed].append((node, weight))
+    merged = [group for group in groups.values() if len(group) > 1]
+    for group in merged:
+        first, weight = group[0]
+        x, matrix = first.args
+        joined = Weight(tuple(name for _, each in group for name in each.names), weight.transposed)
+        widths = [shape(node)[1] for node, _ in group]
+        matrix = graph_input(graph, joined, f"{matrix.name}_merged", (sum(widths), shape(x)[1]), value(matrix).dtype)
+        product = Builder(graph, first)(aten.linear.default, x, matrix)
+        start = 0
+        for (node, _), width in zip(group, widths, strict=True):
+            node.replace_all_uses_with(Builder(graph, node)(aten.slice.Tensor, product, 1, start, start + width))
+            start += width
+    return len(merged)
