@@ -1,0 +1,43 @@
+"""How much memory is free, and memory that costs nothing until it is written."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+# The files for the limit and the use, and the line of memory.stat that counts file pages which can be dropped.
+_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def untouched(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    """Zeros, mapped straight from the system: pages appear when first written and go back with the tensor."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(count, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """The least of what the machine has free and what each enclosing control group still allows."""
+    free = psutil.virtual_memory().available
+    try:
+        groups = [line.split(":", 2)[2].lstrip("/") for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return free
+    for folder in {each for group in groups for each in (Path(group), *Path(group).parents)}:
+        for mount, limit, use, droppable in (_CGROUP_V2, _CGROUP_V1):
+            files = root / "sys/fs/cgroup" / mount / folder
+            with contextlib.suppress(OSError, ValueError):  # no such group, or a limit of "max"
+                stat = dict(line.split() for line in (files / "memory.stat").read_text().splitlines())
+                room = int((files / limit).read_text()) - int((files / use).read_text()) + int(stat.get(droppable, 0))
+                free = min(free, room)
+    return max(free, 0)
