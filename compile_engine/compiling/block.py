@@ -1,0 +1,92 @@
+"""A block: a piece of the rewritten graph as plain data, which can be hashed, stored and rebuilt without a trace."""
+
+import json
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from compile_engine.ops.torch_private import OpOverload
+from compile_engine.passes.editing import unsupported
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A contiguous tensor. A string names a dynamic size."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Values are numbered: the inputs, then the result of each op. `names` has a name for each, for people."""
+
+    inputs: tuple[TensorSpec, ...]
+    ops: Sequence[Any]  # [target, args, kwargs]
+    outputs: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for blocks that compute the same."""
+        return json.dumps([[(each.dtype, each.shape) for each in self.inputs], self.ops, self.outputs])
+
+    def to_graph(self, device: str) -> GraphModule:
+        graph = Graph()
+        nodes = [graph.placeholder(name) for name in self.names[: len(self.inputs)]]
+        for (target, args, kwargs), name in zip(self.ops, self.names[len(self.inputs) :], strict=True):
+            function: Any = reduce(
+                getattr, target.split(".")[1:], {"operator": operator, "torch": torch}[target.split(".")[0]]
+            )
+            keywords = {key: _decode(each, nodes, device) for key, each in kwargs.items()}
+            nodes.append(
+                graph.create_node("call_function", function, tuple(_decode(args, nodes, device)), keywords, name)
+            )
+        graph.output(tuple(nodes[number] for number in self.outputs))
+        return GraphModule(torch.nn.Module(), graph)
+
+
+def encode_op(node: Node, numbers: Mapping[Node, int]) -> list[Any]:
+    name = getattr(node.target, "__name__", "")
+    if isinstance(node.target, OpOverload):
+        target = f"torch.ops.{node.target}"
+    elif getattr(operator, name, None) is node.target:
+        target = f"operator.{name}"
+    elif getattr(torch, name, None) is node.target:
+        target = f"torch.{name}"
+    else:
+        raise unsupported(node, f"{name or node.target} is not a torch op")
+
+    def encode(each: Any) -> Any:
+        if isinstance(each, Node):
+            return {"value": numbers[each]}
+        if isinstance(each, list | tuple):
+            return [encode(item) for item in each]
+        if isinstance(each, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(each).removeprefix("torch.")}
+        if isinstance(each, torch.device):
+            return {"device": None}
+        if each is None or isinstance(each, int | float | str):
+            return each
+        raise unsupported(node, f"{node.target} has an argument of type {type(each).__name__}")
+
+    return [target, encode(node.args), {key: encode(each) for key, each in node.kwargs.items()}]
+
+
+def _decode(each: Any, nodes: Sequence[Node], device: str) -> Any:
+    if isinstance(each, list):
+        return [_decode(item, nodes, device) for item in each]
+    if not isinstance(each, dict):
+        return each
+    if "value" in each:
+        return nodes[each["value"]]
+    return getattr(torch, each["torch"]) if "torch" in each else torch.device(device)

@@ -1,0 +1,87 @@
+"""Cuts the rewritten graph at its layers, and finds the pieces that are the same."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.compiling.block import Block, TensorSpec, encode_op
+from compile_engine.compiling.layout import Call, Layout
+from compile_engine.ops.torch_private import expression
+from compile_engine.passes.editing import input_of, placeholders, shape, unsupported, value
+from compile_engine.passes.inputs import Constant
+
+
+def cut(graph: GraphModule) -> Layout:
+    size_names = {expression(size): name for name, size in graph.meta["sizes"].items()}
+    numbers = {node: number for number, node in enumerate(placeholders(graph))}
+    inputs: Any = tuple((input_of(node), _spec(node, size_names)) for node in numbers)
+    blocks: dict[str, Block] = {}
+    calls = []
+    for layer, nodes in _pieces(graph):
+        block, taken, given = _block(nodes, size_names)
+        if given:
+            blocks.setdefault(block.identity, block)
+            outputs = tuple(numbers.setdefault(node, len(numbers)) for node in given)
+            calls.append(
+                Call(list(blocks).index(block.identity), tuple(numbers[node] for node in taken), outputs, layer)
+            )
+    used = {source.name for source, _ in inputs if isinstance(source, Constant)}
+    constants = {name: each for name, each in graph.meta["constants"].items() if name in used}
+    logits = graph.graph.output_node().all_input_nodes[0]
+    return Layout(inputs, tuple(blocks.values()), tuple(calls), constants, shape(logits)[1])
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(value(node), torch.SymInt | int)
+
+
+def _pieces(graph: GraphModule) -> list[tuple[int | None, list[Node]]]:
+    """What comes before the layers, each layer with whatever follows it, and the head."""
+    nodes = [node for node in graph.graph.nodes if node.op == "call_function" and not _is_size(node)]
+    last = max(i for i, node in enumerate(nodes) if node.meta["layer"] is not None)
+    layers, current = {}, None
+    for node in nodes[: last + 1]:
+        layers[node] = current = current if node.meta["layer"] is None else node.meta["layer"]
+    body = [(layer, list(group)) for layer, group in groupby(nodes[: last + 1], layers.get)]
+    return [*body, (None, nodes[last + 1 :])]
+
+
+def _block(nodes: list[Node], size_names: dict[Any, str]) -> tuple[Block, list[Node], list[Node]]:
+    """The block, the nodes that it takes and the nodes that it gives. Sizes are recomputed, not passed."""
+    own = set(nodes)
+    ops: dict[Node, None] = {}
+    taken: dict[Node, None] = {}
+
+    def add(node: Node) -> None:
+        for each in node.all_input_nodes:
+            if each not in ops and each not in own:
+                add(each) if _is_size(each) else taken.setdefault(each)
+        ops[node] = None
+
+    def leaves(node: Node) -> bool:
+        return any(leaves(user) if user.op != "output" and _is_size(user) else user not in own for user in node.users)
+
+    for node in nodes:
+        add(node)
+    given = [node for node in nodes if leaves(node)]
+    numbers = {node: number for number, node in enumerate([*taken, *ops])}
+    # The next block is compiled for contiguous inputs.
+    endings = [["torch.ops.aten.contiguous.default", [{"value": numbers[node]}], {}] for node in given]
+    block = Block(
+        inputs=tuple(_spec(node, size_names) for node in taken),
+        ops=[*(encode_op(node, numbers) for node in ops), *endings],
+        outputs=tuple(range(len(numbers), len(numbers) + len(given))),
+        names=(*(node.name for node in numbers), *(f"{node.name}_out" for node in given)),
+    )
+    return block, list(taken), given
+
+
+def _spec(node: Node, size_names: dict[Any, str]) -> TensorSpec:
+    fake = value(node)
+    if not isinstance(fake, torch.Tensor) or not all(
+        isinstance(each, int) or each in size_names for each in shape(node)
+    ):
+        raise unsupported(node, f"The result of {node.target} passes between layers, but is no tensor of plain sizes")
+    return TensorSpec(str(fake.dtype).removeprefix("torch."), tuple(size_names.get(each, each) for each in shape(node)))

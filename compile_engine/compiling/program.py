@@ -1,0 +1,64 @@
+"""A layout whose blocks are compiled and whose inputs are bound."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_engine.compiling.compilers import BlockFunction
+from compile_engine.compiling.layout import Layout
+from compile_engine.metadata.record import StepMetadata
+from compile_engine.passes.inputs import Input, KVCache, Step
+
+# Scoring a long prompt asks for rows times vocabulary logits, so the head runs on this many at a time.
+_MAX_LOGITS = 1 << 24
+
+
+class CompiledProgram:
+    def __init__(self, layout: Layout, functions: Sequence[BlockFunction]) -> None:
+        self.layout = layout
+        self._numbers = {source: number for number, (source, _) in enumerate(layout.inputs)}
+        self._values: list[Any] = [None] * (layout.calls[-1].outputs[-1] + 1)
+        self._fields = [(number, each.field) for each, number in self._numbers.items() if isinstance(each, Step)]
+        caches = sorted((each.index, number) for each, number in self._numbers.items() if isinstance(each, KVCache))
+        self._caches = [number for _, number in caches]
+        last_use = {number: call for call in layout.calls for number in call.inputs if number >= len(layout.inputs)}
+        self._calls = [
+            (functions[call.block], call.inputs, call.outputs, [n for n in call.inputs if last_use.get(n) is call])
+            for call in layout.calls
+        ]
+
+    @property
+    def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        specs = [self.layout.inputs[number][1] for number in self._caches]
+        return [(tuple(map(int, spec.shape[1:])), spec.torch_dtype) for spec in specs]
+
+    def bind(self, tensors: Mapping[Any, Tensor]) -> None:
+        """Sets inputs that last from step to step. Those that the program does not have are skipped."""
+        source: Input
+        for source, tensor in tensors.items():
+            if source in self._numbers:
+                self._values[self._numbers[source]] = tensor
+
+    def __call__(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> Iterator[Tensor]:
+        values = self._values.copy()
+        for number, field in self._fields:
+            values[number] = getattr(metadata, field)
+        for number, cache in zip(self._caches, kv_caches, strict=True):
+            values[number] = cache
+        for function, inputs, outputs, dead in self._calls[:-1]:
+            for number, output in zip(outputs, function([values[each] for each in inputs]), strict=True):
+                values[number] = output
+            for number in dead:
+                values[number] = None
+        return self._logits(values, metadata.logit_rows)
+
+    def _logits(self, values: list[Any], rows: Tensor) -> Iterator[Tensor]:
+        head, inputs, _, _ = self._calls[-1]
+        count = max(_MAX_LOGITS // self.layout.num_logits, 1)
+        for start in range(0, len(rows), count):
+            values[self._numbers[Step("logit_rows")]] = (
+                rows if len(rows) <= count else rows[start : start + count].clone()
+            )
+            yield head([values[each] for each in inputs])[0]

@@ -1,0 +1,80 @@
+"""Builds the tensors that a layout's weights stand for, holding each weight in memory once."""
+
+import ctypes
+import math
+import mmap
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_engine.compiling.block import TensorSpec
+from compile_engine.ops.linear import pack_into
+from compile_engine.passes.inputs import Weight
+from compile_engine.progress import progress
+from compile_engine.runner.memory import untouched
+
+_ALIGNMENT = 64
+
+
+def build_weights(wanted: Mapping[Weight, TensorSpec], state: dict[str, Tensor], owned: bool) -> dict[Weight, Tensor]:
+    """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
+    places = {name: (each.device, each.data_ptr(), each.shape, each.stride()) for name, each in state.items()}
+    # Tied weights have two names and one place.
+    keys = {weight: (*map(places.get, weight.names), weight.transposed, spec) for weight, spec in wanted.items()}
+    distinct = {key: weight for weight, key in keys.items()}
+    tensors = {places[name]: state[name] for weight in distinct.values() for name in weight.names}
+    state.clear()
+    uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
+    release = _page_releaser() if owned else lambda tensor: None
+    built = dict(zip(distinct, _allocate([wanted[weight] for weight in distinct.values()]), strict=True))
+    for key, weight in progress(distinct.items(), "Loading weights"):
+        parts = [tensors[places[name]] for name in weight.names]
+        _fill(built[key], [each.t() if weight.transposed else each for each in parts], weight.packed)
+        uses.subtract(places[name] for name in weight.names)
+        for place in {places[name] for name in weight.names if not uses[places[name]]}:
+            release(tensors.pop(place))
+    return {weight: built[key] for weight, key in keys.items()}
+
+
+def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
+    if packed:
+        pack_into(tensor, parts)
+    elif len(parts) == 1:
+        tensor.copy_(parts[0])
+    else:
+        for rows, part in zip(tensor.split([len(part) for part in parts]), parts, strict=True):
+            rows.copy_(part)
+
+
+def _allocate(specs: list[TensorSpec]) -> list[Tensor]:
+    """In one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
+    sizes = [math.prod(map(int, spec.shape)) * spec.torch_dtype.itemsize for spec in specs]
+    spaces = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    pieces = untouched([sum(spaces)], torch.uint8, huge_pages=True).split(spaces)
+    # Each gets a storage of its own, since compilers guard on the offset in the storage and on aliasing.
+    return [
+        torch.from_numpy(piece[:size].numpy()).view(spec.torch_dtype).view(tuple(map(int, spec.shape)))
+        for piece, size, spec in zip(pieces, sizes, specs, strict=True)
+    ]
+
+
+def _page_releaser() -> Callable[[Tensor], Any]:
+    """A checkpoint is mapped whole, so the pages that we read would count as ours until the last tensor is done."""
+    try:
+        lines = [line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
+    except OSError:
+        return lambda tensor: None
+    files = [[int(address, 16) for address in line[0].split("-")] for line in lines if line[4] != "0"]
+    madvise = ctypes.CDLL(None).madvise
+
+    def release(tensor: Tensor) -> None:
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if tensor.is_contiguous() and any(low <= start < end <= high for low, high in files):
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+    return release

@@ -1,0 +1,128 @@
+"""A checkpoint on disk or on the Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from compile_engine.errors import CompileEngineError, UnsupportedModelError
+
+_FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class _Entry(NamedTuple):
+    file: str
+    dtype: torch.dtype
+    size: int
+
+
+def common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
+    """The narrowest type that holds all of `dtypes` exactly."""
+    return next(iter(dtypes)) if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
+
+
+class Checkpoint:
+    def __init__(self, location: str, revision: str | None) -> None:
+        self._location, self._revision = location, revision
+        self._entries: dict[str, _Entry] = {}
+        matrix_dtypes = set()
+        for file in self._files():
+            try:
+                with safe_open(file, "pt") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                        header = tensors.get_slice(name)
+                        if dtype := _FLOATS.get(header.get_dtype()):
+                            self._entries[name] = _Entry(file, dtype, torch.Size(header.get_shape()).numel())
+                            matrix_dtypes |= {dtype} if len(header.get_shape()) in (2, 3) else set()
+            except (SafetensorError, OSError) as error:
+                raise CompileEngineError(f"{file} is not a whole safetensors file: {error}") from None
+        # From the files, since config.json may name another type than they hold.
+        self.dtype = common_dtype(matrix_dtypes)
+
+    def _find(self, name: str) -> str | None:
+        return cached_file(self._location, name, revision=self._revision, _raise_exceptions_for_missing_entries=False)
+
+    def _files(self) -> list[str]:
+        if single := self._find("model.safetensors"):
+            return [single]
+        index = self._find("model.safetensors.index.json")
+        if index is None:
+            raise UnsupportedModelError(
+                f"{self._location} has no model.safetensors. Load it with transformers and pass the model to load(), "
+                "or save it again with save_pretrained()."
+            )
+        try:
+            names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CompileEngineError(f"{index} is not a valid index of shards: {error!r}") from None
+        files = {name: self._find(name) for name in names}
+        if missing := [name for name, file in files.items() if file is None]:
+            raise CompileEngineError(f"{self._location} lacks the shard {missing[0]}.")
+        return [file for file in files.values() if file]
+
+    def read(self, skeleton: Any, config: Any) -> dict[str, Tensor]:
+        """The model's state, by the skeleton's names. Tensors that need no conversion are mapped, not read."""
+        wider = {name: each for name, each in self._entries.items() if each.dtype != self.dtype}
+        names = {name: _name_in(skeleton, name) for name in wider}
+        # transformers rounds everything to one type. Vectors of another type are read again below; if one of them
+        # cannot be found by name, the whole checkpoint goes through float32.
+        lost = any(own is None and not name.endswith(("inv_freq", "bias")) for name, own in names.items())
+        state = self._load(skeleton, config, torch.float32 if lost else self.dtype)
+        for name, own in names.items():
+            if own is not None:
+                with safe_open(wider[name].file, "pt") as tensors:
+                    state[own] = tensors.get_tensor(name)
+        return state
+
+    def _load(self, skeleton: Any, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+        with _quiet_transformers():
+            model, report = type(skeleton).from_pretrained(
+                self._location,
+                revision=self._revision,
+                config=skeleton.config if type(config) is not type(skeleton.config) else config,
+                dtype=dtype,
+                attn_implementation="eager",
+                use_safetensors=True,
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        # transformers would fill these with random numbers.
+        if bad := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
+            raise CompileEngineError(
+                f"{self._location} does not fit its config.json: {len(bad)} weights are missing or have another "
+                f"shape, such as {bad[0]}."
+            )
+        state = model.state_dict()
+        # The modules refer to each other, and would keep the tensors until the cycle collector runs.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.new_empty(0)
+        return dict(state)
+
+
+def _name_in(skeleton: Any, name: str) -> str | None:
+    for candidate in (name, f"{skeleton.base_model_prefix}.{name}"):
+        module, _, leaf = candidate.rpartition(".")
+        try:
+            if leaf in skeleton.get_submodule(module).state_dict():
+                return candidate
+        except AttributeError:
+            continue
+    return None
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its bar would count tensors that are only being mapped. Ours counts them as they are read."""
+    previous = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

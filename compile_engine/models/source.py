@@ -1,0 +1,109 @@
+"""Where a model comes from: a Hub id, a folder, or memory."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
+from compile_engine.models.checkpoint import Checkpoint, common_dtype
+from compile_engine.models.skeleton import skeleton_from_config, skeleton_from_model
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    location: str  # empty for a model that was built in memory
+    skeleton: Any
+    generation_config: Any
+    weight_dtype: torch.dtype
+    read_state: Callable[[], dict[str, Tensor]]  # a new dict of the parameters and saved buffers
+    owns_weights: bool = True  # False if they are the user's
+
+    @property
+    def config(self) -> Any:
+        return self.skeleton.config.get_text_config(decoder=True)
+
+    @property
+    def name(self) -> str:
+        return self.location or self.skeleton.config.model_type
+
+    @property
+    def vocab_size(self) -> int:
+        return min(self.config.vocab_size, len(self.skeleton.get_input_embeddings().weight))
+
+    def read_weights(self) -> dict[str, Tensor]:
+        return dict(self.skeleton.named_buffers(remove_duplicate=False)) | self.read_state()
+
+
+def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    if isinstance(model, str | os.PathLike):
+        return _from_checkpoint(os.path.expanduser(model), revision, trust_remote_code)
+    if not isinstance(model, PreTrainedModel):
+        raise RequestError(f"model must be a Hub id, a folder or a transformers model, not a {type(model).__name__}.")
+    _refuse_early(model.config)
+    if not model.can_generate():
+        raise UnsupportedModelError(f"{type(model).__name__} has no language-model head. Use AutoModelForCausalLM.")
+    if any(each.is_meta for each in model.parameters()):
+        raise RequestError("The model has weights on the meta device. Load it whole, or pass its folder.")
+    return ModelSource(
+        location=model.name_or_path,
+        skeleton=skeleton_from_model(model),
+        generation_config=model.generation_config,
+        weight_dtype=common_dtype({each.dtype for each in model.parameters() if each.dim() > 1}),
+        read_state=lambda: dict(model.state_dict()),
+        owns_weights=False,
+    )
+
+
+def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    if not Path(location).is_dir() and (location.startswith((".", os.sep)) or Path(location).exists()):
+        raise CompileEngineError(f"{location} is not a folder.")
+    try:
+        config = AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers and the Hub raise many kinds
+        kind = UnsupportedModelError if "does not recognize" in str(error) else CompileEngineError
+        raise kind(f"Cannot read the config of {location}: {first_line(error)}") from error
+    _refuse_early(config)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
+        config, "auto_map", ()
+    ):
+        raise UnsupportedModelError(f"{config.model_type} is not a causal language model in transformers.")
+    try:
+        skeleton = skeleton_from_config(config, trust_remote_code)
+    except Exception as error:
+        raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
+    checkpoint = Checkpoint(location, revision)
+    generation_config = _generation_config(location, revision) or skeleton.generation_config
+    return ModelSource(
+        location, skeleton, generation_config, checkpoint.dtype, lambda: checkpoint.read(skeleton, config)
+    )
+
+
+def _generation_config(location: str, revision: str | None) -> Any:
+    file = cached_file(
+        location, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+    )
+    if file is None:
+        return None
+    try:
+        # From bytes, so that an editor's byte order mark does no harm.
+        return GenerationConfig(**json.loads(Path(file).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise CompileEngineError(f"{file} is not valid: {first_line(error)}") from None
+
+
+def _refuse_early(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder; its cross-attention is not supported.")
+    if quantization := getattr(config, "quantization_config", None):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization.quant_method
+        raise UnsupportedModelError(
+            f"The checkpoint's linear modules are quantised ({method}), which is not supported."
+        )
