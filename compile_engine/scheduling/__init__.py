@@ -1,0 +1,1 @@
+"""Decides what each step computes. Pure Python: nothing here imports torch."""

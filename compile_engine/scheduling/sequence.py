@@ -1,0 +1,56 @@
+"""What the scheduler knows of a request. There are no phases: some tokens are known, and some of those are computed."""
+
+from dataclasses import dataclass, field
+
+from compile_engine.metadata.plan import Chunk, Draw, RotarySpan, Score
+from compile_engine.metadata.sampling import SamplingParams
+
+
+@dataclass(eq=False)
+class Sequence:
+    token_ids: list[int]
+    prompt_len: int
+    params: SamplingParams
+    seed: int
+    spans: tuple[RotarySpan, ...]  # by length; the first that is long enough applies
+    num_computed: int = 0
+    num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
+    num_cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
+    block_ids: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def span(self) -> RotarySpan:
+        return next(span for span in self.spans if len(self.token_ids) <= span.length)
+
+    @property
+    def outgrew_span(self) -> bool:
+        """The newest token is the first that needs a longer table than the computed ones had."""
+        return any(len(self.token_ids) - 1 == self.num_computed == span.length for span in self.spans)
+
+    @property
+    def salt(self) -> bytes:
+        """Everything but the tokens that the keys and values depend on."""
+        return self.span.key
+
+    @property
+    def awaits_scores(self) -> bool:
+        return self.params.prompt_logprobs is not None and self.num_scored < self.prompt_len
+
+    @property
+    def num_skippable(self) -> int:
+        """How many tokens may come from the prefix cache, which holds no logits."""
+        return self.num_scored - 1 if self.awaits_scores else len(self.token_ids) - 1
+
+    def take_chunk(self, count: int) -> Chunk:
+        """The next `count` tokens, which count as computed from now on."""
+        start, end = self.num_computed, self.num_computed + count
+        draw = score = None
+        if self.awaits_scores and self.num_scored <= end:
+            targets = self.token_ids[self.num_scored : min(end + 1, self.prompt_len)]
+            score = Score(self.num_scored - 1 - start, targets, self.params.prompt_logprobs or 0)
+            self.num_scored += len(targets)
+        if end == len(self.token_ids) and self.params.max_tokens != 0:
+            draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len)
+        self.num_computed = end
+        return Chunk(self.token_ids[start:end], start, self.block_ids, self.span.offset, 0, draw, score)
