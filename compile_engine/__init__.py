@@ -1,0 +1,34 @@
+"""An LLM inference engine on torch.compile and FX graphs: `compile_engine.load(model).serve()`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from compile_engine.errors import AdapterError, CompileEngineError, RequestError, UnsupportedModelError
+from compile_engine.outputs import Completion
+
+if TYPE_CHECKING:
+    from compile_engine.engine import Engine
+    from compile_engine.loading import load
+
+__all__ = [
+    "AdapterError",
+    "CompileEngineError",
+    "Completion",
+    "Engine",
+    "RequestError",
+    "UnsupportedModelError",
+    "load",
+]
+
+# These import torch and transformers, which takes seconds that `--help` and the scheduler should not pay.
+_LAZY = {"Engine": "engine", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'compile_engine' has no attribute {name!r}")
+    return getattr(import_module(f"compile_engine.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

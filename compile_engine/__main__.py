@@ -1,0 +1,3 @@
+from compile_engine.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,114 @@
+"""The public face of a loaded model."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from compile_engine.errors import CompileEngineError
+from compile_engine.generation import Generation
+from compile_engine.intake import Conversation, as_prompts
+from compile_engine.outputs import Completion, Piece, Stats
+from compile_engine.progress import progress
+from compile_engine.receiving import areceive, receive
+from compile_engine.service import Service
+
+if TYPE_CHECKING:
+    from compile_engine.server.handle import Server
+
+_DEFAULT_MAX_TOKENS = 256
+
+
+class Engine:
+    """Made by `load`. Any number of threads and event loops may call it at once; their requests share batches."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._servers: weakref.WeakSet[Server] = weakref.WeakSet()
+        self._finalizer = weakref.finalize(self, service.loop.close)
+
+    def generate(self, prompts: Any, **sampling: Any) -> list[Completion]:
+        """Continues a prompt, or each of many. A prompt is text or token ids.
+
+        The result is always a flat list, in order, with `n` completions in a row for each prompt.
+        """
+        return self._complete(self._prepare(as_prompts(prompts), sampling, _DEFAULT_MAX_TOKENS))
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Completion]:
+        """Like `generate`, through the chat template, for one conversation or a list of them."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        prompts = [Conversation(each, tools, chat_template_kwargs) for each in (messages if many else [messages])]
+        return self._complete(self._prepare(prompts, sampling, None))
+
+    def stream(self, prompt_or_messages: Any, **sampling: Any) -> Iterator[Piece]:
+        """Yields the answer to one prompt or conversation in pieces. Leaving the loop cancels the request."""
+        return self._pieces(self._prepare_one(prompt_or_messages, sampling))
+
+    async def astream(self, prompt_or_messages: Any, **sampling: Any) -> AsyncIterator[Piece]:
+        """`stream`, for `async for`."""
+        generations = await asyncio.to_thread(self._prepare_one, prompt_or_messages, sampling)
+        async with aclosing(areceive(self._service.loop, generations, streaming=True)) as pieces:
+            async for piece in pieces:
+                yield cast(Piece, piece)
+
+    def serve(
+        self, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, block: bool | None = None
+    ) -> "Server":
+        """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
+        from compile_engine.server.handle import Server, in_notebook
+
+        self._check_open()
+        server = Server(self._service, host, port, api_key, owner=self)
+        self._servers.add(server)
+        if block or (block is None and not in_notebook()):
+            server.run_until_signal()
+        return server
+
+    def stats(self) -> Stats:
+        return self._service.stats()
+
+    def close(self) -> None:
+        """Ends running requests and servers, and frees the memory. Dropping the last reference does the same."""
+        self._finalizer()
+        for server in list(self._servers):
+            server.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Engine {self._service.name!r}{' (closed)' if self._service.loop.stopped else ''}>"
+
+    def _check_open(self) -> None:
+        if self._service.loop.stopped:
+            raise CompileEngineError(self._service.loop.stopped)
+
+    def _prepare(self, prompts: list[Any], sampling: Mapping[str, Any], default: int | None) -> list[Generation]:
+        self._check_open()
+        return self._service.intake.prepare(prompts, sampling, default)
+
+    def _prepare_one(self, prompt: Any, sampling: dict[str, Any]) -> list[Generation]:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            conversation = Conversation(prompt, sampling.pop("tools", None), sampling.pop("chat_template_kwargs", None))
+            return self._prepare([conversation], sampling, None)
+        return self._prepare([prompt], sampling, _DEFAULT_MAX_TOKENS)
+
+    def _pieces(self, generations: list[Generation]) -> Iterator[Piece]:
+        # As a method, this generator keeps the engine alive.
+        yield from cast(Iterator[Piece], receive(self._service.loop, generations, streaming=True))
+
+    def _complete(self, generations: list[Generation]) -> list[Completion]:
+        with closing(receive(self._service.loop, generations, streaming=False)) as outputs:
+            shown = progress(outputs, "Generating", total=len(generations)) if len(generations) > 1 else outputs
+            return sorted(shown, key=lambda each: each.index)

@@ -1,0 +1,81 @@
+"""One answer in the making: its text so far, and whether it is finished."""
+
+import math
+from typing import Any
+
+from compile_engine.metadata.plan import ChunkResult, TokenLogprob
+from compile_engine.outputs import Completion, Piece
+from compile_engine.scheduling.sequence import Sequence
+from compile_engine.text.detokenizer import Detokenizer
+from compile_engine.text.stops import StopScanner
+from compile_engine.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """Made by the caller, then used by the engine's thread alone."""
+
+    def __init__(self, index: int, sequence: Sequence, end_tokens: frozenset[int], tokenizer: Tokenizer | None) -> None:
+        self.index, self.sequence = index, sequence
+        self.finish_reason: str | None = None
+        self._prompt = sequence.token_ids.copy()
+        self._end_tokens = end_tokens
+        self._detokenizer = Detokenizer(tokenizer, self._prompt) if tokenizer else None
+        self._stops = StopScanner(sequence.params.stop)
+        # What has not been handed out yet.
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._scores: list[TokenLogprob] | None = None if sequence.params.prompt_logprobs is None else []
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._token_ids or self.finish_reason)
+
+    def accept(self, result: ChunkResult) -> None:
+        """Raises FloatingPointError if the model's output was not finite."""
+        sequence = self.sequence
+        if result.token_id == -1 or any(math.isnan(each.logprob) for each in result.scores):
+            raise FloatingPointError("the model's logits are not finite")
+        if self._scores is not None:
+            self._scores += result.scores
+        if result.token_id is None:
+            if sequence.num_computed == len(sequence.token_ids):  # max_tokens is 0
+                self._finish("length")
+            return
+        sequence.token_ids.append(result.token_id)
+        self._token_ids.append(result.token_id)
+        if result.logprob:
+            self._logprobs.append(result.logprob)
+        if result.token_id in self._end_tokens:
+            self._finish("stop")
+            return
+        if self._detokenizer:
+            self._texts.append(self._stops.push(self._detokenizer.push(result.token_id)))
+        if self._stops.stopped or len(sequence.token_ids) - sequence.prompt_len == sequence.params.max_tokens:
+            self._finish("length")
+
+    def _finish(self, reason: str) -> None:
+        if self._detokenizer and not self._stops.stopped:
+            self._texts += [self._stops.push(self._detokenizer.rest()), self._stops.held]
+        self.finish_reason = "stop" if self._stops.stopped else reason
+
+    def take(self, streaming: bool) -> Completion:
+        """All that is new since the last call."""
+        optional: dict[str, Any] = {}
+        if self.sequence.params.logprobs is not None:
+            optional["logprobs"] = [each.logprob for each in self._logprobs]
+            optional["top_logprobs"] = [each.top for each in self._logprobs]
+        if self._scores is not None:
+            optional["prompt_logprobs"] = [None, *(each.logprob for each in self._scores)]
+            optional["prompt_top_logprobs"] = [None, *(each.top for each in self._scores)]
+        output = (Piece if streaming else Completion)(
+            "".join(self._texts),
+            self._token_ids,
+            self._prompt,
+            self.finish_reason,
+            num_cached_tokens=self.sequence.num_cached or 0,
+            index=self.index,
+            **optional,
+        )
+        self._texts, self._token_ids, self._logprobs, self._scores = [], [], [], None
+        return output

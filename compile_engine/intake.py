@@ -1,0 +1,131 @@
+"""The edge: checks prompts and options in the caller's thread, and turns them into generations."""
+
+import dataclasses
+import numbers
+import reprlib
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from compile_engine.errors import RequestError
+from compile_engine.generation import Generation
+from compile_engine.metadata.plan import RotarySpan
+from compile_engine.metadata.sampling import MAX_CHOICES, SamplingParams
+from compile_engine.scheduling.sequence import Sequence
+from compile_engine.text.chat import render_chat
+from compile_engine.text.tokenizer import Tokenizer
+
+_FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Conversation(NamedTuple):
+    """A prompt that goes through the chat template."""
+
+    messages: Any
+    tools: Any = None
+    template_options: Mapping[str, Any] | None = None
+
+
+def sampling_defaults(generation_config: Any) -> dict[str, Any]:
+    values = {name: getattr(generation_config, name, None) for name in _FROM_GENERATION_CONFIG}
+    if getattr(generation_config, "do_sample", None) is False:
+        values["temperature"] = 0.0
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def end_tokens(*sources: Any) -> frozenset[int]:
+    """The `eos_token_id` of each source, be it one id or several."""
+    values = [getattr(source, "eos_token_id", None) for source in sources]
+    ids = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return frozenset(each for each in ids if each is not None)
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list of prompts."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes | set):
+        raise RequestError(f"A prompt is text or a list of token ids, not {reprlib.repr(prompts)}.")
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    spans: tuple[RotarySpan, ...]
+    kv_tokens: int
+    defaults: Mapping[str, Any]
+    end_tokens: frozenset[int]
+
+    def prepare(
+        self, prompts: list[Any], options: Mapping[str, Any], default_max_tokens: int | None
+    ) -> list[Generation]:
+        """`n` generations for each prompt, or a RequestError. With no default, a prompt gets the room that is left."""
+        given = {name: value for name, value in options.items() if value is not None or name not in self.defaults}
+        params = SamplingParams.parse({**self.defaults, **given}, self.vocab_size)
+        if params.stop:
+            self.require_tokenizer("stop strings")
+        ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
+        generations: list[Generation] = []
+        for i, prompt in enumerate(prompts):
+            label = "The prompt" if len(prompts) == 1 else f"Prompt {i}"
+            token_ids = self._token_ids(prompt, label)
+            max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
+            own = dataclasses.replace(params, max_tokens=max_tokens)
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            for choice in range(params.n):
+                sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.spans)
+                generations.append(Generation(len(generations), sequence, ends, self.tokenizer))
+        return generations
+
+    def require_tokenizer(self, need: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"The engine has no tokenizer, which is needed for {need}. Pass tokenizer= to load().")
+        return self.tokenizer
+
+    def _token_ids(self, prompt: Any, label: str) -> list[int]:
+        limit = self.spans[-1].length
+        is_chat = isinstance(prompt, Conversation)
+        if is_chat:
+            prompt = render_chat(self.require_tokenizer("chat"), *prompt)
+        if isinstance(prompt, str):
+            tokenizer = self.require_tokenizer("text prompts")
+            if tokenizer.surely_exceeds(prompt, limit):
+                raise RequestError(f"{label} has {len(prompt)} characters, far more than the limit of {limit} tokens.")
+            # A template writes its own special tokens.
+            prompt = tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, list | tuple | range):
+            raise RequestError(f"{label} must be text or a list of token ids, not {reprlib.repr(prompt)}.")
+        if not prompt:
+            raise RequestError(f"{label} is empty.")
+        if len(prompt) > limit:
+            raise RequestError(f"{label} has {len(prompt)} tokens, more than the limit of {limit} (max_model_len).")
+        for each in prompt:
+            whole = type(each) is int or (isinstance(each, numbers.Integral) and not isinstance(each, bool))
+            if not whole or not 0 <= each < self.vocab_size:
+                raise RequestError(
+                    f"{label} has the token id {reprlib.repr(each)}, out of the range 0 to {self.vocab_size - 1}."
+                )
+        return list(map(int, prompt))
+
+    def _max_tokens(self, length: int, asked: int | None, default: int | None, label: str) -> int:
+        """A default gives way to the limits. A number that was asked for is met or refused."""
+        limit, needed = self.spans[-1].length, 1 if asked is None else asked
+        if length + needed > limit:
+            raise RequestError(
+                f"{label} has {length} tokens, which leaves room for {limit - length} within the limit of {limit} "
+                f"(max_model_len), but max_tokens is {needed}."
+            )
+        # The last token is never computed, and so needs no place in the pool.
+        room = self.kv_tokens - length + 1
+        if max(needed, 1) > room:
+            raise RequestError(
+                f"{label} has {length} tokens and max_tokens is {needed}, which can never fit the KV pool of "
+                f"{self.kv_tokens} tokens. Raise kv_cache_tokens."
+            )
+        return min(default or limit, limit - length, room) if asked is None else asked

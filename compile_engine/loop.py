@@ -1,0 +1,182 @@
+"""The engine's thread. It alone touches the scheduler and the runner; other threads send it commands."""
+
+import logging
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from compile_engine.errors import CompileEngineError, first_line
+from compile_engine.generation import Generation
+from compile_engine.ops.native import release_worker_threads
+from compile_engine.outputs import Completion
+from compile_engine.runner.runner import Runner
+from compile_engine.scheduling import sequence
+from compile_engine.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger("compile_engine")
+T = TypeVar("T")
+
+CLOSED = "The engine is closed."
+
+
+class Failure(NamedTuple):
+    """Stands in for an exception, whose frames would keep the weights alive."""
+
+    message: str
+    kind: type[CompileEngineError] = CompileEngineError
+
+
+Event = Sequence[Completion] | Failure
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """The generations of one call. `deliver` runs in the engine's thread, and must not block or raise."""
+
+    generations: Sequence[Generation]
+    streaming: bool
+    deliver: Callable[[Event], None]
+
+
+class _Command(NamedTuple):
+    run: Callable[[], Any]
+    refuse: Callable[[Failure], None]
+
+
+class EngineLoop:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self.stopped: str | None = None  # why
+        self._live: dict[sequence.Sequence, tuple[Generation, Job]] = {}
+        self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="compile_engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._send(_Command(partial(self._add, job), job.deliver))
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        self._send(_Command(partial(self._drop, generations), lambda failure: None))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` in the engine's thread, between two steps."""
+        answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                answer.put(function())
+            except Exception as error:
+                answer.put(_failure(error, "A call in the engine's thread failed"))
+
+        self._send(_Command(run, answer.put))
+        result = answer.get()
+        if isinstance(result, Failure):
+            raise result.kind(result.message)
+        return result
+
+    def close(self) -> None:
+        # No lock here or in _send: a finaliser may call them in the middle of anything. SimpleQueue allows that.
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _send(self, command: _Command) -> None:
+        release_worker_threads()
+        self._commands.put(command)
+        if self.stopped:
+            self._refuse_commands()
+
+    def _run(self) -> None:
+        reason = CLOSED
+        try:
+            torch.get_num_threads()  # gives this thread's OpenMP team torch's size
+            while self._obey():
+                self._step()
+        except BaseException as error:
+            reason = _failure(error, "The engine has stopped").message
+        del self.runner
+        self.stopped = reason
+        for job in {job for _, job in self._live.values()}:
+            job.deliver(Failure(reason))
+        self._live.clear()
+        self._refuse_commands()
+
+    def _refuse_commands(self) -> None:
+        try:
+            while True:
+                if command := self._commands.get_nowait():
+                    command.refuse(Failure(self.stopped or CLOSED))
+        except queue.Empty:
+            pass
+
+    def _obey(self) -> bool:
+        """Runs commands until there are none and there is work. False means stop."""
+        while not self._live or not self._commands.empty():
+            if self._commands.empty():
+                release_worker_threads()
+            command = self._commands.get()
+            if command is None:
+                return False
+            command.run()
+            del command
+        return True
+
+    def _add(self, job: Job) -> None:
+        for generation in job.generations:
+            self._live[generation.sequence] = (generation, job)
+            self.scheduler.add(generation.sequence)
+
+    def _drop(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            self._end(generation)
+
+    def _end(self, generation: Generation) -> None:
+        if self._live.pop(generation.sequence, None):
+            self.scheduler.remove(generation.sequence)
+
+    def _step(self) -> None:
+        step = self.scheduler.schedule()
+        if not step.sequences:
+            return
+        owners = [self._live[each] for each in step.sequences]
+        try:
+            results = self.runner.run(step.plan)
+        except Exception as error:
+            # The step's blocks are already in the prefix cache, and may be half written.
+            self.scheduler.pool.forget_prefixes()
+            self._fail(dict.fromkeys((job for _, job in owners), _failure(error, "A step failed")))
+            return
+        news: dict[Job, list[Completion]] = {}
+        failures: dict[Job, Failure] = {}
+        for (generation, job), result in zip(owners, results, strict=True):
+            try:
+                generation.accept(result)
+            except Exception as error:
+                failures[job] = _failure(error, "The request failed")
+            if generation.finish_reason:
+                self._end(generation)
+            if generation.finish_reason or (job.streaming and generation.has_news):
+                news.setdefault(job, []).append(generation.take(job.streaming))
+        self._fail(failures)
+        for job, outputs in news.items():
+            if job not in failures:
+                job.deliver(outputs)
+
+    def _fail(self, failures: dict[Job, Failure]) -> None:
+        for job, failure in failures.items():
+            self._drop(job.generations)
+            job.deliver(failure)
+
+
+def _failure(error: BaseException, context: str) -> Failure:
+    if isinstance(error, CompileEngineError):
+        return Failure(str(error), type(error))
+    # As text, since a handler may keep the record, and with it the frames.
+    logger.error("%s\n%s", context, "".join(traceback.format_exception(error)))
+    return Failure(f"{context}: {first_line(error)}")

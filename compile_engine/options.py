@@ -1,0 +1,67 @@
+"""The options of `load`. The command line's flags are made from the same table."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from compile_engine.errors import RequestError
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.sampling import checked_number
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+
+
+def _option(default: Any, kind: type, text: str, lowest: int = 1) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": text, "lowest": lowest})
+
+
+@dataclass(frozen=True)
+class Options:
+    tokenizer: Any = _option(None, str, "a tokenizer's Hub id or folder, if not the model's")
+    revision: str | None = _option(None, str, "a branch, tag or commit on the Hub")
+    trust_remote_code: bool = _option(False, bool, "run Python code that comes with the model")
+    device: str = _option("auto", str, "auto or cpu")
+    dtype: str = _option("auto", str, f"the width of the weights: {', '.join(_DTYPES)}")
+    compile: bool = _option(True, bool, "compile the rewritten graph")
+    backend: Any = _option(None, str, "a torch.compile back end to use in place of AOTInductor")
+    max_model_len: int | None = _option(None, int, "the most tokens of a prompt and its output", lowest=2)
+    max_num_seqs: int = _option(256, int, "the most sequences that run at once")
+    max_num_batched_tokens: int | None = _option(None, int, "the most tokens in one step")
+    enable_prefix_caching: bool = _option(True, bool, "reuse the KV blocks of equal prefixes")
+    kv_cache_tokens: int | None = _option(None, int, "the size of the KV pool", lowest=BLOCK_SIZE)
+    kv_cache_dtype: str = _option("auto", str, f"the type of the KV pool: {', '.join(_DTYPES)}")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Checks users' options. One that is None keeps its default."""
+        fields = {each.name: each for each in dataclasses.fields(cls)}
+        values = {}
+        for name, value in given.items():
+            if name not in fields:
+                guesses = difflib.get_close_matches(name, fields, 1)
+                raise RequestError(
+                    f"Unknown option {name!r}." + "".join(f" Did you mean {each!r}?" for each in guesses)
+                )
+            if value is not None:
+                values[name] = _checked(fields[name], value)
+        options = cls(**values)
+        if options.backend is not None and not options.compile:
+            raise RequestError("backend has no effect with compile=False: leave one of them out.")
+        return options
+
+
+def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
+    name, kind = option.name, option.metadata["kind"]
+    if kind is int:
+        return checked_number(name, value, True, option.metadata["lowest"])
+    if kind is bool and not isinstance(value, bool):
+        raise RequestError(f"{name} must be True or False, not {value!r}.")
+    if name.endswith("dtype"):
+        short = str(value).removeprefix("torch.")
+        if (short := _DTYPE_ALIASES.get(short, short)) not in _DTYPES:
+            raise RequestError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r}.")
+        return short
+    return str(value) if name in ("device", "revision") else value

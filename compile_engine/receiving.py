@@ -1,0 +1,53 @@
+"""Submits generations and yields their outputs, to a thread or to an event loop. Leaving early cancels them."""
+
+import asyncio
+import queue
+from collections.abc import AsyncGenerator, Generator, Sequence
+
+from compile_engine.generation import Generation
+from compile_engine.loop import EngineLoop, Event, Failure, Job
+from compile_engine.outputs import Completion
+
+
+def receive(loop: EngineLoop, generations: Sequence[Generation], streaming: bool) -> Generator[Completion, None, None]:
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    unfinished = len(generations)
+    try:
+        loop.submit(Job(generations, streaming, events.put))
+        while unfinished:
+            for output in _outputs(events.get()):
+                unfinished -= output.finish_reason is not None
+                yield output
+    finally:
+        if unfinished:
+            loop.cancel(generations)
+
+
+async def areceive(
+    loop: EngineLoop, generations: Sequence[Generation], streaming: bool
+) -> AsyncGenerator[Completion, None]:
+    events: asyncio.Queue[Event] = asyncio.Queue()
+    event_loop = asyncio.get_running_loop()
+
+    def deliver(event: Event) -> None:
+        try:
+            event_loop.call_soon_threadsafe(events.put_nowait, event)
+        except RuntimeError:  # the event loop was closed, so nobody is listening
+            loop.cancel(generations)
+
+    unfinished = len(generations)
+    try:
+        loop.submit(Job(generations, streaming, deliver))
+        while unfinished:
+            for output in _outputs(await events.get()):
+                unfinished -= output.finish_reason is not None
+                yield output
+    finally:
+        if unfinished:
+            loop.cancel(generations)
+
+
+def _outputs(event: Event) -> Sequence[Completion]:
+    if isinstance(event, Failure):
+        raise event.kind(event.message)
+    return event

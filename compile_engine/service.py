@@ -1,0 +1,35 @@
+"""A loaded model as the Python interface and the server both see it."""
+
+from dataclasses import dataclass
+
+from compile_engine.compiling.compilers import Compiler
+from compile_engine.intake import Intake
+from compile_engine.loop import EngineLoop
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.outputs import Stats
+
+
+@dataclass(frozen=True)
+class Service:
+    """Only the loop's runner holds weights, so closing the loop frees them whoever still refers to this."""
+
+    name: str
+    intake: Intake
+    loop: EngineLoop
+    compiler: Compiler
+    traces: int
+
+    def stats(self) -> Stats:
+        """Read between two steps, after everything that was submitted or cancelled before."""
+        scheduler = self.loop.scheduler
+        return self.loop.call(
+            lambda: Stats(
+                traces=self.traces,
+                compiles=self.compiler.compiles,
+                preemptions=scheduler.preemptions,
+                prefix_hit_tokens=scheduler.prefix_hit_tokens,
+                kv_tokens_in_use=scheduler.pool.num_held * BLOCK_SIZE,
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+            )
+        )
