@@ -29,9 +29,13 @@ from compile_engine.text.tokenizer import open_tokenizer
 _CPU_STEP_TOKENS = 512
 _SHARE_OF_FREE_MEMORY = 0.5
 
-# A mixed step, written to a block that nobody holds yet. `torch.compile` compiles at the first call.
-_WARM_UP = StepPlan(
-    (Chunk([0], 0, [0] * 6), Chunk([0, 0], 0, [0]), *[Chunk([0, 0], 0, [0], score=Score(0, [0], 0))] * 2)
+# Steps that write to a block that nobody holds yet. `torch.compile` compiles at the first call, and some back ends
+# again where a size is 1.
+_SCORE = Score(0, [0], 0)
+_WARM_UP = (
+    StepPlan((Chunk([0], 0, [0] * 6), Chunk([0, 0], 0, [0]), *[Chunk([0, 0], 0, [0], score=_SCORE)] * 2)),
+    StepPlan((Chunk([0, 0], 0, [0], score=_SCORE),)),
+    StepPlan((Chunk([0], 0, [0], score=_SCORE),)),
 )
 
 
@@ -65,7 +69,8 @@ def load(model: Any, **options: Any) -> Engine:
     pool = BlockPool(num_blocks, settings.enable_prefix_caching)
     scheduler = Scheduler(pool, settings.max_num_seqs, settings.max_num_batched_tokens or _CPU_STEP_TOKENS)
     runner = Runner(build.program, num_blocks, device)
-    runner.run(_WARM_UP)
+    for plan in _WARM_UP:
+        runner.run(plan)
     return Engine(Service(source.name, intake, EngineLoop(scheduler, runner), build.compiler, build.traces))
 
 

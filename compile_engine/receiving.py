@@ -19,7 +19,7 @@ def receive(loop: EngineLoop, generations: Sequence[Generation], streaming: bool
                 unfinished -= output.finish_reason is not None
                 yield output
     finally:
-        if unfinished:
+        if unfinished and not loop.stopped:
             loop.cancel(generations)
 
 
@@ -43,7 +43,7 @@ async def areceive(
                 unfinished -= output.finish_reason is not None
                 yield output
     finally:
-        if unfinished:
+        if unfinished and not loop.stopped:
             loop.cancel(generations)
 
 

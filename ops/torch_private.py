@@ -52,6 +52,18 @@ def expression(size: Any) -> Any:
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
 
 
+def assume(condition: Any) -> None:
+    torch._check(condition)
+
+
+def assumptions(fake_mode: Any) -> list[tuple[Any, str]]:
+    """What a trace took to be true of its dynamic sizes, as sympy conditions, each with the line that asked."""
+    shapes = fake_mode.shape_env
+    return [
+        (shapes.replace(each.expr), str(each.sloc.maybe_user_loc or each.sloc.framework_loc)) for each in shapes.guards
+    ]
+
+
 def fake_mode_of(fake: Any) -> Any:
     return fake.fake_mode
 

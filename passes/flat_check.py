@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compile_engine.errors import UnsupportedModelError
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
 from compile_engine.ops.torch_private import OpOverload, expression
@@ -22,8 +23,8 @@ _RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze
 # These may take the token count as a size.
 _FILLS = (aten.zeros, aten.ones, aten.full, aten.empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
 _PER_ELEMENT = (
-    *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.alias, aten.copy),
-    *(aten.transpose, aten.permute, aten.t, aten.movedim, aten.expand, aten.expand_as, aten.stack, aten.fill),
+    *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.alias, aten.copy, aten.fill),
+    *(aten.transpose, aten.permute, aten.t, aten.mT, aten.movedim, aten.expand, aten.expand_as, aten.stack),
     *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.where, aten.masked_fill, aten.rsub),
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.elu, aten.hardtanh, aten.hardswish),
     *(aten.relu6, aten.log_sigmoid, aten.floor_divide, aten.square, aten.__and__, aten.__or__, aten.one_hot),
@@ -38,6 +39,8 @@ _ALONG_DIMS = (
     *(aten.unbind, aten.flip, aten.roll, aten.repeat_interleave, aten.gather, aten.scatter, aten.scatter_add),
     *(aten.index_select, aten.slice_scatter, aten.select_scatter),
 )
+# A path for one token alone is a short cut, in torch and in transformers, and the traced one gives the same.
+_LENGTHS = (2, 3, 8, 1001, 2**20)
 
 
 def check_flat_batch(graph: GraphModule) -> int:
@@ -47,6 +50,9 @@ def check_flat_batch(graph: GraphModule) -> int:
     for node in graph.graph.nodes:
         if node.op == "call_function" and (problem := check.problem(node)):
             raise unsupported(node, f"{node.target} {problem}, which is wrong when requests share a batch")
+    for condition, place in graph.meta["assumptions"]:
+        if not all(condition.subs(expression(sizes["tokens"]), each) == True for each in _LENGTHS):  # noqa: E712 (sympy)
+            raise UnsupportedModelError(f"The model takes another path for some lengths of the row (at {place}).")
     return 0
 
 

@@ -6,7 +6,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, arguments, aten, is_call, shape, size, step_input, value
+from compile_engine.passes.editing import (
+    Builder,
+    arguments,
+    aten,
+    dynamic_dims,
+    is_call,
+    shape,
+    size,
+    step_input,
+    value,
+)
 
 _ASSERTS = (aten._assert_tensor_metadata, aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
 _COPIES = (aten.contiguous, aten.clone, aten.detach, aten.alias, aten.lift_fresh_copy)
@@ -32,6 +42,9 @@ def tidy(graph: GraphModule) -> int:
             node.replace_all_uses_with(num_tokens)
         elif _is_identity(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
+        elif is_call(node, aten.squeeze) and len(dynamic_dims(node)) == 1:
+            # It would also drop the tokens' dimension, in a step of one token.
+            node.replace_all_uses_with(Builder(graph, node).reshape(node.all_input_nodes[0], shape(node)))
         elif not is_call(node, *_ASSERTS):
             continue
         graph.graph.erase_node(node)

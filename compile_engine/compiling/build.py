@@ -35,7 +35,7 @@ def build_program(source: ModelSource, sites: Sequence[RotarySite], target: Targ
     cache = Cache()
     compiler = _compiler(options, target, cache)
     layout, traces = _layout(source, sites, target, cache)
-    _load_kernels(cache)
+    load_kernels(cache)
     program = CompiledProgram(layout, [compiler.compile(block) for block in progress(layout.blocks, "Compiling")])
     wanted = {each: spec for each, spec in layout.inputs if isinstance(each, Weight)}
     program.bind(build_weights(wanted, source.read_weights(), source.owns_weights))
@@ -58,7 +58,7 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
     return AOTInductorCompiler(target.device, cache)
 
 
-def _load_kernels(cache: Cache) -> None:
+def load_kernels(cache: Cache) -> None:
     def build(folder: Path) -> None:
         with stage("Building the CPU kernels"):
             native.build(folder)

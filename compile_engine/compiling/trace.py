@@ -19,7 +19,15 @@ from compile_engine.errors import UnsupportedModelError, first_line
 from compile_engine.models.rotary import RotarySite
 from compile_engine.models.skeleton import traceable_copy
 from compile_engine.ops.markers import attention_marker
-from compile_engine.ops.torch_private import OpOverload, expression, fake_mode_of, schema_of, size_one_is_dynamic
+from compile_engine.ops.torch_private import (
+    OpOverload,
+    assume,
+    assumptions,
+    expression,
+    fake_mode_of,
+    schema_of,
+    size_one_is_dynamic,
+)
 from compile_engine.passes.editing import calls, placeholders, remove_dead_nodes, unsupported, value
 from compile_engine.passes.inputs import Constant, Input, Step, Target, Weight
 
@@ -35,6 +43,7 @@ class _FlatRow(nn.Module):
     def forward(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         # Given no mask, transformers would look for packed sequences in the positions.
         mask = torch.ones_like(positions)[None]
+        assume(token_ids.shape[0] == positions.shape[0])
         output = self.root(
             input_ids=token_ids[None],
             position_ids=positions[None],
@@ -74,7 +83,8 @@ def trace(skeleton: nn.Module, sites: Sequence[RotarySite], target: Target) -> G
 
 def _export(model: nn.Module) -> ExportedProgram:
     example = (torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64), torch.arange(_EXAMPLE_TOKENS))
-    tokens = Dim("tokens", min=1)
+    # What the trace assumes of the length is checked after the passes, which can say more about it than export.
+    tokens = Dim.DYNAMIC
     with size_one_is_dynamic(), torch.no_grad(), _quiet_export():
         exported = torch.export.export(model, example, dynamic_shapes=({0: tokens}, {0: tokens}), strict=False)
         # Tracing again removes in-place ops and nested graphs, and doubles the time. Few models need it.
@@ -121,7 +131,7 @@ def _own_graph(exported: ExportedProgram) -> GraphModule:
     inputs = list(placeholders(graph))
     fake_mode, tokens = fake_mode_of(value(inputs[-1])), value(inputs[-1]).shape[0]
     assert not isinstance(expression(tokens), int), "export refuses to fix a dynamic size"
-    graph.meta.update(fake_mode=fake_mode, sizes={"tokens": tokens}, constants={})
+    graph.meta.update(fake_mode=fake_mode, sizes={"tokens": tokens}, constants={}, assumptions=assumptions(fake_mode))
     for node, spec in zip(inputs, exported.graph_signature.input_specs, strict=True):
         source: Input
         if spec.kind.name == "USER_INPUT":

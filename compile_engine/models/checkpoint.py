@@ -1,6 +1,5 @@
 """A checkpoint on disk or on the Hub."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
+from compile_engine.models.files import find_file, plain_utf8, read_json
 
 _FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -47,7 +46,8 @@ class Checkpoint:
         self.dtype = common_dtype(matrix_dtypes)
 
     def _find(self, name: str) -> str | None:
-        return cached_file(self._location, name, revision=self._revision, _raise_exceptions_for_missing_entries=False)
+        file = find_file(self._location, name, self._revision)
+        return str(file) if file else None
 
     def _files(self) -> list[str]:
         if single := self._find("model.safetensors"):
@@ -59,7 +59,7 @@ class Checkpoint:
                 "or save it again with save_pretrained()."
             )
         try:
-            names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            names = sorted(set(read_json(Path(index))["weight_map"].values()))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CompileEngineError(f"{index} is not a valid index of shards: {error!r}") from None
         files = {name: self._find(name) for name in names}
@@ -82,9 +82,9 @@ class Checkpoint:
         return state
 
     def _load(self, skeleton: Any, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-        with _quiet_transformers():
+        with _quiet_transformers(), plain_utf8(self._location) as location:
             model, report = type(skeleton).from_pretrained(
-                self._location,
+                location,
                 revision=self._revision,
                 config=skeleton.config if type(config) is not type(skeleton.config) else config,
                 dtype=dtype,

@@ -1,6 +1,5 @@
 """Where a model comes from: a Hub id, a folder, or memory."""
 
-import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.models.checkpoint import Checkpoint, common_dtype
+from compile_engine.models.files import find_file, plain_utf8, read_json
 from compile_engine.models.skeleton import skeleton_from_config, skeleton_from_model
 
 
@@ -65,8 +64,12 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     if not Path(location).is_dir() and (location.startswith((".", os.sep)) or Path(location).exists()):
         raise CompileEngineError(f"{location} is not a folder.")
+    if Path(location, "adapter_config.json").exists():
+        raise CompileEngineError(f"{location} holds an adapter. Load its base model, and give it in adapters=.")
     try:
-        config = AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
+        with plain_utf8(location) as folder:
+            config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
+        config.name_or_path = location
     except Exception as error:  # transformers and the Hub raise many kinds
         kind = UnsupportedModelError if "does not recognize" in str(error) else CompileEngineError
         raise kind(f"Cannot read the config of {location}: {first_line(error)}") from error
@@ -87,14 +90,11 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
 
 
 def _generation_config(location: str, revision: str | None) -> Any:
-    file = cached_file(
-        location, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
-    )
+    file = find_file(location, "generation_config.json", revision)
     if file is None:
         return None
     try:
-        # From bytes, so that an editor's byte order mark does no harm.
-        return GenerationConfig(**json.loads(Path(file).read_bytes()))
+        return GenerationConfig(**read_json(file))
     except (ValueError, TypeError) as error:
         raise CompileEngineError(f"{file} is not valid: {first_line(error)}") from None
 

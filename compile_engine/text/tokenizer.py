@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from compile_engine.errors import CompileEngineError, RequestError, first_line
+from compile_engine.models.files import find_file, plain_utf8
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 # Byte-level BPE spells the unprintable bytes with the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(each): each for each in _PRINTABLE} | {
@@ -77,10 +77,11 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
     location = os.path.expanduser(given or model)
     revision = None if given else revision
     # Given a folder with only a config, AutoTokenizer returns a tokenizer with an empty vocabulary.
-    if not given and not any(_has_file(location, name, revision) for name in _VOCABULARY_FILES):
+    if not given and not any(_has_file(location, name, revision) for name in VOCABULARY_FILES):
         return None
     try:
-        inner = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
+        with plain_utf8(location) as folder:
+            inner = AutoTokenizer.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers and the Hub raise many kinds
         raise CompileEngineError(f"Cannot read the tokenizer of {location}: {first_line(error)}") from error
     if len(inner) <= len(inner.all_special_ids):
@@ -90,6 +91,6 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
 
 def _has_file(location: str, name: str, revision: str | None) -> bool:
     try:
-        return bool(location and cached_file(location, name, revision=revision))
+        return bool(location and find_file(location, name, revision))
     except (OSError, ValueError):
         return False
