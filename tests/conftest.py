@@ -1,0 +1,42 @@
+"""Compiling takes seconds, so engines and the compile cache are shared by the whole run."""
+
+import os
+
+import hypothesis
+import pytest
+
+import compile_engine
+from compile_engine.compiling.build import load_kernels
+from compile_engine.compiling.cache import Cache
+from tests.models import SMOL, save_tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Empty at the start, unless COMPILE_ENGINE_CACHE names one to reuse."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(tmp_path_factory.mktemp("cache"))
+        patch.setenv("COMPILE_ENGINE_CACHE", folder)
+        patch.delenv("COMPILE_ENGINE_DUMP", raising=False)
+        load_kernels(Cache())
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with compile_engine.load(SMOL) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return save_tiny("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    with compile_engine.load(llama_folder) as engine:
+        yield engine

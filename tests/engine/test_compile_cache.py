@@ -1,0 +1,150 @@
+"""One trace, no compilation after `load`, and a cache that can only make a start faster."""
+
+import json
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import compile_engine
+from tests.models import prompts, save_tiny, tiny
+from tests.reference import SCORED, assert_matches, pretrained
+
+START = """
+import json, sys, compile_engine
+engine = compile_engine.load(sys.argv[1])
+(completion,) = engine.generate([5, 6, 7], max_tokens=4, temperature=0, logprobs=0)
+stats = engine.stats()
+print(json.dumps([stats.traces, stats.compiles, "torch._inductor.graph" in sys.modules, completion.logprobs]))
+"""
+
+
+def start(folder, **environment):
+    command = [sys.executable, "-c", START, folder]
+    return subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def outcome(process):
+    out, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+    return [*json.loads(out), errors]
+
+
+def expected_logprobs(engine):
+    return pytest.approx(engine.generate([5, 6, 7], max_tokens=4, temperature=0, logprobs=0)[0].logprobs, abs=1e-4)
+
+
+@pytest.fixture
+def own_cache(llama, compile_cache, tmp_path, monkeypatch):
+    """A copy of the shared cache, which holds the tiny Llama."""
+    shutil.copytree(compile_cache, tmp_path / "cache")
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "cache"))
+    return next((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "aot_eager"}], ids=str)
+def test_one_trace_and_no_compilation_after_load(options, tmp_path, monkeypatch):
+    exports = []
+    export = torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path))
+    model = tiny("llama", num_hidden_layers=6)
+    with compile_engine.load(model, max_num_batched_tokens=40, enable_prefix_caching=False, **options) as engine:
+        loaded = engine.stats()
+        assert loaded.traces == len(exports) == 1
+        assert 1 <= loaded.compiles <= 3  # the embedding, one block for all six layers, and the head
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for count in range(1, 41):
+                engine.generate(prompts(count), max_tokens=2, prompt_logprobs=0)
+                engine.generate(prompts(*[1] * count), max_tokens=1)
+            assert_matches(model, *engine.generate(prompts(1, 200, 17), max_tokens=20, **SCORED))
+        assert (engine.stats().compiles, len(exports)) == (loaded.compiles, 1)
+
+
+def test_two_first_starts_at_once_and_then_a_second_process(llama, llama_folder, tmp_path):
+    both = [start(llama_folder, COMPILE_ENGINE_CACHE=str(tmp_path)) for _ in range(2)]
+    first, second = map(outcome, both)
+    assert first[0] + second[0] == 1
+    assert first[1] + second[1] == 2
+    assert first[3] == second[3] == expected_logprobs(llama)
+    assert outcome(start(llama_folder, COMPILE_ENGINE_CACHE=str(tmp_path)))[:4] == [0, 0, False, first[3]]
+    assert stat.S_IMODE(next(tmp_path.iterdir()).stat().st_mode) == 0o700
+
+
+def test_a_damaged_cache_is_a_miss_with_one_warning(own_cache, llama_folder):
+    for path in own_cache.glob("layout-*/layout.json"):
+        path.write_bytes(path.read_bytes()[:100])
+    for path in own_cache.glob("block-*/block.so"):
+        path.write_bytes(bytes(path.stat().st_size))
+    with pytest.warns(UserWarning, match="damaged") as caught, compile_engine.load(llama_folder) as engine:
+        assert (engine.stats().traces, engine.stats().compiles) == (1, 2)
+        assert_matches(pretrained(llama_folder), *engine.generate(prompts(9), max_tokens=3, **SCORED))
+    assert sum("damaged" in str(each.message) for each in caught) == 1
+    with warnings.catch_warnings(action="error"), compile_engine.load(llama_folder) as engine:
+        assert (engine.stats().traces, engine.stats().compiles) == (0, 0)
+
+
+def test_a_running_engine_survives_the_loss_of_its_cache(own_cache, llama_folder):
+    with compile_engine.load(llama_folder) as engine:
+        for path in own_cache.rglob("*.so"):
+            path.write_bytes(b"")
+        assert_matches(pretrained(llama_folder), *engine.generate(prompts(9), max_tokens=3, **SCORED))
+
+
+def test_an_unusable_cache_folder_is_a_warning(llama_folder, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="Cannot use the compile cache"):
+        compile_engine.load(llama_folder, compile=False).close()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rms_norm_eps": 0.1},
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"tie_word_embeddings": True},
+        {"seed": 1},
+    ],
+    ids=str,
+)
+def test_a_changed_model_in_the_same_folder_gets_no_stale_entry(settings, tmp_path):
+    compile_engine.load(save_tiny("llama", tmp_path), compile=False).close()
+    with compile_engine.load(save_tiny("llama", tmp_path, **settings), compile=False) as engine:
+        assert_matches(tiny("llama", **settings), *engine.generate(prompts(20), max_tokens=3, **SCORED))
+
+
+def test_options_changed_between_starts(llama_folder, tmp_path, monkeypatch):
+    def run(**options):
+        with compile_engine.load(llama_folder, compile=False, **options) as engine:
+            return engine.generate(prompts(20), max_tokens=3, **SCORED)[0].prompt_logprobs
+
+    changes = [{}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "float16"}, {"max_model_len": 32}]
+    in_turn = [run(**each) for each in changes]
+    assert len({tuple(each) for each in in_turn}) == 3
+    for i, options in enumerate(changes):
+        monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / str(i)))
+        assert run(**options) == in_turn[i]
+
+
+def test_a_hook_on_a_model_in_memory_is_not_lost_to_the_cache(llama):
+    model = tiny("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 3)
+    with compile_engine.load(model, compile=False) as engine:
+        assert_matches(model, *engine.generate(prompts(20), max_tokens=3, **SCORED))
+
+
+def test_without_a_compiler_it_runs_and_says_once_what_to_install(llama, llama_folder, tmp_path):
+    process = start(llama_folder, PATH=str(Path(sys.executable).parent), CXX="", COMPILE_ENGINE_CACHE=str(tmp_path))
+    _, compiles, _, logprobs, errors = outcome(process)
+    assert (compiles, logprobs) == (0, expected_logprobs(llama))
+    assert errors.count("apt install g++") == 1

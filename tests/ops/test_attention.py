@@ -1,0 +1,99 @@
+"""The kernels and the references, each against attention on whole sequences."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compile_engine import ops
+from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
+from compile_engine.ops import attention
+from compile_engine.runner.memory import untouched
+from compile_engine.scheduling.block_pool import blocks_for
+
+KERNELS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
+REFERENCES = (attention.write_kv_reference, attention.prefill_attention_reference, attention.decode_attention_reference)
+
+
+def dense_attention(query, keys, values, sinks, scale, window, chunk, softcap):
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (each.double().repeat_interleave(group, 1).transpose(0, 1) for each in (keys, values))
+    scores = query.double().transpose(0, 1) @ keys.mT * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    for row, at in enumerate(range(keys.shape[1] - len(query), keys.shape[1])):
+        scores[:, row, at + 1 :] = -torch.inf
+        scores[:, row, : max(at + 1 - window if window else 0, at - at % chunk if chunk else 0, 0)] = -torch.inf
+    extra = torch.full((query.shape[1],), -torch.inf) if sinks is None else sinks
+    total = scores.logsumexp(-1).logaddexp(extra.double()[:, None])
+    return ((scores - total[..., None]).exp() @ values).transpose(0, 1).float()
+
+
+def check(functions, lengths, caches, free_blocks, group, options):
+    """`lengths` has a (context, query) for each sequence."""
+    write, prefill, decode = functions
+    lengths = sorted(lengths, key=lambda each: each[1] > 1)
+    kv_heads, key_size, value_size = caches[0].shape[1], caches[0].shape[2], caches[1].shape[3]
+    chunks, parts, expected = [], [], []
+    for context, count in lengths:
+        blocks = [free_blocks.pop() for _ in range(blocks_for(context + count))]
+        query = torch.randn(count, kv_heads * group, key_size)
+        keys, values = (
+            torch.randn(context + count, kv_heads, size).to(caches[0].dtype).float() for size in (key_size, value_size)
+        )
+        slots = [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(context)]
+        write(keys[:context], values[:context], *caches, torch.tensor(slots, dtype=torch.int64))
+        chunks.append(Chunk([0] * count, context, blocks))
+        parts.append((query, keys[context:], values[context:]))
+        expected.append(dense_attention(query, keys, values, *options))
+    step = MetadataBuilder(torch.device("cpu")).build(StepPlan(tuple(chunks)))
+    query, keys, values = (torch.cat(each) for each in zip(*parts, strict=True))
+    written = write(keys, values, *caches, step.slot_mapping)
+    arguments = (query, *caches, written, step.block_tables, step.query_starts, step.seq_lens, step.counts, *options)
+    out = prefill(*arguments)
+    decode(out, *arguments)
+    torch.testing.assert_close(out, torch.cat(expected), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
+@given(
+    lengths=st.lists(
+        st.tuples(st.integers(0, 40) | st.integers(120, 700), st.just(1) | st.integers(2, 150)), min_size=1, max_size=4
+    ),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 3, 4, 14]),
+    sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19)]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    limits=st.sampled_from([(0, 0), (0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256)]),
+    softcap=st.sampled_from([0.0, 2.0]),
+    has_sinks=st.booleans(),
+)
+def test_paged_attention(functions, lengths, kv_heads, group, sizes, dtype, limits, softcap, has_sinks):
+    torch.manual_seed(0)
+    count = sum(blocks_for(sum(each)) for each in lengths) + 2
+    shapes = attention.key_block_shape(kv_heads, sizes[0]), attention.value_block_shape(kv_heads, sizes[1])
+    # What an earlier request left in a block must not leak, even if it is not finite.
+    caches = [torch.full((count, *shape), torch.nan, dtype=dtype) for shape in shapes]
+    sinks = torch.randn(kv_heads * group) if has_sinks else None
+    options = (sinks, sizes[0] ** -0.5, *limits, softcap)
+    check(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options)
+
+
+@pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
+def test_a_cache_of_more_than_2_to_the_31_elements(functions):
+    count = 2**32 // (2 * 64 * BLOCK_SIZE) + 4
+    shapes = attention.key_block_shape(2, 64), attention.value_block_shape(2, 64)
+    caches = [untouched((count, *shape), torch.bfloat16) for shape in shapes]
+    assert caches[0].numel() > 2**32
+    # With 32-bit addresses, the last blocks would fall on the first.
+    blocks = [0, 1, 2, 3, count // 2, count // 2 + 1, *range(count - 4, count)]
+    check(functions, [(70, 1), (40, 40)], caches, blocks, 3, (None, 0.125, 0, 0, 0.0))
+
+
+@pytest.mark.parametrize("write", [KERNELS[0], REFERENCES[0]], ids=["kernel", "reference"])
+def test_a_slot_of_minus_one_writes_nothing(write):
+    caches = torch.zeros(2, 1, 4, BLOCK_SIZE), torch.zeros(2, 1, BLOCK_SIZE, 4)
+    write(torch.ones(2, 1, 4), torch.ones(2, 1, 4), *caches, torch.tensor([-1, 17]))
+    assert caches[0].sum() == caches[0][1, 0, :, 1].sum() == caches[1].sum() == caches[1][1, 0, 1].sum() == 4

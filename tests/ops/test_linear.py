@@ -1,0 +1,57 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compile_engine.ops import packed_embedding, packed_linear
+from compile_engine.ops.linear import (
+    pack,
+    pack_into,
+    packed_embedding_reference,
+    packed_linear_reference,
+    packed_shape,
+    unpack,
+)
+
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+@given(st.integers(1, 70), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans())
+def test_kernel_and_reference_equal_a_float32_product(rows, depth, columns, dtype, transposed):
+    torch.manual_seed(0)
+    x = torch.randn(depth, rows).t() if transposed else torch.randn(rows, depth + 3)[:, 3:]
+    weight = torch.randn(columns, depth).to(dtype)
+    for function in (packed_linear, packed_linear_reference):
+        torch.testing.assert_close(function(x, pack(weight), columns), x @ weight.float().t(), atol=1e-4, rtol=1e-5)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    torch.manual_seed(0)
+    x, weight = torch.randn(700, 1536), pack(torch.randn(200, 1536).bfloat16())
+    whole = packed_linear(x, weight, 200)
+    torch.testing.assert_close(whole, packed_linear_reference(x, weight, 200), atol=1e-3, rtol=1e-5)
+    for count in (1, 3, 13):
+        assert torch.equal(packed_linear(x[-count:], weight, 200), whole[-count:])
+
+
+@given(st.lists(st.integers(1, 80), min_size=1, max_size=4))
+def test_packing_in_parts_is_packing_the_whole(heights):
+    parts = [torch.randn(height, 5) for height in heights]
+    packed = pack_into(torch.full(packed_shape(sum(heights), 5), torch.nan), parts)
+    assert torch.equal(unpack(packed, sum(heights)), torch.cat(parts))
+    assert packed.isfinite().all()
+
+
+@given(st.lists(st.integers(0, 69), min_size=1, max_size=20), dtypes)
+def test_embedding(ids, dtype):
+    table = torch.randn(70, 9).to(dtype)
+    for function in (packed_embedding, packed_embedding_reference):
+        assert torch.equal(function(torch.tensor(ids), pack(table), 70), table[ids].float())
+
+
+def test_the_kernels_refuse_what_would_read_out_of_bounds():
+    weight = pack(torch.randn(70, 9))
+    with pytest.raises(RuntimeError, match="out of range"):
+        packed_embedding(torch.tensor([70]), weight, 70)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        packed_linear(torch.randn(2, 10), weight, 70)

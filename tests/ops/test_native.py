@@ -1,0 +1,26 @@
+"""The kernels are written for any vector width."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from compile_engine.ops.registry import KERNEL_OPS
+
+
+def test_every_kernel_is_loaded():
+    assert KERNEL_OPS
+    assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU) for op in KERNEL_OPS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("flags", ["-march=x86-64-v3", "-march=x86-64"], ids=["8 lanes", "4 lanes"])
+def test_the_kernels_at_other_vector_widths(flags):
+    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent)]
+    result = subprocess.run(command, env=os.environ | {"COMPILE_ENGINE_CPU_FLAGS": flags}, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()[-3000:]

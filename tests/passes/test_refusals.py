@@ -1,0 +1,84 @@
+"""What would be wrong on a flat batch is refused, with its place."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from compile_engine import UnsupportedModelError
+from compile_engine.passes.pipeline import run_passes
+from tests.models import tiny
+from tests.passes.graphs import traced
+
+MIXERS = {
+    "cumsum": lambda x: x.cumsum(1),
+    "mean": lambda x: x - x.mean(1, keepdim=True),
+    "roll": lambda x: x.roll(1, 1),
+    "flip": lambda x: x.flip(-2),
+    "softmax": lambda x: x.softmax(1),
+    "max": lambda x: x / x.abs().max(),
+    "slice": lambda x: x + x[:, :1],
+    "select": lambda x: x + x[:, -1],
+    "conv1d": lambda x: torch.conv1d(x.mT, torch.ones(64, 64, 3), padding=1).mT,
+    "matmul": lambda x: x @ x.mT @ x,
+    "reshape": lambda x: x.mT.reshape(x.shape),
+    "div": lambda x: x / x.shape[1],
+    "index": lambda x: x[:, torch.arange(x.shape[1]) // 2],
+    "rand_like": lambda x: x + torch.rand_like(x),
+    "group_norm": lambda x: torch.group_norm(x.mT, 4).mT,
+}
+
+
+def rewrite(model):
+    return run_passes(traced(model))
+
+
+@pytest.mark.parametrize("op", MIXERS)
+def test_an_op_that_mixes_tokens(op):
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: MIXERS[op](x))
+    with pytest.raises(UnsupportedModelError, match=rf"aten\.{op}.* \(in model\.layers\.0"):
+        rewrite(model)
+
+
+def test_a_branch_on_the_length_of_the_row():
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x * 2 if x.shape[1] > 100 else x)
+    with pytest.raises(UnsupportedModelError, match=r"another path.*test_refusals\.py"):
+        rewrite(model)
+
+
+def test_the_same_ops_along_the_features_are_accepted():
+    model = tiny("llama", num_hidden_layers=1)
+    hook = lambda module, args, x: x.cumsum(2).roll(1, -1).flip(2).softmax(-1) - x.mean(2, keepdim=True)  # noqa: E731
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    assert rewrite(model)["paged_attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda given: {"position_bias": torch.ones(1)}, "LlamaAttention passes 'position_bias'"),
+        (lambda given: {"attention_mask": ~given["attention_mask"]}, "edits its attention mask"),
+        (lambda given: {"attention_mask": None, "is_causal": False}, "bidirectional"),
+    ],
+)
+def test_attention_that_the_kernels_do_not_implement(edit, cause):
+    model = tiny("llama", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _, args, given: (args, given | edit(given)), with_kwargs=True)
+    with pytest.raises(UnsupportedModelError, match=cause):
+        rewrite(model)
+
+
+def test_a_use_of_the_angles_that_is_no_rotation(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    with pytest.raises(UnsupportedModelError, match=r"no known rotation.*self_attn"):
+        rewrite(tiny("llama", num_hidden_layers=1))
+
+
+def test_a_branch_on_the_data_ends_in_our_error_and_prints_nothing(capfd):
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x if x.sum() > 0 else -x)
+    with pytest.raises(UnsupportedModelError, match=r"cannot be traced \(in Llama"):
+        rewrite(model)
+    assert capfd.readouterr() == ("", "")

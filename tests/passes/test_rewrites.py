@@ -1,0 +1,80 @@
+"""Each pass removes its pattern and keeps the values."""
+
+import pytest
+import torch
+
+import compile_engine
+from tests.inside import ops_by_layer
+from tests.models import prompts, tiny
+from tests.passes.graphs import around_each_pass
+from tests.reference import SCORED, assert_matches
+
+
+@pytest.fixture(scope="module")
+def seen():
+    return around_each_pass(tiny("llama"))
+
+
+def served(model):
+    """Checks the values, and returns the ops of each layer."""
+    with compile_engine.load(model, compile=False, max_num_batched_tokens=32) as engine:
+        assert_matches(model, *engine.generate(prompts(3, 70, 1, 20), max_tokens=6, **SCORED))
+        return ops_by_layer(engine)
+
+
+@pytest.mark.parametrize(
+    ("name", "sites", "gone", "added"),
+    [
+        ("rotary_table", 1, ["cos", "sin", "rotary_marker"], {"rotary_lookup": 1}),
+        ("rotation", 6, ["neg", "cat", "rotary_lookup"], {"batched_rotary": 6}),
+        ("paged_attention", 3, ["attention_marker", "mask_marker"], {"prefill_attention": 3, "decode_attention": 3}),
+        ("pack_weights", 14, ["linear", "embedding"], {"packed_linear": 13, "packed_embedding": 1}),
+        ("select_logit_rows", 1, [], {"index_select": 1}),
+    ],
+)
+def test_the_old_pattern_is_gone_and_the_new_op_is_there(seen, name, sites, gone, added):
+    before, changed, after = seen[name]
+    assert changed == sites
+    assert all(before[each] and not after[each] for each in gone)
+    assert {each: after[each] - before[each] for each in added} == added
+
+
+def test_projections_of_one_input_are_merged(seen):
+    before, changed, after = seen["merge_projections"]
+    assert (before["linear"], changed, after["linear"]) == (3 * 7 + 1, 3 * 2, 3 * 4 + 1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("cohere", {}),  # interleaved
+        ("gpt_neox", {}),  # part of a head
+        ("glm", {"head_dim": 16}),  # both
+        ("gemma2", {}),  # a window in every other layer, and soft caps
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_other_spellings_of_rotary_and_attention(model_type, settings):
+    assert [ops.count("batched_rotary") for ops in served(tiny(model_type, **settings))] == [2, 2, 2]
+
+
+def test_a_look_alike_of_the_rotation_is_left_alone():
+    def swirl(module, args, x):
+        return x * 0.8 + torch.cat((-x[..., 32:], x[..., :32]), -1) * 0.6
+
+    model = tiny("llama")
+    model.model.layers[1].mlp.register_forward_hook(swirl)
+    layers = served(model)
+    assert [(ops.count("batched_rotary"), ops.count("neg")) for ops in layers] == [(2, 0), (2, 1), (2, 0)]
+
+
+def test_a_squeeze_keeps_the_dimension_of_a_lone_token():
+    model = tiny("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x.squeeze().reshape(-1, 64).softmax(1)[None])
+    assert "squeeze" not in served(model)[0]
+
+
+def test_counting_along_the_row_becomes_the_positions():
+    model = tiny("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x + torch.arange(x.shape[1])[:, None] / 20)
+    assert "arange" not in served(model)[0]

@@ -1,0 +1,117 @@
+"""Random workloads, against a simulated cache in which a slot holds all that its keys would depend on."""
+
+import random
+from collections import Counter
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.plan import BLOCK_SIZE, RotarySpan
+from compile_engine.metadata.record import PER_TOKEN
+from compile_engine.metadata.sampling import SamplingParams
+from compile_engine.scheduling.block_pool import BlockPool, blocks_for
+from compile_engine.scheduling.scheduler import Scheduler
+from compile_engine.scheduling.sequence import Sequence
+
+SPANS = (RotarySpan(b"short", 0, 40), RotarySpan(b"long", 40, 200))
+
+
+def sequence(token_ids, max_tokens, spans=SPANS[1:], **options):
+    return Sequence(list(token_ids), len(token_ids), SamplingParams(max_tokens=max_tokens, **options), 0, spans)
+
+
+def random_sequence(chance):
+    # Few distinct beginnings, so that prefixes are shared.
+    prompt = [chance.randrange(2)] * chance.choice([0, 16, 35, 48]) + [chance.randrange(2)] * chance.randint(1, 30)
+    scored = chance.choice([None, None, 0])
+    return sequence(prompt, chance.randint(0, 40), chance.choice([SPANS, SPANS[1:]]), prompt_logprobs=scored)
+
+
+def check_metadata(step, plan):
+    starts = step.query_starts.tolist()
+    assert (starts[0], starts[-1]) == (0, plan.num_tokens)
+    assert step.seq_lens.tolist() == [a + b for a, b in zip(step.context_lens, step.query_lens, strict=True)]
+    assert step.query_starts.diff().tolist() == list(step.query_lens)
+    assert len(set(step.slot_mapping.tolist())) == step.num_tokens
+    assert step.logit_rows.tolist() == sorted(set(step.host_logit_rows))
+    for i, chunk in enumerate(plan.chunks):
+        rows = slice(starts[i], starts[i + 1])
+        assert step.token_ids[rows].tolist() == list(chunk.token_ids)
+        assert step.positions[rows].tolist() == list(range(chunk.context_len, step.seq_lens[i]))
+        assert (starts[i + 1] - 1 in step.host_logit_rows) or not chunk.draw
+    decode, prefill = step.decode, step.prefill
+    assert (decode, prefill) == (step.decode, step.prefill), "the views are cached"
+    assert set(decode.query_lens) <= {1} and 1 not in prefill.query_lens
+    assert (decode.num_tokens, prefill.num_tokens) == (step.num_decode_tokens, step.num_prefill_tokens)
+    for name in (*PER_TOKEN, "seq_lens", "block_tables"):
+        assert torch.equal(torch.cat((getattr(decode, name), getattr(prefill, name))), getattr(step, name))
+    assert torch.equal(torch.cat((decode.logit_rows, prefill.logit_rows + decode.num_tokens)), step.logit_rows)
+    assert prefill.query_starts.diff().tolist() == list(prefill.query_lens) and prefill.query_starts[0] == 0
+
+
+def check_cache(cache, step, sequences):
+    """Writes the step's tokens, and then reads each sequence's whole context through its block table."""
+    owners = [each for each, count in zip(sequences, step.query_lens, strict=True) for _ in range(count)]
+    columns = (step.slot_mapping.tolist(), step.positions.tolist(), step.rotary_offsets.tolist(), owners)
+    for slot, position, offset, owner in zip(*columns, strict=True):
+        assert position < owner.span.length
+        cache[slot] = (offset, owner.token_ids[: position + 1])
+    for owner, table, length in zip(sequences, step.block_tables.tolist(), step.seq_lens.tolist(), strict=True):
+        for at in range(length):
+            slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+            assert cache[slot] == (owner.span.offset, owner.token_ids[: at + 1])
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(8, 30), st.integers(1, 8), st.sampled_from([1, 7, 32, 200]), st.booleans())
+def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching):
+    chance, pool = random.Random(seed), BlockPool(num_blocks, caching)
+    scheduler, builder = Scheduler(pool, max_sequences, budget), MetadataBuilder(torch.device("cpu"))
+    arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]
+    live, cache, scored = set(), {}, {each: [] for each in arriving}
+    for _ in range(5000):
+        while arriving and (not live or chance.random() < 0.5):
+            live.add(arriving[-1])
+            scheduler.add(arriving.pop())
+        if not live:
+            break
+        step = scheduler.schedule()
+        assert 0 < step.plan.num_tokens <= budget and len(scheduler.running) <= max_sequences
+        metadata = builder.build(step.plan)
+        check_metadata(metadata, step.plan)
+        check_cache(cache, metadata, step.sequences)
+        held = Counter(block for each in live for block in each.block_ids)
+        assert pool.num_held == len(held) == num_blocks - pool.num_free
+        for each, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            scored[each] += chunk.score.token_ids if chunk.score else []
+            each.token_ids += [chance.randrange(2)] if chunk.draw else []
+            done = len(each.token_ids) - each.prompt_len == each.params.max_tokens
+            finished = done and (chunk.draw or each.num_computed == each.prompt_len)
+            if finished and each.params.prompt_logprobs is not None:
+                assert scored[each] == each.token_ids[1 : each.prompt_len]
+            if finished or chance.random() < 0.005:
+                scheduler.remove(each)
+                live.remove(each)
+    assert not (live or arriving or scheduler.running or scheduler.waiting)
+    assert (pool.num_held, pool.num_free) == (0, num_blocks)
+
+
+def test_the_newest_request_is_preempted_and_comes_back_first():
+    scheduler = Scheduler(BlockPool(2, caching=False), 8, 100)
+    old, new, queued = (sequence([1] * BLOCK_SIZE, 5) for _ in range(3))
+    for each in (old, new, queued):
+        scheduler.add(each)
+    for each in scheduler.schedule().sequences:
+        each.token_ids.append(1)
+    assert scheduler.schedule().sequences == (old,)
+    assert (list(scheduler.waiting), scheduler.preemptions) == ([new, queued], 1)
+
+
+def test_equal_prompts_in_one_step_share_their_blocks():
+    scheduler = Scheduler(BlockPool(100, caching=True), 8, 1000)
+    for _ in range(4):
+        scheduler.add(sequence(range(70), 5))
+    assert scheduler.schedule().plan.num_tokens == 70 + 3 * 6
+    assert scheduler.pool.num_held == blocks_for(70) + 3
