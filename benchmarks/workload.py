@@ -1,0 +1,14 @@
+"""What every contender is asked to do."""
+
+import random
+
+THREADS = 2
+REQUESTS = 32
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
+
+
+def random_prompts(count: int, seed: int, length: int = PROMPT_TOKENS) -> list[list[int]]:
+    """A new seed for each job, so that no prefix cache helps."""
+    chance = random.Random(seed)
+    return [[chance.randrange(100, 30000) for _ in range(length)] for _ in range(count)]
