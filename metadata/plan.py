@@ -1,8 +1,8 @@
 """What the scheduler asks of one step. Plain data, complete in itself: the runner keeps no state about requests."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from compile_engine.metadata.sampling import SamplingParams
 
@@ -17,6 +17,14 @@ class RotarySpan(NamedTuple):
     key: bytes  # equal for equal rows
     offset: int
     length: int
+
+
+class AdapterWeights(Protocol):
+    """All that the scheduler knows of an adapter."""
+
+    @property
+    def key(self) -> bytes:
+        """Equal for equal weights."""
 
 
 class Draw(NamedTuple):
@@ -53,6 +61,7 @@ class StepPlan:
     """Chunks of one token come first. They are the step's decodes, whatever their history; the rest are prefills."""
 
     chunks: tuple[Chunk, ...]
+    adapters: Mapping[int, AdapterWeights] = field(default_factory=dict)  # what the chunks' slots must hold
 
     @property
     def num_tokens(self) -> int:

@@ -5,10 +5,13 @@ Each has a schema, a fake for tracing and a plain-torch reference, which runs wh
 
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.linear import packed_embedding, packed_linear
+from compile_engine.ops.lora import add_embedding_lora, add_lora, select_by_slot
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
 from compile_engine.ops.sample import sample_tokens
 
 __all__ = [
+    "add_embedding_lora",
+    "add_lora",
     "batched_rotary",
     "decode_attention",
     "packed_embedding",
@@ -16,5 +19,6 @@ __all__ = [
     "prefill_attention",
     "rotary_lookup",
     "sample_tokens",
+    "select_by_slot",
     "write_kv",
 ]

@@ -92,16 +92,16 @@ def unsupported(node: Node, problem: str) -> UnsupportedModelError:
 
 
 class Builder:
-    """Adds nodes just before `anchor`. They get fake values, and the anchor's origin."""
+    """Adds nodes just before `anchor`. They get fake values, and the origin of `like`, or else of the anchor."""
 
-    def __init__(self, graph: GraphModule, anchor: Node) -> None:
-        self._graph, self._anchor = graph, anchor
+    def __init__(self, graph: GraphModule, anchor: Node, like: Node | None = None) -> None:
+        self._graph, self._anchor, self._like = graph, anchor, like or anchor
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         with self._graph.graph.inserting_before(self._anchor):
             name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else None
             node = self._graph.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update({key: self._anchor.meta.get(key) for key in ORIGIN})
+        node.meta.update({key: self._like.meta.get(key) for key in ORIGIN})
         propagate(self._graph, node)
         return node
 

@@ -13,8 +13,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
+from compile_engine.ops import batched_rotary, rotary_lookup, select_by_slot
 from compile_engine.ops.registry import KERNEL_OPS
-from compile_engine.ops.rotary import batched_rotary, rotary_lookup
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.editing import arguments, aten, input_of, is_call, shape, unsupported, value
 from compile_engine.passes.inputs import Step
@@ -82,7 +82,7 @@ class _Check:
         if len(self._token_dims(result)) > 1:
             return "relates every token to every other"
         carriers = [each for each in node.all_input_nodes if self._token_dims(value(each))]
-        if not carriers or is_call(node, *KERNEL_OPS, batched_rotary, rotary_lookup, *_FILLS):
+        if not carriers or is_call(node, *KERNEL_OPS, batched_rotary, rotary_lookup, select_by_slot, *_FILLS):
             return None
         if not self._token_dims(result):
             return "reduces over the tokens"

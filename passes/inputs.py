@@ -23,6 +23,7 @@ class Weight:
     names: tuple[str, ...]
     transposed: bool = False  # stored as [in, out]
     packed: bool = False
+    stacked: bool = False  # a vector in row 0, and below it each adapter slot's version
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,20 @@ class RotaryTable:
     index: int
 
 
-Input = Step | Weight | Constant | KVCache | RotaryTable
+@dataclass(frozen=True)
+class AdapterArena:
+    """The matrices of all adapters that have a slot. See ops/lora.py."""
+
+
+@dataclass(frozen=True)
+class AdapterIndex:
+    """Where in the arena each slot's changes to these weights are."""
+
+    names: tuple[str, ...]
+    kind: str  # "linear", "transposed" (stored as [in, out]) or "embedding"
+
+
+Input = Step | Weight | Constant | KVCache | RotaryTable | AdapterArena | AdapterIndex
 
 
 @dataclass(frozen=True)

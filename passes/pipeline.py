@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch.fx import GraphModule
 
 from compile_engine.ops.torch_private import size_one_is_dynamic
+from compile_engine.passes.adapters import adapt_matrices, adapt_vectors
 from compile_engine.passes.attention import paged_attention
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.flat_check import check_flat_batch
@@ -27,6 +28,8 @@ PASSES: tuple[Pass, ...] = (
     paged_attention,
     plain_projections,
     merge_projections,
+    adapt_matrices,
+    adapt_vectors,
     pack_weights,
     select_logit_rows,
     check_flat_batch,

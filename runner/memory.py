@@ -1,9 +1,9 @@
-"""How much memory is free, and memory that costs nothing until it is written."""
+"""How much memory is free, memory that costs nothing until it is written, and finding room in it."""
 
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -24,6 +24,16 @@ def untouched(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False
         with contextlib.suppress(OSError):  # a kernel built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
+
+
+def first_gap(taken: Iterable[range], count: int) -> int:
+    """The lowest start of `count` places in a row that are not taken."""
+    start = 0
+    for each in sorted(taken, key=lambda each: each.start):
+        if each.start - start >= count:
+            break
+        start = each.stop
+    return start
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

@@ -28,8 +28,10 @@ def served(model):
         ("rotary_table", 1, ["cos", "sin", "rotary_marker"], {"rotary_lookup": 1}),
         ("rotation", 6, ["neg", "cat", "rotary_lookup"], {"batched_rotary": 6}),
         ("paged_attention", 3, ["attention_marker", "mask_marker"], {"prefill_attention": 3, "decode_attention": 3}),
+        ("adapt_matrices", 14, [], {"add_lora": 13, "add_embedding_lora": 1}),
+        ("adapt_vectors", 7, [], {"select_by_slot": 7}),
         ("pack_weights", 14, ["linear", "embedding"], {"packed_linear": 13, "packed_embedding": 1}),
-        ("select_logit_rows", 1, [], {"index_select": 1}),
+        ("select_logit_rows", 2, [], {"index_select": 2}),
     ],
 )
 def test_the_old_pattern_is_gone_and_the_new_op_is_there(seen, name, sites, gone, added):

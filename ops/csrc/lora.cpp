@@ -1,0 +1,135 @@
+// add_lora and add_embedding_lora. See lora.py for their meaning.
+#include "lora_tile.h"
+
+namespace ce {
+namespace {
+
+constexpr int64_t kTaskRows = 64, kTaskColumns = 4096;
+
+struct Entry {
+  int64_t start, width, rank, whole, down, up, scale, bias;
+};
+
+// Some tokens of one adapter, by the columns [first, end) of one part.
+struct Task {
+  const Entry* entry;
+  const int64_t* tokens;
+  int64_t count, first, end;
+};
+
+struct Linear {
+  const float* x;
+  int64_t stride, depth;
+
+  int64_t rows() const { return depth; }
+
+  template <int Rows>
+  void through(const int64_t* tokens, const float* matrix, int64_t, int64_t first, int64_t end, float* const* out,
+               Fetcher& fetcher) const {
+    const float* inputs[Rows];
+    for (int r = 0; r < Rows; ++r) inputs[r] = x + tokens[r] * stride;
+    dots<Rows>(inputs, matrix, depth, first, end, out, fetcher);
+  }
+};
+
+struct Lookup {
+  const int64_t* ids;
+  int64_t highest;
+
+  int64_t rows() const { return highest + 1; }
+
+  template <int Rows>
+  void through(const int64_t* tokens, const float* matrix, int64_t width, int64_t first, int64_t end,
+               float* const* out, Fetcher&) const {
+    for (int r = 0; r < Rows; ++r) std::copy_n(matrix + ids[tokens[r]] * width + first, end - first, out[r] + first);
+  }
+};
+
+template <class Input>
+void run(const Task& task, const Input& input, const float* arena, float* out, int64_t out_stride) {
+  const Entry& e = *task.entry;
+  float* thin_rows = scratch<struct Thin>(kLoraRows * e.rank);
+  // `up` follows `down` in the arena, so one walk fetches both.
+  Fetcher fetcher{}, idle{};
+  if (std::is_same_v<Input, Linear> && e.rank && e.width <= kTaskColumns) {
+    fetcher = {arena + e.down + kDotColumns * input.rows(), arena + e.up + e.rank * e.width};
+  }
+  for (int64_t row = 0; row < task.count; row += kLoraRows) {
+    with_rows<kLoraRows>(std::min<int64_t>(kLoraRows, task.count - row), [&](auto height) {
+      const int64_t* tokens = task.tokens + row;
+      float *to[height], *thin[height];
+      for (int r = 0; r < height; ++r) to[r] = out + tokens[r] * out_stride + e.start, thin[r] = thin_rows + r * e.rank;
+      if (e.whole) input.template through<height>(tokens, arena + e.whole, e.width, task.first, task.end, to, idle);
+      if (e.rank) {
+        input.template through<height>(tokens, arena + e.down, e.rank, 0, e.rank, thin, fetcher);
+        add_update<height>(thin, e.rank, arena + e.up, e.width, task.first, task.end, to, fetcher);
+      }
+      for (int r = 0; (e.scale || e.bias) && r < height; ++r) {
+        const float *scale = arena + e.scale, *bias = arena + e.bias;
+        int64_t c = task.first;
+        for (; c + kLanes <= task.end; c += kLanes) {
+          store(to[r] + c, load(to[r] + c) * (e.scale ? load(scale + c) : splat(1)) + (e.bias ? load(bias + c) : Vec{}));
+        }
+        for (; c < task.end; ++c) to[r][c] = to[r][c] * (e.scale ? scale[c] : 1) + (e.bias ? bias[c] : 0);
+      }
+    });
+  }
+}
+
+bool has_adapters(Tensor& adapter_slots) {
+  adapter_slots.make_dense();
+  const int64_t* slots = adapter_slots.longs();
+  return std::any_of(slots, slots + adapter_slots.size(0), [](int64_t slot) { return slot != 0; });
+}
+
+template <class Input>
+void apply(const Tensor& out, const Input& input, const Tensor& arena, const Tensor& index, const Tensor& adapter_slots) {
+  require(out.is_dense(1) && arena.is_dense() && index.is_dense() && index.size(2) * sizeof(int64_t) == sizeof(Entry) &&
+              adapter_slots.size(0) == out.size(0),
+          "add_lora: the arguments do not fit each other");
+  const int64_t* slots = adapter_slots.longs();
+  std::vector<int64_t> tokens;
+  for (int64_t t = 0; t < out.size(0); ++t) {
+    require(0 <= slots[t] && slots[t] < index.size(1), "add_lora: slot out of range");
+    if (slots[t]) tokens.push_back(t);
+  }
+  std::stable_sort(tokens.begin(), tokens.end(), [&](int64_t a, int64_t b) { return slots[a] < slots[b]; });
+  auto fits = [&](int64_t offset, int64_t size) { return !offset || (offset > 0 && offset + size <= arena.size(0)); };
+  std::vector<Task> tasks;
+  for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end) {
+    const int64_t slot = slots[tokens[begin]];
+    while (end < tokens.size() && slots[tokens[end]] == slot && end - begin < kTaskRows) ++end;
+    for (int64_t part = 0; part < index.size(0); ++part) {
+      const Entry& e = reinterpret_cast<const Entry*>(index.longs())[part * index.size(1) + slot];
+      require(e.start + e.width <= out.size(1) && fits(e.whole, e.width * input.rows()) &&
+                  fits(e.down, e.rank * input.rows()) && fits(e.up, e.rank * e.width) && fits(e.scale, e.width) &&
+                  fits(e.bias, e.width),
+              "add_lora: an entry of the index is out of range");
+      for (int64_t first = 0; first < e.width; first += kTaskColumns) {
+        tasks.push_back({&e, &tokens[begin], int64_t(end - begin), first, std::min(first + kTaskColumns, e.width)});
+      }
+    }
+  }
+  const float* matrices = arena.floats();
+  float* result = out.floats();
+#pragma omp parallel for schedule(dynamic) if (tasks.size() > 1)
+  for (size_t i = 0; i < tasks.size(); ++i) run(tasks[i], input, matrices, result, out.stride(0));
+}
+
+}  // namespace
+
+void add_lora(Tensor out, Tensor x, Tensor arena, Tensor index, Tensor adapter_slots) {
+  if (!has_adapters(adapter_slots)) return;
+  x.make_dense(1);
+  apply(out, Linear{x.floats(), x.stride(0), x.size(1)}, arena, index, adapter_slots);
+}
+
+void add_embedding_lora(Tensor out, Tensor ids, Tensor arena, Tensor index, Tensor adapter_slots) {
+  if (!has_adapters(adapter_slots)) return;
+  ids.make_dense();
+  const auto [lowest, highest] = std::minmax_element(ids.longs(), ids.longs() + ids.size(0));
+  require(*lowest >= 0, "add_embedding_lora: index out of range");
+  apply(out, Lookup{ids.longs(), *highest}, arena, index, adapter_slots);
+}
+
+}  // namespace ce

@@ -1,0 +1,109 @@
+// The two thin products of a low-rank update, for a few rows on one thread. Matrices are row-major and of any size.
+//
+// An adapter's matrices are read once a step, so they come from memory. Both products fetch ahead as they go.
+#pragma once
+
+#include "tensor.h"
+
+namespace ce {
+
+constexpr int kLoraRows = 4;
+constexpr int kDotColumns = kTileRows >= 8 ? 4 : 2;
+constexpr int kUpdateVecs = kDotColumns;
+
+// Walks through memory that will be needed soon, a cache line a call.
+struct Fetcher {
+  const float *at, *end;
+
+  CE_INLINE void advance(int lines) {
+    if (at >= end) return;
+    CE_UNROLL
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(at + 16 * i, 0, 2);
+    at += 16 * lines;
+  }
+};
+
+// out[r][column + c] = x[r] . matrix[column + c], for c < Columns.
+template <int Rows, int Columns>
+CE_INLINE void dot_tile(const float* const* x, const float* matrix, int64_t depth, int64_t column, float* const* out,
+                        Fetcher& fetcher) {
+  matrix += column * depth;
+  Vec sums[Rows][Columns] = {};
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    fetcher.advance(ceil_div(Columns * kLanes, 16));
+    Vec weights[Columns];
+    CE_UNROLL
+    for (int c = 0; c < Columns; ++c) weights[c] = load(matrix + c * depth + k);
+    CE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec input = load(x[r] + k);
+      CE_UNROLL
+      for (int c = 0; c < Columns; ++c) sums[r][c] += input * weights[c];
+    }
+  }
+  CE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    CE_UNROLL
+    for (int c = 0; c < Columns; ++c) out[r][column + c] = sum_of(sums[r][c]);
+  }
+  for (; k < depth; ++k) {
+    for (int r = 0; r < Rows; ++r) {
+      for (int c = 0; c < Columns; ++c) out[r][column + c] += x[r][k] * matrix[c * depth + k];
+    }
+  }
+}
+
+// out[r][c] = x[r] . matrix[c], for c in [first, end).
+template <int Rows>
+__attribute__((noinline)) void dots(const float* const* x, const float* matrix, int64_t depth, int64_t first,
+                                    int64_t end, float* const* out, Fetcher& shared) {
+  Fetcher fetcher = shared;
+  for (; first + kDotColumns <= end; first += kDotColumns) dot_tile<Rows, kDotColumns>(x, matrix, depth, first, out, fetcher);
+  for (; first < end; ++first) dot_tile<Rows, 1>(x, matrix, depth, first, out, fetcher);
+  shared = fetcher;
+}
+
+template <int Rows, int Vecs>
+CE_INLINE void update_tile(const float* const* thin, int64_t rank, const float* up, int64_t width, int64_t column,
+                           float* const* out, Fetcher& fetcher) {
+  Vec sums[Rows][Vecs] = {};
+  for (int64_t k = 0; k < rank; ++k) {
+    fetcher.advance(ceil_div(Vecs * kLanes, 16));
+    CE_UNROLL
+    for (int v = 0; v < Vecs; ++v) {
+      const Vec weights = load(up + k * width + column + v * kLanes);
+      CE_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] += thin[r][k] * weights;
+    }
+  }
+  CE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    CE_UNROLL
+    for (int v = 0; v < Vecs; ++v) {
+      float* to = out[r] + column + v * kLanes;
+      store(to, load(to) + sums[r][v]);
+    }
+  }
+}
+
+// out[r][c] += thin[r] . up[:, c], for c in [first, end).
+template <int Rows>
+__attribute__((noinline)) void add_update(const float* const* thin, int64_t rank, const float* up, int64_t width,
+                                          int64_t first, int64_t end, float* const* out, Fetcher& shared) {
+  Fetcher fetcher = shared;
+  for (; first + kUpdateVecs * kLanes <= end; first += kUpdateVecs * kLanes) {
+    update_tile<Rows, kUpdateVecs>(thin, rank, up, width, first, out, fetcher);
+  }
+  for (; first + kLanes <= end; first += kLanes) update_tile<Rows, 1>(thin, rank, up, width, first, out, fetcher);
+  for (; first < end; ++first) {
+    for (int r = 0; r < Rows; ++r) {
+      float sum = 0;
+      for (int64_t k = 0; k < rank; ++k) sum += thin[r][k] * up[k * width + first];
+      out[r][first] += sum;
+    }
+  }
+  shared = fetcher;
+}
+
+}  // namespace ce

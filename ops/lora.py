@@ -1,0 +1,87 @@
+"""Each token's own adapter, applied to the result of a linear layer or an embedding.
+
+The matrices of all resident adapters lie in one flat `arena`. A site's `index`, `[parts, slots, len(Entry._fields)]`,
+says where: a part is one of the projections that were merged into the site. So an adapter of any rank and any choice of
+modules is only data, and takes only the memory that it needs.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_engine.ops.registry import define, define_composite
+
+
+class Entry(NamedTuple):
+    """What one adapter does to the columns [start, start + width) of a site. The steps apply in the fields' order.
+
+    From `whole` on, the fields are offsets into the arena, and 0 means that there is none. `whole` and `down` are
+    `[n, in]` for a linear layer, and `[vocabulary, n]` for an embedding.
+    """
+
+    start: int = 0
+    width: int = 0
+    rank: int = 0
+    whole: int = 0  # a matrix that takes the place of the model's
+    down: int = 0  # LoRA's A
+    up: int = 0  # [rank, width]: LoRA's B, transposed and scaled
+    scale: int = 0  # [width]: DoRA's magnitude over the norm
+    bias: int = 0  # [width]
+
+
+FIRST_OFFSET_FIELD = Entry._fields.index("whole")
+
+
+def _apply(
+    out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, through: Callable[[Tensor, int, int], Tensor]
+) -> None:
+    for slot in set(slots.tolist()) - {0}:
+        rows = (slots == slot).nonzero()[:, 0]
+        for entry in (Entry(*each) for each in index[:, slot].tolist()):
+            columns, width = slice(entry.start, entry.start + entry.width), entry.width
+            result = through(x[rows], entry.whole, width) if entry.whole else out[rows, columns].float()
+            if entry.rank:
+                up = arena[entry.up :][: entry.rank * width].view(entry.rank, width)
+                result += through(x[rows], entry.down, entry.rank) @ up.float()
+            if entry.scale:
+                result *= arena[entry.scale :][:width]
+            if entry.bias:
+                result += arena[entry.bias :][:width]
+            out[rows, columns] = result.to(out.dtype)
+
+
+def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor) -> None:
+    """`out [tokens, columns]` holds the model's own product with `x [tokens, in]`. Rows of slot 0 are left alone."""
+
+    def through(rows: Tensor, offset: int, count: int) -> Tensor:
+        return rows.float() @ arena[offset:][: count * x.shape[1]].view(count, -1).float().t()
+
+    _apply(out, x, arena, index, slots, through)
+
+
+def add_embedding_lora_reference(out: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor) -> None:
+    """The same for `out` that was looked up by `ids [tokens]`."""
+
+    def through(rows: Tensor, offset: int, count: int) -> Tensor:
+        return arena[offset + rows[:, None] * count + torch.arange(count, device=rows.device)].float()
+
+    _apply(out, ids, arena, index, slots, through)
+
+
+def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
+    """Each token's version of a norm's weight or a bias. Until an adapter replaces one, `stack` has a single row."""
+    return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
+
+
+_ARGUMENTS = "Tensor arena, Tensor index, Tensor adapter_slots"
+add_lora = define(f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()", add_lora_reference, lambda *args: None)
+add_embedding_lora = define(
+    f"add_embedding_lora(Tensor(a!) out, Tensor ids, {_ARGUMENTS}) -> ()",
+    add_embedding_lora_reference,
+    lambda *args: None,
+)
+select_by_slot = define_composite(
+    "select_by_slot(Tensor stack, Tensor adapter_slots) -> Tensor", select_by_slot_reference
+)

@@ -1,0 +1,141 @@
+"""Lets each token have its own adapter. The graph is the same whichever adapters are loaded, or none."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from compile_engine.ops import add_embedding_lora, add_lora, select_by_slot
+from compile_engine.ops.lora import Entry
+from compile_engine.ops.torch_private import expression
+from compile_engine.passes.editing import (
+    Builder,
+    arguments,
+    aten,
+    calls,
+    dynamic_dims,
+    graph_input,
+    is_call,
+    placeholders,
+    shape,
+    size,
+    step_input,
+    value,
+)
+from compile_engine.passes.inputs import AdapterArena, AdapterIndex
+from compile_engine.passes.projections import projections, weight_of
+
+_ELEMENTWISE = (aten.mul, aten.add, aten.sub, aten.rsub, aten.div, aten.to, aten._to_copy)
+
+
+def adapt_matrices(graph: GraphModule) -> int:
+    """Follows each projection and embedding with its tokens' low-rank updates and replacements.
+
+    before:  y = linear(x, w)
+    after:   y = linear(x, w);  add_lora(y, x, arena, index, adapter_slots)
+    """
+    sites: list[tuple[Node, Any, AdapterIndex]] = [
+        (node, node.args[0], AdapterIndex(weight.names, "transposed" if weight.transposed else "linear"))
+        for node, weight in projections(graph)
+        if _has_token_rows(graph, node)
+    ]
+    for node in calls(graph, aten.embedding):
+        args: Any = node.args
+        matrix, ids = args[:2]
+        count = math.prod(shape(ids))
+        if (weight := weight_of(matrix)) and count == _tokens(graph) and value(ids).dtype == torch.int64:
+            emit = Builder(graph, node)
+            flat = emit.reshape(ids, (count,))
+            rows = emit(aten.embedding.default, matrix, flat)
+            node.replace_all_uses_with(emit.reshape(rows, shape(node)))
+            graph.graph.erase_node(node)
+            sites.append((rows, flat, AdapterIndex(weight.names, "embedding")))
+    adapted = {node for node, _, _ in sites}
+    for each in placeholders(graph):
+        if (weight := weight_of(each)) and len(shape(each)) > 1 and not adapted.issuperset(each.users):
+            graph.meta["fixed_weights"].update(weight.names)
+    for node, x, source in sites:
+        arena = graph_input(graph, AdapterArena(), "adapter_arena", ("arena",), graph.meta["target"].compute_dtype)
+        sizes = (len(source.names), "slots", len(Entry._fields))
+        index = graph_input(graph, source, f"{source.names[0].removesuffix('.weight')}_adapters", sizes, torch.int64)
+        op = add_embedding_lora if source.kind == "embedding" else add_lora
+        Builder(graph, node.next, like=node)(op, node, x, arena, index, step_input(graph, "adapter_slots"))
+    return len(sites)
+
+
+def adapt_vectors(graph: GraphModule) -> int:
+    """Gives each token its adapter's version of the norms' weights and the biases.
+
+    before:  y = normalised * w
+    after:   y = normalised * select_by_slot(stack_of_w, adapter_slots)
+    """
+    for node in calls(graph, aten.layer_norm, aten.rms_norm):
+        _split_off_affine(graph, node)
+    changed = 0
+    for vector in list(placeholders(graph)):
+        weight = weight_of(vector)
+        if not weight or not vector.users or len(shape(vector)) != 1 or not value(vector).is_floating_point():
+            continue
+        if (meetings := _meetings(graph, vector)) is None:
+            graph.meta["fixed_weights"].update(weight.names)
+            continue
+        source, sizes = dataclasses.replace(weight, stacked=True), ("stack_rows", *shape(vector))
+        stack = graph_input(graph, source, f"{vector.name}_stack", sizes, value(vector).dtype)
+        for operand, user in meetings:
+            emit = Builder(graph, user)
+            rows = emit(select_by_slot, stack, step_input(graph, "adapter_slots"))
+            between = len(shape(user)) - dynamic_dims(user)[0] - 2
+            rows = emit.reshape(rows, (_tokens(graph), *[1] * between, *shape(vector)))
+            user.replace_input_with(operand, _replay(emit, operand, vector, rows))
+        changed += 1
+    return changed
+
+
+def _tokens(graph: GraphModule) -> Any:
+    return expression(size(graph, "tokens"))
+
+
+def _has_token_rows(graph: GraphModule, node: Node) -> bool:
+    """One dimension counts the tokens, and it is not the last."""
+    dims = dynamic_dims(node)
+    return len(dims) == 1 and dims[0] < len(shape(node)) - 1 and shape(node)[dims[0]] == _tokens(graph)
+
+
+def _split_off_affine(graph: GraphModule, node: Node) -> None:
+    given, emit = arguments(node), Builder(graph, node)
+    if len(given["normalized_shape"]) != 1 or not (given["weight"] or given.get("bias")):
+        return
+    assert callable(node.target)
+    result = emit(node.target, given["input"], given["normalized_shape"], eps=given["eps"])
+    for op, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
+        result = emit(op, result, given[name]) if given.get(name) else result
+    if value(result).dtype != value(node).dtype:
+        result = emit(aten.to.dtype, result, value(node).dtype)
+    node.replace_all_uses_with(result)
+    graph.graph.erase_node(node)
+
+
+def _meetings(graph: GraphModule, operand: Node) -> list[tuple[Node, Node]] | None:
+    """Where the vector, or something like `1 + vector`, is broadcast over the tokens. None if it has any other use."""
+    found = []
+    for user in operand.users:
+        if not is_call(user, *_ELEMENTWISE):
+            return None
+        if _has_token_rows(graph, user):
+            found.append((operand, user))
+        elif user.all_input_nodes == [operand] and (further := _meetings(graph, user)) is not None:
+            found += further
+        else:
+            return None
+    return found
+
+
+def _replay(emit: Builder, node: Node, vector: Node, rows: Node) -> Node:
+    """Computes from `rows` what `node` computes from `vector`."""
+    if node is vector:
+        return rows
+    assert callable(node.target)
+    inner = _replay(emit, node.all_input_nodes[0], vector, rows)
+    return emit(node.target, *map_arg(node.args, lambda _: inner), **node.kwargs)
