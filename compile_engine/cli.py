@@ -29,6 +29,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
+class _AddAdapter(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, text: Any, flag: str | None = None) -> None:
+        name, _, source = text.partition("=")
+        if not name or not source:
+            parser.error(f"--adapter takes NAME=SOURCE, not {text!r}")
+        if name in (namespace.adapters or {}):
+            parser.error(f"--adapter names {name!r} twice")
+        namespace.adapters = {**(namespace.adapters or {}), name: source}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
@@ -58,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one")
     serve.add_argument("--api-key", default=os.environ.get("COMPILE_ENGINE_API_KEY"), help="or COMPILE_ENGINE_API_KEY")
+    serve.add_argument("--adapter-root", help="let clients load adapters from inside this folder")
     generate = command(_generate)
     generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="standard input if there is none")
     generate.add_argument("--prompt", action="append", default=[], help="the same, as a flag")
@@ -79,7 +90,19 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
     for option in dataclasses.fields(Options):
         kind = option.metadata["kind"]
         how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-        group.add_argument(_flag(option.name), help=option.metadata["help"], **how)
+        if option.name == "adapters":
+            how = {"action": _AddAdapter, "dest": "adapters", "metavar": "NAME=SOURCE"}
+        elif kind is dict:
+            how = {"type": _json, "metavar": "JSON"}
+        flag = "--adapter" if option.name == "adapters" else _flag(option.name)
+        group.add_argument(flag, help=option.metadata["help"], **how)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +111,7 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(_flag(name), type=kind)
     group.add_argument("--stop", action="append", help="a stop string; may be repeated")
     group.add_argument("--ignore-eos", action="store_true")
+    group.add_argument("--use", metavar="NAME", help="the adapter that answers, if several are given")
 
 
 def _load(arguments: argparse.Namespace) -> "Engine":
@@ -99,13 +123,16 @@ def _load(arguments: argparse.Namespace) -> "Engine":
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling = {name: getattr(arguments, name, None) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos", "n")}
     SamplingParams.parse(sampling, vocab_size=1)
-    return sampling
+    names = list(arguments.adapters or ())
+    if arguments.use not in names and (arguments.use or len(names) > 1):
+        raise RequestError(f"--use must name one of the adapters that --adapter gives: {names}.")
+    return sampling | {"adapter": arguments.use or next(iter(names), None)}
 
 
 def _serve(arguments: argparse.Namespace) -> None:
     """Serve OpenAI's API."""
     with _load(arguments) as engine:
-        engine.serve(arguments.host, arguments.port, arguments.api_key, block=True)
+        engine.serve(arguments.host, arguments.port, arguments.api_key, block=True, adapter_root=arguments.adapter_root)
 
 
 def _generate(arguments: argparse.Namespace) -> None:

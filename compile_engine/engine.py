@@ -1,6 +1,7 @@
 """The public face of a loaded model."""
 
 import asyncio
+import os
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from compile_engine.errors import CompileEngineError
 from compile_engine.generation import Generation
-from compile_engine.intake import Conversation, as_prompts
-from compile_engine.outputs import Completion, Piece, Stats
+from compile_engine.intake import Conversation, as_prompts, prepare
+from compile_engine.outputs import AdapterInfo, Completion, Piece, Stats
 from compile_engine.progress import progress
 from compile_engine.receiving import areceive, receive
 from compile_engine.service import Service
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _DEFAULT_MAX_TOKENS = 256
 
+Adapters = str | Sequence[str | None] | None
+
 
 class Engine:
     """Made by `load`. Any number of threads and event loops may call it at once; their requests share batches."""
@@ -26,47 +29,74 @@ class Engine:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._servers: weakref.WeakSet[Server] = weakref.WeakSet()
-        self._finalizer = weakref.finalize(self, service.loop.close)
+        self._finalizer = weakref.finalize(self, service.close)
 
-    def generate(self, prompts: Any, **sampling: Any) -> list[Completion]:
-        """Continues a prompt, or each of many. A prompt is text or token ids.
+    def generate(self, prompts: Any, adapter: Adapters = None, **sampling: Any) -> list[Completion]:
+        """Continues a prompt, or each of many. A prompt is text or token ids; `adapter` is one name, or one a prompt.
 
         The result is always a flat list, in order, with `n` completions in a row for each prompt.
         """
-        return self._complete(self._prepare(as_prompts(prompts), sampling, _DEFAULT_MAX_TOKENS))
+        return self._complete(self._prepare(as_prompts(prompts), adapter, sampling, _DEFAULT_MAX_TOKENS))
 
     def chat(
         self,
         messages: Sequence[Any],
         tools: Sequence[Any] | None = None,
         *,
+        adapter: Adapters = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> list[Completion]:
         """Like `generate`, through the chat template, for one conversation or a list of them."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         prompts = [Conversation(each, tools, chat_template_kwargs) for each in (messages if many else [messages])]
-        return self._complete(self._prepare(prompts, sampling, None))
+        return self._complete(self._prepare(prompts, adapter, sampling, None))
 
-    def stream(self, prompt_or_messages: Any, **sampling: Any) -> Iterator[Piece]:
+    def stream(self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any) -> Iterator[Piece]:
         """Yields the answer to one prompt or conversation in pieces. Leaving the loop cancels the request."""
-        return self._pieces(self._prepare_one(prompt_or_messages, sampling))
+        return self._pieces(self._prepare_one(prompt_or_messages, adapter, sampling))
 
-    async def astream(self, prompt_or_messages: Any, **sampling: Any) -> AsyncIterator[Piece]:
+    async def astream(
+        self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any
+    ) -> AsyncIterator[Piece]:
         """`stream`, for `async for`."""
-        generations = await asyncio.to_thread(self._prepare_one, prompt_or_messages, sampling)
+        generations = await asyncio.to_thread(self._prepare_one, prompt_or_messages, adapter, sampling)
         async with aclosing(areceive(self._service.loop, generations, streaming=True)) as pieces:
             async for piece in pieces:
                 yield cast(Piece, piece)
 
+    def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
+        """Adds a LoRA adapter from a folder, a Hub id or a PEFT model, or replaces the one of this name.
+
+        Requests that are under way finish on the weights that they began with.
+        """
+        self._check_open()
+        self._service.catalog.add(name, source, rope_parameters)
+
+    def remove_adapter(self, name: str) -> None:
+        """Its memory is freed once the requests that use it have ended."""
+        self._check_open()
+        self._service.catalog.remove(name)
+
+    @property
+    def adapters(self) -> dict[str, AdapterInfo]:
+        """A copy, by name."""
+        return self._service.catalog.adapters
+
     def serve(
-        self, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, block: bool | None = None
+        self,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        api_key: str | None = None,
+        block: bool | None = None,
+        *,
+        adapter_root: str | os.PathLike[str] | None = None,
     ) -> "Server":
         """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
         from compile_engine.server.handle import Server, in_notebook
 
         self._check_open()
-        server = Server(self._service, host, port, api_key, owner=self)
+        server = Server(self._service, host, port, api_key, adapter_root, owner=self)
         self._servers.add(server)
         if block or (block is None and not in_notebook()):
             server.run_until_signal()
@@ -94,15 +124,17 @@ class Engine:
         if self._service.loop.stopped:
             raise CompileEngineError(self._service.loop.stopped)
 
-    def _prepare(self, prompts: list[Any], sampling: Mapping[str, Any], default: int | None) -> list[Generation]:
+    def _prepare(
+        self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], default: int | None
+    ) -> list[Generation]:
         self._check_open()
-        return self._service.intake.prepare(prompts, sampling, default)
+        return prepare(self._service.catalog.intakes(adapter, len(prompts)), prompts, sampling, default)
 
-    def _prepare_one(self, prompt: Any, sampling: dict[str, Any]) -> list[Generation]:
+    def _prepare_one(self, prompt: Any, adapter: str | None, sampling: dict[str, Any]) -> list[Generation]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             conversation = Conversation(prompt, sampling.pop("tools", None), sampling.pop("chat_template_kwargs", None))
-            return self._prepare([conversation], sampling, None)
-        return self._prepare([prompt], sampling, _DEFAULT_MAX_TOKENS)
+            return self._prepare([conversation], adapter, sampling, None)
+        return self._prepare([prompt], adapter, sampling, _DEFAULT_MAX_TOKENS)
 
     def _pieces(self, generations: list[Generation]) -> Iterator[Piece]:
         # As a method, this generator keeps the engine alive.

@@ -4,15 +4,14 @@ import dataclasses
 import numbers
 import reprlib
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError
 from compile_engine.generation import Generation
-from compile_engine.metadata.plan import RotarySpan
 from compile_engine.metadata.sampling import MAX_CHOICES, SamplingParams
-from compile_engine.scheduling.sequence import Sequence
+from compile_engine.scheduling.sequence import Sequence, Variant
 from compile_engine.text.chat import render_chat
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -52,35 +51,51 @@ def as_prompts(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
 
 
-@dataclass(frozen=True)
+def prepare(
+    intakes: list["Intake"], prompts: list[Any], options: Mapping[str, Any], default_max_tokens: int | None
+) -> list[Generation]:
+    """`n` generations for each prompt, or a RequestError. With no default, a prompt gets the room that is left."""
+    params = {each: each.parse(options) for each in set(intakes)}
+    generations: list[Generation] = []
+    for i, (intake, prompt) in enumerate(zip(intakes, prompts, strict=True)):
+        label = "The prompt" if len(prompts) == 1 else f"Prompt {i}"
+        generations += intake.generations(prompt, params[intake], default_max_tokens, label, len(generations))
+    return generations
+
+
+@dataclass(frozen=True, eq=False)
 class Intake:
+    """For the model, or for one of its adapters."""
+
     tokenizer: Tokenizer | None
     vocab_size: int
-    spans: tuple[RotarySpan, ...]
+    variant: Variant
     kv_tokens: int
     defaults: Mapping[str, Any]
     end_tokens: frozenset[int]
 
-    def prepare(
-        self, prompts: list[Any], options: Mapping[str, Any], default_max_tokens: int | None
-    ) -> list[Generation]:
-        """`n` generations for each prompt, or a RequestError. With no default, a prompt gets the room that is left."""
+    @property
+    def limit(self) -> int:
+        return self.variant.spans[-1].length
+
+    def parse(self, options: Mapping[str, Any]) -> SamplingParams:
         given = {name: value for name, value in options.items() if value is not None or name not in self.defaults}
         params = SamplingParams.parse({**self.defaults, **given}, self.vocab_size)
         if params.stop:
             self.require_tokenizer("stop strings")
+        return params
+
+    def generations(
+        self, prompt: Any, params: SamplingParams, default_max_tokens: int | None, label: str, first_index: int
+    ) -> Iterator[Generation]:
+        token_ids = self._token_ids(prompt, label)
+        max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
+        own = dataclasses.replace(params, max_tokens=max_tokens)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
         ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
-        generations: list[Generation] = []
-        for i, prompt in enumerate(prompts):
-            label = "The prompt" if len(prompts) == 1 else f"Prompt {i}"
-            token_ids = self._token_ids(prompt, label)
-            max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
-            own = dataclasses.replace(params, max_tokens=max_tokens)
-            seed = secrets.randbits(64) if params.seed is None else params.seed
-            for choice in range(params.n):
-                sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.spans)
-                generations.append(Generation(len(generations), sequence, ends, self.tokenizer))
-        return generations
+        for choice in range(params.n):
+            sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.variant)
+            yield Generation(first_index + choice, sequence, ends, self.tokenizer)
 
     def require_tokenizer(self, need: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -88,7 +103,7 @@ class Intake:
         return self.tokenizer
 
     def _token_ids(self, prompt: Any, label: str) -> list[int]:
-        limit = self.spans[-1].length
+        limit = self.limit
         is_chat = isinstance(prompt, Conversation)
         if is_chat:
             prompt = render_chat(self.require_tokenizer("chat"), *prompt)
@@ -115,7 +130,7 @@ class Intake:
 
     def _max_tokens(self, length: int, asked: int | None, default: int | None, label: str) -> int:
         """A default gives way to the limits. A number that was asked for is met or refused."""
-        limit, needed = self.spans[-1].length, 1 if asked is None else asked
+        limit, needed = self.limit, 1 if asked is None else asked
         if length + needed > limit:
             raise RequestError(
                 f"{label} has {length} tokens, which leaves room for {limit - length} within the limit of {limit} "

@@ -1,10 +1,16 @@
 """`load`: puts the parts together."""
 
+import dataclasses
 import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from compile_engine.adapters.base import BaseModel
+from compile_engine.catalog import Catalog
 from compile_engine.compiling.build import build_program
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.engine import Engine
@@ -12,18 +18,21 @@ from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.intake import Intake, end_tokens, sampling_defaults
 from compile_engine.loop import EngineLoop
 from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, Score, StepPlan
-from compile_engine.models.lengths import own_stage_lengths
-from compile_engine.models.rotary import find_rotary_sites
-from compile_engine.models.rotary_tables import RotaryTables, stage_rows
+from compile_engine.models.lengths import MAX_LENGTH, own_stage_lengths
+from compile_engine.models.rotary import RotarySite, find_rotary_sites
+from compile_engine.models.rotary_tables import check_rows_are_fixed, stretch_for
+from compile_engine.models.scaling import rescale
 from compile_engine.models.source import ModelSource, open_model
 from compile_engine.options import Options
-from compile_engine.passes.inputs import RotaryTable, Target
+from compile_engine.passes.inputs import Target, Weight
+from compile_engine.progress import progress
 from compile_engine.runner.memory import free_host_bytes
-from compile_engine.runner.runner import Runner
 from compile_engine.scheduling.block_pool import BlockPool, blocks_for
 from compile_engine.scheduling.scheduler import Scheduler
+from compile_engine.scheduling.sequence import Variant
 from compile_engine.service import Service
 from compile_engine.text.tokenizer import open_tokenizer
+from compile_engine.worker import Worker
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _CPU_STEP_TOKENS = 512
@@ -49,29 +58,48 @@ def load(model: Any, **options: Any) -> Engine:
     source = open_model(model, settings.revision, settings.trust_remote_code)
     tokenizer = open_tokenizer(settings.tokenizer, source.location, settings.revision, settings.trust_remote_code)
     sites = find_rotary_sites(source.skeleton)
-    lengths = _lengths(own_stage_lengths(source.config, sites), settings)
+    stages = _stages(source, sites, settings)
     build = build_program(source, sites, _target(source, settings, device), settings)
-    num_blocks = _num_blocks(build.program, lengths[-1], settings)
-
-    tables = RotaryTables()
-    stages = stage_rows(sites, lengths, num_blocks * BLOCK_SIZE)
-    spans = tuple(tables.add(rows, length) for rows, length in zip(stages, lengths, strict=True))
-    build.program.bind({RotaryTable(index): table for index, table in enumerate(tables.tables)})
-
+    num_blocks = _num_blocks(build.program, settings)
+    worker = Worker(build.program, num_blocks, settings.max_loras, device)
+    stretches = [stretch_for(each, length, num_blocks * BLOCK_SIZE) for each, length in stages]
+    check_rows_are_fixed(sites, stretches[0])
     intake = Intake(
         tokenizer=tokenizer,
         vocab_size=source.vocab_size,
-        spans=spans,
+        variant=Variant(worker.add_stretches(stretches)),
         kv_tokens=num_blocks * BLOCK_SIZE,
         defaults=sampling_defaults(source.generation_config),
         end_tokens=end_tokens(source.generation_config, tokenizer and tokenizer.inner) or end_tokens(source.config),
     )
-    pool = BlockPool(num_blocks, settings.enable_prefix_caching)
-    scheduler = Scheduler(pool, settings.max_num_seqs, settings.max_num_batched_tokens or _CPU_STEP_TOKENS)
-    runner = Runner(build.program, num_blocks, device)
     for plan in _WARM_UP:
-        runner.run(plan)
-    return Engine(Service(source.name, intake, EngineLoop(scheduler, runner), build.compiler, build.traces))
+        worker.run(plan)
+    pool, budget = BlockPool(num_blocks, settings.enable_prefix_caching), settings.max_num_batched_tokens
+    loop = EngineLoop(Scheduler(pool, settings.max_num_seqs, budget or _CPU_STEP_TOKENS, settings.max_loras), worker)
+    base = BaseModel(source.skeleton, build.program.layout, partial(_fetch, loop))
+    # The catalog must not keep the PEFT models that `adapters` may hold.
+    catalog = Catalog(source.name, intake, base, sites, loop, dataclasses.replace(settings, adapters=None))
+    return _with_adapters(Engine(Service(catalog, loop, build.compiler, build.traces)), intake.limit, settings)
+
+
+def _fetch(loop: EngineLoop, weight: Weight) -> torch.Tensor:
+    return loop.call(lambda: loop.worker.program.bound(weight))
+
+
+def _with_adapters(engine: Engine, own_limit: int, settings: Options) -> Engine:
+    try:
+        for name, source in progress((settings.adapters or {}).items(), "Loading adapters"):
+            engine.add_adapter(name, source)
+    except BaseException:
+        engine.close()
+        raise
+    if (settings.max_model_len or 0) > max([own_limit, *(each.max_model_len for each in engine.adapters.values())]):
+        warnings.warn(
+            f"max_model_len={settings.max_model_len} only lowers limits. The model's own stays {own_limit} tokens; "
+            "long_context raises it.",
+            stacklevel=3,
+        )
+    return engine
 
 
 def _device(settings: Options) -> torch.device:
@@ -86,14 +114,26 @@ def _target(source: ModelSource, settings: Options, device: torch.device) -> Tar
     return Target(device.type, torch.float32, weights, kv)
 
 
-def _lengths(own: tuple[int, ...], settings: Options) -> tuple[int, ...]:
-    limit = settings.max_model_len or own[-1]
-    if limit > own[-1]:
-        raise RequestError(f"max_model_len={limit} is more than the model's own limit of {own[-1]} tokens.")
-    return (*(length for length in own if length < limit), limit)
+def _stages(source: ModelSource, sites: Sequence[RotarySite], settings: Options) -> list[tuple[Any, int]]:
+    """The sites and the length of each of the model's tables. A request uses the first that is long enough."""
+    own = own_stage_lengths(source.config, sites)
+    # A larger value may be meant for an adapter, if the model can be scaled at all.
+    if (settings.max_model_len or 0) > max(own[-1], MAX_LENGTH if sites else 0):
+        raise RequestError(
+            f"max_model_len={settings.max_model_len} is more than the model's limit of {own[-1]} tokens."
+        )
+    if settings.long_context is None:
+        return [(sites, length) for length in settings.capped(own)]
+    try:
+        long = rescale(source.skeleton, sites, settings.long_context)
+    except ValueError as error:
+        raise RequestError(f"long_context cannot be used: {error}.") from None
+    if long.lengths[-1] <= own[-1]:
+        raise RequestError(f"long_context gives {long.lengths[-1]} tokens, no more than the model's own {own[-1]}.")
+    return [(sites if each <= own[-1] else long.sites, each) for each in settings.capped((*own, long.lengths[-1]))]
 
 
-def _num_blocks(program: CompiledProgram, length: int, settings: Options) -> int:
+def _num_blocks(program: CompiledProgram, settings: Options) -> int:
     block_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
     fitting = free_host_bytes() // block_bytes
     if settings.kv_cache_tokens is not None:
@@ -102,7 +142,9 @@ def _num_blocks(program: CompiledProgram, length: int, settings: Options) -> int
                 f"kv_cache_tokens={settings.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
             )
         return blocks_for(settings.kv_cache_tokens)
-    count = min(int(fitting * _SHARE_OF_FREE_MEMORY), settings.max_num_seqs * blocks_for(length))
+    count = min(
+        int(fitting * _SHARE_OF_FREE_MEMORY), settings.max_num_seqs * blocks_for(settings.max_model_len or MAX_LENGTH)
+    )
     if not count:
         raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
     return count

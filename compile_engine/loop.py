@@ -1,4 +1,4 @@
-"""The engine's thread. It alone touches the scheduler and the runner; other threads send it commands."""
+"""The engine's thread. It alone touches the scheduler and the worker; other threads send it commands."""
 
 import logging
 import queue
@@ -15,9 +15,9 @@ from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.generation import Generation
 from compile_engine.ops.native import release_worker_threads
 from compile_engine.outputs import Completion
-from compile_engine.runner.runner import Runner
 from compile_engine.scheduling import sequence
 from compile_engine.scheduling.scheduler import Scheduler
+from compile_engine.worker import Worker
 
 logger = logging.getLogger("compile_engine")
 T = TypeVar("T")
@@ -50,8 +50,8 @@ class _Command(NamedTuple):
 
 
 class EngineLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
+    def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
+        self.scheduler, self.worker = scheduler, worker
         self.stopped: str | None = None  # why
         self._live: dict[sequence.Sequence, tuple[Generation, Job]] = {}
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
@@ -64,17 +64,14 @@ class EngineLoop:
     def cancel(self, generations: Sequence[Generation]) -> None:
         self._send(_Command(partial(self._drop, generations), lambda failure: None))
 
+    def soon(self, function: Callable[[], None]) -> None:
+        """Like `call`, without waiting. Safe in a finaliser."""
+        self._send(_Command(partial(_attempt, function), lambda failure: None))
+
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` in the engine's thread, between two steps."""
         answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-        def run() -> None:
-            try:
-                answer.put(function())
-            except Exception as error:
-                answer.put(_failure(error, "A call in the engine's thread failed"))
-
-        self._send(_Command(run, answer.put))
+        self._send(_Command(lambda: answer.put(_attempt(function)), answer.put))
         result = answer.get()
         if isinstance(result, Failure):
             raise result.kind(result.message)
@@ -100,11 +97,9 @@ class EngineLoop:
                 self._step()
         except BaseException as error:
             reason = _failure(error, "The engine has stopped").message
-        del self.runner
+        del self.worker
         self.stopped = reason
-        for job in {job for _, job in self._live.values()}:
-            job.deliver(Failure(reason))
-        self._live.clear()
+        self._fail(dict.fromkeys((job for _, job in self._live.values()), Failure(reason)))
         self._refuse_commands()
 
     def _refuse_commands(self) -> None:
@@ -146,7 +141,7 @@ class EngineLoop:
             return
         owners = [self._live[each] for each in step.sequences]
         try:
-            results = self.runner.run(step.plan)
+            results = self.worker.run(step.plan)
         except Exception as error:
             # The step's blocks are already in the prefix cache, and may be half written.
             self.scheduler.pool.forget_prefixes()
@@ -172,6 +167,13 @@ class EngineLoop:
         for job, failure in failures.items():
             self._drop(job.generations)
             job.deliver(failure)
+
+
+def _attempt(function: Callable[[], T]) -> T | Failure:
+    try:
+        return function()
+    except Exception as error:
+        return _failure(error, "A call in the engine's thread failed")
 
 
 def _failure(error: BaseException, context: str) -> Failure:

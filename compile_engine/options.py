@@ -2,7 +2,8 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,8 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
-def _option(default: Any, kind: type, text: str, lowest: int = 1) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": text, "lowest": lowest})
+def _option(default: Any, kind: type, text: str, lowest: int = 1, highest: int = 2**62) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": text, "range": (lowest, highest)})
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Options:
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV blocks of equal prefixes")
     kv_cache_tokens: int | None = _option(None, int, "the size of the KV pool", lowest=BLOCK_SIZE)
     kv_cache_dtype: str = _option("auto", str, f"the type of the KV pool: {', '.join(_DTYPES)}")
+    adapters: Mapping[str, Any] | None = _option(None, dict, "a LoRA adapter's name, and its folder or Hub id")
+    max_loras: int = _option(32, int, "the most adapters in one batch", highest=4096)
+    max_lora_rank: int = _option(256, int, "the largest rank of an adapter")
+    long_context: Mapping[str, Any] | None = _option(None, dict, "rotary parameters for requests that are too long")
+
+    def capped(self, lengths: Sequence[int]) -> tuple[int, ...]:
+        """The lengths of a scaling's tables, under `max_model_len`."""
+        limit = min(self.max_model_len or lengths[-1], lengths[-1])
+        return (*(each for each in lengths if each < limit), limit)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -56,7 +66,10 @@ class Options:
 def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
     name, kind = option.name, option.metadata["kind"]
     if kind is int:
-        return checked_number(name, value, True, option.metadata["lowest"])
+        low, high = option.metadata["range"]
+        return checked_number(name, value, True, low, high, f"from {low} to {high}" if high < 2**62 else "")
+    if kind is dict and not isinstance(value, Mapping):
+        raise RequestError(f"{name} must be a dict, not {reprlib.repr(value)}.")
     if kind is bool and not isinstance(value, bool):
         raise RequestError(f"{name} must be True or False, not {value!r}.")
     if name.endswith("dtype"):

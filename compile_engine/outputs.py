@@ -1,6 +1,7 @@
 """What users get back."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Piece(Completion):
 
     The first piece has the prompt's log-probabilities, and only the last has a `finish_reason`.
     """
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    source: str | None  # None for one that came from memory
+    rank: int  # the largest
+    max_model_len: int
+    rope_parameters: dict[str, Any] | None  # None if it has the model's
 
 
 @dataclass(frozen=True)

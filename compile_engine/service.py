@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from compile_engine.catalog import Catalog
 from compile_engine.compiling.compilers import Compiler
-from compile_engine.intake import Intake
 from compile_engine.loop import EngineLoop
 from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.outputs import Stats
@@ -11,13 +11,20 @@ from compile_engine.outputs import Stats
 
 @dataclass(frozen=True)
 class Service:
-    """Only the loop's runner holds weights, so closing the loop frees them whoever still refers to this."""
+    """Only the loop's worker holds weights, so closing frees them whoever still refers to this."""
 
-    name: str
-    intake: Intake
+    catalog: Catalog
     loop: EngineLoop
     compiler: Compiler
     traces: int
+
+    @property
+    def name(self) -> str:
+        return self.catalog.name
+
+    def close(self) -> None:
+        self.loop.close()
+        self.catalog.clear()
 
     def stats(self) -> Stats:
         """Read between two steps, after everything that was submitted or cancelled before."""

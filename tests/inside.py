@@ -3,8 +3,12 @@
 import time
 
 
+def worker_of(engine):
+    return engine._service.loop.worker
+
+
 def program_of(engine):
-    return engine._service.loop.runner._program
+    return worker_of(engine).program
 
 
 def ops_by_layer(engine):

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import openai
 import pytest
+from transformers import AutoModelForCausalLM
 
 from compile_engine.cli import main
+from tests.lora import save_adapter
 from tests.models import SMOL
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
@@ -57,6 +59,18 @@ def test_a_mistake_prints_one_line(capsys, arguments, cause):
         sys.exit(main(arguments))
     (line,) = capsys.readouterr().err.splitlines()
     assert stopped.value.code and cause in line
+
+
+def test_generate_with_an_adapter(capsys, smol, tmp_path):
+    folder = save_adapter(AutoModelForCausalLM.from_pretrained(SMOL), tmp_path, target_modules=["v_proj"])
+    smol.add_adapter("it", folder)
+    own, base = smol.generate(["Once upon"] * 2, ["it", None], max_tokens=8, temperature=0)
+    smol.remove_adapter("it")
+    command = ["generate", SMOL, "Once upon", "--max-tokens=8", "--temperature=0", "--adapter", f"a={folder}"]
+    assert main(command) == 0
+    assert capsys.readouterr().out == own.text + "\n" != base.text + "\n"
+    assert main([*command, "--adapter", f"b={folder}"]) == 1
+    assert "--use must name" in capsys.readouterr().err
 
 
 def test_serve_finishes_its_requests_on_sigterm(smol):

@@ -9,6 +9,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHOWS = {
     "generate.py": ["Over HTTP: The capital of France is Paris"],
+    "two_adapters.py": ["pirate: Arr, matey!", 'json: {"answer":', "{'pirate': 8192, 'json': 16384}"],
 }
 
 

@@ -29,8 +29,9 @@ def cut(graph: GraphModule) -> Layout:
             )
     used = {source.name for source, _ in inputs if isinstance(source, Constant)}
     constants = {name: each for name, each in graph.meta["constants"].items() if name in used}
+    fixed = tuple(sorted(graph.meta["fixed_weights"]))
     logits = graph.graph.output_node().all_input_nodes[0]
-    return Layout(inputs, tuple(blocks.values()), tuple(calls), constants, shape(logits)[1])
+    return Layout(inputs, tuple(blocks.values()), tuple(calls), constants, shape(logits)[1], fixed)
 
 
 def _is_size(node: Node) -> bool:

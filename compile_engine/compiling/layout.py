@@ -32,6 +32,7 @@ class Layout:
     calls: tuple[Call, ...]
     constants: Mapping[str, Tensor]
     num_logits: int
+    fixed_weights: tuple[str, ...]  # those that an adapter cannot change
 
     def save(self, folder: Path) -> None:
         record = {
@@ -39,6 +40,7 @@ class Layout:
             "blocks": [asdict(block) for block in self.blocks],
             "calls": [asdict(call) for call in self.calls],
             "num_logits": self.num_logits,
+            "fixed_weights": self.fixed_weights,
         }
         (folder / "layout.json").write_text(json.dumps(record))
         constants = {name: each.contiguous().clone() for name, each in self.constants.items()}
@@ -58,6 +60,7 @@ class Layout:
             calls=tuple(Call(**each) for each in record["calls"]),
             constants=load((folder / "constants.safetensors").read_bytes()),
             num_logits=record["num_logits"],
+            fixed_weights=tuple(record["fixed_weights"]),
         )
 
 

@@ -41,6 +41,9 @@ class CompiledProgram:
             if source in self._numbers:
                 self._values[self._numbers[source]] = tensor
 
+    def bound(self, source: Input) -> Tensor:
+        return self._values[self._numbers[source]]
+
     def __call__(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> Iterator[Tensor]:
         values = self._values.copy()
         for number, field in self._fields:

@@ -69,6 +69,7 @@ def trace(skeleton: nn.Module, sites: Sequence[RotarySite], target: Target) -> G
     graph = _own_graph(exported)
     graph.meta["target"] = target
     _note_origins(graph)
+    graph.meta["fixed_weights"] = _borrowed_matrices(graph)
     if not calls(graph, attention_marker):
         mixers = {
             type(each).__name__ for each in skeleton.modules() if re.search("Attention|Mixer", type(each).__name__)
@@ -170,3 +171,14 @@ def _note_origins(graph: GraphModule) -> None:
         source = "{}:{}: {}".format(frames[-1][0].rpartition("/")[2], *frames[-1][1:]) if frames else None
         kept = {key: node.meta.get(key) for key in ("val", "input")}
         node.meta = {**kept, "module": next(reversed(modules(node)), None), "source": source, "layer": layer}
+
+
+def _borrowed_matrices(graph: GraphModule) -> set[str]:
+    """Those that are read outside their own module, where PEFT would not adapt them. Passes add to the set."""
+    names = set()
+    for node in placeholders(graph):
+        if isinstance(source := node.meta["input"], Weight) and value(node).dim() > 1:
+            owner = source.names[0].rpartition(".")[0]
+            if any((user.meta["module"] or "").partition("@")[0] != owner for user in node.users if user.users):
+                names.add(source.names[0])
+    return names

@@ -52,13 +52,15 @@ def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
 
 def _allocate(specs: list[TensorSpec]) -> list[Tensor]:
     """In one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
-    sizes = [math.prod(map(int, spec.shape)) * spec.torch_dtype.itemsize for spec in specs]
+    # A stack starts with the model's own row.
+    shapes = [tuple(1 if isinstance(size, str) else size for size in spec.shape) for spec in specs]
+    sizes = [math.prod(shape) * spec.torch_dtype.itemsize for shape, spec in zip(shapes, specs, strict=True)]
     spaces = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     pieces = untouched([sum(spaces)], torch.uint8, huge_pages=True).split(spaces)
     # Each gets a storage of its own, since compilers guard on the offset in the storage and on aliasing.
     return [
-        torch.from_numpy(piece[:size].numpy()).view(spec.torch_dtype).view(tuple(map(int, spec.shape)))
-        for piece, size, spec in zip(pieces, sizes, specs, strict=True)
+        torch.from_numpy(piece[:size].numpy()).view(spec.torch_dtype).view(shape)
+        for piece, size, shape, spec in zip(pieces, sizes, shapes, specs, strict=True)
     ]
 
 

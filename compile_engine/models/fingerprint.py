@@ -29,12 +29,12 @@ def fingerprint(skeleton: Any) -> list[Any] | None:
         transformers.__version__,
         sorted(Path(file).read_text(encoding="utf-8") for file in files),
         repr(sorted((key, repr(each)) for key, each in skeleton.config.to_dict().items() if key not in _PLACE)),
-        [(path, type(module).__qualname__, _settings(module)) for path, module in skeleton.named_modules()],
+        [(path, type(module).__qualname__, module_settings(module)) for path, module in skeleton.named_modules()],
         [(name, list(each.shape)) for name, each in (*skeleton.named_parameters(), *skeleton.named_buffers())],
     ]
 
 
-def _settings(module: nn.Module) -> str:
+def module_settings(module: nn.Module) -> str:
     def show(each: Any) -> Any:
         if isinstance(each, torch.Tensor):
             return each.shape if each.is_meta else each.tolist()

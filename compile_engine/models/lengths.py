@@ -7,6 +7,8 @@ from compile_engine.models.rotary import RotarySite
 
 # For a model whose config names no length.
 _DEFAULT_LENGTH = 2048
+# Angles are computed in float32, which tells no larger positions apart.
+MAX_LENGTH = 2**24
 
 
 def trained_length(config: Any) -> int:

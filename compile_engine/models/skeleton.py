@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,15 @@ from transformers import AutoModelForCausalLM
 
 
 def skeleton_from_config(config: Any, trust_remote_code: bool) -> Any:
+    return _hollow(partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code), config)
+
+
+def skeleton_like(skeleton: Any, config: Any) -> Any:
+    """Of the same class, for another config."""
+    return _hollow(type(skeleton)._from_config, config)
+
+
+def _hollow(build: Callable[..., Any], config: Any) -> Any:
     """Parameters go to the meta device. Buffers stay real and in float32: no checkpoint holds rotary frequencies."""
     thread = threading.get_ident()
 
@@ -20,9 +31,7 @@ def skeleton_from_config(config: Any, trust_remote_code: bool) -> Any:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
-        )
+        model = build(copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager")
     return model.eval()
 
 

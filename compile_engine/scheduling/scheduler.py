@@ -4,6 +4,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from compile_engine.metadata.plan import Chunk, StepPlan
+from compile_engine.scheduling.adapter_slots import AdapterSlots, Gate
 from compile_engine.scheduling.block_pool import BlockPool
 from compile_engine.scheduling.sequence import Sequence
 
@@ -14,10 +15,13 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Every sequence must fit the pool when it is alone."""
+    """First come, first served, but for the wait for an adapter slot. Each sequence must fit the pool when alone."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, max_adapters: int = 1) -> None:
         self.pool = pool
+        self._slots = AdapterSlots(max_adapters)
+        self._arrivals = 0
+        self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -26,13 +30,19 @@ class Scheduler:
         self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = self._arrivals
+        self._arrivals += 1
         self.waiting[sequence] = None
+        self._stalled = False
 
     def remove(self, sequence: Sequence) -> None:
         """For a sequence that is finished or cancelled, wherever it is."""
         self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._slots.release(sequence.variant.adapter_key)
         self.pool.release(sequence)
+        self._stalled = False
 
     def schedule(self) -> Step:
         """The caller appends each drawn token to its sequence, or removes the sequence, before the next step."""
@@ -42,14 +52,15 @@ class Scheduler:
             if budget and sequence in self.running and self._keep_running(sequence):
                 budget -= self._take(sequence, budget, chunks)
         # After a preemption there is no room, and whoever entered would be the next to leave.
-        while budget and self.preemptions == preemptions and (admitted := self._admit_next()):
-            budget -= self._take(admitted, budget, chunks)
+        if self.preemptions == preemptions and not self._stalled:
+            self._admit(budget, chunks)
         order = tuple(sorted(chunks, key=lambda each: len(chunks[each].token_ids) > 1))
-        return Step(order, StepPlan(tuple(chunks[each] for each in order)))
+        adapters = {chunks[each].adapter_slot: each.variant.adapter for each in order if each.variant.adapter}
+        return Step(order, StepPlan(tuple(chunks[each] for each in order), adapters))
 
     def _take(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> int:
         count = min(len(sequence.token_ids) - sequence.num_computed, budget)
-        chunks[sequence] = chunk = sequence.take_chunk(count)
+        chunks[sequence] = chunk = sequence.take_chunk(count, self._slots.slot_of(sequence.variant.adapter_key))
         self.pool.publish(sequence, chunk.context_len)
         return count
 
@@ -68,16 +79,22 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.add(sequence)
+        self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def _admit_next(self) -> Sequence | None:
-        sequence = next(iter(self.waiting), None)
-        if sequence is None or len(self.running) >= self._max_sequences or not self.pool.admit(sequence):
-            return None
-        del self.waiting[sequence]
-        self.running[sequence] = None
-        if sequence.num_cached is None:
-            sequence.num_cached = sequence.num_computed
-            self.prefix_hit_tokens += sequence.num_computed
-        return sequence
+    def _admit(self, budget: int, chunks: dict[Sequence, Chunk]) -> None:
+        gate, admitted = Gate(self._slots, self._arrivals), []
+        for sequence in filter(gate.lets_in, self.waiting):
+            if not budget or len(self.running) >= self._max_sequences or not self.pool.admit(sequence):
+                break
+            admitted.append(sequence)
+            self.running[sequence] = None
+            self._slots.hold(sequence.variant.adapter_key)
+            if sequence.num_cached is None:
+                sequence.num_cached = sequence.num_computed
+                self.prefix_hit_tokens += sequence.num_computed
+            budget -= self._take(sequence, budget, chunks)
+        else:
+            self._stalled = True
+        for sequence in admitted:
+            del self.waiting[sequence]

@@ -2,8 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from compile_engine.metadata.plan import Chunk, Draw, RotarySpan, Score
+from compile_engine.metadata.plan import AdapterWeights, Chunk, Draw, RotarySpan, Score
 from compile_engine.metadata.sampling import SamplingParams
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The model, or one of its fine-tunes."""
+
+    spans: tuple[RotarySpan, ...]  # by length; the first that is long enough applies
+    adapter: AdapterWeights | None = None
+
+    @property
+    def adapter_key(self) -> bytes:
+        return self.adapter.key if self.adapter else b""
 
 
 @dataclass(eq=False)
@@ -12,7 +24,9 @@ class Sequence:
     prompt_len: int
     params: SamplingParams
     seed: int
-    spans: tuple[RotarySpan, ...]  # by length; the first that is long enough applies
+    variant: Variant
+    arrival: int = 0  # how many sequences came before it
+    blocked_at: int = 0  # how many had come when it first found no adapter slot
     num_computed: int = 0
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     num_cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
@@ -21,17 +35,17 @@ class Sequence:
 
     @property
     def span(self) -> RotarySpan:
-        return next(span for span in self.spans if len(self.token_ids) <= span.length)
+        return next(span for span in self.variant.spans if len(self.token_ids) <= span.length)
 
     @property
     def outgrew_span(self) -> bool:
         """The newest token is the first that needs a longer table than the computed ones had."""
-        return any(len(self.token_ids) - 1 == self.num_computed == span.length for span in self.spans)
+        return any(len(self.token_ids) - 1 == self.num_computed == span.length for span in self.variant.spans)
 
     @property
     def salt(self) -> bytes:
         """Everything but the tokens that the keys and values depend on."""
-        return self.span.key
+        return self.span.key + self.variant.adapter_key
 
     @property
     def awaits_scores(self) -> bool:
@@ -42,7 +56,7 @@ class Sequence:
         """How many tokens may come from the prefix cache, which holds no logits."""
         return self.num_scored - 1 if self.awaits_scores else len(self.token_ids) - 1
 
-    def take_chunk(self, count: int) -> Chunk:
+    def take_chunk(self, count: int, adapter_slot: int) -> Chunk:
         """The next `count` tokens, which count as computed from now on."""
         start, end = self.num_computed, self.num_computed + count
         draw = score = None
@@ -53,4 +67,4 @@ class Sequence:
         if end == len(self.token_ids) and self.params.max_tokens != 0:
             draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len)
         self.num_computed = end
-        return Chunk(self.token_ids[start:end], start, self.block_ids, self.span.offset, 0, draw, score)
+        return Chunk(self.token_ids[start:end], start, self.block_ids, self.span.offset, adapter_slot, draw, score)

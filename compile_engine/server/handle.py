@@ -6,7 +6,8 @@ import socket
 import sys
 import threading
 import time
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import uvicorn
 
@@ -29,16 +30,21 @@ def in_notebook() -> bool:
 class Server:
     """It is listening at `url`, to which OpenAI clients add "/v1"."""
 
-    def __init__(self, service: Service, host: str, port: int, api_key: str | None, owner: object) -> None:
+    def __init__(
+        self, service: Service, host: str, port: int, api_key: str | None, adapter_root: Any, owner: object
+    ) -> None:
         if api_key is not None and not (isinstance(api_key, str) and api_key):
             raise RequestError("api_key must be a non-empty string, or None for no key.")
+        root = None if adapter_root is None else Path(adapter_root).expanduser().resolve()
+        if root and not (adapter_root and root.is_dir()):
+            raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
         if checked_number("port", port, True, 0, 65535, "from 0 to 65535") in _running:
             _running[port].stop()  # a notebook's cell is being run again
         listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         self._name, self._owner = service.name, owner
-        config = uvicorn.Config(create_app(service, api_key), log_config=None, lifespan="off", ws="none")
+        config = uvicorn.Config(create_app(service, api_key, root), log_config=None, lifespan="off", ws="none")
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
             target=self._server.run, args=([listener],), name="compile_engine http", daemon=True

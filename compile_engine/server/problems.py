@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.errors import AdapterError, CompileEngineError, RequestError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error"}
 
@@ -29,7 +29,7 @@ def error_response(status: int, message: str) -> Response:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(CompileEngineError)
     async def ours(request: Request, error: CompileEngineError) -> Response:
-        return error_response(400 if isinstance(error, RequestError) else 500, str(error))
+        return error_response(400 if isinstance(error, RequestError | AdapterError) else 500, str(error))
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:

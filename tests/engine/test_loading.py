@@ -108,7 +108,7 @@ def test_json_saved_by_a_windows_editor(folder, name):
         ({"max_model_length": 5}, "Did you mean 'max_model_len'"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"max_num_batched_tokens": 1.5}, "max_num_batched_tokens"),
-        ({"max_model_len": LENGTH + 1}, f"limit of {LENGTH}"),
+        ({"max_model_len": 10**9}, f"limit of {LENGTH}"),
         ({"kv_cache_tokens": 10**14}, "kv_cache_tokens"),
         ({"dtype": "int4"}, "dtype"),
         ({"device": "tpu"}, "device"),

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import torch
 from hypothesis import given, settings
@@ -13,20 +14,27 @@ from compile_engine.metadata.record import PER_TOKEN
 from compile_engine.metadata.sampling import SamplingParams
 from compile_engine.scheduling.block_pool import BlockPool, blocks_for
 from compile_engine.scheduling.scheduler import Scheduler
-from compile_engine.scheduling.sequence import Sequence
+from compile_engine.scheduling.sequence import Sequence, Variant
 
 SPANS = (RotarySpan(b"short", 0, 40), RotarySpan(b"long", 40, 200))
 
 
-def sequence(token_ids, max_tokens, spans=SPANS[1:], **options):
-    return Sequence(list(token_ids), len(token_ids), SamplingParams(max_tokens=max_tokens, **options), 0, spans)
+def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):
+    variant = Variant(spans, adapter and SimpleNamespace(key=adapter.encode()))
+    return Sequence(list(token_ids), len(token_ids), SamplingParams(max_tokens=max_tokens, **options), 0, variant)
 
 
 def random_sequence(chance):
     # Few distinct beginnings, so that prefixes are shared.
     prompt = [chance.randrange(2)] * chance.choice([0, 16, 35, 48]) + [chance.randrange(2)] * chance.randint(1, 30)
     scored = chance.choice([None, None, 0])
-    return sequence(prompt, chance.randint(0, 40), chance.choice([SPANS, SPANS[1:]]), prompt_logprobs=scored)
+    return sequence(
+        prompt,
+        chance.randint(0, 40),
+        chance.choice([SPANS, SPANS[1:]]),
+        chance.choice([None, *"abc"]),
+        prompt_logprobs=scored,
+    )
 
 
 def check_metadata(step, plan):
@@ -51,24 +59,24 @@ def check_metadata(step, plan):
     assert prefill.query_starts.diff().tolist() == list(prefill.query_lens) and prefill.query_starts[0] == 0
 
 
-def check_cache(cache, step, sequences):
+def check_cache(cache, step, sequences, adapters):
     """Writes the step's tokens, and then reads each sequence's whole context through its block table."""
     owners = [each for each, count in zip(sequences, step.query_lens, strict=True) for _ in range(count)]
     columns = (step.slot_mapping.tolist(), step.positions.tolist(), step.rotary_offsets.tolist(), owners)
-    for slot, position, offset, owner in zip(*columns, strict=True):
+    for slot, position, offset, owner, adapter in zip(*columns, step.adapter_slots.tolist(), strict=True):
         assert position < owner.span.length
-        cache[slot] = (offset, owner.token_ids[: position + 1])
+        cache[slot] = (offset, adapters.get(adapter), owner.token_ids[: position + 1])
     for owner, table, length in zip(sequences, step.block_tables.tolist(), step.seq_lens.tolist(), strict=True):
         for at in range(length):
             slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-            assert cache[slot] == (owner.span.offset, owner.token_ids[: at + 1])
+            assert cache[slot] == (owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 2**32), st.integers(8, 30), st.integers(1, 8), st.sampled_from([1, 7, 32, 200]), st.booleans())
 def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching):
     chance, pool = random.Random(seed), BlockPool(num_blocks, caching)
-    scheduler, builder = Scheduler(pool, max_sequences, budget), MetadataBuilder(torch.device("cpu"))
+    scheduler, builder = Scheduler(pool, max_sequences, budget, 2), MetadataBuilder(torch.device("cpu"))
     arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]
     live, cache, scored = set(), {}, {each: [] for each in arriving}
     for _ in range(5000):
@@ -81,7 +89,8 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
         assert 0 < step.plan.num_tokens <= budget and len(scheduler.running) <= max_sequences
         metadata = builder.build(step.plan)
         check_metadata(metadata, step.plan)
-        check_cache(cache, metadata, step.sequences)
+        check_cache(cache, metadata, step.sequences, step.plan.adapters)
+        assert set(step.plan.adapters) <= {1, 2}
         held = Counter(block for each in live for block in each.block_ids)
         assert pool.num_held == len(held) == num_blocks - pool.num_free
         for each, chunk in zip(step.sequences, step.plan.chunks, strict=True):
@@ -115,3 +124,38 @@ def test_equal_prompts_in_one_step_share_their_blocks():
         scheduler.add(sequence(range(70), 5))
     assert scheduler.schedule().plan.num_tokens == 70 + 3 * 6
     assert scheduler.pool.num_held == blocks_for(70) + 3
+
+
+def run_step(scheduler):
+    """Returns the step, and removes what it finished."""
+    step = scheduler.schedule()
+    for each in step.sequences:
+        each.token_ids.append(1)
+        if len(each.token_ids) - each.prompt_len == each.params.max_tokens:
+            scheduler.remove(each)
+    return step
+
+
+def test_busy_adapters_starve_neither_another_nor_the_base():
+    scheduler, first_steps = Scheduler(BlockPool(1000, caching=False), 64, 100, 2), {}
+    for number in range(40):
+        for name in ["busy", "also busy", *{5: ["rare", "rarer"], 6: [None]}.get(number, [])]:
+            scheduler.add(sequence([1], 10, adapter=name))
+        for each in run_step(scheduler).sequences:
+            first_steps.setdefault(each.variant.adapter_key, number)
+    assert first_steps == {b"busy": 0, b"also busy": 0, b"": 6, b"rare": 15, b"rarer": 15}
+
+
+def test_requests_that_came_together_are_grouped_by_adapter():
+    scheduler = Scheduler(BlockPool(1000, caching=False), 64, 100, 2)
+    for name in "abcd" * 5:
+        scheduler.add(sequence([1], 1, adapter=name))
+    assert [len(run_step(scheduler).sequences) for _ in range(2)] == [10, 10]
+
+
+def test_the_least_recently_used_slot_is_reused():
+    scheduler, slots = Scheduler(BlockPool(1000, caching=False), 64, 100, 2), []
+    for name in "abacab":
+        scheduler.add(sequence([1], 1, adapter=name))
+        slots += run_step(scheduler).plan.adapters
+    assert slots == [1, 2, 1, 2, 1, 2]

@@ -1,0 +1,88 @@
+"""What an adapter needs to know of the model: which weights it may change, and what they are now."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from compile_engine.adapters.changes import ModelNames
+from compile_engine.compiling.layout import Layout
+from compile_engine.ops.linear import unpack
+from compile_engine.passes.inputs import AdapterIndex, Weight
+
+
+class Part(NamedTuple):
+    """One matrix at one site. `row` counts the parts of all sites, in the order of the layout's inputs."""
+
+    row: int
+    start: int  # its first column in the site's output
+    kind: str
+
+
+class BaseModel:
+    """Holds no weights. `fetch` gets them from the engine's thread."""
+
+    def __init__(self, skeleton: Any, layout: Layout, fetch: Callable[[Weight], Tensor]) -> None:
+        self.skeleton, self.names, self._fetch = skeleton, ModelNames(skeleton), fetch
+        sources = [source for source, _ in layout.inputs]
+        self._weights = {name: each for each in sources if isinstance(each, Weight) for name in each.names}
+        self.fixed = set(layout.fixed_weights)
+        self.vectors = {name for name, each in self._weights.items() if each.stacked} - self.fixed
+        self.parts: dict[str, list[Part]] = {}
+        self.num_parts = 0
+        for site in (each for each in sources if isinstance(each, AdapterIndex)):
+            start = 0
+            for name in site.names:
+                if name in self.names.shapes and name not in self.fixed:
+                    self.parts.setdefault(name, []).append(Part(self.num_parts, start, site.kind))
+                start += self._shape(name)[0 if site.kind == "linear" else 1]
+                self.num_parts += 1
+
+    def _shape(self, name: str) -> torch.Size:
+        module, _, leaf = name.rpartition(".")
+        return getattr(self.skeleton.get_submodule(module), leaf).shape
+
+    def is_used(self, name: str) -> bool:
+        """A multimodal checkpoint has weights that text never meets."""
+        return name in self._weights
+
+    def read(self, name: str) -> Tensor:
+        """The model's own values, in the checkpoint's shape and at the program's width, on the host."""
+        source = self._weights[name]
+        tensor = self._fetch(source)
+        if source.stacked:
+            return tensor[0].cpu()
+        if not source.packed and not source.transposed and len(source.names) == 1:
+            return tensor.cpu()
+        widths = [self._shape(each)[source.transposed] for each in source.names]
+        rows = (unpack(tensor, sum(widths)) if source.packed else tensor).split(widths)[source.names.index(name)]
+        return (rows.t() if source.transposed else rows).cpu()
+
+    def takes_lora(self, name: str) -> bool:
+        """PEFT adds its update to a module's output and we add it to the product, so the two must be the same."""
+        module = self.skeleton.get_submodule(name.rpartition(".")[0])
+        kind = next((each for each in (nn.Linear, nn.Embedding, Conv1D) if isinstance(module, each)), None)
+        return kind is not None and (type(module).forward is kind.forward or _acts_like(kind, module))
+
+
+def _acts_like(kind: Any, module: Any) -> bool:
+    """Runs a subclass beside its parent. PEFT knows of an embedding's `embed_scale`, and of nothing else."""
+    rows, columns = module.weight.shape
+    state = {"weight": torch.arange(1.0, rows + 1)[:, None].expand(rows, columns)}
+    if getattr(module, "bias", None) is not None:
+        state["bias"] = torch.zeros(module.bias.shape)
+    if kind is nn.Embedding:
+        x = torch.tensor([[1, 0, 1]])
+        expected = state["weight"][x] * getattr(module, "embed_scale", 1)
+    else:
+        matrix = state["weight"] if kind is Conv1D else state["weight"].t()
+        x = torch.ones(1, 3, len(matrix))
+        expected = x @ matrix
+    try:
+        with torch.no_grad():
+            return torch.allclose(torch.func.functional_call(copy.deepcopy(module), state, (x,)), expected, rtol=1e-3)
+    except Exception:  # it takes or returns something else
+        return False

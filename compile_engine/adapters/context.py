@@ -1,0 +1,64 @@
+"""An adapter's context length: which rotary scaling it has, and where that is written."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from compile_engine.adapters.saved import SavedAdapter
+from compile_engine.errors import AdapterError
+from compile_engine.models.lengths import trained_length
+from compile_engine.models.rotary import RotarySite
+from compile_engine.models.scaling import Scaling, linear_for, parameters_in, rescale
+
+
+class Context(NamedTuple):
+    scaling: Scaling
+    limit: int  # at most the scaling's last length
+
+
+def context_of(saved: SavedAdapter, given: Any, skeleton: Any, sites: Sequence[RotarySite]) -> Context | None:
+    """From the argument, the adapter's config, a config.json beside it, or `context_length`. None means the model's."""
+    label = "rope_parameters"
+    try:
+        if given is not None:
+            return _whole(rescale(skeleton, sites, given))
+        label = saved.config_label
+        if own := parameters_in(saved.config):
+            return _whole(rescale(skeleton, sites, own, saved.config.get("max_position_embeddings")))
+        label = saved.model_config_label
+        if beside := _beside(saved, skeleton, sites):
+            return _whole(beside)
+        label = saved.config_label
+        length = saved.config.get("context_length")
+        linear = None if length is None else linear_for(skeleton, length)
+        return Context(rescale(skeleton, sites, linear), length) if linear and length else None
+    except ValueError as error:
+        raise AdapterError(f"{label}: the rotary parameters cannot be used: {error}.") from None
+
+
+def _whole(scaling: Scaling) -> Context:
+    return Context(scaling, scaling.lengths[-1])
+
+
+def _beside(saved: SavedAdapter, skeleton: Any, sites: Sequence[RotarySite]) -> Scaling | None:
+    """Trainers also save a plain copy of the model's config, which says nothing."""
+    config = saved.model_config.get("text_config") or saved.model_config
+    if not isinstance(config, dict) or not sites:
+        return None
+    given, length = parameters_in(config), config.get("max_position_embeddings")
+    if isinstance(given, dict) and (original := config.get("original_max_position_embeddings")):
+        given = given | {"original_max_position_embeddings": original} if "long_factor" in given else given
+    trained = trained_length(skeleton.config.get_text_config(decoder=True))
+    if not given and length in (None, trained):
+        return None
+    scaling = rescale(skeleton, sites, given or {"rope_theta": _theta(sites)}, length)
+    same = all(_without_type(a) == _without_type(b) for a, b in zip(scaling.sites, sites, strict=True))
+    return None if same and (length or trained) <= trained else scaling
+
+
+def _theta(sites: Sequence[RotarySite]) -> Any:
+    return next((each for each in sites if each.layer_type == "full_attention"), sites[0]).parameters["rope_theta"]
+
+
+def _without_type(site: RotarySite) -> dict[str, Any]:
+    """`type` is an old spelling of `rope_type`."""
+    return {name: each for name, each in site.parameters.items() if name != "type" and each is not None}

@@ -1,0 +1,136 @@
+"""The model and its adapters, by name."""
+
+import dataclasses
+import reprlib
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from compile_engine.adapters.base import BaseModel
+from compile_engine.adapters.context import Context, context_of
+from compile_engine.adapters.packing import PackedAdapter, pack_adapter
+from compile_engine.adapters.saved import open_adapter
+from compile_engine.adapters.settings import LoraSettings
+from compile_engine.adapters.text import Tokenizers, generation_settings
+from compile_engine.errors import AdapterError, RequestError, first_line
+from compile_engine.intake import Intake, end_tokens, sampling_defaults
+from compile_engine.loop import EngineLoop
+from compile_engine.metadata.sampling import SamplingParams
+from compile_engine.models.rotary import RotarySite
+from compile_engine.models.rotary_tables import Stretch, stretch_for
+from compile_engine.options import Options
+from compile_engine.outputs import AdapterInfo
+from compile_engine.scheduling.sequence import Variant
+
+_MAX_NAME_CHARS = 256
+
+
+class _Listing(NamedTuple):
+    intake: Intake
+    info: AdapterInfo
+
+
+class Catalog:
+    """Safe to use from any thread but the engine's.
+
+    A name is only a way to find a variant. Requests hold the variant itself, so replacing or removing an adapter never
+    touches them. Its slot and its rotary rows are freed when the last of them lets go.
+    """
+
+    def __init__(
+        self, name: str, base: Intake, model: BaseModel, sites: Sequence[RotarySite], loop: EngineLoop, options: Options
+    ) -> None:
+        self.name, self.base = name, base
+        self._model, self._sites, self._loop, self._options = model, sites, loop, options
+        self._tokenizers = Tokenizers(base.tokenizer)
+        self._listings: dict[str, _Listing] = {}
+        self._variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
+        self._reading = threading.Lock()  # one adapter at a time, which bounds the memory that reading takes
+
+    @property
+    def adapters(self) -> dict[str, AdapterInfo]:
+        return {name: each.info for name, each in self._listings.copy().items()}
+
+    def intake(self, adapter: Any) -> Intake:
+        if adapter is None:
+            return self.base
+        listing = self._listings.get(adapter) if isinstance(adapter, str) else None
+        if listing is None:
+            raise RequestError(self._unknown(adapter))
+        return listing.intake
+
+    def intakes(self, adapter: Any, count: int) -> list[Intake]:
+        """For one name, or one for each of `count` prompts."""
+        if not isinstance(adapter, list | tuple):
+            return [self.intake(adapter)] * count
+        if len(adapter) != count:
+            raise RequestError(f"adapter has {len(adapter)} names for {count} prompts. Give one, or one a prompt.")
+        return [self.intake(each) for each in adapter]
+
+    def add(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
+        """Nothing changes unless all of the adapter is in order."""
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable():
+            raise AdapterError(
+                f"An adapter's name is 1 to {_MAX_NAME_CHARS} printable characters: {reprlib.repr(name)}."
+            )
+        if name == self.name:
+            raise AdapterError(f"{name!r} is the name of the model itself.")
+        with self._reading:
+            try:
+                self._listings[name] = self._read(name, source, rope_parameters)
+            except OSError as error:
+                raise AdapterError(f"Cannot read the adapter {name!r}: {first_line(error)}") from None
+            finally:
+                if self._loop.stopped:
+                    self.clear()
+
+    def remove(self, name: str) -> None:
+        if not isinstance(name, str) or self._listings.pop(name, None) is None:
+            raise AdapterError(self._unknown(name))
+
+    def clear(self) -> None:
+        self._listings.clear()
+
+    def _unknown(self, name: Any) -> str:
+        return f"There is no adapter {reprlib.repr(name)}. The engine has {reprlib.repr(list(self._listings))}."
+
+    def _read(self, name: str, source: Any, rope_parameters: Any) -> _Listing:
+        saved = open_adapter(source, name)
+        settings = LoraSettings(saved.config, saved.config_label, self._options.max_lora_rank)
+        context = context_of(saved, rope_parameters, self._model.skeleton, self._sites)
+        packed = pack_adapter(saved, settings, self._model)
+        tokenizer, generation = self._tokenizers.open(saved.location), generation_settings(saved.location)
+        defaults = {**self.base.defaults, **sampling_defaults(generation)}
+        try:
+            SamplingParams.parse(sampling_defaults(generation), self.base.vocab_size)
+        except RequestError as error:
+            raise AdapterError(f"{saved.location}/generation_config.json: {error}") from None
+        stretches = self._stretches(context) if context else None
+        intake = dataclasses.replace(
+            self.base,
+            tokenizer=tokenizer,
+            variant=self._loop.call(lambda: self._new_variant(stretches, packed)),
+            defaults=defaults,
+            end_tokens=self.base.end_tokens | end_tokens(generation, tokenizer and tokenizer.inner),
+        )
+        scaled = context and context.scaling.sites[0].module.config.rope_parameters
+        return _Listing(intake, AdapterInfo(saved.location or None, packed.rank, intake.limit, scaled))
+
+    def _stretches(self, context: Context) -> list[Stretch]:
+        sites, lengths = context.scaling.sites, self._options.capped(context.scaling.lengths)
+        stretches = [stretch_for(sites, each, self.base.kv_tokens) for each in lengths]
+        return [each._replace(length=min(each.length, context.limit)) for each in stretches]
+
+    def _new_variant(self, stretches: Sequence[Stretch] | None, packed: PackedAdapter) -> Variant:
+        spans = self.base.variant.spans if stretches is None else self._loop.worker.add_stretches(stretches)
+        variant = Variant(spans, packed)
+        self._variants.add(variant)
+        # The finaliser outlives the catalog, and so must not hold it.
+        loop, variants = self._loop, self._variants
+        weakref.finalize(variant, loop.soon, lambda: _free_unused(loop, variants)).atexit = False
+        return variant
+
+
+def _free_unused(loop: EngineLoop, variants: weakref.WeakSet[Variant]) -> None:
+    loop.worker.keep_only({key for each in variants for key in (each.adapter_key, *(span.key for span in each.spans))})
