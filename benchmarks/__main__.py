@@ -6,9 +6,10 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.workload import REQUESTS, THREADS
+from benchmarks.workload import ADAPTERS, REQUESTS, THREADS
 
 OURS, LIMIT = "compile_engine", "the machine's limit"
 # The title, and whether more is better.
@@ -16,6 +17,7 @@ COLUMNS = {
     "decode_one": ("Decode, 1 request (tok/s)", True),
     "decode_many": (f"Decode, {REQUESTS} requests (tok/s)", True),
     "job": (f"{REQUESTS}-request job (s)", False),
+    "adapter_job": (f"The same over {ADAPTERS} adapters (s)", False),
     "start": ("Warm start (s)", False),
     "peak": ("Peak memory (MB)", False),
 }
@@ -63,16 +65,17 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    fill_cache = "import sys, compile_engine; compile_engine.load(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", fill_cache, arguments.model], check=True)
     rounds: Rounds = {name: [] for name in (*CONTENDERS, LIMIT)}
-    for _ in range(arguments.rounds):
-        for name in CONTENDERS:
-            rounds[name].append(run("measure", name, arguments.model))
-        rounds[LIMIT].append(run("limits", arguments.model))
+    with tempfile.TemporaryDirectory() as adapter_root:
+        subprocess.run([sys.executable, "-m", "benchmarks.prepare", arguments.model, adapter_root], check=True)
+        for _ in range(arguments.rounds):
+            for name in CONTENDERS:
+                rounds[name].append(run("measure", name, arguments.model, adapter_root))
+            rounds[LIMIT].append(run("limits", arguments.model))
     print(f"{arguments.model} on {THREADS} threads: median (least to most) of {arguments.rounds} rounds.")
     print(f"Bandwidth: {spread(rounds[LIMIT], 'bandwidth')} GB/s. float32: {spread(rounds[LIMIT], 'flops')} GFLOP/s.\n")
     print(table(rounds))
+    print(f"\nWith adapters, {OURS} keeps {spread(rounds[OURS], 'adapter_share')} per cent of its throughput.")
 
 
 if __name__ == "__main__":

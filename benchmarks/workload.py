@@ -6,6 +6,9 @@ THREADS = 2
 REQUESTS = 32
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
+ADAPTERS = 8
+RANK = 16
+SCALINGS = (None, {"rope_type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0})
 
 
 def random_prompts(count: int, seed: int, length: int = PROMPT_TOKENS) -> list[list[int]]:
