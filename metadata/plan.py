@@ -17,14 +17,18 @@ class RotarySpan(NamedTuple):
     key: bytes  # equal for equal rows
     offset: int
     length: int
+    label: str = ""
 
 
 class AdapterWeights(Protocol):
-    """All that the scheduler knows of an adapter."""
+    """An adapter, to those who only hand it on."""
 
     @property
     def key(self) -> bytes:
         """Equal for equal weights."""
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Draw(NamedTuple):

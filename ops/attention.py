@@ -39,6 +39,27 @@ def _token(key: Tensor, *_: Any) -> Tensor:
     return key.new_empty(1, dtype=torch.float32)
 
 
+def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int) -> Tensor:
+    seen = key_at <= query_at
+    if window:
+        seen &= key_at > query_at - window
+    if chunk:
+        seen &= key_at // chunk == query_at // chunk
+    return seen
+
+
+def attend(*rows: Tensor, visible: Tensor, sinks: Tensor | None, scale: float, softcap: float) -> Tensor:
+    """One sequence in float32, from its queries, keys and values. `visible` is `[queries, keys]`."""
+    query, keys, values = (each.float() for each in rows)
+    scores = torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (keys.shape[1], -1)), keys) * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float().view(*scores.shape[1:3], 1).expand(len(scores), -1, -1, 1)), -1)
+    return torch.einsum("qhgk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1, 2)
+
+
 def _attend(
     decodes: bool,
     out: Tensor,
@@ -60,23 +81,13 @@ def _attend(
     for sequence in range(split) if decodes else range(split, len(lengths)):
         rows, length = slice(starts[sequence], starts[sequence + 1]), lengths[sequence]
         key_at = torch.arange(length, device=query.device)
-        query_at = key_at[length - (rows.stop - rows.start) :, None]
-        visible = key_at <= query_at
-        if window:
-            visible &= key_at > query_at - window
-        if chunk:
-            visible &= key_at // chunk == query_at // chunk
-        needed = visible.any(0)
+        seen = visible(key_at[length - (rows.stop - rows.start) :, None], key_at, window, chunk)
+        needed = seen.any(0)
         block, place = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
-        keys, values = key_cache[block, :, :, place].float(), value_cache[block, :, place].float()
-        grouped = query[rows].float().unflatten(1, (keys.shape[1], -1))
-        scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        scores = scores.masked_fill(~visible[:, None, None, needed], -torch.inf)
-        if sinks is not None:
-            scores = torch.cat((scores, sinks.float().view(*scores.shape[1:3], 1).expand(len(scores), -1, -1, 1)), -1)
-        out[rows] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1, 2)
+        keys, values = key_cache[block, :, :, place], value_cache[block, :, place]
+        out[rows] = attend(
+            query[rows], keys, values, visible=seen[:, needed], sinks=sinks, scale=scale, softcap=softcap
+        )
 
 
 def _output(query: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:

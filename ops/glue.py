@@ -32,12 +32,15 @@ _HEADER = """
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
 #include "tensor.h"
+#include "timer.h"
 using Stable = torch::stable::Tensor;
+extern "C" void compile_engine_time_into(double* totals) { ce::Timer::totals = totals; }
 """
 
 _KERNEL = """
 namespace ce {{ {kernel_result} {name}({kernel_parameters}); }}
 extern "C" {c_declaration} {{
+  ce::Timer timer({number});
   try {{
     {c_assignment}ce::{name}({c_arguments});
     return AOTI_TORCH_SUCCESS;
@@ -46,7 +49,10 @@ extern "C" {c_declaration} {{
     return AOTI_TORCH_FAILURE;
   }}
 }}
-static {result} dispatched_{name}({parameters}) {{ return ({result}) ce::{name}({arguments}); }}
+static {result} dispatched_{name}({parameters}) {{
+  ce::Timer timer({number});
+  return ({result}) ce::{name}({arguments});
+}}
 STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, m) {{ m.impl("{name}", TORCH_BOX(&dispatched_{name})); }}
 """
 
@@ -55,23 +61,24 @@ def _arguments(op: OpOverload) -> list[tuple[str, _Argument]]:
     return [(argument.name, _ARGUMENTS[str(argument.type)]) for argument in schema_of(op).arguments]
 
 
-def _name(op: OpOverload) -> str:
+def op_name(op: OpOverload) -> str:
     return op.name().removeprefix(f"{NAMESPACE}::")
 
 
 def c_declaration(op: OpOverload) -> str:
     """The function that AOTInductor calls for `op`. It prescribes the name."""
     parameters = [f"{kind.in_c} {name}" for name, kind in _arguments(op)]
-    return f"AOTITorchError aoti_torch_cpu_{_name(op)}({', '.join(parameters)}, AtenTensorHandle* result)"
+    return f"AOTITorchError aoti_torch_cpu_{op_name(op)}({', '.join(parameters)}, AtenTensorHandle* result)"
 
 
 def glue_source() -> str:
     parts = [_HEADER]
-    for op in KERNEL_OPS:
+    for number, op in enumerate(KERNEL_OPS):
         arguments, returns = _arguments(op), bool(schema_of(op).returns)
         parts.append(
             _KERNEL.format(
-                name=_name(op),
+                name=op_name(op),
+                number=number,
                 namespace=NAMESPACE,
                 kernel_result="AtenTensorHandle" if returns else "void",
                 kernel_parameters=", ".join(kind.in_kernel for _, kind in arguments),

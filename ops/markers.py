@@ -1,21 +1,59 @@
-"""Ops that exist only in a traced graph. They mark what transformers was about to do, and the passes replace them."""
+"""Ops that exist only in a traced graph. They mark what transformers was about to do, and the passes replace them.
 
-from typing import Any, NoReturn
+They can run, on one whole sequence, so that `check` can compare the graph with the model before any pass.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from compile_engine.ops.attention import attend, visible
 from compile_engine.ops.registry import define
 
 
-def _not_runnable(*_: Any) -> NoReturn:
-    raise RuntimeError("A marker has no values of its own: a pass must replace it.")
+class Visibility(NamedTuple):
+    """Always causal. See attention.py."""
+
+    window: int = 0
+    chunk: int = 0
+
+
+def visibility_of(allowed: Tensor, probes: Sequence[int], size: int) -> Visibility | None:
+    at = torch.tensor(probes, device=allowed.device)
+    kinds = (Visibility(), Visibility(window=size), Visibility(chunk=size))
+    return next((each for each in kinds if torch.equal(allowed.bool(), visible(at[:, None], at, *each))), None)
+
+
+def _mask(allowed: Tensor, padding: Tensor | None, probes: Sequence[int], size: int, tokens: int) -> Tensor:
+    at, kind = torch.arange(tokens, device=allowed.device), visibility_of(allowed, probes, size)
+    assert kind, "the attention pass has refused any other mask"
+    return visible(at[:, None], at, *kind)[None, None]
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
+    at = torch.arange(query.shape[2], device=query.device)
+    seen = visible(at[:, None], at, window, 0) if mask is None else mask[0, 0]
+    rows = (each[0].transpose(0, 1) for each in (query, key, value))
+    return attend(*rows, visible=seen, sinks=sinks, scale=scale, softcap=softcap)[None].to(query.dtype).contiguous()
 
 
 # query, key and value are [1, heads, tokens, size]; the result is [1, tokens, heads, value_size].
 attention_marker = define(
     "attention_marker(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, "
     "float softcap, bool causal, int window) -> Tensor",
-    _not_runnable,
+    _attention,
     lambda query, key, value, *_: query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3]),
     kernel=False,
 )
@@ -24,7 +62,7 @@ attention_marker = define(
 # `size` is the window or chunk size that transformers passed along, or 0.
 mask_marker = define(
     "mask_marker(Tensor allowed, Tensor? padding, int[] probes, int size, SymInt tokens) -> Tensor",
-    _not_runnable,
+    _mask,
     lambda allowed, padding, probes, size, tokens: allowed.new_empty(1, 1, tokens, tokens, dtype=torch.bool),
     kernel=False,
 )
@@ -32,7 +70,7 @@ mask_marker = define(
 # The outputs of a rotary module, [1, tokens, width]. `columns` says how the table's pairs spread over the width.
 rotary_marker = define(
     "rotary_marker(Tensor cos, Tensor sin, Tensor positions, int table, str columns) -> (Tensor, Tensor)",
-    _not_runnable,
+    lambda cos, sin, *_: (cos.contiguous().clone(), sin.contiguous().clone()),
     lambda cos, sin, *_: (cos.new_empty(cos.shape), sin.new_empty(sin.shape)),
     kernel=False,
 )

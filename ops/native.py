@@ -70,6 +70,11 @@ def load(folder: Path) -> None:
         _library = ctypes.CDLL(str(folder / LIBRARY_NAME), mode=ctypes.RTLD_GLOBAL)
 
 
+def time_into(totals: ctypes.Array[ctypes.c_double] | None) -> None:
+    if _library is not None:
+        _library.compile_engine_time_into(totals)
+
+
 def release_worker_threads() -> None:
     """Ends the OpenMP workers of the calling thread. They come back when it next needs them.
 

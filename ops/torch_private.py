@@ -4,9 +4,10 @@ The heavy modules are imported where they are used: a start from the cache needs
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -99,6 +100,29 @@ def aot_compile(
     shims = config.patch({"aot_inductor.custom_ops_to_c_shims": {op: [c] for op, c in c_functions.items()}})
     with shims, size_one_is_dynamic(), torch.no_grad():
         aot_compile(graph, tuple(inputs), options=settings)
+
+
+@contextmanager
+def noting_fusions() -> Iterator[dict[str, set[str]]]:
+    """Yields, for each kernel that Inductor generates meanwhile, the names of the nodes that it computes."""
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.codegen.triton import TritonScheduling
+    from torch._inductor.utils import aggregate_origins
+
+    kernels: dict[str, set[str]] = {}
+
+    def noting(original: Any) -> Any:
+        def codegen_comment(self: Any, node_schedule: Any, kernel_name: str | None = None) -> Any:
+            origins = [each for each in aggregate_origins(list(node_schedule)) if each.meta.get("from_node")]
+            kernels.setdefault(kernel_name or "", set()).update(each.meta["from_node"][0].name for each in origins)
+            return original(self, node_schedule, kernel_name)
+
+        return codegen_comment
+
+    with ExitStack() as stack:
+        for kind in (CppScheduling, TritonScheduling):
+            stack.enter_context(mock.patch.object(kind, "codegen_comment", noting(kind.codegen_comment)))
+        yield kernels
 
 
 def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -1,1 +1,5 @@
-"""Graph in, graph out. `pipeline.PASSES` is their order."""
+"""Graph in, graph out. `pipeline.py` has their order. The names here are public, for passes of your own."""
+
+from compile_engine.passes.rewriting import append, find, find_outputs, replace
+
+__all__ = ["append", "find", "find_outputs", "replace"]

@@ -1,20 +1,13 @@
 """Reads from a traced mask which keys a query may see."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from compile_engine.ops.markers import mask_marker
+from compile_engine.ops.markers import Visibility, mask_marker, visibility_of
 from compile_engine.passes.editing import arguments, evaluate, input_of, is_call, placeholders, unsupported
 from compile_engine.passes.inputs import Constant, Step
-
-
-class Visibility(NamedTuple):
-    """Always causal. See ops/attention.py."""
-
-    window: int = 0
-    chunk: int = 0
 
 
 def visibility(graph: GraphModule, attention: Node) -> Visibility:
@@ -30,18 +23,10 @@ def visibility(graph: GraphModule, attention: Node) -> Visibility:
         )
     mask = arguments(given["mask"])
     allowed, padding = (_evaluate(graph, attention, mask[name]) for name in ("allowed", "padding"))
-    query, key = torch.tensor(mask["probes"])[:, None], torch.tensor(mask["probes"])
-    causal, size = key <= query, mask["size"]
-    patterns = {Visibility(): causal}
-    if size:
-        patterns[Visibility(window=size)] = causal & (key > query - size)
-        patterns[Visibility(chunk=size)] = causal & (key // size == query // size)
-    for kind, pattern in patterns.items():
-        if torch.equal(allowed.bool(), pattern) and (padding is None or padding.all()):
-            return kind
-    problem = (
-        "lets a token see later ones" if (allowed.bool() & ~causal).any() else "is not causal, windowed or chunked"
-    )
+    kind = visibility_of(allowed, mask["probes"], mask["size"])
+    if kind and (padding is None or padding.all()):
+        return kind
+    problem = "lets a token see later ones" if allowed.triu(1).any() else "is not causal, windowed or chunked"
     raise unsupported(attention, f"The attention mask {problem}")
 
 

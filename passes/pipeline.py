@@ -1,14 +1,17 @@
 """The order of the passes, and the driver that runs them."""
 
+import time
 from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
+from compile_engine.errors import RequestError
 from compile_engine.ops.torch_private import size_one_is_dynamic
 from compile_engine.passes.adapters import adapt_matrices, adapt_vectors
 from compile_engine.passes.attention import paged_attention
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.flat_check import check_flat_batch
+from compile_engine.passes.history import History
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
 from compile_engine.passes.positions import real_positions
@@ -16,6 +19,7 @@ from compile_engine.passes.projections import merge_projections, plain_projectio
 from compile_engine.passes.rotary_table import rotary_table
 from compile_engine.passes.rotation import rotation
 from compile_engine.passes.tidy import tidy
+from compile_engine.passes.user_pass import user_pass
 
 # A pass edits the graph in place and returns how many sites it changed.
 Pass = Callable[[GraphModule], int]
@@ -26,6 +30,7 @@ PASSES: tuple[Pass, ...] = (
     rotary_table,
     rotation,
     paged_attention,
+    # Users' passes run here.
     plain_projections,
     merge_projections,
     adapt_matrices,
@@ -34,14 +39,31 @@ PASSES: tuple[Pass, ...] = (
     select_logit_rows,
     check_flat_batch,
 )
+OPTIONAL = (rotation, merge_projections, adapt_matrices, adapt_vectors, pack_weights, select_logit_rows)
 
 
-def run_passes(graph: GraphModule, passes: Sequence[Pass] = PASSES) -> dict[str, int]:
+def pipeline(extra: Sequence[Pass], disabled: Sequence[str]) -> list[Pass]:
+    passes = list(PASSES)
+    for function in extra:
+        name = base = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+        while name in (each.__name__ for each in passes):
+            name = f"{base}_{int(name[len(base) + 1 :] or 1) + 1}"
+        passes.insert(passes.index(plain_projections), user_pass(function, name))
+    optional = [each.__name__ for each in passes if each in OPTIONAL or each not in PASSES]
+    if wrong := [name for name in disabled if name not in optional]:
+        raise RequestError(f"disable_passes names {wrong[0]!r}. The optional passes are: {', '.join(optional)}.")
+    return [each for each in passes if each.__name__ not in disabled]
+
+
+def run_passes(graph: GraphModule, passes: Sequence[Pass] = PASSES, history: History | None = None) -> dict[str, int]:
     """Returns each pass's count of sites."""
     sites = {}
     with size_one_is_dynamic():
         for each in passes:
+            started = time.perf_counter()
             sites[each.__name__] = each(graph)
             remove_dead_nodes(graph)
+            if history:
+                history.record(graph, each, sites[each.__name__], time.perf_counter() - started)
     graph.graph.lint()
     return sites

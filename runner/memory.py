@@ -26,6 +26,12 @@ def untouched(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False
     return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
 
 
+def zeros_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    if device.type == "cpu":
+        return untouched(shape, dtype, huge_pages)
+    return torch.zeros(tuple(shape), dtype=dtype, device=device)
+
+
 def first_gap(taken: Iterable[range], count: int) -> int:
     """The lowest start of `count` places in a row that are not taken."""
     start = 0

@@ -1,0 +1,57 @@
+"""Matching and replacing, for passes of your own. Replacements are plain torch code."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.passes.editing import Builder, is_call, value
+from compile_engine.passes.inlining import inline, substitute
+
+
+def find(graph: GraphModule, op: Any, module: str = "*") -> list[Node]:
+    """The calls of `op`, such as `torch.ops.aten.silu`, inside the modules whose path matches the pattern."""
+    if not hasattr(op, "overloads") and not hasattr(op, "overloadpacket"):
+        raise TypeError(f"op must be one of torch.ops, such as torch.ops.aten.silu, not {op!r}")
+    return [node for node in graph.graph.nodes if is_call(node, op) and _owner(node, module) is not None]
+
+
+def find_outputs(graph: GraphModule, module: str) -> list[Node]:
+    """The result of each module whose path matches the pattern: its last tensor that is used outside it."""
+    outputs = {}
+    for node in graph.graph.nodes:
+        if (owner := _owner(node, module)) is None or not isinstance(node.meta.get("val"), torch.Tensor):
+            continue
+        if any(_owner(user, module) != owner for user in node.users):
+            outputs[owner] = node
+    return list(outputs.values())
+
+
+def replace(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., Any]) -> int:
+    """Computes `function(*node.args, **node.kwargs)` in place of each node. Returns how many there were."""
+    nodes = list(nodes)
+    for node in nodes:
+        substitute(graph, node, inline(graph, Builder(graph, node), function, node.args, node.kwargs))
+    return len(nodes)
+
+
+def append(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., Any]) -> int:
+    """Gives the users of each node `function(result)` in place of its result. Returns how many there were."""
+    nodes = list(nodes)
+    for node in nodes:
+        # Attention's result is complete only after decode_attention, which fills in its rows.
+        users = [each for each in node.users if each.op == "output" or value(each) is not None]
+        last = max((node, *(each for each in node.users if each not in users and each.args[0] is node)))
+        result = inline(graph, Builder(graph, last.next, like=node), function, (node,), {})
+        for user in users:
+            user.replace_input_with(node, result)
+    return len(nodes)
+
+
+def _owner(node: Node, pattern: str) -> str | None:
+    """The outermost module around the node that matches."""
+    parts = (node.meta.get("module") or "").split(".")
+    paths = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
+    return next((each for each in paths if fnmatchcase(each, pattern)), None) if node.op == "call_function" else None

@@ -1,0 +1,80 @@
+"""Runs a pass of the user's, which may edit the graph with any of FX's tools, and restores what our passes rely on."""
+
+import inspect
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compile_engine.errors import CompileEngineError, first_line
+from compile_engine.ops.torch_private import OpOverload, assumptions
+from compile_engine.passes.editing import ORIGIN, Builder, aten, input_of, propagate, shape, value
+from compile_engine.passes.inlining import constant, inline, refuse_in_place, substitute
+
+
+def user_pass(function: Callable[[GraphModule], int], name: str) -> Callable[[GraphModule], int]:
+    def run(graph: GraphModule) -> int:
+        before = {node: _signature(node) for node in graph.graph.nodes}
+        logits, known = _result_shape(graph), len(assumptions(graph.meta["fake_mode"]))
+        try:
+            sites = function(graph)
+            if type(sites) is not int or sites < 0:
+                raise TypeError(f"it must return the number of sites that it changed, not a {type(sites).__name__}")
+            graph.graph.lint()
+            _adopt(graph, before)
+            if _result_shape(graph) != logits:
+                raise ValueError("it changed the shape of the logits")
+        except Exception as error:
+            raise CompileEngineError(f"The pass {name} failed: {type(error).__name__}: {first_line(error)}") from error
+        graph.meta["assumptions"] += assumptions(graph.meta["fake_mode"])[known:]
+        return sites
+
+    run.__name__, run.__doc__ = name, inspect.getdoc(function) if inspect.isroutine(function) else None
+    return run
+
+
+def _signature(node: Node) -> tuple[Any, ...]:
+    return (node.op, node.target, node.args, node.kwargs)
+
+
+def _result_shape(graph: GraphModule) -> Any:
+    return [shape(each) for each in graph.graph.output_node().all_input_nodes]
+
+
+def _kind(node: Node) -> Any:
+    fake = node.meta.get("val")
+    return (shape(node), fake.dtype) if isinstance(fake, torch.Tensor) else object()
+
+
+def _adopt(graph: GraphModule, before: dict[Node, Any]) -> None:
+    """New and edited nodes become ATen ops, with fake values and an origin."""
+    changed: set[Node] = set()
+    for node in graph.graph.nodes:
+        if node.op == "placeholder" and input_of(node) is None:
+            raise ValueError(f"it added the input {node.name}, which nothing would supply")
+        if node.op in ("placeholder", "output"):
+            continue
+        if before.get(node) == _signature(node) and changed.isdisjoint(node.all_input_nodes):
+            continue
+        if "layer" not in node.meta:
+            node.meta.update({key: node.prev.meta.get(key) for key in ORIGIN})
+        if node.op == "get_attr":
+            substitute(graph, node, constant(graph, attrgetter(node.target)(graph)))
+        elif isinstance(node.target, OpOverload) or before.get(node, (None, None))[1] is node.target:
+            if before.get(node, (None, None))[1] is not node.target:
+                refuse_in_place(node.target)
+            node.target = aten.reshape.default if node.target == aten.view.default else node.target
+            old = _kind(node)
+            propagate(graph, node)
+            changed |= {node} if value(node) is not None and _kind(node) != old else set()
+        else:
+            # Emitted before the node, so this loop does not meet them. Its users now count as edited.
+            substitute(graph, node, inline(graph, Builder(graph, node), _callable(graph, node), node.args, node.kwargs))
+
+
+def _callable(graph: GraphModule, node: Any) -> Callable[..., Any]:
+    if node.op == "call_method":
+        return lambda self, *args, **kwargs: getattr(self, node.target)(*args, **kwargs)
+    return graph.get_submodule(node.target) if node.op == "call_module" else node.target
