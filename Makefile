@@ -28,6 +28,7 @@ test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
 test-slow: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
 	$(BIN)/pytest -m slow $(ARGS)
 
 bench: $(READY)

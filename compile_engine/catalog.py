@@ -1,5 +1,6 @@
 """The model and its adapters, by name."""
 
+import copy
 import dataclasses
 import reprlib
 import threading
@@ -29,6 +30,7 @@ _MAX_NAME_CHARS = 256
 class _Listing(NamedTuple):
     intake: Intake
     info: AdapterInfo
+    config: Any
 
 
 class Catalog:
@@ -45,7 +47,7 @@ class Catalog:
         self._model, self._sites, self._loop, self._options = model, sites, loop, options
         self._tokenizers = Tokenizers(base.tokenizer)
         self._listings: dict[str, _Listing] = {}
-        self._variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
+        self.variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
         self._reading = threading.Lock()  # one adapter at a time, which bounds the memory that reading takes
 
     @property
@@ -59,6 +61,10 @@ class Catalog:
         if listing is None:
             raise RequestError(self._unknown(adapter))
         return listing.intake
+
+    def config_of(self, adapter: str | None) -> Any:
+        """The model's config, with the adapter's scaling."""
+        return self._model.skeleton.config if adapter is None else self._listings[adapter].config
 
     def intakes(self, adapter: Any, count: int) -> list[Intake]:
         """For one name, or one for each of `count` prompts."""
@@ -110,24 +116,25 @@ class Catalog:
         intake = dataclasses.replace(
             self.base,
             tokenizer=tokenizer,
-            variant=self._loop.call(lambda: self._new_variant(stretches, packed)),
+            variant=self._loop.call(lambda: self._new_variant(name, stretches, packed)),
             defaults=defaults,
             end_tokens=self.base.end_tokens | end_tokens(generation, tokenizer and tokenizer.inner),
         )
-        scaled = context and context.scaling.sites[0].module.config.rope_parameters
-        return _Listing(intake, AdapterInfo(saved.location or None, packed.rank, intake.limit, scaled))
+        config = context.scaling.config if context else self._model.skeleton.config
+        scaled = copy.deepcopy(config.get_text_config(decoder=True).rope_parameters) if context else None
+        return _Listing(intake, AdapterInfo(saved.location or None, packed.rank, intake.limit, scaled), config)
 
     def _stretches(self, context: Context) -> list[Stretch]:
         sites, lengths = context.scaling.sites, self._options.capped(context.scaling.lengths)
         stretches = [stretch_for(sites, each, self.base.kv_tokens) for each in lengths]
         return [each._replace(length=min(each.length, context.limit)) for each in stretches]
 
-    def _new_variant(self, stretches: Sequence[Stretch] | None, packed: PackedAdapter) -> Variant:
+    def _new_variant(self, name: str, stretches: Sequence[Stretch] | None, packed: PackedAdapter) -> Variant:
         spans = self.base.variant.spans if stretches is None else self._loop.worker.add_stretches(stretches)
-        variant = Variant(spans, packed)
-        self._variants.add(variant)
+        variant = Variant(spans, packed, name)
+        self.variants.add(variant)
         # The finaliser outlives the catalog, and so must not hold it.
-        loop, variants = self._loop, self._variants
+        loop, variants = self._loop, self.variants
         weakref.finalize(variant, loop.soon, lambda: _free_unused(loop, variants)).atexit = False
         return variant
 

@@ -2,15 +2,17 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import os
+import runpy
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import compile_engine
-from compile_engine.errors import CompileEngineError, RequestError
-from compile_engine.metadata.sampling import SamplingParams
+from compile_engine.errors import CompileEngineError, RequestError, first_line
+from compile_engine.metadata.sampling import SamplingParams, checked_number
 from compile_engine.options import Options
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ class _AddAdapter(argparse.Action):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except CompileEngineError as error:
         print(f"compile-engine: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
@@ -78,6 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     chat = command(_chat)
     chat.add_argument("--system", help="a system message")
     _add_sampling_flags(chat)
+    explain = command(_explain)
+    explain.add_argument("--out", dest="dump_dir", metavar="DIR", help="write the graphs and index.html here")
+    check = command(_check)
+    check.add_argument("--tokens", type=int, default=150, help="the longest prompt; make it pass the model's window")
+    check.add_argument("--tolerance", type=float, default=1e-3, help="on log-probabilities")
     return parser
 
 
@@ -94,6 +101,8 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
             how = {"action": _AddAdapter, "dest": "adapters", "metavar": "NAME=SOURCE"}
         elif kind is dict:
             how = {"type": _json, "metavar": "JSON"}
+        elif kind is list:
+            how = {"action": "append", "metavar": "NAME"}
         flag = "--adapter" if option.name == "adapters" else _flag(option.name)
         group.add_argument(flag, help=option.metadata["help"], **how)
 
@@ -114,9 +123,27 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--use", metavar="NAME", help="the adapter that answers, if several are given")
 
 
-def _load(arguments: argparse.Namespace) -> "Engine":
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {each.name: getattr(arguments, each.name) for each in dataclasses.fields(Options)}
-    Options.parse(options)  # before the seconds that importing torch takes
+    Options.parse(options | {"extra_passes": None})  # before the seconds that importing torch takes
+    return options | {"extra_passes": [_function(each) for each in arguments.extra_passes or ()]}
+
+
+def _function(text: str) -> Any:
+    place, _, name = text.rpartition(":")
+    if not place:
+        raise RequestError(f"--extra-passes takes FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
+    try:
+        if place.endswith(".py"):
+            return runpy.run_path(place)[name]
+        sys.path.append(os.getcwd())
+        return vars(importlib.import_module(place))[name]
+    except Exception as error:  # it is the user's code
+        raise RequestError(f"Cannot get the pass {text}: {type(error).__name__}: {first_line(error)}") from None
+
+
+def _load(arguments: argparse.Namespace) -> "Engine":
+    options = _options(arguments)
     return compile_engine.load(arguments.model, **options)
 
 
@@ -133,6 +160,22 @@ def _serve(arguments: argparse.Namespace) -> None:
     """Serve OpenAI's API."""
     with _load(arguments) as engine:
         engine.serve(arguments.host, arguments.port, arguments.api_key, block=True, adapter_root=arguments.adapter_root)
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    """Show what the trace, each pass and Inductor do to the model."""
+    with _load(arguments) as engine:
+        print(engine.explain())
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    """Compare the engine with transformers and PEFT, and find where they part."""
+    options = _options(arguments)
+    checked_number("--tokens", arguments.tokens, True, 1)
+    checked_number("--tolerance", arguments.tolerance, False, 0)
+    from compile_engine.inspecting.check import check
+
+    return 0 if check(arguments.model, options, arguments.tokens, arguments.tolerance) else 1
 
 
 def _generate(arguments: argparse.Namespace) -> None:

@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from compile_engine.errors import CompileEngineError
 from compile_engine.generation import Generation
 from compile_engine.intake import Conversation, as_prompts, prepare
-from compile_engine.outputs import AdapterInfo, Completion, Piece, Stats
+from compile_engine.notebook import in_notebook
+from compile_engine.outputs import AdapterInfo, Completion, Completions, Piece, Stats
 from compile_engine.progress import progress
 from compile_engine.receiving import areceive, receive
 from compile_engine.service import Service
 
 if TYPE_CHECKING:
+    from compile_engine.inspecting.profile import Profile
+    from compile_engine.inspecting.report import Report
     from compile_engine.server.handle import Server
 
 _DEFAULT_MAX_TOKENS = 256
@@ -93,7 +96,7 @@ class Engine:
         adapter_root: str | os.PathLike[str] | None = None,
     ) -> "Server":
         """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
-        from compile_engine.server.handle import Server, in_notebook
+        from compile_engine.server.handle import Server
 
         self._check_open()
         server = Server(self._service, host, port, api_key, adapter_root, owner=self)
@@ -101,6 +104,20 @@ class Engine:
         if block or (block is None and not in_notebook()):
             server.run_until_signal()
         return server
+
+    def explain(self) -> "Report":
+        """What the trace, each pass and Inductor did, and where the memory is. Print it, or show it in a notebook."""
+        from compile_engine.inspecting.report import Report
+        from compile_engine.inspecting.state import state_of
+
+        return Report(self._service.name, self._service.blueprint, state_of(self._service))
+
+    def profile(self) -> "Profile":
+        """`with engine.profile() as profile:` records the steps in its body, and the time per op."""
+        from compile_engine.inspecting.profile import Profile
+
+        self._check_open()
+        return Profile(self._service.loop)
 
     def stats(self) -> Stats:
         return self._service.stats()
@@ -143,4 +160,4 @@ class Engine:
     def _complete(self, generations: list[Generation]) -> list[Completion]:
         with closing(receive(self._service.loop, generations, streaming=False)) as outputs:
             shown = progress(outputs, "Generating", total=len(generations)) if len(generations) > 1 else outputs
-            return sorted(shown, key=lambda each: each.index)
+            return Completions(sorted(shown, key=lambda each: each.index))

@@ -11,7 +11,8 @@ import torch
 
 from compile_engine.adapters.base import BaseModel
 from compile_engine.catalog import Catalog
-from compile_engine.compiling.build import build_program
+from compile_engine.compiling.blueprint import Blueprint, Generated
+from compile_engine.compiling.build import Parts, build_program
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.engine import Engine
 from compile_engine.errors import CompileEngineError, RequestError
@@ -23,6 +24,7 @@ from compile_engine.models.rotary import RotarySite, find_rotary_sites
 from compile_engine.models.rotary_tables import check_rows_are_fixed, stretch_for
 from compile_engine.models.scaling import rescale
 from compile_engine.models.source import ModelSource, open_model
+from compile_engine.notebook import drop_from_history
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Target, Weight
 from compile_engine.progress import progress
@@ -31,6 +33,7 @@ from compile_engine.scheduling.block_pool import BlockPool, blocks_for
 from compile_engine.scheduling.scheduler import Scheduler
 from compile_engine.scheduling.sequence import Variant
 from compile_engine.service import Service
+from compile_engine.stepped_loop import SteppedLoop
 from compile_engine.text.tokenizer import open_tokenizer
 from compile_engine.worker import Worker
 
@@ -54,14 +57,23 @@ def load(model: Any, **options: Any) -> Engine:
     When it returns, nothing is left to trace or compile. The options are listed in docs/python.md.
     """
     settings = Options.parse(options)
+    drop_from_history(Engine)
+    return start(open_parts(model, settings))
+
+
+def open_parts(model: Any, settings: Options) -> Parts:
     device = _device(settings)
     source = open_model(model, settings.revision, settings.trust_remote_code)
+    return Parts(source, find_rotary_sites(source.skeleton), _target(source, settings, device), settings)
+
+
+def start(parts: Parts) -> Engine:
+    source, sites, settings = parts.source, parts.sites, parts.options
     tokenizer = open_tokenizer(settings.tokenizer, source.location, settings.revision, settings.trust_remote_code)
-    sites = find_rotary_sites(source.skeleton)
     stages = _stages(source, sites, settings)
-    build = build_program(source, sites, _target(source, settings, device), settings)
-    num_blocks = _num_blocks(build.program, settings)
-    worker = Worker(build.program, num_blocks, settings.max_loras, device)
+    program, compiler, graph = build_program(parts)
+    num_blocks = _num_blocks(program, settings)
+    worker = Worker(program, num_blocks, settings.max_loras)
     stretches = [stretch_for(each, length, num_blocks * BLOCK_SIZE) for each, length in stages]
     check_rows_are_fixed(sites, stretches[0])
     intake = Intake(
@@ -75,31 +87,42 @@ def load(model: Any, **options: Any) -> Engine:
     for plan in _WARM_UP:
         worker.run(plan)
     pool, budget = BlockPool(num_blocks, settings.enable_prefix_caching), settings.max_num_batched_tokens
-    loop = EngineLoop(Scheduler(pool, settings.max_num_seqs, budget or _CPU_STEP_TOKENS, settings.max_loras), worker)
-    base = BaseModel(source.skeleton, build.program.layout, partial(_fetch, loop))
-    # The catalog must not keep the PEFT models that `adapters` may hold.
-    catalog = Catalog(source.name, intake, base, sites, loop, dataclasses.replace(settings, adapters=None))
-    return _with_adapters(Engine(Service(catalog, loop, build.compiler, build.traces)), intake.limit, settings)
+    scheduler = Scheduler(pool, settings.max_num_seqs, budget or _CPU_STEP_TOKENS, settings.max_loras)
+    loop = (SteppedLoop if settings.debug else EngineLoop)(scheduler, worker)
+    base = BaseModel(source.skeleton, graph.layout, partial(_fetch, loop))
+    # The catalog must not keep the PEFT models and the closures that these may hold.
+    catalog = Catalog(
+        source.name, intake, base, sites, loop, dataclasses.replace(settings, adapters=None, extra_passes=())
+    )
+    generated = [compiler.generated.get(block.identity, Generated()) for block in graph.layout.blocks]
+    engine = Engine(
+        Service(catalog, loop, compiler, Blueprint(*graph, compiler.description, generated, compiler.files))
+    )
+    try:
+        _finish(engine, intake.limit, settings)
+    except BaseException:
+        engine.close()
+        raise
+    return engine
 
 
 def _fetch(loop: EngineLoop, weight: Weight) -> torch.Tensor:
     return loop.call(lambda: loop.worker.program.bound(weight))
 
 
-def _with_adapters(engine: Engine, own_limit: int, settings: Options) -> Engine:
-    try:
-        for name, source in progress((settings.adapters or {}).items(), "Loading adapters"):
-            engine.add_adapter(name, source)
-    except BaseException:
-        engine.close()
-        raise
+def _finish(engine: Engine, own_limit: int, settings: Options) -> None:
+    for name, source in progress((settings.adapters or {}).items(), "Loading adapters"):
+        engine.add_adapter(name, source)
     if (settings.max_model_len or 0) > max([own_limit, *(each.max_model_len for each in engine.adapters.values())]):
         warnings.warn(
             f"max_model_len={settings.max_model_len} only lowers limits. The model's own stays {own_limit} tokens; "
             "long_context raises it.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return engine
+    if settings.dump_dir:
+        from compile_engine.inspecting.dump import dump_report
+
+        dump_report(engine.explain(), settings.dump_dir)
 
 
 def _device(settings: Options) -> torch.device:

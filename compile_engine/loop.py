@@ -13,10 +13,12 @@ import torch
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.generation import Generation
+from compile_engine.metadata.plan import ChunkResult
 from compile_engine.ops.native import release_worker_threads
 from compile_engine.outputs import Completion
+from compile_engine.recorder import Recorder
 from compile_engine.scheduling import sequence
-from compile_engine.scheduling.scheduler import Scheduler
+from compile_engine.scheduling.scheduler import Scheduler, Step
 from compile_engine.worker import Worker
 
 logger = logging.getLogger("compile_engine")
@@ -42,6 +44,7 @@ class Job:
     generations: Sequence[Generation]
     streaming: bool
     deliver: Callable[[Event], None]
+    caller_waits: bool = False  # in `next_event`
 
 
 class _Command(NamedTuple):
@@ -53,6 +56,7 @@ class EngineLoop:
     def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
         self.scheduler, self.worker = scheduler, worker
         self.stopped: str | None = None  # why
+        self._recorder: Recorder | None = None
         self._live: dict[sequence.Sequence, tuple[Generation, Job]] = {}
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="compile_engine", daemon=True)
@@ -63,6 +67,17 @@ class EngineLoop:
 
     def cancel(self, generations: Sequence[Generation]) -> None:
         self._send(_Command(partial(self._drop, generations), lambda failure: None))
+
+    def next_event(self, events: queue.SimpleQueue[Event]) -> Event:
+        return events.get()
+
+    def record_into(self, recorder: Recorder | None) -> None:
+        def switch() -> None:
+            if recorder and self._recorder:
+                raise CompileEngineError("Another profile of this engine is still open.")
+            self._recorder = recorder
+
+        self.call(switch)
 
     def soon(self, function: Callable[[], None]) -> None:
         """Like `call`, without waiting. Safe in a finaliser."""
@@ -97,6 +112,9 @@ class EngineLoop:
                 self._step()
         except BaseException as error:
             reason = _failure(error, "The engine has stopped").message
+        self._execute(partial(self._stop, reason))
+
+    def _stop(self, reason: str) -> None:
         del self.worker
         self.stopped = reason
         self._fail(dict.fromkeys((job for _, job in self._live.values()), Failure(reason)))
@@ -112,15 +130,21 @@ class EngineLoop:
 
     def _obey(self) -> bool:
         """Runs commands until there are none and there is work. False means stop."""
-        while not self._live or not self._commands.empty():
+        while not self._has_work() or not self._commands.empty():
             if self._commands.empty():
                 release_worker_threads()
             command = self._commands.get()
             if command is None:
                 return False
-            command.run()
+            self._execute(command.run)
             del command
         return True
+
+    def _has_work(self) -> bool:
+        return bool(self._live)
+
+    def _execute(self, run: Callable[[], object]) -> None:
+        run()
 
     def _add(self, job: Job) -> None:
         for generation in job.generations:
@@ -136,17 +160,28 @@ class EngineLoop:
             self.scheduler.remove(generation.sequence)
 
     def _step(self) -> None:
+        if recorder := self._recorder:
+            recorder.begin(self.scheduler)
         step = self.scheduler.schedule()
         if not step.sequences:
             return
-        owners = [self._live[each] for each in step.sequences]
         try:
-            results = self.worker.run(step.plan)
-        except Exception as error:
+            results = recorder.run(self.worker, step) if recorder else self.worker.run(step.plan)
+        except BaseException as error:
             # The step's blocks are already in the prefix cache, and may be half written.
             self.scheduler.pool.forget_prefixes()
-            self._fail(dict.fromkeys((job for _, job in owners), _failure(error, "A step failed")))
-            return
+            jobs = [self._live[each][1] for each in step.sequences]
+            if threading.current_thread() is self._thread:
+                self._fail(dict.fromkeys(jobs, _failure(error, "A step failed")))
+                return
+            self._fail(dict.fromkeys(jobs, Failure(f"A step failed: {first_line(error)}")))
+            raise  # to the caller that is stepping through it
+        self._hand_out(step, results)
+        if recorder:
+            recorder.end(self.scheduler, step)
+
+    def _hand_out(self, step: Step, results: Sequence[ChunkResult]) -> None:
+        owners = [self._live[each] for each in step.sequences]
         news: dict[Job, list[Completion]] = {}
         failures: dict[Job, Failure] = {}
         for (generation, job), result in zip(owners, results, strict=True):

@@ -2,9 +2,11 @@
 
 import dataclasses
 import difflib
+import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from compile_engine.errors import RequestError
@@ -38,6 +40,10 @@ class Options:
     max_loras: int = _option(32, int, "the most adapters in one batch", highest=4096)
     max_lora_rank: int = _option(256, int, "the largest rank of an adapter")
     long_context: Mapping[str, Any] | None = _option(None, dict, "rotary parameters for requests that are too long")
+    dump_dir: Path | None = _option(None, Path, "write the graphs and a report here; or COMPILE_ENGINE_DUMP")
+    debug: bool = _option(False, bool, "run the graphs line by line, for breakpoints")
+    extra_passes: Sequence[Any] = _option((), list, "a pass of your own, as FILE.py:FUNCTION or MODULE:FUNCTION")
+    disable_passes: Sequence[str] = _option((), list, "an optional pass to skip")
 
     def capped(self, lengths: Sequence[int]) -> tuple[int, ...]:
         """The lengths of a scaling's tables, under `max_model_len`."""
@@ -49,6 +55,8 @@ class Options:
         """Checks users' options. One that is None keeps its default."""
         fields = {each.name: each for each in dataclasses.fields(cls)}
         values = {}
+        if given.get("dump_dir") is None:
+            given = {**given, "dump_dir": os.environ.get("COMPILE_ENGINE_DUMP") or None}
         for name, value in given.items():
             if name not in fields:
                 guesses = difflib.get_close_matches(name, fields, 1)
@@ -60,6 +68,8 @@ class Options:
         options = cls(**values)
         if options.backend is not None and not options.compile:
             raise RequestError("backend has no effect with compile=False: leave one of them out.")
+        if options.debug and (options.backend is not None or not options.compile):
+            raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
         return options
 
 
@@ -72,6 +82,17 @@ def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
         raise RequestError(f"{name} must be a dict, not {reprlib.repr(value)}.")
     if kind is bool and not isinstance(value, bool):
         raise RequestError(f"{name} must be True or False, not {value!r}.")
+    if kind is Path:
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value) or os.path.isfile(value):
+            raise RequestError(f"{name} must be a folder, not {value!r}.")
+        return Path(value).expanduser().absolute()
+    if kind is list:
+        fits, items = (
+            (callable, "functions") if name == "extra_passes" else (lambda each: isinstance(each, str), "names")
+        )
+        if not isinstance(value, list | tuple | set) or not all(map(fits, value)):
+            raise RequestError(f"{name} must be a list of {items}, not {reprlib.repr(value)}.")
+        return tuple(value)
     if name.endswith("dtype"):
         short = str(value).removeprefix("torch.")
         if (short := _DTYPE_ALIASES.get(short, short)) not in _DTYPES:

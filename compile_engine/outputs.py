@@ -1,10 +1,14 @@
 """What users get back."""
 
+import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+_MOST_ROWS = 50
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Completion:
     """One answer. Log-probabilities are the model's raw values, and None unless they were asked for."""
 
@@ -19,8 +23,37 @@ class Completion:
     num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     index: int = 0  # the place in the call's flat list of results
 
+    def __repr__(self) -> str:
+        """Without the long lists."""
+        answer = f"text={self.text!r}" if self.text else f"token_ids={self.token_ids}"
+        counts = f"{len(self.prompt_token_ids)} + {len(self.token_ids)} tokens"
+        return f"{type(self).__name__}({answer}, finish_reason={self.finish_reason!r}, {counts})"
 
-@dataclass(frozen=True)
+    def _repr_html_(self) -> str:
+        return _table([self])
+
+
+class Completions(list[Completion]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        return _table(self)
+
+
+def _table(completions: Sequence[Completion]) -> str:
+    rows = "".join(
+        f'<tr><td>{each.index}</td><td style="text-align:left;white-space:pre-wrap">'
+        f"{html.escape(each.text or str(each.token_ids))}</td><td>{len(each.prompt_token_ids)}</td>"
+        f"<td>{len(each.token_ids)}</td><td>{each.finish_reason or ''}</td></tr>"
+        for each in completions[:_MOST_ROWS]
+    )
+    head = '<tr><th></th><th style="text-align:left">Text</th><th>Prompt tokens</th><th>Tokens</th><th>Finish</th></tr>'
+    rest = f"<p>and {len(completions) - _MOST_ROWS} more</p>" if len(completions) > _MOST_ROWS else ""
+    # Without the classes, a notebook would typeset whatever stands between two dollar signs.
+    return f'<table class="tex2jax_ignore mathjax_ignore">{head}{rows}</table>{rest}'
+
+
+@dataclass(frozen=True, repr=False)
 class Piece(Completion):
     """What is new in one answer since its last piece.
 

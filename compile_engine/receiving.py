@@ -13,9 +13,9 @@ def receive(loop: EngineLoop, generations: Sequence[Generation], streaming: bool
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     unfinished = len(generations)
     try:
-        loop.submit(Job(generations, streaming, events.put))
+        loop.submit(Job(generations, streaming, events.put, caller_waits=True))
         while unfinished:
-            for output in _outputs(events.get()):
+            for output in _outputs(loop.next_event(events)):
                 unfinished -= output.finish_reason is not None
                 yield output
     finally:

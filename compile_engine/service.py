@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from compile_engine.catalog import Catalog
+from compile_engine.compiling.blueprint import Blueprint
 from compile_engine.compiling.compilers import Compiler
 from compile_engine.loop import EngineLoop
 from compile_engine.metadata.plan import BLOCK_SIZE
@@ -16,7 +17,7 @@ class Service:
     catalog: Catalog
     loop: EngineLoop
     compiler: Compiler
-    traces: int
+    blueprint: Blueprint
 
     @property
     def name(self) -> str:
@@ -31,7 +32,7 @@ class Service:
         scheduler = self.loop.scheduler
         return self.loop.call(
             lambda: Stats(
-                traces=self.traces,
+                traces=self.blueprint.traces,
                 compiles=self.compiler.compiles,
                 preemptions=scheduler.preemptions,
                 prefix_hit_tokens=scheduler.prefix_hit_tokens,

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-import torch
-
 from compile_engine.adapters.store import AdapterStore
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.metadata.plan import ChunkResult, RotarySpan, StepPlan
@@ -15,9 +13,9 @@ from compile_engine.runner.runner import Runner
 class Worker:
     """Used by one thread at a time. Tables and adapters are the program's inputs, so changing them compiles nothing."""
 
-    def __init__(self, program: CompiledProgram, num_blocks: int, max_loras: int, device: torch.device) -> None:
+    def __init__(self, program: CompiledProgram, num_blocks: int, max_loras: int) -> None:
         self.program = program
-        self.runner = Runner(program, num_blocks, device)
+        self.runner = Runner(program, num_blocks, program.device)
         self.rotary = RotaryTables()
         self.adapters = AdapterStore(program, max_loras)
 

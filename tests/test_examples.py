@@ -9,6 +9,8 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHOWS = {
     "generate.py": ["Over HTTP: The capital of France is Paris"],
+    "own_pass.py": ["  steer  ", "layer 12"],
+    "profile_steps.py": ["Timeline", "packed_linear"],
     "two_adapters.py": ["pirate: Arr, matey!", 'json: {"answer":', "{'pirate': 8192, 'json': 16384}"],
 }
 
@@ -24,3 +26,17 @@ def test_script(name, tmp_path):
     assert result.returncode == 0, result.stderr
     for text in SHOWS[name]:
         assert text in result.stdout
+
+
+@pytest.mark.slow
+def test_the_tour(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(EXAMPLES / "tour.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    pages = [each["data"]["text/html"] for each in outputs if each["output_type"] == "execute_result"]
+    assert [each[:4] for each in pages] == ["<tab", "<tab", "<div", "<ifr", "<tab"]
+    printed = "".join(each.get("text", "") for each in outputs)
+    assert "'long': 32768" in printed and "Paris" in printed

@@ -31,7 +31,7 @@ class AdapterStore:
         counts = [len(each.names) for each in sites]
         self._index = torch.zeros(sum(counts), max_loras + 1, len(Entry._fields), dtype=torch.int64)
         # Each view gets a storage of its own, since compilers guard on the offset in the storage and on aliasing.
-        program.bind(dict(zip(sites, map(torch.from_dlpack, self._index.split(counts)), strict=True)))
+        program.bind(dict(zip(sites, map(torch.from_dlpack, self._index.split(counts) if sites else ()), strict=True)))
         self._stacks = {each.names[0]: each for each in specs if isinstance(each, Weight) and each.stacked}
         self._residents: dict[int, _Resident] = {}
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
@@ -39,7 +39,16 @@ class AdapterStore:
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + sum(self._program.bound(each)[1:].nbytes for each in self._stacks.values())
+        return self._arena.nbytes + self.stack_nbytes
+
+    @property
+    def stack_nbytes(self) -> int:
+        """Beyond the model's own rows."""
+        return sum(self._program.bound(each)[1:].nbytes for each in self._stacks.values())
+
+    @property
+    def num_residents(self) -> int:
+        return len(self._residents)
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""

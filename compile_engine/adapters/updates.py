@@ -11,7 +11,7 @@ from compile_engine.adapters.changes import Change, Saved
 from compile_engine.adapters.settings import LoraSettings
 
 _LORA = {"down", "up", "up_bias", "embedding_down", "embedding_up", "magnitude"}
-_FIXED = "changes a weight that the model uses in a way that cannot differ from token to token"
+_FIXED = "changes a weight that cannot differ from token to token: no adapter pass has rewritten its use"
 
 
 class Update(NamedTuple):
@@ -131,8 +131,10 @@ def _check_roles(
 ) -> list[str]:
     """The roles that the config calls for, A and B first. The file must have exactly these."""
     first = next(iter(tensors.values()))
-    if kind is None or not base.takes_lora(name):
+    if not base.takes_lora(name):
         raise first.error(f"adapts {change.names[1]}, which is not a plain linear layer or embedding")
+    if kind is None:
+        raise first.error(_FIXED)
     if not settings.targets(change.names) and not (settings.ties_weights and len(base.names.tied[name]) > 1):
         raise first.error("is for a module that the config does not target, so PEFT would ignore it")
     roles = ["embedding_down", "embedding_up"] if kind == "embedding" else ["down", "up"]

@@ -28,12 +28,14 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Block:
-    """Values are numbered: the inputs, then the result of each op. `names` has a name for each, for people."""
+    """Values are numbered: the inputs, then the result of each op. The last three fields are only for people."""
 
     inputs: tuple[TensorSpec, ...]
     ops: Sequence[Any]  # [target, args, kwargs]
     outputs: tuple[int, ...]
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # for each value
+    origins: tuple[str, ...]  # for each value: its module and its line of transformers
+    title: str = ""
 
     @cached_property
     def identity(self) -> str:
@@ -53,6 +55,15 @@ class Block:
             )
         graph.output(tuple(nodes[number] for number in self.outputs))
         return GraphModule(torch.nn.Module(), graph)
+
+
+def layer_numbers(numbers: Sequence[int]) -> str:
+    first, last = numbers[0], numbers[-1]
+    if len(numbers) == 1:
+        return f"layer {first}"
+    if list(numbers) == list(range(first, last + 1)):
+        return f"layers {first} to {last}"
+    return "layers " + ", ".join(map(str, numbers if len(numbers) < 6 else [*numbers[:3], "...", last]))
 
 
 def encode_op(node: Node, numbers: Mapping[Node, int]) -> list[Any]:

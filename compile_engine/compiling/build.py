@@ -1,14 +1,18 @@
 """From a model's source to a program, through the cache."""
 
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from compile_engine.compiling.cache import Cache, machine, source_digest
-from compile_engine.compiling.compilers import AOTInductorCompiler, Compiler, NoCompiler, TorchCompiler
+from compile_engine.compiling.compilers import AOTInductorCompiler, BlockFunction, Compiler, NoCompiler, TorchCompiler
 from compile_engine.compiling.cut import cut
+from compile_engine.compiling.debugging import DebugCompiler
 from compile_engine.compiling.layout import Layout
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.compiling.trace import trace
@@ -19,28 +23,50 @@ from compile_engine.models.rotary import RotarySite
 from compile_engine.models.source import ModelSource
 from compile_engine.ops import native
 from compile_engine.options import Options
+from compile_engine.passes.history import History
 from compile_engine.passes.inputs import Constant, Target, Weight
-from compile_engine.passes.pipeline import run_passes
+from compile_engine.passes.pipeline import Pass, pipeline, run_passes
 from compile_engine.progress import progress, stage
+
+_HISTORY = "history.zlib"
 
 
 @dataclass(frozen=True)
-class Build:
-    program: CompiledProgram
-    compiler: Compiler
+class Parts:
+    """All that is known of a model before it is traced."""
+
+    source: ModelSource
+    sites: Sequence[RotarySite]
+    target: Target
+    options: Options
+
+    @property
+    def passes(self) -> list[Pass]:
+        return pipeline(self.options.extra_passes, self.options.disable_passes)
+
+
+class Rewritten(NamedTuple):
+    layout: Layout
+    history: bytes  # see passes/history.py
     traces: int
 
 
-def build_program(source: ModelSource, sites: Sequence[RotarySite], target: Target, options: Options) -> Build:
+def build_program(parts: Parts) -> tuple[CompiledProgram, Compiler, Rewritten]:
     cache = Cache()
-    compiler = _compiler(options, target, cache)
-    layout, traces = _layout(source, sites, target, cache)
+    compiler = _compiler(parts.options, parts.target, cache)
+    graph = rewritten(parts, cache)
     load_kernels(cache)
-    program = CompiledProgram(layout, [compiler.compile(block) for block in progress(layout.blocks, "Compiling")])
+    functions = [compiler.compile(block) for block in progress(graph.layout.blocks, "Compiling")]
+    return bound_program(graph.layout, functions, parts), compiler, graph
+
+
+def bound_program(layout: Layout, functions: Sequence[BlockFunction], parts: Parts) -> CompiledProgram:
+    """With its weights and constants."""
+    program = CompiledProgram(layout, functions, torch.device(parts.target.device))
     wanted = {each: spec for each, spec in layout.inputs if isinstance(each, Weight)}
-    program.bind(build_weights(wanted, source.read_weights(), source.owns_weights))
+    program.bind(build_weights(wanted, parts.source.read_weights(), parts.source.owns_weights))
     program.bind({Constant(name): each.contiguous() for name, each in layout.constants.items()})
-    return Build(program, compiler, traces)
+    return program
 
 
 def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
@@ -50,8 +76,9 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
             "(Debian and Ubuntu: apt install g++), or set CXX to a compiler.",
             stacklevel=5,
         )
-        return NoCompiler(target.device)
-    if not options.compile:
+    if options.debug:
+        return DebugCompiler(target.device, options.dump_dir)
+    if not options.compile or not native.find_compiler():
         return NoCompiler(target.device)
     if options.backend is not None:
         return TorchCompiler(target.device, options.backend)
@@ -68,30 +95,38 @@ def load_kernels(cache: Cache) -> None:
             native.load(folder)
 
 
-def _layout(source: ModelSource, sites: Sequence[RotarySite], target: Target, cache: Cache) -> tuple[Layout, int]:
-    """The layout, and how many traces it took."""
-    model: Any = fingerprint(source.skeleton)
-    if model is None:
-        return _rewrite(source, sites, target), 1
-    key = [model, repr(target), machine(), source_digest("metadata", "ops", "passes", "models", "compiling")]
+def rewritten(parts: Parts, cache: Cache) -> Rewritten:
+    model: Any = fingerprint(parts.source.skeleton)
+    # What a user's pass does may depend on anything that it can reach, so it is run. Its result keys the blocks.
+    if model is None or parts.options.extra_passes:
+        return _rewrite(parts)
+    ours = source_digest("metadata", "ops", "passes", "models", "compiling")
     built = []
 
     def build(folder: Path) -> None:
-        built.append(folder)
-        _rewrite(source, sites, target).save(folder)
+        built.append(_rewrite(parts))
+        built[0].layout.save(folder)
+        (folder / _HISTORY).write_bytes(built[0].history)
 
+    key = [model, repr(parts.target), [each.__name__ for each in parts.passes], machine(), ours]
     with cache.entry("layout", key, build) as folder:
-        return Layout.read(folder), len(built)
+        return Rewritten(Layout.read(folder), (folder / _HISTORY).read_bytes(), len(built))
 
 
-def _rewrite(source: ModelSource, sites: Sequence[RotarySite], target: Target) -> Layout:
+def _rewrite(parts: Parts) -> Rewritten:
+    history, passes, started = History(), parts.passes, time.perf_counter()
     with stage("Tracing"):
-        graph = trace(source.skeleton, sites, target)
+        graph = trace(parts.source.skeleton, parts.sites, parts.target)
+        history.record(graph, trace, None, time.perf_counter() - started)
         try:
-            run_passes(graph)
-            return cut(graph)
-        except CompileEngineError:
-            raise
+            run_passes(graph, passes, history)
+            return Rewritten(cut(graph), history.to_bytes(), 1)
         except Exception as error:
-            name = type(source.skeleton).__name__
+            if parts.options.dump_dir:
+                from compile_engine.inspecting.dump import dump_graphs
+
+                dump_graphs(history.stages, parts.options.dump_dir)
+            if isinstance(error, CompileEngineError):
+                raise
+            name = type(parts.source.skeleton).__name__
             raise UnsupportedModelError(f"The graph of {name} cannot be rewritten: {first_line(error)}") from error

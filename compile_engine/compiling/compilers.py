@@ -1,14 +1,16 @@
 """Three ways to turn a block into a function from a list of tensors to a list of tensors."""
 
+import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compile_engine.compiling.block import Block
+from compile_engine.compiling.blueprint import Generated
 from compile_engine.compiling.cache import Cache, machine, source_digest
 from compile_engine.errors import RequestError, first_line
 from compile_engine.ops import torch_private
@@ -23,85 +25,107 @@ _OPTIONS = {
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.precompile_headers": False,
 }
+_SOURCES = ("kernel.cpp", "wrapper.cpp")
 _FREE = ("reshape", "unsqueeze", "select", "contiguous", "sym_size")
 
 
-class Compiler(Protocol):
-    compiles: int  # how often it has generated code
-
-    def compile(self, block: Block) -> BlockFunction: ...
-
-
-class NoCompiler:
-    """Runs the graph op by op."""
-
-    compiles = 0
+class Compiler:
+    description: str
+    culprit: str  # its name, when `check` finds its results wrong
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self.compiles = 0  # how often it has generated code
+        self.generated: dict[str, Generated] = {}  # by the block's identity
+        self.files: dict[str, Path] = {}  # for breakpoints, by the block's title
+
+    def compile(self, block: Block) -> BlockFunction:
+        raise NotImplementedError
+
+
+class NoCompiler(Compiler):
+    description = culprit = "torch, op by op"
 
     def compile(self, block: Block) -> BlockFunction:
         forward = block.to_graph(self._device).forward
         return lambda inputs: forward(*inputs)
 
 
-class AOTInductorCompiler:
+class AOTInductorCompiler(Compiler):
     """Builds a shared library that calls Inductor's fused kernels and ours, with no Python in between."""
 
+    description, culprit = "AOTInductor", "Inductor"
+
     def __init__(self, device: str, cache: Cache) -> None:
-        self._device, self._cache = device, cache
-        self.compiles = 0
+        super().__init__(device)
+        self._cache = cache
 
     def compile(self, block: Block) -> BlockFunction:
         if not has_work_to_fuse(block):
             return NoCompiler(self._device).compile(block)
-        key = [block.identity, self._device, _OPTIONS, machine(), source_digest("ops")]
+        key = [block.identity, self._device, _OPTIONS, machine(), source_digest("ops", "compiling")]
         with self._cache.entry("block", key, lambda folder: self._build(block, folder)) as folder:
+            code = {each: file.read_text() for each in _SOURCES for file in folder.glob(f"*.{each}")}
+            self.generated[block.identity] = Generated(code, json.loads((folder / "fusions.json").read_text()))
             return torch_private.aot_load(folder / "block.so")
 
     def _build(self, block: Block, folder: Path) -> None:
         graph, inputs = with_fake_inputs(block, self._device)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch_private.noting_fusions() as fusions:
             functions = {op: c_declaration(op) for op in KERNEL_OPS}
             torch_private.aot_compile(graph, inputs, folder / "block.so", functions, _OPTIONS)
+        (folder / "fusions.json").write_text(json.dumps(by_value(fusions, block)))
         self.compiles += 1
 
 
-class TorchCompiler:
+class TorchCompiler(Compiler):
     """`torch.compile` with any back end. It compiles at a block's first call, which `load` makes."""
 
     def __init__(self, device: str, backend: str | Callable[..., Any]) -> None:
+        super().__init__(device)
         try:
             self._backend = torch_private.compile_backend(backend)
         except Exception as error:
             raise RequestError(f"backend={backend!r} is not a torch.compile back end: {first_line(error)}") from None
-        self._device = device
-        self.compiles = 0
+        self.description = self.culprit = f"torch.compile's back end {getattr(backend, '__name__', backend)}"
 
     def _counting_backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self.compiles += 1
         return self._backend(graph, inputs)
 
     def compile(self, block: Block) -> BlockFunction:
-        graph = block.to_graph(self._device)
-        compiled = torch.compile(graph.forward, backend=self._counting_backend, fullgraph=True)
-        first_call = True
+        compiled = torch.compile(
+            self._forward(block), backend=self._counting_backend, fullgraph=True, options=self._compile_options()
+        )
+        called = False
 
         def call(inputs: list[Tensor]) -> Sequence[Tensor]:
-            nonlocal first_call
-            if not first_call:
+            nonlocal called
+            if called:
                 return compiled(*inputs)
-            first_call = False
-            # Marked on views, since a mark would make the same tensor's later users dynamic too.
-            inputs = [each.detach() for each in inputs]
-            for tensor, spec in zip(inputs, block.inputs, strict=True):
-                torch_private.mark_dynamic(
-                    tensor, [dim for dim, size in enumerate(spec.shape) if isinstance(size, str)]
-                )
-            with torch_private.only_marked_sizes_are_dynamic():
-                return compiled(*inputs)
+            called = True
+            return self._first_call(block, compiled, inputs)
 
         return call
+
+    def _compile_options(self) -> dict[str, Any] | None:
+        return None
+
+    def _forward(self, block: Block) -> Callable[..., Any]:
+        return block.to_graph(self._device).forward
+
+    def _first_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
+        # Marked on views, since a mark would make the same tensor's later users dynamic too.
+        inputs = [each.detach() for each in inputs]
+        for tensor, spec in zip(inputs, block.inputs, strict=True):
+            torch_private.mark_dynamic(tensor, [dim for dim, size in enumerate(spec.shape) if isinstance(size, str)])
+        with torch_private.only_marked_sizes_are_dynamic():
+            return compiled(*inputs)
+
+
+def by_value(fusions: Mapping[str, set[str]], block: Block) -> dict[str, list[int]]:
+    """By number, since a block from the cache may have been compiled under other names."""
+    return {kernel: [i for i, name in enumerate(block.names) if name in nodes] for kernel, nodes in fusions.items()}
 
 
 def has_work_to_fuse(block: Block) -> bool:

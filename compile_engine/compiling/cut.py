@@ -1,12 +1,13 @@
 """Cuts the rewritten graph at its layers, and finds the pieces that are the same."""
 
+import dataclasses
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from compile_engine.compiling.block import Block, TensorSpec, encode_op
+from compile_engine.compiling.block import Block, TensorSpec, encode_op, layer_numbers
 from compile_engine.compiling.layout import Call, Layout
 from compile_engine.ops.torch_private import expression
 from compile_engine.passes.editing import input_of, placeholders, shape, unsupported, value
@@ -31,7 +32,13 @@ def cut(graph: GraphModule) -> Layout:
     constants = {name: each for name, each in graph.meta["constants"].items() if name in used}
     fixed = tuple(sorted(graph.meta["fixed_weights"]))
     logits = graph.graph.output_node().all_input_nodes[0]
-    return Layout(inputs, tuple(blocks.values()), tuple(calls), constants, shape(logits)[1], fixed)
+    titled = tuple(dataclasses.replace(each, title=_title(i, calls)) for i, each in enumerate(blocks.values()))
+    return Layout(inputs, titled, tuple(calls), constants, shape(logits)[1], fixed, tuple(graph.meta["layers"]))
+
+
+def _title(block: int, calls: list[Call]) -> str:
+    layers = [call.layer for call in calls if call.block == block and call.layer is not None]
+    return layer_numbers(layers) if layers else "head" if calls[-1].block == block else "embedding"
 
 
 def _is_size(node: Node) -> bool:
@@ -75,8 +82,13 @@ def _block(nodes: list[Node], size_names: dict[Any, str]) -> tuple[Block, list[N
         ops=[*(encode_op(node, numbers) for node in ops), *endings],
         outputs=tuple(range(len(numbers), len(numbers) + len(given))),
         names=(*(node.name for node in numbers), *(f"{node.name}_out" for node in given)),
+        origins=tuple(_origin(node) for node in (*numbers, *given)),
     )
     return block, list(taken), given
+
+
+def _origin(node: Node) -> str:
+    return " ".join(" ".join(node.meta.get(key) or "" for key in ("module", "source")).split())
 
 
 def _spec(node: Node, size_names: dict[Any, str]) -> TensorSpec:

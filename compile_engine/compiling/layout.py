@@ -33,6 +33,7 @@ class Layout:
     constants: Mapping[str, Tensor]
     num_logits: int
     fixed_weights: tuple[str, ...]  # those that an adapter cannot change
+    layers: tuple[str, ...]  # the path of each layer's module
 
     def save(self, folder: Path) -> None:
         record = {
@@ -41,6 +42,7 @@ class Layout:
             "calls": [asdict(call) for call in self.calls],
             "num_logits": self.num_logits,
             "fixed_weights": self.fixed_weights,
+            "layers": self.layers,
         }
         (folder / "layout.json").write_text(json.dumps(record))
         constants = {name: each.contiguous().clone() for name, each in self.constants.items()}
@@ -60,10 +62,11 @@ class Layout:
             calls=tuple(Call(**each) for each in record["calls"]),
             constants=load((folder / "constants.safetensors").read_bytes()),
             num_logits=record["num_logits"],
-            fixed_weights=tuple(record["fixed_weights"]),
+            fixed_weights=record["fixed_weights"],
+            layers=record["layers"],
         )
 
 
 def _with_tuples(record: dict[str, object]) -> dict[str, object]:
-    fields = ("inputs", "outputs", "names", "shape")
+    fields = ("inputs", "outputs", "names", "origins", "shape", "fixed_weights", "layers")
     return {key: tuple(each) if key in fields and isinstance(each, list) else each for key, each in record.items()}

@@ -171,6 +171,7 @@ def _note_origins(graph: GraphModule) -> None:
         source = "{}:{}: {}".format(frames[-1][0].rpartition("/")[2], *frames[-1][1:]) if frames else None
         kept = {key: node.meta.get(key) for key in ("val", "input")}
         node.meta = {**kept, "module": next(reversed(modules(node)), None), "source": source, "layer": layer}
+    graph.meta["layers"] = list(layers)
 
 
 def _borrowed_matrices(graph: GraphModule) -> set[str]:

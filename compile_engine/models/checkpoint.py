@@ -82,7 +82,7 @@ class Checkpoint:
         return state
 
     def _load(self, skeleton: Any, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-        with _quiet_transformers(), plain_utf8(self._location) as location:
+        with quiet_transformers(), plain_utf8(self._location) as location:
             model, report = type(skeleton).from_pretrained(
                 location,
                 revision=self._revision,
@@ -119,7 +119,7 @@ def _name_in(skeleton: Any, name: str) -> str | None:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Its bar would count tensors that are only being mapped. Ours counts them as they are read."""
     previous = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
     try:

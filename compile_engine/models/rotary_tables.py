@@ -19,6 +19,7 @@ class Stretch(NamedTuple):
     key: bytes  # equal for equal rows
     rows: Sequence[Tensor]  # for each site
     length: int
+    label: str
 
 
 def stretch_for(sites: Sequence[RotarySite], length: int, max_rows: int) -> Stretch:
@@ -27,7 +28,15 @@ def stretch_for(sites: Sequence[RotarySite], length: int, max_rows: int) -> Stre
     digest = hashlib.sha256()
     for each in rows:
         digest.update(each.numpy().data)
-    return Stretch(digest.digest(), rows, length)
+    return Stretch(digest.digest(), rows, length, "; ".join(map(_label, sites)))
+
+
+def _label(site: RotarySite) -> str:
+    given = site.parameters
+    numbers = [f"{name.removeprefix('rope_')} {given[name]:g}" for name in ("factor", "rope_theta") if given.get(name)]
+    return (
+        f"{site.layer_type + ': ' if site.layer_type else ''}{', '.join([given.get('rope_type', 'default'), *numbers])}"
+    )
 
 
 def check_rows_are_fixed(sites: Sequence[RotarySite], stretch: Stretch) -> None:
@@ -53,7 +62,7 @@ class RotaryTables:
                 for table, rows in zip(old, stretch.rows, strict=True)
             ]
             self.places[stretch.key] = range(start, start + count)
-        return RotarySpan(stretch.key, self.places[stretch.key].start, stretch.length)
+        return RotarySpan(stretch.key, self.places[stretch.key].start, stretch.length, stretch.label)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
         self.places = {key: place for key, place in self.places.items() if key in keys}

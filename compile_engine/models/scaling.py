@@ -36,6 +36,7 @@ class Scaling:
 
     sites: tuple[RotarySite, ...]
     lengths: tuple[int, ...]  # see stage_lengths
+    config: Any  # the model's, with this scaling
 
 
 def parameters_in(config: Mapping[str, Any]) -> Any:
@@ -69,7 +70,8 @@ def rescale(skeleton: Any, sites: Sequence[RotarySite], given: Any, stated_lengt
         raise ValueError(f"they give a length of {limit} tokens, and the most is {MAX_LENGTH}")
     scaled = tuple(_rebuilt(site, changes, length) for site in sites)
     _check_only_angles_change(skeleton, sites, changes, trained)
-    return Scaling(scaled, (*sorted({each[0] for each in stages if len(each) > 1}), limit))
+    lengths = (*sorted({each[0] for each in stages if len(each) > 1}), limit)
+    return Scaling(scaled, lengths, _changed_config(skeleton.config, changes, length))
 
 
 def _by_layer_type(sites: Sequence[RotarySite], given: Mapping[str, Any]) -> list[tuple[Any, Any, Any]]:

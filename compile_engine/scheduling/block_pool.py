@@ -18,7 +18,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, caching: bool) -> None:
         self.num_blocks = num_blocks
         self._caching = caching
-        self._num_touched = 0
+        self.num_touched = 0
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -31,7 +31,7 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - self._num_touched + len(self._blank) + len(self._evictable)
+        return self.num_blocks - self.num_touched + len(self._blank) + len(self._evictable)
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence with no blocks its cached prefix and room for its known tokens, or else nothing."""
@@ -61,9 +61,9 @@ class BlockPool:
         # Blank blocks go first, so that memory is touched only as it is needed.
         if self._blank:
             block = self._blank.pop()
-        elif self._num_touched < self.num_blocks:
-            block = self._num_touched
-            self._num_touched += 1
+        elif self.num_touched < self.num_blocks:
+            block = self.num_touched
+            self.num_touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._by_hash[self._hashes.pop(block)]

@@ -12,6 +12,7 @@ class Variant:
 
     spans: tuple[RotarySpan, ...]  # by length; the first that is long enough applies
     adapter: AdapterWeights | None = None
+    name: str | None = None  # for profiles and reports
 
     @property
     def adapter_key(self) -> bytes:

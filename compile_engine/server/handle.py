@@ -22,11 +22,6 @@ _DRAIN_S = 30
 _running: dict[int, "Server"] = {}
 
 
-def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
-
-
 class Server:
     """It is listening at `url`, to which OpenAI clients add "/v1"."""
 

@@ -1,0 +1,66 @@
+"""`debug=True`: blocks run as Python, line by line, from files that a debugger can stop in."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compile_engine.compiling.block import Block
+from compile_engine.compiling.compilers import TorchCompiler
+from compile_engine.errors import CompileEngineError
+
+
+class DebugCompiler(TorchCompiler):
+    """`torch.compile`'s eager back end, under depyf. The others compile the graph's lines away."""
+
+    def __init__(self, device: str, dump_dir: Path | None) -> None:
+        super().__init__(device, "eager")
+        self.description = "torch.compile's eager back end, under depyf"
+        self._captured: list[Any] = []
+        # Always a fresh folder, since depyf deletes files in the one that it is given.
+        if dump_dir is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="compile_engine-debug-")
+            self._folder = Path(self._temporary.name)
+            return
+        try:
+            dump_dir.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix="debug-", dir=dump_dir))
+        except OSError as error:
+            raise CompileEngineError(f"Cannot write the dump to {dump_dir}: {error.strerror}.") from None
+
+    def _compile_options(self) -> dict[str, Any] | None:
+        """No guards: a step of one token would get a graph of its own, which has none of the user's breakpoints."""
+        return {"guard_filter_fn": lambda guards: [False] * len(guards)}
+
+    def _counting_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        super()._counting_backend(graph, inputs)
+        # depyf has moved this function's code into a file.
+        self._captured.append(graph.forward)
+        return graph.forward
+
+    def _forward(self, block: Block) -> Callable[..., Any]:
+        """From a file in which each line names its origin. Dynamo quotes these lines in the graph that it captures."""
+        graph = block.to_graph(self._device)
+        origins = dict(zip(block.names, block.origins, strict=True))
+        code = re.sub(
+            r"(?m)^    (\w+) = .*$", lambda m: f"{m[0].partition(';')[0]}  # {origins.get(m[1], '')}", graph.code
+        )
+        name = re.sub(r"\W+", "_", block.title)
+        file = self._folder / f"source_of_{name}.py"
+        file.write_text(code.replace("def forward(self, ", f"def {name}("), encoding="utf-8")
+        scope: dict[str, Any] = dict(graph.forward.__globals__) | {"__name__": name}
+        exec(compile(file.read_text(encoding="utf-8"), file, "exec"), scope)
+        return scope[name]
+
+    def _first_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
+        import depyf
+
+        with warnings.catch_warnings(action="ignore"), depyf.prepare_debug(str(self._folder)):
+            outputs = super()._first_call(block, compiled, inputs)
+        self.files[block.title] = Path(self._captured.pop().__code__.co_filename)
+        return outputs

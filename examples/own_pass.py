@@ -1,0 +1,23 @@
+"""Steers the model with a short pass. See also: compile-engine check MODEL --extra-passes own_pass.py:steer"""
+
+import torch
+from torch.fx import GraphModule
+
+import compile_engine
+from compile_engine import passes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DIRECTION = torch.randn(576, generator=torch.Generator().manual_seed(0))
+
+
+def steer(graph: GraphModule) -> int:
+    """Adds a vector to the residual stream after layer 12."""
+    return passes.append(graph, passes.find_outputs(graph, "model.layers.12"), lambda hidden: hidden + 4 * DIRECTION)
+
+
+if __name__ == "__main__":
+    for extra in ([], [steer]):
+        with compile_engine.load(MODEL, extra_passes=extra) as engine:
+            print(repr(engine.generate("The best thing about Paris is", max_tokens=16, temperature=0)[0].text))
+            if extra:
+                print(engine.explain())
