@@ -9,6 +9,7 @@ import torch
 
 from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
 from compile_engine.metadata.record import StepMetadata
+from compile_engine.metadata.transfer import StepBuffer
 
 Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, anything else as it is
 BuildStep = Callable[[StepPlan, Mapping[str, Any]], Fields]
@@ -36,12 +37,18 @@ def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 
 def blocks(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    tables = np.zeros((len(plan.chunks), max(len(chunk.block_ids) for chunk in plan.chunks)), np.int64)
+    width = max(
+        -(-fields["seq_lens"].max() // BLOCK_SIZE), plan.table_width, *(len(each.block_ids) for each in plan.chunks)
+    )
+    tables = np.zeros((len(plan.chunks), width), np.int64)
     for table, chunk in zip(tables, plan.chunks, strict=True):
         table[: len(chunk.block_ids)] = chunk.block_ids
     sequences = np.arange(len(tables)).repeat(fields["query_lens"])
     index, place = np.divmod(fields["positions"], BLOCK_SIZE)
-    return {"block_tables": tables, "slot_mapping": tables[sequences, index] * BLOCK_SIZE + place}
+    slots = tables[sequences, index] * BLOCK_SIZE + place
+    if fillers := [i for i, chunk in enumerate(plan.chunks) if not chunk.block_ids]:
+        slots[np.isin(sequences, fillers)] = -1
+    return {"block_tables": tables, "slot_mapping": slots}
 
 
 def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
@@ -50,6 +57,7 @@ def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     return {
         "adapter_slots": per_chunk[:, 0].repeat(fields["query_lens"]),
         "rotary_offsets": per_chunk[:, 1].repeat(fields["query_lens"]),
+        "adapter_rank": plan.adapter_rank,
     }
 
 
@@ -74,11 +82,22 @@ class MetadataBuilder:
         self._device = device
         self._steps: list[BuildStep] = [lengths, tokens, blocks, variants, logit_rows, *extra_steps]
 
-    def build(self, plan: StepPlan) -> StepMetadata:
+    def fields(self, plan: StepPlan) -> Fields:
         fields: Fields = {}
         for step in self._steps:
             fields |= step(plan, fields)
-        for name, value in fields.items():
-            if isinstance(value, np.ndarray):
-                fields[name] = torch.from_numpy(value).to(self._device)
-        return StepMetadata(**fields)
+        return fields
+
+    def build(self, plan: StepPlan) -> StepMetadata:
+        fields = self.fields(plan)
+        if self._device.type == "cpu":
+            return record_of(fields, {name: torch.from_numpy(each) for name, each in arrays_in(fields).items()})
+        return record_of(fields, StepBuffer(arrays_in(fields), self._device).tensors)
+
+
+def arrays_in(fields: Fields) -> dict[str, np.ndarray]:
+    return {name: each for name, each in fields.items() if isinstance(each, np.ndarray)}
+
+
+def record_of(fields: Fields, tensors: Mapping[str, torch.Tensor]) -> StepMetadata:
+    return StepMetadata(**{**fields, **tensors})

@@ -28,6 +28,9 @@ class AdapterWeights(Protocol):
         """Equal for equal weights."""
 
     @property
+    def rank(self) -> int: ...
+
+    @property
     def nbytes(self) -> int: ...
 
 
@@ -53,7 +56,7 @@ class Chunk(NamedTuple):
 
     token_ids: Sequence[int]
     context_len: int
-    block_ids: Sequence[int]
+    block_ids: Sequence[int]  # none for a chunk that only fills the step up, and writes nowhere
     rotary_offset: int = 0
     adapter_slot: int = 0
     draw: Draw | None = None
@@ -66,6 +69,12 @@ class StepPlan:
 
     chunks: tuple[Chunk, ...]
     adapters: Mapping[int, AdapterWeights] = field(default_factory=dict)  # what the chunks' slots must hold
+    table_width: int = 0  # the least that the block tables are padded to
+
+    @property
+    def adapter_rank(self) -> int:
+        """The largest in the step, and 0 only if the step has no adapters."""
+        return max((max(each.rank, 1) for each in self.adapters.values()), default=0)
 
     @property
     def num_tokens(self) -> int:

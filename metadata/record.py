@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
     "counts": (3,),
 }
 PER_TOKEN = tuple(name for name, shape in TENSOR_SHAPES.items() if shape == ("tokens",))
+
+
+class Counts(NamedTuple):
+    decodes: int
+    longest_prefill: int  # chunk
+    adapter_rank: int  # no adapter in the step has a larger one; 0 if there are none
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +50,7 @@ class StepMetadata:
     context_lens: tuple[int, ...]
     host_logit_rows: tuple[int, ...]
     num_decodes: int
+    adapter_rank: int
 
     @property
     def num_tokens(self) -> int:
@@ -62,13 +70,12 @@ class StepMetadata:
 
     @cached_property
     def counts(self) -> Tensor:
-        """On the host: the number of decodes, the longest prefill chunk and the longest decoding sequence.
+        """`Counts`, as a tensor on the host.
 
-        Ops learn from this tensor where the batch divides. As a shape or a guard it would need a program per case.
+        Ops learn from it where the batch divides. As a shape or a guard, that would need a program for each case.
         """
-        decodes = self.num_decodes
-        longest_decode = max(self.context_lens[:decodes], default=-1) + 1
-        return torch.tensor([decodes, max(self.query_lens[decodes:], default=0), longest_decode], device="cpu")
+        longest = max(self.query_lens[self.num_decodes :], default=0)
+        return torch.tensor(Counts(self.num_decodes, longest, self.adapter_rank), device="cpu")
 
     @cached_property
     def decode(self) -> "StepMetadata":
@@ -93,4 +100,5 @@ class StepMetadata:
             context_lens=self.context_lens[first:end],
             host_logit_rows=rows,
             num_decodes=max(min(end, self.num_decodes) - first, 0),
+            adapter_rank=self.adapter_rank,
         )

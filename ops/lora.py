@@ -2,7 +2,8 @@
 
 The matrices of all resident adapters lie in one flat `arena`. A site's `index`, `[parts, slots, len(Entry._fields)]`,
 says where: a part is one of the projections that were merged into the site. So an adapter of any rank and any choice of
-modules is only data, and takes only the memory that it needs.
+modules is only data, and takes only the memory that it needs. From `counts`, on the host, a kernel learns whether the
+step has any adapter at all.
 """
 
 from collections.abc import Callable
@@ -52,7 +53,7 @@ def _apply(
             out[rows, columns] = result.to(out.dtype)
 
 
-def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor) -> None:
+def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor) -> None:
     """`out [tokens, columns]` holds the model's own product with `x [tokens, in]`. Rows of slot 0 are left alone."""
 
     def through(rows: Tensor, offset: int, count: int) -> Tensor:
@@ -61,7 +62,9 @@ def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slo
     _apply(out, x, arena, index, slots, through)
 
 
-def add_embedding_lora_reference(out: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor) -> None:
+def add_embedding_lora_reference(
+    out: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor
+) -> None:
     """The same for `out` that was looked up by `ids [tokens]`."""
 
     def through(rows: Tensor, offset: int, count: int) -> Tensor:
@@ -75,7 +78,7 @@ def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
     return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
 
 
-_ARGUMENTS = "Tensor arena, Tensor index, Tensor adapter_slots"
+_ARGUMENTS = "Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts"
 add_lora = define(f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()", add_lora_reference, lambda *args: None)
 add_embedding_lora = define(
     f"add_embedding_lora(Tensor(a!) out, Tensor ids, {_ARGUMENTS}) -> ()",

@@ -25,6 +25,11 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any],
     return op
 
 
+def implement(op: OpOverload, kernel: Callable[..., Any], dispatch_key: str) -> None:
+    if not op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, dispatch_key)):
+        _library.impl(op, kernel, dispatch_key)
+
+
 def define_composite(schema: str, reference: Callable[..., Any]) -> OpOverload:
     """An op that is one node in our graphs and decomposes for Inductor, which fuses it with its neighbours."""
     name = _library.define(schema)

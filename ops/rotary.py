@@ -20,8 +20,9 @@ def batched_rotary_reference(x: Tensor, table: Tensor, positions: Tensor, offset
     cos, sin = rotary_lookup_reference(table, positions, offsets)[:, None].unbind(2)
     axis = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    rotated = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
-    return rotated.flatten(-2).to(x.dtype)
+    rotated = (first * cos - second * sin, second * cos + first * sin)
+    # Narrowed before they are joined, or Inductor would write them out in float32 first.
+    return torch.stack([each.to(x.dtype) for each in rotated], axis).flatten(-2)
 
 
 rotary_lookup = define_composite(

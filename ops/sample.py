@@ -1,5 +1,7 @@
 """Picks a token for each row of logits, from random numbers that the caller supplies."""
 
+from enum import IntEnum
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,19 @@ from compile_engine.ops.registry import define
 BUCKET = 256
 
 
-def sample_tokens_reference(logits: Tensor, settings: Tensor) -> Tensor:
+class Effort(IntEnum):
+    """The most that any row needs. The host knows it, and a device would have to be waited for to find out."""
+
+    GREEDY = 0
+    DRAW = 1
+    SORT = 2
+
+    @classmethod
+    def of(cls, temperature: float, top_k: float, top_p: float) -> "Effort":
+        return cls.GREEDY if not temperature else cls.SORT if top_k > 0 or top_p < 1 else cls.DRAW
+
+
+def sample_tokens_reference(logits: Tensor, settings: Tensor, effort: int = Effort.SORT) -> Tensor:
     """`settings` is float64 `[rows, 6]`: temperature, top_k, top_p, min_p, and two numbers in [0, 1).
 
     The filters apply in that order, as in transformers, and keep ties. A row with no finite maximum gives -1.
@@ -18,12 +32,16 @@ def sample_tokens_reference(logits: Tensor, settings: Tensor) -> Tensor:
     temperature, top_k, top_p, min_p, first_draw, second_draw = settings.split(1, dim=1)
     vocab = logits.shape[1]
     top, best = logits.float().max(1, keepdim=True)
+    if effort == Effort.GREEDY:
+        return best.where(top.isfinite(), -1)[:, 0]
     weights = ((logits - top) / temperature.where(temperature > 0, 1).float()).exp().nan_to_num(0)
-    ranked = weights.sort(1, descending=True).values
-    floor = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
-    mass = (ranked * (ranked >= floor)).cumsum(1, dtype=torch.float64)
-    nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True))
-    floor = nucleus.where(top_p < 1, floor).maximum(min_p.float())
+    floor = min_p.float()
+    if effort == Effort.SORT:
+        ranked = weights.sort(1, descending=True).values
+        kth = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
+        mass = (ranked * (ranked >= kth)).cumsum(1, dtype=torch.float64)
+        nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab - 1))
+        floor = nucleus.where(top_p < 1, kth).maximum(floor)
     buckets = torch.nn.functional.pad(weights * (weights >= floor), (0, -vocab % BUCKET)).unflatten(1, (-1, BUCKET))
     bucket = _draw(buckets.sum(2), first_draw)
     drawn = bucket * BUCKET + _draw(buckets.take_along_dim(bucket[..., None], 1)[:, 0], second_draw)
@@ -36,7 +54,7 @@ def _draw(weights: Tensor, share: Tensor) -> Tensor:
 
 
 sample_tokens = define(
-    "sample_tokens(Tensor logits, Tensor settings) -> Tensor",
+    "sample_tokens(Tensor logits, Tensor settings, int effort=2) -> Tensor",
     sample_tokens_reference,
-    lambda logits, settings: logits.new_empty(logits.shape[0], dtype=torch.int64),
+    lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.int64),
 )

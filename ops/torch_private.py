@@ -125,5 +125,42 @@ def noting_fusions() -> Iterator[dict[str, set[str]]]:
         yield kernels
 
 
+class _Generated(BaseException):
+    """Carries the source out past Inductor's handlers."""
+
+
+def triton_source(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], capability: int) -> str:
+    """The module that Inductor would load for a GPU. It is made for CPU tensors: fake CUDA ones need a GPU."""
+    from torch._inductor import compile_fx, config, scheduler
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.runtime.hints import DeviceProperties
+    from torch.utils._triton import triton_hash_with_backend
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler.compiler import make_backend
+
+    def stop(lowering: Any) -> None:
+        raise _Generated(lowering.codegen()[0].value)
+
+    chip = DeviceProperties("cuda", 0, 132 if capability >= 90 else 108, capability, capability // 10, 65536, 2048)
+    with ExitStack() as stack:
+        for patch in (
+            config.patch(cpu_backend="triton", fx_graph_cache=False, compile_threads=1),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            mock.patch("torch.utils._triton.triton_backend", lambda: make_backend(GPUTarget("cuda", capability, 32))),
+            mock.patch.object(DeviceProperties, "create", lambda device: chip._replace(warp_size=32)),
+            mock.patch.object(scheduler, "has_triton", lambda: True),
+            mock.patch.object(GraphLowering, "compile_to_module", stop),
+            size_one_is_dynamic(),
+            torch.no_grad(),
+        ):
+            stack.enter_context(patch)
+        stack.callback(triton_hash_with_backend.cache_clear)
+        try:
+            compile_fx.compile_fx(graph, list(inputs))
+        except _Generated as generated:
+            return generated.args[0]
+    return ""
+
+
 def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run

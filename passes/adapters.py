@@ -61,7 +61,8 @@ def adapt_matrices(graph: GraphModule) -> int:
         sizes = (len(source.names), "slots", len(Entry._fields))
         index = graph_input(graph, source, f"{source.names[0].removesuffix('.weight')}_adapters", sizes, torch.int64)
         op = add_embedding_lora if source.kind == "embedding" else add_lora
-        Builder(graph, node.next, like=node)(op, node, x, arena, index, step_input(graph, "adapter_slots"))
+        step = [step_input(graph, field) for field in ("adapter_slots", "counts")]
+        Builder(graph, node.next, like=node)(op, node, x, arena, index, *step)
     return len(sites)
 
 

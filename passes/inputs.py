@@ -69,3 +69,4 @@ class Target:
     compute_dtype: torch.dtype
     weight_dtype: torch.dtype
     kv_dtype: torch.dtype
+    triton: bool = False  # whether the ops run on their Triton kernels, and linear layers on torch's

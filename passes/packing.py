@@ -20,7 +20,7 @@ def pack_weights(graph: GraphModule) -> int:
     before:  y = linear(x, w);  e = embedding(table, ids)
     after:   y = packed_linear(x, packed_w);  e = packed_embedding(ids, packed_table)
     """
-    if graph.meta["target"].device != "cpu":
+    if graph.meta["target"].triton:
         return 0
     changed = 0
     for node, weight in projections(graph):

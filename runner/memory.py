@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -40,6 +40,17 @@ def first_gap(taken: Iterable[range], count: int) -> int:
             break
         start = each.stop
     return start
+
+
+def free_device_bytes(device: torch.device, trial: Callable[[], object]) -> int:
+    """What a GPU has free while `trial` is at its peak."""
+    trial()  # the first run also compiles and tunes, which takes memory that no later one needs
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    trial()
+    torch.cuda.empty_cache()
+    passing = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    return max(torch.cuda.mem_get_info(device)[0] - passing, 0)
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

@@ -1,15 +1,19 @@
-"""From rows of logits to tokens and log-probabilities."""
+"""From rows of logits to tokens and log-probabilities. `sample` stays on the device, and `fetch` waits for it once."""
 
 import hashlib
 import struct
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from compile_engine.metadata.plan import Draw, TokenLogprob
+from compile_engine.metadata.transfer import upload
 from compile_engine.ops import sample_tokens
+from compile_engine.ops.sample import Effort
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-6
@@ -22,31 +26,63 @@ class Known(NamedTuple):
     num_top: int
 
 
-def sample(logits: Tensor, rows: Sequence[Draw | Known]) -> list[tuple[int, TokenLogprob | None]]:
-    """A token for each row, -1 if its logits are not finite, and its raw log-probability if that was asked for."""
+class Sampled(NamedTuple):
+    token_ids: Tensor  # -1 where the logits are not finite
+    num_tops: Sequence[int | None]  # None for a row that wants no log-probabilities
+    # For each other row, in float64: the token's raw value, the best values, and their ids.
+    logprobs: Tensor | None
+
+
+def sample(logits: Tensor, rows: Sequence[Draw | Known]) -> Sampled:
     draws = {i: row for i, row in enumerate(rows) if isinstance(row, Draw)}
-    drawn = dict(zip(draws, _draw(_take(logits, [*draws]), [*draws.values()]) if draws else (), strict=True))
-    token_ids = [drawn[i] if isinstance(row, Draw) else row.token_id for i, row in enumerate(rows)]
-    tops = (row.params.logprobs if isinstance(row, Draw) else row.num_top for row in rows)
-    wanted = {i: count for i, count in enumerate(tops) if count is not None}
-    logprobs: dict[int, TokenLogprob] = {}
-    if wanted:
-        values = _logprobs(_take(logits, [*wanted]), [token_ids[i] for i in wanted], [*wanted.values()])
-        logprobs = dict(zip(wanted, values, strict=True))
-    return [(token_id, logprobs.get(i)) for i, token_id in enumerate(token_ids)]
+    if len(draws) == len(rows):
+        token_ids = _draw(logits, [*draws.values()])
+    else:
+        token_ids = _indices([row.token_id if isinstance(row, Known) else 0 for row in rows], logits)
+        if draws:
+            at = _indices([*draws], logits)
+            token_ids[at] = _draw(logits[at], [*draws.values()])
+    num_tops = [row.params.logprobs if isinstance(row, Draw) else row.num_top for row in rows]
+    wanted = {i: count for i, count in enumerate(num_tops) if count is not None}
+    if not wanted:
+        return Sampled(token_ids, num_tops, None)
+    which = slice(None) if len(wanted) == len(rows) else _indices([*wanted], logits)
+    logprobs = logits[which].log_softmax(-1, dtype=torch.float32)
+    chosen = logprobs.gather(1, token_ids[which, None].clamp(min=0))
+    best = logprobs.topk(min(max(wanted.values()), logits.shape[1]))
+    return Sampled(token_ids, num_tops, torch.cat([each.double() for each in (chosen, *best)], 1))
 
 
-def _take(logits: Tensor, rows: list[int]) -> Tensor:
-    return logits if len(rows) == len(logits) else logits[rows]
+def fetch(parts: Sequence[Sampled]) -> list[tuple[int, TokenLogprob | None]]:
+    """Each row's token, and its log-probabilities if it wants them."""
+    tensors = [each for part in parts for each in (part.token_ids, part.logprobs) if each is not None]
+    if not tensors:
+        return []
+    numbers = iter((torch.cat([each.flatten().double() for each in tensors]) if tensors[1:] else tensors[0]).tolist())
+    results: list[tuple[int, TokenLogprob | None]] = []
+    for part in parts:
+        most = 0 if part.logprobs is None else part.logprobs.shape[1] // 2
+        for token_id, count in zip(list(islice(numbers, len(part.num_tops))), part.num_tops, strict=True):
+            logprob = None
+            if count is not None:
+                own, *best = islice(numbers, 1 + 2 * most)
+                logprob = TokenLogprob(own, dict(islice(zip(map(int, best[most:]), best, strict=False), count)))
+            results.append((int(token_id), logprob))
+    return results
 
 
-def _draw(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+def _indices(values: Sequence[int], beside: Tensor) -> Tensor:
+    return upload(values, torch.int64, beside.device)
+
+
+def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     edited = [i for i, draw in enumerate(draws) if draw.params.edits_logits]
     logits = logits.to(torch.float32, copy=bool(edited))
     for i in edited:
         _edit(logits[i], draws[i])
-    settings = torch.tensor([_settings(draw) for draw in draws], dtype=torch.float64, device=logits.device)
-    return sample_tokens(logits, settings).tolist()
+    settings = [_settings(draw) for draw in draws]
+    effort = max(Effort.of(*each[:3]) for each in settings)
+    return sample_tokens(logits, upload(settings, torch.float64, logits.device), int(effort))
 
 
 def _settings(draw: Draw) -> tuple[float, ...]:
@@ -63,23 +99,15 @@ def _edit(logits: Tensor, draw: Draw) -> None:
     """As in vLLM: the repetition penalty counts the prompt too, and OpenAI's two penalties count only the output."""
     params = draw.params
 
-    def ids(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=logits.device)
+    def add(changes: dict[int, float]) -> None:
+        logits[_indices([*changes], logits)] += upload([*changes.values()], torch.float32, logits.device)
 
     if params.logit_bias:
-        logits[ids([*params.logit_bias])] += logits.new_tensor([*params.logit_bias.values()])
+        add(dict(params.logit_bias))
     if params.repetition_penalty != 1:
-        seen = ids([*set(draw.token_ids)])
+        seen = _indices([*set(draw.token_ids)], logits)
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
     if params.presence_penalty or params.frequency_penalty:
-        generated, counts = ids(draw.token_ids[draw.prompt_len :]).unique(return_counts=True)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts.float()
-
-
-def _logprobs(logits: Tensor, token_ids: list[int], num_tops: list[int]) -> list[TokenLogprob]:
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = logprobs[range(len(token_ids)), token_ids].tolist()
-    best = logprobs.topk(min(max(num_tops), logits.shape[1]))
-    rows = zip(chosen, best.indices.tolist(), best.values.tolist(), num_tops, strict=True)
-    return [TokenLogprob(own, dict(zip(ids[:count], values[:count], strict=True))) for own, ids, values, count in rows]
+        counts = Counter(draw.token_ids[draw.prompt_len :])
+        add({each: -params.presence_penalty - params.frequency_penalty * count for each, count in counts.items()})

@@ -76,11 +76,8 @@ void run(const Task& task, const Input& input, const float* arena, float* out, i
   }
 }
 
-bool has_adapters(Tensor& adapter_slots) {
-  adapter_slots.make_dense();
-  const int64_t* slots = adapter_slots.longs();
-  return std::any_of(slots, slots + adapter_slots.size(0), [](int64_t slot) { return slot != 0; });
-}
+// Counts.adapter_rank in metadata/record.py.
+bool has_adapters(const Tensor& counts) { return counts.longs()[2] != 0; }
 
 template <class Input>
 void apply(const Tensor& out, const Input& input, const Tensor& arena, const Tensor& index, const Tensor& adapter_slots) {
@@ -118,14 +115,16 @@ void apply(const Tensor& out, const Input& input, const Tensor& arena, const Ten
 
 }  // namespace
 
-void add_lora(Tensor out, Tensor x, Tensor arena, Tensor index, Tensor adapter_slots) {
-  if (!has_adapters(adapter_slots)) return;
+void add_lora(Tensor out, Tensor x, Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts) {
+  if (!has_adapters(counts)) return;
+  adapter_slots.make_dense();
   x.make_dense(1);
   apply(out, Linear{x.floats(), x.stride(0), x.size(1)}, arena, index, adapter_slots);
 }
 
-void add_embedding_lora(Tensor out, Tensor ids, Tensor arena, Tensor index, Tensor adapter_slots) {
-  if (!has_adapters(adapter_slots)) return;
+void add_embedding_lora(Tensor out, Tensor ids, Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts) {
+  if (!has_adapters(counts)) return;
+  adapter_slots.make_dense();
   ids.make_dense();
   const auto [lowest, highest] = std::minmax_element(ids.longs(), ids.longs() + ids.size(0));
   require(*lowest >= 0, "add_embedding_lora: index out of range");

@@ -108,7 +108,7 @@ int64_t sample_row(const float* logits, int64_t vocab, const double* settings) {
 
 }  // namespace
 
-AtenTensorHandle sample_tokens(Tensor logits, Tensor settings) {
+AtenTensorHandle sample_tokens(Tensor logits, Tensor settings, int64_t /*effort*/) {
   logits.make_dense(1), settings.make_dense();
   const int64_t rows = logits.size(0);
   require(settings.dtype() == aoti_torch_dtype_float64() && settings.size(0) == rows && settings.size(1) == 6,

@@ -2,28 +2,37 @@
 
 import torch
 
+from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
+from compile_engine.metadata.record import Counts
 from compile_engine.ops.lora import Entry
+from compile_engine.scheduling.block_pool import blocks_for
+
+# A 16-bit result is rounded, and so are the weights of its sums: four units in the last place.
+CLOSE = {each: dict.fromkeys(("atol", "rtol"), 4 * torch.finfo(each).eps) for each in (torch.float16, torch.bfloat16)}
+CLOSE[torch.float32] = {"atol": 2e-5, "rtol": 1e-4}
 
 
-def lora_case(chance, tokens, embedding, widths=(1, 16, 70, 200, 4200), slots=4):
+def lora_case(chance, tokens, embedding, widths=(1, 16, 70, 200, 4200), slots=4, dtype=torch.float32):
     """Each slot has its own rank and its own steps for each of a few merged parts."""
     generator = torch.Generator().manual_seed(chance.getrandbits(32))
-    depth, parts = chance.choice([5, 32, 83]), chance.choices(widths, k=1 if embedding else chance.randint(1, 3))
+    depth, parts = chance.choice([5, 32, 83, 600]), chance.choices(widths, k=1 if embedding else chance.randint(1, 3))
     pieces = [torch.zeros(16)]
 
     def stored(*shape):
         offset = sum(map(len, pieces))
-        pieces.append(torch.randn(shape, generator=generator).flatten() / 3)
-        return offset, pieces[-1].view(shape).double()
+        values = (torch.randn(shape, generator=generator) / max(3, shape[-1] ** 0.5 * (len(shape) - 1))).to(dtype)
+        pieces.extend((values.flatten(), torch.zeros(-values.numel() % 16)))
+        return offset, values.double()
 
     def through(count):
         offset, matrix = stored(depth, count) if embedding else stored(count, depth)
         return offset, matrix[x] if embedding else x.double() @ matrix.t()
 
     x = torch.randint(depth, (tokens,), generator=generator)
-    x = x if embedding else torch.randn(tokens, depth + 3, generator=generator)[:, :depth]
+    x = x if embedding else torch.randn(tokens, depth + 3, generator=generator).to(dtype)[:, :depth]
     owners = torch.randint(slots, (tokens,), generator=generator)
-    out = torch.randn(tokens, sum(parts), generator=generator)
+    out = torch.randn(tokens, sum(parts), generator=generator).to(dtype)
     expected, index = out.double(), torch.zeros(len(parts), slots, len(Entry._fields), dtype=torch.int64)
     for part, slot in ((part, slot) for part in range(len(parts)) for slot in range(1, slots) if chance.random() < 0.8):
         start, width, rank = sum(parts[:part]), parts[part], chance.choice([0, 1, 7, 16, 33])
@@ -40,4 +49,46 @@ def lora_case(chance, tokens, embedding, widths=(1, 16, 70, 200, 4200), slots=4)
                 result = op(result, vector)
         index[part, slot] = torch.tensor(Entry(start, width, rank, **fields))
         expected[owners == slot, start : start + width] = result[owners == slot]
-    return (out, x, torch.cat(pieces), index, owners), expected.float()
+    return (out, x, torch.cat(pieces).to(dtype), index, owners, torch.tensor(Counts(0, tokens, 33))), expected.float()
+
+
+def dense_attention(query, keys, values, sinks, scale, window, chunk, softcap):
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (each.double().repeat_interleave(group, 1).transpose(0, 1) for each in (keys, values))
+    scores = query.double().transpose(0, 1) @ keys.mT * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    for row, at in enumerate(range(keys.shape[1] - len(query), keys.shape[1])):
+        scores[:, row, at + 1 :] = -torch.inf
+        scores[:, row, : max(at + 1 - window if window else 0, at - at % chunk if chunk else 0, 0)] = -torch.inf
+    extra = torch.full((query.shape[1],), -torch.inf) if sinks is None else sinks
+    total = scores.logsumexp(-1).logaddexp(extra.double()[:, None])
+    return ((scores - total[..., None]).exp() @ values).transpose(0, 1).float()
+
+
+def check_attention(functions, lengths, caches, free_blocks, group, options, dtype=torch.float32):
+    """`lengths` has a (context, query) for each sequence."""
+    (write, prefill, decode), device = functions, caches[0].device
+    lengths = sorted(lengths, key=lambda each: each[1] > 1)
+    kv_heads, key_size, value_size = caches[0].shape[1], caches[0].shape[2], caches[1].shape[3]
+    chunks, parts, expected = [], [], []
+    for context, count in lengths:
+        blocks = [free_blocks.pop() for _ in range(blocks_for(context + count))]
+        query = torch.randn(count, kv_heads * group, key_size).to(dtype)
+        keys, values = (
+            torch.randn(context + count, kv_heads, size).to(caches[0].dtype).to(dtype)
+            for size in (key_size, value_size)
+        )
+        slots = [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(context)]
+        if context:
+            write(keys[:context].to(device), values[:context].to(device), *caches, torch.tensor(slots, device=device))
+        chunks.append(Chunk([0] * count, context, blocks))
+        parts.append((query, keys[context:], values[context:]))
+        expected.append(dense_attention(query, keys, values, *options))
+    step = MetadataBuilder(device).build(StepPlan(tuple(chunks)))
+    query, keys, values = (torch.cat(each).to(device) for each in zip(*parts, strict=True))
+    written = write(keys, values, *caches, step.slot_mapping)
+    options = [each.to(device) if isinstance(each, torch.Tensor) else each for each in options]
+    arguments = (query, *caches, written, step.block_tables, step.query_starts, step.seq_lens, step.counts, *options)
+    out = prefill(*arguments)
+    decode(out, *arguments)
+    torch.testing.assert_close(out.float().cpu(), torch.cat(expected), **CLOSE[dtype])

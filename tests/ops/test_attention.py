@@ -8,53 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_engine import ops
-from compile_engine.metadata.builder import MetadataBuilder
-from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
+from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.ops import attention
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduling.block_pool import blocks_for
+from tests.ops.cases import check_attention
 
 KERNELS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
 REFERENCES = (attention.write_kv_reference, attention.prefill_attention_reference, attention.decode_attention_reference)
-
-
-def dense_attention(query, keys, values, sinks, scale, window, chunk, softcap):
-    group = query.shape[1] // keys.shape[1]
-    keys, values = (each.double().repeat_interleave(group, 1).transpose(0, 1) for each in (keys, values))
-    scores = query.double().transpose(0, 1) @ keys.mT * scale
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    for row, at in enumerate(range(keys.shape[1] - len(query), keys.shape[1])):
-        scores[:, row, at + 1 :] = -torch.inf
-        scores[:, row, : max(at + 1 - window if window else 0, at - at % chunk if chunk else 0, 0)] = -torch.inf
-    extra = torch.full((query.shape[1],), -torch.inf) if sinks is None else sinks
-    total = scores.logsumexp(-1).logaddexp(extra.double()[:, None])
-    return ((scores - total[..., None]).exp() @ values).transpose(0, 1).float()
-
-
-def check(functions, lengths, caches, free_blocks, group, options):
-    """`lengths` has a (context, query) for each sequence."""
-    write, prefill, decode = functions
-    lengths = sorted(lengths, key=lambda each: each[1] > 1)
-    kv_heads, key_size, value_size = caches[0].shape[1], caches[0].shape[2], caches[1].shape[3]
-    chunks, parts, expected = [], [], []
-    for context, count in lengths:
-        blocks = [free_blocks.pop() for _ in range(blocks_for(context + count))]
-        query = torch.randn(count, kv_heads * group, key_size)
-        keys, values = (
-            torch.randn(context + count, kv_heads, size).to(caches[0].dtype).float() for size in (key_size, value_size)
-        )
-        slots = [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(context)]
-        write(keys[:context], values[:context], *caches, torch.tensor(slots, dtype=torch.int64))
-        chunks.append(Chunk([0] * count, context, blocks))
-        parts.append((query, keys[context:], values[context:]))
-        expected.append(dense_attention(query, keys, values, *options))
-    step = MetadataBuilder(torch.device("cpu")).build(StepPlan(tuple(chunks)))
-    query, keys, values = (torch.cat(each) for each in zip(*parts, strict=True))
-    written = write(keys, values, *caches, step.slot_mapping)
-    arguments = (query, *caches, written, step.block_tables, step.query_starts, step.seq_lens, step.counts, *options)
-    out = prefill(*arguments)
-    decode(out, *arguments)
-    torch.testing.assert_close(out, torch.cat(expected), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
@@ -78,7 +39,7 @@ def test_paged_attention(functions, lengths, kv_heads, group, sizes, dtype, limi
     caches = [torch.full((count, *shape), torch.nan, dtype=dtype) for shape in shapes]
     sinks = torch.randn(kv_heads * group) if has_sinks else None
     options = (sinks, sizes[0] ** -0.5, *limits, softcap)
-    check(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options)
+    check_attention(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options)
 
 
 @pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
@@ -89,7 +50,7 @@ def test_a_cache_of_more_than_2_to_the_31_elements(functions):
     assert caches[0].numel() > 2**32
     # With 32-bit addresses, the last blocks would fall on the first.
     blocks = [0, 1, 2, 3, count // 2, count // 2 + 1, *range(count - 4, count)]
-    check(functions, [(70, 1), (40, 40)], caches, blocks, 3, (None, 0.125, 0, 0, 0.0))
+    check_attention(functions, [(70, 1), (40, 40)], caches, blocks, 3, (None, 0.125, 0, 0, 0.0))
 
 
 @pytest.mark.parametrize("write", [KERNELS[0], REFERENCES[0]], ids=["kernel", "reference"])

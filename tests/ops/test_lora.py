@@ -24,7 +24,9 @@ def test_values(seed, tokens, embedding):
 def test_an_entry_outside_the_arena_is_an_error():
     index = torch.tensor([[Entry(), Entry(0, 8, 4, down=16, up=40)]])
     with pytest.raises(RuntimeError, match="out of range"):
-        add_lora(torch.zeros(1, 8), torch.ones(1, 4), torch.zeros(64), index, torch.tensor([1]))
+        add_lora(
+            torch.zeros(1, 8), torch.ones(1, 4), torch.zeros(64), index, torch.tensor([1]), torch.tensor([1, 0, 4])
+        )
 
 
 def test_a_stack_of_one_row_serves_every_slot():

@@ -1,0 +1,26 @@
+"""The Triton kernels, behind the same op names as the CPU's. Importing this package imports Triton.
+
+They share three rules. Addresses are 64-bit. What varies from step to step is never a compile-time constant, so a
+warm-up compiles all that will run. And a launch reads only shapes and `counts` on the host, so it never waits for the
+device and a CUDA graph can capture it.
+"""
+
+from typing import Any
+
+from compile_engine import ops
+from compile_engine.ops.gpu import attention, lora
+from compile_engine.ops.registry import implement
+
+KERNELS: dict[Any, Any] = {
+    ops.write_kv: attention.write_kv,
+    ops.prefill_attention: attention.prefill_attention,
+    ops.decode_attention: attention.decode_attention,
+    ops.add_lora: lora.add_lora,
+    ops.add_embedding_lora: lora.add_embedding_lora,
+}
+
+
+def register(dispatch_key: str) -> None:
+    """For "CUDA", or for "CPU" under Triton's interpreter."""
+    for op, kernel in KERNELS.items():
+        implement(op, kernel, dispatch_key)

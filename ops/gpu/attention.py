@@ -1,0 +1,107 @@
+"""Launches the attention kernels. See ../attention.py for what the ops mean."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.record import Counts
+from compile_engine.ops.gpu.attention_kernels import decode_kernel, join_kernel, prefill_kernel, write_kv_kernel
+
+# A decode is split until there are about so many programs, which is four for each multiprocessor of an H100.
+_PROGRAMS = 512
+_MOST_SPLITS = 32
+_KEYS_IN_A_SPLIT = 128
+
+
+def _padded(size: int) -> int:
+    """Tiles are powers of two, and a product needs at least 16."""
+    return max(triton.next_power_of_2(size), 16)
+
+
+def _sizes(key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
+    assert key_cache.is_contiguous() and value_cache.is_contiguous()
+    heads, key, value = key_cache.shape[1], key_cache.shape[2], value_cache.shape[3]
+    return {"KV_HEADS": heads, "KEY": key, "VALUE": value, "KEY_PAD": _padded(key), "VALUE_PAD": _padded(value)}
+
+
+def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
+    """Wider rows get smaller tiles, which keeps shared memory within the 99 kB of the smallest chips since Ampere."""
+    width = _padded(max(key_cache.shape[2], value_cache.shape[3])) * max(query.itemsize, key_cache.itemsize)
+    rows, keys = (64, 64) if width <= 256 else (64, 32) if width <= 512 else (32, 16) if width <= 1024 else (16, 16)
+    return {"ROWS": rows, "KEYS": keys, "num_warps": 4 if width <= 256 else 8, "num_stages": 2}
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> Tensor:
+    key, value = dense_rows(key), dense_rows(value)
+    strides = (*key.stride()[:2], *value.stride()[:2])
+    write_kv_kernel[key.shape[:2]](
+        key, value, key_cache, value_cache, slot_mapping.contiguous(), *strides, **_sizes(key_cache, value_cache)
+    )
+    return key.new_empty(1, dtype=torch.float32)
+
+
+def prefill_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    written: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    counts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    chunk: int,
+    softcap: float,
+) -> Tensor:
+    step, query, tables = Counts(*counts.tolist()), dense_rows(query), dense_rows(block_tables)
+    out = query.new_empty(*query.shape[:2], value_cache.shape[3])
+    if prefills := len(seq_lens) - step.decodes:
+        kv_heads, tiles = key_cache.shape[1], _tiles(query, key_cache, value_cache)
+        group = query.shape[1] // kv_heads
+        tensors = (out, query, key_cache, value_cache, tables, query_starts.contiguous(), seq_lens.contiguous(), sinks)
+        numbers = (*query.stride()[:2], tables.stride(0), step.decodes, scale, window, chunk, softcap, group)
+        grid = (triton.cdiv(step.longest_prefill * group, tiles["ROWS"]), prefills, kv_heads)
+        prefill_kernel[grid](*tensors, *numbers, **_sizes(key_cache, value_cache), **tiles)
+    return out
+
+
+def decode_attention(
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    written: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    counts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    chunk: int,
+    softcap: float,
+) -> None:
+    decodes = Counts(*counts.tolist()).decodes
+    if not decodes:
+        return
+    assert out.is_contiguous()
+    query, tables, sizes = dense_rows(query), dense_rows(block_tables), _sizes(key_cache, value_cache)
+    heads, kv_heads, tiles = query.shape[1], key_cache.shape[1], _tiles(query, key_cache, value_cache) | {"ROWS": 16}
+    columns = kv_heads * triton.cdiv(heads // kv_heads, tiles["ROWS"])
+    # From the table's width, not from the lengths: any number is right, and this one holds for a whole CUDA graph.
+    keys = min(each for each in (tables.shape[1] * BLOCK_SIZE, window, chunk) if each)
+    splits = min(triton.cdiv(_PROGRAMS, decodes * columns), triton.cdiv(keys, _KEYS_IN_A_SPLIT), _MOST_SPLITS)
+    parts = query.new_empty(decodes, heads, splits, sizes["VALUE"] + 2, dtype=torch.float32)
+    tensors = (parts, query, key_cache, value_cache, tables, seq_lens.contiguous())
+    numbers = (*query.stride()[:2], tables.stride(0), scale, window, chunk, softcap, heads // kv_heads)
+    decode_kernel[decodes, columns, splits](*tensors, *numbers, **sizes, **tiles)
+    join_kernel[decodes, heads](out, parts, sinks, splits, sizes["VALUE"], sizes["VALUE_PAD"], _MOST_SPLITS)

@@ -1,0 +1,167 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Paged attention in Triton. Triton reads annotations as its own types, so tensors and numbers have none.
+
+A row is one head of one token. The heads of a query group are rows of the same tile, and share each load of K and V.
+"""
+
+import triton
+import triton.language as tl
+
+from compile_engine.metadata.plan import BLOCK_SIZE
+
+_BLOCK = tl.constexpr(BLOCK_SIZE)
+
+
+@triton.jit
+def write_kv_kernel(
+    key, value, key_cache, value_cache, slots, key_token_stride, key_head_stride, value_token_stride, value_head_stride,
+    KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slots + token)
+    if slot >= 0:
+        page, place = slot // _BLOCK * KV_HEADS + head, slot % _BLOCK
+        d = tl.arange(0, KEY_PAD)
+        row = tl.load(key + token * key_token_stride + head * key_head_stride + d, d < KEY)
+        tl.store(key_cache + (page * KEY + d) * _BLOCK + place, row.to(key_cache.dtype.element_ty), d < KEY)
+        e = tl.arange(0, VALUE_PAD)
+        new = tl.load(value + token * value_token_stride + head * value_head_stride + e, e < VALUE)
+        tl.store(value_cache + (page * _BLOCK + place) * VALUE + e, new.to(value_cache.dtype.element_ty), e < VALUE)
+
+
+@triton.jit
+def _first_visible(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    first = position * 0
+    if WINDOW > 0:
+        first = tl.maximum(first, position - WINDOW + 1)
+    if CHUNK > 0:
+        first = tl.maximum(first, position // CHUNK * CHUNK)
+    return first
+
+
+@triton.jit
+def _tanh(x):
+    """Near zero, 1 - e cancels; the series does not."""
+    e, square = tl.exp(-2 * tl.abs(x)), x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
+    return tl.where(tl.abs(x) < 0.15, near, tl.where(x < 0, e - 1, 1 - e) / (1 + e))
+
+
+@triton.jit
+def _attend(
+    query, lowest, highest, first, end, key_cache, value_cache, table, kv_head, scale,
+    SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr,
+    VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A running softmax over the keys [first, end), of which a row sees [lowest, highest].
+
+    Returns each row's largest score, its sum of weights, and its weighted values, not yet divided.
+    """
+    d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+    top = tl.full([ROWS], float("-inf"), tl.float32)
+    total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, VALUE_PAD], tl.float32)
+    for step in range(first // KEYS, tl.cdiv(end, KEYS)):
+        at = step * KEYS + tl.arange(0, KEYS)
+        # Keys are loaded in whole blocks, which vectorises. An unwritten slot may hold anything, so scores are
+        # selected below, never added to.
+        in_table = (at // _BLOCK >= first // _BLOCK) & (at // _BLOCK * _BLOCK < end)
+        page = tl.load(table + at // _BLOCK, in_table, 0) * KV_HEADS + kv_head
+        addresses = key_cache + (page * (KEY * _BLOCK) + at % _BLOCK)[None, :] + d[:, None] * _BLOCK
+        keys = tl.load(addresses, in_table[None, :] & (d < KEY)[:, None], 0.0)
+        scores = tl.dot(query, keys.to(query.dtype), input_precision="ieee") * scale
+        if SOFTCAP > 0:
+            scores = _tanh(scores / SOFTCAP) * SOFTCAP
+        live = (at >= first) & (at < end)
+        seen = live[None, :] & (at[None, :] >= lowest[:, None]) & (at[None, :] <= highest[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
+        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
+        rows = value_cache + ((page * _BLOCK + at % _BLOCK) * VALUE)[:, None] + e[None, :]
+        values = tl.load(rows, live[:, None] & (e < VALUE)[None, :], 0.0).to(query.dtype)
+        sums = tl.dot(weights.to(query.dtype), values, sums * decay[:, None], input_precision="ieee")
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+    return top, total, sums
+
+
+@triton.jit(do_not_specialize=["table_stride", "num_decodes"])
+def prefill_kernel(
+    out, query, key_cache, value_cache, tables, starts, lengths, sinks, token_stride, head_stride, table_stride,
+    num_decodes, scale, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """The grid is (tiles of the longest chunk, prefills, KV heads). Late tiles see the most keys, and start first."""
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
+    sequence, kv_head = (num_decodes + tl.program_id(1)).to(tl.int64), tl.program_id(2)
+    start = tl.load(starts + sequence)
+    count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    if first_row < count * GROUP:
+        context = tl.load(lengths + sequence).to(tl.int32) - count
+        row = first_row + tl.arange(0, ROWS)
+        own, head, real = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
+        d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+        at = (start + own) * token_stride + head * head_stride
+        tile = tl.load(query + at[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
+        first = _first_visible(context + first_row // GROUP, WINDOW, CHUNK)
+        end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+        top, total, sums = _attend(
+            tile, _first_visible(context + own, WINDOW, CHUNK), context + own, first, end, key_cache, value_cache,
+            tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD, VALUE_PAD, ROWS,
+            KEYS,
+        )  # fmt: skip
+        if sinks is not None:
+            total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))
+        result = sums / tl.where(real, total, 1.0)[:, None]
+        to = out + (((start + own) * (KV_HEADS * GROUP) + head) * VALUE)[:, None] + e[None, :]
+        tl.store(to, result.to(out.dtype.element_ty), real[:, None] & (e < VALUE)[None, :])
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def decode_kernel(
+    parts, query, key_cache, value_cache, tables, lengths, token_stride, head_stride, table_stride, scale,
+    WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
+    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+):  # fmt: skip
+    """The grid is (decodes, KV heads * tiles of a group, splits). Each split finds its own share of the keys.
+
+    `parts` is `[decodes, heads, splits, VALUE + 2]`: the weighted values, the largest score and the sum of weights.
+    """
+    sequence, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    kv_head, member = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * ROWS + tl.arange(0, ROWS)
+    head, real = kv_head * GROUP + member, member < GROUP
+    length = tl.load(lengths + sequence).to(tl.int32)
+    lowest = _first_visible(length - 1, WINDOW, CHUNK)
+    share = tl.cdiv(tl.cdiv(length, KEYS) - lowest // KEYS, splits) * KEYS
+    begin = lowest // KEYS * KEYS + split * share
+    d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+    at = sequence * token_stride + head * head_stride
+    tile = tl.load(query + at[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
+    top, total, sums = _attend(
+        tile, member * 0, member * 0 + length, tl.maximum(begin, lowest), tl.minimum(begin + share, length), key_cache,
+        value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD,
+        VALUE_PAD, ROWS, KEYS,
+    )  # fmt: skip
+    to = parts + ((sequence * (KV_HEADS * GROUP) + head) * splits + split) * (VALUE + 2)
+    tl.store(to[:, None] + e[None, :], sums, real[:, None] & (e < VALUE)[None, :])
+    tl.store(to + VALUE, top, real)
+    tl.store(to + VALUE + 1, total, real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(out, parts, sinks, splits, VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, MOST_SPLITS: tl.constexpr):
+    """The grid is (decodes, heads)."""
+    head = tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + head
+    split, e = tl.arange(0, MOST_SPLITS), tl.arange(0, VALUE_PAD)
+    at = parts + (row * splits + split) * (VALUE + 2)
+    tops = tl.load(at + VALUE, split < splits, float("-inf"))
+    top = tl.max(tops, 0)
+    weights = tl.exp(tops - top)
+    total = tl.sum(weights * tl.load(at + VALUE + 1, split < splits, 0.0), 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head).to(tl.float32) - top)
+    sums = tl.load(at[:, None] + e[None, :], (split < splits)[:, None] & (e < VALUE)[None, :], 0.0)
+    result = tl.sum(sums * weights[:, None], 0) / total
+    tl.store(out + row * VALUE + e, result.to(out.dtype.element_ty), e < VALUE)
