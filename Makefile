@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: env serve lint test test-slow bench
+.PHONY: env serve lint test test-slow test-gpu bench
 
 env: $(READY)
 
@@ -30,6 +30,12 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
 	$(BIN)/pytest -m slow $(ARGS)
+
+# On the Python that the machine has. It installs and downloads nothing.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
+	$(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --model $(MODEL) $(ARGS)

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_sampling_flags(chat)
     explain = command(_explain)
     explain.add_argument("--out", dest="dump_dir", metavar="DIR", help="write the graphs and index.html here")
+    explain.add_argument("--target", metavar="cuda:90", help="show the Triton kernels for a GPU, without needing one")
     check = command(_check)
     check.add_argument("--tokens", type=int, default=150, help="the longest prompt; make it pass the model's window")
     check.add_argument("--tolerance", type=float, default=1e-3, help="on log-probabilities")
@@ -164,8 +165,15 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _explain(arguments: argparse.Namespace) -> None:
     """Show what the trace, each pass and Inductor do to the model."""
-    with _load(arguments) as engine:
-        print(engine.explain())
+    if arguments.target is None:
+        with _load(arguments) as engine:
+            print(engine.explain())
+        return
+    options = _options(arguments)
+    from compile_engine.inspecting.offline import explain_for, kernel_sources
+
+    report = explain_for(arguments.model, arguments.target, options)
+    print(report, *kernel_sources(report), sep="\n\n")
 
 
 def _check(arguments: argparse.Namespace) -> int:

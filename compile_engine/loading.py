@@ -1,9 +1,8 @@
 """`load`: puts the parts together."""
 
 import dataclasses
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,12 @@ from compile_engine.adapters.base import BaseModel
 from compile_engine.catalog import Catalog
 from compile_engine.compiling.blueprint import Blueprint, Generated
 from compile_engine.compiling.build import Parts, build_program
-from compile_engine.compiling.program import CompiledProgram
+from compile_engine.devices import choose_device, kv_pool_blocks, step_tokens, target_for
 from compile_engine.engine import Engine
-from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.errors import RequestError
 from compile_engine.intake import Intake, end_tokens, sampling_defaults
 from compile_engine.loop import EngineLoop
-from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, Score, StepPlan
+from compile_engine.metadata.plan import BLOCK_SIZE, RotarySpan
 from compile_engine.models.lengths import MAX_LENGTH, own_stage_lengths
 from compile_engine.models.rotary import RotarySite, find_rotary_sites
 from compile_engine.models.rotary_tables import check_rows_are_fixed, stretch_for
@@ -26,29 +25,17 @@ from compile_engine.models.scaling import rescale
 from compile_engine.models.source import ModelSource, open_model
 from compile_engine.notebook import drop_from_history
 from compile_engine.options import Options
-from compile_engine.passes.inputs import Target, Weight
+from compile_engine.passes.inputs import Weight
 from compile_engine.progress import progress
-from compile_engine.runner.memory import free_host_bytes
-from compile_engine.scheduling.block_pool import BlockPool, blocks_for
+from compile_engine.runner.graphs import Capture, CudaCapture
+from compile_engine.scheduling.block_pool import BlockPool
 from compile_engine.scheduling.scheduler import Scheduler
 from compile_engine.scheduling.sequence import Variant
 from compile_engine.service import Service
 from compile_engine.stepped_loop import SteppedLoop
 from compile_engine.text.tokenizer import open_tokenizer
+from compile_engine.warm_up import decode_step, largest_step, small_steps
 from compile_engine.worker import Worker
-
-# Longer steps are no faster on a CPU, and keep the decoding requests waiting.
-_CPU_STEP_TOKENS = 512
-_SHARE_OF_FREE_MEMORY = 0.5
-
-# Steps that write to a block that nobody holds yet. `torch.compile` compiles at the first call, and some back ends
-# again where a size is 1.
-_SCORE = Score(0, [0], 0)
-_WARM_UP = (
-    StepPlan((Chunk([0], 0, [0] * 6), Chunk([0, 0], 0, [0]), *[Chunk([0, 0], 0, [0], score=_SCORE)] * 2)),
-    StepPlan((Chunk([0, 0], 0, [0], score=_SCORE),)),
-    StepPlan((Chunk([0], 0, [0], score=_SCORE),)),
-)
 
 
 def load(model: Any, **options: Any) -> Engine:
@@ -62,32 +49,37 @@ def load(model: Any, **options: Any) -> Engine:
 
 
 def open_parts(model: Any, settings: Options) -> Parts:
-    device = _device(settings)
+    device = choose_device(settings.device)
     source = open_model(model, settings.revision, settings.trust_remote_code)
-    return Parts(source, find_rotary_sites(source.skeleton), _target(source, settings, device), settings)
+    return Parts(
+        source, find_rotary_sites(source.skeleton), target_for(device, source.weight_dtype, settings), settings
+    )
 
 
-def start(parts: Parts) -> Engine:
+def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
     source, sites, settings = parts.source, parts.sites, parts.options
     tokenizer = open_tokenizer(settings.tokenizer, source.location, settings.revision, settings.trust_remote_code)
     stages = _stages(source, sites, settings)
     program, compiler, graph = build_program(parts)
-    num_blocks = _num_blocks(program, settings)
-    worker = Worker(program, num_blocks, settings.max_loras)
+    worker, budget = Worker(program, settings.max_loras), step_tokens(program.device, settings)
+    num_blocks = kv_pool_blocks(program, settings, partial(_trial, worker, stages[0], budget, settings.max_num_seqs))
     stretches = [stretch_for(each, length, num_blocks * BLOCK_SIZE) for each, length in stages]
     check_rows_are_fixed(sites, stretches[0])
+    spans = worker.add_stretches(stretches)
+    on_graphs = program.device.type == "cuda" and settings.compile and not settings.debug and settings.backend is None
+    _warm_up(
+        worker, spans, num_blocks, min(settings.max_num_seqs, budget), capture or (CudaCapture if on_graphs else None)
+    )
     intake = Intake(
         tokenizer=tokenizer,
         vocab_size=source.vocab_size,
-        variant=Variant(worker.add_stretches(stretches)),
+        variant=Variant(spans),
         kv_tokens=num_blocks * BLOCK_SIZE,
         defaults=sampling_defaults(source.generation_config),
         end_tokens=end_tokens(source.generation_config, tokenizer and tokenizer.inner) or end_tokens(source.config),
     )
-    for plan in _WARM_UP:
-        worker.run(plan)
-    pool, budget = BlockPool(num_blocks, settings.enable_prefix_caching), settings.max_num_batched_tokens
-    scheduler = Scheduler(pool, settings.max_num_seqs, budget or _CPU_STEP_TOKENS, settings.max_loras)
+    pool = BlockPool(num_blocks, settings.enable_prefix_caching)
+    scheduler = Scheduler(pool, settings.max_num_seqs, budget, settings.max_loras)
     loop = (SteppedLoop if settings.debug else EngineLoop)(scheduler, worker)
     base = BaseModel(source.skeleton, graph.layout, partial(_fetch, loop))
     # The catalog must not keep the PEFT models and the closures that these may hold.
@@ -104,6 +96,25 @@ def start(parts: Parts) -> Engine:
         engine.close()
         raise
     return engine
+
+
+def _trial(worker: Worker, stage: tuple[Any, int], tokens: int, sequences: int) -> None:
+    sites, length = stage
+    worker.add_stretches([stretch_for(sites, length, tokens)])
+    worker.run(largest_step(tokens, sequences, length))
+    worker.keep_only(())
+
+
+def _warm_up(
+    worker: Worker, spans: Sequence[RotarySpan], num_blocks: int, sequences: int, capture: Callable[[], Capture] | None
+) -> None:
+    for plan in small_steps(worker.adapters.idle_adapter()):
+        worker.run(plan)
+    worker.keep_only([each.key for each in spans])
+    worker.allocate(num_blocks, sequences, capture)
+    # The largest first, so that the others fit into its memory.
+    for size in progress(worker.runner.graphs.sizes[::-1], "Capturing graphs") if worker.runner.graphs else ():
+        worker.run(decode_step(size))
 
 
 def _fetch(loop: EngineLoop, weight: Weight) -> torch.Tensor:
@@ -125,18 +136,6 @@ def _finish(engine: Engine, own_limit: int, settings: Options) -> None:
         dump_report(engine.explain(), settings.dump_dir)
 
 
-def _device(settings: Options) -> torch.device:
-    if settings.device not in ("auto", "cpu"):
-        raise RequestError(f"device must be 'auto' or 'cpu', not {settings.device!r}.")
-    return torch.device("cpu")
-
-
-def _target(source: ModelSource, settings: Options, device: torch.device) -> Target:
-    weights = source.weight_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    kv = torch.float32 if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
-    return Target(device.type, torch.float32, weights, kv)
-
-
 def _stages(source: ModelSource, sites: Sequence[RotarySite], settings: Options) -> list[tuple[Any, int]]:
     """The sites and the length of each of the model's tables. A request uses the first that is long enough."""
     own = own_stage_lengths(source.config, sites)
@@ -154,20 +153,3 @@ def _stages(source: ModelSource, sites: Sequence[RotarySite], settings: Options)
     if long.lengths[-1] <= own[-1]:
         raise RequestError(f"long_context gives {long.lengths[-1]} tokens, no more than the model's own {own[-1]}.")
     return [(sites if each <= own[-1] else long.sites, each) for each in settings.capped((*own, long.lengths[-1]))]
-
-
-def _num_blocks(program: CompiledProgram, settings: Options) -> int:
-    block_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
-    fitting = free_host_bytes() // block_bytes
-    if settings.kv_cache_tokens is not None:
-        if settings.kv_cache_tokens // BLOCK_SIZE > fitting:
-            raise RequestError(
-                f"kv_cache_tokens={settings.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
-            )
-        return blocks_for(settings.kv_cache_tokens)
-    count = min(
-        int(fitting * _SHARE_OF_FREE_MEMORY), settings.max_num_seqs * blocks_for(settings.max_model_len or MAX_LENGTH)
-    )
-    if not count:
-        raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
-    return count

@@ -115,7 +115,10 @@ class EngineLoop:
         self._execute(partial(self._stop, reason))
 
     def _stop(self, reason: str) -> None:
+        device = self.worker.program.device
         del self.worker
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
         self.stopped = reason
         self._fail(dict.fromkeys((job for _, job in self._live.values()), Failure(reason)))
         self._refuse_commands()

@@ -26,7 +26,7 @@ class Options:
     tokenizer: Any = _option(None, str, "a tokenizer's Hub id or folder, if not the model's")
     revision: str | None = _option(None, str, "a branch, tag or commit on the Hub")
     trust_remote_code: bool = _option(False, bool, "run Python code that comes with the model")
-    device: str = _option("auto", str, "auto or cpu")
+    device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
     dtype: str = _option("auto", str, f"the width of the weights: {', '.join(_DTYPES)}")
     compile: bool = _option(True, bool, "compile the rewritten graph")
     backend: Any = _option(None, str, "a torch.compile back end to use in place of AOTInductor")

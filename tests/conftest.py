@@ -10,6 +10,10 @@ from compile_engine.compiling.build import load_kernels
 from compile_engine.compiling.cache import Cache
 from tests.models import SMOL, save_tiny
 
+# These tests hold a CPU to float32's tolerance. A GPU's are in gpu/, which runs without this file.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+collect_ignore = ["gpu"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

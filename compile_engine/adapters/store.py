@@ -8,9 +8,10 @@ from torch import Tensor
 
 from compile_engine.adapters.packing import ALIGNMENT, PackedAdapter
 from compile_engine.compiling.program import CompiledProgram
+from compile_engine.metadata.transfer import own_storage
 from compile_engine.ops.lora import FIRST_OFFSET_FIELD, Entry
 from compile_engine.passes.inputs import AdapterArena, AdapterIndex, Weight
-from compile_engine.runner.memory import first_gap, untouched
+from compile_engine.runner.memory import first_gap, zeros_on
 
 _HEADROOM = 1.5
 
@@ -29,9 +30,10 @@ class AdapterStore:
         specs = dict(program.layout.inputs)
         sites = [each for each in specs if isinstance(each, AdapterIndex)]
         counts = [len(each.names) for each in sites]
-        self._index = torch.zeros(sum(counts), max_loras + 1, len(Entry._fields), dtype=torch.int64)
-        # Each view gets a storage of its own, since compilers guard on the offset in the storage and on aliasing.
-        program.bind(dict(zip(sites, map(torch.from_dlpack, self._index.split(counts) if sites else ()), strict=True)))
+        self._index = torch.zeros(
+            sum(counts), max_loras + 1, len(Entry._fields), dtype=torch.int64, device=program.device
+        )
+        program.bind(dict(zip(sites, map(own_storage, self._index.split(counts) if sites else ()), strict=True)))
         self._stacks = {each.names[0]: each for each in specs if isinstance(each, Weight) and each.stacked}
         self._residents: dict[int, _Resident] = {}
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
@@ -49,6 +51,10 @@ class AdapterStore:
     @property
     def num_residents(self) -> int:
         return len(self._residents)
+
+    def idle_adapter(self) -> PackedAdapter:
+        """It changes nothing, but makes the adapter kernels run."""
+        return PackedAdapter(b"idle", torch.zeros(ALIGNMENT), torch.zeros_like(self._index[:, 0], device="cpu"), {}, 0)
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""
@@ -84,16 +90,16 @@ class AdapterStore:
             start = self._numbers_in_use()
         if adapter.vectors:
             self._resize_stacks(self._index.shape[1])
-        self._arena[start : start + count] = adapter.matrices
-        self._index[:, slot] = _moved(adapter.entries, start)
+        self._arena[start : start + count].copy_(adapter.matrices)
+        self._index[:, slot].copy_(_moved(adapter.entries, start))
         for name, vector in adapter.vectors.items():
-            self._program.bound(self._stacks[name])[slot] = vector
+            self._program.bound(self._stacks[name])[slot].copy_(vector)
         self._residents[slot] = _Resident(adapter.key, range(start, start + count), tuple(adapter.vectors))
 
     def _resize_arena(self, room: int) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""
         size = max(int((self._numbers_in_use() + room) * _HEADROOM), ALIGNMENT)
-        arena, end = untouched([size], self._arena.dtype, huge_pages=True), 0
+        arena, end = zeros_on(self._program.device, [size], self._arena.dtype, huge_pages=True), 0
         for slot, resident in self._residents.items():
             old, place = resident.place, range(end, end + len(resident.place))
             arena[place.start : place.stop] = self._arena[old.start : old.stop]

@@ -55,7 +55,12 @@ def build_program(parts: Parts) -> tuple[CompiledProgram, Compiler, Rewritten]:
     cache = Cache()
     compiler = _compiler(parts.options, parts.target, cache)
     graph = rewritten(parts, cache)
-    load_kernels(cache)
+    if parts.target.triton:
+        from compile_engine.ops import gpu
+
+        gpu.register("CPU" if parts.target.device == "cpu" else "CUDA")
+    else:
+        load_kernels(cache)
     functions = [compiler.compile(block) for block in progress(graph.layout.blocks, "Compiling")]
     return bound_program(graph.layout, functions, parts), compiler, graph
 
@@ -64,13 +69,14 @@ def bound_program(layout: Layout, functions: Sequence[BlockFunction], parts: Par
     """With its weights and constants."""
     program = CompiledProgram(layout, functions, torch.device(parts.target.device))
     wanted = {each: spec for each, spec in layout.inputs if isinstance(each, Weight)}
-    program.bind(build_weights(wanted, parts.source.read_weights(), parts.source.owns_weights))
-    program.bind({Constant(name): each.contiguous() for name, each in layout.constants.items()})
+    program.bind(build_weights(wanted, parts.source.read_weights(), parts.source.owns_weights, program.device))
+    program.bind({Constant(name): each.to(program.device).contiguous() for name, each in layout.constants.items()})
     return program
 
 
 def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
-    if not native.find_compiler():
+    can_compile = target.triton or native.find_compiler()
+    if not can_compile:
         warnings.warn(
             "No C++ compiler was found, so the model runs uncompiled and several times slower. Install g++ "
             "(Debian and Ubuntu: apt install g++), or set CXX to a compiler.",
@@ -78,10 +84,12 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
         )
     if options.debug:
         return DebugCompiler(target.device, options.dump_dir)
-    if not options.compile or not native.find_compiler():
+    if not options.compile or not can_compile:
         return NoCompiler(target.device)
-    if options.backend is not None:
-        return TorchCompiler(target.device, options.backend)
+    # AOTInductor's library can call only C functions, and the Triton kernels are launched from Python. CUDA graphs take
+    # Python out of the decode steps instead.
+    if options.backend is not None or target.triton:
+        return TorchCompiler(target.device, options.backend or "inductor")
     return AOTInductorCompiler(target.device, cache)
 
 

@@ -23,6 +23,7 @@ class CompiledProgram:
     def __init__(self, layout: Layout, functions: Sequence[BlockFunction], device: torch.device) -> None:
         self.layout, self.functions, self.device = layout, functions, device
         self.seconds = 0.0  # spent in it so far
+        self.version = 0
         self._numbers = {source: number for number, (source, _) in enumerate(layout.inputs)}
         self._values: list[Any] = [None] * (layout.calls[-1].outputs[-1] + 1)
         self._fields = [(number, each.field) for each, number in self._numbers.items() if isinstance(each, Step)]
@@ -35,6 +36,10 @@ class CompiledProgram:
         ]
 
     @property
+    def num_logits(self) -> int:
+        return self.layout.num_logits
+
+    @property
     def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         specs = [self.layout.inputs[number][1] for number in self._caches]
         return [(tuple(map(int, spec.shape[1:])), spec.torch_dtype) for spec in specs]
@@ -43,8 +48,9 @@ class CompiledProgram:
         """Sets inputs that last from step to step. Those that the program does not have are skipped."""
         source: Input
         for source, tensor in tensors.items():
-            if source in self._numbers:
+            if source in self._numbers and self.bound(source) is not tensor:
                 self._values[self._numbers[source]] = tensor
+                self.version += 1
 
     def bound(self, source: Input) -> Tensor:
         return self._values[self._numbers[source]]

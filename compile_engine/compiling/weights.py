@@ -20,7 +20,9 @@ from compile_engine.runner.memory import untouched
 _ALIGNMENT = 64
 
 
-def build_weights(wanted: Mapping[Weight, TensorSpec], state: dict[str, Tensor], owned: bool) -> dict[Weight, Tensor]:
+def build_weights(
+    wanted: Mapping[Weight, TensorSpec], state: dict[str, Tensor], owned: bool, device: torch.device
+) -> dict[Weight, Tensor]:
     """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
     places = {name: (each.device, each.data_ptr(), each.shape, each.stride()) for name, each in state.items()}
     # Tied weights have two names and one place.
@@ -30,7 +32,7 @@ def build_weights(wanted: Mapping[Weight, TensorSpec], state: dict[str, Tensor],
     state.clear()
     uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
     release = _page_releaser() if owned else lambda tensor: None
-    built = dict(zip(distinct, _allocate([wanted[weight] for weight in distinct.values()]), strict=True))
+    built = dict(zip(distinct, _allocate([wanted[weight] for weight in distinct.values()], device), strict=True))
     for key, weight in progress(distinct.items(), "Loading weights"):
         parts = [tensors[places[name]] for name in weight.names]
         _fill(built[key], [each.t() if weight.transposed else each for each in parts], weight.packed)
@@ -50,10 +52,14 @@ def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
             rows.copy_(part)
 
 
-def _allocate(specs: list[TensorSpec]) -> list[Tensor]:
-    """In one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
+def _allocate(specs: list[TensorSpec], device: torch.device) -> list[Tensor]:
+    """On a CPU, in one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
     # A stack starts with the model's own row.
     shapes = [tuple(1 if isinstance(size, str) else size for size in spec.shape) for spec in specs]
+    if device.type != "cpu":
+        return [
+            torch.empty(shape, dtype=spec.torch_dtype, device=device) for shape, spec in zip(shapes, specs, strict=True)
+        ]
     sizes = [math.prod(shape) * spec.torch_dtype.itemsize for shape, spec in zip(shapes, specs, strict=True)]
     spaces = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     pieces = untouched([sum(spaces)], torch.uint8, huge_pages=True).split(spaces)

@@ -41,7 +41,7 @@ def locate(
     for stage, program in _programs(parts, service, variant):
         program.bind({RotaryTable(index): table for index, table in enumerate(tables)})
         AdapterStore(program, 1).hold({1: variant.adapter} if variant.adapter else {})
-        errors = replay(program, sequences, expected, variant.spans[0].offset, int(variant.adapter is not None))
+        errors = replay(program, sequences, expected, variant)
         if errors.logprobs > tolerance:
             return Culprit(stage, _place(errors, usual, program.layout))
         usual = errors.hidden

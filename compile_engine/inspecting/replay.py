@@ -12,6 +12,7 @@ from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.plan import Chunk, Score, StepPlan
 from compile_engine.runner.memory import zeros_on
 from compile_engine.scheduling.block_pool import blocks_for
+from compile_engine.scheduling.sequence import Variant
 
 _CHUNK_TOKENS, _DECODES = 40, 6
 
@@ -42,9 +43,11 @@ def _steps(lengths: Sequence[int], paged: bool) -> Iterator[list[tuple[int, rang
 
 @torch.no_grad()
 def replay(
-    program: CompiledProgram, sequences: Sequence[Sequence[int]], expected: Sequence[Values], offset: int, slot: int
+    program: CompiledProgram, sequences: Sequence[Sequence[int]], expected: Sequence[Values], variant: Variant
 ) -> Errors:
-    """`offset` is the rotary offset of all tokens, and `slot` their adapter's."""
+    """The variant's adapter must be in slot 1."""
+    offset, adapters = variant.spans[0].offset, {1: variant.adapter} if variant.adapter else {}
+    slot = len(adapters)
     width = blocks_for(max(map(len, sequences)))
     caches = [zeros_on(program.device, (width * len(sequences), *shape), dtype) for shape, dtype in program.kv_blocks]
     hidden, worst = [0.0] * len(expected[0].hidden), 0.0
@@ -62,7 +65,7 @@ def replay(
             for i, at in step
         )
         outputs: dict[int, Sequence[Tensor]] = {}
-        metadata = MetadataBuilder(program.device).build(StepPlan(chunks))
+        metadata = MetadataBuilder(program.device).build(StepPlan(chunks, adapters))
         logits = torch.cat(list(program(metadata, caches, outputs.__setitem__)))
         for layer, values in outputs.items():
             wanted = torch.cat([expected[i].hidden[layer + 1][at.start : at.stop] for i, at in step])

@@ -48,9 +48,9 @@ def _memory(service: Service) -> Table:
     held = sum({each.data_ptr(): each.nbytes for each in weights}.values()) - stacks
     block = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
     adapters = {each.adapter_key: each.adapter for each in service.catalog.variants if each.adapter}
-    types = {str(each.dtype).removeprefix("torch.") for each in weights if each.dim() > 2} or {"as traced"}
+    types = str(max(weights, key=lambda each: each.nbytes).dtype).removeprefix("torch.")
     rows = [
-        ("Weights", size_text(held), f"matrices in {', '.join(sorted(types))}"),
+        ("Weights", size_text(held), f"matrices in {types}"),
         (
             "KV pool",
             size_text(block * pool.num_blocks),

@@ -48,7 +48,8 @@ def check_rows_are_fixed(sites: Sequence[RotarySite], stretch: Stretch) -> None:
 class RotaryTables:
     """A stretch never moves, since running sequences hold its offset. A tensor in `tables` may be replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.tables: list[Tensor] = []
         self.places: dict[bytes, range] = {}
 
@@ -56,9 +57,9 @@ class RotaryTables:
         if stretch.key not in self.places:
             count = len(stretch.rows[0]) if stretch.rows else 0
             start = first_gap(self.places.values(), count)
-            old = self.tables or [each[:0] for each in stretch.rows]
+            old = self.tables or [each[:0].to(self._device) for each in stretch.rows]
             self.tables = [
-                torch.cat((table[:start], rows, table[start + count :]))
+                torch.cat((table[:start], rows.to(self._device), table[start + count :]))
                 for table, rows in zip(old, stretch.rows, strict=True)
             ]
             self.places[stretch.key] = range(start, start + count)

@@ -61,7 +61,23 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
     )
 
 
+def open_structure(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    """From the config alone. It has no weights to read."""
+    config, skeleton = _structure(os.path.expanduser(location), revision, trust_remote_code)
+    return ModelSource(location, skeleton, skeleton.generation_config, common_dtype({config.dtype}), dict)
+
+
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    config, skeleton = _structure(location, revision, trust_remote_code)
+    checkpoint = Checkpoint(location, revision)
+    generation_config = _generation_config(location, revision) or skeleton.generation_config
+    return ModelSource(
+        location, skeleton, generation_config, checkpoint.dtype, lambda: checkpoint.read(skeleton, config)
+    )
+
+
+def _structure(location: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The config and the skeleton."""
     if not Path(location).is_dir() and (location.startswith((".", os.sep)) or Path(location).exists()):
         raise CompileEngineError(f"{location} is not a folder.")
     if Path(location, "adapter_config.json").exists():
@@ -79,14 +95,9 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
     ):
         raise UnsupportedModelError(f"{config.model_type} is not a causal language model in transformers.")
     try:
-        skeleton = skeleton_from_config(config, trust_remote_code)
+        return config, skeleton_from_config(config, trust_remote_code)
     except Exception as error:
         raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
-    checkpoint = Checkpoint(location, revision)
-    generation_config = _generation_config(location, revision) or skeleton.generation_config
-    return ModelSource(
-        location, skeleton, generation_config, checkpoint.dtype, lambda: checkpoint.read(skeleton, config)
-    )
 
 
 def _generation_config(location: str, revision: str | None) -> Any:

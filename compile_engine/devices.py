@@ -1,0 +1,65 @@
+"""What differs between a CPU and a GPU when a model is loaded."""
+
+import importlib.util
+import math
+from collections.abc import Callable
+
+import torch
+
+from compile_engine.compiling.program import CompiledProgram
+from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.models.lengths import MAX_LENGTH
+from compile_engine.options import Options
+from compile_engine.passes.inputs import Target
+from compile_engine.runner.memory import free_device_bytes, free_host_bytes
+from compile_engine.scheduling.block_pool import blocks_for
+
+# Longer steps are no faster on a CPU, and keep the decoding requests waiting.
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+# A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.
+_SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
+
+
+def choose_device(name: str) -> torch.device:
+    has_triton = importlib.util.find_spec("triton") is not None
+    if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() and has_triton)):
+        return torch.device("cpu")
+    kind, colon, number = name.partition(":")
+    if name != "auto" and (kind != "cuda" or (colon and not number.isdecimal())):
+        raise RequestError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {name!r}.")
+    if int(number or 0) >= torch.cuda.device_count():
+        built = "" if torch.backends.cuda.is_built() else " This torch was built for CPUs only."
+        raise RequestError(f"device={name!r} is not there: torch sees {torch.cuda.device_count()} GPUs.{built}")
+    if not has_triton:
+        raise RequestError(f"device={name!r} needs Triton: pip install triton")
+    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Options) -> Target:
+    weights = checkpoint_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    compute = torch.float32 if device.type == "cpu" else weights
+    kv = compute if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+    return Target(str(device), compute, weights, kv, triton=device.type != "cpu")
+
+
+def step_tokens(device: torch.device, options: Options) -> int:
+    return options.max_num_batched_tokens or _STEP_TOKENS[device.type]
+
+
+def kv_pool_blocks(program: CompiledProgram, options: Options, trial: Callable[[], object]) -> int:
+    """On a GPU, `trial` runs the largest step, to see what memory must be left for it."""
+    device = program.device
+    block_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
+    fitting = (free_host_bytes() if device.type == "cpu" else free_device_bytes(device, trial)) // block_bytes
+    if options.kv_cache_tokens is not None:
+        if options.kv_cache_tokens // BLOCK_SIZE > fitting:
+            raise RequestError(
+                f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
+            )
+        return blocks_for(options.kv_cache_tokens)
+    usable = options.max_num_seqs * blocks_for(options.max_model_len or MAX_LENGTH)
+    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[device.type]), usable)
+    if not count:
+        raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
+    return count

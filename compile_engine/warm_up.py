@@ -1,0 +1,34 @@
+"""Steps that run before any request: they compile what compiles at its first call, and measure a step's memory."""
+
+from collections.abc import Iterator
+
+from compile_engine.adapters.packing import PackedAdapter
+from compile_engine.metadata.padding import filler
+from compile_engine.metadata.plan import Chunk, Draw, Score, StepPlan
+from compile_engine.metadata.sampling import SamplingParams
+
+# The dearest way to draw.
+_DRAW = Draw(SamplingParams(top_p=0.5, logprobs=1), 0, [0], 1)
+
+
+def _drawing(tokens: int) -> Chunk:
+    return filler(tokens)._replace(draw=_DRAW)
+
+
+def largest_step(tokens: int, sequences: int, length: int) -> StepPlan:
+    """As many tokens and sequences as a step may have, none longer than `length`, with every row's logits."""
+    decodes = min(sequences, tokens) - 1
+    rest = tokens - decodes
+    sizes = sorted([1] * decodes + [min(length, rest - start) for start in range(0, rest, length)])
+    chunks = (_drawing(each)._replace(score=Score(0, [0] * (each - 1), 1) if each > 1 else None) for each in sizes)
+    return StepPlan(tuple(chunks))
+
+
+def small_steps(idle_adapter: PackedAdapter) -> Iterator[StepPlan]:
+    """A mixed step, and those in which a size is 1, for which some back ends compile again."""
+    for sizes in ((1, 2, 2, 2), (2,), (1,), (1, 1)):
+        yield StepPlan(tuple(_drawing(each)._replace(adapter_slot=1) for each in sizes), {1: idle_adapter})
+
+
+def decode_step(sequences: int) -> StepPlan:
+    return StepPlan((_drawing(1),) * sequences)

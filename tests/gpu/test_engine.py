@@ -1,0 +1,83 @@
+"""The whole engine on the Triton kernels, against transformers and PEFT in float32."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+from tests.gpu.device import DTYPES, INTERPRETED, load, needs_gpu
+from tests.inside import ops_by_layer, worker_of
+from tests.models import prompts, tiny
+from tests.reference import SCORED, assert_matches, error_of, logprobs_of
+
+X2 = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+SMALL = {"max_num_batched_tokens": 40, "max_num_seqs": 4, "kv_cache_tokens": 512}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_mixed_adapters(compiled):
+    pytest.importorskip("peft")
+    from tests.lora import trained
+
+    def llama(**settings):
+        return tiny("llama", num_hidden_layers=2, **settings)
+
+    references = {
+        None: llama(),
+        "plain": trained(llama(), 1, target_modules=["q_proj", "v_proj", "embed_tokens"], r=20),
+        "long": trained(llama(rope_parameters=X2), 2, use_dora=True, modules_to_save=["input_layernorm", "lm_head"]),
+    }
+    with load(llama(), compile=compiled, **SMALL) as engine, torch.compiler.set_stance("fail_on_recompile"):
+        assert all("linear" in ops and "packed_linear" not in ops for ops in ops_by_layer(engine))
+        assert_matches(llama(), *engine.generate(prompts(2), max_tokens=2, **SCORED))
+        for name in ("plain", "long"):
+            engine.add_adapter(name, references[name])
+        completions = engine.generate(prompts(3, 1, 50), [*references], max_tokens=4, **SCORED)
+    for reference, completion in zip(references.values(), completions, strict=True):
+        assert_matches(reference, completion)
+    assert min(error_of(llama(), each) for each in completions[1:]) > 0.01
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt2", *([] if INTERPRETED else ["qwen2", "qwen3", "mistral"])])
+def test_other_models(model_type):
+    model = tiny(model_type, num_hidden_layers=2)
+    with load(model, compile=not INTERPRETED, **SMALL) as engine:
+        assert_matches(model, *engine.generate(prompts(1, 45), max_tokens=3, **SCORED))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_16_bits_are_no_further_from_float32_than_transformers_is(dtype):
+    exact = tiny("llama").to(dtype).float()
+    narrow = copy.deepcopy(exact).to(dtype)
+    with load(narrow) as engine:
+        completions = engine.generate(prompts(3, 100, 40), max_tokens=8, **SCORED)
+    sequences = [each.prompt_token_ids + each.token_ids for each in completions]
+    theirs = max(
+        float((logprobs_of(narrow, each).float() - logprobs_of(exact, each)).abs().max()) for each in sequences
+    )
+    assert max(error_of(exact, each) for each in completions) <= theirs
+
+
+@needs_gpu
+def test_decoding_replays_graphs_and_waits_once_a_step():
+    with load(tiny("llama"), max_num_seqs=16) as engine:
+        graphs = worker_of(engine).runner.graphs
+        assert graphs.captures == len(graphs.sizes)
+        with warnings.catch_warnings(record=True, action="always") as caught, engine.profile() as profile:
+            torch.cuda.set_sync_debug_mode("warn")
+            engine.generate(
+                prompts(3, 20, 9), max_tokens=12, top_p=0.9, logprobs=2, presence_penalty=1, ignore_eos=True
+            )
+            torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(each.message) for each in caught) == len(profile.steps) == 12
+        assert graphs.captures == len(graphs.sizes)
+
+
+@needs_gpu
+def test_closing_returns_the_devices_memory():
+    free = torch.cuda.mem_get_info()[0]
+    with load(tiny("llama")):
+        assert torch.cuda.mem_get_info()[0] < free / 2
+    assert torch.cuda.mem_get_info()[0] > free * 0.9

@@ -1,0 +1,72 @@
+"""Each Triton kernel, through its op, against the plain formula, over seeded random shapes."""
+
+import random
+
+import pytest
+import torch
+
+from compile_engine import ops
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.ops import attention, gpu
+from compile_engine.runner.memory import untouched
+from compile_engine.scheduling.block_pool import blocks_for
+from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
+from tests.ops.cases import CLOSE, check_attention, lora_case
+
+OPS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
+SEEDS = range(21 if INTERPRETED else 63)
+
+
+def test_these_are_the_kernels_that_run():
+    key = getattr(torch.DispatchKey, DEVICE.type.upper())
+    assert all(op.has_kernel_for_dispatch_key(key) for op in gpu.KERNELS)
+    assert not ops.packed_linear.has_kernel_for_dispatch_key(key), "the C++ kernels are not loaded"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_attention(seed):
+    chance, dtype = random.Random(seed), DTYPES[seed // 3 % len(DTYPES)]
+    torch.manual_seed(seed)
+    decodes = [(chance.choice([0, 15, 16, chance.randrange(130, 700)]), 1) for _ in range(chance.randint(1, 3))]
+    prefills = [(chance.choice([0, 5, 150]), chance.randint(2, 90)) for _ in range(chance.randint(1, 2))]
+    lengths = [decodes + prefills, decodes, prefills][seed % 3]
+    kv_heads, group = chance.choice([(1, 18), (2, 1), (2, 3), (1, 4)])
+    key_size, value_size = chance.choice([(64, 64), (8, 8), (24, 40), (80, 19), (192, 128)])
+    limits = [(0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, 0)][seed % 7]
+    count = sum(blocks_for(sum(each)) for each in lengths) + 2
+    shapes = attention.key_block_shape(kv_heads, key_size), attention.value_block_shape(kv_heads, value_size)
+    stored = chance.choice([dtype, torch.float16]) if dtype == torch.float32 else dtype
+    # What an earlier request left in a block must not leak, even if it is not finite.
+    caches = [torch.full((count, *shape), torch.nan, dtype=stored, device=DEVICE) for shape in shapes]
+    sinks = torch.randn(kv_heads * group).to(dtype) if chance.random() < 0.5 else None
+    options = (sinks, key_size**-0.5, *limits, chance.choice([0.0, 2.0]))
+    check_attention(OPS, lengths, caches, chance.sample(range(count), count), group, options, dtype)
+
+
+def test_a_cache_of_more_than_2_to_the_31_elements():
+    count = 2**31 // (64 * BLOCK_SIZE) + 8
+    shapes = [(count, *each(1, 64)) for each in (attention.key_block_shape, attention.value_block_shape)]
+    caches = [
+        untouched(each, torch.half) if INTERPRETED else torch.empty(each, dtype=torch.half, device=DEVICE)
+        for each in shapes
+    ]
+    blocks = [0, 1, 2, 3, *range(count - 6, count)]
+    check_attention(OPS, [(70, 1), (40, 40)], caches, blocks, 3, (None, 0.125, 0, 0, 0.0), torch.half)
+
+
+def test_a_slot_of_minus_one_writes_nothing():
+    memory = torch.zeros(2, 3, 1, 4 * BLOCK_SIZE, device=DEVICE)
+    caches = memory[0, 1:].view(2, 1, 4, BLOCK_SIZE), memory[1, 1:].view(2, 1, BLOCK_SIZE, 4)
+    ones = torch.ones(2, 1, 4, device=DEVICE)
+    ops.write_kv(ones, ones, *caches, torch.tensor([-1, 17], device=DEVICE))
+    assert memory.sum() == caches[0][1, 0, :, 1].sum() + caches[1][1, 0, 1].sum() == 8
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_adapters(seed):
+    chance, dtype, embedding = random.Random(seed), DTYPES[seed % len(DTYPES)], seed % 5 == 4
+    tokens, slots = (530, 4) if seed == 0 else chance.choice([(1, 2), (3, 4), (40, 4), (20, 20)])
+    (out, *arguments, counts), expected = lora_case(chance, tokens, embedding, (1, 16, 70, 200), slots, dtype)
+    out = out.to(DEVICE)
+    (ops.add_embedding_lora if embedding else ops.add_lora)(out, *(each.to(DEVICE) for each in arguments), counts)
+    torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])

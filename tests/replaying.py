@@ -1,0 +1,31 @@
+"""Captures as a CUDA graph does, on any device."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+
+class Replaying:
+    """A replay runs no Python of the function: only the same ops, on the same memory, with the same numbers."""
+
+    def __call__(self, function):
+        with _Tape() as tape:
+            function()
+
+        def replay():
+            for op, args, kwargs, result in tape.calls:
+                fresh = op(*args, **kwargs)
+                if isinstance(result, torch.Tensor) and fresh.data_ptr() != result.data_ptr():
+                    result.copy_(fresh)
+
+        return replay

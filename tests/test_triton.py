@@ -1,0 +1,169 @@
+"""The GPU path, as far as it can be checked without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from benchmarks.gpu import LLAMA_3_8B
+from compile_engine.cli import main
+from compile_engine.inspecting.offline import MODULE, explain_for
+from compile_engine.metadata.record import Counts
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.triton
+ROOT = Path(__file__).parents[1]
+# The most that one block may have, in bytes. 86 stands for the consumer chips.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def interpreted(*arguments):
+    """In a process of its own: the interpreter is chosen when Triton is imported, and ops are registered once."""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.mark.parametrize("file", ["test_kernels.py", "test_engine.py"])
+def test_in_the_interpreter(file):
+    assert " passed" in interpreted("-m", "pytest", "-q", "--tb=short", "--confcutdir=tests/gpu", f"tests/gpu/{file}")
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs():
+    assert "Decode attention" in interpreted("-m", "benchmarks.gpu", "--smoke")
+
+
+def compile_for(capability, kernel, signature, constants, options=None, aligned=()):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    hints = {(number,): [["tt.divisibility", 16]] for number in aligned}
+    source = ASTSource(kernel, signature, constants, hints)
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= SHARED_MEMORY[capability], kernel.__name__
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """What the ops would launch: for each kernel, its signature, constants, options and aligned arguments."""
+    from triton.runtime.jit import JITFunction, mangle_type
+
+    seen = []
+
+    def run(kernel, *args, grid, warmup, **named):
+        given = dict(zip(kernel.arg_names, args, strict=False)) | named
+        constants = {
+            each.name: given[each.name] for each in kernel.params if each.is_constexpr or given[each.name] is None
+        }
+        signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
+        signature = {
+            name: "i32" if type(given[name]) is int and name not in constants else each
+            for name, each in signature.items()
+        }
+        # As at a real launch, where this lets Triton stage its loads in shared memory.
+        aligned = [
+            each.num
+            for each in kernel.params
+            if each.name not in constants
+            and not each.do_not_specialize
+            and (isinstance(given[each.name], torch.Tensor) or given[each.name] % 16 == 0)
+        ]
+        options = {name: each for name, each in named.items() if name not in kernel.arg_names}
+        seen.append((kernel, signature, constants, options, aligned))
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    return seen
+
+
+def launch_attention(dtype, heads, key_size, value_size, sinks, *options):
+    from compile_engine.ops.gpu import attention
+
+    query, key, value = (
+        torch.empty(8, *each, dtype=dtype) for each in ((heads, key_size), (8, key_size), (8, value_size))
+    )
+    caches = torch.empty(4, 8, key_size, 16, dtype=dtype), torch.empty(4, 8, 16, value_size, dtype=dtype)
+    ids, tables = torch.zeros(8, dtype=torch.int64), torch.zeros(8, 64, dtype=torch.int64)
+    written = attention.write_kv(key, value, *caches, ids)
+    step = (tables, ids, ids, torch.tensor(Counts(2, 4, 0)), torch.empty(heads, dtype=dtype) if sinks else None)
+    arguments = (query, *caches, written, *step, 0.1, *options)
+    attention.decode_attention(attention.prefill_attention(*arguments), *arguments)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_in_bfloat16(launches, capability):
+    from compile_engine.ops.gpu import attention_kernels, lora, lora_kernels
+
+    launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0)
+    launch_attention(torch.bfloat16, 24, 192, 80, True, 4096, 8192, 50.0)
+    rows, ids = torch.empty(8, 4096, dtype=torch.bfloat16), torch.zeros(8, dtype=torch.int64)
+    rest = (rows[0], torch.zeros(3, 33, 8, dtype=torch.int64), ids, torch.tensor(Counts(8, 0, 16)))
+    lora.add_lora(rows, rows, *rest)
+    lora.add_embedding_lora(rows, ids, *rest)
+    ours = {name for module in (attention_kernels, lora_kernels) for name in vars(module) if name.endswith("_kernel")}
+    assert {kernel.__name__ for kernel, *_ in launches} == ours
+    for launch in launches:
+        compile_for(capability, *launch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
+def test_each_tile_size_fits_each_chip(launches, dtype, size):
+    launch_attention(dtype, 32, size, size, True, 128, 0, 30.0)
+    for capability in SHARED_MEMORY:
+        for launch in launches:
+            compile_for(capability, *launch)
+
+
+@pytest.fixture(scope="module")
+def config_only(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("config")
+    AutoConfig.for_model("llama", **LLAMA_3_8B | {"num_hidden_layers": 2}, dtype="bfloat16").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_inductors_kernels_compile_and_rotate_from_the_table(config_only, capability, tmp_path):
+    report = explain_for(config_only, f"cuda:{capability}", {})
+    layer = report.blocks[1]
+    sources = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", layer.code[MODULE], re.S)
+    assert {name for name, _ in sources} == set(layer.kernels) != set()
+    for name, source in sources:
+        # Inductor's decorator would look for a device. Only its signature is needed.
+        signature = eval(re.search(r"'signature': (\{.*?\})", source)[1])
+        imports = "".join(re.findall(r"^(?:import|from) .*\n", source, re.M))
+        file = tmp_path / f"{name}.py"
+        file.write_text(imports + source[source.index("@triton.jit") :])
+        scope = {"__name__": name}
+        exec(compile(file.read_text(), file, "exec"), scope)
+        blocks = {each: 8 if each == "XBLOCK" else 512 for each, kind in signature.items() if kind == "constexpr"}
+        compile_for(capability, scope[name], signature, blocks)
+    rotating = [
+        dict(sources)[name]
+        for name, lines in layer.kernels.items()
+        if any("batched_rotary" in each.op for each in lines)
+    ]
+    assert 1 <= len(rotating) <= 2, "Q and K take at most a kernel each"
+    for source in rotating:
+        kinds = eval(re.search(r"'signature': (\{.*?\})", source)[1])
+        # It takes the positions, the offsets and the table, and gives nothing but rotated values.
+        assert [kind for name, kind in kinds.items() if name.startswith("in_")].count("*i64") == 2
+        assert "*fp32" in kinds.values() and "tl_math.cos" not in source
+        assert {kind for name, kind in kinds.items() if "out_" in name} == {"*bf16"}
+
+
+def test_explain_for_a_gpu(config_only, tmp_path, capsys):
+    assert main(["explain", config_only, "--target", "cuda:90", "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert "nothing was run" in printed and re.search(r"@triton\.jit\ndef triton_\w+silu", printed)
+    assert "@triton.jit" in next(tmp_path.glob("*layers*.triton.py")).read_text()
+    assert main(["explain", config_only, "--target", "h100"]) == 1
+    assert "cuda:90" in capsys.readouterr().err
