@@ -13,7 +13,9 @@ from compile_engine.generation import Generation
 from compile_engine.metadata.sampling import MAX_CHOICES, SamplingParams
 from compile_engine.scheduling.sequence import Sequence, Variant
 from compile_engine.text.chat import render_chat
+from compile_engine.text.form import Forms
 from compile_engine.text.tokenizer import Tokenizer
+from compile_engine.text.tools import checked_tools, tool_use
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -24,6 +26,8 @@ class Conversation(NamedTuple):
     messages: Any
     tools: Any = None
     template_options: Mapping[str, Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
 
 def sampling_defaults(generation_config: Any) -> dict[str, Any]:
@@ -55,11 +59,11 @@ def prepare(
     intakes: list["Intake"], prompts: list[Any], options: Mapping[str, Any], default_max_tokens: int | None
 ) -> list[Generation]:
     """`n` generations for each prompt, or a RequestError. With no default, a prompt gets the room that is left."""
-    params = {each: each.parse(options) for each in set(intakes)}
+    parsed = {each: each.parse(options) for each in set(intakes)}
     generations: list[Generation] = []
     for i, (intake, prompt) in enumerate(zip(intakes, prompts, strict=True)):
         label = "The prompt" if len(prompts) == 1 else f"Prompt {i}"
-        generations += intake.generations(prompt, params[intake], default_max_tokens, label, len(generations))
+        generations += intake.generations(prompt, *parsed[intake], default_max_tokens, label, len(generations))
     return generations
 
 
@@ -78,39 +82,52 @@ class Intake:
     def limit(self) -> int:
         return self.variant.spans[-1].length
 
-    def parse(self, options: Mapping[str, Any]) -> SamplingParams:
+    def parse(self, options: Mapping[str, Any]) -> tuple[SamplingParams, Forms]:
         given = {name: value for name, value in options.items() if value is not None or name not in self.defaults}
+        response_format = given.pop("response_format", None)
         params = SamplingParams.parse({**self.defaults, **given}, self.vocab_size)
         if params.stop:
             self.require_tokenizer("stop strings")
-        return params
+        ends = frozenset() if params.ignore_eos else self.end_tokens
+        return params, Forms(response_format, self.tokenizer, self.vocab_size, ends)
 
     def generations(
-        self, prompt: Any, params: SamplingParams, default_max_tokens: int | None, label: str, first_index: int
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        forms: Forms,
+        default_max_tokens: int | None,
+        label: str,
+        first_index: int,
     ) -> Iterator[Generation]:
-        token_ids = self._token_ids(prompt, label)
+        form, is_chat = forms.plain, isinstance(prompt, Conversation)
+        if is_chat:
+            tools = checked_tools(prompt.tools)
+            use = tool_use(tools, prompt.tool_choice, prompt.parallel_tool_calls)
+            rendered = render_chat(self.require_tokenizer("chat"), prompt.messages, tools, prompt.template_options)
+            prompt, form = rendered.text, forms.of_chat(rendered, use)
+        token_ids = self._token_ids(prompt, label, is_chat)
         max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
         own = dataclasses.replace(params, max_tokens=max_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
         for choice in range(params.n):
             sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.variant)
-            yield Generation(first_index + choice, sequence, ends, self.tokenizer)
+            yield Generation(first_index + choice, sequence, ends, self.tokenizer, form)
 
     def require_tokenizer(self, need: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"The engine has no tokenizer, which is needed for {need}. Pass tokenizer= to load().")
         return self.tokenizer
 
-    def _token_ids(self, prompt: Any, label: str) -> list[int]:
+    def _token_ids(self, prompt: Any, label: str, is_chat: bool) -> list[int]:
         limit = self.limit
-        is_chat = isinstance(prompt, Conversation)
-        if is_chat:
-            prompt = render_chat(self.require_tokenizer("chat"), *prompt)
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("text prompts")
             if tokenizer.surely_exceeds(prompt, limit):
-                raise RequestError(f"{label} has {len(prompt)} characters, far more than the limit of {limit} tokens.")
+                raise RequestError(
+                    f"{label} has {len(prompt)} characters, far more than the limit of {limit} tokens (max_model_len)."
+                )
             # A template writes its own special tokens.
             prompt = tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt

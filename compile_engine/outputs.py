@@ -2,10 +2,20 @@
 
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _MOST_ROWS = 50
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In a stream, only a call's first piece has its id and name, and the pieces' arguments join to the whole."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+    index: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,17 +25,20 @@ class Completion:
     text: str
     token_ids: list[int]  # with the end token or stop string that `text` leaves out
     prompt_token_ids: list[int]
-    finish_reason: str | None  # "stop" or "length"
+    finish_reason: str | None  # "stop", "length" or "tool_calls"
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # token id to value, best first
     prompt_logprobs: list[float | None] | None = None  # the first is None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     index: int = 0  # the place in the call's flat list of results
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def __repr__(self) -> str:
         """Without the long lists."""
         answer = f"text={self.text!r}" if self.text else f"token_ids={self.token_ids}"
+        answer = f"text={self.text!r}, tool_calls={self.tool_calls}" if self.tool_calls else answer
         counts = f"{len(self.prompt_token_ids)} + {len(self.token_ids)} tokens"
         return f"{type(self).__name__}({answer}, finish_reason={self.finish_reason!r}, {counts})"
 
@@ -43,7 +56,7 @@ class Completions(list[Completion]):
 def _table(completions: Sequence[Completion]) -> str:
     rows = "".join(
         f'<tr><td>{each.index}</td><td style="text-align:left;white-space:pre-wrap">'
-        f"{html.escape(each.text or str(each.token_ids))}</td><td>{len(each.prompt_token_ids)}</td>"
+        f"{html.escape(each.text or str(each.tool_calls or each.token_ids))}</td><td>{len(each.prompt_token_ids)}</td>"
         f"<td>{len(each.token_ids)}</td><td>{each.finish_reason or ''}</td></tr>"
         for each in completions[:_MOST_ROWS]
     )

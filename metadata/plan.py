@@ -41,6 +41,7 @@ class Draw(NamedTuple):
     seed: int
     token_ids: Sequence[int]  # the whole sequence so far, for penalties
     prompt_len: int
+    allowed: bytes | None = None  # under a grammar: a bit for each token, lowest first
 
 
 class Score(NamedTuple):

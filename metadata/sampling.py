@@ -48,7 +48,9 @@ class SamplingParams:
         values: dict[str, Any] = {}
         for name, value in options.items():
             if name not in known:
-                raise RequestError(f"Unknown sampling option {name!r}. The options are: {', '.join(known)}.")
+                raise RequestError(
+                    f"Unknown sampling option {name!r}. The options are: {', '.join(known)}, response_format."
+                )
             if value is not None:
                 values[name] = _checked(name, value, vocab_size)
         return cls(**values)

@@ -11,7 +11,7 @@ from torch import Tensor
 _ALIGNMENT = 8  # numbers of 64 bits
 
 
-def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Through pinned memory: a copy from any other waits for all work that is queued."""
     host = torch.tensor(values, dtype=dtype)
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

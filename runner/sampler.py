@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,7 +77,7 @@ def _indices(values: Sequence[int], beside: Tensor) -> Tensor:
 
 
 def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    edited = [i for i, draw in enumerate(draws) if draw.params.edits_logits]
+    edited = [i for i, draw in enumerate(draws) if draw.params.edits_logits or draw.allowed]
     logits = logits.to(torch.float32, copy=bool(edited))
     for i in edited:
         _edit(logits[i], draws[i])
@@ -111,3 +112,6 @@ def _edit(logits: Tensor, draw: Draw) -> None:
     if params.presence_penalty or params.frequency_penalty:
         counts = Counter(draw.token_ids[draw.prompt_len :])
         add({each: -params.presence_penalty - params.frequency_penalty * count for each, count in counts.items()})
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+        logits.masked_fill_(upload(bits == 0, torch.bool, logits.device), -torch.inf)

@@ -1,50 +1,92 @@
 """Renders a conversation in OpenAI's format through the model's chat template. Nothing in it is dropped silently."""
 
+import inspect
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from compile_engine.errors import RequestError, first_line
+from compile_engine.text.dialects import HERMES, Dialect, call_as_text, dialect_of, tools_as_text
 from compile_engine.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
+_SWITCHES = {"add_generation_prompt", "continue_final_message"}
+
+
+class Rendered(NamedTuple):
+    text: str  # with its special tokens
+    dialect: Dialect | None  # in which the model will call tools, if we know it
+
 
 def render_chat(
-    tokenizer: Tokenizer,
-    messages: Any,
-    tools: Sequence[Any] | None = None,
-    template_options: Mapping[str, Any] | None = None,
-) -> str:
-    """The prompt's text, special tokens included."""
-    if not tokenizer.inner.chat_template:
-        raise RequestError("The tokenizer has no chat template. Use a plain prompt, or an instruction-tuned model.")
+    tokenizer: Tokenizer, messages: Any, tools: Sequence[Any] = (), template_options: Mapping[str, Any] | None = None
+) -> Rendered:
+    template = str(tokenizer.inner.chat_template or "")
+    if not template:
+        raise RequestError("The tokenizer has no chat template. Give one with chat_template, or use a plain prompt.")
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    knows_developer = "developer" in str(tokenizer.inner.chat_template)
-    conversation = [_normalised(each, f"messages[{i}]", knows_developer) for i, each in enumerate(messages)]
+    conversation = [_normalised(each, f"messages[{i}]", "developer" in template) for i, each in enumerate(messages)]
+    options = _checked_options(template_options or {}, template)
 
     def render(conversation: list[Message], tools: Any) -> str:
-        options = {"add_generation_prompt": True, **(template_options or {})}
         try:
             return tokenizer.inner.apply_chat_template(conversation, tools=tools or None, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"The chat template refused the messages: {first_line(error)}") from None
 
+    dialect, shift = dialect_of(template), 0
+    if "tool_calls" not in template:
+        conversation = [_with_calls_as_text(each) for each in conversation]
+    if tools and "tools" not in template:
+        shift = conversation[0]["role"] != "system"
+        conversation, tools, dialect = _with_tools_as_text(conversation, tools), (), HERMES
     text = render(conversation, tools)
     if tools and text == render(conversation, None):
-        raise RequestError("The model's chat template has no place for tools.")
+        raise RequestError("The model's chat template leaves the tools out.")
     # Templates trim, quote and cut text, so what they keep is tested with markers in its place.
-    marked = render([_marked(each, i) for i, each in enumerate(conversation)], tools)
+    kept = set(re.findall(r"marker\w+?end", render([_marked(each, i) for i, each in enumerate(conversation)], tools)))
     for i, message in enumerate(conversation):
-        if message.get("tool_calls") and _marker("call", i) not in marked:
-            raise RequestError(f"The model's chat template has no place for the tool_calls of messages[{i}].")
-        if message["content"] and _marker("text", i) not in marked:
-            raise RequestError(
-                f"The model's chat template drops the text of messages[{i}], a {message['role']!r} message."
-            )
-    return text
+        place = f"messages[{i - shift}]" if i >= shift else "the description of the tools"
+        if message.get("tool_calls") and _marker("call", i) not in kept:
+            raise RequestError(f"The model's chat template has no place for the tool_calls of {place}.")
+        if message["content"].strip() and _marker("text", i) not in kept:
+            raise RequestError(f"The model's chat template drops the text of {place}, a {message['role']!r} message.")
+    return Rendered(text, dialect)
+
+
+def _checked_options(options: Any, template: str) -> dict[str, Any]:
+    """Variables for the template. transformers' own arguments are not among them: one would replace the template."""
+    if not isinstance(options, Mapping):
+        raise RequestError(f"chat_template_kwargs must be a dict, not {reprlib.repr(options)}.")
+    reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _SWITCHES
+    if taken := sorted(options.keys() & {*reserved, "messages", "conversations"}):
+        raise RequestError(f"chat_template_kwargs may not set {taken[0]}.")
+    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+    effort = options.get("reasoning_effort")
+    if effort is not None and "reasoning_effort" not in template:
+        if effort != "none":
+            raise RequestError("reasoning_effort is not supported by the model's chat template, unless it is 'none'.")
+        options.setdefault("enable_thinking", False)
+    return options
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [call_as_text(each["function"]) for each in message.get("tool_calls", ())]
+    rest = {key: each for key, each in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _with_tools_as_text(conversation: list[Message], tools: Sequence[Any]) -> list[Message]:
+    first, *rest = conversation
+    if first["role"] != "system":
+        return [{"role": "system", "content": tools_as_text(tools)}, *conversation]
+    return [first | {"content": f"{first['content']}\n\n{tools_as_text(tools)}"}, *rest]
 
 
 def _marker(kind: str, index: int) -> str:
@@ -68,6 +110,8 @@ def _normalised(message: Any, place: str, knows_developer: bool) -> Message:
         raise RequestError(f"{place} has audio; only text is supported.")
     if result["role"] == "developer" and not knows_developer:
         result["role"] = "system"
+    if "reasoning" in result:  # templates know it by its older name
+        result.setdefault("reasoning_content", result["reasoning"])
     if "function_call" in result:
         result.setdefault("tool_calls", [{"type": "function", "function": result.pop("function_call")}])
     if calls := result.pop("tool_calls", None):

@@ -16,12 +16,12 @@ class StopScanner:
         if found:
             self.held, self.stopped = "", True
             return text[: min(found)]
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self.held = text[safe:]
         return text[:safe]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(len(text) - len(stop), 0))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -3,13 +3,15 @@
 import copy
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from compile_engine.errors import CompileEngineError, RequestError, first_line
-from compile_engine.models.files import find_file, plain_utf8
+from compile_engine.models.files import find_file, plain_utf8, read_text
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 # Byte-level BPE spells the unprintable bytes with the characters from U+0100 on.
@@ -50,6 +52,15 @@ class Tokenizer:
             return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
         return self.inner.decode(token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
+    def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those of `texts` that are tokens which `decode` leaves out."""
+        ids = {self.inner.convert_tokens_to_ids(each): each for each in texts}
+        return {
+            each: text
+            for each, text in ids.items()
+            if each is not None and self.decode([each], False) == text and not self.decode([each])
+        }
+
     @cached_property
     def _anchor(self) -> tuple[list[int], int]:
         ids = self.encode("a", add_special_tokens=False)
@@ -87,6 +98,16 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
     if len(inner) <= len(inner.all_special_ids):
         raise CompileEngineError(f"The tokenizer of {location} has no vocabulary.")
     return Tokenizer(inner)
+
+
+def template_from(given: str) -> str:
+    """A Jinja template, or the file that holds one."""
+    if "{" in given and not os.path.isfile(given):
+        return given
+    try:
+        return read_text(Path(given).expanduser())
+    except (OSError, ValueError) as error:
+        raise RequestError(f"chat_template is no template, and cannot be read as a file: {first_line(error)}") from None
 
 
 def _has_file(location: str, name: str, revision: str | None) -> bool:

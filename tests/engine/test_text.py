@@ -94,9 +94,9 @@ def test_bos_appears_once():
 def test_a_replayed_tool_call_has_its_arguments_as_an_object():
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     replay = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "rain"}]
-    assert render_chat(Tokenizer(sentencepiece_like()), replay) == "<s>[assistant]weather(Oslo)[tool]rain"
-    with pytest.raises(RequestError, match="no place for the tool_calls"):
-        render_chat(Tokenizer(AutoTokenizer.from_pretrained(SMOL)), replay)
+    assert render_chat(Tokenizer(sentencepiece_like()), replay).text == "<s>[assistant]weather(Oslo)[tool]rain"
+    as_text = render_chat(Tokenizer(AutoTokenizer.from_pretrained(SMOL)), replay).text
+    assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in as_text
 
 
 def test_a_message_that_the_template_would_drop_is_refused():

@@ -1,0 +1,51 @@
+"""How a model writes tool calls and reasoning. It is read from its chat template."""
+
+import json
+import secrets
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Dialect(NamedTuple):
+    name: str
+    opener: str  # what a call begins with
+    closer: str = ""
+    bare: bool = False  # whether an answer that is only a JSON object is a call too
+    markers: tuple[str, ...] = ()  # special tokens that must stay in the text
+
+    def new_id(self) -> str:
+        """Mistral's templates insist on nine letters and digits."""
+        prefix, length = ("", 9) if self.name == "Mistral" else ("call_", 24)
+        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+
+
+HERMES = Dialect("Hermes", "<tool_call>", "</tool_call>", markers=("<tool_call>", "</tool_call>"))
+LLAMA = Dialect("Llama 3", "<|python_tag|>", bare=True, markers=("<|python_tag|>",))
+MISTRAL = Dialect("Mistral", "[TOOL_CALLS]", markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"))
+_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+def dialect_of(template: str) -> Dialect | None:
+    if MISTRAL.opener in template:
+        return MISTRAL
+    if HERMES.opener in template:
+        # Some put XML inside the same tags.
+        return None if "<function=" in template or "<arg_key>" in template else HERMES
+    return LLAMA if "<|start_header_id|>" in template or LLAMA.opener in template else None
+
+
+def thinking_tags(template: str) -> tuple[str, str] | None:
+    return next((tags for tags in _THINKING if any(each in template for each in tags)), None)
+
+
+def tools_as_text(tools: Sequence[Mapping[str, Any]]) -> str:
+    """For a template that has no place for tools. Of the dialects, Hermes is the one that most models have seen."""
+    listed = "\n".join(json.dumps(each, ensure_ascii=False, default=str) for each in tools)
+    example = call_as_text({"name": "the function's name", "arguments": {"a parameter": "its value"}})
+    return f"You can call these functions:\n<tools>\n{listed}\n</tools>\nTo call one, answer in this form:\n{example}"
+
+
+def call_as_text(function: Mapping[str, Any]) -> str:
+    call = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False, default=str)
+    return f"{HERMES.opener}\n{call}\n{HERMES.closer}"

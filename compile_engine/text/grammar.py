@@ -1,0 +1,136 @@
+"""Structured output. llguidance says, token by token, which ones keep the text inside a grammar."""
+
+import json
+import reprlib
+import threading
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from compile_engine.errors import RequestError, first_line
+from compile_engine.text.tokenizer import Tokenizer
+
+MAX_SCHEMA_DEPTH = 64
+MAX_GRAMMAR_CHARS = 1 << 20
+# Given free white space, a model may write it for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FORMATS = "text, json_object, json_schema, regex or choice"
+
+_vocabularies: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
+_reading = threading.Lock()
+
+
+def rule_for(response_format: Any) -> str | None:
+    """The right side of a Lark rule. None for plain text."""
+    if hasattr(response_format, "model_json_schema"):  # a pydantic model
+        return json_rule(response_format.model_json_schema(), "response_format")
+    if response_format is None:
+        return None
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    given = response_format.get(kind) if isinstance(kind, str) else None
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return json_rule({"type": "object"}, "response_format")
+    if kind == "json_schema" and isinstance(given, Mapping) and "schema" in given:
+        return json_rule(given["schema"], "response_format")
+    if kind == "regex" and isinstance(given, str):
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(_unicode(given), '')}/" if given else '""'
+    if kind == "choice" and isinstance(given, list | tuple) and given and all(isinstance(each, str) for each in given):
+        return " | ".join(map(literal, given))
+    needs = {"json_schema": "an object with a schema", "regex": "a string", "choice": "a list of strings"}
+    if isinstance(kind, str) and kind in needs:
+        raise RequestError(f"response_format.{kind} must be {needs[kind]}, not {reprlib.repr(given)}.")
+    raise RequestError(f"response_format must have a type of {_FORMATS}, not {reprlib.repr(response_format)}.")
+
+
+def _unicode(text: str) -> str:
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError:
+        raise RequestError("A format or a tool is not valid Unicode: it has a lone surrogate.") from None
+
+
+def literal(text: str) -> str:
+    return json.dumps(_unicode(text), ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def json_rule(schema: Any, label: str, lenient: bool = False) -> str:
+    """`lenient` skips the keywords that cannot be enforced. Otherwise they are refused."""
+    schema = {} if schema is True else schema
+    if not isinstance(schema, Mapping):
+        raise RequestError(f"The schema of {label} must be an object, not {reprlib.repr(schema)}.")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (item for each in level for item in (each.values() if isinstance(each, Mapping) else each))
+        level = list({id(each): each for each in inner if isinstance(each, Mapping | list | tuple)}.values())
+    if level:
+        raise RequestError(f"The schema of {label} is nested more than {MAX_SCHEMA_DEPTH} deep.")
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE | {"lenient": lenient}}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"The schema of {label} is not JSON: {first_line(error)}") from None
+
+
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> Any:
+    """Takes about a second, once for each tokenizer."""
+    from llguidance import hf
+
+    with _reading:
+        if tokenizer not in _vocabularies:
+            try:
+                _vocabularies[tokenizer] = hf.from_tokenizer(tokenizer.inner, max(size, len(tokenizer.inner)))
+            except ValueError as error:
+                raise RequestError(f"This tokenizer does not support structured output: {first_line(error)}") from None
+        return _vocabularies[tokenizer]
+
+
+class Constraint:
+    """One answer's place in a grammar. `allowed` has a bit for each token that may come next."""
+
+    def __init__(self, matcher: Any, allowed: bytes, end_tokens: Collection[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
+        self.allowed = allowed
+
+    @classmethod
+    def compile(
+        cls, lark: str, label: str, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]
+    ) -> "Constraint":
+        """Slow, and so for the caller's thread. llguidance bounds its own work, and lets other threads run."""
+        from llguidance import LLMatcher
+
+        if len(lark) > MAX_GRAMMAR_CHARS:
+            raise RequestError(f"{label} has more than {MAX_GRAMMAR_CHARS} characters.")
+        constraint = cls(LLMatcher(vocabulary_of(tokenizer, size), lark, log_level=0), b"", end_tokens)
+        constraint._look_ahead(label)
+        return constraint
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self.allowed, self._end_tokens)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing more may follow."""
+        return self._matcher.is_stopped()
+
+    def accept(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        self._look_ahead("The grammar")
+
+    def _look_ahead(self, label: str) -> None:
+        allowed = bytearray(self._matcher.compute_bitmask())
+        if self._matcher.is_error():
+            raise RequestError(f"{label} cannot be enforced: {_reason(self._matcher.get_error())}")
+        if self._matcher.is_accepting():  # llguidance knows of only one end token
+            for each in self._end_tokens:
+                if 0 <= each < 8 * len(allowed):
+                    allowed[each // 8] |= 1 << each % 8
+        self.allowed = bytes(allowed)
+
+
+def _reason(error: str) -> str:
+    """Without the quotes from our own grammar, and the dump of the parser's state."""
+    lines = (each.strip() for each in error.partition("<state>")[0].splitlines())
+    return " ".join(each for each in lines if each and not each.lstrip("0123456789 ").startswith("|"))[:500]

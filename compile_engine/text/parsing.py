@@ -1,0 +1,192 @@
+"""Splits an answer into reasoning, text and tool calls as it arrives. The result does not depend on how it is cut."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from compile_engine.outputs import ToolCall
+from compile_engine.text.dialects import Dialect
+from compile_engine.text.stops import partial_match
+from compile_engine.text.tools import ToolUse, opening
+
+_DECODER = json.JSONDecoder(strict=False)
+
+
+@dataclass
+class Parsed:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def add_call(self, call: ToolCall) -> None:
+        """A new one, or more arguments for the last."""
+        if self.calls and self.calls[-1].index == call.index:
+            last = self.calls.pop()
+            call = ToolCall(last.id, last.name, last.arguments + call.arguments, last.index)
+        self.calls.append(call)
+
+
+class Parser(Protocol):
+    def push(self, text: str, out: Parsed, last: bool) -> None:
+        """Adds what is now certain to `out`."""
+
+
+class Plain:
+    def push(self, text: str, out: Parsed, last: bool) -> None:
+        out.text += text
+
+
+def _before(text: str, marker: str, last: bool) -> tuple[str, str]:
+    """What surely comes before the marker, and the rest. White space next to a marker belongs to it."""
+    at = text.find(marker)
+    if at < 0 and last:
+        return text, ""
+    certain = text[: partial_match(text, marker) if at < 0 else at].rstrip()
+    return certain, text[len(certain) :]
+
+
+class Thinking:
+    """Reasoning between tags at the start of the answer. What follows goes to `inner`."""
+
+    def __init__(self, tags: tuple[str, str], inside: bool, inner: Parser) -> None:
+        self._tags, self._inner = tags, inner
+        self.is_inside = inside
+        self._may_open, self._trimming, self._held = True, inside, ""
+
+    def push(self, text: str, out: Parsed, last: bool) -> None:
+        text, self._held = self._held + text, ""
+        opener, closer = self._tags
+        if self._may_open:
+            if opener.startswith(text.lstrip()) and text.lstrip() != opener and not last:
+                self._held = text
+                return
+            self._may_open = False
+            if text.lstrip().startswith(opener):
+                text, self.is_inside, self._trimming = text.lstrip().removeprefix(opener), True, True
+        if self.is_inside:
+            reasoning, self._held = _before(self._trimmed(text), closer, last)
+            out.reasoning += reasoning
+            if closer not in self._held:
+                return
+            text, self._held, self.is_inside, self._trimming = self._held.partition(closer)[2], "", False, True
+        self._inner.push(self._trimmed(text), out, last)
+
+    def _trimmed(self, text: str) -> str:
+        text = text.lstrip() if self._trimming else text
+        self._trimming &= not text
+        return text
+
+
+class FreeCalls:
+    """Calls as the model chooses to write them. Each is given out whole, since what does not parse stays text."""
+
+    def __init__(self, dialect: Dialect, use: ToolUse) -> None:
+        self._dialect, self._use = dialect, use
+        self._held, self._in_call, self._has_text, self._count = "", False, False, 0
+        self._after_call = False
+
+    def push(self, text: str, out: Parsed, last: bool) -> None:
+        self._held += text
+        opener, closer = self._dialect.opener, self._dialect.closer
+        while True:
+            if not self._in_call:
+                if self._after_call:
+                    self._held = self._held.lstrip()
+                    self._after_call = not self._held
+                if not (self._dialect.bare and not self._has_text and self._held.lstrip().startswith("{")):
+                    certain, self._held = _before(self._held, opener, last)
+                    self._give(certain, out)
+                    if opener not in self._held:
+                        return
+                self._in_call = True
+            end = self._held.find(closer) if closer else -1
+            if end < 0 and not last:
+                return
+            end = len(self._held) if end < 0 else end + len(closer)
+            self._finish(self._held[:end], out)
+            self._held, self._in_call = self._held[end:], False
+
+    def _give(self, text: str, out: Parsed) -> None:
+        out.text += text
+        self._has_text |= bool(text)
+
+    def _finish(self, source: str, out: Parsed) -> None:
+        try:
+            calls = list(_calls_in(source, self._dialect, self._use.functions))
+        except (ValueError, RecursionError):
+            calls = []
+        if not calls:
+            self._give(source, out)
+        self._after_call = bool(calls)
+        for name, arguments in calls:
+            if self._use.parallel or not self._count:
+                out.add_call(ToolCall(self._dialect.new_id(), name, arguments, self._count))
+                self._count += 1
+
+
+def _calls_in(source: str, dialect: Dialect, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Raises ValueError unless all of it is calls of these functions."""
+    between = "|".join(re.escape(each) for each in (dialect.opener, dialect.closer) if each)
+    head = re.compile(rf"(?:[\s;,]|{between})*(?:(?P<name>[\w.:/-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*)?")
+    at = 0
+    while (found := head.match(source, at)) and (found.end() < len(source) or found["name"]):
+        value, at = _DECODER.raw_decode(source, found.end())
+        value = {"name": found["name"], "arguments": value} if found["name"] else value
+        for call in value if isinstance(value, list) else [value]:
+            yield _checked_call(call, names)
+
+
+def _checked_call(call: Any, names: Collection[str]) -> tuple[str, str]:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or call["name"] not in names:
+        raise ValueError("it calls no tool of the request")
+    arguments = call.get("arguments", call.get("parameters")) or {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, dict) or call.keys() - {"name", "arguments", "parameters", "type", "id"}:
+        raise ValueError("it is some other JSON")
+    return call["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+
+
+class ForcedCalls:
+    """The grammar of `tools.grammar_for`. It cannot fail to parse, so arguments are given out as they come."""
+
+    def __init__(self, dialect: Dialect, use: ToolUse) -> None:
+        self._dialect, self._names, self._required = dialect, list(use.functions), use.required
+        self._held, self._count, self._is_answer = "", 0, False
+        self._depth: int | None = None  # of brackets, while in a call's arguments
+        self._in_string = self._escaped = False
+
+    def push(self, text: str, out: Parsed, last: bool) -> None:
+        for at, character in enumerate(text):
+            if self._is_answer:
+                out.text += text[at:]
+                break
+            if self._depth is None:
+                self._between_calls(character, out)
+            elif self._is_argument(character):
+                out.add_call(ToolCall("", "", character, self._count - 1))
+        if last and not self._count and not self._required:
+            out.text += self._held
+
+    def _between_calls(self, character: str, out: Parsed) -> None:
+        self._held += character
+        openings = {(", " if self._count else "[") + opening(name): name for name in self._names}
+        if self._held in openings:
+            out.add_call(ToolCall(self._dialect.new_id(), openings[self._held], "", self._count))
+            self._held, self._count, self._depth = "", self._count + 1, 0
+        elif not self._count and not any(each.startswith(self._held) for each in openings):
+            out.text += self._held
+            self._held, self._is_answer = "", True
+
+    def _is_argument(self, character: str) -> bool:
+        assert self._depth is not None
+        if self._in_string:
+            self._in_string = self._escaped or character != '"'
+            self._escaped = not self._escaped and character == "\\"
+            return True
+        self._in_string = character == '"'
+        self._depth += (character in "{[") - (character in "}]")
+        if self._depth < 0:  # the brace that ends the call
+            self._depth = None
+        return self._depth is not None
