@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: env serve lint test test-slow test-gpu bench
+.PHONY: env serve lint test test-slow test-gpu bench soak
 
 env: $(READY)
 
@@ -39,3 +39,6 @@ test-gpu:
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --model $(MODEL) $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak --model $(MODEL) $(ARGS)

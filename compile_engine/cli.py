@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import compile_engine
@@ -71,6 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one")
     serve.add_argument("--api-key", default=os.environ.get("COMPILE_ENGINE_API_KEY"), help="or COMPILE_ENGINE_API_KEY")
     serve.add_argument("--adapter-root", help="let clients load adapters from inside this folder")
+    serve.add_argument("--allowed-origins", action="append", metavar="ORIGIN", help="for CORS; may be repeated")
+    serve.add_argument("--max-queue", type=int, help="the most answers that may wait; more get a 429")
+    batch = command(_batch)
+    batch.add_argument("input", type=Path, metavar="IN.jsonl")
+    batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="if it is there, the job goes on from its end")
     generate = command(_generate)
     generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="standard input if there is none")
     generate.add_argument("--prompt", action="append", default=[], help="the same, as a flag")
@@ -159,8 +165,21 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _serve(arguments: argparse.Namespace) -> None:
     """Serve OpenAI's API."""
+    from compile_engine.server.settings import ServerSettings
+
+    names = (each.name for each in dataclasses.fields(ServerSettings))
+    settings = {name: getattr(arguments, name) for name in names}
+    ServerSettings.parse(**settings)
     with _load(arguments) as engine:
-        engine.serve(arguments.host, arguments.port, arguments.api_key, block=True, adapter_root=arguments.adapter_root)
+        engine.serve(**settings, block=True)
+
+
+def _batch(arguments: argparse.Namespace) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    from compile_engine.server.batch import run_batch
+
+    name = arguments.served_model_name or arguments.model
+    run_batch(arguments.input, arguments.output, name, lambda: _load(arguments))
 
 
 def _explain(arguments: argparse.Namespace) -> None:

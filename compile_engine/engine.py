@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from compile_engine.server.handle import Server
 
 _DEFAULT_MAX_TOKENS = 256
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
 
 Adapters = str | Sequence[str | None] | None
 
@@ -47,12 +48,17 @@ class Engine:
         tools: Sequence[Any] | None = None,
         *,
         adapter: Adapters = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> list[Completion]:
         """Like `generate`, through the chat template, for one conversation or a list of them."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        prompts = [Conversation(each, tools, chat_template_kwargs) for each in (messages if many else [messages])]
+        prompts = [
+            Conversation(each, tools, chat_template_kwargs, tool_choice, parallel_tool_calls)
+            for each in (messages if many else [messages])
+        ]
         return self._complete(self._prepare(prompts, adapter, sampling, None))
 
     def stream(self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any) -> Iterator[Piece]:
@@ -94,12 +100,16 @@ class Engine:
         block: bool | None = None,
         *,
         adapter_root: str | os.PathLike[str] | None = None,
+        allowed_origins: Sequence[str] | None = None,
+        max_queue: int | None = None,
     ) -> "Server":
         """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
         from compile_engine.server.handle import Server
+        from compile_engine.server.settings import ServerSettings
 
         self._check_open()
-        server = Server(self._service, host, port, api_key, adapter_root, owner=self)
+        settings = ServerSettings.parse(host, port, api_key, adapter_root, allowed_origins, max_queue)
+        server = Server(self._service, settings, owner=self)
         self._servers.add(server)
         if block or (block is None and not in_notebook()):
             server.run_until_signal()
@@ -149,7 +159,7 @@ class Engine:
 
     def _prepare_one(self, prompt: Any, adapter: str | None, sampling: dict[str, Any]) -> list[Generation]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            conversation = Conversation(prompt, sampling.pop("tools", None), sampling.pop("chat_template_kwargs", None))
+            conversation = Conversation(prompt, *(sampling.pop(name, None) for name in _CHAT_OPTIONS))
             return self._prepare([conversation], adapter, sampling, None)
         return self._prepare([prompt], adapter, sampling, _DEFAULT_MAX_TOKENS)
 

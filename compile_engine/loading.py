@@ -33,7 +33,7 @@ from compile_engine.scheduling.scheduler import Scheduler
 from compile_engine.scheduling.sequence import Variant
 from compile_engine.service import Service
 from compile_engine.stepped_loop import SteppedLoop
-from compile_engine.text.tokenizer import open_tokenizer
+from compile_engine.text.tokenizer import open_tokenizer, template_from
 from compile_engine.warm_up import decode_step, largest_step, small_steps
 from compile_engine.worker import Worker
 
@@ -59,6 +59,10 @@ def open_parts(model: Any, settings: Options) -> Parts:
 def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
     source, sites, settings = parts.source, parts.sites, parts.options
     tokenizer = open_tokenizer(settings.tokenizer, source.location, settings.revision, settings.trust_remote_code)
+    if settings.chat_template is not None:
+        if tokenizer is None:
+            raise RequestError("chat_template needs a tokenizer, and the model has none. Pass tokenizer= too.")
+        tokenizer.inner.chat_template = template_from(settings.chat_template)
     stages = _stages(source, sites, settings)
     program, compiler, graph = build_program(parts)
     worker, budget = Worker(program, settings.max_loras), step_tokens(program.device, settings)
@@ -70,6 +74,7 @@ def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
     _warm_up(
         worker, spans, num_blocks, min(settings.max_num_seqs, budget), capture or (CudaCapture if on_graphs else None)
     )
+    compiler.warming = False
     intake = Intake(
         tokenizer=tokenizer,
         vocab_size=source.vocab_size,
@@ -84,7 +89,12 @@ def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
     base = BaseModel(source.skeleton, graph.layout, partial(_fetch, loop))
     # The catalog must not keep the PEFT models and the closures that these may hold.
     catalog = Catalog(
-        source.name, intake, base, sites, loop, dataclasses.replace(settings, adapters=None, extra_passes=())
+        settings.served_model_name or source.name,
+        intake,
+        base,
+        sites,
+        loop,
+        dataclasses.replace(settings, adapters=None, extra_passes=()),
     )
     generated = [compiler.generated.get(block.identity, Generated()) for block in graph.layout.blocks]
     engine = Engine(

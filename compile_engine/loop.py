@@ -19,6 +19,7 @@ from compile_engine.outputs import Completion
 from compile_engine.recorder import Recorder
 from compile_engine.scheduling import sequence
 from compile_engine.scheduling.scheduler import Scheduler, Step
+from compile_engine.warm_up import decode_step
 from compile_engine.worker import Worker
 
 logger = logging.getLogger("compile_engine")
@@ -176,6 +177,8 @@ class EngineLoop:
             jobs = [self._live[each][1] for each in step.sequences]
             if threading.current_thread() is self._thread:
                 self._fail(dict.fromkeys(jobs, _failure(error, "A step failed")))
+                # If even a step of nothing fails, as after a fault on a GPU, this ends the loop.
+                self.worker.run(decode_step(1))
                 return
             self._fail(dict.fromkeys(jobs, Failure(f"A step failed: {first_line(error)}")))
             raise  # to the caller that is stepping through it

@@ -24,6 +24,8 @@ def _option(default: Any, kind: type, text: str, lowest: int = 1, highest: int =
 @dataclass(frozen=True)
 class Options:
     tokenizer: Any = _option(None, str, "a tokenizer's Hub id or folder, if not the model's")
+    chat_template: str | None = _option(None, str, "a Jinja template or its file, in place of the tokenizer's")
+    served_model_name: str | None = _option(None, str, "the model's name in requests, if not MODEL")
     revision: str | None = _option(None, str, "a branch, tag or commit on the Hub")
     trust_remote_code: bool = _option(False, bool, "run Python code that comes with the model")
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
@@ -98,4 +100,4 @@ def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
         if (short := _DTYPE_ALIASES.get(short, short)) not in _DTYPES:
             raise RequestError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r}.")
         return short
-    return str(value) if name in ("device", "revision") else value
+    return str(value) if name in ("device", "revision", "chat_template", "served_model_name") else value

@@ -2,6 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class _Tape(TorchDispatchMode):
@@ -24,8 +25,8 @@ class Replaying:
 
         def replay():
             for op, args, kwargs, result in tape.calls:
-                fresh = op(*args, **kwargs)
-                if isinstance(result, torch.Tensor) and fresh.data_ptr() != result.data_ptr():
-                    result.copy_(fresh)
+                for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                        old.copy_(new)
 
         return replay

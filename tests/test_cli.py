@@ -84,6 +84,7 @@ def test_serve_finishes_its_requests_on_sigterm(smol):
             next(stream)
             process.send_signal(signal.SIGTERM)
             assert list(stream)[-1].choices[0].finish_reason == "length"
-            assert (process.wait(30), process.stderr.read()) == (0, "")
+            assert process.wait(30) == 0
+            assert re.fullmatch(r".* /v1/completions 200 .* tokens=100\n", process.stderr.read())
         finally:
             process.kill()

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ from typing import Any
 
 from compile_engine.adapters.saved import json_in
 from compile_engine.errors import AdapterError, CompileEngineError
-from compile_engine.models.files import find_file
+from compile_engine.models.files import find_file, read_text
 from compile_engine.text.tokenizer import VOCABULARY_FILES, Tokenizer, open_tokenizer
 
 _SETTINGS, _SPECIAL, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
@@ -54,8 +53,10 @@ class Tokenizers:
         if isinstance(template, list):
             template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
         if _TEMPLATE in files:
-            raw = files[_TEMPLATE].read_bytes()
-            template = raw.decode(json.detect_encoding(raw), "replace").replace("\r\n", "\n")
+            try:
+                template = read_text(files[_TEMPLATE])
+            except ValueError as error:
+                raise AdapterError(f"{files[_TEMPLATE]} is not UTF-8: {error}") from None
         inner.chat_template = template or inner.chat_template
         for name in ("bos_token", "eos_token"):
             token = settings.get(name)

@@ -36,6 +36,7 @@ class Compiler:
     def __init__(self, device: str) -> None:
         self._device = device
         self.compiles = 0  # how often it has generated code
+        self.warming = True  # until the warm-up ends; only until then may a call compile
         self.generated: dict[str, Generated] = {}  # by the block's identity
         self.files: dict[str, Path] = {}  # for breakpoints, by the block's title
 
@@ -79,7 +80,7 @@ class AOTInductorCompiler(Compiler):
 
 
 class TorchCompiler(Compiler):
-    """`torch.compile` with any back end. It compiles at a block's first call, which `load` makes."""
+    """`torch.compile` with any back end. It compiles in the warm-up, and a step of one token may get its own code."""
 
     def __init__(self, device: str, backend: str | Callable[..., Any]) -> None:
         super().__init__(device)
@@ -97,16 +98,7 @@ class TorchCompiler(Compiler):
         compiled = torch.compile(
             self._forward(block), backend=self._counting_backend, fullgraph=True, options=self._compile_options()
         )
-        called = False
-
-        def call(inputs: list[Tensor]) -> Sequence[Tensor]:
-            nonlocal called
-            if called:
-                return compiled(*inputs)
-            called = True
-            return self._first_call(block, compiled, inputs)
-
-        return call
+        return lambda inputs: self._warm_call(block, compiled, inputs) if self.warming else compiled(*inputs)
 
     def _compile_options(self) -> dict[str, Any] | None:
         return None
@@ -114,7 +106,7 @@ class TorchCompiler(Compiler):
     def _forward(self, block: Block) -> Callable[..., Any]:
         return block.to_graph(self._device).forward
 
-    def _first_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
+    def _warm_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
         # Marked on views, since a mark would make the same tensor's later users dynamic too.
         inputs = [each.detach() for each in inputs]
         for tensor, spec in zip(inputs, block.inputs, strict=True):

@@ -57,10 +57,12 @@ class DebugCompiler(TorchCompiler):
         exec(compile(file.read_text(encoding="utf-8"), file, "exec"), scope)
         return scope[name]
 
-    def _first_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
+    def _warm_call(self, block: Block, compiled: Callable[..., Any], inputs: list[Tensor]) -> Sequence[Tensor]:
         import depyf
 
+        if block.title in self.files:
+            return compiled(*inputs)
         with warnings.catch_warnings(action="ignore"), depyf.prepare_debug(str(self._folder)):
-            outputs = super()._first_call(block, compiled, inputs)
+            outputs = super()._warm_call(block, compiled, inputs)
         self.files[block.title] = Path(self._captured.pop().__code__.co_filename)
         return outputs

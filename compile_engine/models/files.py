@@ -30,6 +30,11 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def read_text(file: Path) -> str:
+    raw = file.read_bytes()
+    return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+
+
 @contextmanager
 def plain_utf8(location: str) -> Iterator[str]:
     """transformers trips over a byte order mark. If a file has one, this yields a stand-in for the folder."""

@@ -22,7 +22,7 @@ class Scheduler:
         self._slots = AdapterSlots(max_adapters)
         self._arrivals = 0
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
-        self._max_sequences, self._max_tokens = max_sequences, max_tokens
+        self.max_sequences, self._max_tokens = max_sequences, max_tokens
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -85,7 +85,7 @@ class Scheduler:
     def _admit(self, budget: int, chunks: dict[Sequence, Chunk]) -> None:
         gate, admitted = Gate(self._slots, self._arrivals), []
         for sequence in filter(gate.lets_in, self.waiting):
-            if not budget or len(self.running) >= self._max_sequences or not self.pool.admit(sequence):
+            if not budget or len(self.running) >= self.max_sequences or not self.pool.admit(sequence):
                 break
             admitted.append(sequence)
             self.running[sequence] = None

@@ -26,6 +26,7 @@ class Sequence:
     params: SamplingParams
     seed: int
     variant: Variant
+    allowed: bytes | None = None  # see Draw
     arrival: int = 0  # how many sequences came before it
     blocked_at: int = 0  # how many had come when it first found no adapter slot
     num_computed: int = 0
@@ -66,6 +67,6 @@ class Sequence:
             score = Score(self.num_scored - 1 - start, targets, self.params.prompt_logprobs or 0)
             self.num_scored += len(targets)
         if end == len(self.token_ids) and self.params.max_tokens != 0:
-            draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len)
+            draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len, self.allowed)
         self.num_computed = end
         return Chunk(self.token_ids[start:end], start, self.block_ids, self.span.offset, adapter_slot, draw, score)

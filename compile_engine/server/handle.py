@@ -1,22 +1,27 @@
 """A server in a thread of its own."""
 
+import asyncio
 import contextlib
+import logging
 import signal
 import socket
 import sys
 import threading
 import time
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 import uvicorn
 
-from compile_engine.errors import CompileEngineError, RequestError
-from compile_engine.metadata.sampling import checked_number
+from compile_engine.errors import CompileEngineError
 from compile_engine.server.app import create_app
+from compile_engine.server.guard import logger
+from compile_engine.server.settings import ServerSettings
 from compile_engine.service import Service
 
-_DRAIN_S = 30
+_DRAIN_S = 600
+# Longer than clients and load balancers keep theirs, so that it is never we who close one as a request comes in.
+_KEEP_ALIVE_S = 75
 
 # By port. This keeps a server, and through it its engine, alive while nobody holds the handle.
 _running: dict[int, "Server"] = {}
@@ -25,25 +30,24 @@ _running: dict[int, "Server"] = {}
 class Server:
     """It is listening at `url`, to which OpenAI clients add "/v1"."""
 
-    def __init__(
-        self, service: Service, host: str, port: int, api_key: str | None, adapter_root: Any, owner: object
-    ) -> None:
-        if api_key is not None and not (isinstance(api_key, str) and api_key):
-            raise RequestError("api_key must be a non-empty string, or None for no key.")
-        root = None if adapter_root is None else Path(adapter_root).expanduser().resolve()
-        if root and not (adapter_root and root.is_dir()):
-            raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
-        if checked_number("port", port, True, 0, 65535, "from 0 to 65535") in _running:
+    def __init__(self, service: Service, settings: ServerSettings, owner: object) -> None:
+        host, port = settings.host, settings.port
+        if port in _running:
             _running[port].stop()  # a notebook's cell is being run again
         listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         self._name, self._owner = service.name, owner
-        config = uvicorn.Config(create_app(service, api_key, root), log_config=None, lifespan="off", ws="none")
-        self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(
-            target=self._server.run, args=([listener],), name="compile_engine http", daemon=True
+        config = uvicorn.Config(
+            create_app(service, settings),
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            lifespan="off",
+            ws="none",
         )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="compile_engine http", daemon=True)
         _running[self.port] = self
         self._thread.start()
         while not self._server.started:
@@ -53,31 +57,43 @@ class Server:
                 raise CompileEngineError(f"The server at {self.url} failed to start.")
             time.sleep(0.005)
 
+    def _run(self, listener: socket.socket) -> None:
+        async def serve() -> None:
+            serving = asyncio.create_task(self._server.serve([listener]))
+            # Requests end as they do when their clients leave. uvicorn would cancel them, and log each as a fault.
+            while not serving.done():
+                await asyncio.wait([serving], timeout=0.1)
+                for connection in list(self._server.server_state.connections) if self._server.force_exit else ():
+                    connection.transport.abort()
+            if tasks := self._server.server_state.tasks:
+                await asyncio.wait(tasks, timeout=5)
+
+        asyncio.run(serve())
+
     def stop(self) -> None:
         """Closes the port and ends the requests that are under way. The engine goes on."""
-        self._shut_down(grace_s=0)
-
-    def _shut_down(self, grace_s: int) -> None:
-        self._server.config.timeout_graceful_shutdown = grace_s
-        self._server.should_exit = True
+        self._server.should_exit = self._server.force_exit = True
         self._thread.join()
         if _running.get(self.port) is self:
             del _running[self.port]
         self._owner = None
 
     def run_until_signal(self) -> None:
-        """Ctrl-C stops at once. SIGTERM first lets the requests that are under way finish."""
+        """Ctrl-C stops at once. SIGTERM closes the port, and lets the requests that are under way finish."""
         print(f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop)", file=sys.stderr, flush=True)
-        terminated = []
+        terminated: list[float] = []
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_logging_to_stderr())
             stack.callback(self.stop)
             if threading.current_thread() is threading.main_thread():
-                previous = signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
+                previous = signal.signal(signal.SIGTERM, lambda *_: terminated.append(time.monotonic()))
                 stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
             with contextlib.suppress(KeyboardInterrupt):
-                while self._thread.is_alive() and not terminated:
-                    time.sleep(0.2)
-                self._shut_down(_DRAIN_S)
+                while self._thread.is_alive() and len(terminated) < 2:
+                    if terminated and time.monotonic() > terminated[0] + _DRAIN_S:
+                        break
+                    self._server.should_exit |= bool(terminated)
+                    time.sleep(0.1)
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +103,23 @@ class Server:
 
     def __repr__(self) -> str:
         return f"<Server for {self._name!r} {'at ' + self.url if self._thread.is_alive() else '(stopped)'}>"
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Unless the program has set up its own logging."""
+    if logger.hasHandlers():
+        yield
+        return
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -7,19 +7,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from compile_engine.errors import AdapterError, CompileEngineError, RequestError
-
-_TYPES = {401: "authentication_error", 404: "not_found_error"}
+from compile_engine.errors import CompileEngineError
+from compile_engine.server.exchange import error_body, status_of
+from compile_engine.server.schema import validation_message
 
 
 def json_response(body: Any, status: int = 200) -> Response:
     # Escaped to ASCII, since users' text may hold lone surrogates, which UTF-8 cannot carry.
     return Response(json.dumps(body, allow_nan=False), status, media_type="application/json")
-
-
-def error_body(status: int, message: str) -> dict[str, Any]:
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 def error_response(status: int, message: str) -> Response:
@@ -29,7 +24,7 @@ def error_response(status: int, message: str) -> Response:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(CompileEngineError)
     async def ours(request: Request, error: CompileEngineError) -> Response:
-        return error_response(400 if isinstance(error, RequestError | AdapterError) else 500, str(error))
+        return error_response(status_of(error), str(error))
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:
@@ -42,7 +37,6 @@ def handle_errors(app: FastAPI) -> None:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
             return error_response(400, f"The body is not valid JSON: {first.get('ctx', {}).get('error')}.")
-        field = ".".join(str(each) for each in first["loc"][1:2])
-        if not field:
+        if len(first["loc"]) < 2:
             return error_response(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-        return error_response(400, f"{field}: {first['msg']}.")
+        return error_response(400, validation_message(error.errors(), skipped=1))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from compile_engine.outputs import Completion
+from compile_engine.outputs import Completion, ToolCall
 from compile_engine.text.detokenizer import Detokenizer
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ class Reply:
 
     def chunks(self, piece: Completion) -> Iterator[Json]:
         first = self._count(piece)
-        if first or piece.text or piece.logprobs or piece.finish_reason:
+        if first or piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.finish_reason:
             yield self._head | {"object": self.CHUNK_OBJECT, "choices": [self._choice(piece, first, streaming=True)]}
 
     def usage_chunk(self) -> Json:
@@ -76,7 +76,13 @@ class ChatReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _choice(self, output: Completion, first: bool, streaming: bool) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": output.text}
+        message: Json = {"role": "assistant", "refusal": None} if first else {}
+        if output.text or first:
+            message["content"] = output.text or (None if output.tool_calls else "")
+        if output.reasoning:  # clients know it by either name
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), output.reasoning)
+        if output.tool_calls:
+            message["tool_calls"] = [_tool_call(each, streaming) for each in output.tool_calls]
         logprobs = None
         if output.logprobs is not None and output.top_logprobs is not None:
             content = [
@@ -146,6 +152,12 @@ class TextReply(Reply):
         if index in self._decoders:
             self._offsets[index] += len(self._decoders[index].push(token_id))
         return offset
+
+
+def _tool_call(call: ToolCall, streaming: bool) -> Json:
+    function = ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
+    head = {"id": call.id, "type": "function"} if call.id else {}
+    return ({"index": call.index} if streaming else {}) | head | {"function": function}
 
 
 def _finite(logprob: float) -> float:

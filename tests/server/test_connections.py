@@ -16,7 +16,7 @@ ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_while_running_or_queued(server, smol, stream):
-    running = send(server, "/v1/completions", ENDLESS | {"n": 256, "stream": stream})
+    running = send(server, "/v1/completions", ENDLESS | {"prompt": ["Once"] * 2, "n": 128, "stream": stream})
     wait_until(lambda: smol.stats().running == 256)
     queued = send(server, "/v1/completions", ENDLESS | {"stream": stream})
     wait_until(lambda: smol.stats().waiting == 1)

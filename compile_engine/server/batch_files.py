@@ -1,0 +1,100 @@
+"""The two files of a batch. Neither is ever held in memory.
+
+Row k of the output answers the k-th line of the input that is not blank, and its id is a hash of that line. So the
+output is its own record of progress: a second run checks the ids, and goes on after the last whole row.
+"""
+
+import fcntl
+import hashlib
+import io
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compile_engine.errors import CompileEngineError
+from compile_engine.server.limits import MAX_BODY_BYTES
+
+_SYNC_EVERY_S = 5
+
+
+class Line(NamedTuple):
+    number: int
+    text: str | None  # None if it is too long
+    row_id: str
+
+
+def read_lines(file: Path, model: str) -> Iterator[Line]:
+    """Bytes that are not valid in the file's encoding become lone surrogates, and so an error for that line alone."""
+    with file.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4))
+        raw.seek(0)
+        stream = io.TextIOWrapper(raw, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
+        number = count = 0
+        while line := _next_line(stream, file, number := number + 1):
+            too_long, rest = len(line) > MAX_BODY_BYTES, line
+            while rest and not rest.endswith("\n"):
+                rest = _next_line(stream, file, number)
+            # Files that were joined have a byte order mark in the middle.
+            if text := line.strip().strip("\ufeff\x1a").strip():
+                count += 1
+                digest = hashlib.sha256(f"{model}\0{text}".encode(errors="surrogatepass")).hexdigest()
+                yield Line(number, None if too_long else text, f"batch_req_{count}_{digest[:16]}")
+
+
+def _next_line(stream: io.TextIOWrapper, file: Path, number: int) -> str:
+    try:
+        return stream.readline(MAX_BODY_BYTES + 1)
+    except UnicodeDecodeError as error:
+        raise CompileEngineError(f"{file} is not whole {error.encoding} near line {number}: {error.reason}.") from None
+
+
+class Output:
+    """Holds a lock on the file while it is open."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._stream = file, file.open("a+b")
+        self._synced = time.monotonic()
+        self.rows = self.errors = 0
+        try:
+            fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._stream.close()
+            raise CompileEngineError(f"Another run is writing {file}.") from None
+
+    def resume(self, lines: Iterator[Line]) -> None:
+        """Counts the rows that are done. A file that is not from these lines is refused, and left as it is."""
+        self._stream.seek(0)
+        end = 0
+        for row in self._stream:
+            line = next(lines, None)
+            start = json.dumps({"id": line and line.row_id}).encode()[:-1]
+            if not line or row[: len(start)] != start[: len(row)]:
+                raise CompileEngineError(
+                    f"Line {self.rows + 1} of {self._file} is not from this input and model. Choose another output."
+                )
+            if not row.endswith(b"\n"):  # the kill came in the middle of it
+                self._stream.truncate(end)
+                return
+            try:
+                self._count(json.loads(row))
+            except ValueError:
+                raise CompileEngineError(f"Line {self.rows + 1} of {self._file} is damaged.") from None
+            end += len(row)
+
+    def _count(self, row: dict[str, Any]) -> None:
+        self.rows += 1
+        self.errors += row.get("error") is not None
+
+    def write(self, row: dict[str, Any]) -> None:
+        self._stream.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+        self._stream.flush()
+        self._count(row)
+        if time.monotonic() - self._synced > _SYNC_EVERY_S:
+            os.fsync(self._stream.fileno())
+            self._synced = time.monotonic()
+
+    def close(self) -> None:
+        self._stream.close()

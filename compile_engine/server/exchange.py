@@ -1,0 +1,69 @@
+"""From a request's body to its generations and the shape of its reply. The routes and `batch` share it."""
+
+import reprlib
+from typing import Any, NamedTuple
+
+from compile_engine.catalog import Catalog
+from compile_engine.errors import AdapterError, RequestError
+from compile_engine.generation import Generation
+from compile_engine.intake import Intake, as_prompts, prepare
+from compile_engine.server.limits import MAX_SEQUENCES
+from compile_engine.server.replies import ChatReply, Reply, TextReply
+from compile_engine.server.schema import ChatRequest, CompletionRequest
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's, on /v1/completions
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class NotFoundError(RequestError):
+    pass
+
+
+def status_of(error: Exception) -> int:
+    return 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, RequestError | AdapterError) else 500
+
+
+def error_body(status: int, message: str) -> dict[str, Any]:
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    # Clients look for this code to decide whether to shorten the conversation.
+    code = "context_length_exceeded" if "(max_model_len)" in message else None
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def intake_for(catalog: Catalog, model: str | None) -> Intake:
+    try:
+        return catalog.intake(None if model in ("", catalog.name) else model)
+    except RequestError:
+        raise NotFoundError(
+            f"The model {reprlib.repr(model)} does not exist. The base model is {catalog.name!r}."
+        ) from None
+
+
+class Exchange(NamedTuple):
+    model: str
+    generations: list[Generation]
+    reply: Reply
+
+
+def count_sequences(body: ChatRequest | CompletionRequest) -> int:
+    """At once, without looking at the prompts."""
+    prompt = body.prompt if isinstance(body, CompletionRequest) else ""
+    count = (len(prompt) if prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list) else 1) * (
+        body.n or 1
+    )
+    if count > MAX_SEQUENCES:
+        raise RequestError(f"The prompts times n make {count} answers, and a request may have {MAX_SEQUENCES}.")
+    return count
+
+
+def open_exchange(catalog: Catalog, body: ChatRequest | CompletionRequest) -> Exchange:
+    """Tokenises, and compiles any grammar. That may take long, so an event loop calls it in a thread."""
+    count_sequences(body)
+    model, intake, n = body.model or catalog.name, intake_for(catalog, body.model), body.n or 1
+    if isinstance(body, ChatRequest):
+        generations = prepare([intake], [body.conversation(body.messages)], body.sampling(), None)
+        return Exchange(model, generations, ChatReply(model, n, intake.tokenizer))
+    if not (prompts := as_prompts(body.prompt)):
+        raise RequestError("The prompt is empty.")
+    generations = prepare([intake] * len(prompts), prompts, body.sampling(), _DEFAULT_MAX_TOKENS)
+    return Exchange(model, generations, TextReply(model, n, intake.tokenizer, prompts if body.echo else None))

@@ -1,0 +1,89 @@
+"""Prometheus metrics. Each server has its own, and only its event loop touches them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from compile_engine.generation import Generation
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.service import Service
+
+_PREFIX = "compile_engine_"
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_OUTCOMES = ("stop", "length", "tool_calls", "unfinished")
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to each answer's first token",
+    "time_between_tokens_seconds": "Between two tokens of an answer",
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens of the prompts, for each answer that was started",
+    "prefix_hit_tokens": "Those of them that came from the prefix cache",
+    "generated_tokens": "Tokens generated",
+}
+
+
+class Metrics(Collector):
+    """The label `model` is the model's name or an adapter's. Its series go when the adapter does."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry = service, CollectorRegistry()
+        self._models: set[str] = set()
+        shared = {"labelnames": ["model"], "registry": self._registry}
+        self._first_token, self._between = (
+            Histogram(_PREFIX + name, text, buckets=_SECONDS, **shared)  # type: ignore[arg-type]
+            for name, text in _HISTOGRAMS.items()
+        )
+        self._counters = [
+            Counter(_PREFIX + name, text, ["model"], registry=self._registry) for name, text in _COUNTERS.items()
+        ]
+        self._answers = Counter(f"{_PREFIX}answers", "By how they ended", ["model", "outcome"], registry=self._registry)
+        self._responses = Counter(f"{_PREFIX}responses", "Over HTTP", ["route", "status"], registry=self._registry)
+        self._registry.register(self)
+
+    def count_response(self, route: str, status: int) -> None:
+        self._responses.labels(route, status).inc()
+
+    def count_answers(self, model: str, generations: Sequence[Generation], started: float) -> None:
+        if model not in self._models:
+            self._forget_removed()
+            self._models.add(model)
+        first_token, between = self._first_token.labels(model), self._between.labels(model)
+        for each in generations:
+            times, sequence = each.token_times.tolist(), each.sequence
+            if times:
+                first_token.observe(times[0] - started)
+            for earlier, later in pairwise(times):
+                between.observe(later - earlier)
+            counts = (0 if sequence.num_cached is None else sequence.prompt_len, sequence.num_cached or 0, len(times))
+            for counter, count in zip(self._counters, counts, strict=True):
+                counter.labels(model).inc(count)
+            self._answers.labels(model, each.finish_reason or "unfinished").inc()
+
+    def _forget_removed(self) -> None:
+        catalog = self._service.catalog
+        for model in self._models - {catalog.name, *catalog.adapters}:
+            self._models.remove(model)
+            for metric in (self._first_token, self._between, *self._counters):
+                metric.remove(model)
+            for outcome in _OUTCOMES:
+                self._answers.remove(model, outcome)
+
+    def collect(self) -> Iterator[Metric]:
+        """Read without waiting for the step that is under way."""
+        scheduler = self._service.loop.scheduler
+        for name, text, value in (
+            ("running_sequences", "Sequences that hold KV blocks", len(scheduler.running)),
+            ("waiting_sequences", "Sequences in the queue", len(scheduler.waiting)),
+            ("kv_tokens_in_use", "Held by running sequences", scheduler.pool.num_held * BLOCK_SIZE),
+            ("kv_tokens", "The size of the KV pool", scheduler.pool.num_blocks * BLOCK_SIZE),
+            ("adapters", "Adapters that are loaded", len(self._service.catalog.adapters)),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, text, value)
+        yield CounterMetricFamily(f"{_PREFIX}preemptions", "Sequences put back for lack of KV", scheduler.preemptions)
+
+    def text(self) -> bytes:
+        self._forget_removed()
+        return generate_latest(self._registry)

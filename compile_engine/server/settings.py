@@ -1,0 +1,36 @@
+"""A server's options, checked before it listens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compile_engine.errors import RequestError
+from compile_engine.metadata.sampling import checked_number
+from compile_engine.server.limits import MAX_QUEUE
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str
+    port: int
+    api_key: str | None
+    adapter_root: Path | None
+    allowed_origins: Sequence[str]
+    max_queue: int
+
+    @classmethod
+    def parse(
+        cls, host: str, port: Any, api_key: Any, adapter_root: Any, allowed_origins: Any, max_queue: Any
+    ) -> "ServerSettings":
+        if api_key is not None and not (isinstance(api_key, str) and api_key):
+            raise RequestError("api_key must be a non-empty string, or None for no key.")
+        root = None if adapter_root is None else Path(adapter_root).expanduser().resolve()
+        if root and not (adapter_root and root.is_dir()):
+            raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
+        origins = [allowed_origins] if isinstance(allowed_origins, str) else list(allowed_origins or ())
+        if not all(isinstance(each, str) and (each == "*" or "://" in each) for each in origins):
+            raise RequestError(f"allowed_origins must be like 'https://example.com', or '*', not {origins}.")
+        port = checked_number("port", port, True, 0, 65535, "from 0 to 65535")
+        queue = MAX_QUEUE if max_queue is None else checked_number("max_queue", max_queue, True, 0)
+        return cls(host, port, api_key, root, [each.rstrip("/") for each in origins], queue)
