@@ -1,14 +1,15 @@
 """Turns a plan into the step's record, as an ordered list of small steps that each add a few fields."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
-from compile_engine.metadata.record import StepMetadata
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, StepPlan
+from compile_engine.metadata.record import StepMetadata, of_group
 from compile_engine.metadata.transfer import StepBuffer
 
 Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, anything else as it is
@@ -36,19 +37,20 @@ def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     return {"token_ids": token_ids, "positions": np.arange(len(token_ids)) + shifts.repeat(fields["query_lens"])}
 
 
-def blocks(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    width = max(
-        -(-fields["seq_lens"].max() // BLOCK_SIZE), plan.table_width, *(len(each.block_ids) for each in plan.chunks)
-    )
-    tables = np.zeros((len(plan.chunks), width), np.int64)
-    for table, chunk in zip(tables, plan.chunks, strict=True):
-        table[: len(chunk.block_ids)] = chunk.block_ids
-    sequences = np.arange(len(tables)).repeat(fields["query_lens"])
+def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    longest = -(-fields["seq_lens"].max() // BLOCK_SIZE)
+    width = max(longest, plan.table_width, *(len(each.block_ids) // groups for each in plan.chunks))
+    ids = np.full((len(plan.chunks), width * groups), NO_BLOCK, np.int64)
+    for row, chunk in zip(ids, plan.chunks, strict=True):
+        row[: len(chunk.block_ids)] = chunk.block_ids
+    sequences = np.arange(len(ids)).repeat(fields["query_lens"])
     index, place = np.divmod(fields["positions"], BLOCK_SIZE)
-    slots = tables[sequences, index] * BLOCK_SIZE + place
-    if fillers := [i for i, chunk in enumerate(plan.chunks) if not chunk.block_ids]:
-        slots[np.isin(sequences, fillers)] = -1
-    return {"block_tables": tables, "slot_mapping": slots}
+    found = {}
+    for group in range(groups):
+        tables = ids[:, group::groups]
+        found[of_group("slot_mapping", group)] = np.maximum(tables[sequences, index] * BLOCK_SIZE + place, -1)
+        found[of_group("block_tables", group)] = np.maximum(tables, 0, order="C")
+    return found
 
 
 def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
@@ -75,12 +77,45 @@ def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     return {"host_logit_rows": tuple(rows), "logit_rows": np.array(rows, np.int64)}
 
 
+def empty_sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    count = plan.min_sequences - len(plan.chunks)
+    if count <= 0:
+        return {}
+    tables = {
+        name: np.pad(each, ((0, count), (0, 0))) for name, each in fields.items() if name.startswith("block_tables")
+    }
+    starts = np.pad(fields["query_starts"], (0, count), "edge")
+    return tables | {"query_starts": starts, "seq_lens": np.pad(fields["seq_lens"], (0, count))}
+
+
+def token_types(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    """An extra step, for encoders."""
+    types = (chunk.token_types or [0] * len(chunk.token_ids) for chunk in plan.chunks)
+    return {"token_types": np.fromiter(chain.from_iterable(types), np.int64)}
+
+
+def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    """An extra step, after `token_types`, for an encoder that cannot run on a flat row."""
+    mask = np.arange(max(fields["query_lens"])) < np.array(fields["query_lens"])[:, None]
+    ids, types = np.zeros(mask.shape, np.int64), np.zeros(mask.shape, np.int64)
+    ids[mask], types[mask] = fields["token_ids"], fields["token_types"]
+    return {"padded_ids": ids, "padded_types": types, "padded_mask": mask.astype(np.int64)}
+
+
 class MetadataBuilder:
     """`extra_steps` run last, so that an attention back end can add to the fields or replace them."""
 
-    def __init__(self, device: torch.device, extra_steps: Sequence[BuildStep] = ()) -> None:
+    def __init__(self, device: torch.device, groups: int = 1, extra_steps: Sequence[BuildStep] = ()) -> None:
         self._device = device
-        self._steps: list[BuildStep] = [lengths, tokens, blocks, variants, logit_rows, *extra_steps]
+        self._steps: list[BuildStep] = [
+            lengths,
+            tokens,
+            partial(blocks, groups),
+            variants,
+            logit_rows,
+            empty_sequences,
+            *extra_steps,
+        ]
 
     def fields(self, plan: StepPlan) -> Fields:
         fields: Fields = {}
@@ -100,4 +135,7 @@ def arrays_in(fields: Fields) -> dict[str, np.ndarray]:
 
 
 def record_of(fields: Fields, tensors: Mapping[str, torch.Tensor]) -> StepMetadata:
-    return StepMetadata(**{**fields, **tensors})
+    own: Fields = {
+        name: tensors.get(name, each) for name, each in fields.items() if name in StepMetadata.__annotations__
+    }
+    return StepMetadata(**own, extra={name: each for name, each in tensors.items() if name not in own})

@@ -4,7 +4,7 @@ import dataclasses
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from compile_engine.metadata.plan import Chunk, StepPlan
+from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
 
 
 def next_size(sizes: Sequence[int], needed: int) -> int | None:
@@ -21,3 +21,22 @@ def filler(tokens: int) -> Chunk:
 def with_decodes(plan: StepPlan, count: int) -> StepPlan:
     """For a step of decodes only. The real ones keep their rows."""
     return dataclasses.replace(plan, chunks=(*plan.chunks, *[filler(1)] * (count - len(plan.chunks))))
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedShapes:
+    """For `warmup_shapes`. A step's token count settles all its other sizes."""
+
+    sizes: Sequence[int]  # ascending
+    max_sequences: int
+    max_length: int  # of a filler too, which has positions like any sequence
+
+    def padded(self, plan: StepPlan) -> StepPlan:
+        size = next_size(self.sizes, plan.num_tokens)
+        assert size, "the step's budget is the largest size"
+        room = size - plan.num_tokens
+        fillers = [filler(min(self.max_length, room - start)) for start in range(0, room, self.max_length)]
+        chunks = sorted((*plan.chunks, *fillers), key=lambda each: len(each.token_ids) > 1)
+        width = -(-self.max_length // BLOCK_SIZE)
+        sequences = min(size, self.max_sequences + -(-size // self.max_length))
+        return dataclasses.replace(plan, chunks=tuple(chunks), table_width=width, min_sequences=sequences)

@@ -2,13 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from compile_engine.metadata.sampling import SamplingParams
 
 BLOCK_SIZE = 16  # tokens in a KV block
+NO_BLOCK = -1  # in the place of one that lies behind a window
+WHOLE = -1  # as a chunk size: the whole sequence, later tokens included
 
 TopLogprobs = dict[int, float]  # token id to log-probability, best first
+
+
+class Visibility(NamedTuple):
+    """Which keys a query sees. See ops/attention.py."""
+
+    window: int = 0
+    chunk: int = 0
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.chunk == WHOLE
+
+    @property
+    def reach(self) -> int:
+        """The most keys that it looks back over, or 0 for all."""
+        return self.window or max(self.chunk, 0)
+
+    def first(self, position: int) -> int:
+        return max(
+            position - self.window + 1 if self.window else 0,
+            position - position % self.chunk if self.chunk > 0 else 0,
+            0,
+        )
 
 
 class RotarySpan(NamedTuple):
@@ -57,11 +82,14 @@ class Chunk(NamedTuple):
 
     token_ids: Sequence[int]
     context_len: int
-    block_ids: Sequence[int]  # none for a chunk that only fills the step up, and writes nowhere
+    # For each 16 tokens in turn, one for each group of layers. A chunk that only fills the step up has none.
+    block_ids: Sequence[int]
     rotary_offset: int = 0
     adapter_slot: int = 0
     draw: Draw | None = None
     score: Score | None = None
+    keep: range = range(0)  # the rows whose hidden states are wanted
+    token_types: Sequence[int] = ()  # zeros if there are none
 
 
 @dataclass(frozen=True)
@@ -71,6 +99,7 @@ class StepPlan:
     chunks: tuple[Chunk, ...]
     adapters: Mapping[int, AdapterWeights] = field(default_factory=dict)  # what the chunks' slots must hold
     table_width: int = 0  # the least that the block tables are padded to
+    min_sequences: int = 0  # the same for the record's sequences, with empty ones
 
     @property
     def adapter_rank(self) -> int:
@@ -93,3 +122,4 @@ class ChunkResult(NamedTuple):
     token_id: int | None = None
     logprob: TokenLogprob | None = None
     scores: Sequence[TokenLogprob] = ()
+    rows: Any = None  # for `keep`: a float32 tensor on the host, with a cross-encoder's scores as its one row

@@ -1,5 +1,6 @@
 """The one record that describes a step to the program."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,6 +22,11 @@ TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
     "counts": (3,),
 }
 PER_TOKEN = tuple(name for name, shape in TENSOR_SHAPES.items() if shape == ("tokens",))
+
+
+def of_group(field: str, group: int) -> str:
+    """The name of `slot_mapping` or `block_tables` for a group of layers."""
+    return f"{field}_{group}" if group else field
 
 
 class Counts(NamedTuple):
@@ -51,6 +57,10 @@ class StepMetadata:
     host_logit_rows: tuple[int, ...]
     num_decodes: int
     adapter_rank: int
+    extra: Mapping[str, Tensor]  # those of further groups of layers, and whatever the builder's extra steps add
+
+    def tensor(self, name: str) -> Tensor:
+        return self.extra[name] if name in self.extra else getattr(self, name)
 
     @property
     def num_tokens(self) -> int:
@@ -101,4 +111,5 @@ class StepMetadata:
             host_logit_rows=rows,
             num_decodes=max(min(end, self.num_decodes) - first, 0),
             adapter_rank=self.adapter_rank,
+            extra={name: each[first:end] if each.dim() > 1 else each[start:stop] for name, each in self.extra.items()},
         )

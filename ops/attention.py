@@ -3,7 +3,8 @@
 Shapes: query `[tokens, heads, key_size]`, key `[tokens, kv_heads, key_size]`, value `[tokens, kv_heads, value_size]`.
 The other tensors are the step's metadata. A query sees the keys up to its own position; with `window`, only the
 last so many; with `chunk`, only those in its own chunk. `softcap` bounds the scores with tanh, and `sinks` gives each
-head one more score, which has no value. A zero turns each of these off.
+head one more score, which has no value. A zero turns each of these off. A `chunk` of WHOLE is an encoder's: a
+query sees later keys too, and a window reaches both ways.
 
 `write_kv` does not declare that it writes to the caches. A compiler back end that functionalises would copy the
 whole cache at each call. It returns a token instead, `written`, which the readers take and which orders them after it.
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.ops.registry import define
 
 
@@ -40,10 +41,10 @@ def _token(key: Tensor, *_: Any) -> Tensor:
 
 
 def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int) -> Tensor:
-    seen = key_at <= query_at
+    seen = (key_at <= query_at) | (chunk == WHOLE)
     if window:
-        seen &= key_at > query_at - window
-    if chunk:
+        seen &= (key_at - query_at).abs() < window
+    if chunk > 0:
         seen &= key_at // chunk == query_at // chunk
     return seen
 
@@ -80,6 +81,8 @@ def _attend(
     starts, lengths, split = query_starts.tolist(), seq_lens.tolist(), int(counts[0])
     for sequence in range(split) if decodes else range(split, len(lengths)):
         rows, length = slice(starts[sequence], starts[sequence + 1]), lengths[sequence]
+        if not length:  # it only fills the step up
+            continue
         key_at = torch.arange(length, device=query.device)
         seen = visible(key_at[length - (rows.stop - rows.start) :, None], key_at, window, chunk)
         needed = seen.any(0)

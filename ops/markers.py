@@ -4,25 +4,25 @@ They can run, on one whole sequence, so that `check` can compare the graph with 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from compile_engine.metadata.plan import WHOLE, Visibility
 from compile_engine.ops.attention import attend, visible
 from compile_engine.ops.registry import define
 
 
-class Visibility(NamedTuple):
-    """Always causal. See attention.py."""
-
-    window: int = 0
-    chunk: int = 0
-
-
 def visibility_of(allowed: Tensor, probes: Sequence[int], size: int) -> Visibility | None:
     at = torch.tensor(probes, device=allowed.device)
-    kinds = (Visibility(), Visibility(window=size), Visibility(chunk=size))
+    kinds: tuple[Visibility, ...] = (
+        Visibility(),
+        Visibility(window=size),
+        Visibility(chunk=size),
+        Visibility(0, WHOLE),
+    )
+    # transformers counts a bidirectional window without the query itself.
+    kinds += (Visibility(size + 1, WHOLE), Visibility(size, WHOLE))
     return next((each for each in kinds if torch.equal(allowed.bool(), visible(at[:, None], at, *each))), None)
 
 
@@ -44,7 +44,7 @@ def _attention(
     window: int,
 ) -> Tensor:
     at = torch.arange(query.shape[2], device=query.device)
-    seen = visible(at[:, None], at, window, 0) if mask is None else mask[0, 0]
+    seen = visible(at[:, None], at, window, 0 if causal else WHOLE) if mask is None else mask[0, 0]
     rows = (each[0].transpose(0, 1) for each in (query, key, value))
     return attend(*rows, visible=seen, sinks=sinks, scale=scale, softcap=softcap)[None].to(query.dtype).contiguous()
 

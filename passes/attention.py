@@ -20,6 +20,7 @@ from compile_engine.passes.editing import (
     value,
 )
 from compile_engine.passes.inputs import KVCache
+from compile_engine.passes.kv_groups import group_layers
 from compile_engine.passes.mask import visibility
 
 
@@ -34,7 +35,11 @@ def paged_attention(graph: GraphModule) -> int:
     markers = calls(graph, attention_marker)
     if not markers:
         raise UnsupportedModelError("The model has no attention that goes through transformers' AttentionInterface.")
-    for index, marker in enumerate(markers):
+    kinds = [visibility(graph, each) for each in markers]
+    graph.meta["bidirectional"] = any(each.bidirectional for each in kinds)
+    shapes = [[shape(arguments(each)[name])[1::2] for name in ("key", "value")] for each in markers]
+    graph.meta["kv_groups"], seats = group_layers(kinds, [tuple(each) for each in shapes])
+    for marker, kind, (group, index) in zip(markers, kinds, seats, strict=True):
         given, emit = arguments(marker), Builder(graph, marker)
         query, key, values = (_token_major(graph, emit, marker, given[name]) for name in ("query", "key", "value"))
         if shape(query)[1] % shape(key)[1] or shape(key)[1] != shape(values)[1]:
@@ -42,12 +47,15 @@ def paged_attention(graph: GraphModule) -> int:
         blocks = {"key": key_block_shape(*shape(key)[1:]), "value": value_block_shape(*shape(values)[1:])}
         dtype = graph.meta["target"].kv_dtype
         caches = [
-            graph_input(graph, KVCache(2 * index + i), f"{kind}_cache_{index}", ("blocks", *block), dtype)
-            for i, (kind, block) in enumerate(blocks.items())
+            graph_input(graph, KVCache(2 * index + i), f"{name}_cache_{index}", ("blocks", *block), dtype)
+            for i, (name, block) in enumerate(blocks.items())
         ]
-        written = emit(write_kv, key, values, *caches, step_input(graph, "slot_mapping"))
-        step = [step_input(graph, field) for field in ("block_tables", "query_starts", "seq_lens", "counts")]
-        options = (given["sinks"], given["scale"], *visibility(graph, marker), given["softcap"])
+        written = emit(write_kv, key, values, *caches, step_input(graph, "slot_mapping", group))
+        step = [
+            step_input(graph, "block_tables", group),
+            *(step_input(graph, each) for each in ("query_starts", "seq_lens", "counts")),
+        ]
+        options = (given["sinks"], given["scale"], *kind, given["softcap"])
         out = emit(prefill_attention, query, *caches, written, *step, *options)
         emit(decode_attention, out, query, *caches, written, *step, *options)
         marker.replace_all_uses_with(emit.reshape(out, shape(marker)))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.metadata.record import TENSOR_SHAPES
+from compile_engine.metadata.record import TENSOR_SHAPES, of_group
 from compile_engine.ops.torch_private import OpOverload, expression, new_size, schema_of
 from compile_engine.passes.inputs import Input, Step
 
@@ -106,13 +106,22 @@ class Builder:
         return node
 
     def reshape(self, node: Node, sizes: Sequence[Any]) -> Node:
-        """`sizes` may hold one dynamic size."""
+        """All dynamic `sizes` but the last must be sizes of the step's tensors."""
         if tuple(sizes) == shape(node):
             return node
         source: Any = node.args[0] if is_call(node, aten.reshape) else node
         if tuple(sizes) == shape(source):
             return source
-        return self(aten.reshape.default, source, [size if isinstance(size, int) else -1 for size in sizes])
+        dynamic = [dim for dim, size in enumerate(sizes) if not isinstance(size, int)]
+        given = [
+            -1 if dim in dynamic[-1:] else self._size(size) if dim in dynamic else size
+            for dim, size in enumerate(sizes)
+        ]
+        return self(aten.reshape.default, source, given)
+
+    def _size(self, size: Any) -> Node:
+        holder = next(each for each in placeholders(self._graph) if size in shape(each))
+        return self(aten.sym_size.int, holder, shape(holder).index(size))
 
     def transpose(self, node: Node, first: int, second: int) -> Node:
         if is_call(node, aten.transpose) and set(node.args[1:]) == {first, second}:
@@ -143,8 +152,9 @@ def graph_input(graph: GraphModule, source: Input, name: str, sizes: Sequence[in
     return node
 
 
-def step_input(graph: GraphModule, field: str) -> Node:
-    return graph_input(graph, Step(field), field, TENSOR_SHAPES[field], torch.int64)
+def step_input(graph: GraphModule, field: str, group: int = 0) -> Node:
+    name = of_group(field, group)
+    return graph_input(graph, Step(name), name, TENSOR_SHAPES[field], torch.int64)
 
 
 def placeholders(graph: GraphModule) -> Iterator[Node]:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.ops import batched_rotary, rotary_lookup, select_by_slot
+from compile_engine.ops import batched_rotary, expert_linear, rotary_lookup, select_by_slot
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.editing import arguments, aten, input_of, is_call, shape, unsupported, value
@@ -28,6 +28,7 @@ _PER_ELEMENT = (
     *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.where, aten.masked_fill, aten.rsub),
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.elu, aten.hardtanh, aten.hardswish),
     *(aten.relu6, aten.log_sigmoid, aten.floor_divide, aten.square, aten.__and__, aten.__or__, aten.one_hot),
+    *(aten.multiply, aten.divide, aten.subtract, aten.true_divide, aten.negative, aten.clip, aten.absolute),
     *(aten.complex, aten.polar, aten.view_as_real, aten.view_as_complex, aten.real, aten.imag, operator.getitem),
 )
 # These work along their `dim` or `dims`, or along every dimension if that is empty.
@@ -40,18 +41,28 @@ _ALONG_DIMS = (
     *(aten.index_select, aten.slice_scatter, aten.select_scatter),
 )
 # A path for one token alone is a short cut, in torch and in transformers, and the traced one gives the same.
-_LENGTHS = (2, 3, 8, 1001, 2**20)
+_LENGTHS = (2, 3, 8, 61, 1001, 2**20)
 
 
 def check_flat_batch(graph: GraphModule) -> int:
     """Changes nothing. Raises UnsupportedModelError at the first node that mixes tokens or counts along the row."""
     sizes = graph.meta["sizes"]
     check = _Check({expression(sizes[name]) for name in ("tokens", "rows") if name in sizes})
-    for node in graph.graph.nodes:
+    nodes = list(graph.graph.nodes)
+    if graph.meta["task"] == "score":  # its head gets one sequence at a time
+        del nodes[max(i for i, node in enumerate(nodes) if node.meta.get("layer") is not None) + 1 :]
+    for node in nodes:
         if node.op == "call_function" and (problem := check.problem(node)):
             raise unsupported(node, f"{node.target} {problem}, which is wrong when requests share a batch")
+    return check_lengths(graph)
+
+
+def check_lengths(graph: GraphModule) -> int:
+    """Changes nothing. Raises UnsupportedModelError if the trace took a path that only some lengths take."""
+    # A padded batch is never wider than the model's own limit, which may well be a condition.
+    lengths = _LENGTHS if "tokens" in graph.meta["sizes"] else _LENGTHS[:-2]
     for condition, place in graph.meta["assumptions"]:
-        if not all(condition.subs(expression(sizes["tokens"]), each) == True for each in _LENGTHS):  # noqa: E712 (sympy)
+        if not all(condition.subs(dict.fromkeys(condition.free_symbols, each)) == True for each in lengths):  # noqa: E712
             raise UnsupportedModelError(f"The model takes another path for some lengths of the row (at {place}).")
     return 0
 
@@ -82,7 +93,9 @@ class _Check:
         if len(self._token_dims(result)) > 1:
             return "relates every token to every other"
         carriers = [each for each in node.all_input_nodes if self._token_dims(value(each))]
-        if not carriers or is_call(node, *KERNEL_OPS, batched_rotary, rotary_lookup, select_by_slot, *_FILLS):
+        if not carriers or is_call(
+            node, *KERNEL_OPS, expert_linear, batched_rotary, rotary_lookup, select_by_slot, *_FILLS
+        ):
             return None
         if not self._token_dims(result):
             return "reduces over the tokens"
@@ -107,6 +120,8 @@ class _Check:
             return True
         if is_call(node, aten.embedding, aten.index, aten.index_select) and first not in from_end:
             return True  # each token looks something up in a table
+        if is_call(node, aten.gather) and first not in from_end:
+            return given["dim"] % value(first).dim() - value(first).dim() == from_end[given["index"]]
         if is_call(node, *_ALONG_DIMS):
             dims = given.get("dim", given.get("dims"))
             dims = [dims] if isinstance(dims, int) else dims or []

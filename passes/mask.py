@@ -5,18 +5,24 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from compile_engine.ops.markers import Visibility, mask_marker, visibility_of
+from compile_engine.metadata.plan import WHOLE, Visibility
+from compile_engine.ops.markers import mask_marker, visibility_of
 from compile_engine.passes.editing import arguments, evaluate, input_of, is_call, placeholders, unsupported
 from compile_engine.passes.inputs import Constant, Step
 
 
 def visibility(graph: GraphModule, attention: Node) -> Visibility:
     """The mask decides, as it does in transformers' eager attention. The arguments count only where there is none."""
+    kind = _visibility(graph, attention)
+    if kind.bidirectional and "logits" in graph.meta["outputs"]:
+        raise unsupported(attention, "The attention is bidirectional, so the model cannot generate")
+    return kind
+
+
+def _visibility(graph: GraphModule, attention: Node) -> Visibility:
     given = arguments(attention)
     if given["mask"] is None:
-        if not given["causal"]:
-            raise unsupported(attention, "The attention is bidirectional, so the model cannot generate")
-        return Visibility(window=given["window"])
+        return Visibility(given["window"], 0 if given["causal"] else WHOLE)
     if not is_call(given["mask"], mask_marker):
         raise unsupported(
             given["mask"], f"The model builds or edits its attention mask itself, with {given['mask'].target}"

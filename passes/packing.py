@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from compile_engine.ops import packed_embedding, packed_linear
+from compile_engine.ops import expert_linear, packed_embedding, packed_expert_linear, packed_linear
 from compile_engine.ops.linear import packed_shape
 from compile_engine.passes.editing import Builder, aten, calls, graph_input, shape, value
 from compile_engine.passes.inputs import Weight
@@ -29,8 +29,17 @@ def pack_weights(graph: GraphModule) -> int:
             result = Builder(graph, node)(packed_linear, x, _packed(graph, matrix, weight), shape(node)[1])
             node.replace_all_uses_with(result)
             changed += 1
+    args: Any
+    for node in calls(graph, expert_linear):
+        args = node.args
+        if experts := weight_of(args[1]):
+            packed = _packed(graph, args[1], experts)
+            node.replace_all_uses_with(
+                Builder(graph, node)(packed_expert_linear, args[0], packed, args[2], shape(node)[2])
+            )
+            changed += 1
     for node in calls(graph, aten.embedding):
-        args: Any = node.args
+        args = node.args
         matrix, ids = args[:2]
         if (table := weight_of(matrix)) and (value(node).dtype, value(ids).dtype) == (torch.float32, torch.int64):
             emit = Builder(graph, node)
@@ -43,4 +52,6 @@ def pack_weights(graph: GraphModule) -> int:
 
 def _packed(graph: GraphModule, matrix: Any, weight: Weight) -> Node:
     source, dtype = dataclasses.replace(weight, packed=True), graph.meta["target"].weight_dtype
-    return graph_input(graph, source, f"{matrix.name}_packed", packed_shape(*shape(matrix)), dtype)
+    return graph_input(
+        graph, source, f"{matrix.name}_packed", (*shape(matrix)[:-2], *packed_shape(*shape(matrix)[-2:])), dtype
+    )

@@ -10,7 +10,8 @@ from compile_engine.ops.torch_private import size_one_is_dynamic
 from compile_engine.passes.adapters import adapt_matrices, adapt_vectors
 from compile_engine.passes.attention import paged_attention
 from compile_engine.passes.editing import remove_dead_nodes
-from compile_engine.passes.flat_check import check_flat_batch
+from compile_engine.passes.experts import sparse_experts
+from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
@@ -31,6 +32,7 @@ PASSES: tuple[Pass, ...] = (
     rotation,
     paged_attention,
     # Users' passes run here.
+    sparse_experts,
     plain_projections,
     merge_projections,
     adapt_matrices,
@@ -39,17 +41,19 @@ PASSES: tuple[Pass, ...] = (
     select_logit_rows,
     check_flat_batch,
 )
+# For an encoder that runs as it is, on a padded batch.
+FOR_PADDED = (tidy, plain_projections, merge_projections, pack_weights, check_lengths)
 OPTIONAL = (rotation, merge_projections, adapt_matrices, adapt_vectors, pack_weights, select_logit_rows)
 
 
-def pipeline(extra: Sequence[Pass], disabled: Sequence[str]) -> list[Pass]:
-    passes = list(PASSES)
+def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool = False) -> list[Pass]:
+    passes = list(FOR_PADDED if padded else PASSES)
     for function in extra:
         name = base = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         while name in (each.__name__ for each in passes):
             name = f"{base}_{int(name[len(base) + 1 :] or 1) + 1}"
-        passes.insert(passes.index(plain_projections), user_pass(function, name))
-    optional = [each.__name__ for each in passes if each in OPTIONAL or each not in PASSES]
+        passes.insert(passes.index(plain_projections if padded else sparse_experts), user_pass(function, name))
+    optional = [each.__name__ for each in passes if each in OPTIONAL or each not in PASSES + FOR_PADDED]
     if wrong := [name for name in disabled if name not in optional]:
         raise RequestError(f"disable_passes names {wrong[0]!r}. The optional passes are: {', '.join(optional)}.")
     return [each for each in passes if each.__name__ not in disabled]

@@ -47,7 +47,7 @@ def plain_projections(graph: GraphModule) -> int:
     for node in calls(graph, aten.linear, aten.addmm, aten.matmul, aten.mm):
         x, matrix, bias, transposed = _operands(node)
         weight = weight_of(matrix)
-        if weight is None or len(shape(matrix)) != 2 or len(dynamic_dims(x)) != 1:
+        if weight is None or len(shape(matrix)) != 2 or not dynamic_dims(x):
             continue
         emit = Builder(graph, node)
         if transposed:

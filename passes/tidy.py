@@ -30,16 +30,19 @@ def tidy(graph: GraphModule) -> int:
     before:  y = view(dropout(to(x, float32), 0.1, train=False), [sym_size(x, 1), 64])
     after:   y = reshape(x, [num_tokens, 64])
     """
-    positions = step_input(graph, "positions")
     nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
-    num_tokens = Builder(graph, nodes[0])(aten.sym_size.int, positions, 0)
+    counts = {}
+    if "tokens" in graph.meta["sizes"]:
+        counts[expression(size(graph, "tokens"))] = Builder(graph, nodes[0])(
+            aten.sym_size.int, step_input(graph, "positions"), 0
+        )
     changed = 0
     for node in nodes:
         # Passes change strides, which a view depends on and a reshape does not.
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
-        if isinstance(value(node), torch.SymInt) and expression(value(node)) == expression(size(graph, "tokens")):
-            node.replace_all_uses_with(num_tokens)
+        if isinstance(value(node), torch.SymInt) and expression(value(node)) in counts:
+            node.replace_all_uses_with(counts[expression(value(node))])
         elif _is_identity(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
         elif is_call(node, aten.squeeze) and len(dynamic_dims(node)) == 1:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.builder import MetadataBuilder, arrays_in, record_of
+from compile_engine.metadata.builder import arrays_in, record_of
 from compile_engine.metadata.padding import next_size, with_decodes
 from compile_engine.metadata.plan import Score, StepPlan
 from compile_engine.metadata.transfer import StepBuffer, upload
@@ -53,7 +53,7 @@ class DecodeGraphs:
         self._program, self._kv_caches, self._new_capture = program, kv_caches, new_capture
         self.sizes = [each for each in _BATCH_SIZES if each <= (next_size(_BATCH_SIZES, max_sequences) or each)]
         self.captures = 0
-        self._builder = MetadataBuilder(program.device)
+        self._builder = program.builder
         self._logits = torch.empty(self.sizes[-1], program.num_logits, dtype=torch.float32, device=program.device)
         self._graphs: dict[tuple[int, int, int], _Graph] = {}
         self._capture, self._version = new_capture(), program.version
@@ -61,12 +61,12 @@ class DecodeGraphs:
     def run(self, plan: StepPlan) -> Tensor | None:
         """The logits that the plan wants, or None if it is no step for a graph."""
         size = next_size(self.sizes, len(plan.chunks))
-        if size is None or plan.num_tokens > len(plan.chunks):
+        if size is None or plan.num_tokens > len(plan.chunks) or any(chunk.keep for chunk in plan.chunks):
             return None
         if self._version != self._program.version:  # a table or the adapters' memory has moved
             self._graphs.clear()
             self._capture, self._version = self._new_capture(), self._program.version
-        width = next_size(_TABLE_WIDTHS, max(len(chunk.block_ids) for chunk in plan.chunks))
+        width = next_size(_TABLE_WIDTHS, max(len(chunk.block_ids) for chunk in plan.chunks) // self._program.num_groups)
         rank = next_size(_RANKS, plan.adapter_rank)
         assert width is not None and rank is not None
         chunks = tuple(chunk._replace(draw=None, score=_EVERY_ROW) for chunk in with_decodes(plan, size).chunks)
@@ -88,7 +88,7 @@ class DecodeGraphs:
 
         def step() -> None:
             row = 0
-            for logits in program(metadata, kv_caches):
+            for logits in program(metadata, kv_caches).logits():
                 out[row : row + len(logits)].copy_(logits)
                 row += len(logits)
 

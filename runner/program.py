@@ -1,12 +1,21 @@
 """All that the runner knows of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.record import StepMetadata
+
+
+class Outputs(Protocol):
+    def logits(self) -> Iterator[Tensor]:
+        """Of the metadata's `logit_rows`, some rows at a time."""
+
+    def kept(self, keeps: Mapping[int, range]) -> Sequence[Tensor]:
+        """For each of these sequences, the hidden states of these rows of its chunk."""
 
 
 class Program(Protocol):
@@ -17,8 +26,15 @@ class Program(Protocol):
     def num_logits(self) -> int: ...
 
     @property
+    def builder(self) -> MetadataBuilder:
+        """For the fields that it takes."""
+
+    @property
+    def num_groups(self) -> int: ...
+
+    @property
     def kv_blocks(self) -> Sequence[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and type of one block of each cache."""
 
-    def __call__(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Runs the step. The result gives the logits of `metadata.logit_rows`, some rows at a time."""
+    def __call__(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> Outputs:
+        """Runs the layers."""

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
+from torch import Tensor
 
-from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, Draw, StepPlan
 from compile_engine.runner.graphs import Capture, DecodeGraphs
 from compile_engine.runner.memory import zeros_on
@@ -15,30 +16,43 @@ from compile_engine.runner.sampler import Known, Sampled, fetch, sample
 
 class Runner:
     def __init__(
-        self, program: Program, num_blocks: int, max_sequences: int = 1, capture: Callable[[], Capture] | None = None
+        self,
+        program: Program,
+        num_blocks: int,
+        max_sequences: int = 1,
+        capture: Callable[[], Capture] | None = None,
+        shapes: FixedShapes | None = None,
     ) -> None:
         """With `capture`, decode steps run as graphs."""
-        self._program = program
-        self._builder = MetadataBuilder(program.device)
+        self._program, self._shapes = program, shapes
+        self._builder = program.builder
         self._kv_caches = [zeros_on(program.device, (num_blocks, *shape), dtype) for shape, dtype in program.kv_blocks]
         self.graphs = DecodeGraphs(program, self._kv_caches, max_sequences, capture) if capture else None
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
-        answers = iter(fetch(self.launch(plan)))
+        sampled, kept = self.launch(plan)
+        answers = iter(fetch(sampled))
+        rows = iter(torch.cat(kept).float().cpu().split([len(each) for each in kept]) if kept else ())
         results = []
         for chunk in plan.chunks:
             scores = [each for _, each in islice(answers, len(chunk.score.token_ids)) if each] if chunk.score else ()
             token_id, logprob = next(answers) if chunk.draw else (None, None)
-            results.append(ChunkResult(token_id, logprob, scores))
+            results.append(ChunkResult(token_id, logprob, scores, next(rows) if chunk.keep else None))
         return results
 
     @torch.no_grad()
-    def launch(self, plan: StepPlan) -> list[Sampled]:
+    def launch(self, plan: StepPlan) -> tuple[list[Sampled], list[Tensor]]:
         """Queues the whole step, sampling included, and never waits for the device."""
         rows = (row for chunk in plan.chunks for row in _rows(chunk))
-        replayed = self.graphs.run(plan) if self.graphs else None
-        parts = self._program(self._builder.build(plan), self._kv_caches) if replayed is None else [replayed]
-        return [sample(logits, list(islice(rows, len(logits)))) for logits in parts if len(logits)]
+        kept: list[Tensor] = []
+        if self.graphs and (replayed := self.graphs.run(plan)) is not None:
+            parts = iter([replayed])
+        else:
+            plan = self._shapes.padded(plan) if self._shapes else plan
+            outputs = self._program(self._builder.build(plan), self._kv_caches)
+            keeps = {i: chunk.keep for i, chunk in enumerate(plan.chunks) if chunk.keep}
+            parts, kept = outputs.logits(), list(outputs.kept(keeps) if keeps else ())
+        return [sample(logits, list(islice(rows, len(logits)))) for logits in parts if len(logits)], kept
 
 
 def _rows(chunk: Chunk) -> Iterator[Draw | Known]:

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from benchmarks.gpu import LLAMA_3_8B
 from compile_engine.cli import main
 from compile_engine.inspecting.offline import MODULE, explain_for
+from compile_engine.metadata.plan import WHOLE
 from compile_engine.metadata.record import Counts
 
 triton = pytest.importorskip("triton")
@@ -99,15 +100,22 @@ def launch_attention(dtype, heads, key_size, value_size, sinks, *options):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_in_bfloat16(launches, capability):
-    from compile_engine.ops.gpu import attention_kernels, lora, lora_kernels
+    from compile_engine.ops.gpu import attention_kernels, experts, lora, lora_kernels
 
     launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0)
+    launch_attention(torch.bfloat16, 8, 32, 32, False, 65, WHOLE, 0.0)
     launch_attention(torch.bfloat16, 24, 192, 80, True, 4096, 8192, 50.0)
     rows, ids = torch.empty(8, 4096, dtype=torch.bfloat16), torch.zeros(8, dtype=torch.int64)
     rest = (rows[0], torch.zeros(3, 33, 8, dtype=torch.int64), ids, torch.tensor(Counts(8, 0, 16)))
     lora.add_lora(rows, rows, *rest)
     lora.add_embedding_lora(rows, ids, *rest)
-    ours = {name for module in (attention_kernels, lora_kernels) for name in vars(module) if name.endswith("_kernel")}
+    experts.expert_linear(rows[:, None], torch.empty(8, 128, 4096, dtype=torch.bfloat16), ids[:, None].repeat(1, 2))
+    ours = {
+        name
+        for module in (attention_kernels, experts, lora_kernels)
+        for name in vars(module)
+        if name.endswith("_kernel")
+    }
     assert {kernel.__name__ for kernel, *_ in launches} == ours
     for launch in launches:
         compile_for(capability, *launch)

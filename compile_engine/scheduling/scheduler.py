@@ -17,8 +17,11 @@ class Step(NamedTuple):
 class Scheduler:
     """First come, first served, but for the wait for an adapter slot. Each sequence must fit the pool when alone."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, max_adapters: int = 1) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, max_sequences: int, max_tokens: int, max_adapters: int = 1, padded: bool = False
+    ) -> None:
+        """If `padded`, each sequence of a step costs as much as the longest."""
+        self.pool, self._padded = pool, padded
         self._slots = AdapterSlots(max_adapters)
         self._arrivals = 0
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
@@ -49,7 +52,7 @@ class Scheduler:
         chunks: dict[Sequence, Chunk] = {}
         budget, preemptions = self._max_tokens, self.preemptions
         for sequence in list(self.running):
-            if budget and sequence in self.running and self._keep_running(sequence):
+            if budget and sequence in self.running and self._keep_running(sequence, budget):
                 budget -= self._take(sequence, budget, chunks)
         # After a preemption there is no room, and whoever entered would be the next to leave.
         if self.preemptions == preemptions and not self._stalled:
@@ -64,12 +67,12 @@ class Scheduler:
         self.pool.publish(sequence, chunk.context_len)
         return count
 
-    def _keep_running(self, sequence: Sequence) -> bool:
+    def _keep_running(self, sequence: Sequence, budget: int) -> bool:
         if sequence.outgrew_span:
             # Keys from two rotary tables must never meet, so all of them are computed again.
             self._requeue(sequence)
             return False
-        while not self.pool.grow(sequence):
+        while not self.pool.grow(sequence, budget):
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.preemptions += 1
@@ -85,7 +88,11 @@ class Scheduler:
     def _admit(self, budget: int, chunks: dict[Sequence, Chunk]) -> None:
         gate, admitted = Gate(self._slots, self._arrivals), []
         for sequence in filter(gate.lets_in, self.waiting):
-            if not budget or len(self.running) >= self.max_sequences or not self.pool.admit(sequence):
+            if sequence.whole:
+                if chunks and not self._fits_whole(sequence, budget, chunks):
+                    break
+                budget = max(budget, len(sequence.token_ids))  # alone, it may be longer than a step
+            if not budget or len(self.running) >= self.max_sequences or not self.pool.admit(sequence, budget):
                 break
             admitted.append(sequence)
             self.running[sequence] = None
@@ -98,3 +105,8 @@ class Scheduler:
             self._stalled = True
         for sequence in admitted:
             del self.waiting[sequence]
+
+    def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:
+        if self._padded:
+            return max(len(each.token_ids) for each in (sequence, *chunks)) * (len(chunks) + 1) <= self._max_tokens
+        return len(sequence.token_ids) <= budget

@@ -1,5 +1,6 @@
 """What the scheduler knows of a request. There are no phases: some tokens are known, and some of those are computed."""
 
+from collections.abc import Sequence as Each
 from dataclasses import dataclass, field
 
 from compile_engine.metadata.plan import AdapterWeights, Chunk, Draw, RotarySpan, Score
@@ -26,6 +27,9 @@ class Sequence:
     params: SamplingParams
     seed: int
     variant: Variant
+    kept: range = range(0)  # for an embedding: the tokens whose hidden states are still wanted
+    whole: bool = False  # an encoder's, which cannot be computed in chunks
+    token_types: Each[int] = ()
     allowed: bytes | None = None  # see Draw
     arrival: int = 0  # how many sequences came before it
     blocked_at: int = 0  # how many had come when it first found no adapter slot
@@ -56,6 +60,8 @@ class Sequence:
     @property
     def num_skippable(self) -> int:
         """How many tokens may come from the prefix cache, which holds no logits."""
+        if self.kept:
+            return self.kept.start
         return self.num_scored - 1 if self.awaits_scores else len(self.token_ids) - 1
 
     def take_chunk(self, count: int, adapter_slot: int) -> Chunk:
@@ -68,5 +74,16 @@ class Sequence:
             self.num_scored += len(targets)
         if end == len(self.token_ids) and self.params.max_tokens != 0:
             draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len, self.allowed)
-        self.num_computed = end
-        return Chunk(self.token_ids[start:end], start, self.block_ids, self.span.offset, adapter_slot, draw, score)
+        keep = range(self.kept.start - start, min(self.kept.stop, end) - start)
+        self.num_computed, self.kept = end, self.kept[len(keep) :]
+        return Chunk(
+            self.token_ids[start:end],
+            start,
+            self.block_ids,
+            self.span.offset,
+            adapter_slot,
+            draw,
+            score,
+            keep,
+            self.token_types,
+        )

@@ -34,7 +34,10 @@ struct Attention {
   }
 
   int64_t first_visible(int64_t position) const {
-    return std::max<int64_t>({0, window ? position - window + 1 : 0, chunk ? position / chunk * chunk : 0});
+    return std::max<int64_t>({0, window ? position - window + 1 : 0, chunk > 0 ? position / chunk * chunk : 0});
+  }
+  int64_t end_visible(int64_t position, int64_t length) const {
+    return chunk >= 0 ? position + 1 : window ? std::min(position + window, length) : length;
   }
   int64_t token(const Task& task, int64_t r) const { return starts[task.sequence] + (task.row + r) / group; }
   int64_t head(const Task& task, int64_t r) const { return task.kv_head * group + (task.row + r) % group; }
@@ -50,7 +53,8 @@ struct Attention {
     auto height = [&](int64_t tile) { return std::min<int64_t>(kTileRows, task.count - tile); };
     for (int64_t r = 0; r < task.count; ++r) {
       const int64_t position = lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
-      rows[r] = Row{std::max(first_visible(position), task.first_key), std::min(position + 1, task.end_key)};
+      rows[r] = Row{std::max(first_visible(position), task.first_key),
+                    std::min(end_visible(position, lengths[task.sequence]), task.end_key)};
       const float* from = queries + token(task, r) * query.stride(0) + head(task, r) * query.stride(1);
       const int64_t tile = r / kTileRows * kTileRows, step = height(tile);
       for (int64_t d = 0; d < key_size; ++d) tiles[tile * key_size + d * step + r - tile] = from[d] * float(scale);
@@ -121,7 +125,7 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
   std::vector<Task> tasks;
   for (int64_t s = decodes; s < seq_lens.size(0); ++s) {
     const int64_t rows = (a.starts[s + 1] - a.starts[s]) * a.group;
-    for (int64_t h = 0; h < a.kv_heads; ++h) {
+    for (int64_t h = 0; rows && h < a.kv_heads; ++h) {
       // Late rows see the most keys. Starting with them leaves short tasks to even out the threads.
       for (int64_t row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
         tasks.push_back({s, h, row, std::min<int64_t>(kPrefillRows, rows - row), 0, a.lengths[s]});

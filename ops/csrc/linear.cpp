@@ -6,8 +6,6 @@ namespace {
 
 // A block of rows, in strips, should leave most of a core's L2 cache to the weights that stream past it.
 constexpr int64_t kRowBlockBytes = 384 << 10;
-// How far ahead of itself a lone tile reads the weights.
-constexpr int64_t kLeadBytes = 2048;
 // A core draws more bandwidth from several sequential streams than from one.
 constexpr int kStreams = kLanes == 16 ? 3 : 1;
 

@@ -11,6 +11,8 @@ constexpr int kPanel = 32;                    // PANEL in linear.py
 constexpr int kPair = 2 * kLanes;             // columns in two vectors
 constexpr int kPairsInPanel = kPanel / kPair;
 constexpr int kStrip = 16;                    // rows are copied as [depth / kStrip, rows, kStrip]
+// How far ahead of itself a lone tile reads the weights.
+constexpr int64_t kLeadBytes = 2048;
 
 // Two bfloat16 share a 32-bit lane, so a shift and a mask widen them: `a` gets the even columns, `b` the odd.
 template <class W>

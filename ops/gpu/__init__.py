@@ -8,13 +8,14 @@ device and a CUDA graph can capture it.
 from typing import Any
 
 from compile_engine import ops
-from compile_engine.ops.gpu import attention, lora
+from compile_engine.ops.gpu import attention, experts, lora
 from compile_engine.ops.registry import implement
 
 KERNELS: dict[Any, Any] = {
     ops.write_kv: attention.write_kv,
     ops.prefill_attention: attention.prefill_attention,
     ops.decode_attention: attention.decode_attention,
+    ops.expert_linear: experts.expert_linear,
     ops.add_lora: lora.add_lora,
     ops.add_embedding_lora: lora.add_embedding_lora,
 }

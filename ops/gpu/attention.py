@@ -98,7 +98,7 @@ def decode_attention(
     heads, kv_heads, tiles = query.shape[1], key_cache.shape[1], _tiles(query, key_cache, value_cache) | {"ROWS": 16}
     columns = kv_heads * triton.cdiv(heads // kv_heads, tiles["ROWS"])
     # From the table's width, not from the lengths: any number is right, and this one holds for a whole CUDA graph.
-    keys = min(each for each in (tables.shape[1] * BLOCK_SIZE, window, chunk) if each)
+    keys = min(each for each in (tables.shape[1] * BLOCK_SIZE, window, chunk) if each > 0)
     splits = min(triton.cdiv(_PROGRAMS, decodes * columns), triton.cdiv(keys, _KEYS_IN_A_SPLIT), _MOST_SPLITS)
     parts = query.new_empty(decodes, heads, splits, sizes["VALUE"] + 2, dtype=torch.float32)
     tensors = (parts, query, key_cache, value_cache, tables, seq_lens.contiguous())

@@ -104,11 +104,13 @@ def prefill_kernel(
         at = (start + own) * token_stride + head * head_stride
         tile = tl.load(query + at[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
         first = _first_visible(context + first_row // GROUP, WINDOW, CHUNK)
-        end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+        # An encoder's rows see ahead too.
+        ahead = 0 if CHUNK >= 0 else WINDOW - 1 if WINDOW > 0 else 2**30
+        end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1 + ahead, count)
         top, total, sums = _attend(
-            tile, _first_visible(context + own, WINDOW, CHUNK), context + own, first, end, key_cache, value_cache,
-            tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD, VALUE_PAD, ROWS,
-            KEYS,
+            tile, _first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
+            value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD,
+            VALUE_PAD, ROWS, KEYS,
         )  # fmt: skip
         if sinks is not None:
             total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))

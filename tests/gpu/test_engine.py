@@ -39,7 +39,9 @@ def test_mixed_adapters(compiled):
     assert min(error_of(llama(), each) for each in completions[1:]) > 0.01
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt2", *([] if INTERPRETED else ["qwen2", "qwen3", "mistral"])])
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "mixtral", *([] if INTERPRETED else ["gpt2", "qwen2", "qwen3", "mistral"])]
+)
 def test_other_models(model_type):
     model = tiny(model_type, num_hidden_layers=2)
     with load(model, compile=not INTERPRETED, **SMALL) as engine:

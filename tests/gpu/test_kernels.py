@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from compile_engine import ops
-from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.ops import attention, gpu
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduling.block_pool import blocks_for
 from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
-from tests.ops.cases import CLOSE, check_attention, lora_case
+from tests.ops.cases import CLOSE, check_attention, experts_case, lora_case
 
 OPS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
-SEEDS = range(21 if INTERPRETED else 63)
+SEEDS = range(16 if INTERPRETED else 72)
 
 
 def test_these_are_the_kernels_that_run():
@@ -32,7 +32,7 @@ def test_attention(seed):
     lengths = [decodes + prefills, decodes, prefills][seed % 3]
     kv_heads, group = chance.choice([(1, 18), (2, 1), (2, 3), (1, 4)])
     key_size, value_size = chance.choice([(64, 64), (8, 8), (24, 40), (80, 19), (192, 128)])
-    limits = [(0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, 0)][seed % 7]
+    limits = [(0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, WHOLE), (9, WHOLE)][seed % 8]
     count = sum(blocks_for(sum(each)) for each in lengths) + 2
     shapes = attention.key_block_shape(kv_heads, key_size), attention.value_block_shape(kv_heads, value_size)
     stored = chance.choice([dtype, torch.float16]) if dtype == torch.float32 else dtype
@@ -69,4 +69,12 @@ def test_adapters(seed):
     (out, *arguments, counts), expected = lora_case(chance, tokens, embedding, (1, 16, 70, 200), slots, dtype)
     out = out.to(DEVICE)
     (ops.add_embedding_lora if embedding else ops.add_lora)(out, *(each.to(DEVICE) for each in arguments), counts)
+    torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_experts(seed):
+    dtype = DTYPES[seed % len(DTYPES)]
+    arguments, expected = experts_case(random.Random(seed), dtype)
+    out = ops.expert_linear(*(each.to(DEVICE) for each in arguments))
     torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])

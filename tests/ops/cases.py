@@ -58,8 +58,8 @@ def dense_attention(query, keys, values, sinks, scale, window, chunk, softcap):
     scores = query.double().transpose(0, 1) @ keys.mT * scale
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     for row, at in enumerate(range(keys.shape[1] - len(query), keys.shape[1])):
-        scores[:, row, at + 1 :] = -torch.inf
-        scores[:, row, : max(at + 1 - window if window else 0, at - at % chunk if chunk else 0, 0)] = -torch.inf
+        scores[:, row, at + (1 if chunk >= 0 else window or keys.shape[1]) :] = -torch.inf
+        scores[:, row, : max(at + 1 - window if window else 0, at - at % chunk if chunk > 0 else 0, 0)] = -torch.inf
     extra = torch.full((query.shape[1],), -torch.inf) if sinks is None else sinks
     total = scores.logsumexp(-1).logaddexp(extra.double()[:, None])
     return ((scores - total[..., None]).exp() @ values).transpose(0, 1).float()
@@ -92,3 +92,17 @@ def check_attention(functions, lengths, caches, free_blocks, group, options, dty
     out = prefill(*arguments)
     decode(out, *arguments)
     torch.testing.assert_close(out.float().cpu(), torch.cat(expected), **CLOSE[dtype])
+
+
+def experts_case(chance, dtype):
+    """An expert that nobody chose is NaN, which shows if it is read."""
+    torch.manual_seed(chance.getrandbits(32))
+    tokens, experts, choices = chance.choice([1, 3, 130]), chance.choice([3, 8]), chance.choice([1, 2])
+    depth, width = chance.choice([7, 64, 100]), chance.choice([5, 64, 70])
+    x, ids = (
+        torch.randn(tokens, chance.choice([1, choices]), depth).to(dtype),
+        torch.randint(1, experts, (tokens, choices)),
+    )
+    weight = (torch.randn(experts, width, depth) / depth**0.5).to(dtype)
+    weight[0] = torch.nan
+    return (x, weight, ids), (weight[ids].double() @ x.double()[..., None])[..., 0].float()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_engine import ops
-from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.ops import attention
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduling.block_pool import blocks_for
@@ -27,7 +27,7 @@ REFERENCES = (attention.write_kv_reference, attention.prefill_attention_referenc
     group=st.sampled_from([1, 3, 4, 14]),
     sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19)]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-    limits=st.sampled_from([(0, 0), (0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256)]),
+    limits=st.sampled_from([(0, 0), (0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, WHOLE), (9, WHOLE)]),
     softcap=st.sampled_from([0.0, 2.0]),
     has_sinks=st.booleans(),
 )

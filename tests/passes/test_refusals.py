@@ -18,7 +18,7 @@ MIXERS = {
     "max": lambda x: x / x.abs().max(),
     "slice": lambda x: x + x[:, :1],
     "select": lambda x: x + x[:, -1],
-    "conv1d": lambda x: torch.conv1d(x.mT, torch.ones(64, 64, 3), padding=1).mT,
+    "conv2d": lambda x: torch.conv2d(x[None], torch.ones(1, 1, 3, 1), padding=(1, 0))[0],
     "matmul": lambda x: x @ x.mT @ x,
     "reshape": lambda x: x.mT.reshape(x.shape),
     "div": lambda x: x / x.shape[1],

@@ -9,18 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_engine.metadata.builder import MetadataBuilder
-from compile_engine.metadata.plan import BLOCK_SIZE, RotarySpan
-from compile_engine.metadata.record import PER_TOKEN
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, RotarySpan, Visibility
+from compile_engine.metadata.record import PER_TOKEN, of_group
 from compile_engine.metadata.sampling import SamplingParams
 from compile_engine.scheduling.block_pool import BlockPool, blocks_for
 from compile_engine.scheduling.scheduler import Scheduler
 from compile_engine.scheduling.sequence import Sequence, Variant
 
 SPANS = (RotarySpan(b"short", 0, 40), RotarySpan(b"long", 40, 200))
+GROUPS = [[Visibility()], [Visibility(window=5)], [Visibility(window=20), Visibility(), Visibility(chunk=24)]]
 
 
 def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):
-    variant = Variant(spans, adapter and SimpleNamespace(key=adapter.encode()))
+    variant = Variant(spans, adapter and SimpleNamespace(key=adapter.encode(), rank=1))
     return Sequence(list(token_ids), len(token_ids), SamplingParams(max_tokens=max_tokens, **options), 0, variant)
 
 
@@ -59,24 +60,38 @@ def check_metadata(step, plan):
     assert prefill.query_starts.diff().tolist() == list(prefill.query_lens) and prefill.query_starts[0] == 0
 
 
-def check_cache(cache, step, sequences, adapters):
-    """Writes the step's tokens, and then reads each sequence's whole context through its block table."""
+def check_cache(cache, step, sequences, adapters, group, kind):
+    """Writes the step's tokens, and then reads all that each sequence sees through its block table."""
     owners = [each for each, count in zip(sequences, step.query_lens, strict=True) for _ in range(count)]
-    columns = (step.slot_mapping.tolist(), step.positions.tolist(), step.rotary_offsets.tolist(), owners)
+    columns = (
+        step.tensor(of_group("slot_mapping", group)).tolist(),
+        step.positions.tolist(),
+        step.rotary_offsets.tolist(),
+        owners,
+    )
     for slot, position, offset, owner, adapter in zip(*columns, step.adapter_slots.tolist(), strict=True):
         assert position < owner.span.length
-        cache[slot] = (offset, adapters.get(adapter), owner.token_ids[: position + 1])
-    for owner, table, length in zip(sequences, step.block_tables.tolist(), step.seq_lens.tolist(), strict=True):
-        for at in range(length):
+        cache[slot] = (group, offset, adapters.get(adapter), owner.token_ids[: position + 1])
+    tables = step.tensor(of_group("block_tables", group)).tolist()
+    for owner, table, context, length in zip(sequences, tables, step.context_lens, step.seq_lens.tolist(), strict=True):
+        for at in range(kind.first(context), length):
             slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-            assert cache[slot] == (owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
+            assert cache[slot] == (group, owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 2**32), st.integers(8, 30), st.integers(1, 8), st.sampled_from([1, 7, 32, 200]), st.booleans())
-def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching):
-    chance, pool = random.Random(seed), BlockPool(num_blocks, caching)
-    scheduler, builder = Scheduler(pool, max_sequences, budget, 2), MetadataBuilder(torch.device("cpu"))
+@settings(max_examples=60)
+@given(
+    st.integers(0, 2**32),
+    st.integers(8, 30),
+    st.integers(1, 8),
+    st.sampled_from([1, 7, 32, 200]),
+    st.booleans(),
+    st.sampled_from(GROUPS),
+)
+def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups):
+    num_blocks *= len(groups)
+    chance, pool = random.Random(seed), BlockPool(num_blocks, caching, groups, budget)
+    scheduler, builder = Scheduler(pool, max_sequences, budget, 2), MetadataBuilder(torch.device("cpu"), len(groups))
     arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]
     live, cache, scored = set(), {}, {each: [] for each in arriving}
     for _ in range(5000):
@@ -89,9 +104,10 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
         assert 0 < step.plan.num_tokens <= budget and len(scheduler.running) <= max_sequences
         metadata = builder.build(step.plan)
         check_metadata(metadata, step.plan)
-        check_cache(cache, metadata, step.sequences, step.plan.adapters)
+        for group, kind in enumerate(groups):
+            check_cache(cache, metadata, step.sequences, step.plan.adapters, group, kind)
         assert set(step.plan.adapters) <= {1, 2}
-        held = Counter(block for each in live for block in each.block_ids)
+        held = Counter(block for each in live for block in each.block_ids if block != NO_BLOCK)
         assert pool.num_held == len(held) == num_blocks - pool.num_free
         for each, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             scored[each] += chunk.score.token_ids if chunk.score else []
