@@ -109,9 +109,14 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
         elif kind is dict:
             how = {"type": _json, "metavar": "JSON"}
         elif kind is list:
-            how = {"action": "append", "metavar": "NAME"}
+            counts = {"action": "extend", "type": _counts, "metavar": "N,N"}
+            how = counts if option.name == "warmup_shapes" else {"action": "append", "metavar": "NAME"}
         flag = "--adapter" if option.name == "adapters" else _flag(option.name)
         group.add_argument(flag, help=option.metadata["help"], **how)
+
+
+def _counts(text: str) -> list[int]:
+    return [int(each) for each in text.split(",")]
 
 
 def _json(text: str) -> Any:

@@ -44,22 +44,24 @@ def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Opt
 
 
 def step_tokens(device: torch.device, options: Options) -> int:
+    if options.warmup_shapes:
+        return min(options.max_num_batched_tokens or options.warmup_shapes[-1], options.warmup_shapes[-1])
     return options.max_num_batched_tokens or _STEP_TOKENS[device.type]
 
 
 def kv_pool_blocks(program: CompiledProgram, options: Options, trial: Callable[[], object]) -> int:
     """On a GPU, `trial` runs the largest step, to see what memory must be left for it."""
     device = program.device
-    block_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
+    block_bytes = program.num_groups * sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
     fitting = (free_host_bytes() if device.type == "cpu" else free_device_bytes(device, trial)) // block_bytes
     if options.kv_cache_tokens is not None:
         if options.kv_cache_tokens // BLOCK_SIZE > fitting:
             raise RequestError(
                 f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
             )
-        return blocks_for(options.kv_cache_tokens)
+        return blocks_for(options.kv_cache_tokens) * program.num_groups
     usable = options.max_num_seqs * blocks_for(options.max_model_len or MAX_LENGTH)
     count = min(int(fitting * _SHARE_OF_FREE_MEMORY[device.type]), usable)
     if not count:
         raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
-    return count
+    return count * program.num_groups

@@ -17,6 +17,8 @@ from compile_engine.receiving import areceive, receive
 from compile_engine.service import Service
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from compile_engine.inspecting.profile import Profile
     from compile_engine.inspecting.report import Report
     from compile_engine.server.handle import Server
@@ -73,6 +75,22 @@ class Engine:
         async with aclosing(areceive(self._service.loop, generations, streaming=True)) as pieces:
             async for piece in pieces:
                 yield cast(Piece, piece)
+
+    def embed(
+        self, texts: Any, adapter: Adapters = None, *, prompt_name: str | None = None, dimensions: int | None = None
+    ) -> "Tensor":
+        """A float32 tensor with one row for each text. Texts that are too long are cut, as in sentence-transformers."""
+        self._check_open()
+        texts = as_prompts(texts)
+        intakes = self._service.catalog.intakes(adapter, len(texts))
+        work = self._service.embedder.embed(intakes, texts, prompt_name, dimensions, cut=-1)
+        return work.finish(self._complete(work.generations, "Embedding"))
+
+    def rerank(self, query: str, documents: Sequence[str], adapter: str | None = None) -> list[float]:
+        """How well each document answers the query, in the order given."""
+        self._check_open()
+        work = self._service.embedder.rerank(self._service.catalog.intake(adapter), query, documents, cut=-1)
+        return work.finish(self._complete(work.generations, "Reranking")).tolist()
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
         """Adds a LoRA adapter from a folder, a Hub id or a PEFT model, or replaces the one of this name.
@@ -167,7 +185,7 @@ class Engine:
         # As a method, this generator keeps the engine alive.
         yield from cast(Iterator[Piece], receive(self._service.loop, generations, streaming=True))
 
-    def _complete(self, generations: list[Generation]) -> list[Completion]:
+    def _complete(self, generations: list[Generation], label: str = "Generating") -> list[Completion]:
         with closing(receive(self._service.loop, generations, streaming=False)) as outputs:
-            shown = progress(outputs, "Generating", total=len(generations)) if len(generations) > 1 else outputs
+            shown = progress(outputs, label, total=len(generations)) if len(generations) > 1 else outputs
             return Completions(sorted(shown, key=lambda each: each.index))

@@ -77,12 +77,16 @@ class Intake:
     kv_tokens: int
     defaults: Mapping[str, Any]
     end_tokens: frozenset[int]
+    uncounted: int | None = None  # see models/positions.py; it ends an answer, whatever the options
+    generates: bool = True
 
     @property
     def limit(self) -> int:
         return self.variant.spans[-1].length
 
     def parse(self, options: Mapping[str, Any]) -> tuple[SamplingParams, Forms]:
+        if not self.generates:
+            raise RequestError("The model has no language-model head. It can embed or rerank, and not generate.")
         given = {name: value for name, value in options.items() if value is not None or name not in self.defaults}
         response_format = given.pop("response_format", None)
         params = SamplingParams.parse({**self.defaults, **given}, self.vocab_size)
@@ -106,11 +110,12 @@ class Intake:
             use = tool_use(tools, prompt.tool_choice, prompt.parallel_tool_calls)
             rendered = render_chat(self.require_tokenizer("chat"), prompt.messages, tools, prompt.template_options)
             prompt, form = rendered.text, forms.of_chat(rendered, use)
-        token_ids = self._token_ids(prompt, label, is_chat)
+        token_ids = self.token_ids(prompt, label, is_chat)
         max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
         own = dataclasses.replace(params, max_tokens=max_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
+        ends |= frozenset() if self.uncounted is None else {self.uncounted}
         for choice in range(params.n):
             sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.variant)
             yield Generation(first_index + choice, sequence, ends, self.tokenizer, form)
@@ -120,7 +125,7 @@ class Intake:
             raise RequestError(f"The engine has no tokenizer, which is needed for {need}. Pass tokenizer= to load().")
         return self.tokenizer
 
-    def _token_ids(self, prompt: Any, label: str, is_chat: bool) -> list[int]:
+    def token_ids(self, prompt: Any, label: str, is_chat: bool) -> list[int]:
         limit = self.limit
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("text prompts")
@@ -143,6 +148,8 @@ class Intake:
                 raise RequestError(
                     f"{label} has the token id {reprlib.repr(each)}, out of the range 0 to {self.vocab_size - 1}."
                 )
+        if self.uncounted is not None and self.uncounted in prompt:
+            raise RequestError(f"{label} has the padding token, which this model does not count as a position.")
         return list(map(int, prompt))
 
     def _max_tokens(self, length: int, asked: int | None, default: int | None, label: str) -> int:

@@ -32,6 +32,7 @@ class Options:
     dtype: str = _option("auto", str, f"the width of the weights: {', '.join(_DTYPES)}")
     compile: bool = _option(True, bool, "compile the rewritten graph")
     backend: Any = _option(None, str, "a torch.compile back end to use in place of AOTInductor")
+    warmup_shapes: Sequence[int] = _option((), list, "the token counts that steps are padded to")
     max_model_len: int | None = _option(None, int, "the most tokens of a prompt and its output", lowest=2)
     max_num_seqs: int = _option(256, int, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _option(None, int, "the most tokens in one step")
@@ -88,6 +89,10 @@ def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value) or os.path.isfile(value):
             raise RequestError(f"{name} must be a folder, not {value!r}.")
         return Path(value).expanduser().absolute()
+    if name == "warmup_shapes":
+        if not isinstance(value, list | tuple | set | range):
+            raise RequestError(f"{name} must be a list of token counts, not {reprlib.repr(value)}.")
+        return tuple(sorted({checked_number(name, each, True, 1, 2**20, "from 1 to 1048576") for each in value}))
     if kind is list:
         fits, items = (
             (callable, "functions") if name == "extra_passes" else (lambda each: isinstance(each, str), "names")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from compile_engine.catalog import Catalog
 from compile_engine.compiling.blueprint import Blueprint
 from compile_engine.compiling.compilers import Compiler
+from compile_engine.embedding.embedder import Embedder
 from compile_engine.loop import EngineLoop
-from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.outputs import Stats
 
 
@@ -18,6 +18,7 @@ class Service:
     loop: EngineLoop
     compiler: Compiler
     blueprint: Blueprint
+    embedder: Embedder
 
     @property
     def name(self) -> str:
@@ -36,7 +37,7 @@ class Service:
                 compiles=self.compiler.compiles,
                 preemptions=scheduler.preemptions,
                 prefix_hit_tokens=scheduler.prefix_hit_tokens,
-                kv_tokens_in_use=scheduler.pool.num_held * BLOCK_SIZE,
+                kv_tokens_in_use=scheduler.pool.tokens_in(scheduler.pool.num_held),
                 running=len(scheduler.running),
                 waiting=len(scheduler.waiting),
             )

@@ -24,11 +24,21 @@ def largest_step(tokens: int, sequences: int, length: int) -> StepPlan:
     return StepPlan(tuple(chunks))
 
 
-def small_steps(idle_adapter: PackedAdapter) -> Iterator[StepPlan]:
+def _asking(tokens: int, task: str) -> Chunk:
+    return _drawing(tokens) if task == "generate" else filler(tokens)._replace(keep=range(tokens))
+
+
+def small_steps(idle_adapter: PackedAdapter, task: str) -> Iterator[StepPlan]:
     """A mixed step, and those in which a size is 1, for which some back ends compile again."""
     for sizes in ((1, 2, 2, 2), (2,), (1,), (1, 1)):
-        yield StepPlan(tuple(_drawing(each)._replace(adapter_slot=1) for each in sizes), {1: idle_adapter})
+        yield StepPlan(tuple(_asking(each, task)._replace(adapter_slot=1) for each in sizes), {1: idle_adapter})
+
+
+def fixed_step(tokens: int, length: int, idle_adapter: PackedAdapter, task: str) -> StepPlan:
+    first = _asking(1, task)._replace(adapter_slot=1)
+    rest = sorted(min(length, tokens - start) for start in range(1, tokens, length))
+    return StepPlan((first, *map(filler, rest)), {1: idle_adapter})
 
 
 def decode_step(sequences: int) -> StepPlan:
-    return StepPlan((_drawing(1),) * sequences)
+    return StepPlan((filler(1),) * sequences)

@@ -7,6 +7,7 @@ import torch
 
 from compile_engine.adapters.store import AdapterStore
 from compile_engine.compiling.program import CompiledProgram
+from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import ChunkResult, RotarySpan, StepPlan
 from compile_engine.models.rotary_tables import RotaryTables, Stretch
 from compile_engine.passes.inputs import RotaryTable
@@ -24,9 +25,11 @@ class Worker:
         self.rotary = RotaryTables(program.device)
         self.adapters = AdapterStore(program, max_loras)
 
-    def allocate(self, num_blocks: int, max_sequences: int, capture: Callable[[], Capture] | None) -> None:
+    def allocate(
+        self, num_blocks: int, max_sequences: int, capture: Callable[[], Capture] | None, shapes: FixedShapes | None
+    ) -> None:
         with self._on_device():
-            self.runner = Runner(self.program, num_blocks, max_sequences, capture)
+            self.runner = Runner(self.program, num_blocks, max_sequences, capture, shapes)
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
         with self._on_device():

@@ -53,6 +53,10 @@ class BaseModel:
         """The model's own values, in the checkpoint's shape and at the program's width, on the host."""
         source = self._weights[name]
         tensor = self._fetch(source)
+        if len(shape := self._shape(name)) == 3 and (source.packed or source.transposed):  # experts
+            width = shape[1 + source.transposed]
+            tensor = torch.stack([unpack(each, width) for each in tensor]) if source.packed else tensor
+            return (tensor.mT if source.transposed else tensor).cpu()
         if source.stacked:
             return tensor[0].cpu()
         if not source.packed and not source.transposed and len(source.names) == 1:

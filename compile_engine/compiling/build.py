@@ -4,23 +4,28 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from compile_engine.compiling.cache import Cache, machine, source_digest
+from compile_engine.compiling.calling import Calling
 from compile_engine.compiling.compilers import AOTInductorCompiler, BlockFunction, Compiler, NoCompiler, TorchCompiler
 from compile_engine.compiling.cut import cut
 from compile_engine.compiling.debugging import DebugCompiler
+from compile_engine.compiling.fixed import with_fixed_sizes
 from compile_engine.compiling.layout import Layout
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.compiling.trace import trace
 from compile_engine.compiling.weights import build_weights
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.models.fingerprint import fingerprint
+from compile_engine.models.positions import Numbering, numbering_of
 from compile_engine.models.rotary import RotarySite
 from compile_engine.models.source import ModelSource
+from compile_engine.models.tasks import has_attention_hook
 from compile_engine.ops import native
 from compile_engine.options import Options
 from compile_engine.passes.history import History
@@ -40,9 +45,18 @@ class Parts:
     target: Target
     options: Options
 
+    @cached_property
+    def numbering(self) -> Numbering:
+        return Numbering() if self.sites else numbering_of(self.source.skeleton)
+
+    @property
+    def calling(self) -> Calling:
+        task = self.source.task
+        return Calling(task, self.numbering.offset, task != "generate" and not has_attention_hook(self.source.skeleton))
+
     @property
     def passes(self) -> list[Pass]:
-        return pipeline(self.options.extra_passes, self.options.disable_passes)
+        return pipeline(self.options.extra_passes, self.options.disable_passes, self.calling.padded)
 
 
 class Rewritten(NamedTuple):
@@ -61,15 +75,23 @@ def build_program(parts: Parts) -> tuple[CompiledProgram, Compiler, Rewritten]:
         gpu.register("CPU" if parts.target.device == "cpu" else "CUDA")
     else:
         load_kernels(cache)
-    functions = [compiler.compile(block) for block in progress(graph.layout.blocks, "Compiling")]
+    compile_block = partial(with_fixed_sizes, compiler) if parts.options.warmup_shapes else compiler.compile
+    functions = [compile_block(block) for block in progress(graph.layout.blocks, "Compiling")]
     return bound_program(graph.layout, functions, parts), compiler, graph
 
 
 def bound_program(layout: Layout, functions: Sequence[BlockFunction], parts: Parts) -> CompiledProgram:
     """With its weights and constants."""
-    program = CompiledProgram(layout, functions, torch.device(parts.target.device))
+    program = CompiledProgram(layout, functions, torch.device(parts.target.device), bool(parts.options.warmup_shapes))
     wanted = {each: spec for each, spec in layout.inputs if isinstance(each, Weight)}
-    program.bind(build_weights(wanted, parts.source.read_weights(), parts.source.owns_weights, program.device))
+    program.bind(
+        build_weights(
+            wanted,
+            parts.source.read_weights({name for each in wanted for name in each.names}),
+            parts.source.owns_weights,
+            program.device,
+        )
+    )
     program.bind({Constant(name): each.to(program.device).contiguous() for name, each in layout.constants.items()})
     return program
 
@@ -124,7 +146,7 @@ def rewritten(parts: Parts, cache: Cache) -> Rewritten:
 def _rewrite(parts: Parts) -> Rewritten:
     history, passes, started = History(), parts.passes, time.perf_counter()
     with stage("Tracing"):
-        graph = trace(parts.source.skeleton, parts.sites, parts.target)
+        graph = trace(parts.source.skeleton, parts.sites, parts.target, parts.calling)
         history.record(graph, trace, None, time.perf_counter() - started)
         try:
             run_passes(graph, passes, history)

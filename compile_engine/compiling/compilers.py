@@ -96,7 +96,11 @@ class TorchCompiler(Compiler):
 
     def compile(self, block: Block) -> BlockFunction:
         compiled = torch.compile(
-            self._forward(block), backend=self._counting_backend, fullgraph=True, options=self._compile_options()
+            self._forward(block),
+            backend=self._counting_backend,
+            fullgraph=True,
+            dynamic=None if any(isinstance(size, str) for spec in block.inputs for size in spec.shape) else False,
+            options=self._compile_options(),
         )
         return lambda inputs: self._warm_call(block, compiled, inputs) if self.warming else compiled(*inputs)
 

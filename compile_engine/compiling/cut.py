@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from compile_engine.compiling.block import Block, TensorSpec, encode_op, layer_numbers
 from compile_engine.compiling.layout import Call, Layout
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import input_of, placeholders, shape, unsupported, value
+from compile_engine.passes.editing import ancestors, input_of, placeholders, shape, unsupported, value
 from compile_engine.passes.inputs import Constant
 
 
@@ -20,8 +20,10 @@ def cut(graph: GraphModule) -> Layout:
     inputs: Any = tuple((input_of(node), _spec(node, size_names)) for node in numbers)
     blocks: dict[str, Block] = {}
     calls = []
-    for layer, nodes in _pieces(graph):
-        block, taken, given = _block(nodes, size_names)
+    *body, (_, tail) = _pieces(graph)
+    first, *others = graph.graph.output_node().all_input_nodes
+    for layer, nodes in (*body, (None, _needed_for(first, tail))):
+        block, taken, given = _block(nodes, size_names, first if first in nodes else None)
         if given:
             blocks.setdefault(block.identity, block)
             outputs = tuple(numbers.setdefault(node, len(numbers)) for node in given)
@@ -31,14 +33,37 @@ def cut(graph: GraphModule) -> Layout:
     used = {source.name for source, _ in inputs if isinstance(source, Constant)}
     constants = {name: each for name, each in graph.meta["constants"].items() if name in used}
     fixed = tuple(sorted(graph.meta["fixed_weights"]))
-    logits = graph.graph.output_node().all_input_nodes[0]
+    pooling, taken, _ = _block(_needed_for(others[0], tail), size_names, others[0]) if others else (None, [], [])
     titled = tuple(dataclasses.replace(each, title=_title(i, calls)) for i, each in enumerate(blocks.values()))
-    return Layout(inputs, titled, tuple(calls), constants, shape(logits)[1], fixed, tuple(graph.meta["layers"]))
+    return Layout(
+        inputs,
+        titled,
+        tuple(calls),
+        constants,
+        shape(first)[-1],
+        fixed,
+        tuple(graph.meta["layers"]),
+        tuple(graph.meta["kv_groups"]),
+        graph.meta["task"],
+        "tokens" not in graph.meta["sizes"],
+        graph.meta.get("bidirectional", False),
+        pooling,
+        tuple(numbers[node] for node in taken),
+    )
 
 
 def _title(block: int, calls: list[Call]) -> str:
     layers = [call.layer for call in calls if call.block == block and call.layer is not None]
     return layer_numbers(layers) if layers else "head" if calls[-1].block == block else "embedding"
+
+
+def _needed_for(output: Node, tail: list[Node]) -> list[Node]:
+    """With the ops that return nothing, and fill in one of those nodes."""
+    needed = ancestors(output)
+    needed |= ancestors(
+        *(node for node in tail if value(node) is None and needed.intersection(node.all_input_nodes[:1]))
+    )
+    return [node for node in tail if node in needed]
 
 
 def _is_size(node: Node) -> bool:
@@ -56,7 +81,7 @@ def _pieces(graph: GraphModule) -> list[tuple[int | None, list[Node]]]:
     return [*body, (None, nodes[last + 1 :])]
 
 
-def _block(nodes: list[Node], size_names: dict[Any, str]) -> tuple[Block, list[Node], list[Node]]:
+def _block(nodes: list[Node], size_names: dict[Any, str], result: Node | None) -> tuple[Block, list[Node], list[Node]]:
     """The block, the nodes that it takes and the nodes that it gives. Sizes are recomputed, not passed."""
     own = set(nodes)
     ops: dict[Node, None] = {}
@@ -73,7 +98,7 @@ def _block(nodes: list[Node], size_names: dict[Any, str]) -> tuple[Block, list[N
 
     for node in nodes:
         add(node)
-    given = [node for node in nodes if leaves(node)]
+    given = [result] if result else [node for node in nodes if leaves(node)]
     numbers = {node: number for number, node in enumerate([*taken, *ops])}
     # The next block is compiled for contiguous inputs.
     endings = [["torch.ops.aten.contiguous.default", [{"value": numbers[node]}], {}] for node in given]

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations.moe import ExpertsInterface
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.models.rotary import RotarySite, cos_and_sin
+from compile_engine.ops import expert_linear
 from compile_engine.ops.markers import attention_marker, mask_marker, rotary_marker
 
 _IMPLEMENTATION = "compile_engine"
@@ -25,9 +27,10 @@ def install_markers(model: nn.Module, sites: Sequence[RotarySite]) -> None:
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     # Without this, transformers builds no mask, and a window that only the mask knows of is lost without a word.
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+    ExpertsInterface.register(_IMPLEMENTATION, _experts)
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            config._attn_implementation = _IMPLEMENTATION
+            config._attn_implementation = config._experts_implementation = _IMPLEMENTATION
     for path in {path for site in sites for path in site.paths}:
         tables = {site.layer_type: (i, site.columns) for i, site in enumerate(sites) if path in site.paths}
         rotary: Any = model.get_submodule(path)
@@ -79,6 +82,21 @@ def _mask(
     first = torch.zeros(1, 1, dtype=torch.int64)
     allowed = mask_function(first, first, at[:, None], at[None, :]).expand(len(probes), len(probes))
     return mask_marker(allowed, attention_mask, probes, size, q_length)
+
+
+def _experts(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """`hidden` is `[tokens, width]`. The others are `[tokens, k]`: each token's experts, and what each counts for."""
+
+    def project(x: Tensor, name: str) -> Tensor:
+        matrices = getattr(module, name)
+        out = expert_linear(x, matrices.transpose(1, 2) if module.is_transposed else matrices, ids)
+        return out + getattr(module, f"{name}_bias")[ids] if module.has_bias else out
+
+    inner = project(hidden[:, None], "gate_up_proj" if module.has_gate else "up_proj")
+    out = project(module._apply_gate(inner) if module.has_gate else module.act_fn(inner), "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out.flatten(0, 1), ids.flatten()).view_as(out)
+    return (out * weights[..., None]).sum(1).to(hidden.dtype)
 
 
 def _rotary(tables: dict[str | None, tuple[int, str]], module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:

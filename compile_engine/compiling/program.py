@@ -2,28 +2,36 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compile_engine.compiling.compilers import BlockFunction
+from compile_engine.compiling.compilers import BlockFunction, NoCompiler
 from compile_engine.compiling.layout import Layout
+from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token_types
 from compile_engine.metadata.record import StepMetadata
+from compile_engine.metadata.transfer import upload
 from compile_engine.passes.inputs import Input, KVCache, Step
 
 # Scoring a long prompt asks for rows times vocabulary logits, so the head runs on this many at a time.
 _MAX_LOGITS = 1 << 24
+_FIXED_ROWS = 32
 
 # Is given each layer's number, or -1 for what comes before them, and the outputs of its block.
 Observer = Callable[[int, Sequence[Tensor]], Any]
 
 
 class CompiledProgram:
-    def __init__(self, layout: Layout, functions: Sequence[BlockFunction], device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, functions: Sequence[BlockFunction], device: torch.device, fixed_shapes: bool = False
+    ) -> None:
         self.layout, self.functions, self.device = layout, functions, device
         self.seconds = 0.0  # spent in it so far
         self.version = 0
+        self._fixed_shapes = fixed_shapes
         self._numbers = {source: number for number, (source, _) in enumerate(layout.inputs)}
         self._values: list[Any] = [None] * (layout.calls[-1].outputs[-1] + 1)
         self._fields = [(number, each.field) for each, number in self._numbers.items() if isinstance(each, Step)]
@@ -38,6 +46,15 @@ class CompiledProgram:
     @property
     def num_logits(self) -> int:
         return self.layout.num_logits
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.layout.kv_groups)
+
+    @property
+    def builder(self) -> MetadataBuilder:
+        extra = [] if self.layout.task == "generate" else [token_types, *([padded_batch] if self.layout.padded else [])]
+        return MetadataBuilder(self.device, self.num_groups, extra)
 
     @property
     def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -57,10 +74,10 @@ class CompiledProgram:
 
     def __call__(
         self, metadata: StepMetadata, kv_caches: Sequence[Tensor], observer: Observer | None = None
-    ) -> Iterator[Tensor]:
+    ) -> "Outputs":
         started, values = time.perf_counter(), self._values.copy()
         for number, field in self._fields:
-            values[number] = getattr(metadata, field)
+            values[number] = metadata.tensor(field)
         for number, cache in zip(self._caches, kv_caches, strict=True):
             values[number] = cache
         for function, call, dead in self._calls[:-1]:
@@ -72,20 +89,56 @@ class CompiledProgram:
             if observer:
                 observer(-1 if call.layer is None else call.layer, outputs)
         self.seconds += time.perf_counter() - started
-        return self._logits(values, metadata.logit_rows)
+        return Outputs(self, metadata, values)
 
-    def _logits(self, values: list[Any], rows: Tensor) -> Iterator[Tensor]:
-        if Step("logit_rows") not in self._numbers:  # select_logit_rows has not run
-            yield from [self._head(values)[rows]] if len(rows) else []
-            return
-        count = max(_MAX_LOGITS // self.layout.num_logits, 1)
+    @cached_property
+    def _pooling(self) -> tuple[BlockFunction, Sequence[int]]:
+        """What a decoder does between its last layer and its head is a few ops, not worth compiling."""
+        if self.layout.pooling is None:
+            return self._calls[-1][0], self._calls[-1][1].inputs
+        return NoCompiler(str(self.device)).compile(self.layout.pooling), self.layout.pooling_inputs
+
+    def tail(self, values: list[Any], rows: Tensor | None, hidden: bool = False) -> Tensor:
+        """What follows the last layer, on these rows."""
+        started, (function, call, _) = time.perf_counter(), self._calls[-1]
+        function, inputs = self._pooling if hidden else (function, call.inputs)
+        selects = Step("logit_rows") in self._numbers  # or else select_logit_rows has not run
+        if selects:
+            values[self._numbers[Step("logit_rows")]] = rows
+        result = function([values[each] for each in inputs])[0]
+        self.seconds += time.perf_counter() - started
+        return result if selects or rows is None else result[rows]
+
+    def tails(self, values: list[Any], rows: Tensor, tokens: int, hidden: bool) -> Iterator[Tensor]:
+        count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else max(_MAX_LOGITS // self.layout.num_logits, 1)
         for start in range(0, len(rows), count):
             some = rows if len(rows) <= count else rows[start : start + count].clone()
-            values[self._numbers[Step("logit_rows")]] = some
-            yield self._head(values)
+            if self._fixed_shapes:
+                yield self.tail(values, torch.nn.functional.pad(some, (0, count - len(some))), hidden)[: len(some)]
+            else:
+                yield self.tail(values, some, hidden)
 
-    def _head(self, values: list[Any]) -> Tensor:
-        started, (function, call, _) = time.perf_counter(), self._calls[-1]
-        logits = function([values[each] for each in call.inputs])[0]
-        self.seconds += time.perf_counter() - started
-        return logits
+
+class Outputs:
+    """The state of a step after its last layer."""
+
+    def __init__(self, program: CompiledProgram, metadata: StepMetadata, values: list[Any]) -> None:
+        self._program, self._metadata, self._values = program, metadata, values
+
+    def logits(self) -> Iterator[Tensor]:
+        return self._program.tails(self._values, self._metadata.logit_rows, self._metadata.num_tokens, hidden=False)
+
+    def kept(self, keeps: Mapping[int, range]) -> Sequence[Tensor]:
+        program, scores = self._program, self._program.layout.task == "score"
+        if program.layout.padded:
+            batch = program.tail(self._values, None)
+            return [batch[i : i + 1] if scores else batch[i, each.start : each.stop] for i, each in keeps.items()]
+        starts = [0, *accumulate(self._metadata.query_lens)]
+        spans = [range(starts[i] + each.start, starts[i] + each.stop) for i, each in keeps.items()]
+        if scores:  # a classifier looks along its sequence, so it gets one at a time
+            return [
+                program.tail(self._values, torch.arange(each.start, each.stop, device=program.device)) for each in spans
+            ]
+        rows = upload([row for each in spans for row in each], torch.int64, program.device)
+        hidden = torch.cat(list(program.tails(self._values, rows, self._metadata.num_tokens, hidden=True)))
+        return hidden.split([len(each) for each in spans])

@@ -35,7 +35,7 @@ def build_weights(
     built = dict(zip(distinct, _allocate([wanted[weight] for weight in distinct.values()], device), strict=True))
     for key, weight in progress(distinct.items(), "Loading weights"):
         parts = [tensors[places[name]] for name in weight.names]
-        _fill(built[key], [each.t() if weight.transposed else each for each in parts], weight.packed)
+        _fill(built[key], [each.mT if weight.transposed else each for each in parts], weight.packed)
         uses.subtract(places[name] for name in weight.names)
         for place in {places[name] for name in weight.names if not uses[places[name]]}:
             release(tensors.pop(place))
@@ -43,7 +43,10 @@ def build_weights(
 
 
 def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
-    if packed:
+    if packed and tensor.dim() == 4:  # experts
+        for to, matrix in zip(tensor, parts[0], strict=True):
+            pack_into(to, [matrix])
+    elif packed:
         pack_into(tensor, parts)
     elif len(parts) == 1:
         tensor.copy_(parts[0])

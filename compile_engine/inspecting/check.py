@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from compile_engine.compiling.build import Parts
+from compile_engine.errors import RequestError
 from compile_engine.inspecting.listing import printable
 from compile_engine.inspecting.locate import Culprit, locate
 from compile_engine.inspecting.reference import Values, load_reference, values_of, with_adapter
@@ -25,6 +26,8 @@ def check(model: str, options: Mapping[str, Any], tokens: int, tolerance: float)
     settings = Options.parse(options)
     budget = settings.max_num_batched_tokens or _STEP_TOKENS
     parts = open_parts(model, dataclasses.replace(settings, max_num_batched_tokens=budget))
+    if parts.source.task != "generate":
+        raise RequestError("check compares log-probabilities, and so needs a model that generates.")
     with start(parts) as engine:
         service, names = engine._service, [None, *engine.adapters]
         prompts = {name: _prompts(service, name, tokens) for name in names}

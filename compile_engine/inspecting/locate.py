@@ -58,7 +58,7 @@ def _place(errors: Errors, usual: Sequence[float], layout: Layout) -> str:
 
 def _programs(parts: Parts, service: Service, variant: Variant) -> Iterator[tuple[str, CompiledProgram]]:
     """Each stage that can run the variant: the graphs op by op, and last the engine's own compiled blocks."""
-    graph = trace(parts.source.skeleton, parts.sites, parts.target)
+    graph = trace(parts.source.skeleton, parts.sites, parts.target, parts.calling)
     layouts = {"the trace": cut(graph)}
     for each in parts.passes:
         run_passes(graph, [each])

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.models.checkpoint import quiet_transformers
 from compile_engine.models.files import find_file, plain_utf8
+from compile_engine.models.tasks import class_for
 from compile_engine.options import Options
 
 
@@ -25,7 +25,7 @@ class Values(NamedTuple):
 def load_reference(location: str, config: Any, options: Options) -> Any:
     settings = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     with plain_utf8(location) as folder, quiet_transformers():
-        model = AutoModelForCausalLM.from_pretrained(
+        model = class_for(config).from_pretrained(
             folder, config=copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", **settings
         )
     return model.eval()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.inspecting.reference import Values
-from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.plan import Chunk, Score, StepPlan
 from compile_engine.runner.memory import zeros_on
 from compile_engine.scheduling.block_pool import blocks_for
@@ -48,7 +47,7 @@ def replay(
     """The variant's adapter must be in slot 1."""
     offset, adapters = variant.spans[0].offset, {1: variant.adapter} if variant.adapter else {}
     slot = len(adapters)
-    width = blocks_for(max(map(len, sequences)))
+    width = blocks_for(max(map(len, sequences))) * program.num_groups
     caches = [zeros_on(program.device, (width * len(sequences), *shape), dtype) for shape, dtype in program.kv_blocks]
     hidden, worst = [0.0] * len(expected[0].hidden), 0.0
     for step in _steps([len(each) for each in sequences], paged=bool(caches)):
@@ -65,8 +64,8 @@ def replay(
             for i, at in step
         )
         outputs: dict[int, Sequence[Tensor]] = {}
-        metadata = MetadataBuilder(program.device).build(StepPlan(chunks, adapters))
-        logits = torch.cat(list(program(metadata, caches, outputs.__setitem__)))
+        metadata = program.builder.build(StepPlan(chunks, adapters))
+        logits = torch.cat(list(program(metadata, caches, outputs.__setitem__).logits()))
         for layer, values in outputs.items():
             wanted = torch.cat([expected[i].hidden[layer + 1][at.start : at.stop] for i, at in step])
             # Of a block's outputs, the nearest is taken for the hidden state.

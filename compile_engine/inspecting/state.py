@@ -54,12 +54,12 @@ def _memory(service: Service) -> Table:
         (
             "KV pool",
             size_text(block * pool.num_blocks),
-            f"{pool.num_blocks * BLOCK_SIZE} tokens of {size_text(block // BLOCK_SIZE)}",
+            f"{pool.tokens_in(pool.num_blocks)} tokens of {size_text(block * len(pool.groups) // BLOCK_SIZE)}",
         ),
         (
             "  touched so far",
             size_text(block * pool.num_touched),
-            f"{pool.num_held * BLOCK_SIZE} tokens are held by requests",
+            f"{pool.tokens_in(pool.num_held)} tokens are held by requests",
         ),
         ("Rotary tables", size_text(sum(each.nbytes for each in worker.rotary.tables)), ""),
         ("Adapters", size_text(sum(each.nbytes for each in adapters.values())), f"{len(adapters)} distinct"),

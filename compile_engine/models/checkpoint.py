@@ -67,21 +67,21 @@ class Checkpoint:
             raise CompileEngineError(f"{self._location} lacks the shard {missing[0]}.")
         return [file for file in files.values() if file]
 
-    def read(self, skeleton: Any, config: Any) -> dict[str, Tensor]:
+    def read(self, skeleton: Any, config: Any, needed: set[str]) -> dict[str, Tensor]:
         """The model's state, by the skeleton's names. Tensors that need no conversion are mapped, not read."""
         wider = {name: each for name, each in self._entries.items() if each.dtype != self.dtype}
         names = {name: _name_in(skeleton, name) for name in wider}
         # transformers rounds everything to one type. Vectors of another type are read again below; if one of them
         # cannot be found by name, the whole checkpoint goes through float32.
         lost = any(own is None and not name.endswith(("inv_freq", "bias")) for name, own in names.items())
-        state = self._load(skeleton, config, torch.float32 if lost else self.dtype)
+        state = self._load(skeleton, config, needed, torch.float32 if lost else self.dtype)
         for name, own in names.items():
             if own is not None:
                 with safe_open(wider[name].file, "pt") as tensors:
                     state[own] = tensors.get_tensor(name)
         return state
 
-    def _load(self, skeleton: Any, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    def _load(self, skeleton: Any, config: Any, needed: set[str], dtype: torch.dtype) -> dict[str, Tensor]:
         with quiet_transformers(), plain_utf8(self._location) as location:
             model, report = type(skeleton).from_pretrained(
                 location,
@@ -95,7 +95,7 @@ class Checkpoint:
                 output_loading_info=True,
             )
         # transformers would fill these with random numbers.
-        if bad := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
+        if bad := sorted(needed & {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
             raise CompileEngineError(
                 f"{self._location} does not fit its config.json: {len(bad)} weights are missing or have another "
                 f"shape, such as {bad[0]}."

@@ -19,14 +19,14 @@ def find_file(location: str, name: str, revision: str | None = None) -> Path | N
     return Path(found) if found else None
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path, kind: type = dict) -> Any:
     """Raises ValueError with the reason. Read as bytes, which lets json find the encoding."""
     try:
         content = json.loads(file.read_bytes())
     except (OSError, RecursionError) as error:
         raise ValueError(getattr(error, "strerror", "it is nested too deeply")) from None
-    if not isinstance(content, dict):
-        raise ValueError("it must hold a JSON object")
+    if not isinstance(content, kind):
+        raise ValueError(f"it must hold a JSON {'object' if kind is dict else 'list'}")
     return content
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+
+from compile_engine.models.tasks import class_for
 
 
 def skeleton_from_config(config: Any, trust_remote_code: bool) -> Any:
-    return _hollow(partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code), config)
+    return _hollow(partial(class_for(config).from_config, trust_remote_code=trust_remote_code), config)
 
 
 def skeleton_like(skeleton: Any, config: Any) -> Any:

@@ -3,17 +3,19 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.models.checkpoint import Checkpoint, common_dtype
 from compile_engine.models.files import find_file, plain_utf8, read_json
 from compile_engine.models.skeleton import skeleton_from_config, skeleton_from_model
+from compile_engine.models.tasks import class_for, task_of
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,16 @@ class ModelSource:
     skeleton: Any
     generation_config: Any
     weight_dtype: torch.dtype
-    read_state: Callable[[], dict[str, Tensor]]  # a new dict of the parameters and saved buffers
+    read_state: Callable[[set[str]], dict[str, Tensor]]  # a new dict, with at least these parameters
     owns_weights: bool = True  # False if they are the user's
 
     @property
     def config(self) -> Any:
         return self.skeleton.config.get_text_config(decoder=True)
+
+    @property
+    def task(self) -> str:
+        return task_of(self.skeleton)
 
     @property
     def name(self) -> str:
@@ -37,8 +43,8 @@ class ModelSource:
     def vocab_size(self) -> int:
         return min(self.config.vocab_size, len(self.skeleton.get_input_embeddings().weight))
 
-    def read_weights(self) -> dict[str, Tensor]:
-        return dict(self.skeleton.named_buffers(remove_duplicate=False)) | self.read_state()
+    def read_weights(self, names: set[str]) -> dict[str, Tensor]:
+        return dict(self.skeleton.named_buffers(remove_duplicate=False)) | self.read_state(names)
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:
@@ -47,16 +53,15 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
     if not isinstance(model, PreTrainedModel):
         raise RequestError(f"model must be a Hub id, a folder or a transformers model, not a {type(model).__name__}.")
     _refuse_early(model.config)
-    if not model.can_generate():
-        raise UnsupportedModelError(f"{type(model).__name__} has no language-model head. Use AutoModelForCausalLM.")
+    task_of(model)
     if any(each.is_meta for each in model.parameters()):
         raise RequestError("The model has weights on the meta device. Load it whole, or pass its folder.")
     return ModelSource(
         location=model.name_or_path,
         skeleton=skeleton_from_model(model),
-        generation_config=model.generation_config,
+        generation_config=getattr(model, "generation_config", None),
         weight_dtype=common_dtype({each.dtype for each in model.parameters() if each.dim() > 1}),
-        read_state=lambda: dict(model.state_dict()),
+        read_state=lambda names: dict(model.state_dict()),
         owns_weights=False,
     )
 
@@ -64,15 +69,17 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
 def open_structure(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     """From the config alone. It has no weights to read."""
     config, skeleton = _structure(os.path.expanduser(location), revision, trust_remote_code)
-    return ModelSource(location, skeleton, skeleton.generation_config, common_dtype({config.dtype}), dict)
+    return ModelSource(
+        location, skeleton, getattr(skeleton, "generation_config", None), common_dtype({config.dtype}), lambda names: {}
+    )
 
 
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     config, skeleton = _structure(location, revision, trust_remote_code)
     checkpoint = Checkpoint(location, revision)
-    generation_config = _generation_config(location, revision) or skeleton.generation_config
+    generation_config = _generation_config(location, revision) or getattr(skeleton, "generation_config", None)
     return ModelSource(
-        location, skeleton, generation_config, checkpoint.dtype, lambda: checkpoint.read(skeleton, config)
+        location, skeleton, generation_config, checkpoint.dtype, partial(checkpoint.read, skeleton, config)
     )
 
 
@@ -90,10 +97,7 @@ def _structure(location: str, revision: str | None, trust_remote_code: bool) -> 
         kind = UnsupportedModelError if "does not recognize" in str(error) else CompileEngineError
         raise kind(f"Cannot read the config of {location}: {first_line(error)}") from error
     _refuse_early(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", ()
-    ):
-        raise UnsupportedModelError(f"{config.model_type} is not a causal language model in transformers.")
+    class_for(config)
     try:
         return config, skeleton_from_config(config, trust_remote_code)
     except Exception as error:

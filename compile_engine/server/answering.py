@@ -11,10 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from compile_engine.errors import CompileEngineError
 from compile_engine.receiving import areceive
-from compile_engine.server.exchange import Exchange, count_sequences, error_body, open_exchange, status_of
+from compile_engine.server.exchange import AnyRequest, Exchange, count_sequences, error_body, open_exchange, status_of
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.problems import error_response, json_response
-from compile_engine.server.schema import ChatRequest, CompletionRequest
+from compile_engine.server.replies import Reply
+from compile_engine.server.schema import GenerationRequest
 from compile_engine.service import Service
 
 _STREAM_HEADERS = [
@@ -37,9 +38,10 @@ class Desk:
 class Answer(Response):
     """Starlette notices a client's leaving only when it next sends, which for a queued request may be minutes away."""
 
-    def __init__(self, desk: Desk, body: ChatRequest | CompletionRequest) -> None:
+    def __init__(self, desk: Desk, body: AnyRequest) -> None:
         super().__init__()
         self._desk, self._loop, self._request = desk, desk.service.loop, body
+        self._generating = body if isinstance(body, GenerationRequest) else GenerationRequest()
         self._count = count_sequences(body)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,18 +70,18 @@ class Answer(Response):
         try:
             if self._loop.stopped:
                 raise CompileEngineError(self._loop.stopped)
-            exchange = await asyncio.to_thread(open_exchange, self._desk.service.catalog, self._request)
+            exchange = await asyncio.to_thread(open_exchange, self._desk.service, self._request)
         except CompileEngineError as error:
             await error_response(self._status(error), str(error))(scope, receive, send)
             return
         try:
             await (
-                self._stream(exchange, send) if self._request.stream else self._whole(exchange, scope, receive, send)
+                self._stream(exchange, send) if self._generating.stream else self._whole(exchange, scope, receive, send)
             )
         finally:
             model, generations, _ = exchange
             self._desk.metrics.count_answers(model, generations, scope["notes"]["started"])
-            prompts = sum(each.sequence.prompt_len for each in generations[:: self._request.n or 1])
+            prompts = sum(each.sequence.prompt_len for each in generations[:: self._generating.n or 1])
             scope["notes"].update(
                 model=model, prompt_tokens=prompts, tokens=sum(len(each.token_times) for each in generations)
             )
@@ -91,7 +93,7 @@ class Answer(Response):
         try:
             async with aclosing(areceive(self._loop, exchange.generations, streaming=False)) as outputs:
                 ordered = sorted([each async for each in outputs], key=lambda each: each.index)
-            if ordered[0].logprobs is None:
+            if ordered[0].logprobs is None and isinstance(exchange.reply, Reply):
                 response = json_response(exchange.reply.whole(ordered))
             else:  # spelling out the tokens of a long scored prompt takes long enough to stall other streams
                 response = await asyncio.to_thread(lambda: json_response(exchange.reply.whole(ordered)))
@@ -108,7 +110,8 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _events(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
-        usage, reply = {"usage": None} if self._request.includes_usage else {}, exchange.reply
+        usage, reply = {"usage": None} if self._generating.includes_usage else {}, exchange.reply
+        assert isinstance(reply, Reply)
         try:
             async with aclosing(areceive(self._loop, exchange.generations, streaming=True)) as pieces:
                 async for piece in pieces:

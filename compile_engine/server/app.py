@@ -13,6 +13,7 @@ from compile_engine.server.answering import Answer, Desk
 from compile_engine.server.exchange import NotFoundError
 from compile_engine.server.guard import Ledger, LimitBody, RequireKey
 from compile_engine.server.metrics import Metrics
+from compile_engine.server.pooling import EmbeddingRequest, RerankRequest
 from compile_engine.server.problems import error_response, handle_errors, json_response
 from compile_engine.server.schema import ChatRequest, CompletionRequest
 from compile_engine.server.settings import ServerSettings
@@ -43,6 +44,8 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
     app.get("/v1/models/{name:path}")(routes.retrieve_model)
     app.post("/v1/completions")(routes.complete)
     app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/embeddings")(routes.embed)
+    app.post("/v1/rerank")(routes.rerank)
     app.post("/tokenize")(tokens.tokenize)
     app.post("/detokenize")(tokens.detokenize)
     app.post("/v1/load_lora_adapter")(adapters.load)
@@ -74,6 +77,12 @@ class _Routes:
         return Answer(self._desk, body)
 
     async def chat(self, body: ChatRequest) -> Response:
+        return Answer(self._desk, body)
+
+    async def embed(self, body: EmbeddingRequest) -> Response:
+        return Answer(self._desk, body)
+
+    async def rerank(self, body: RerankRequest) -> Response:
         return Answer(self._desk, body)
 
     def _models(self) -> dict[str, dict[str, Any]]:

@@ -18,10 +18,12 @@ from compile_engine.receiving import areceive
 from compile_engine.server.batch_files import Line, Output, read_lines
 from compile_engine.server.exchange import count_sequences, error_body, open_exchange, status_of
 from compile_engine.server.limits import MAX_BODY_BYTES, check_json_size
+from compile_engine.server.pooling import EmbeddingRequest, RerankRequest
 from compile_engine.server.schema import ChatRequest, CompletionRequest, validation_message
 from compile_engine.service import Service
 
 _ROUTES: dict[str, Any] = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest}
+_ROUTES |= {"/v1/embeddings": EmbeddingRequest, "/v1/rerank": RerankRequest}
 # Rows are written in order, so a long answer holds up those behind it. So many batches' worth may wait.
 _BATCHES_AHEAD = 8
 _CHARS_AHEAD = 64 << 20
@@ -105,7 +107,7 @@ class _Row:
             body = _ROUTES[url].model_validate(request.get("body"))
         except ValidationError as error:
             raise RequestError(validation_message(error.errors())) from None
-        if body.stream:
+        if getattr(body, "stream", None):
             raise RequestError("stream is not supported in a batch.")
         return body
 
@@ -117,7 +119,7 @@ class _Row:
         if "error" in self._head:
             return self._head
         try:
-            exchange = open_exchange(service.catalog, self._body)
+            exchange = open_exchange(service, self._body)
             async with aclosing(areceive(service.loop, exchange.generations, streaming=False)) as outputs:
                 body = exchange.reply.whole(sorted([each async for each in outputs], key=lambda each: each.index))
         except CompileEngineError as error:

@@ -4,13 +4,19 @@ import reprlib
 from typing import Any, NamedTuple
 
 from compile_engine.catalog import Catalog
+from compile_engine.embedding.embedder import Work
 from compile_engine.errors import AdapterError, RequestError
 from compile_engine.generation import Generation
 from compile_engine.intake import Intake, as_prompts, prepare
 from compile_engine.server.limits import MAX_SEQUENCES
+from compile_engine.server.pooling import EmbeddingRequest, PoolingReply, RerankRequest
 from compile_engine.server.replies import ChatReply, Reply, TextReply
-from compile_engine.server.schema import ChatRequest, CompletionRequest
+from compile_engine.server.schema import ChatRequest, CompletionRequest, GenerationRequest
+from compile_engine.service import Service
 
+AnyRequest = ChatRequest | CompletionRequest | EmbeddingRequest | RerankRequest
+
+_MANY = {CompletionRequest: "prompt", EmbeddingRequest: "input", RerankRequest: "documents"}
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on /v1/completions
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -42,24 +48,27 @@ def intake_for(catalog: Catalog, model: str | None) -> Intake:
 class Exchange(NamedTuple):
     model: str
     generations: list[Generation]
-    reply: Reply
+    reply: Reply | PoolingReply
 
 
-def count_sequences(body: ChatRequest | CompletionRequest) -> int:
+def count_sequences(body: AnyRequest) -> int:
     """At once, without looking at the prompts."""
-    prompt = body.prompt if isinstance(body, CompletionRequest) else ""
-    count = (len(prompt) if prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list) else 1) * (
-        body.n or 1
-    )
+    given = getattr(body, _MANY[type(body)]) if type(body) in _MANY else ""
+    count = len(given) if given and isinstance(given, list) and isinstance(given[0], str | list | dict) else 1
+    count *= (body.n or 1) if isinstance(body, GenerationRequest) else 1
     if count > MAX_SEQUENCES:
-        raise RequestError(f"The prompts times n make {count} answers, and a request may have {MAX_SEQUENCES}.")
+        raise RequestError(f"The request asks for {count} answers, and may ask for {MAX_SEQUENCES}.")
     return count
 
 
-def open_exchange(catalog: Catalog, body: ChatRequest | CompletionRequest) -> Exchange:
+def open_exchange(service: Service, body: AnyRequest) -> Exchange:
     """Tokenises, and compiles any grammar. That may take long, so an event loop calls it in a thread."""
     count_sequences(body)
-    model, intake, n = body.model or catalog.name, intake_for(catalog, body.model), body.n or 1
+    model, intake = body.model or service.name, intake_for(service.catalog, body.model)
+    if not isinstance(body, GenerationRequest):
+        work = _pooling_work(service, intake, body)
+        return Exchange(model, work.generations, PoolingReply(model, body, work))
+    n = body.n or 1
     if isinstance(body, ChatRequest):
         generations = prepare([intake], [body.conversation(body.messages)], body.sampling(), None)
         return Exchange(model, generations, ChatReply(model, n, intake.tokenizer))
@@ -67,3 +76,14 @@ def open_exchange(catalog: Catalog, body: ChatRequest | CompletionRequest) -> Ex
         raise RequestError("The prompt is empty.")
     generations = prepare([intake] * len(prompts), prompts, body.sampling(), _DEFAULT_MAX_TOKENS)
     return Exchange(model, generations, TextReply(model, n, intake.tokenizer, prompts if body.echo else None))
+
+
+def _pooling_work(service: Service, intake: Intake, body: EmbeddingRequest | RerankRequest) -> Work:
+    body.refuse_unsupported()
+    texts = body.texts if isinstance(body, RerankRequest) else as_prompts(body.input)
+    if not texts:
+        raise RequestError("There is no input.")
+    if isinstance(body, RerankRequest):
+        return service.embedder.rerank(intake, body.query, texts, body.truncate_prompt_tokens)
+    options = (body.prompt_name, body.dimensions, body.truncate_prompt_tokens)
+    return service.embedder.embed([intake] * len(texts), texts, *options)

@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from compile_engine.generation import Generation
-from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.service import Service
 
 _PREFIX = "compile_engine_"
@@ -77,8 +76,8 @@ class Metrics(Collector):
         for name, text, value in (
             ("running_sequences", "Sequences that hold KV blocks", len(scheduler.running)),
             ("waiting_sequences", "Sequences in the queue", len(scheduler.waiting)),
-            ("kv_tokens_in_use", "Held by running sequences", scheduler.pool.num_held * BLOCK_SIZE),
-            ("kv_tokens", "The size of the KV pool", scheduler.pool.num_blocks * BLOCK_SIZE),
+            ("kv_tokens_in_use", "Held by running sequences", scheduler.pool.tokens_in(scheduler.pool.num_held)),
+            ("kv_tokens", "The size of the KV pool", scheduler.pool.tokens_in(scheduler.pool.num_blocks)),
             ("adapters", "Adapters that are loaded", len(self._service.catalog.adapters)),
         ):
             yield GaugeMetricFamily(_PREFIX + name, text, value)

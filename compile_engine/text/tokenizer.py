@@ -22,6 +22,14 @@ _BYTE_OF = {chr(each): each for each in _PRINTABLE} | {
 REPLACEMENT = "\ufffd"
 
 
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The text is not valid Unicode: it has a lone surrogate at {error.start}.") from None
+    return text
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -33,11 +41,7 @@ class Tokenizer:
         self.encode("a")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"The text is not valid Unicode: it has a lone surrogate at {error.start}.") from None
-        return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        return self.inner(check_unicode(text), add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tells without tokenising, which takes seconds for a huge text."""

@@ -45,7 +45,7 @@ def expected_logprobs(engine):
 @pytest.fixture
 def own_cache(llama, compile_cache, tmp_path, monkeypatch):
     """A copy of the shared cache, which holds the tiny Llama."""
-    shutil.copytree(compile_cache, tmp_path / "cache")
+    shutil.copytree(compile_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("scratch-*", "*.lock"))
     monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "cache"))
     return next((tmp_path / "cache").iterdir())
 
@@ -60,7 +60,8 @@ def test_one_trace_and_no_compilation_after_load(options, tmp_path, monkeypatch)
     with compile_engine.load(model, max_num_batched_tokens=40, enable_prefix_caching=False, **options) as engine:
         loaded = engine.stats()
         assert loaded.traces == len(exports) == 1
-        assert 1 <= loaded.compiles <= 3  # the embedding, one block for all six layers, and the head
+        # One block for all six layers, and the head. A back end also gets the embedding, and the layer for one token.
+        assert loaded.compiles == (4 if options else 2)
         with torch.compiler.set_stance("fail_on_recompile"):
             for count in range(1, 41):
                 engine.generate(prompts(count), max_tokens=2, prompt_logprobs=0)

@@ -7,7 +7,7 @@ import torch
 
 import compile_engine
 from compile_engine.compiling.build import build_program
-from compile_engine.loading import _trial, open_parts, start
+from compile_engine.loading import open_parts, start
 from compile_engine.metadata.builder import MetadataBuilder, arrays_in
 from compile_engine.metadata.padding import with_decodes
 from compile_engine.metadata.plan import Chunk, Draw, Score, StepPlan
@@ -16,6 +16,7 @@ from compile_engine.metadata.transfer import StepBuffer
 from compile_engine.models.rotary_tables import stretch_for
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Target
+from compile_engine.readying import Stage, trial
 from compile_engine.runner.sampler import fetch
 from compile_engine.warm_up import largest_step
 from compile_engine.worker import Worker
@@ -89,7 +90,7 @@ def test_the_trial_step_is_the_largest_and_leaves_no_trace(llama_folder, tokens,
     assert plan.num_tokens == tokens and len(plan.chunks) >= min(tokens, sequences)
     parts = open_parts(llama_folder, Options.parse({"compile": False}))
     worker = Worker(build_program(parts)[0], 1)
-    _trial(worker, (parts.sites, LENGTH), tokens, sequences)
+    trial(worker, Stage(parts.sites, LENGTH), tokens, sequences)
     assert not worker.rotary.places and not any(each.any() for each in worker.runner._kv_caches)
 
 
@@ -104,7 +105,7 @@ def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
     params = SamplingParams(top_k=3, logprobs=2, presence_penalty=1, repetition_penalty=1.1, logit_bias={4: 1})
     draws = Draw(params, 0, [1, 2, 3], 2), Draw(SamplingParams(), 0, [1], 1)
     chunks = (Chunk([3], 2, [0], draw=draws[0]), Chunk([1, 2, 3], 0, [1], 0, 1, draws[1], Score(0, [2, 3], 1)))
-    (sampled,) = worker.runner.launch(StepPlan(chunks))
+    (sampled,), _ = worker.runner.launch(StepPlan(chunks))
     assert (sampled.token_ids.shape, sampled.logprobs.shape) == ((4,), (3, 5))
     with pytest.raises(NotImplementedError, match="meta"):
         fetch([sampled])

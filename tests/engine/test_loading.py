@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModelForTokenClassification
 
 import compile_engine
 from compile_engine import CompileEngineError, RequestError, UnsupportedModelError
@@ -131,8 +131,8 @@ def test_what_is_no_model(tmp_path):
         compile_engine.load(tmp_path)
     with pytest.raises(RequestError, match="not a Linear"):
         compile_engine.load(torch.nn.Linear(1, 1))
-    with pytest.raises(UnsupportedModelError, match="no language-model head"):
-        compile_engine.load(AutoModel.from_config(tiny("llama").config))
+    with pytest.raises(UnsupportedModelError, match="LlamaForTokenClassification is no causal"):
+        compile_engine.load(AutoModelForTokenClassification.from_config(tiny("llama").config))
 
 
 def test_an_encoder_decoder_and_a_quantised_checkpoint_are_refused(folder, tmp_path):

@@ -1,0 +1,1 @@
+"""Embeddings and reranking, as sentence-transformers computes them."""
