@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: env serve lint test test-slow test-gpu bench soak
+.PHONY: env serve lint test test-slow test-gpu bench soak zoo
 
 env: $(READY)
 
@@ -24,8 +24,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Most of the time goes to the C++ compiler, so two files run at once. Idle OpenMP threads must then not spin.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
@@ -42,3 +43,6 @@ bench: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak --model $(MODEL) $(ARGS)
+
+zoo: $(READY)
+	$(BIN)/python -m tests.zoo $(ARGS)

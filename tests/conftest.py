@@ -22,7 +22,9 @@ hypothesis.settings.load_profile("seeded")
 def compile_cache(tmp_path_factory):
     """Empty at the start, unless COMPILE_ENGINE_CACHE names one to reuse."""
     with pytest.MonkeyPatch.context() as patch:
-        folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(tmp_path_factory.mktemp("cache"))
+        run = tmp_path_factory.getbasetemp()
+        run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+        folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(run / "cache")
         patch.setenv("COMPILE_ENGINE_CACHE", folder)
         patch.delenv("COMPILE_ENGINE_DUMP", raising=False)
         load_kernels(Cache())

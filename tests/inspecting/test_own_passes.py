@@ -115,7 +115,7 @@ def test_a_buffer_of_the_graph(llama_folder):
     def add(graph):
         graph.register_buffer("direction", DIRECTION * 0.5)
         (node,) = passes.find_outputs(graph, "model.norm")
-        (head,) = node.users
+        (head,) = passes.find(graph, aten.linear, "lm_head")
         with graph.graph.inserting_before(head):
             head.replace_input_with(
                 node, graph.graph.call_function(aten.add.Tensor, (node, graph.graph.get_attr("direction")))

@@ -1,0 +1,66 @@
+"""Tries every type, or those that are named. A run of all rewrites the table in docs/models.md."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from compile_engine.passes.pipeline import PASSES
+from tests.zoo.trial import COMPILED, work
+
+PAGE, HEADING = Path(__file__).parents[2] / "docs/models.md", "## The sweep"
+
+
+def table(verdicts):
+    counts, names = Counter(each.outcome for each in verdicts.values()), [each.__name__ for each in PASSES[:-1]]
+    lines = [
+        HEADING,
+        "",
+        "`make zoo` writes this section.",
+        f"Of the {len(verdicts)} causal-LM types in transformers {transformers.__version__},",
+        ", ".join(f"{counts[each]} are {each}" for each in ("right", "refused", "untested", "wrong"))
+        + f", and {counts['crashed']} crash.",
+        "Types in bold ran compiled. The error is the largest in any log-probability; the rest are each pass's sites.",
+        "",
+        f"| Type | Error | {' | '.join(each.replace('_', ' ') for each in names)} |",
+        "|---" * (len(names) + 2) + "|",
+    ]
+    for name, each in verdicts.items():
+        if each.outcome == "right":
+            cells = [f"**{name}**" if name in COMPILED else name, each.detail, *(str(each.sites[key]) for key in names)]
+            lines.append(f"| {' | '.join(cells)} |")
+    lines += ["", "| Type | Outcome | Why |", "|---|---|---|"]
+    for name, each in verdicts.items():
+        if each.outcome != "right":
+            # Without quoted source lines and paths.
+            why = re.sub(r"(\.py:\d+): .*", r"\1).", re.sub(r"\S*/", "", " ".join(each.detail.split())))
+            lines.append(f"| {name} | {each.outcome} | {why[:220].replace('|', '/').replace('<', '&lt;')} |")
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.zoo", description=__doc__)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    types = arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    jobs, verdicts = [(each, each in COMPILED and not arguments.no_compile) for each in types], {}
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name, verdict in pool.map(work, jobs):
+            verdicts[name] = verdict
+            print(name, verdict.outcome, " ".join(verdict.detail.split()), flush=True)
+    if not arguments.types and not arguments.no_compile:
+        PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + table(dict(sorted(verdicts.items()))))
+    sys.exit(any(each.outcome in ("wrong", "crashed") for each in verdicts.values()))
+
+
+if __name__ == "__main__":
+    main()

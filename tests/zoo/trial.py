@@ -1,0 +1,66 @@
+"""One type's verdict."""
+
+import tempfile
+import traceback
+import warnings
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import compile_engine
+from compile_engine.errors import first_line
+from tests.models import prompts
+from tests.reference import SCORED, TOLERANCE, error_of, logprobs_of
+from tests.zoo.shrinking import VOCAB, WINDOW, tiny_of
+
+# These run through Inductor. The others run their rewritten graphs op by op, on the same kernels.
+COMPILED = {"llama", "llama4_text", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2"}
+COMPILED |= {"gemma3", "gemma3_text", "phi", "phi3", "gpt2", "gpt_neox", "opt", "granite", "olmo2", "cohere"}
+COMPILED |= {"starcoder2", "smollm3", "glm4", "deepseek_v3", "gpt_oss"}
+
+
+class Verdict(NamedTuple):
+    outcome: str  # "right", "refused", "untested", "wrong" or "crashed"
+    detail: str
+    sites: dict = {}  # noqa: RUF012
+
+
+def try_type(model_type, compiled):
+    """Through a checkpoint on disk, so that the names which transformers converts are covered."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            tiny_of(model_type).save_pretrained(folder)
+            reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+            if not logprobs_of(reference, [5, 6, 7]).isfinite().any(-1).all():
+                raise ValueError("its logits are not finite")
+        except Exception as error:
+            return Verdict("untested", f"No tiny model runs in transformers: {first_line(error)}")
+        try:
+            return _compare(folder, reference, compiled)
+        except compile_engine.UnsupportedModelError as error:
+            return Verdict("refused", str(error))
+        except Exception:
+            return Verdict("crashed", traceback.format_exc(-3))
+
+
+def _compare(folder, reference, compiled):
+    with compile_engine.load(folder, compile=compiled, max_num_batched_tokens=24, kv_cache_tokens=1024) as engine:
+        batch = prompts(1, 3 * WINDOW + 7, WINDOW - 2, 5, vocab=VOCAB)
+        completions = engine.generate(batch, max_tokens=6, **SCORED)
+        completions += engine.generate(
+            batch[1][:50] + batch[3], max_tokens=3, logprobs=3, temperature=0
+        )  # a prefix hit
+        sites = {each.name: each.sites for each in engine.explain().stages[1:]}
+    error = max(error_of(reference, each) for each in completions)
+    return Verdict("right" if error < TOLERANCE else "wrong", f"{error:.0e}", sites)
+
+
+def work(job):
+    """In a process of the sweep."""
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    with warnings.catch_warnings(action="ignore"):
+        return job[0], try_type(*job)
