@@ -14,12 +14,16 @@ from compile_engine.adapters.packing import PackedAdapter, pack_adapter
 from compile_engine.adapters.saved import open_adapter
 from compile_engine.adapters.settings import LoraSettings
 from compile_engine.adapters.text import Tokenizers, generation_settings
-from compile_engine.errors import AdapterError, RequestError, first_line
+from compile_engine.embedding.recipe import Recipe, read_recipe
+from compile_engine.errors import AdapterError, RequestError, UnsupportedModelError, first_line
 from compile_engine.intake import Intake, end_tokens, sampling_defaults
 from compile_engine.loop import EngineLoop
 from compile_engine.metadata.sampling import SamplingParams
+from compile_engine.models.files import find_file
 from compile_engine.models.rotary import RotarySite
 from compile_engine.models.rotary_tables import Stretch, stretch_for
+from compile_engine.models.tasks import task_of
+from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.options import Options
 from compile_engine.outputs import AdapterInfo
 from compile_engine.scheduling.sequence import Variant
@@ -82,7 +86,7 @@ class Catalog:
             )
         if name == self.name:
             raise AdapterError(f"{name!r} is the name of the model itself.")
-        with self._reading:
+        with self._reading, without_callers_modes():
             try:
                 self._listings[name] = self._read(name, source, rope_parameters)
             except OSError as error:
@@ -118,11 +122,22 @@ class Catalog:
             tokenizer=tokenizer,
             variant=self._loop.call(lambda: self._new_variant(name, stretches, packed)),
             defaults=defaults,
+            has_own_length=context is not None,
+            recipe=self._recipe(saved.location),
             end_tokens=self.base.end_tokens | end_tokens(generation, tokenizer and tokenizer.inner),
         )
         config = context.scaling.config if context else self._model.skeleton.config
         scaled = copy.deepcopy(config.get_text_config(decoder=True).rope_parameters) if context else None
         return _Listing(intake, AdapterInfo(saved.location or None, packed.rank, intake.limit, scaled), config)
+
+    def _recipe(self, location: str) -> Recipe | str | None:
+        if not location or not find_file(location, "modules.json"):
+            return None
+        skeleton = self._model.skeleton
+        try:
+            return read_recipe(location, None, skeleton.config, task_of(skeleton), causal=skeleton.can_generate())
+        except UnsupportedModelError as error:  # it may still generate
+            return str(error)
 
     def _stretches(self, context: Context) -> list[Stretch]:
         sites, lengths = context.scaling.sites, self._options.capped(context.scaling.lengths)

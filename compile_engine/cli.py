@@ -183,7 +183,9 @@ def _batch(arguments: argparse.Namespace) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from compile_engine.server.batch import run_batch
 
-    name = arguments.served_model_name or arguments.model
+    # What a second run must repeat, or its rows would be another job's.
+    adapters = sorted(f"{name}={source}" for name, source in (arguments.adapters or {}).items())
+    name = "\n".join(filter(None, [arguments.model, arguments.served_model_name, arguments.chat_template, *adapters]))
     run_batch(arguments.input, arguments.output, name, lambda: _load(arguments))
 
 

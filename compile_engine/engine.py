@@ -83,13 +83,14 @@ class Engine:
         self._check_open()
         texts = as_prompts(texts)
         intakes = self._service.catalog.intakes(adapter, len(texts))
-        work = self._service.embedder.embed(intakes, texts, prompt_name, dimensions, cut=-1)
+        work = self._service.embedder.following(intakes).embed(intakes, texts, prompt_name, dimensions, cut=-1)
         return work.finish(self._complete(work.generations, "Embedding"))
 
     def rerank(self, query: str, documents: Sequence[str], adapter: str | None = None) -> list[float]:
         """How well each document answers the query, in the order given."""
         self._check_open()
-        work = self._service.embedder.rerank(self._service.catalog.intake(adapter), query, documents, cut=-1)
+        intake = self._service.catalog.intake(adapter)
+        work = self._service.embedder.following([intake]).rerank(intake, query, documents, cut=-1)
         return work.finish(self._complete(work.generations, "Reranking")).tolist()
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from compile_engine.embedding.recipe import Recipe
 from compile_engine.errors import RequestError
 from compile_engine.generation import Generation
 from compile_engine.metadata.sampling import MAX_CHOICES, SamplingParams
@@ -79,6 +80,8 @@ class Intake:
     end_tokens: frozenset[int]
     uncounted: int | None = None  # see models/positions.py; it ends an answer, whatever the options
     generates: bool = True
+    has_own_length: bool = False  # an adapter's
+    recipe: Recipe | str | None = None  # an adapter's own way to embed, or why that cannot be followed
 
     @property
     def limit(self) -> int:
@@ -144,7 +147,9 @@ class Intake:
             raise RequestError(f"{label} has {len(prompt)} tokens, more than the limit of {limit} (max_model_len).")
         for each in prompt:
             whole = type(each) is int or (isinstance(each, numbers.Integral) and not isinstance(each, bool))
-            if not whole or not 0 <= each < self.vocab_size:
+            if not whole:
+                raise RequestError(f"{label} has the token id {reprlib.repr(each)}, which is no integer.")
+            if not 0 <= each < self.vocab_size:
                 raise RequestError(
                     f"{label} has the token id {reprlib.repr(each)}, out of the range 0 to {self.vocab_size - 1}."
                 )

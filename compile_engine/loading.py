@@ -23,6 +23,7 @@ from compile_engine.models.lengths import MAX_LENGTH
 from compile_engine.models.rotary import find_rotary_sites
 from compile_engine.models.source import open_model
 from compile_engine.notebook import drop_from_history
+from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Weight
 from compile_engine.progress import progress
@@ -41,7 +42,8 @@ def load(model: Any, **options: Any) -> Engine:
     """
     settings = Options.parse(options)
     drop_from_history(Engine)
-    return start(open_parts(model, settings))
+    with without_callers_modes():
+        return start(open_parts(model, settings))
 
 
 def open_parts(model: Any, settings: Options) -> Parts:

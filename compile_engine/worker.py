@@ -23,7 +23,8 @@ class Worker:
         self.program = program
         self.runner = Runner(program, num_blocks=2)
         self.rotary = RotaryTables(program.device)
-        self.adapters = AdapterStore(program, max_loras)
+        with self._on_device():
+            self.adapters = AdapterStore(program, max_loras)
 
     def allocate(
         self, num_blocks: int, max_sequences: int, capture: Callable[[], Capture] | None, shapes: FixedShapes | None

@@ -28,6 +28,19 @@ def size_one_is_dynamic() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_callers_modes() -> Iterator[None]:
+    """As in a new thread. What is made here is used in the engine's, which has no inference mode or default device."""
+    with ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(torch.inference_mode(False))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 def new_fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv

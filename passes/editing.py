@@ -120,7 +120,9 @@ class Builder:
         return self(aten.reshape.default, source, given)
 
     def _size(self, size: Any) -> Node:
-        holder = next(each for each in placeholders(self._graph) if size in shape(each))
+        holder = next((each for each in placeholders(self._graph) if size in shape(each)), None)
+        if holder is None:
+            raise unsupported(self._anchor, "A size depends on the data")
         return self(aten.sym_size.int, holder, shape(holder).index(size))
 
     def transpose(self, node: Node, first: int, second: int) -> Node:

@@ -5,6 +5,7 @@ each shape has fixed buffers. Only `CudaCapture` knows the device.
 """
 
 import dataclasses
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), 256, 384, 512)
 _TABLE_WIDTHS = tuple(64 * 4**power for power in range(8))  # blocks
 _RANKS = (0, *(16 * 2**power for power in range(40)))
+_ONE_CAPTURE = threading.Lock()  # in a process
 _EVERY_ROW = Score(0, (0,), 0)
 
 
@@ -30,13 +32,15 @@ class CudaCapture:
     """Its graphs share their working memory, since only one runs at a time and none leaves a result there."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        # torch's own stream for captures belongs to one device, and its cuBLAS workspace to whoever captured first.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], Any]) -> Callable[[], Any]:
         function()  # whatever compiles or tunes must do so now; writing the same keys twice does no harm
         graph = torch.cuda.CUDAGraph()
-        # Other threads may be using the device, to read an adapter.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        # Other threads may be using the device, to read an adapter. A capture that fails would keep its stream current.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with _ONE_CAPTURE, torch.cuda.stream(torch.cuda.current_stream()), capturing:
             function()
         return graph.replay
 

@@ -36,7 +36,7 @@ class Compiler:
     def __init__(self, device: str) -> None:
         self._device = device
         self.compiles = 0  # how often it has generated code
-        self.warming = True  # until the warm-up ends; only until then may a call compile
+        self.warming = True  # while calls are expected to compile
         self.generated: dict[str, Generated] = {}  # by the block's identity
         self.files: dict[str, Path] = {}  # for breakpoints, by the block's title
 
@@ -92,6 +92,8 @@ class TorchCompiler(Compiler):
 
     def _counting_backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self.compiles += 1
+        # After the warm-up, a change to one of torch's settings brings us here. Unmarked, each size would come too.
+        self.warming = True
         return self._backend(graph, inputs)
 
     def compile(self, block: Block) -> BlockFunction:

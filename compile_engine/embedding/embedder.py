@@ -53,13 +53,25 @@ class Embedder:
     def recipe(self) -> Recipe:
         return self._read_recipe()
 
+    def following(self, intakes: Each[Intake]) -> "Embedder":
+        """With the sentence-transformers files of these requests' adapter, if it has its own."""
+        first, *others = {id(each.recipe): each.recipe for each in intakes}.values() or [None]
+        if others:
+            raise RequestError("An adapter with sentence-transformers files of its own needs a call to itself.")
+        if isinstance(first, str):
+            raise RequestError(first)
+        own = copy.copy(self) if first else self
+        if first:
+            own.recipe = first
+        return own
+
     def embed(
         self, intakes: Each[Intake], texts: Each[Any], prompt_name: str | None, dimensions: Any, cut: int | None
     ) -> Work:
         if self._task == "score":
             raise RequestError("The model is a cross-encoder. It can rerank, and has no embeddings.")
         self._check_embeds()
-        dimensions = self.recipe.dimensions if dimensions is None else checked_number("dimensions", dimensions, True, 1)
+        dimensions = None if dimensions is None else checked_number("dimensions", dimensions, True, 1)
         tokens = self._tokenised(intakes, texts, self._prompt(prompt_name), cut)
         return Work(
             self._generations(intakes, tokens), lambda outputs: self._shortened(self._vectors(outputs), dimensions)
@@ -74,11 +86,15 @@ class Embedder:
             pairs = self._encode(intake, [self._prompt(None) + query] * len(documents), cut, documents)
             return Work(self._generations(intakes, pairs), self._scores)
         self._check_embeds()
+        if self._task == "generate" and not self.recipe.is_stated:
+            raise RequestError(
+                "rerank needs a cross-encoder or an embedding model, and this is a plain language model."
+            )
         asked, given = (self.recipe.prompts[name] or self._prompt(None) for name in ("query", "document"))
         tokens = self._tokenised([intake], [query], asked, cut) + self._tokenised(intakes, documents, given, cut)
 
         def cosines(outputs: Each[Completion]) -> Tensor:
-            vectors = functional.normalize(self._vectors(outputs))
+            vectors = functional.normalize(self._shortened(self._vectors(outputs), None))
             return vectors[1:] @ vectors[0]
 
         return Work(self._generations([intake, *intakes], tokens), cosines)
@@ -96,7 +112,7 @@ class Embedder:
     def _limit(self, intake: Intake, cut: int | None) -> int:
         own = self.recipe.max_tokens or (intake.tokenizer.inner.model_max_length if intake.tokenizer else intake.limit)
         # An adapter's own length is meant to be used.
-        limit = min(intake.limit, intake.kv_tokens, *([] if intake.variant.spans[-1].offset else [own]))
+        limit = min(intake.limit, intake.kv_tokens, *([] if intake.has_own_length else [own]))
         return limit if cut in (None, -1) else min(limit, checked_number("truncate_prompt_tokens", cut, True, 1))
 
     def _tokenised(self, intakes: Each[Intake], texts: Each[Any], prompt: str, cut: int | None) -> list[_Tokens]:
@@ -158,7 +174,7 @@ class Embedder:
 
     def _shortened(self, vectors: Tensor, dimensions: int | None) -> Tensor:
         if dimensions is None or not len(vectors):
-            return vectors
+            return vectors[:, : self.recipe.dimensions].contiguous()  # as sentence-transformers, without normalising
         if dimensions > vectors.shape[1]:
             raise RequestError(f"dimensions is {dimensions}, and the model has {vectors.shape[1]}.")
         return (

@@ -41,6 +41,7 @@ class Recipe:
     layers: Sequence[Layer] = ()  # after the pooling; for a cross-encoder, its activation
     normalises: bool = False
     pools_prompt: bool = True
+    is_stated: bool = False  # whether the files name a pooling
     max_tokens: int | None = None
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
@@ -72,6 +73,8 @@ def _read(find: Callable[..., Any], config: Any, task: str, pooling: str) -> Rec
     own, first = settings("config_sentence_transformers.json"), settings("sentence_bert_config.json")
     if changed := [name for name, neutral in _NEUTRAL.items() if first.get(name) and first[name] not in neutral]:
         raise ValueError(f"{changed[0]} in sentence_bert_config.json is not supported")
+    if "message" in (first.get("modality_config") or {}):
+        raise ValueError("it puts texts through a chat template (modality_config), which is not supported")
     found: dict[str, Any] = {
         "poolings": [pooling],
         "layers": [_score_activation(own, config)] if task == "score" else [],
@@ -82,7 +85,11 @@ def _read(find: Callable[..., Any], config: Any, task: str, pooling: str) -> Rec
         if task == "score" or options.get("module_input_name", "sentence_embedding") != "sentence_embedding":
             raise ValueError(f"its module {kind} is not supported in this place")
         if kind == "Pooling":
-            found |= {"poolings": _poolings(options), "pools_prompt": options.get("include_prompt", True)}
+            found |= {
+                "poolings": _poolings(options),
+                "pools_prompt": options.get("include_prompt", True),
+                "is_stated": True,
+            }
         elif kind == "Dense":
             found["layers"].append(_dense(options, _weights(find, module["path"])))
         elif kind == "Normalize":

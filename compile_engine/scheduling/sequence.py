@@ -34,6 +34,7 @@ class Sequence:
     arrival: int = 0  # how many sequences came before it
     blocked_at: int = 0  # how many had come when it first found no adapter slot
     num_computed: int = 0
+    computed_under: RotarySpan | None = None
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     num_cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
     block_ids: list[int] = field(default_factory=list)
@@ -45,8 +46,8 @@ class Sequence:
 
     @property
     def outgrew_span(self) -> bool:
-        """The newest token is the first that needs a longer table than the computed ones had."""
-        return any(len(self.token_ids) - 1 == self.num_computed == span.length for span in self.variant.spans)
+        """It needs a longer table than its computed tokens had."""
+        return self.num_computed > 0 and self.span is not self.computed_under
 
     @property
     def salt(self) -> bytes:
@@ -75,6 +76,7 @@ class Sequence:
         if end == len(self.token_ids) and self.params.max_tokens != 0:
             draw = Draw(self.params, self.seed, self.token_ids, self.prompt_len, self.allowed)
         keep = range(self.kept.start - start, min(self.kept.stop, end) - start)
+        self.computed_under = self.span
         self.num_computed, self.kept = end, self.kept[len(keep) :]
         return Chunk(
             self.token_ids[start:end],

@@ -84,6 +84,6 @@ def _pooling_work(service: Service, intake: Intake, body: EmbeddingRequest | Rer
     if not texts:
         raise RequestError("There is no input.")
     if isinstance(body, RerankRequest):
-        return service.embedder.rerank(intake, body.query, texts, body.truncate_prompt_tokens)
+        return service.embedder.following([intake]).rerank(intake, body.query, texts, body.truncate_prompt_tokens)
     options = (body.prompt_name, body.dimensions, body.truncate_prompt_tokens)
-    return service.embedder.embed([intake] * len(texts), texts, *options)
+    return service.embedder.following([intake]).embed([intake] * len(texts), texts, *options)

@@ -56,6 +56,10 @@ def render_chat(
         if message.get("tool_calls") and _marker("call", i) not in kept:
             raise RequestError(f"The model's chat template has no place for the tool_calls of {place}.")
         if message["content"].strip() and _marker("text", i) not in kept:
+            if message.get("tool_calls"):  # Llama 3's shows a message's calls or its text, so it gets two messages
+                apart = [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
+                again = render_chat(tokenizer, [*conversation[:i], *apart, *conversation[i + 1 :]], tools, options)
+                return again._replace(dialect=dialect)
             raise RequestError(f"The model's chat template drops the text of {place}, a {message['role']!r} message.")
     return Rendered(text, dialect)
 
@@ -112,16 +116,16 @@ def _normalised(message: Any, place: str, knows_developer: bool) -> Message:
         result["role"] = "system"
     if "reasoning" in result:  # templates know it by its older name
         result.setdefault("reasoning_content", result["reasoning"])
-    if "function_call" in result:
-        result.setdefault("tool_calls", [{"type": "function", "function": result.pop("function_call")}])
+    if "function_call" in result and isinstance(result.setdefault("tool_calls", []), list | tuple):
+        result["tool_calls"] = [*result["tool_calls"], {"type": "function", "function": result.pop("function_call")}]
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{place}.tool_calls must be a list.")
         result["tool_calls"] = [_tool_call(each, f"{place}.tool_calls[{i}]") for i, each in enumerate(calls)]
-    content = result.get("content", result.pop("refusal", None))
-    if content is None and result["role"] != "assistant":
+    contents = [result.pop(name) for name in ("content", "refusal") if name in result]
+    if not contents and result["role"] != "assistant":
         raise RequestError(f"{place} has no content.")
-    return result | {"content": _text("" if content is None else content, place)}
+    return result | {"content": "\n".join(filter(None, (_text(each, place) for each in contents)))}
 
 
 def _text(content: Any, place: str) -> str:

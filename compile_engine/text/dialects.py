@@ -23,7 +23,22 @@ class Dialect(NamedTuple):
 HERMES = Dialect("Hermes", "<tool_call>", "</tool_call>", markers=("<tool_call>", "</tool_call>"))
 LLAMA = Dialect("Llama 3", "<|python_tag|>", bare=True, markers=("<|python_tag|>",))
 MISTRAL = Dialect("Mistral", "[TOOL_CALLS]", markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"))
-_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+class Tags(NamedTuple):
+    """Around reasoning."""
+
+    opener: str
+    closer: str
+    direct: str = ""  # what an answer without reasoning begins with
+
+
+_FINAL = "<|channel|>final<|message|>"
+_THINKING = {
+    "think>": Tags("<think>", "</think>"),
+    "THINK]": Tags("[THINK]", "[/THINK]"),
+    "<|channel|>": Tags("<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL),
+}
 
 
 def dialect_of(template: str) -> Dialect | None:
@@ -35,8 +50,8 @@ def dialect_of(template: str) -> Dialect | None:
     return LLAMA if "<|start_header_id|>" in template or LLAMA.opener in template else None
 
 
-def thinking_tags(template: str) -> tuple[str, str] | None:
-    return next((tags for tags in _THINKING if any(each in template for each in tags)), None)
+def thinking_tags(template: str) -> Tags | None:
+    return next((tags for sign, tags in _THINKING.items() if sign in template), None)
 
 
 def tools_as_text(tools: Sequence[Mapping[str, Any]]) -> str:

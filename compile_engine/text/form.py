@@ -1,5 +1,6 @@
 """The form of an answer: what it must look like, and how it is taken apart."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -54,9 +55,9 @@ class Forms:
                 )
             new_inner, markers = lambda: FreeCalls(dialect, use), dialect.markers
         tags = thinking_tags(str(self._tokenizer.inner.chat_template))
-        inside = bool(tags and prompt.text.rstrip().endswith(tags[0]))
+        inside = bool(tags and prompt.text.rstrip().endswith(tags.opener))
         # Under a grammar, the model can reason only if the template has begun for it.
         if tags and (inside or not constraint):
-            shown = self._tokenizer.special_ids((*markers, *tags))
+            shown = self._tokenizer.special_ids((*markers, *re.findall(r"<[^>]+>|\[[^]]+]", "".join(tags))))
             return Form(lambda: Thinking(tags, inside, new_inner()), constraint, shown)
         return Form(new_inner, constraint, self._tokenizer.special_ids(markers))

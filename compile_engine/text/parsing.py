@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from compile_engine.outputs import ToolCall
-from compile_engine.text.dialects import Dialect
+from compile_engine.text.dialects import Dialect, Tags
 from compile_engine.text.stops import partial_match
 from compile_engine.text.tools import ToolUse, opening
 
@@ -50,19 +50,19 @@ def _before(text: str, marker: str, last: bool) -> tuple[str, str]:
 class Thinking:
     """Reasoning between tags at the start of the answer. What follows goes to `inner`."""
 
-    def __init__(self, tags: tuple[str, str], inside: bool, inner: Parser) -> None:
+    def __init__(self, tags: Tags, inside: bool, inner: Parser) -> None:
         self._tags, self._inner = tags, inner
         self.is_inside = inside
         self._may_open, self._trimming, self._held = True, inside, ""
 
     def push(self, text: str, out: Parsed, last: bool) -> None:
         text, self._held = self._held + text, ""
-        opener, closer = self._tags
+        opener, closer, direct = self._tags
         if self._may_open:
-            if opener.startswith(text.lstrip()) and text.lstrip() != opener and not last:
+            if not last and any(each.startswith(text.lstrip()) and each != text.lstrip() for each in (opener, direct)):
                 self._held = text
                 return
-            self._may_open = False
+            self._may_open, text = False, text.removeprefix(direct)
             if text.lstrip().startswith(opener):
                 text, self.is_inside, self._trimming = text.lstrip().removeprefix(opener), True, True
         if self.is_inside:

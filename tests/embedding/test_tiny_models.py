@@ -70,7 +70,7 @@ def test_every_module_and_prompt(tmp_path, include_prompt):
         modules.Normalize(),
     ]
     reference = SentenceTransformer(
-        modules=parts, prompts={"query": "ask: ", "fact": "it is so: "}, default_prompt_name="fact"
+        modules=parts, prompts={"query": "ask: ", "fact": "it is so: "}, default_prompt_name="fact", truncate_dim=9
     )
     reference.save(str(tmp_path / "model"), create_model_card=False)
     with compile_engine.load(tmp_path / "model", compile=False) as engine:
@@ -85,6 +85,8 @@ def test_every_module_and_prompt(tmp_path, include_prompt):
 
 
 def test_a_decoder_embeds_its_last_token(smol):
+    with pytest.raises(RequestError, match="plain language model"):
+        smol.rerank("a", ["b"])
     tokenizer, texts = AutoTokenizer.from_pretrained(SMOL), [TEXTS[0], TEXTS[3], TEXTS[3] + "Again."]
     with torch.no_grad():
         expected = [pretrained(SMOL).model(**tokenizer(each, return_tensors="pt"))[0][0, -1] for each in texts]
@@ -111,6 +113,21 @@ def test_a_decoder_generates_and_embeds_at_once_with_adapters(tmp_path):
         for _ in range(2):  # the second time, the prefixes are cached
             assert_close(engine.embed(batch, [None, "it"] * 2), expected)
         assert_matches(tiny("llama"), *engine.generate(batch[0], max_tokens=2, **SCORED))
+
+
+def test_an_adapters_own_files(llama, tmp_path):
+    adapted = trained(tiny("llama"))
+    adapted.save_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text(
+        json.dumps([{"path": each, "type": each} for each in ("", "Pooling", "Normalize")])
+    )
+    llama.add_adapter("it", tmp_path)
+    with torch.no_grad():
+        mean = adapted.get_base_model().model(torch.tensor(prompts(9)))[0].mean(1)
+    assert_close(llama.embed(prompts(9), "it"), mean / mean.norm())
+    with pytest.raises(RequestError, match="a call to itself"):
+        llama.embed(prompts(9, 9), ["it", None])
+    llama.remove_adapter("it")
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gpt2"])

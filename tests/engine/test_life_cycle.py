@@ -12,6 +12,7 @@ import torch
 import compile_engine
 from compile_engine import CompileEngineError, RequestError
 from tests.inside import is_idle, program_of, wait_until, worker_of
+from tests.lora import trained
 from tests.models import prompts, tiny
 from tests.reference import SCORED, assert_matches
 
@@ -100,6 +101,15 @@ def test_close_frees_it_while_others_still_hold_it(llama, llama_folder, no_cycle
     for call in (engine.stats, lambda: engine.generate([1]), lambda: engine.serve(port=0)):
         with pytest.raises(CompileEngineError, match="closed"):
             call()
+
+
+def test_the_callers_torch_modes_do_not_reach_the_engine():
+    model, adapted = tiny("llama"), trained(tiny("llama"), use_dora=True, modules_to_save=["model.norm"])
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        engine = compile_engine.load(model, compile=False)
+        engine.add_adapter("it", adapted)
+    with engine:
+        assert_matches(adapted, *engine.generate(prompts(9), "it", max_tokens=3, **SCORED))
 
 
 def test_close_ends_a_waiting_caller():

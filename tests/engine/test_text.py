@@ -99,6 +99,15 @@ def test_a_replayed_tool_call_has_its_arguments_as_an_object():
     assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in as_text
 
 
+def test_text_beside_a_call_survives_a_template_that_shows_only_one():
+    inner = sentencepiece_like()
+    inner.chat_template = (
+        "{% for m in messages %}[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}"
+    )
+    message = {"role": "assistant", "content": "Wait.", "tool_calls": [], "function_call": {"name": "weather"}}
+    assert render_chat(Tokenizer(inner), [message]).text == "[Wait.][weather]"
+
+
 def test_a_message_that_the_template_would_drop_is_refused():
     inner = sentencepiece_like()
     inner.chat_template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"

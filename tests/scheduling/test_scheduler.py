@@ -142,6 +142,18 @@ def test_equal_prompts_in_one_step_share_their_blocks():
     assert scheduler.pool.num_held == blocks_for(70) + 3
 
 
+def test_crossing_to_the_long_table_restarts_once_even_if_a_chunk_ends_on_the_line():
+    scheduler = Scheduler(BlockPool(100, caching=False), 8, 20)
+    scheduler.add(sequence([1] * 40, 3, SPANS))
+    starts = []
+    for _ in range(6):
+        step = scheduler.schedule()
+        starts += [(chunk.context_len, chunk.rotary_offset) for chunk in step.plan.chunks]
+        for each, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            each.token_ids += [1] if chunk.draw else []
+    assert starts == [(0, 0), (20, 0), (0, 40), (20, 40), (40, 40), (41, 40)]
+
+
 def run_step(scheduler):
     """Returns the step, and removes what it finished."""
     step = scheduler.schedule()

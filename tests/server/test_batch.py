@@ -112,7 +112,7 @@ def test_after_a_kill_it_finishes_with_no_row_lost_or_doubled(run, llama_folder,
     assert run(content) == 0 and out.read_bytes() == finished
 
 
-def test_another_file_is_never_overwritten(run, tmp_path, capsys):
+def test_another_file_is_never_overwritten(run, llama_folder, tmp_path, capsys):
     assert run(request(0)) == 0
     (tmp_path / "notes").write_text("my notes")
     for name in ("out.jsonl", "notes", "in.jsonl"):
@@ -120,6 +120,9 @@ def test_another_file_is_never_overwritten(run, tmp_path, capsys):
         assert run(request(1), name) == 1 and (tmp_path / name).read_bytes() == before
     assert run(request(1), "absent/out.jsonl") == 1
     assert len(capsys.readouterr().err.splitlines()) == 5
+    (tmp_path / "in.jsonl").write_text(request(0))
+    assert main(["batch", llama_folder, str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), "--adapter=a=b"]) == 1
+    assert "not from this input and model" in capsys.readouterr().err
 
 
 @pytest.mark.slow

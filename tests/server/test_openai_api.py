@@ -96,6 +96,7 @@ def test_seeded_choices_repeat_under_load(client):
         {"role": "developer", "content": "zebra\nquartz"},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "zebra\nquartz"}]},
         {"role": "assistant", "content": None, "refusal": "zebra\nquartz"},
+        {"role": "assistant", "content": "zebra", "refusal": "quartz"},
         {"role": "tool", "content": "zebra\nquartz", "tool_call_id": "1"},
         {"role": "function", "content": "zebra\nquartz", "name": "f"},
     ],

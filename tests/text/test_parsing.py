@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compile_engine.text.dialects import HERMES, LLAMA, MISTRAL
+from compile_engine.text.dialects import HERMES, LLAMA, MISTRAL, thinking_tags
 from compile_engine.text.parsing import ForcedCalls, FreeCalls, Parsed, Plain, Thinking
 from compile_engine.text.tools import ToolUse
 
 USE = ToolUse({"weather": {}, "time": {}})
 TRICKY = {"city": 'Os}lo "\\', "days": [1, {"a": "]"}]}
 WEATHER, TIME = ("weather", TRICKY), ("time", {})
-TAGS = ("<think>", "</think>")
+TAGS, CHANNELS = thinking_tags("<think>"), thinking_tags("<|channel|>")
 
 
 def call(name, arguments, key="arguments"):
@@ -74,6 +74,8 @@ CASES = [
         [TIME],
     ),
     (lambda: Thinking(TAGS, True, Plain()), "Hm.\n\nSo.\n</think>\n\nIt is 4.\n", "It is 4.\n", "Hm.\n\nSo.", []),
+    (lambda: Thinking(CHANNELS, False, Plain()), f"{CHANNELS.opener}Hm.{CHANNELS.closer}Yes.", "Yes.", "Hm.", []),
+    (lambda: Thinking(CHANNELS, False, Plain()), f"{CHANNELS.direct}Yes.", "Yes.", "", []),
     (lambda: Thinking(TAGS, True, Plain()), "Never done </thi", "", "Never done </thi", []),
     (lambda: Thinking(TAGS, False, Plain()), " <thin air> and <think>", None, "", []),
 ]
