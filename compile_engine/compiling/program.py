@@ -53,8 +53,8 @@ class CompiledProgram:
 
     @property
     def builder(self) -> MetadataBuilder:
-        extra = [] if self.layout.task == "generate" else [token_types, *([padded_batch] if self.layout.padded else [])]
-        return MetadataBuilder(self.device, self.num_groups, extra)
+        typed = [token_types] if Step("token_types") in self._numbers else []
+        return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.layout.padded else typed)
 
     @property
     def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:

@@ -23,7 +23,7 @@ def test_right(model_type, compiled):
     )
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "jamba", "falcon"])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "jamba", "bloom"])
 def test_refused_before_the_weights_are_read(model_type, monkeypatch):
     monkeypatch.delattr("compile_engine.models.checkpoint.Checkpoint._load")
     verdict = try_type(model_type, False)
