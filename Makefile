@@ -29,7 +29,7 @@ test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray,slow-tests]'
 	$(BIN)/pytest -m slow $(ARGS)
 
 # On the Python that the machine has. It installs and downloads nothing.

@@ -27,6 +27,7 @@ from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.options import Options
 from compile_engine.outputs import AdapterInfo
 from compile_engine.scheduling.sequence import Variant
+from compile_engine.worker import Worker
 
 _MAX_NAME_CHARS = 256
 
@@ -63,7 +64,7 @@ class Catalog:
             return self.base
         listing = self._listings.get(adapter) if isinstance(adapter, str) else None
         if listing is None:
-            raise RequestError(self._unknown(adapter))
+            raise RequestError(unknown_adapter(adapter, self._listings))
         return listing.intake
 
     def config_of(self, adapter: str | None) -> Any:
@@ -72,20 +73,11 @@ class Catalog:
 
     def intakes(self, adapter: Any, count: int) -> list[Intake]:
         """For one name, or one for each of `count` prompts."""
-        if not isinstance(adapter, list | tuple):
-            return [self.intake(adapter)] * count
-        if len(adapter) != count:
-            raise RequestError(f"adapter has {len(adapter)} names for {count} prompts. Give one, or one a prompt.")
-        return [self.intake(each) for each in adapter]
+        return [self.intake(each) for each in one_for_each(adapter, count)]
 
     def add(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
         """Nothing changes unless all of the adapter is in order."""
-        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable():
-            raise AdapterError(
-                f"An adapter's name is 1 to {_MAX_NAME_CHARS} printable characters: {reprlib.repr(name)}."
-            )
-        if name == self.name:
-            raise AdapterError(f"{name!r} is the name of the model itself.")
+        check_name(name, self.name)
         with self._reading, without_callers_modes():
             try:
                 self._listings[name] = self._read(name, source, rope_parameters)
@@ -97,13 +89,10 @@ class Catalog:
 
     def remove(self, name: str) -> None:
         if not isinstance(name, str) or self._listings.pop(name, None) is None:
-            raise AdapterError(self._unknown(name))
+            raise AdapterError(unknown_adapter(name, self._listings))
 
     def clear(self) -> None:
         self._listings.clear()
-
-    def _unknown(self, name: Any) -> str:
-        return f"There is no adapter {reprlib.repr(name)}. The engine has {reprlib.repr(list(self._listings))}."
 
     def _read(self, name: str, source: Any, rope_parameters: Any) -> _Listing:
         saved = open_adapter(source, name)
@@ -145,7 +134,8 @@ class Catalog:
         return [each._replace(length=min(each.length, context.limit)) for each in stretches]
 
     def _new_variant(self, name: str, stretches: Sequence[Stretch] | None, packed: PackedAdapter) -> Variant:
-        spans = self.base.variant.spans if stretches is None else self._loop.worker.add_stretches(stretches)
+        executor = self._loop.executor
+        spans = self.base.variant.spans if stretches is None else executor.each(Worker.add_stretches, stretches)[0]
         variant = Variant(spans, packed, name)
         self.variants.add(variant)
         # The finaliser outlives the catalog, and so must not hold it.
@@ -154,5 +144,26 @@ class Catalog:
         return variant
 
 
+def one_for_each(adapter: Any, count: int) -> Sequence[Any]:
+    if not isinstance(adapter, list | tuple):
+        return [adapter] * count
+    if len(adapter) != count:
+        raise RequestError(f"adapter has {len(adapter)} names for {count} prompts. Give one, or one a prompt.")
+    return adapter
+
+
+def check_name(name: Any, model: str) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable():
+        raise AdapterError(f"An adapter's name is 1 to {_MAX_NAME_CHARS} printable characters: {reprlib.repr(name)}.")
+    if name == model:
+        raise AdapterError(f"{name!r} is the name of the model itself.")
+
+
+def unknown_adapter(name: Any, known: Mapping[str, Any]) -> str:
+    return f"There is no adapter {reprlib.repr(name)}. The engine has {reprlib.repr(list(known))}."
+
+
 def _free_unused(loop: EngineLoop, variants: weakref.WeakSet[Variant]) -> None:
-    loop.worker.keep_only({key for each in variants for key in (each.adapter_key, *(span.key for span in each.spans))})
+    loop.executor.keep_only(
+        {key for each in variants for key in (each.adapter_key, *(span.key for span in each.spans))}
+    )

@@ -1,18 +1,15 @@
 """What differs between a CPU and a GPU when a model is loaded."""
 
 import importlib.util
-import math
-from collections.abc import Callable
 
 import torch
 
-from compile_engine.compiling.program import CompiledProgram
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.splitting import MIN_TOKENS
 from compile_engine.models.lengths import MAX_LENGTH
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Target
-from compile_engine.runner.memory import free_device_bytes, free_host_bytes
 from compile_engine.scheduling.block_pool import blocks_for
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
@@ -40,28 +37,25 @@ def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Opt
     weights = checkpoint_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     compute = torch.float32 if device.type == "cpu" else weights
     kv = compute if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
-    return Target(str(device), compute, weights, kv, triton=device.type != "cpu")
+    return Target(str(device), compute, weights, kv, device.type != "cpu", options.tensor_parallel_size)
 
 
-def step_tokens(device: torch.device, options: Options) -> int:
+def step_tokens(kind: str, options: Options) -> int:
     if options.warmup_shapes:
         return min(options.max_num_batched_tokens or options.warmup_shapes[-1], options.warmup_shapes[-1])
-    return options.max_num_batched_tokens or _STEP_TOKENS[device.type]
+    return options.max_num_batched_tokens or max(_STEP_TOKENS[kind], 2 * MIN_TOKENS * (options.micro_batches > 1))
 
 
-def kv_pool_blocks(program: CompiledProgram, options: Options, trial: Callable[[], object]) -> int:
-    """On a GPU, `trial` runs the largest step, to see what memory must be left for it."""
-    device = program.device
-    block_bytes = program.num_groups * sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
-    fitting = (free_host_bytes() if device.type == "cpu" else free_device_bytes(device, trial)) // block_bytes
+def kv_pool_blocks(kind: str, fitting: int, options: Options) -> int:
+    """For each group of layers, of which free memory would hold `fitting`."""
     if options.kv_cache_tokens is not None:
         if options.kv_cache_tokens // BLOCK_SIZE > fitting:
             raise RequestError(
                 f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
             )
-        return blocks_for(options.kv_cache_tokens) * program.num_groups
+        return blocks_for(options.kv_cache_tokens)
     usable = options.max_num_seqs * blocks_for(options.max_model_len or MAX_LENGTH)
-    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[device.type]), usable)
+    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[kind]), usable)
     if not count:
         raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
-    return count * program.num_groups
+    return count

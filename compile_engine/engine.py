@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from compile_engine.embedding.embedder import Work
 from compile_engine.errors import CompileEngineError
 from compile_engine.generation import Generation
 from compile_engine.intake import Conversation, as_prompts, prepare
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from compile_engine.inspecting.profile import Profile
     from compile_engine.inspecting.report import Report
     from compile_engine.server.handle import Server
+    from compile_engine.server.provider import Provider
 
 _DEFAULT_MAX_TOKENS = 256
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
@@ -42,7 +44,7 @@ class Engine:
 
         The result is always a flat list, in order, with `n` completions in a row for each prompt.
         """
-        return self._complete(self._prepare(as_prompts(prompts), adapter, sampling, _DEFAULT_MAX_TOKENS))
+        return self._generate(as_prompts(prompts), adapter, sampling, _DEFAULT_MAX_TOKENS)
 
     def chat(
         self,
@@ -61,7 +63,7 @@ class Engine:
             Conversation(each, tools, chat_template_kwargs, tool_choice, parallel_tool_calls)
             for each in (messages if many else [messages])
         ]
-        return self._complete(self._prepare(prompts, adapter, sampling, None))
+        return self._generate(prompts, adapter, sampling, None)
 
     def stream(self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any) -> Iterator[Piece]:
         """Yields the answer to one prompt or conversation in pieces. Leaving the loop cancels the request."""
@@ -80,17 +82,12 @@ class Engine:
         self, texts: Any, adapter: Adapters = None, *, prompt_name: str | None = None, dimensions: int | None = None
     ) -> "Tensor":
         """A float32 tensor with one row for each text. Texts that are too long are cut, as in sentence-transformers."""
-        self._check_open()
-        texts = as_prompts(texts)
-        intakes = self._service.catalog.intakes(adapter, len(texts))
-        work = self._service.embedder.following(intakes).embed(intakes, texts, prompt_name, dimensions, cut=-1)
+        work = self._embedding(as_prompts(texts), adapter, prompt_name, dimensions)
         return work.finish(self._complete(work.generations, "Embedding"))
 
     def rerank(self, query: str, documents: Sequence[str], adapter: str | None = None) -> list[float]:
         """How well each document answers the query, in the order given."""
-        self._check_open()
-        intake = self._service.catalog.intake(adapter)
-        work = self._service.embedder.following([intake]).rerank(intake, query, documents, cut=-1)
+        work = self._ranking(query, documents, adapter)
         return work.finish(self._complete(work.generations, "Reranking")).tolist()
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
@@ -128,7 +125,7 @@ class Engine:
 
         self._check_open()
         settings = ServerSettings.parse(host, port, api_key, adapter_root, allowed_origins, max_queue)
-        server = Server(self._service, settings, owner=self)
+        server = Server(self._provider(), settings, owner=self)
         self._servers.add(server)
         if block or (block is None and not in_notebook()):
             server.run_until_signal()
@@ -169,6 +166,26 @@ class Engine:
     def _check_open(self) -> None:
         if self._service.loop.stopped:
             raise CompileEngineError(self._service.loop.stopped)
+
+    def _provider(self) -> "Provider":
+        from compile_engine.server.local import LocalProvider
+
+        return LocalProvider(self._service)
+
+    def _generate(
+        self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], default: int | None
+    ) -> list[Completion]:
+        return self._complete(self._prepare(prompts, adapter, sampling, default))
+
+    def _embedding(self, texts: list[Any], adapter: Adapters, prompt_name: str | None, dimensions: int | None) -> Work:
+        self._check_open()
+        intakes = self._service.catalog.intakes(adapter, len(texts))
+        return self._service.embedder.following(intakes).embed(intakes, texts, prompt_name, dimensions, cut=-1)
+
+    def _ranking(self, query: str, documents: Sequence[str], adapter: str | None) -> Work:
+        self._check_open()
+        intake = self._service.catalog.intake(adapter)
+        return self._service.embedder.following([intake]).rerank(intake, query, documents, cut=-1)
 
     def _prepare(
         self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], default: int | None

@@ -1,5 +1,6 @@
 """`load`: puts the parts together."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -10,8 +11,9 @@ import torch
 
 from compile_engine.adapters.base import BaseModel
 from compile_engine.catalog import Catalog
-from compile_engine.compiling.blueprint import Blueprint, Generated
-from compile_engine.compiling.build import Parts, build_program
+from compile_engine.compiling.blueprint import Blueprint
+from compile_engine.compiling.build import Parts, rewritten
+from compile_engine.compiling.cache import Cache
 from compile_engine.devices import choose_device, target_for
 from compile_engine.embedding.embedder import Embedder
 from compile_engine.embedding.recipe import read_recipe
@@ -19,6 +21,7 @@ from compile_engine.engine import Engine
 from compile_engine.errors import RequestError
 from compile_engine.intake import Intake, end_tokens, sampling_defaults
 from compile_engine.loop import EngineLoop
+from compile_engine.metadata.plan import RotarySpan
 from compile_engine.models.lengths import MAX_LENGTH
 from compile_engine.models.rotary import find_rotary_sites
 from compile_engine.models.source import open_model
@@ -27,12 +30,13 @@ from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Weight
 from compile_engine.progress import progress
-from compile_engine.readying import ready_worker, stages_of
+from compile_engine.readying import ready_workers, stages_of, start_workers
 from compile_engine.runner.graphs import Capture
 from compile_engine.scheduling.sequence import Variant
 from compile_engine.service import Service
 from compile_engine.stepped_loop import SteppedLoop
 from compile_engine.text.tokenizer import Tokenizer, open_tokenizer, template_from
+from compile_engine.worker import Worker
 
 
 def load(model: Any, **options: Any) -> Engine:
@@ -42,12 +46,18 @@ def load(model: Any, **options: Any) -> Engine:
     """
     settings = Options.parse(options)
     drop_from_history(Engine)
+    if settings.data_parallel_size > 1:
+        from compile_engine.distributed.engine import load_replicas
+
+        return load_replicas(model, settings)
     with without_callers_modes():
         return start(open_parts(model, settings))
 
 
 def open_parts(model: Any, settings: Options) -> Parts:
-    device = choose_device(settings.device)
+    # The GPUs of a cluster need not be in this machine.
+    afar = settings.executor == "ray" and settings.device == "cuda"
+    device = torch.device("cuda", 0) if afar else choose_device(settings.device)
     source = open_model(model, settings.revision, settings.trust_remote_code)
     return Parts(
         source, find_rotary_sites(source.skeleton), target_for(device, source.weight_dtype, settings), settings
@@ -55,40 +65,45 @@ def open_parts(model: Any, settings: Options) -> Parts:
 
 
 def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
-    source, settings = parts.source, parts.options
-    tokenizer, stages = _tokenizer(parts), stages_of(parts)
-    program, compiler, graph = build_program(parts)
-    worker, scheduler, spans = ready_worker(parts, program, stages, capture)
-    compiler.warming = False
+    tokenizer, stages, cache = _tokenizer(parts), stages_of(parts), Cache()
+    graph = rewritten(parts, cache)
+    executor = start_workers(parts, graph.layout, cache)
+    with contextlib.ExitStack() as undo:
+        undo.callback(executor.close)
+        scheduler, spans, compilation = ready_workers(parts, graph.layout, executor, stages, capture)
+        loop = (SteppedLoop if parts.options.debug else EngineLoop)(scheduler, executor)
+        undo.callback(loop.close)
+        service = _service(parts, tokenizer, spans, loop, Blueprint(*graph, *compilation))
+        engine = undo.enter_context(Engine(service))
+        if parts.source.task != "generate":
+            _ = service.embedder.recipe  # so that files which cannot be followed are refused now
+        _finish(engine, service.catalog.base.limit, parts.options)
+        undo.pop_all()
+    return engine
+
+
+def _service(
+    parts: Parts, tokenizer: Tokenizer | None, spans: tuple[RotarySpan, ...], loop: EngineLoop, blueprint: Blueprint
+) -> Service:
+    source, settings, layout = parts.source, parts.options, blueprint.layout
     intake = Intake(
         tokenizer=tokenizer,
         vocab_size=source.vocab_size,
         variant=Variant(spans),
-        kv_tokens=scheduler.pool.longest(MAX_LENGTH),
+        kv_tokens=loop.scheduler.pool.longest(MAX_LENGTH),
         defaults=sampling_defaults(source.generation_config),
         end_tokens=end_tokens(source.generation_config, tokenizer and tokenizer.inner) or end_tokens(source.config),
-        uncounted=None if graph.layout.padded else parts.numbering.uncounted,
+        uncounted=None if layout.padded else parts.numbering.uncounted,
         generates=source.task == "generate",
     )
-    loop = (SteppedLoop if settings.debug else EngineLoop)(scheduler, worker)
-    base = BaseModel(source.skeleton, graph.layout, partial(_fetch, loop))
+    base = BaseModel(source.skeleton, layout, partial(_fetch, loop))
     # The catalog must not keep the PEFT models and the closures that these may hold.
     kept = dataclasses.replace(settings, adapters=None, extra_passes=())
     catalog = Catalog(settings.served_model_name or source.name, intake, base, parts.sites, loop, kept)
-    generated = [compiler.generated.get(block.identity, Generated()) for block in graph.layout.blocks]
-    blueprint = Blueprint(*graph, compiler.description, generated, compiler.files)
-    causal = not graph.layout.padded and not graph.layout.bidirectional
+    causal = not layout.padded and not layout.bidirectional
     recipe = partial(read_recipe, source.location, settings.revision, source.config, source.task, causal)
-    embedder = Embedder(source.task if graph.layout.embeds else "", source.task != "generate", recipe)
-    engine = Engine(Service(catalog, loop, compiler, blueprint, embedder))
-    try:
-        if source.task != "generate":
-            _ = embedder.recipe  # so that files which cannot be followed are refused now
-        _finish(engine, intake.limit, settings)
-    except BaseException:
-        engine.close()
-        raise
-    return engine
+    embedder = Embedder(source.task if layout.embeds else "", source.task != "generate", recipe)
+    return Service(catalog, loop, blueprint, embedder)
 
 
 def _tokenizer(parts: Parts) -> Tokenizer | None:
@@ -101,8 +116,8 @@ def _tokenizer(parts: Parts) -> Tokenizer | None:
     return tokenizer
 
 
-def _fetch(loop: EngineLoop, weight: Weight) -> torch.Tensor:
-    return loop.call(lambda: loop.worker.program.bound(weight))
+def _fetch(loop: EngineLoop, weight: Weight) -> list[torch.Tensor]:
+    return loop.call(lambda: loop.executor.each(Worker.weight, weight))
 
 
 def _finish(engine: Engine, own_limit: int, settings: Options) -> None:

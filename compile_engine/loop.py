@@ -1,9 +1,7 @@
-"""The engine's thread. It alone touches the scheduler and the worker; other threads send it commands."""
+"""The engine's thread. It alone touches the scheduler and the executor; other threads send it commands."""
 
-import logging
 import queue
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from compile_engine.errors import CompileEngineError, first_line
+from compile_engine.executor import Executor
+from compile_engine.failure import Failure, attempt, unless_failed
 from compile_engine.generation import Generation
 from compile_engine.metadata.plan import ChunkResult
 from compile_engine.ops.native import release_worker_threads
@@ -20,21 +20,10 @@ from compile_engine.recorder import Recorder
 from compile_engine.scheduling import sequence
 from compile_engine.scheduling.scheduler import Scheduler, Step
 from compile_engine.warm_up import decode_step
-from compile_engine.worker import Worker
 
-logger = logging.getLogger("compile_engine")
 T = TypeVar("T")
-
 CLOSED = "The engine is closed."
-
-
-class Failure(NamedTuple):
-    """Stands in for an exception, whose frames would keep the weights alive."""
-
-    message: str
-    kind: type[CompileEngineError] = CompileEngineError
-
-
+_CALL_FAILED = "A call in the engine's thread failed"
 Event = Sequence[Completion] | Failure
 
 
@@ -54,14 +43,15 @@ class _Command(NamedTuple):
 
 
 class EngineLoop:
-    def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
-        self.scheduler, self.worker = scheduler, worker
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+        self.scheduler, self.executor = scheduler, executor
         self.stopped: str | None = None  # why
         self._recorder: Recorder | None = None
         self._live: dict[sequence.Sequence, tuple[Generation, Job]] = {}
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="compile_engine", daemon=True)
         self._thread.start()
+        executor.watch(partial(_abort, self._commands))
 
     def submit(self, job: Job) -> None:
         self._send(_Command(partial(self._add, job), job.deliver))
@@ -82,16 +72,13 @@ class EngineLoop:
 
     def soon(self, function: Callable[[], None]) -> None:
         """Like `call`, without waiting. Safe in a finaliser."""
-        self._send(_Command(partial(_attempt, function), lambda failure: None))
+        self._send(_Command(partial(attempt, function, _CALL_FAILED), lambda failure: None))
 
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` in the engine's thread, between two steps."""
         answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._send(_Command(lambda: answer.put(_attempt(function)), answer.put))
-        result = answer.get()
-        if isinstance(result, Failure):
-            raise result.kind(result.message)
-        return result
+        self._send(_Command(lambda: answer.put(attempt(function, _CALL_FAILED)), answer.put))
+        return unless_failed(answer.get())
 
     def close(self) -> None:
         # No lock here or in _send: a finaliser may call them in the middle of anything. SimpleQueue allows that.
@@ -112,14 +99,11 @@ class EngineLoop:
             while self._obey():
                 self._step()
         except BaseException as error:
-            reason = _failure(error, "The engine has stopped").message
+            reason = Failure.of(error, "The engine has stopped").message
         self._execute(partial(self._stop, reason))
 
     def _stop(self, reason: str) -> None:
-        device = self.worker.program.device
-        del self.worker
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+        self.executor.close()
         self.stopped = reason
         self._fail(dict.fromkeys((job for _, job in self._live.values()), Failure(reason)))
         self._refuse_commands()
@@ -170,15 +154,15 @@ class EngineLoop:
         if not step.sequences:
             return
         try:
-            results = recorder.run(self.worker, step) if recorder else self.worker.run(step.plan)
+            results = recorder.run(self.executor, step) if recorder else self.executor.run(step.plan)
         except BaseException as error:
             # The step's blocks are already in the prefix cache, and may be half written.
             self.scheduler.pool.forget_prefixes()
             jobs = [self._live[each][1] for each in step.sequences]
             if threading.current_thread() is self._thread:
-                self._fail(dict.fromkeys(jobs, _failure(error, "A step failed")))
+                self._fail(dict.fromkeys(jobs, Failure.of(error, "A step failed")))
                 # If even a step of nothing fails, as after a fault on a GPU, this ends the loop.
-                self.worker.run(decode_step(1))
+                self.executor.run(decode_step(1))
                 return
             self._fail(dict.fromkeys(jobs, Failure(f"A step failed: {first_line(error)}")))
             raise  # to the caller that is stepping through it
@@ -194,7 +178,7 @@ class EngineLoop:
             try:
                 generation.accept(result)
             except Exception as error:
-                failures[job] = _failure(error, "The request failed")
+                failures[job] = Failure.of(error, "The request failed")
             if generation.finish_reason:
                 self._end(generation)
             if generation.finish_reason or (job.streaming and generation.has_news):
@@ -210,16 +194,8 @@ class EngineLoop:
             job.deliver(failure)
 
 
-def _attempt(function: Callable[[], T]) -> T | Failure:
-    try:
-        return function()
-    except Exception as error:
-        return _failure(error, "A call in the engine's thread failed")
+def _abort(commands: queue.SimpleQueue[_Command | None], reason: str) -> None:
+    def end_the_loop() -> None:
+        raise CompileEngineError(reason)
 
-
-def _failure(error: BaseException, context: str) -> Failure:
-    if isinstance(error, CompileEngineError):
-        return Failure(str(error), type(error))
-    # As text, since a handler may keep the record, and with it the frames.
-    logger.error("%s\n%s", context, "".join(traceback.format_exception(error)))
-    return Failure(f"{context}: {first_line(error)}")
+    commands.put(_Command(end_the_loop, lambda failure: None))

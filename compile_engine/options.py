@@ -14,6 +14,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.metadata.sampling import checked_number
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_CHOICES = {"distributed_executor_backend": ("mp", "ray")}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -47,6 +48,17 @@ class Options:
     debug: bool = _option(False, bool, "run the graphs line by line, for breakpoints")
     extra_passes: Sequence[Any] = _option((), list, "a pass of your own, as FILE.py:FUNCTION or MODULE:FUNCTION")
     disable_passes: Sequence[str] = _option((), list, "an optional pass to skip")
+    tensor_parallel_size: int = _option(1, int, "the ranks that share one copy of the model", highest=1024)
+    data_parallel_size: int = _option(1, int, "the replicas that share the requests, on Ray", highest=1024)
+    micro_batches: int = _option(1, int, "the parts of a large prefill, to hide communication", highest=64)
+    distributed_executor_backend: str | None = _option(None, str, "how ranks are started: mp or ray")
+    ray_address: str | None = _option(None, str, "a Ray cluster to join, in place of a local one")
+
+    @property
+    def executor(self) -> str | None:
+        """None for a worker in this process."""
+        default = "ray" if self.ray_address else "mp" if self.tensor_parallel_size > 1 else None
+        return self.distributed_executor_backend or default
 
     def capped(self, lengths: Sequence[int]) -> tuple[int, ...]:
         """The lengths of a scaling's tables, under `max_model_len`."""
@@ -69,11 +81,20 @@ class Options:
             if value is not None:
                 values[name] = _checked(fields[name], value)
         options = cls(**values)
-        if options.backend is not None and not options.compile:
-            raise RequestError("backend has no effect with compile=False: leave one of them out.")
-        if options.debug and (options.backend is not None or not options.compile):
-            raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
+        options._check_together()
         return options
+
+    def _check_together(self) -> None:
+        if self.backend is not None and not self.compile:
+            raise RequestError("backend has no effect with compile=False: leave one of them out.")
+        if self.debug and (self.backend is not None or not self.compile):
+            raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
+        if self.debug and (self.executor or self.data_parallel_size > 1):
+            raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
+        if self.micro_batches > 1 and self.warmup_shapes:
+            raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
+        if self.ray_address and self.executor == "mp" and self.data_parallel_size == 1:
+            raise RequestError("ray_address has no effect with distributed_executor_backend='mp'.")
 
 
 def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
@@ -100,9 +121,11 @@ def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
         if not isinstance(value, list | tuple | set) or not all(map(fits, value)):
             raise RequestError(f"{name} must be a list of {items}, not {reprlib.repr(value)}.")
         return tuple(value)
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise RequestError(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, not {reprlib.repr(value)}.")
     if name.endswith("dtype"):
         short = str(value).removeprefix("torch.")
         if (short := _DTYPE_ALIASES.get(short, short)) not in _DTYPES:
             raise RequestError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r}.")
         return short
-    return str(value) if name in ("device", "revision", "chat_template", "served_model_name") else value
+    return str(value) if kind is str and name not in ("tokenizer", "backend") else value

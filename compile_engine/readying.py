@@ -1,25 +1,24 @@
-"""From a program to a worker that has its tables and its KV pool, and has run every kind of step once."""
+"""From a layout to workers that have their tables and their KV pools, and have run every kind of step once."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from compile_engine.compiling.build import Parts
-from compile_engine.compiling.program import CompiledProgram
+from compile_engine.compiling.cache import Cache
+from compile_engine.compiling.layout import Layout
 from compile_engine.devices import kv_pool_blocks, step_tokens
 from compile_engine.errors import RequestError
+from compile_engine.executor import Executor, InProcess
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import RotarySpan
 from compile_engine.models.lengths import MAX_LENGTH, own_stage_lengths
 from compile_engine.models.rotary import RotarySite
 from compile_engine.models.rotary_tables import check_rows_are_fixed, stretch_for
 from compile_engine.models.scaling import rescale
-from compile_engine.progress import progress
 from compile_engine.runner.graphs import Capture, CudaCapture
 from compile_engine.scheduling.block_pool import BlockPool, blocks_for
 from compile_engine.scheduling.scheduler import Scheduler
-from compile_engine.warm_up import decode_step, fixed_step, largest_step, small_steps
-from compile_engine.worker import Worker
+from compile_engine.worker import Compilation, Worker
 
 
 class Stage(NamedTuple):
@@ -52,47 +51,45 @@ def stages_of(parts: Parts) -> list[Stage]:
     return [Stage(sites if each <= own[-1] else long.sites, each) for each in settings.capped((*own, long.lengths[-1]))]
 
 
-def ready_worker(
-    parts: Parts, program: CompiledProgram, stages: Sequence[Stage], capture: Callable[[], Capture] | None
-) -> tuple[Worker, Scheduler, tuple[RotarySpan, ...]]:
-    settings, layout = parts.options, program.layout
-    worker, budget = Worker(program, settings.max_loras), step_tokens(program.device, settings)
+def start_workers(parts: Parts, layout: Layout, cache: Cache) -> Executor:
+    kind = parts.options.executor
+    if kind is None:
+        return InProcess(Worker(parts.assignment(layout), cache))
+    if kind == "mp":
+        from compile_engine.distributed.processes import Processes as Remote
+    else:
+        from compile_engine.distributed.actors import Actors as Remote  # type: ignore[assignment]
+    executor = Remote(layout.ranks)
+    try:
+        executor.launch(parts, layout)
+    except BaseException:
+        executor.close()
+        raise
+    return executor
+
+
+def ready_workers(
+    parts: Parts, layout: Layout, executor: Executor, stages: Sequence[Stage], capture: Callable[[], Capture] | None
+) -> tuple[Scheduler, tuple[RotarySpan, ...], Compilation]:
+    settings, kind = parts.options, parts.target.device.partition(":")[0]
+    budget, groups = step_tokens(kind, settings), len(layout.kv_groups)
     sequences, generates = min(settings.max_num_seqs, budget), layout.task == "generate"
     if generates:
-        num_blocks = kv_pool_blocks(program, settings, partial(trial, worker, stages[0], budget, sequences))
+        trial = stretch_for(*stages[0], budget) if kind == "cuda" else None
+        free = min(executor.each(Worker.free_blocks, trial, budget, sequences)) // groups
+        num_blocks = kv_pool_blocks(kind, free, settings) * groups
         pool = BlockPool(num_blocks, settings.enable_prefix_caching, layout.kv_groups, budget)
     else:  # nothing outlives its step
         tokens = max(budget, stages[-1].length)
-        pool = BlockPool((blocks_for(tokens) + sequences) * program.num_groups, False, layout.kv_groups, tokens)
+        pool = BlockPool((blocks_for(tokens) + sequences) * groups, False, layout.kv_groups, tokens)
     stretches = [stretch_for(*each, pool.longest(MAX_LENGTH)) for each in stages]
     check_rows_are_fixed(parts.sites, stretches[0])
-    spans = worker.add_stretches(stretches)
+    spans = executor.each(Worker.add_stretches, stretches)[0]
+    shapes = None
     if settings.warmup_shapes:
-        length = pool.longest(stages[0].length)
-        worker.allocate(pool.num_blocks, sequences, None, FixedShapes(settings.warmup_shapes, sequences, length))
-        for size in progress(settings.warmup_shapes, "Compiling shapes"):
-            worker.run(fixed_step(size, length, worker.adapters.idle_adapter(), layout.task))
-        worker.keep_only([each.key for each in spans])
-    else:
-        own_compiler = settings.compile and not settings.debug and settings.backend is None
-        capture = capture or (CudaCapture if program.device.type == "cuda" and own_compiler else None)
-        _warm_up(worker, spans, pool.num_blocks, sequences, capture if generates else None)
-    return worker, Scheduler(pool, settings.max_num_seqs, budget, settings.max_loras, layout.padded), spans
-
-
-def trial(worker: Worker, stage: Stage, tokens: int, sequences: int) -> None:
-    worker.add_stretches([stretch_for(*stage, tokens)])
-    worker.run(largest_step(tokens, sequences, stage.length))
-    worker.keep_only(())
-
-
-def _warm_up(
-    worker: Worker, spans: Sequence[RotarySpan], num_blocks: int, sequences: int, capture: Callable[[], Capture] | None
-) -> None:
-    for plan in small_steps(worker.adapters.idle_adapter(), worker.program.layout.task):
-        worker.run(plan)
-    worker.keep_only([each.key for each in spans])
-    worker.allocate(num_blocks, sequences, capture, None)
-    # The largest first, so that the others fit into its memory.
-    for size in progress(worker.runner.graphs.sizes[::-1], "Capturing graphs") if worker.runner.graphs else ():
-        worker.run(decode_step(size))
+        shapes = FixedShapes(settings.warmup_shapes, sequences, pool.longest(stages[0].length))
+    own_compiler = settings.compile and not settings.debug and settings.backend is None
+    capture = capture or (CudaCapture if kind == "cuda" and own_compiler and layout.ranks == 1 else None)
+    capture = capture if generates and not shapes else None
+    compilation = executor.each(Worker.warm_up, pool.num_blocks, sequences, capture, shapes)[0]
+    return Scheduler(pool, settings.max_num_seqs, budget, settings.max_loras, layout.padded), spans, compilation

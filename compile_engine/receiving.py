@@ -4,8 +4,9 @@ import asyncio
 import queue
 from collections.abc import AsyncGenerator, Generator, Sequence
 
+from compile_engine.failure import unless_failed
 from compile_engine.generation import Generation
-from compile_engine.loop import EngineLoop, Event, Failure, Job
+from compile_engine.loop import EngineLoop, Event, Job
 from compile_engine.outputs import Completion
 
 
@@ -15,7 +16,7 @@ def receive(loop: EngineLoop, generations: Sequence[Generation], streaming: bool
     try:
         loop.submit(Job(generations, streaming, events.put, caller_waits=True))
         while unfinished:
-            for output in _outputs(loop.next_event(events)):
+            for output in unless_failed(loop.next_event(events)):
                 unfinished -= output.finish_reason is not None
                 yield output
     finally:
@@ -39,15 +40,9 @@ async def areceive(
     try:
         loop.submit(Job(generations, streaming, deliver))
         while unfinished:
-            for output in _outputs(await events.get()):
+            for output in unless_failed(await events.get()):
                 unfinished -= output.finish_reason is not None
                 yield output
     finally:
         if unfinished and not loop.stopped:
             loop.cancel(generations)
-
-
-def _outputs(event: Event) -> Sequence[Completion]:
-    if isinstance(event, Failure):
-        raise event.kind(event.message)
-    return event

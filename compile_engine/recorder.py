@@ -4,10 +4,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from compile_engine.executor import Executor
 from compile_engine.metadata.plan import ChunkResult
-from compile_engine.ops.timing import OpTimer
 from compile_engine.scheduling.scheduler import Scheduler, Step
-from compile_engine.worker import Worker
 
 
 class StepRecord(NamedTuple):
@@ -26,7 +25,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.steps: list[StepRecord] = []
-        self._timer = OpTimer()
+        self._op_seconds: dict[str, float] = {}
+        self.calls: Counter[str] = Counter()
         self._seconds: dict[str, float] = dict.fromkeys(("scheduler", "worker", "program", "text"), 0.0)
         self._origin = self._began = self._lap = time.perf_counter()
         self._preemptions = 0
@@ -40,13 +40,14 @@ class Recorder:
         self._began = self._lap = time.perf_counter()
         self._preemptions = scheduler.preemptions
 
-    def run(self, worker: Worker, step: Step) -> list[ChunkResult]:
+    def run(self, executor: Executor, step: Step) -> list[ChunkResult]:
         self._charge("scheduler")
-        before = worker.program.seconds
-        with self._timer.timing():
-            results = worker.run(step.plan)
-        self._seconds["program"] += worker.program.seconds - before
+        results, cost = executor.run_timed(step.plan)
         self._charge("worker")
+        self._seconds["program"] += cost.program_s
+        for name, (seconds, calls) in cost.ops.items():
+            self._op_seconds[name] = self._op_seconds.get(name, 0) + seconds
+            self.calls[name] += calls
         return results
 
     def end(self, scheduler: Scheduler, step: Step) -> None:
@@ -57,11 +58,8 @@ class Recorder:
         times = (self._began - self._origin, self._lap - self._began)
         self.steps.append(StepRecord(*times, step.plan.num_tokens - decodes, decodes, adapters, *counts))
 
-    def calls(self) -> Counter[str]:
-        return Counter({name: calls for name, (_, calls) in self._timer.totals().items()})
-
     def seconds(self) -> dict[str, float]:
-        ops = {name: seconds for name, (seconds, _) in self._timer.totals().items()}
+        ops = self._op_seconds.copy()
         drawing = ops.get("sample_tokens", 0)
         return ops | {
             "fused kernels and other ops": self._seconds["program"] - (sum(ops.values()) - drawing),

@@ -1,10 +1,10 @@
 """A loaded model as the Python interface and the server both see it."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from compile_engine.catalog import Catalog
 from compile_engine.compiling.blueprint import Blueprint
-from compile_engine.compiling.compilers import Compiler
 from compile_engine.embedding.embedder import Embedder
 from compile_engine.loop import EngineLoop
 from compile_engine.outputs import Stats
@@ -12,11 +12,10 @@ from compile_engine.outputs import Stats
 
 @dataclass(frozen=True)
 class Service:
-    """Only the loop's worker holds weights, so closing frees them whoever still refers to this."""
+    """Only the loop's workers hold weights, so closing frees them whoever still refers to this."""
 
     catalog: Catalog
     loop: EngineLoop
-    compiler: Compiler
     blueprint: Blueprint
     embedder: Embedder
 
@@ -34,7 +33,7 @@ class Service:
         return self.loop.call(
             lambda: Stats(
                 traces=self.blueprint.traces,
-                compiles=self.compiler.compiles,
+                compiles=sum(self.loop.executor.each(attrgetter("compiler.compiles"))),
                 preemptions=scheduler.preemptions,
                 prefix_hit_tokens=scheduler.prefix_hit_tokens,
                 kv_tokens_in_use=scheduler.pool.tokens_in(scheduler.pool.num_held),

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from compile_engine.errors import CompileEngineError
+from compile_engine.executor import Executor
 from compile_engine.loop import EngineLoop, Event
 from compile_engine.scheduling.scheduler import Scheduler
-from compile_engine.worker import Worker
 
 T = TypeVar("T")
 
@@ -16,10 +16,10 @@ T = TypeVar("T")
 class SteppedLoop(EngineLoop):
     """The engine's thread still obeys commands, and runs the steps that an event loop waits for."""
 
-    def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self._turn = threading.RLock()
         self._stepping: int | None = None  # the thread
-        super().__init__(scheduler, worker)
+        super().__init__(scheduler, executor)
 
     def next_event(self, events: queue.SimpleQueue[Event]) -> Event:
         while events.empty() and not self.stopped:

@@ -1,12 +1,16 @@
 """The one record that describes a step to the program."""
 
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from compile_engine.metadata.transfer import own_storage
 
 # The record's tensors, all int64, and their shapes. A program's inputs refer to them by these names.
 TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
@@ -89,27 +93,39 @@ class StepMetadata:
 
     @cached_property
     def decode(self) -> "StepMetadata":
-        return self._sequences(0, self.num_decodes)
+        return self._tokens(0, self.num_decodes)
 
     @cached_property
     def prefill(self) -> "StepMetadata":
-        return self._sequences(self.num_decodes, self.num_sequences)
+        return self._tokens(self.num_decodes, self.num_tokens)
 
-    def _sequences(self, first: int, end: int) -> "StepMetadata":
-        """The record of the sequences [first, end) as a step of their own. Token tensors are views."""
-        start, stop = sum(self.query_lens[:first]), sum(self.query_lens[:end])
-        rows = tuple(row - start for row in self.host_logit_rows if start <= row < stop)
-        skipped = sum(row < start for row in self.host_logit_rows)
+    def split(self, sizes: Sequence[int]) -> list["StepMetadata"]:
+        """Parts with so many tokens each. Run in this order, layer by layer, they compute what the whole step does."""
+        assert sum(sizes) == self.num_tokens
+        return [self._tokens(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+    def _tokens(self, start: int, stop: int) -> "StepMetadata":
+        """The record of the tokens [start, stop) as a step of their own. Nothing here waits for a device."""
+        starts = list(accumulate(self.query_lens, initial=0))
+        first = bisect_right(starts, start) - 1
+        end = bisect_left(starts, stop) if stop > start else first
+        bounds = [min(max(each, start), stop) for each in starts[first : end + 1]]
+        rows = slice(bisect_left(self.host_logit_rows, start), bisect_left(self.host_logit_rows, stop))
+        ends = self.query_starts[first + 1 : end + 1]
         return StepMetadata(
-            **{name: getattr(self, name)[start:stop] for name in PER_TOKEN},
-            query_starts=self.query_starts[first : end + 1] - start,
-            seq_lens=self.seq_lens[first:end],
-            block_tables=self.block_tables[first:end],
-            logit_rows=self.logit_rows[skipped : skipped + len(rows)] - start,
-            query_lens=self.query_lens[first:end],
-            context_lens=self.context_lens[first:end],
-            host_logit_rows=rows,
+            **{name: own_storage(getattr(self, name)[start:stop]) for name in PER_TOKEN},
+            query_starts=self.query_starts[first : end + 1].clamp(start, stop) - start,
+            # What comes after `stop` is not there yet, and what comes before `start` has become context.
+            seq_lens=self.seq_lens[first:end] - (ends - stop).clamp(min=0),
+            block_tables=own_storage(self.block_tables[first:end]),
+            logit_rows=self.logit_rows[rows] - start,
+            query_lens=tuple(b - a for a, b in pairwise(bounds)),
+            context_lens=tuple(self.context_lens[i] + bounds[i - first] - starts[i] for i in range(first, end)),
+            host_logit_rows=tuple(row - start for row in self.host_logit_rows[rows]),
             num_decodes=max(min(end, self.num_decodes) - first, 0),
             adapter_rank=self.adapter_rank,
-            extra={name: each[first:end] if each.dim() > 1 else each[start:stop] for name, each in self.extra.items()},
+            extra={
+                name: own_storage(each[first:end] if each.dim() > 1 else each[start:stop])
+                for name, each in self.extra.items()
+            },
         )

@@ -4,6 +4,7 @@ Each has a schema, a fake for tracing and a plain-torch reference, which runs wh
 """
 
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
+from compile_engine.ops.collectives import all_reduce
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
 from compile_engine.ops.lora import add_embedding_lora, add_lora, select_by_slot
@@ -13,6 +14,7 @@ from compile_engine.ops.sample import sample_tokens
 __all__ = [
     "add_embedding_lora",
     "add_lora",
+    "all_reduce",
     "batched_rotary",
     "decode_attention",
     "expert_linear",

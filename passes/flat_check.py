@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.ops import batched_rotary, expert_linear, rotary_lookup, select_by_slot
+from compile_engine.ops import all_reduce, batched_rotary, expert_linear, rotary_lookup, select_by_slot
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.editing import arguments, aten, input_of, is_call, shape, unsupported, value
@@ -94,7 +94,7 @@ class _Check:
             return "relates every token to every other"
         carriers = [each for each in node.all_input_nodes if self._token_dims(value(each))]
         if not carriers or is_call(
-            node, *KERNEL_OPS, expert_linear, batched_rotary, rotary_lookup, select_by_slot, *_FILLS
+            node, *KERNEL_OPS, expert_linear, batched_rotary, rotary_lookup, select_by_slot, all_reduce, *_FILLS
         ):
             return None
         if not self._token_dims(result):

@@ -4,7 +4,9 @@ A graph holds no tensors. Each placeholder has one of these records in `meta["in
 it loads. So passes run before any weight is read, and one compiled block serves every layer.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -31,6 +33,7 @@ class Constant:
     """A tensor that the model's code or a pass made. Its value is in the graph's `meta["constants"]`."""
 
     name: str
+    per_rank: bool = False  # each rank takes its own row of the value
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,40 @@ class AdapterIndex:
     kind: str  # "linear", "transposed" (stored as [in, out]) or "embedding"
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Each rank's share of a tensor of the checkpoint. The graph's `meta["shards"]` has them by name."""
+
+    dim: int
+    runs: Sequence[Sequence[Sequence[int]]]  # for each rank, the starts and stops of its indices
+
+    @classmethod
+    def of(cls, dim: int, indices: torch.Tensor) -> "Shard":
+        breaks = [[0, *((row.diff() != 1).nonzero()[:, 0] + 1).tolist(), len(row)] for row in indices]
+        rows = zip(indices, breaks, strict=True)
+        return cls(dim, [[[int(row[a]), int(row[b - 1]) + 1] for a, b in pairwise(each)] for row, each in rows])
+
+    @property
+    def count(self) -> int:
+        return sum(stop - start for start, stop in self.runs[0])
+
+    def pieces(self, whole: torch.Tensor, rank: int, dim: int | None = None) -> list[torch.Tensor]:
+        return [whole.narrow(self.dim if dim is None else dim, a, b - a) for a, b in self.runs[rank]]
+
+    def take(self, whole: torch.Tensor, rank: int, dim: int | None = None) -> torch.Tensor:
+        """A view, if the share is in one piece."""
+        first, *others = self.pieces(whole, rank, dim)
+        return torch.cat([first, *others], self.dim if dim is None else dim) if others else first
+
+    def join(self, shares: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
+        whole = shares[0].new_zeros(tuple(shape))
+        for rank, share in enumerate(shares):
+            pieces = self.pieces(whole, rank)
+            for to, piece in zip(pieces, share.split([each.shape[self.dim] for each in pieces], self.dim), strict=True):
+                to.copy_(piece)
+        return whole
+
+
 Input = Step | Weight | Constant | KVCache | RotaryTable | AdapterArena | AdapterIndex
 
 
@@ -70,3 +107,4 @@ class Target:
     weight_dtype: torch.dtype
     kv_dtype: torch.dtype
     triton: bool = False  # whether the ops run on their Triton kernels, and linear layers on torch's
+    ranks: int = 1

@@ -19,6 +19,7 @@ from compile_engine.passes.positions import real_positions
 from compile_engine.passes.projections import merge_projections, plain_projections
 from compile_engine.passes.rotary_table import rotary_table
 from compile_engine.passes.rotation import rotation
+from compile_engine.passes.sharding import tensor_parallel
 from compile_engine.passes.tidy import tidy
 from compile_engine.passes.user_pass import user_pass
 
@@ -46,14 +47,19 @@ FOR_PADDED = (tidy, plain_projections, merge_projections, pack_weights, check_le
 OPTIONAL = (rotation, merge_projections, adapt_matrices, adapt_vectors, pack_weights, select_logit_rows)
 
 
-def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool = False) -> list[Pass]:
+def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool = False, ranks: int = 1) -> list[Pass]:
     passes = list(FOR_PADDED if padded else PASSES)
+    if ranks > 1:
+        if padded:
+            raise RequestError("tensor_parallel_size is not supported for an encoder that runs padded.")
+        passes.insert(passes.index(merge_projections), tensor_parallel)
+    needed = set(passes) - set(OPTIONAL)
     for function in extra:
         name = base = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         while name in (each.__name__ for each in passes):
             name = f"{base}_{int(name[len(base) + 1 :] or 1) + 1}"
         passes.insert(passes.index(plain_projections if padded else sparse_experts), user_pass(function, name))
-    optional = [each.__name__ for each in passes if each in OPTIONAL or each not in PASSES + FOR_PADDED]
+    optional = [each.__name__ for each in passes if each not in needed]
     if wrong := [name for name in disabled if name not in optional]:
         raise RequestError(f"disable_passes names {wrong[0]!r}. The optional passes are: {', '.join(optional)}.")
     return [each for each in passes if each.__name__ not in disabled]

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import compile_engine
-from compile_engine.compiling.build import load_kernels
+from compile_engine.compiling.binding import load_kernels
 from compile_engine.compiling.cache import Cache
 from tests.models import SMOL, save_tiny
 

@@ -4,7 +4,7 @@ import time
 
 
 def worker_of(engine):
-    return engine._service.loop.worker
+    return engine._service.loop.executor.worker
 
 
 def program_of(engine):

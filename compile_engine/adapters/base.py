@@ -1,7 +1,7 @@
 """What an adapter needs to know of the model: which weights it may change, and what they are now."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,15 +18,17 @@ class Part(NamedTuple):
     """One matrix at one site. `row` counts the parts of all sites, in the order of the layout's inputs."""
 
     row: int
-    start: int  # its first column in the site's output
+    start: int  # its first column in a rank's output of the site
+    width: int
     kind: str
 
 
 class BaseModel:
-    """Holds no weights. `fetch` gets them from the engine's thread."""
+    """Holds no weights. `fetch` gets each rank's from the engine's thread."""
 
-    def __init__(self, skeleton: Any, layout: Layout, fetch: Callable[[Weight], Tensor]) -> None:
+    def __init__(self, skeleton: Any, layout: Layout, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
         self.skeleton, self.names, self._fetch = skeleton, ModelNames(skeleton), fetch
+        self.ranks, self.shards = layout.ranks, layout.shards
         sources = [source for source, _ in layout.inputs]
         self._weights = {name: each for each in sources if isinstance(each, Weight) for name in each.names}
         self.fixed = set(layout.fixed_weights)
@@ -36,14 +38,20 @@ class BaseModel:
         for site in (each for each in sources if isinstance(each, AdapterIndex)):
             start = 0
             for name in site.names:
+                width = self._own_shape(name)[0 if site.kind == "linear" else 1]
                 if name in self.names.shapes and name not in self.fixed:
-                    self.parts.setdefault(name, []).append(Part(self.num_parts, start, site.kind))
-                start += self._shape(name)[0 if site.kind == "linear" else 1]
+                    self.parts.setdefault(name, []).append(Part(self.num_parts, start, width, site.kind))
+                start += width
                 self.num_parts += 1
 
     def _shape(self, name: str) -> torch.Size:
         module, _, leaf = name.rpartition(".")
         return getattr(self.skeleton.get_submodule(module), leaf).shape
+
+    def _own_shape(self, name: str) -> list[int]:
+        """On each rank."""
+        shard = self.shards.get(name)
+        return [shard.count if shard and dim == shard.dim else size for dim, size in enumerate(self._shape(name))]
 
     def is_used(self, name: str) -> bool:
         """A multimodal checkpoint has weights that text never meets."""
@@ -51,9 +59,12 @@ class BaseModel:
 
     def read(self, name: str) -> Tensor:
         """The model's own values, in the checkpoint's shape and at the program's width, on the host."""
+        shares = [self._unpacked(name, each) for each in self._fetch(self._weights[name])]
+        return self.shards[name].join(shares, self._shape(name)) if name in self.shards else shares[0]
+
+    def _unpacked(self, name: str, tensor: Tensor) -> Tensor:
         source = self._weights[name]
-        tensor = self._fetch(source)
-        if len(shape := self._shape(name)) == 3 and (source.packed or source.transposed):  # experts
+        if len(shape := self._own_shape(name)) == 3 and (source.packed or source.transposed):  # experts
             width = shape[1 + source.transposed]
             tensor = torch.stack([unpack(each, width) for each in tensor]) if source.packed else tensor
             return (tensor.mT if source.transposed else tensor).cpu()
@@ -61,7 +72,7 @@ class BaseModel:
             return tensor[0].cpu()
         if not source.packed and not source.transposed and len(source.names) == 1:
             return tensor.cpu()
-        widths = [self._shape(each)[source.transposed] for each in source.names]
+        widths = [self._own_shape(each)[source.transposed] for each in source.names]
         rows = (unpack(tensor, sum(widths)) if source.packed else tensor).split(widths)[source.names.index(name)]
         return (rows.t() if source.transposed else rows).cpu()
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +15,32 @@ from compile_engine.adapters.settings import LoraSettings
 from compile_engine.adapters.updates import Update, replacements, update_of
 from compile_engine.errors import AdapterError
 from compile_engine.ops.lora import Entry
+from compile_engine.passes.inputs import Shard
 from compile_engine.runner.memory import untouched
 
 ALIGNMENT = 16  # numbers; also what keeps every offset above 0
 
 
-@dataclass(frozen=True, eq=False)
-class PackedAdapter:
-    key: bytes  # a hash of all the rest
+class Packed(NamedTuple):
+    """One rank's share."""
+
     matrices: Tensor  # flat
     entries: Tensor  # [parts of all sites, fields of Entry], with offsets into `matrices`
     vectors: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class PackedAdapter:
+    key: bytes  # a hash of all the rest
+    shares: tuple[Packed, ...]  # a worker is given only its own
     rank: int  # the largest
 
     @property
     def nbytes(self) -> int:
-        return self.matrices.nbytes + sum(each.nbytes for each in self.vectors.values())
+        return sum(each.nbytes for share in self.shares for each in (share.matrices, *share.vectors.values()))
+
+    def of_rank(self, rank: int) -> "PackedAdapter":
+        return PackedAdapter(self.key, self.shares[rank : rank + 1], self.rank)
 
 
 @torch.no_grad()
@@ -43,13 +54,35 @@ def pack_adapter(saved: SavedAdapter, settings: LoraSettings, base: BaseModel) -
         scaling = saved.scalings.get(name.rpartition(".")[0])
         if update := update_of(name, changes.get(name), new.get(name), scaling, settings, base):
             updates[name] = update
-    matrices, entries = _lay_out(updates, base)
-    vectors = {name: new[name].clone() for name in sorted(new) if name in base.vectors}
+    vectors = {name: new[name] for name in sorted(new) if name in base.vectors}
+    shares = tuple(_share(updates, vectors, base, rank) for rank in range(base.ranks))
     digest = hashlib.sha256(repr(list(vectors)).encode())
-    for each in (matrices, entries, *vectors.values()):
-        digest.update(each.numpy().data)
+    for share in shares:
+        for each in (share.matrices, share.entries, *share.vectors.values()):
+            digest.update(each.numpy().data)
     rank = max((len(each.up) for each in updates.values() if each.up is not None), default=0)
-    return PackedAdapter(digest.digest(), matrices, entries, vectors, rank)
+    return PackedAdapter(digest.digest(), shares, rank)
+
+
+def _share(updates: Mapping[str, Update], vectors: Mapping[str, Tensor], base: BaseModel, rank: int) -> Packed:
+    own = {name: _split(each, base.shards.get(name), base.parts[name][0].kind, rank) for name, each in updates.items()}
+    taken = {
+        name: base.shards[name].take(each, rank) if name in base.shards else each for name, each in vectors.items()
+    }
+    return Packed(*_lay_out(own, base), {name: each.clone() for name, each in taken.items()})
+
+
+def _split(update: Update, shard: Shard | None, kind: str, rank: int) -> Update:
+    """As its matrix is split. Where the ranks' results are summed, all steps but the bias are linear in the input."""
+    if shard is None:
+        return update
+    if shard.dim == (0 if kind == "linear" else 1):
+        dims = {"whole": 0, "up": 1, "scale": 0, "bias": 0}
+    else:
+        dims = dict.fromkeys(("whole", "down"), 0 if kind == "embedding" else 1)
+        update = update._replace(bias=None) if rank else update
+    given = {field: each for field in dims if (each := getattr(update, field)) is not None}
+    return update._replace(**{field: shard.take(each, rank, dims[field]) for field, each in given.items()})
 
 
 def _lay_out(updates: Mapping[str, Update], base: BaseModel) -> tuple[Tensor, Tensor]:
@@ -70,8 +103,7 @@ def _lay_out(updates: Mapping[str, Update], base: BaseModel) -> tuple[Tensor, Te
                 end += -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
         rank = 0 if update.up is None else len(update.up)
         for part in base.parts[name]:
-            width = base.names.shapes[name][0 if part.kind == "linear" else 1]
-            entries[part.row] = Entry(part.start, width, rank, **offsets)
+            entries[part.row] = Entry(part.start, part.width, rank, **offsets)
     matrices = untouched([end], torch.float32)
     for offset, tensor in placed.items():
         matrices[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)

@@ -41,6 +41,8 @@ class SavedAdapter:
 
 
 def open_adapter(source: Any, name: str) -> SavedAdapter:
+    if isinstance(source, SavedAdapter):
+        return source
     if isinstance(source, str | os.PathLike):
         return _from_files(os.path.expanduser(source))
     if not getattr(source, "peft_config", None):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compile_engine.adapters.packing import ALIGNMENT, PackedAdapter
+from compile_engine.adapters.packing import ALIGNMENT, Packed, PackedAdapter
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.metadata.transfer import own_storage
 from compile_engine.ops.lora import FIRST_OFFSET_FIELD, Entry
@@ -54,14 +54,15 @@ class AdapterStore:
 
     def idle_adapter(self) -> PackedAdapter:
         """It changes nothing, but makes the adapter kernels run."""
-        return PackedAdapter(b"idle", torch.zeros(ALIGNMENT), torch.zeros_like(self._index[:, 0], device="cpu"), {}, 0)
+        entries = torch.zeros_like(self._index[:, 0], device="cpu")
+        return PackedAdapter(b"idle", (Packed(torch.zeros(ALIGNMENT), entries, {}),), 0)
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""
         for slot, adapter in adapters.items():
             if slot not in self._residents or self._residents[slot].key != adapter.key:
                 self._vacate(slot)
-                self._fill(slot, adapter)
+                self._fill(slot, adapter.key, *adapter.shares)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
         for slot in [slot for slot, each in self._residents.items() if each.key not in keys]:
@@ -81,7 +82,7 @@ class AdapterStore:
                 stack = self._program.bound(self._stacks[name])
                 stack[slot] = stack[0]
 
-    def _fill(self, slot: int, adapter: PackedAdapter) -> None:
+    def _fill(self, slot: int, key: bytes, adapter: Packed) -> None:
         """All that can run out of memory comes before the first write."""
         count = len(adapter.matrices)
         start = first_gap([each.place for each in self._residents.values()], count)
@@ -94,7 +95,7 @@ class AdapterStore:
         self._index[:, slot].copy_(_moved(adapter.entries, start))
         for name, vector in adapter.vectors.items():
             self._program.bound(self._stacks[name])[slot].copy_(vector)
-        self._residents[slot] = _Resident(adapter.key, range(start, start + count), tuple(adapter.vectors))
+        self._residents[slot] = _Resident(key, range(start, start + count), tuple(adapter.vectors))
 
     def _resize_arena(self, room: int) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""

@@ -1,37 +1,31 @@
-"""From a model's source to a program, through the cache."""
+"""From a model's source to its rewritten graph, through the cache."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
+from compile_engine.compiling.binding import Assignment
 from compile_engine.compiling.cache import Cache, machine, source_digest
 from compile_engine.compiling.calling import Calling
-from compile_engine.compiling.compilers import AOTInductorCompiler, BlockFunction, Compiler, NoCompiler, TorchCompiler
 from compile_engine.compiling.cut import cut
-from compile_engine.compiling.debugging import DebugCompiler
-from compile_engine.compiling.fixed import with_fixed_sizes
 from compile_engine.compiling.layout import Layout
-from compile_engine.compiling.program import CompiledProgram
 from compile_engine.compiling.trace import trace
-from compile_engine.compiling.weights import build_weights
+from compile_engine.compiling.weights import state_of_rank
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.models.fingerprint import fingerprint
 from compile_engine.models.positions import Numbering, numbering_of
 from compile_engine.models.rotary import RotarySite
 from compile_engine.models.source import ModelSource
 from compile_engine.models.tasks import has_attention_hook
-from compile_engine.ops import native
 from compile_engine.options import Options
 from compile_engine.passes.history import History
-from compile_engine.passes.inputs import Constant, Target, Weight
+from compile_engine.passes.inputs import Target
 from compile_engine.passes.pipeline import Pass, pipeline, run_passes
-from compile_engine.progress import progress, stage
+from compile_engine.progress import stage
+from compile_engine.runner.ranks import Ranks
 
 _HISTORY = "history.zlib"
 
@@ -56,73 +50,18 @@ class Parts:
 
     @property
     def passes(self) -> list[Pass]:
-        return pipeline(self.options.extra_passes, self.options.disable_passes, self.calling.padded)
+        options = self.options
+        return pipeline(options.extra_passes, options.disable_passes, self.calling.padded, self.target.ranks)
+
+    def assignment(self, layout: Layout, rank: int = 0) -> Assignment:
+        read = partial(state_of_rank, self.source.read_weights, layout, rank)
+        return Assignment(layout, self.target, self.options, Ranks(rank, layout.ranks), read, self.source.owns_weights)
 
 
 class Rewritten(NamedTuple):
     layout: Layout
     history: bytes  # see passes/history.py
     traces: int
-
-
-def build_program(parts: Parts) -> tuple[CompiledProgram, Compiler, Rewritten]:
-    cache = Cache()
-    compiler = _compiler(parts.options, parts.target, cache)
-    graph = rewritten(parts, cache)
-    if parts.target.triton:
-        from compile_engine.ops import gpu
-
-        gpu.register("CPU" if parts.target.device == "cpu" else "CUDA")
-    else:
-        load_kernels(cache)
-    compile_block = partial(with_fixed_sizes, compiler) if parts.options.warmup_shapes else compiler.compile
-    functions = [compile_block(block) for block in progress(graph.layout.blocks, "Compiling")]
-    return bound_program(graph.layout, functions, parts), compiler, graph
-
-
-def bound_program(layout: Layout, functions: Sequence[BlockFunction], parts: Parts) -> CompiledProgram:
-    """With its weights and constants."""
-    program = CompiledProgram(layout, functions, torch.device(parts.target.device), bool(parts.options.warmup_shapes))
-    wanted = {each: spec for each, spec in layout.inputs if isinstance(each, Weight)}
-    program.bind(
-        build_weights(
-            wanted,
-            parts.source.read_weights({name for each in wanted for name in each.names}),
-            parts.source.owns_weights,
-            program.device,
-        )
-    )
-    program.bind({Constant(name): each.to(program.device).contiguous() for name, each in layout.constants.items()})
-    return program
-
-
-def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
-    can_compile = target.triton or native.find_compiler()
-    if not can_compile:
-        warnings.warn(
-            "No C++ compiler was found, so the model runs uncompiled and several times slower. Install g++ "
-            "(Debian and Ubuntu: apt install g++), or set CXX to a compiler.",
-            stacklevel=5,
-        )
-    if options.debug:
-        return DebugCompiler(target.device, options.dump_dir)
-    if not options.compile or not can_compile:
-        return NoCompiler(target.device)
-    # AOTInductor's library can call only C functions, and the Triton kernels are launched from Python. CUDA graphs take
-    # Python out of the decode steps instead.
-    if options.backend is not None or target.triton:
-        return TorchCompiler(target.device, options.backend or "inductor")
-    return AOTInductorCompiler(target.device, cache)
-
-
-def load_kernels(cache: Cache) -> None:
-    def build(folder: Path) -> None:
-        with stage("Building the CPU kernels"):
-            native.build(folder)
-
-    if native.find_compiler() and not native.is_loaded():
-        with cache.entry("kernels", [source_digest("ops"), native.build_flags(), machine()], build) as folder:
-            native.load(folder)
 
 
 def rewritten(parts: Parts, cache: Cache) -> Rewritten:

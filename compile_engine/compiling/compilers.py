@@ -26,7 +26,7 @@ _OPTIONS = {
     "aot_inductor.precompile_headers": False,
 }
 _SOURCES = ("kernel.cpp", "wrapper.cpp")
-_FREE = ("reshape", "unsqueeze", "select", "contiguous", "sym_size")
+_PRODUCTS = ("linear", "attention", "matmul", "mm")
 
 
 class Compiler:
@@ -127,9 +127,8 @@ def by_value(fusions: Mapping[str, set[str]], block: Block) -> dict[str, list[in
 
 
 def has_work_to_fuse(block: Block) -> bool:
-    """An embedding lookup alone would take ten seconds to compile, and be no faster."""
-    kernels = {f"torch.ops.{op}" for op in KERNEL_OPS}
-    return sum(target not in kernels and target.split(".")[-2] not in _FREE for target, *_ in block.ops) > 1
+    """A lookup or a residual sum, with no product around it, would take ten seconds to compile and be no faster."""
+    return any(target.split(".")[-2].endswith(_PRODUCTS) for target, *_ in block.ops)
 
 
 def with_fake_inputs(block: Block, device: str) -> tuple[torch.fx.GraphModule, list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Cuts the rewritten graph at its layers, and finds the pieces that are the same."""
+"""Cuts the rewritten graph at its layers and its collectives, and finds the pieces that are the same."""
 
 import dataclasses
 from itertools import groupby
@@ -9,8 +9,9 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.compiling.block import Block, TensorSpec, encode_op, layer_numbers
 from compile_engine.compiling.layout import Call, Layout
+from compile_engine.ops import all_reduce
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import ancestors, input_of, placeholders, shape, unsupported, value
+from compile_engine.passes.editing import ancestors, input_of, is_call, placeholders, shape, unsupported, value
 from compile_engine.passes.inputs import Constant
 
 
@@ -27,8 +28,9 @@ def cut(graph: GraphModule) -> Layout:
         if given:
             blocks.setdefault(block.identity, block)
             outputs = tuple(numbers.setdefault(node, len(numbers)) for node in given)
+            number, summed = list(blocks).index(block.identity), is_call(nodes[-1], all_reduce)
             calls.append(
-                Call(list(blocks).index(block.identity), tuple(numbers[node] for node in taken), outputs, layer)
+                Call(number, tuple(numbers[node] for node in taken), outputs, layer, outputs[-1] if summed else None)
             )
     used = {source.name for source, _ in inputs if isinstance(source, Constant)}
     constants = {name: each for name, each in graph.meta["constants"].items() if name in used}
@@ -40,7 +42,7 @@ def cut(graph: GraphModule) -> Layout:
         titled,
         tuple(calls),
         constants,
-        shape(first)[-1],
+        graph.meta.get("num_logits", shape(first)[-1]),
         fixed,
         tuple(graph.meta["layers"]),
         tuple(graph.meta["kv_groups"]),
@@ -49,12 +51,17 @@ def cut(graph: GraphModule) -> Layout:
         graph.meta.get("bidirectional", False),
         pooling,
         tuple(numbers[node] for node in taken),
+        graph.meta["target"].ranks,
+        graph.meta.get("shards", {}),
     )
 
 
 def _title(block: int, calls: list[Call]) -> str:
     layers = [call.layer for call in calls if call.block == block and call.layer is not None]
-    return layer_numbers(layers) if layers else "head" if calls[-1].block == block else "embedding"
+    title = layer_numbers(layers) if layers else "head" if calls[-1].block == block else "embedding"
+    own = next(call for call in calls if call.block == block)
+    parts = [call for call in calls[:-1] if call.layer == own.layer]
+    return f"{title}, part {parts.index(own) + 1}" if own in parts and len(parts) > 1 else title
 
 
 def _needed_for(output: Node, tail: list[Node]) -> list[Node]:
@@ -71,13 +78,15 @@ def _is_size(node: Node) -> bool:
 
 
 def _pieces(graph: GraphModule) -> list[tuple[int | None, list[Node]]]:
-    """What comes before the layers, each layer with whatever follows it, and the head."""
+    """What comes before the layers, each layer with whatever follows it, and the head. A collective ends a piece."""
     nodes = [node for node in graph.graph.nodes if node.op == "call_function" and not _is_size(node)]
     last = max(i for i, node in enumerate(nodes) if node.meta["layer"] is not None)
-    layers, current = {}, None
+    places, layer, collectives = {}, None, 0
     for node in nodes[: last + 1]:
-        layers[node] = current = current if node.meta["layer"] is None else node.meta["layer"]
-    body = [(layer, list(group)) for layer, group in groupby(nodes[: last + 1], layers.get)]
+        layer = layer if node.meta["layer"] is None else node.meta["layer"]
+        places[node] = (layer, collectives)
+        collectives += is_call(node, all_reduce)
+    body = [(layer, list(group)) for (layer, _), group in groupby(nodes[: last + 1], places.__getitem__)]
     return [*body, (None, nodes[last + 1 :])]
 
 

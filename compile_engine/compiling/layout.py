@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compile_engine.compiling.block import Block, TensorSpec
 from compile_engine.metadata.plan import Visibility
-from compile_engine.passes.inputs import Input
+from compile_engine.passes.inputs import Input, Shard, Weight
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Call:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     layer: int | None
+    summed: int | None = None  # the output that is then summed over the ranks
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,16 @@ class Layout:
     bidirectional: bool
     pooling: Block | None = None  # beside a head that gives logits, one that gives the hidden states
     pooling_inputs: tuple[int, ...] = ()
+    ranks: int = 1  # with several, the head gives only this rank's columns of the logits
+    shards: Mapping[str, Shard] = field(default_factory=dict)
 
     @property
     def embeds(self) -> bool:
         return self.task != "generate" or self.pooling is not None
+
+    @property
+    def weights(self) -> dict[Weight, TensorSpec]:
+        return {source: spec for source, spec in self.inputs if isinstance(source, Weight)}
 
     def save(self, folder: Path) -> None:
         record = asdict(replace(self, constants={}))
@@ -64,6 +71,7 @@ class Layout:
             "calls": tuple(Call(**each) for each in record["calls"]),
             "constants": load((folder / "constants.safetensors").read_bytes()),
             "kv_groups": tuple(Visibility(*each) for each in record["kv_groups"]),
+            "shards": {name: Shard(**each) for name, each in record["shards"].items()},
             "pooling": record["pooling"] and _block(record["pooling"]),
         }
         return cls(**record | rebuilt)

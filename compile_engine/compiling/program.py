@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from compile_engine.compiling.compilers import BlockFunction, NoCompiler
 from compile_engine.compiling.layout import Layout
 from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token_types
 from compile_engine.metadata.record import StepMetadata
+from compile_engine.metadata.splitting import plan_split
 from compile_engine.metadata.transfer import upload
 from compile_engine.passes.inputs import Input, KVCache, Step
+from compile_engine.runner.ranks import Ranks
 
 # Scoring a long prompt asks for rows times vocabulary logits, so the head runs on this many at a time.
 _MAX_LOGITS = 1 << 24
 _FIXED_ROWS = 32
+_ALONE = Ranks()
 
 # Is given each layer's number, or -1 for what comes before them, and the outputs of its block.
 Observer = Callable[[int, Sequence[Tensor]], Any]
@@ -26,9 +29,16 @@ Observer = Callable[[int, Sequence[Tensor]], Any]
 
 class CompiledProgram:
     def __init__(
-        self, layout: Layout, functions: Sequence[BlockFunction], device: torch.device, fixed_shapes: bool = False
+        self,
+        layout: Layout,
+        functions: Sequence[BlockFunction],
+        device: torch.device,
+        fixed_shapes: bool = False,
+        ranks: Ranks = _ALONE,
+        micro_batches: int = 1,
     ) -> None:
-        self.layout, self.functions, self.device = layout, functions, device
+        self.layout, self.functions, self.device, self.ranks = layout, functions, device, ranks
+        self.micro_batches = micro_batches
         self.seconds = 0.0  # spent in it so far
         self.version = 0
         self._fixed_shapes = fixed_shapes
@@ -54,7 +64,9 @@ class CompiledProgram:
     @property
     def builder(self) -> MetadataBuilder:
         typed = [token_types] if Step("token_types") in self._numbers else []
-        return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.layout.padded else typed)
+        return MetadataBuilder(
+            self.device, self.num_groups, [token_types, padded_batch] if self.layout.padded else typed
+        )
 
     @property
     def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -75,21 +87,52 @@ class CompiledProgram:
     def __call__(
         self, metadata: StepMetadata, kv_caches: Sequence[Tensor], observer: Observer | None = None
     ) -> "Outputs":
-        started, values = time.perf_counter(), self._values.copy()
+        started, values = time.perf_counter(), self._inputs(metadata, kv_caches)
+        parts = [values]
+        if self.micro_batches > 1:
+            sizes = plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.layout.bidirectional)
+            parts = [self._inputs(each, kv_caches) for each in metadata.split(sizes)] if sizes[1:] else parts
+        # The parts take turns, so each one's sum travels while the others compute. Part 0 is always ahead of part 1,
+        # which finds the earlier keys in the cache.
+        for _ in zip_longest(*(self._layers(each, observer) for each in parts)):
+            pass
+        if parts[1:]:
+            self._join(parts, values)
+        self.seconds += time.perf_counter() - started
+        return Outputs(self, metadata, values)
+
+    def _inputs(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> list[Any]:
+        values = self._values.copy()
         for number, field in self._fields:
             values[number] = metadata.tensor(field)
         for number, cache in zip(self._caches, kv_caches, strict=True):
             values[number] = cache
+        return values
+
+    def _layers(self, values: list[Any], observer: Observer | None) -> Iterator[None]:
+        """Pauses wherever it would wait for the other ranks."""
         for function, call, dead in self._calls[:-1]:
             outputs = function([values[each] for each in call.inputs])
             for number, output in zip(call.outputs, outputs, strict=True):
                 values[number] = output
             for number in dead:
                 values[number] = None
+            if call.summed is not None:
+                wait = self.ranks.start_sum(values[call.summed])
+                yield
+                wait()
             if observer:
                 observer(-1 if call.layer is None else call.layer, outputs)
-        self.seconds += time.perf_counter() - started
-        return Outputs(self, metadata, values)
+
+    def _join(self, parts: Sequence[list[Any]], values: list[Any]) -> None:
+        """Gives `values` what the layers have left for the head."""
+        head = self.layout.calls[-1]
+        specs = dict(zip(head.inputs, self.layout.blocks[head.block].inputs, strict=True))
+        specs |= zip(self.layout.pooling_inputs, self.layout.pooling.inputs if self.layout.pooling else (), strict=True)
+        for number, spec in specs.items():
+            if number >= len(self.layout.inputs):
+                pieces = [each[number] for each in parts]
+                values[number] = torch.cat(pieces, spec.shape.index("tokens")) if "tokens" in spec.shape else pieces[0]
 
     @cached_property
     def _pooling(self) -> tuple[BlockFunction, Sequence[int]]:
@@ -106,6 +149,8 @@ class CompiledProgram:
         if selects:
             values[self._numbers[Step("logit_rows")]] = rows
         result = function([values[each] for each in inputs])[0]
+        if self.ranks.count > 1 and self.layout.task == "generate" and not hidden:
+            result = self.ranks.join_columns(result)[:, : self.num_logits]
         self.seconds += time.perf_counter() - started
         return result if selects or rows is None else result[rows]
 

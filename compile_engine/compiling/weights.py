@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.compiling.block import TensorSpec
+from compile_engine.compiling.layout import Layout
 from compile_engine.ops.linear import pack_into
 from compile_engine.passes.inputs import Weight
 from compile_engine.progress import progress
@@ -20,11 +21,31 @@ from compile_engine.runner.memory import untouched
 _ALIGNMENT = 64
 
 
+def state_of_rank(read: Callable[[set[str]], dict[str, Tensor]], layout: Layout, rank: int) -> dict[str, Tensor]:
+    """A checkpoint's tensors are mapped, so a rank reads from the disk only what it takes here."""
+    names = {name for each in layout.weights for name in each.names}
+    state = read(names)
+    shares: dict[Any, Tensor] = {}
+
+    def share(name: str) -> Tensor:
+        shard = layout.shards.get(name)
+        key = (_place(state[name]), repr(shard))  # tied weights stay one tensor
+        if key not in shares:
+            shares[key] = shard.take(state[name], rank) if shard else state[name]
+        return shares[key]
+
+    return {name: share(name) for name in names}
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
 def build_weights(
     wanted: Mapping[Weight, TensorSpec], state: dict[str, Tensor], owned: bool, device: torch.device
 ) -> dict[Weight, Tensor]:
     """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
-    places = {name: (each.device, each.data_ptr(), each.shape, each.stride()) for name, each in state.items()}
+    places = {name: _place(each) for name, each in state.items()}
     # Tied weights have two names and one place.
     keys = {weight: (*map(places.get, weight.names), weight.transposed, spec) for weight, spec in wanted.items()}
     distinct = {key: weight for weight, key in keys.items()}
@@ -84,8 +105,9 @@ def _page_releaser() -> Callable[[Tensor], Any]:
 
     def release(tensor: Tensor) -> None:
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if tensor.is_contiguous() and any(low <= start < end <= high for low, high in files):
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = (tensor.data_ptr() + extent * tensor.itemsize) // mmap.PAGESIZE * mmap.PAGESIZE
+        if any(low <= start < end <= high for low, high in files):
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
     return release

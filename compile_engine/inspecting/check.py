@@ -80,8 +80,12 @@ def _compare(
     verdict = f"within {tolerance:g}" if error <= tolerance else f"MISMATCH, more than {tolerance:g}"
     print(f"{subject} is {error:.1e} from {'PEFT' if name else 'transformers'} in log-probability: {verdict}.")
     if error > tolerance:
+        trials = trials[:-1] if variant.adapter and parts.target.ranks > 1 else trials  # it is packed for the ranks
         found = (locate(parts, service, each, sequences, expected, tolerance) for each, expected in trials)
-        culprit = next(filter(None, found), Culprit("the scheduler or the sampler", "outside the program"))
+        rest = Culprit("the scheduler or the sampler", "outside the program")
+        if parts.options.executor:
+            rest = Culprit("a stage that runs only in the workers", "which a check with one rank may narrow down")
+        culprit = next(filter(None, found), rest)
         print(printable(f"The values first part at {culprit.stage}, {culprit.place}."))
     return error <= tolerance
 

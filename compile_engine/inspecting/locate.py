@@ -1,16 +1,20 @@
 """Finds the first stage, and in it the first layer, at which the engine parts from the reference."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple, cast
 
 from compile_engine.adapters.packing import PackedAdapter
 from compile_engine.adapters.store import AdapterStore
-from compile_engine.compiling.build import Parts, bound_program
+from compile_engine.compiling.binding import bound_program
+from compile_engine.compiling.build import Parts
 from compile_engine.compiling.compilers import NoCompiler
 from compile_engine.compiling.cut import cut
 from compile_engine.compiling.layout import Layout
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.compiling.trace import trace
+from compile_engine.executor import InProcess
 from compile_engine.inspecting.reference import Values
 from compile_engine.inspecting.replay import Errors, replay
 from compile_engine.passes.inputs import AdapterIndex, RotaryTable, Weight
@@ -36,7 +40,7 @@ def locate(
     tolerance: float,
 ) -> Culprit | None:
     """None if every stage is right."""
-    tables = service.loop.call(lambda: service.loop.worker.rotary.tables)
+    tables = service.loop.call(lambda: service.loop.executor.each(attrgetter("rotary.tables"))[0])
     usual: Sequence[float] = [0.0] * len(expected[0].hidden)
     for stage, program in _programs(parts, service, variant):
         program.bind({RotaryTable(index): table for index, table in enumerate(tables)})
@@ -58,6 +62,7 @@ def _place(errors: Errors, usual: Sequence[float], layout: Layout) -> str:
 
 def _programs(parts: Parts, service: Service, variant: Variant) -> Iterator[tuple[str, CompiledProgram]]:
     """Each stage that can run the variant: the graphs op by op, and last the engine's own compiled blocks."""
+    parts = dataclasses.replace(parts, target=dataclasses.replace(parts.target, ranks=1))
     graph = trace(parts.source.skeleton, parts.sites, parts.target, parts.calling)
     layouts = {"the trace": cut(graph)}
     for each in parts.passes:
@@ -67,9 +72,10 @@ def _programs(parts: Parts, service: Service, variant: Variant) -> Iterator[tupl
     for stage, layout in layouts.items():
         if _can_run(layout, variant) and _computation(layout) != last:
             last = _computation(layout)
-            yield stage, bound_program(layout, [compiler.compile(each) for each in layout.blocks], parts)
-    own = service.loop.call(lambda: service.loop.worker.program)
-    yield service.compiler.culprit, bound_program(own.layout, own.functions, parts)
+            yield stage, bound_program(parts.assignment(layout), [compiler.compile(each) for each in layout.blocks])
+    if isinstance(executor := service.loop.executor, InProcess):
+        own = executor.worker.program
+        yield executor.worker.compiler.culprit, bound_program(parts.assignment(own.layout), own.functions)
 
 
 def _computation(layout: Layout) -> object:
@@ -85,5 +91,5 @@ def _can_run(layout: Layout, variant: Variant) -> bool:
         return True
     stacks = any(isinstance(each, Weight) and each.stacked for each in sources)
     return any(isinstance(each, AdapterIndex) for each in sources) and (
-        stacks or not cast(PackedAdapter, variant.adapter).vectors
+        stacks or not cast(PackedAdapter, variant.adapter).shares[0].vectors
     )

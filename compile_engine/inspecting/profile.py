@@ -60,7 +60,7 @@ class Profile:
 
     @property
     def op_table(self) -> Table:
-        total, calls = sum(self.ops.values()) or 1, self._recorder.calls()
+        total, calls = sum(self.ops.values()) or 1, self._recorder.calls
         rows = [
             (name, f"{seconds * 1e3:.1f}", f"{seconds / total:.1%}", f"{calls.get(name, '')}")
             for name, seconds in self.ops.items()

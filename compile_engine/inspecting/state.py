@@ -1,25 +1,53 @@
 """A running engine's rotary tables and memory, for the report."""
 
-import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from compile_engine.inspecting.rendering import Table, size_text
 from compile_engine.metadata.plan import BLOCK_SIZE, RotarySpan
-from compile_engine.passes.inputs import Weight
 from compile_engine.service import Service
+from compile_engine.worker import Worker
 
 _MOST_NAMES = 12
 
 
+class _Holdings(NamedTuple):
+    """Of one worker. Sizes are in bytes."""
+
+    weights: int
+    matrix_type: str
+    block: int
+    tables: int
+    places: dict[bytes, range]
+    slots: int
+    residents: int
+
+
 def state_of(service: Service) -> list[Table]:
     """Read between two steps."""
-    return service.loop.call(lambda: [*_rotary(service), _memory(service)])
+
+    def read() -> list[Table]:
+        first = service.loop.executor.each(_holdings)[0]
+        return [*(_rotary(service, first.places) if first.tables else []), _memory(service, first)]
+
+    return service.loop.call(read)
 
 
-def _rotary(service: Service) -> list[Table]:
-    catalog, places = service.catalog, service.loop.worker.rotary.places
-    if not service.loop.worker.rotary.tables:
-        return []
+def _holdings(worker: Worker) -> _Holdings:
+    weights = [worker.weight(each) for each in worker.program.layout.weights]
+    return _Holdings(
+        sum({each.data_ptr(): each.nbytes for each in weights}.values()) - worker.adapters.stack_nbytes,
+        str(max(weights, key=lambda each: each.nbytes).dtype).removeprefix("torch."),
+        worker.block_bytes,
+        sum(each.nbytes for each in worker.rotary.tables),
+        worker.rotary.places,
+        worker.adapters.nbytes,
+        worker.adapters.num_residents,
+    )
+
+
+def _rotary(service: Service, places: dict[bytes, range]) -> list[Table]:
+    catalog = service.catalog
     users: dict[bytes, list[str]] = defaultdict(list)
     spans: dict[bytes, RotarySpan] = {}
     for variant in catalog.variants:
@@ -40,17 +68,11 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f", and {rest} more" if rest > 0 else "")
 
 
-def _memory(service: Service) -> Table:
-    worker, pool = service.loop.worker, service.loop.scheduler.pool
-    program = worker.program
-    weights = [program.bound(each) for each, _ in program.layout.inputs if isinstance(each, Weight)]
-    stacks = worker.adapters.stack_nbytes
-    held = sum({each.data_ptr(): each.nbytes for each in weights}.values()) - stacks
-    block = sum(math.prod(shape) * dtype.itemsize for shape, dtype in program.kv_blocks)
+def _memory(service: Service, held: _Holdings) -> Table:
+    pool, block, ranks = service.loop.scheduler.pool, held.block, service.blueprint.layout.ranks
     adapters = {each.adapter_key: each.adapter for each in service.catalog.variants if each.adapter}
-    types = str(max(weights, key=lambda each: each.nbytes).dtype).removeprefix("torch.")
     rows = [
-        ("Weights", size_text(held), f"matrices in {types}"),
+        ("Weights", size_text(held.weights), f"matrices in {held.matrix_type}"),
         (
             "KV pool",
             size_text(block * pool.num_blocks),
@@ -61,8 +83,8 @@ def _memory(service: Service) -> Table:
             size_text(block * pool.num_touched),
             f"{pool.tokens_in(pool.num_held)} tokens are held by requests",
         ),
-        ("Rotary tables", size_text(sum(each.nbytes for each in worker.rotary.tables)), ""),
+        ("Rotary tables", size_text(held.tables), ""),
         ("Adapters", size_text(sum(each.nbytes for each in adapters.values())), f"{len(adapters)} distinct"),
-        ("Adapter slots", size_text(worker.adapters.nbytes), f"{worker.adapters.num_residents} in use"),
+        ("Adapter slots", size_text(held.slots), f"{held.residents} in use"),
     ]
-    return Table("Memory", ("What", "Size", "Note"), rows)
+    return Table("Memory" if ranks == 1 else f"Memory of each of {ranks} ranks", ("What", "Size", "Note"), rows)

@@ -40,11 +40,20 @@ class ModelSource:
         return self.location or self.skeleton.config.model_type
 
     @property
+    def absolute_location(self) -> str:
+        return absolute(self.location)
+
+    @property
     def vocab_size(self) -> int:
         return min(self.config.vocab_size, len(self.skeleton.get_input_embeddings().weight))
 
     def read_weights(self, names: set[str]) -> dict[str, Tensor]:
         return dict(self.skeleton.named_buffers(remove_duplicate=False)) | self.read_state(names)
+
+
+def absolute(location: str) -> str:
+    """For a process with another working folder. A Hub id stays as it is."""
+    return os.path.abspath(location) if os.path.exists(location) else location
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:

@@ -15,17 +15,16 @@ from compile_engine.server.guard import Ledger, LimitBody, RequireKey
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.pooling import EmbeddingRequest, RerankRequest
 from compile_engine.server.problems import error_response, handle_errors, json_response
-from compile_engine.server.schema import ChatRequest, CompletionRequest
+from compile_engine.server.provider import Provider
+from compile_engine.server.schema import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from compile_engine.server.settings import ServerSettings
-from compile_engine.server.tokens import TokenRoutes
-from compile_engine.service import Service
 
 
-def create_app(service: Service, settings: ServerSettings) -> FastAPI:
+def create_app(provider: Provider, settings: ServerSettings) -> FastAPI:
     # FastAPI's documentation pages load their scripts from other hosts.
     app = FastAPI(title="compile_engine", docs_url=None, redoc_url=None, responses={"4XX": {"description": "Refused"}})
     handle_errors(app)
-    metrics = Metrics(service)
+    metrics = Metrics(provider)
     # The last one added is the first to see a request.
     app.add_middleware(LimitBody)
     if settings.api_key is not None:
@@ -36,8 +35,8 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown
         )
-    routes, tokens = _Routes(Desk(service, metrics, settings.max_queue)), TokenRoutes(service.catalog)
-    adapters = AdapterRoutes(service.catalog, settings.adapter_root)
+    routes = _Routes(Desk(provider, metrics, settings.max_queue))
+    adapters = AdapterRoutes(provider, settings.adapter_root)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.list_models)
@@ -46,20 +45,22 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/embeddings")(routes.embed)
     app.post("/v1/rerank")(routes.rerank)
-    app.post("/tokenize")(tokens.tokenize)
-    app.post("/detokenize")(tokens.detokenize)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
     app.post("/v1/load_lora_adapter")(adapters.load)
     app.post("/v1/unload_lora_adapter")(adapters.unload)
     return app
 
 
 class _Routes:
+    """FastAPI runs those that are plain functions in threads."""
+
     def __init__(self, desk: Desk) -> None:
-        self._desk, self._service = desk, desk.service
+        self._desk, self._provider = desk, desk.provider
         self._created = int(time.time())
 
     async def health(self) -> Response:
-        stopped = self._service.loop.stopped
+        stopped = self._provider.stopped
         return error_response(503, stopped) if stopped else json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
@@ -85,13 +86,17 @@ class _Routes:
     async def rerank(self, body: RerankRequest) -> Response:
         return Answer(self._desk, body)
 
+    def tokenize(self, body: TokenizeRequest) -> Response:
+        return json_response(self._provider.convert_tokens(body))
+
+    def detokenize(self, body: DetokenizeRequest) -> Response:
+        return json_response(self._provider.convert_tokens(body))
+
     def _models(self) -> dict[str, dict[str, Any]]:
-        catalog = self._service.catalog
-        limits = {catalog.name: catalog.base.limit} | {
-            name: each.max_model_len for name, each in catalog.adapters.items()
-        }
+        model, adapters = self._provider.name, self._provider.adapters
+        limits = {model: self._provider.limit} | {name: each.max_model_len for name, each in adapters.items()}
         card = {"object": "model", "created": self._created, "owned_by": "compile_engine"}
         return {
-            name: card | {"id": name, "parent": None if name == catalog.name else catalog.name, "max_model_len": limit}
+            name: card | {"id": name, "parent": None if name == model else model, "max_model_len": limit}
             for name, limit in limits.items()
         }

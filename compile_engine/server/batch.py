@@ -14,13 +14,12 @@ from pydantic import ValidationError
 
 from compile_engine.errors import CompileEngineError, RequestError, first_line
 from compile_engine.progress import progress
-from compile_engine.receiving import areceive
 from compile_engine.server.batch_files import Line, Output, read_lines
-from compile_engine.server.exchange import count_sequences, error_body, open_exchange, status_of
+from compile_engine.server.exchange import count_sequences, error_body, status_of
 from compile_engine.server.limits import MAX_BODY_BYTES, check_json_size
 from compile_engine.server.pooling import EmbeddingRequest, RerankRequest
+from compile_engine.server.provider import Provider, Tally
 from compile_engine.server.schema import ChatRequest, CompletionRequest, validation_message
-from compile_engine.service import Service
 
 _ROUTES: dict[str, Any] = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest}
 _ROUTES |= {"/v1/embeddings": EmbeddingRequest, "/v1/rerank": RerankRequest}
@@ -41,14 +40,14 @@ def run_batch(source: Path, target: Path, model: str, load: Callable[[], Abstrac
             if done < total:
                 lines = islice(read_lines(source, model), done, None)
                 with load() as engine, progress(None, "Batch", total=total, initial=done) as bar:
-                    asyncio.run(_run(engine._service, lines, output, bar))
+                    asyncio.run(_run(engine._provider(), lines, output, bar))
     except OSError as error:
         raise CompileEngineError(f"{error.filename or target}: {error.strerror}.") from None
     earlier = f", {done} from an earlier run" if done else ""
     print(f"{target} has {output.rows} rows{earlier}; {output.errors} are errors.", file=sys.stderr)
 
 
-async def _run(service: Service, lines: Iterator[Line], output: Output, bar: Any) -> None:
+async def _run(provider: Provider, lines: Iterator[Line], output: Output, bar: Any) -> None:
     pending: deque[tuple[asyncio.Task[dict[str, Any]], int, int]] = deque()
     sequences = chars = 0
 
@@ -62,10 +61,10 @@ async def _run(service: Service, lines: Iterator[Line], output: Output, bar: Any
     try:
         for line in lines:
             row = _Row(line)
-            pending.append((asyncio.create_task(row.answer(service)), row.count, len(line.text or "")))
+            pending.append((asyncio.create_task(row.answer(provider)), row.count, len(line.text or "")))
             sequences, chars = sequences + row.count, chars + len(line.text or "")
             await asyncio.sleep(0)
-            most = _BATCHES_AHEAD * service.loop.scheduler.max_sequences
+            most = _BATCHES_AHEAD * provider.max_sequences
             while pending and (pending[0][0].done() or sequences > most or chars > _CHARS_AHEAD):
                 await write_oldest()
         while pending:
@@ -115,15 +114,14 @@ class _Row:
         number = self._line.number
         return {"response": response, "error": {"code": code, "message": f"Line {number}: {message}", "line": number}}
 
-    async def answer(self, service: Service) -> dict[str, Any]:
+    async def answer(self, provider: Provider) -> dict[str, Any]:
         if "error" in self._head:
             return self._head
         try:
-            exchange = open_exchange(service, self._body)
-            async with aclosing(areceive(service.loop, exchange.generations, streaming=False)) as outputs:
-                body = exchange.reply.whole(sorted([each async for each in outputs], key=lambda each: each.index))
+            async with aclosing(provider.answer(self._body, Tally())) as texts:
+                body = json.loads("".join([each async for each in texts]))
         except CompileEngineError as error:
-            if service.loop.stopped:  # not this row's fault, so the next run must try it again
+            if provider.stopped:  # not this row's fault, so the next run must try it again
                 raise
             body = error_body(status := status_of(error), str(error))
             return self._head | self._failure(body["error"]["type"], str(error), self._response(status, body))

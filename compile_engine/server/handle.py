@@ -16,8 +16,8 @@ import uvicorn
 from compile_engine.errors import CompileEngineError
 from compile_engine.server.app import create_app
 from compile_engine.server.guard import logger
+from compile_engine.server.provider import Provider
 from compile_engine.server.settings import ServerSettings
-from compile_engine.service import Service
 
 _DRAIN_S = 600
 # Longer than clients and load balancers keep theirs, so that it is never we who close one as a request comes in.
@@ -30,16 +30,16 @@ _running: dict[int, "Server"] = {}
 class Server:
     """It is listening at `url`, to which OpenAI clients add "/v1"."""
 
-    def __init__(self, service: Service, settings: ServerSettings, owner: object) -> None:
+    def __init__(self, provider: Provider, settings: ServerSettings, owner: object) -> None:
         host, port = settings.host, settings.port
         if port in _running:
             _running[port].stop()  # a notebook's cell is being run again
         listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
-        self._name, self._owner = service.name, owner
+        self._name, self._owner = provider.name, owner
         config = uvicorn.Config(
-            create_app(service, settings),
+            create_app(provider, settings),
             log_config=None,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,

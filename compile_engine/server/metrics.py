@@ -7,8 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from compile_engine.generation import Generation
-from compile_engine.service import Service
+from compile_engine.server.provider import AnswerRecord, Provider
 
 _PREFIX = "compile_engine_"
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -27,8 +26,8 @@ _COUNTERS = {
 class Metrics(Collector):
     """The label `model` is the model's name or an adapter's. Its series go when the adapter does."""
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._registry = service, CollectorRegistry()
+    def __init__(self, provider: Provider) -> None:
+        self._provider, self._registry = provider, CollectorRegistry()
         self._models: set[str] = set()
         shared = {"labelnames": ["model"], "registry": self._registry}
         self._first_token, self._between = (
@@ -45,25 +44,22 @@ class Metrics(Collector):
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, status).inc()
 
-    def count_answers(self, model: str, generations: Sequence[Generation], started: float) -> None:
+    def count_answers(self, model: str, answers: Sequence[AnswerRecord]) -> None:
         if model not in self._models:
             self._forget_removed()
             self._models.add(model)
         first_token, between = self._first_token.labels(model), self._between.labels(model)
-        for each in generations:
-            times, sequence = each.token_times.tolist(), each.sequence
+        for times, prompt_tokens, cached_tokens, outcome in answers:
             if times:
-                first_token.observe(times[0] - started)
+                first_token.observe(times[0])
             for earlier, later in pairwise(times):
                 between.observe(later - earlier)
-            counts = (0 if sequence.num_cached is None else sequence.prompt_len, sequence.num_cached or 0, len(times))
-            for counter, count in zip(self._counters, counts, strict=True):
+            for counter, count in zip(self._counters, (prompt_tokens, cached_tokens, len(times)), strict=True):
                 counter.labels(model).inc(count)
-            self._answers.labels(model, each.finish_reason or "unfinished").inc()
+            self._answers.labels(model, outcome).inc()
 
     def _forget_removed(self) -> None:
-        catalog = self._service.catalog
-        for model in self._models - {catalog.name, *catalog.adapters}:
+        for model in self._models - {self._provider.name, *self._provider.adapters}:
             self._models.remove(model)
             for metric in (self._first_token, self._between, *self._counters):
                 metric.remove(model)
@@ -71,17 +67,16 @@ class Metrics(Collector):
                 self._answers.remove(model, outcome)
 
     def collect(self) -> Iterator[Metric]:
-        """Read without waiting for the step that is under way."""
-        scheduler = self._service.loop.scheduler
+        gauges = self._provider.gauges()
         for name, text, value in (
-            ("running_sequences", "Sequences that hold KV blocks", len(scheduler.running)),
-            ("waiting_sequences", "Sequences in the queue", len(scheduler.waiting)),
-            ("kv_tokens_in_use", "Held by running sequences", scheduler.pool.tokens_in(scheduler.pool.num_held)),
-            ("kv_tokens", "The size of the KV pool", scheduler.pool.tokens_in(scheduler.pool.num_blocks)),
-            ("adapters", "Adapters that are loaded", len(self._service.catalog.adapters)),
+            ("running_sequences", "Sequences that hold KV blocks", gauges.running),
+            ("waiting_sequences", "Sequences in the queue", gauges.waiting),
+            ("kv_tokens_in_use", "Held by running sequences", gauges.kv_tokens_in_use),
+            ("kv_tokens", "The size of the KV pool", gauges.kv_tokens),
+            ("adapters", "Adapters that are loaded", len(self._provider.adapters)),
         ):
             yield GaugeMetricFamily(_PREFIX + name, text, value)
-        yield CounterMetricFamily(f"{_PREFIX}preemptions", "Sequences put back for lack of KV", scheduler.preemptions)
+        yield CounterMetricFamily(f"{_PREFIX}preemptions", "Sequences put back for lack of KV", gauges.preemptions)
 
     def text(self) -> bytes:
         self._forget_removed()

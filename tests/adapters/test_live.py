@@ -46,7 +46,7 @@ def test_running_requests_finish_on_their_weights_and_then_memory_returns(engine
     gc.disable()
     try:
         engine.add_adapter("it", folder, X2)
-        weights = weakref.ref(engine._service.catalog.intake("it").variant.adapter.matrices)
+        weights = weakref.ref(engine._service.catalog.intake("it").variant.adapter.shares[0].matrices)
         engine.generate(prompts(20), "it", n=3, max_tokens=2)
         next(engine.stream([1], "it", max_tokens=500, ignore_eos=True))  # dropped, and so cancelled
         assert worker_of(engine).adapters.nbytes > empty
@@ -109,7 +109,7 @@ def test_dropping_the_engine_frees_its_adapters(llama, llama_folder, folder):
     try:
         engine = compile_engine.load(llama_folder, adapters={"it": folder})
         engine.generate([1], "it", max_tokens=2)
-        tensors = [engine._service.catalog.intake("it").variant.adapter.matrices, *program_of(engine)._values]
+        tensors = [engine._service.catalog.intake("it").variant.adapter.shares[0].matrices, *program_of(engine)._values]
         memory = [weakref.ref(each) for each in tensors if each is not None]
         del engine, tensors
         assert not any(each() is not None for each in memory)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import compile_engine
-from compile_engine.compiling.build import build_program
+from compile_engine.compiling.build import rewritten
+from compile_engine.compiling.cache import Cache
 from compile_engine.loading import open_parts, start
 from compile_engine.metadata.builder import MetadataBuilder, arrays_in
 from compile_engine.metadata.padding import with_decodes
@@ -16,7 +17,6 @@ from compile_engine.metadata.transfer import StepBuffer
 from compile_engine.models.rotary_tables import stretch_for
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Target
-from compile_engine.readying import Stage, trial
 from compile_engine.runner.sampler import fetch
 from compile_engine.warm_up import largest_step
 from compile_engine.worker import Worker
@@ -84,13 +84,17 @@ def test_padding_writes_nowhere_and_buffers_stay_in_place():
     assert not any(each % 64 for each in addresses)
 
 
+def new_worker(parts):
+    return Worker(parts.assignment(rewritten(parts, Cache()).layout), Cache())
+
+
 @pytest.mark.parametrize(("tokens", "sequences"), [(600, 8), (5, 256), (300, 1)])
 def test_the_trial_step_is_the_largest_and_leaves_no_trace(llama_folder, tokens, sequences):
     plan = largest_step(tokens, sequences, LENGTH)
     assert plan.num_tokens == tokens and len(plan.chunks) >= min(tokens, sequences)
     parts = open_parts(llama_folder, Options.parse({"compile": False}))
-    worker = Worker(build_program(parts)[0], 1)
-    trial(worker, Stage(parts.sites, LENGTH), tokens, sequences)
+    worker = new_worker(parts)
+    worker.trial(stretch_for(parts.sites, LENGTH, tokens), tokens, sequences)
     assert not worker.rotary.places and not any(each.any() for each in worker.runner._kv_caches)
 
 
@@ -98,7 +102,7 @@ def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
     """The meta device has no values, so any earlier look at one, or a tensor left on the host, is an error."""
     parts = open_parts(llama_folder, Options.parse({"compile": False}))
     parts = dataclasses.replace(parts, target=Target("meta", *[torch.bfloat16] * 3, triton=True))
-    worker = Worker(build_program(parts)[0], 2)
+    worker = new_worker(parts)
     worker.add_stretches([stretch_for(parts.sites, LENGTH, LENGTH)])
     worker.adapters.hold({1: worker.adapters.idle_adapter()})
     assert {each.device.type for each in worker.program._values if each is not None} == {"meta"}

@@ -1,0 +1,124 @@
+"""Joins a Ray cluster, or starts one that keeps to this machine."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from compile_engine.errors import CompileEngineError, RequestError, first_line
+
+try:
+    import ray
+except ImportError:
+    raise RequestError("This needs Ray. Install the extra: pip install '.[ray]' in the project's folder.") from None
+
+_OBJECT_STORE_BYTES = 2 << 30  # it holds adapters, and spills to the disk
+_turn = threading.RLock()
+_users = 0  # of a connection that we made; one that the user made is theirs to end
+_address: str | None = None
+
+
+@contextlib.contextmanager
+def joined(address: str | None) -> Iterator[None]:
+    global _users, _address
+    with _turn:
+        ours = bool(_users) or not ray.is_initialized()
+        if not ray.is_initialized():
+            _connect(address)
+            _address = address
+        elif address not in (None, "auto", _address, ray.get_runtime_context().gcs_address):
+            raise RequestError(f"ray_address={address!r} cannot be joined: this process is on another cluster already.")
+        _users += ours
+    try:
+        yield
+    finally:
+        with _turn:
+            _users -= ours
+            if ours and not _users:
+                ray.shutdown()
+
+
+def _connect(address: str | None) -> None:
+    # The workers' errors come back as results. The rest of their output is in Ray's own log files.
+    quiet: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
+    try:
+        with mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"), only_warnings("ray._private.worker"):
+            if address is not None:
+                ray.init(address, **quiet)
+                return
+            with on_loopback():
+                ray.init("local", include_dashboard=False, object_store_memory=_store_bytes(), **quiet)
+    except Exception as error:  # Ray raises many kinds
+        ray.shutdown()
+        action = "start Ray" if address is None else f"join the Ray cluster at {address}"
+        raise CompileEngineError(f"Cannot {action}: {first_line(error)}") from None
+
+
+def _store_bytes() -> int:
+    """Ray would take a third of the memory, and refuses more than /dev/shm has."""
+    shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+    return max(min(_OBJECT_STORE_BYTES, shared.f_bavail * shared.f_bsize // 2 if shared else 2**62), 100 << 20)
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """For starting a node that listens on 127.0.0.1 alone, and asks no other host anything.
+
+    Even with the dashboard and the usage statistics off, Ray starts the dashboard's process, and that asks the metadata
+    addresses of three clouds where it is running. No setting prevents it, so the process is not started.
+    """
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+    ):
+        yield
+
+
+def keep_replica_on_loopback() -> None:
+    """In a replica's own process. Serve opens a port for it on every address, even in a Ray that has only 127.0.0.1."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+
+
+@contextlib.contextmanager
+def only_warnings(name: str) -> Iterator[None]:
+    """A filter and no level, which Ray would set again."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    logging.getLogger(name).addFilter(is_warning)
+    try:
+        yield
+    finally:
+        logging.getLogger(name).removeFilter(is_warning)
+
+
+def wants_gpus(device: str) -> bool:
+    return device != "cpu" and (device != "auto" or bool(ray.cluster_resources().get("GPU")))
+
+
+def resources(count: int, gpus_each: int) -> dict[str, float]:
+    """For each of `count` actors: its GPUs, or else an equal share of the cores, at most this machine's."""
+    nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
+    if gpus_each:
+        fitting = sum(int(each.get("GPU", 0)) // gpus_each for each in nodes)
+        if fitting < count or ray.available_resources().get("GPU", 0) < count * gpus_each:
+            raise RequestError(f"The Ray cluster has no room for {count} workers with {gpus_each} GPUs each.")
+        return {"GPU": gpus_each, "CPU": 0}
+    free = ray.available_resources().get("CPU", 0)
+    for cores in range(torch.get_num_threads(), 0, -1):
+        if cores * count <= free and sum(each.get("CPU", 0) // cores for each in nodes) >= count:
+            return {"GPU": 0, "CPU": cores}
+    return {"GPU": 0, "CPU": 0}  # they share the cores, with one thread each

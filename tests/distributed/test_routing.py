@@ -1,0 +1,24 @@
+"""Requests go where their adapter is, until that replica is busier than the others."""
+
+from contextlib import ExitStack
+
+from compile_engine.distributed.routing import Router
+
+
+def send(router, stack, adapter, ready=(0, 1)):
+    replica = router.choose(ready, adapter)
+    stack.enter_context(router.carrying(replica, adapter, 1))
+    return replica
+
+
+def test_by_load_and_by_adapter():
+    router = Router(2, slots=1)
+    with ExitStack() as stack:
+        assert [send(router, stack, None) for _ in range(4)] == [0, 1, 0, 1]
+    for _ in range(2):
+        with ExitStack() as stack:
+            assert [send(router, stack, each) for each in "abbaab"] == [0, 1, 1, 0, 0, 1]
+    with ExitStack() as stack:
+        chosen = [send(router, stack, "b") for _ in range(20)]
+        assert chosen[:4] == [1] * 4 and chosen.count(0) == 10
+        assert send(router, stack, "b", ready=[1]) == 1
