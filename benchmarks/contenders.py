@@ -1,59 +1,172 @@
-"""Each engine behind the same two calls. Imports happen inside, since they count towards the start."""
+"""Each engine behind the same calls. Imports happen inside, since they count towards the start.
 
+Each is made from the model's name and the folder that `prepare.py` has filled.
+"""
+
+import atexit
+import json
+import os
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.request import ProxyHandler, Request, build_opener
+
+from benchmarks.workload import LONG_TOKENS, NEW_TOKENS, PROMPT_TOKENS, THREADS
 
 Prompts = list[list[int]]
 
 
 class Contender(Protocol):
-    def add_adapters(self, folders: list[Path]) -> None:
-        """Each under the name of its folder."""
+    def expect(self, requests: int, adapters: list[Path]) -> None:
+        """Before it is timed on batches of this size. An adapter has the name of its folder."""
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[list[int]]:
-        """Decodes `count` tokens for each prompt, greedily and ignoring the end token."""
+    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+        """Decodes `count` tokens for each prompt, greedily and ignoring the end token. Returns how many it did."""
 
 
 class CompileEngine:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, work: Path, **options: Any) -> None:
         from compile_engine import load
 
-        self._engine = load(model)
+        self._engine = load(model, **options)
 
-    def add_adapters(self, folders: list[Path]) -> None:
-        for folder in folders:
+    def expect(self, requests: int, adapters: list[Path]) -> None:
+        for folder in adapters:
             self._engine.add_adapter(folder.name, folder)
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[list[int]]:
+    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
         completions = self._engine.generate(prompts, adapters, max_tokens=count, temperature=0, ignore_eos=True)
         assert not any(each.num_cached_tokens for each in completions)
-        return [each.token_ids for each in completions]
+        return [len(each.token_ids) for each in completions]
 
 
 class Transformers:
     """In float32, with PEFT's mixed batch for adapters. That has one rotary table for all, which saves it work."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, work: Path) -> None:
         import torch
-        from transformers import AutoModelForCausalLM
+        from transformers import pipeline
 
-        self._network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._network: Any = pipeline("text-generation", model, dtype=torch.float32).model
 
-    def add_adapters(self, folders: list[Path]) -> None:
-        from peft import PeftModel
+    def expect(self, requests: int, adapters: list[Path]) -> None:
+        if adapters:
+            from peft import PeftModel
 
-        self._network = PeftModel.from_pretrained(self._network, folders[0], folders[0].name)
-        for folder in folders[1:]:
-            self._network.load_adapter(folder, folder.name)
-        self._network.eval()
+            self._network = PeftModel.from_pretrained(self._network, adapters[0], adapters[0].name)
+            for folder in adapters[1:]:
+                self._network.load_adapter(folder, folder.name)
+            self._network.eval()
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[list[int]]:
+    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
         import torch
 
         ids = torch.tensor(prompts)
         options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         options |= {"adapter_names": adapters} if adapters else {}
-        return self._network.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, ids.shape[1] :].tolist()
+        output = self._network.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return [output.shape[1] - ids.shape[1]] * len(output)
 
 
-CONTENDERS = {"compile_engine": CompileEngine, "transformers": Transformers}
+class LlamaCpp:
+    """Its server, started again for each size of batch. It too has one rotary table for all adapters."""
+
+    def __init__(self, model: str, work: Path, width: str = "f16") -> None:
+        self._file, self._process, self._open = work / f"{width}.gguf", None, build_opener(ProxyHandler({})).open
+        self._state: Any = None
+        atexit.register(self.close)
+        self.expect(1, [])
+
+    def expect(self, requests: int, adapters: list[Path]) -> None:
+        if self._state == (requests, adapters):
+            return
+        self.close()
+        self._state, self._adapters = (requests, adapters), [each.name for each in adapters]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        context = (
+            requests
+            * 256
+            * -(-((PROMPT_TOKENS if requests > 1 else LONG_TOKENS + 3 * NEW_TOKENS) + NEW_TOKENS + 1) // 256)
+        )
+        flags = f"--host 127.0.0.1 --port {self._port} -t {THREADS} -np {requests} -c {context} --cache-ram 0"
+        flags += f" --threads-http {requests + 2} --offline {os.environ.get('LLAMA_CPP_FLAGS', '')}"
+        loras = ["--lora", ",".join(f"{each}.gguf" for each in adapters)] if adapters else []
+        command = [Path(os.environ["LLAMA_CPP"], "build/bin/llama-server"), "-m", self._file, *flags.split(), *loras]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while self._process.poll() is None:
+            try:
+                self._open(f"http://127.0.0.1:{self._port}/health").close()
+                return
+            except OSError:
+                time.sleep(0.01)
+        raise RuntimeError(f"{command} failed.")
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+        def ask(prompt: list[int], adapter: str | None) -> int:
+            body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "cache_prompt": False}
+            body |= {"samplers": ["top_k"], "top_k": 1, "temperature": 0}
+            body |= {"lora": [{"id": self._adapters.index(adapter), "scale": 1}]} if adapter else {}
+            request = Request(f"http://127.0.0.1:{self._port}/completion", json.dumps(body).encode())
+            with self._open(request) as response:
+                return json.load(response)["tokens_predicted"]
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(ask, prompts, adapters or [None] * len(prompts)))
+
+
+class OpenVino:
+    """GenAI's continuous batching, with f16 weights and KV cache. A batch has one adapter, so they take turns."""
+
+    def __init__(self, model: str, work: Path) -> None:
+        import openvino_genai
+
+        self._genai, self._folder, self._adapters = openvino_genai, work / "openvino", {}
+        self._start()
+
+    def _start(self, **properties: Any) -> None:
+        scheduler = self._genai.SchedulerConfig()
+        scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 512, False
+        properties |= {"INFERENCE_NUM_THREADS": THREADS, "KV_CACHE_PRECISION": "f16"}
+        self._pipeline = self._genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", properties)
+
+    def expect(self, requests: int, adapters: list[Path]) -> None:
+        if adapters:
+            self._adapters = {each.name: self._genai.Adapter(each / "adapter_model.safetensors") for each in adapters}
+            self._start(adapters=self._genai.AdapterConfig(list(self._adapters.values())))
+
+    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+        import numpy
+        from openvino import Tensor
+
+        names, counts = adapters or [None] * len(prompts), []
+        for name in dict.fromkeys(names):
+            config = self._genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+            if name:
+                config.adapters = self._genai.AdapterConfig(self._adapters[name], 1.0)
+            inputs = [Tensor(numpy.array([each])) for each, own in zip(prompts, names, strict=True) if own == name]
+            results = self._pipeline.generate(inputs, [config] * len(inputs))
+            counts += [len(each.m_generation_ids[0]) for each in results]
+        return counts
+
+
+OURS, OURS_INT8, LLAMA_CPP_INT8 = "compile_engine", "compile_engine, int8", "llama.cpp, q8_0"
+CONTENDERS: dict[str, Any] = {
+    OURS: CompileEngine,
+    "llama.cpp": LlamaCpp,
+    "OpenVINO": OpenVino,
+    "transformers": Transformers,
+    OURS_INT8: partial(CompileEngine, quantization="int8"),
+    LLAMA_CPP_INT8: partial(LlamaCpp, width="q8_0"),
+}
+# The environment variable that says where a peer is installed.
+PLACES = {"llama.cpp": "LLAMA_CPP", LLAMA_CPP_INT8: "LLAMA_CPP", "OpenVINO": "OPENVINO_VENV"}

@@ -1,15 +1,21 @@
-"""Fills the compile cache, and saves the workload's adapters in a folder."""
+"""Saves the workload's adapters, converts the model for each peer, and fills the compile cache."""
 
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
-import compile_engine
+from benchmarks.contenders import CONTENDERS, LLAMA_CPP_INT8, OURS
 from benchmarks.workload import ADAPTERS, RANK, SCALINGS
+
+_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 
 
 def save_adapters(model: str, root: Path) -> None:
@@ -25,6 +31,36 @@ def save_adapters(model: str, root: Path) -> None:
         (folder / "config.json").write_text(json.dumps({"rope_scaling": SCALINGS[number % len(SCALINGS)]}))
 
 
+def convert(name: str, model: str, work: Path) -> None:
+    """What an earlier run has left in `work` is kept."""
+    source = Path(model) if Path(model).is_dir() else Path(snapshot_download(model, allow_patterns=_FILES))
+
+    def make(result: Path, *command: Any) -> None:
+        if not result.exists():
+            subprocess.run(command, check=True, stdout=sys.stderr)
+
+    if name == "OpenVINO":
+        tool, options = Path(os.environ["OPENVINO_VENV"], "bin/optimum-cli"), ["--task", "text-generation-with-past"]
+        folder = work / "openvino"
+        make(folder, tool, "export", "openvino", "-m", source, *options, "--weight-format", "fp16", folder)
+    elif name.startswith("llama.cpp"):
+        tree, width = Path(os.environ["LLAMA_CPP"]), "q8_0" if name == LLAMA_CPP_INT8 else "f16"
+        file = work / f"{width}.gguf"
+        make(file, sys.executable, tree / "convert_hf_to_gguf.py", source, "--outtype", width, "--outfile", file)
+        for folder in (each for each in (work / "adapters").iterdir() if each.is_dir()):
+            file, script = folder.with_suffix(".gguf"), tree / "convert_lora_to_gguf.py"
+            make(file, sys.executable, script, folder, "--base", source, "--outtype", "f16", "--outfile", file)
+    elif name.startswith(OURS):
+        CONTENDERS[name](model, work)
+
+
+def main(model: str, work: str, *names: str) -> None:
+    if not Path(work, "adapters").exists():
+        save_adapters(model, Path(work, "adapters"))
+    for name in names:
+        convert(name, model, Path(work))
+    print("null")
+
+
 if __name__ == "__main__":
-    compile_engine.load(sys.argv[1]).close()
-    save_adapters(sys.argv[1], Path(sys.argv[2]))
+    main(*sys.argv[1:])

@@ -2,10 +2,12 @@
 
 import random
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
 REQUESTS = 32
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
+LONG_TOKENS = 4096
 ADAPTERS = 8
 RANK = 16
 SCALINGS = (None, {"rope_type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0})

@@ -14,6 +14,8 @@ from compile_engine.scheduling.block_pool import blocks_for
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+# Up to about so many tokens, a step waits for the weights and not for the arithmetic. Drafts use what is left of them.
+_FREE_ROWS = {"cpu": 12, "cuda": 64}
 # A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.
 _SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
 
@@ -37,13 +39,18 @@ def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Opt
     weights = checkpoint_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     compute = torch.float32 if device.type == "cpu" else weights
     kv = compute if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
-    return Target(str(device), compute, weights, kv, device.type != "cpu", options.tensor_parallel_size)
+    int8 = options.quantization == "int8"
+    return Target(str(device), compute, weights, kv, device.type != "cpu", options.tensor_parallel_size, int8)
 
 
 def step_tokens(kind: str, options: Options) -> int:
     if options.warmup_shapes:
         return min(options.max_num_batched_tokens or options.warmup_shapes[-1], options.warmup_shapes[-1])
     return options.max_num_batched_tokens or max(_STEP_TOKENS[kind], 2 * MIN_TOKENS * (options.micro_batches > 1))
+
+
+def draft_rows(kind: str, options: Options) -> int:
+    return _FREE_ROWS[kind] if options.speculative else 0
 
 
 def kv_pool_blocks(kind: str, fitting: int, options: Options) -> int:

@@ -30,7 +30,7 @@ class Generation:
         self._stops = StopScanner(sequence.params.stop)
         self._parser = form.new_parser()
         self._constraint = form.constraint and form.constraint.copy()
-        self._has_calls = False
+        self._has_calls, sequence.may_draft = False, form.constraint is None
         # What has not been handed out yet.
         self._parsed = Parsed()
         self._token_ids: list[int] = []

@@ -176,7 +176,7 @@ class EngineLoop:
         failures: dict[Job, Failure] = {}
         for (generation, job), result in zip(owners, results, strict=True):
             try:
-                generation.accept(result)
+                self._accept(generation, result)
             except Exception as error:
                 failures[job] = Failure.of(error, "The request failed")
             if generation.finish_reason:
@@ -187,6 +187,14 @@ class EngineLoop:
         for job, outputs in news.items():
             if job not in failures:
                 job.deliver(outputs)
+
+    def _accept(self, generation: Generation, result: ChunkResult) -> None:
+        generation.accept(result)
+        for each in result.following:
+            if generation.finish_reason:
+                break
+            self.scheduler.confirm(generation.sequence)
+            generation.accept(each)
 
     def _fail(self, failures: dict[Job, Failure]) -> None:
         for job, failure in failures.items():

@@ -14,7 +14,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.metadata.sampling import checked_number
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_CHOICES = {"distributed_executor_backend": ("mp", "ray")}
+_CHOICES = {"distributed_executor_backend": ("mp", "ray"), "quantization": ("int8",), "speculative": ("ngram",)}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -53,6 +53,8 @@ class Options:
     micro_batches: int = _option(1, int, "the parts of a large prefill, to hide communication", highest=64)
     distributed_executor_backend: str | None = _option(None, str, "how ranks are started: mp or ray")
     ray_address: str | None = _option(None, str, "a Ray cluster to join, in place of a local one")
+    quantization: str | None = _option(None, str, "int8 rounds the matrices to 8 bits")
+    speculative: str | None = _option(None, str, "ngram drafts tokens from the prompt")
 
     @property
     def executor(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from compile_engine.compiling.build import Parts
 from compile_engine.compiling.cache import Cache
 from compile_engine.compiling.layout import Layout
-from compile_engine.devices import kv_pool_blocks, step_tokens
+from compile_engine.devices import draft_rows, kv_pool_blocks, step_tokens
 from compile_engine.errors import RequestError
 from compile_engine.executor import Executor, InProcess
 from compile_engine.metadata.padding import FixedShapes
@@ -92,4 +92,5 @@ def ready_workers(
     capture = capture or (CudaCapture if kind == "cuda" and own_compiler and layout.ranks == 1 else None)
     capture = capture if generates and not shapes else None
     compilation = executor.each(Worker.warm_up, pool.num_blocks, sequences, capture, shapes)[0]
-    return Scheduler(pool, settings.max_num_seqs, budget, settings.max_loras, layout.padded), spans, compilation
+    limits = (settings.max_num_seqs, budget, settings.max_loras)
+    return Scheduler(pool, *limits, layout.padded, draft_rows(kind, settings)), spans, compilation

@@ -52,7 +52,7 @@ class Recorder:
 
     def end(self, scheduler: Scheduler, step: Step) -> None:
         self._charge("text")
-        decodes = sum(len(chunk.token_ids) == 1 for chunk in step.plan.chunks)
+        decodes = sum(len(each.token_ids) for each in step.plan.chunks if len(each.token_ids) == 1 + len(each.drafts))
         adapters = tuple(sorted({each.variant.name for each in step.sequences if each.variant.name}))
         counts = (scheduler.preemptions - self._preemptions, len(scheduler.running), len(scheduler.waiting))
         times = (self._began - self._origin, self._lap - self._began)

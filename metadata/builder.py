@@ -64,7 +64,7 @@ def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 
 def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """For each chunk in turn: the rows that it scores, then the row that it draws from."""
+    """For each chunk in turn: the rows that it scores, then those that it draws from."""
     rows: list[int] = []
     start = 0
     for chunk in plan.chunks:
@@ -73,7 +73,7 @@ def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
             rows.extend(range(first, first + len(chunk.score.token_ids)))
         start += len(chunk.token_ids)
         if chunk.draw:
-            rows.append(start - 1)
+            rows.extend(range(start - 1 - len(chunk.drafts), start))
     return {"host_logit_rows": tuple(rows), "logit_rows": np.array(rows, np.int64)}
 
 

@@ -90,6 +90,7 @@ class Chunk(NamedTuple):
     score: Score | None = None
     keep: range = range(0)  # the rows whose hidden states are wanted
     token_types: Sequence[int] = ()  # zeros if there are none
+    drafts: Sequence[Draw] = ()  # one for each of the last tokens, which are only guesses. `draw` comes before them
 
 
 @dataclass(frozen=True)
@@ -123,3 +124,4 @@ class ChunkResult(NamedTuple):
     logprob: TokenLogprob | None = None
     scores: Sequence[TokenLogprob] = ()
     rows: Any = None  # for `keep`: a float32 tensor on the host, with a cross-encoder's scores as its one row
+    following: Sequence["ChunkResult"] = ()  # what was drawn after each draft, for as long as the drafts were right

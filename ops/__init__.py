@@ -6,6 +6,7 @@ Each has a schema, a fake for tracing and a plain-torch reference, which runs wh
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.collectives import all_reduce
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
+from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
 from compile_engine.ops.lora import add_embedding_lora, add_lora, select_by_slot
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
@@ -18,6 +19,8 @@ __all__ = [
     "batched_rotary",
     "decode_attention",
     "expert_linear",
+    "int8_embedding",
+    "int8_linear",
     "packed_embedding",
     "packed_expert_linear",
     "packed_linear",

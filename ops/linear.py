@@ -42,7 +42,7 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, out_features: int) -> Tensor:
-    return packed.transpose(1, 2).flatten(0, 1)[:out_features]
+    return packed.mT.flatten(-3, -2)[..., :out_features, :]
 
 
 def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Tensor:

@@ -13,12 +13,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.ops import all_reduce, batched_rotary, expert_linear, rotary_lookup, select_by_slot
+from compile_engine.ops import all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup, select_by_slot
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.editing import arguments, aten, input_of, is_call, shape, unsupported, value
 from compile_engine.passes.inputs import Step
 
+_OURS = (*KERNEL_OPS, all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup, select_by_slot)
 _RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as)
 # These may take the token count as a size.
 _FILLS = (aten.zeros, aten.ones, aten.full, aten.empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
@@ -93,9 +94,7 @@ class _Check:
         if len(self._token_dims(result)) > 1:
             return "relates every token to every other"
         carriers = [each for each in node.all_input_nodes if self._token_dims(value(each))]
-        if not carriers or is_call(
-            node, *KERNEL_OPS, expert_linear, batched_rotary, rotary_lookup, select_by_slot, all_reduce, *_FILLS
-        ):
+        if not carriers or is_call(node, *_OURS, *_FILLS):
             return None
         if not self._token_dims(result):
             return "reduces over the tokens"

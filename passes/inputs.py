@@ -26,6 +26,7 @@ class Weight:
     transposed: bool = False  # stored as [in, out]
     packed: bool = False
     stacked: bool = False  # a vector in row 0, and below it each adapter slot's version
+    int8: str = ""  # the "values" or the "scales" of the matrix in 8 bits
 
 
 @dataclass(frozen=True)
@@ -108,3 +109,4 @@ class Target:
     kv_dtype: torch.dtype
     triton: bool = False  # whether the ops run on their Triton kernels, and linear layers on torch's
     ranks: int = 1
+    int8: bool = False

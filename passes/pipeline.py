@@ -13,10 +13,12 @@ from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.experts import sparse_experts
 from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
+from compile_engine.passes.inputs import Target
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
 from compile_engine.passes.positions import real_positions
 from compile_engine.passes.projections import merge_projections, plain_projections
+from compile_engine.passes.quantization import quantize_weights
 from compile_engine.passes.rotary_table import rotary_table
 from compile_engine.passes.rotation import rotation
 from compile_engine.passes.sharding import tensor_parallel
@@ -47,9 +49,11 @@ FOR_PADDED = (tidy, plain_projections, merge_projections, pack_weights, check_le
 OPTIONAL = (rotation, merge_projections, adapt_matrices, adapt_vectors, pack_weights, select_logit_rows)
 
 
-def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool = False, ranks: int = 1) -> list[Pass]:
+def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool, target: Target) -> list[Pass]:
     passes = list(FOR_PADDED if padded else PASSES)
-    if ranks > 1:
+    if target.int8:
+        passes.insert(passes.index(pack_weights), quantize_weights)
+    if target.ranks > 1:
         if padded:
             raise RequestError("tensor_parallel_size is not supported for an encoder that runs padded.")
         passes.insert(passes.index(merge_projections), tensor_parallel)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.padding import FixedShapes
-from compile_engine.metadata.plan import Chunk, ChunkResult, Draw, StepPlan
+from compile_engine.metadata.plan import Chunk, ChunkResult, Draw, StepPlan, TokenLogprob
 from compile_engine.runner.graphs import Capture, DecodeGraphs
 from compile_engine.runner.memory import zeros_on
 from compile_engine.runner.program import Program
@@ -37,7 +37,8 @@ class Runner:
         for chunk in plan.chunks:
             scores = [each for _, each in islice(answers, len(chunk.score.token_ids)) if each] if chunk.score else ()
             token_id, logprob = next(answers) if chunk.draw else (None, None)
-            results.append(ChunkResult(token_id, logprob, scores, next(rows) if chunk.keep else None))
+            following = _accepted(chunk, token_id, list(islice(answers, len(chunk.drafts)))) if chunk.drafts else ()
+            results.append(ChunkResult(token_id, logprob, scores, next(rows) if chunk.keep else None, following))
         return results
 
     @torch.no_grad()
@@ -55,9 +56,23 @@ class Runner:
         return [sample(logits, list(islice(rows, len(logits)))) for logits in parts if len(logits)], kept
 
 
+def _accepted(chunk: Chunk, drawn: int | None, answers: list[tuple[int, TokenLogprob | None]]) -> list[ChunkResult]:
+    """Each row is drawn as it would be without drafts, and counts if the token before it was the draft.
+
+    So the result does not depend on the drafts at all, whether it is greedy or sampled.
+    """
+    accepted = []
+    for draft, (token_id, logprob) in zip(chunk.token_ids[-len(answers) :], answers, strict=True):
+        if draft != drawn:
+            break
+        accepted.append(ChunkResult(drawn := token_id, logprob))
+    return accepted
+
+
 def _rows(chunk: Chunk) -> Iterator[Draw | Known]:
     """In the order of the metadata's `logit_rows`."""
     if chunk.score:
         yield from (Known(token_id, chunk.score.num_top) for token_id in chunk.score.token_ids)
     if chunk.draw:
         yield chunk.draw
+        yield from chunk.drafts

@@ -37,6 +37,13 @@ def test_in_the_interpreter(file):
 
 
 @pytest.mark.slow
+def test_the_slow_ones_in_the_interpreter():
+    assert " passed" in interpreted(
+        "-m", "pytest", "-q", "--tb=short", "--confcutdir=tests/gpu", "-m", "slow", "tests/gpu"
+    )
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs():
     assert "Decode attention" in interpreted("-m", "benchmarks.gpu", "--smoke")
 
@@ -100,7 +107,7 @@ def launch_attention(dtype, heads, key_size, value_size, sinks, *options):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_in_bfloat16(launches, capability):
-    from compile_engine.ops.gpu import attention_kernels, experts, lora, lora_kernels
+    from compile_engine.ops.gpu import attention_kernels, experts, int8, lora, lora_kernels
 
     launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0)
     launch_attention(torch.bfloat16, 8, 32, 32, False, 65, WHOLE, 0.0)
@@ -109,10 +116,13 @@ def test_every_kernel_compiles_in_bfloat16(launches, capability):
     rest = (rows[0], torch.zeros(3, 33, 8, dtype=torch.int64), ids, torch.tensor(Counts(8, 0, 16)))
     lora.add_lora(rows, rows, *rest)
     lora.add_embedding_lora(rows, ids, *rest)
-    experts.expert_linear(rows[:, None], torch.empty(8, 128, 4096, dtype=torch.bfloat16), ids[:, None].repeat(1, 2))
+    for dtype in (torch.bfloat16, torch.int8):
+        experts.expert_linear(rows[:, None], torch.empty(8, 128, 4096, dtype=dtype), ids[:, None].repeat(1, 2))
+    for x in (rows, rows.repeat(8, 1)):
+        int8.int8_linear(x, torch.empty(4, 4096, 32, dtype=torch.int8), torch.empty(128))
     ours = {
         name
-        for module in (attention_kernels, experts, lora_kernels)
+        for module in (attention_kernels, experts, int8, lora_kernels)
         for name in vars(module)
         if name.endswith("_kernel")
     }

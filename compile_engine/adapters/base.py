@@ -1,7 +1,9 @@
 """What an adapter needs to know of the model: which weights it may change, and what they are now."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.adapters.changes import ModelNames
 from compile_engine.compiling.layout import Layout
+from compile_engine.ops.int8 import scales_of
 from compile_engine.ops.linear import unpack
 from compile_engine.passes.inputs import AdapterIndex, Weight
 
@@ -30,7 +33,7 @@ class BaseModel:
         self.skeleton, self.names, self._fetch = skeleton, ModelNames(skeleton), fetch
         self.ranks, self.shards = layout.ranks, layout.shards
         sources = [source for source, _ in layout.inputs]
-        self._weights = {name: each for each in sources if isinstance(each, Weight) for name in each.names}
+        self._weights = {name: each for each in layout.weights if each.int8 != "scales" for name in each.names}
         self.fixed = set(layout.fixed_weights)
         self.vectors = {name for name, each in self._weights.items() if each.stacked} - self.fixed
         self.parts: dict[str, list[Part]] = {}
@@ -59,22 +62,29 @@ class BaseModel:
 
     def read(self, name: str) -> Tensor:
         """The model's own values, in the checkpoint's shape and at the program's width, on the host."""
-        shares = [self._unpacked(name, each) for each in self._fetch(self._weights[name])]
+        source = self._weights[name]
+        scales = self._fetch(dataclasses.replace(source, int8="scales", packed=False)) if source.int8 else ()
+        shares = [self._unpacked(name, *each) for each in zip_longest(self._fetch(source), scales)]
         return self.shards[name].join(shares, self._shape(name)) if name in self.shards else shares[0]
 
-    def _unpacked(self, name: str, tensor: Tensor) -> Tensor:
+    def _unpacked(self, name: str, tensor: Tensor, scales: Tensor | None) -> Tensor:
         source = self._weights[name]
-        if len(shape := self._own_shape(name)) == 3 and (source.packed or source.transposed):  # experts
-            width = shape[1 + source.transposed]
-            tensor = torch.stack([unpack(each, width) for each in tensor]) if source.packed else tensor
-            return (tensor.mT if source.transposed else tensor).cpu()
         if source.stacked:
             return tensor[0].cpu()
-        if not source.packed and not source.transposed and len(source.names) == 1:
+        if not source.packed and not source.transposed and not source.int8 and len(source.names) == 1:
             return tensor.cpu()
-        widths = [self._own_shape(each)[source.transposed] for each in source.names]
-        rows = (unpack(tensor, sum(widths)) if source.packed else tensor).split(widths)[source.names.index(name)]
-        return (rows.t() if source.transposed else rows).cpu()
+        widths = [self._own_shape(each)[source.transposed - 2] for each in source.names]
+        rows = unpack(tensor, sum(widths)) if source.packed else tensor
+        rows = (rows if scales is None else rows * scales[..., None]).split(widths, -2)[source.names.index(name)]
+        return (rows.mT if source.transposed else rows).cpu()
+
+    def has(self, name: str, values: Tensor) -> bool:
+        """Whether the model's weight is these values, or what rounding made of them."""
+        own, source = self.read(name).float(), self._weights[name]
+        if not source.int8:
+            return torch.equal(values, own)
+        half_steps = scales_of(values.mT if source.transposed else values)[..., None] * 0.501
+        return bool(((values - own).abs() <= (half_steps.mT if source.transposed else half_steps)).all())
 
     def takes_lora(self, name: str) -> bool:
         """PEFT adds its update to a module's output and we add it to the product, so the two must be the same."""

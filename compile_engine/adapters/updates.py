@@ -35,9 +35,9 @@ def replacements(changes: Mapping[str, Change], settings: LoraSettings, base: Ba
     new: dict[str, Tensor] = {}
     for name, each in saved.items():
         if base.is_used(name):
-            tensor, own = _fitted(each, name, base), base.read(name)
+            tensor = _fitted(each, name, base)
             # PEFT often saves the embeddings although they were never trained.
-            if not torch.equal(tensor, own.float()):
+            if not base.has(name, tensor):
                 new[name] = _replaceable(each, name, base, tensor)
     trained = {name: change for name, change in changes.items() if "tokens" in change.tensors}
     for name, change in trained.items():

@@ -51,7 +51,7 @@ class Parts:
     @property
     def passes(self) -> list[Pass]:
         options = self.options
-        return pipeline(options.extra_passes, options.disable_passes, self.calling.padded, self.target.ranks)
+        return pipeline(options.extra_passes, options.disable_passes, self.calling.padded, self.target)
 
     def assignment(self, layout: Layout, rank: int = 0) -> Assignment:
         read = partial(state_of_rank, self.source.read_weights, layout, rank)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compile_engine.compiling.block import TensorSpec
 from compile_engine.compiling.layout import Layout
+from compile_engine.ops.int8 import quantized, scales_of
 from compile_engine.ops.linear import pack_into
 from compile_engine.passes.inputs import Weight
 from compile_engine.progress import progress
@@ -47,7 +48,10 @@ def build_weights(
     """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
     places = {name: _place(each) for name, each in state.items()}
     # Tied weights have two names and one place.
-    keys = {weight: (*map(places.get, weight.names), weight.transposed, spec) for weight, spec in wanted.items()}
+    keys = {
+        weight: (*map(places.get, weight.names), weight.transposed, weight.int8, spec)
+        for weight, spec in wanted.items()
+    }
     distinct = {key: weight for weight, key in keys.items()}
     tensors = {places[name]: state[name] for weight in distinct.values() for name in weight.names}
     state.clear()
@@ -56,11 +60,18 @@ def build_weights(
     built = dict(zip(distinct, _allocate([wanted[weight] for weight in distinct.values()], device), strict=True))
     for key, weight in progress(distinct.items(), "Loading weights"):
         parts = [tensors[places[name]] for name in weight.names]
-        _fill(built[key], [each.mT if weight.transposed else each for each in parts], weight.packed)
+        parts = [each.mT if weight.transposed else each for each in parts]
+        _fill(built[key], _in_8_bits(parts, weight.int8) if weight.int8 else parts, weight.packed)
         uses.subtract(places[name] for name in weight.names)
         for place in {places[name] for name in weight.names if not uses[places[name]]}:
             release(tensors.pop(place))
     return {weight: built[key] for weight, key in keys.items()}
+
+
+def _in_8_bits(parts: list[Tensor], which: str) -> list[Tensor]:
+    """Some rows at a time, since rounding goes through float32."""
+    convert = quantized if which == "values" else scales_of
+    return [torch.cat([convert(rows) for rows in each.split(max(2**20 // each[0].numel(), 1))]) for each in parts]
 
 
 def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:

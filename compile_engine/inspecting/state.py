@@ -11,7 +11,7 @@ from compile_engine.worker import Worker
 _MOST_NAMES = 12
 
 
-class _Holdings(NamedTuple):
+class Holdings(NamedTuple):
     """Of one worker. Sizes are in bytes."""
 
     weights: int
@@ -27,15 +27,15 @@ def state_of(service: Service) -> list[Table]:
     """Read between two steps."""
 
     def read() -> list[Table]:
-        first = service.loop.executor.each(_holdings)[0]
+        first = service.loop.executor.each(holdings)[0]
         return [*(_rotary(service, first.places) if first.tables else []), _memory(service, first)]
 
     return service.loop.call(read)
 
 
-def _holdings(worker: Worker) -> _Holdings:
+def holdings(worker: Worker) -> Holdings:
     weights = [worker.weight(each) for each in worker.program.layout.weights]
-    return _Holdings(
+    return Holdings(
         sum({each.data_ptr(): each.nbytes for each in weights}.values()) - worker.adapters.stack_nbytes,
         str(max(weights, key=lambda each: each.nbytes).dtype).removeprefix("torch."),
         worker.block_bytes,
@@ -68,7 +68,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f", and {rest} more" if rest > 0 else "")
 
 
-def _memory(service: Service, held: _Holdings) -> Table:
+def _memory(service: Service, held: Holdings) -> Table:
     pool, block, ranks = service.loop.scheduler.pool, held.block, service.blueprint.layout.ranks
     adapters = {each.adapter_key: each.adapter for each in service.catalog.variants if each.adapter}
     rows = [

@@ -99,11 +99,14 @@ class BlockPool:
             while at >= 0 and table[at] != NO_BLOCK:
                 self._let_go(table[at])
                 table[at], at = NO_BLOCK, at - stride
-        missing = blocks_for(tokens) * stride - len(table)
+        return self.reserve(sequence, tokens)
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        missing = blocks_for(tokens) * len(self.groups) - len(sequence.block_ids)
         if missing > 0:
             if missing > self.num_free:
                 return False
-            table += [self._take() for _ in range(missing)]
+            sequence.block_ids += [self._take() for _ in range(missing)]
         return True
 
     def _take(self) -> int:

@@ -18,10 +18,16 @@ class Scheduler:
     """First come, first served, but for the wait for an adapter slot. Each sequence must fit the pool when alone."""
 
     def __init__(
-        self, pool: BlockPool, max_sequences: int, max_tokens: int, max_adapters: int = 1, padded: bool = False
+        self,
+        pool: BlockPool,
+        max_sequences: int,
+        max_tokens: int,
+        max_adapters: int = 1,
+        padded: bool = False,
+        draft_rows: int = 0,
     ) -> None:
-        """If `padded`, each sequence of a step costs as much as the longest."""
-        self.pool, self._padded = pool, padded
+        """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step up to `draft_rows`."""
+        self.pool, self._padded, self._draft_rows = pool, padded, min(draft_rows, max_tokens)
         self._slots = AdapterSlots(max_adapters)
         self._arrivals = 0
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
@@ -57,9 +63,25 @@ class Scheduler:
         # After a preemption there is no room, and whoever entered would be the next to leave.
         if self.preemptions == preemptions and not self._stalled:
             self._admit(budget, chunks)
+        if len(chunks) < self._draft_rows:
+            self._add_drafts(chunks)
         order = tuple(sorted(chunks, key=lambda each: len(chunks[each].token_ids) > 1))
         adapters = {chunks[each].adapter_slot: each.variant.adapter for each in order if each.variant.adapter}
         return Step(order, StepPlan(tuple(chunks[each] for each in order), adapters))
+
+    def confirm(self, sequence: Sequence) -> None:
+        """The token that it was just given is its next draft, whose keys are in the cache already."""
+        sequence.num_computed += 1
+        self.pool.publish(sequence, sequence.num_computed - 1)
+
+    def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
+        """They take no token's place in the step, and nobody is preempted for them."""
+        room = self._draft_rows - sum(len(each.token_ids) for each in chunks.values())
+        for waiting, (sequence, chunk) in zip(range(len(chunks), 0, -1), chunks.items(), strict=True):
+            drafts = sequence.drafts(-(-room // waiting)) if chunk.draw else ()
+            if drafts and self.pool.reserve(sequence, len(sequence.token_ids) + len(drafts)):
+                chunks[sequence] = sequence.with_drafts(chunk, drafts)
+                room -= len(drafts)
 
     def _take(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> int:
         count = min(len(sequence.token_ids) - sequence.num_computed, budget)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from compile_engine.metadata.plan import AdapterWeights, Chunk, Draw, RotarySpan, Score
 from compile_engine.metadata.sampling import SamplingParams
+from compile_engine.scheduling.drafting import Drafter
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Sequence:
     whole: bool = False  # an encoder's, which cannot be computed in chunks
     token_types: Each[int] = ()
     allowed: bytes | None = None  # see Draw
+    may_draft: bool = True
     arrival: int = 0  # how many sequences came before it
     blocked_at: int = 0  # how many had come when it first found no adapter slot
     num_computed: int = 0
@@ -39,6 +41,7 @@ class Sequence:
     num_cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
     block_ids: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
+    drafter: Drafter = field(default_factory=Drafter)
 
     @property
     def span(self) -> RotarySpan:
@@ -64,6 +67,22 @@ class Sequence:
         if self.kept:
             return self.kept.start
         return self.num_scored - 1 if self.awaits_scores else len(self.token_ids) - 1
+
+    def drafts(self, room: int) -> Each[int]:
+        """None that would pass its last token or its rotary table. A grammar allows one token at a time."""
+        left = min(self.prompt_len + (self.params.max_tokens or 0) - 1, self.span.length) - len(self.token_ids)
+        if min(left, room) < 1 or not self.may_draft:
+            return ()
+        return self.drafter.draft(self.token_ids, min(left, room))
+
+    def with_drafts(self, chunk: Chunk, drafts: Each[int]) -> Chunk:
+        assert chunk.draw
+        size, needs_tokens = len(self.token_ids), self.params.edits_logits
+        draws = [
+            chunk.draw._replace(token_ids=[*self.token_ids, *drafts[:count]] if needs_tokens else range(size + count))
+            for count in range(1, len(drafts) + 1)
+        ]
+        return chunk._replace(token_ids=[*chunk.token_ids, *drafts], drafts=draws)
 
     def take_chunk(self, count: int, adapter_slot: int) -> Chunk:
         """The next `count` tokens, which count as computed from now on."""

@@ -42,7 +42,7 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
   const float* inputs = x.floats();
   float* result = out.floats();
   const int64_t choice_stride = x.size(1) == 1 ? 0 : x.stride(1), row_floats = strip_floats(1, depth);
-  weight.visit([&]<class W>(W* weights) {
+  weight.visit_weights([&]<class W>(W* weights) {
 #pragma omp parallel for schedule(dynamic)
     for (size_t i = 0; i < tasks.size(); ++i) {
       const Task& task = tasks[i];

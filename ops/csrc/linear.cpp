@@ -1,4 +1,4 @@
-// packed_linear and packed_embedding. See linear.py for their meaning.
+// packed_linear, int8_linear and packed_embedding. See linear.py and int8.py for their meaning.
 #include "matmul.h"
 
 namespace ce {
@@ -17,6 +17,7 @@ struct Product {
   int64_t depth;
   float* out;
   int64_t columns;
+  const float* scales = nullptr;  // for each column
 
   const W* panel(int64_t p) const { return weights + p * depth * kPanel; }
   Prefetch lead(int64_t p) const { return {reinterpret_cast<const char*>(panel(p)) + kLeadBytes, kPanel * sizeof(W)}; }
@@ -32,7 +33,7 @@ struct Product {
 
   // Rows [row, row + rows) by panels [p, last).
   void run(int64_t row, int64_t rows, int64_t p, int64_t last) const {
-    const int64_t tiles = ceil_div(rows, kTileRows), row_floats = strip_floats(1, depth);
+    const int64_t tiles = ceil_div(rows, kTileRows), row_floats = strip_floats(1, depth), first = p;
     float* strips = scratch<struct Strips>(rows * row_floats);
     auto start = [&](int64_t t) { return t * rows / tiles; };
     for (int64_t t = 0; t < tiles; ++t) {
@@ -56,6 +57,12 @@ struct Product {
                    tiles > 1 ? next : lead(p));
       }
     }
+    for (int64_t r = row; scales && r < row + rows; ++r) scale(out + r * columns, first * kPanel, last * kPanel);
+  }
+
+  void scale(float* to, int64_t c, int64_t end) const {
+    for (end = std::min(end, columns); c + kLanes <= end; c += kLanes) store(to + c, load(to + c) * load(scales + c));
+    for (; c < end; ++c) to[c] *= scales[c];
   }
 };
 
@@ -77,18 +84,27 @@ void multiply(const Product<W>& product, int64_t rows) {
   }
 }
 
+AtenTensorHandle linear(Tensor& x, const Tensor& weight, int64_t columns, const float* scales) {
+  x.make_dense(1);
+  require(weight.is_dense() && weight.size(1) == x.size(1) && weight.size(2) == kPanel &&
+              weight.size(0) == ceil_div(columns, kPanel),
+          "linear: the weight does not fit the input");
+  Tensor out = Tensor::empty({x.size(0), columns});
+  weight.visit_weights([&]<class W>(W* weights) {
+    multiply(Product<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), columns, scales}, x.size(0));
+  });
+  return out.release();
+}
+
 }  // namespace
 
 AtenTensorHandle packed_linear(Tensor x, Tensor weight, int64_t out_features) {
-  x.make_dense(1);
-  require(weight.is_dense() && weight.size(1) == x.size(1) && weight.size(2) == kPanel &&
-              weight.size(0) == ceil_div(out_features, kPanel),
-          "packed_linear: the weight does not fit the input");
-  Tensor out = Tensor::empty({x.size(0), out_features});
-  weight.visit([&]<class W>(W* weights) {
-    multiply(Product<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), out_features}, x.size(0));
-  });
-  return out.release();
+  return linear(x, weight, out_features, nullptr);
+}
+
+AtenTensorHandle int8_linear(Tensor x, Tensor weight, Tensor scales) {
+  scales.make_dense();
+  return linear(x, weight, scales.size(0), scales.floats());
 }
 
 AtenTensorHandle packed_embedding(Tensor ids, Tensor weight, int64_t num_embeddings) {

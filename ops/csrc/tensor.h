@@ -104,6 +104,12 @@ class Tensor {
     f(floats());
   }
 
+  // The same, or as int8_t*.
+  template <class F>
+  void visit_weights(F&& f) const {
+    dtype_ == aoti_torch_dtype_int8() ? f(static_cast<int8_t*>(data_)) : visit(f);
+  }
+
  private:
   void read() {
     aoti_torch_get_data_ptr(handle_, &data_);

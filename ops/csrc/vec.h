@@ -9,7 +9,7 @@
 #include <limits>
 #include <type_traits>
 
-#if defined(__F16C__)
+#if defined(__AVX__)
 #include <immintrin.h>
 #endif
 
@@ -61,6 +61,17 @@ CE_INLINE Vec load(const Half* from) {
   Vec v;
   for (int i = 0; i < kLanes; ++i) v[i] = from[i];
   return v;
+#endif
+}
+
+CE_INLINE Vec load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#else
+  typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(__builtin_convertvector(load_as<ByteVec>(from), IntVec), Vec);
 #endif
 }
 

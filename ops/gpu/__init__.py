@@ -8,7 +8,7 @@ device and a CUDA graph can capture it.
 from typing import Any
 
 from compile_engine import ops
-from compile_engine.ops.gpu import attention, experts, lora
+from compile_engine.ops.gpu import attention, experts, int8, lora
 from compile_engine.ops.registry import implement
 
 KERNELS: dict[Any, Any] = {
@@ -16,6 +16,7 @@ KERNELS: dict[Any, Any] = {
     ops.prefill_attention: attention.prefill_attention,
     ops.decode_attention: attention.decode_attention,
     ops.expert_linear: experts.expert_linear,
+    ops.int8_linear: int8.int8_linear,
     ops.add_lora: lora.add_lora,
     ops.add_embedding_lora: lora.add_embedding_lora,
 }

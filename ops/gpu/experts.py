@@ -36,15 +36,15 @@ def experts_kernel(
         for base in range(0, IN, DEPTH):
             k = base + tl.arange(0, DEPTH)
             left = tl.load(rows[:, None] + k[None, :], real[:, None] & (k < IN)[None, :], 0.0)
-            right = tl.load(columns[None, :] + k[:, None], (c < OUT)[None, :] & (k < IN)[:, None], 0.0)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
+            right = tl.load(columns[None, :] + k[:, None], (c < OUT)[None, :] & (k < IN)[:, None], 0)
+            sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
         to = out + pair[:, None] * OUT + c[None, :]
         tl.store(to, sums.to(out.dtype.element_ty), real[:, None] & (c < OUT)[None, :])
 
 
 def expert_linear(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     (experts, width, depth), out = weight.shape, x.new_empty(*ids.shape, weight.shape[1])
-    rows = dense_rows(x).to(weight.dtype)
+    rows = dense_rows(x).to(weight.dtype if weight.is_floating_point() else x.dtype)
     ordered, pairs = ids.flatten().sort()
     starts = torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device))
     grid = (ids.numel() // _ROWS + min(experts, ids.numel()), triton.cdiv(width, _COLUMNS))

@@ -68,7 +68,7 @@ def test_real_models(model, count):
 @pytest.mark.slow
 def test_no_rank_outlives_a_killed_engine(llama_folder):
     script = (
-        f"import compile_engine; engine = compile_engine.load({llama_folder!r}, tensor_parallel_size=2, compile=False)\n"
+        f"from compile_engine import load; engine = load({llama_folder!r}, tensor_parallel_size=2, compile=False)\n"
         "print(flush=True)\nwhile True: engine.generate([[5] * 9] * 8)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:

@@ -8,14 +8,14 @@ import torch
 
 from tests.gpu.device import DTYPES, INTERPRETED, load, needs_gpu
 from tests.inside import ops_by_layer, worker_of
-from tests.models import prompts, tiny
+from tests.models import prompts, rounded, tiny
 from tests.reference import SCORED, assert_matches, error_of, logprobs_of
 
 X2 = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
 SMALL = {"max_num_batched_tokens": 40, "max_num_seqs": 4, "kv_cache_tokens": 512}
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow if INTERPRETED else ())])
 def test_mixed_adapters(compiled):
     pytest.importorskip("peft")
     from tests.lora import trained
@@ -46,6 +46,13 @@ def test_other_models(model_type):
     model = tiny(model_type, num_hidden_layers=2)
     with load(model, compile=not INTERPRETED, **SMALL) as engine:
         assert_matches(model, *engine.generate(prompts(1, 45), max_tokens=3, **SCORED))
+
+
+@pytest.mark.parametrize("model_type", [pytest.param("mixtral", marks=pytest.mark.slow if INTERPRETED else ())])
+def test_8_bit_weights(model_type):
+    with load(tiny(model_type, num_hidden_layers=1), compile=not INTERPRETED, quantization="int8", **SMALL) as engine:
+        completions = engine.generate(prompts(1, 35), max_tokens=2, **SCORED)
+    assert_matches(rounded(tiny(model_type, num_hidden_layers=1)), *completions)
 
 
 @needs_gpu

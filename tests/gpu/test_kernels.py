@@ -8,6 +8,8 @@ import torch
 from compile_engine import ops
 from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.ops import attention, gpu
+from compile_engine.ops.int8 import quantized, scales_of
+from compile_engine.ops.linear import pack
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduling.block_pool import blocks_for
 from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
@@ -78,3 +80,14 @@ def test_experts(seed):
     arguments, expected = experts_case(random.Random(seed), dtype)
     out = ops.expert_linear(*(each.to(DEVICE) for each in arguments))
     torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])
+
+
+@pytest.mark.parametrize("seed", SEEDS[:6])
+def test_8_bit_weights(seed):
+    chance, dtype = random.Random(seed), DTYPES[seed % len(DTYPES)]
+    torch.manual_seed(seed)
+    rows, depth, columns = [1, 20, 70][seed % 3], chance.randint(1, 150), chance.randint(1, 200)
+    x, matrix = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth) / depth**0.5
+    values, scales = quantized(matrix), scales_of(matrix)
+    out = ops.int8_linear(*(each.to(DEVICE) for each in (x, pack(values), scales)))
+    torch.testing.assert_close(out.float().cpu(), x.float() @ (values.t() * scales), **CLOSE[dtype])

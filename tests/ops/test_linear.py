@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_engine.ops import packed_embedding, packed_linear
+from compile_engine.ops import int8_linear, packed_embedding, packed_linear
+from compile_engine.ops.int8 import int8_linear_reference, quantized, scales_of
 from compile_engine.ops.linear import (
     pack,
     pack_into,
@@ -55,3 +56,13 @@ def test_the_kernels_refuse_what_would_read_out_of_bounds():
         packed_embedding(torch.tensor([70]), weight, 70)
     with pytest.raises(RuntimeError, match="does not fit"):
         packed_linear(torch.randn(2, 10), weight, 70)
+
+
+@given(st.integers(1, 70), st.integers(1, 150), st.integers(1, 200))
+def test_8_bits_equal_the_product_with_the_rounded_matrix(rows, depth, columns):
+    torch.manual_seed(0)
+    x, matrix = torch.randn(rows, depth), torch.randn(columns, depth)
+    values, scales = quantized(matrix), scales_of(matrix)
+    assert ((values * scales[:, None] - matrix).abs() <= scales[:, None] * 0.501).all()
+    for function in (int8_linear, int8_linear_reference):
+        torch.testing.assert_close(function(x, pack(values), scales), x @ (values.t() * scales), atol=1e-4, rtol=1e-5)

@@ -79,7 +79,17 @@ def check_cache(cache, step, sequences, adapters, group, kind):
             assert cache[slot] == (group, owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
 
 
-@settings(max_examples=60)
+def guessing(step):
+    """The step's sequences, as they would be if their drafts were right."""
+    return [
+        SimpleNamespace(
+            token_ids=each.token_ids[: chunk.context_len] + chunk.token_ids, span=each.span, variant=each.variant
+        )
+        for each, chunk in zip(step.sequences, step.plan.chunks, strict=True)
+    ]
+
+
+@settings(max_examples=100)
 @given(
     st.integers(0, 2**32),
     st.integers(8, 30),
@@ -87,11 +97,15 @@ def check_cache(cache, step, sequences, adapters, group, kind):
     st.sampled_from([1, 7, 32, 200]),
     st.booleans(),
     st.sampled_from(GROUPS),
+    st.sampled_from([0, 12]),
 )
-def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups):
+def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups, drafts):
     num_blocks *= len(groups)
     chance, pool = random.Random(seed), BlockPool(num_blocks, caching, groups, budget)
-    scheduler, builder = Scheduler(pool, max_sequences, budget, 2), MetadataBuilder(torch.device("cpu"), len(groups))
+    scheduler, builder = (
+        Scheduler(pool, max_sequences, budget, 2, draft_rows=drafts),
+        MetadataBuilder(torch.device("cpu"), len(groups)),
+    )
     arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]
     live, cache, scored = set(), {}, {each: [] for each in arriving}
     for _ in range(5000):
@@ -105,13 +119,18 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
         metadata = builder.build(step.plan)
         check_metadata(metadata, step.plan)
         for group, kind in enumerate(groups):
-            check_cache(cache, metadata, step.sequences, step.plan.adapters, group, kind)
+            check_cache(cache, metadata, guessing(step), step.plan.adapters, group, kind)
         assert set(step.plan.adapters) <= {1, 2}
         held = Counter(block for each in live for block in each.block_ids if block != NO_BLOCK)
         assert pool.num_held == len(held) == num_blocks - pool.num_free
         for each, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             scored[each] += chunk.score.token_ids if chunk.score else []
             each.token_ids += [chance.randrange(2)] if chunk.draw else []
+            for draft in chunk.token_ids[len(chunk.token_ids) - len(chunk.drafts) :]:
+                if draft != each.token_ids[-1]:
+                    break
+                scheduler.confirm(each)
+                each.token_ids.append(chance.randrange(2))
             done = len(each.token_ids) - each.prompt_len == each.params.max_tokens
             finished = done and (chunk.draw or each.num_computed == each.prompt_len)
             if finished and each.params.prompt_logprobs is not None:

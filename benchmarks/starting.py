@@ -1,0 +1,79 @@
+"""From a process's start to its first token, beside transformers' `pipeline`; and Inductor's time by the depth."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+
+import psutil
+
+from benchmarks.running import run, spread, table
+from benchmarks.workload import MODEL
+
+
+def first_token(way: str, model: str) -> float:
+    if way == "pipeline":
+        from transformers import pipeline
+
+        pipeline("text-generation", model)("Hello", max_new_tokens=1)
+    else:
+        from compile_engine import load
+
+        load(model).generate("Hello", max_tokens=1)
+    return time.time() - psutil.Process().create_time()
+
+
+def stages(layers: str, model: str) -> tuple[float, float]:
+    """Seconds in the trace and the passes, and in Inductor. Neither reads a weight."""
+    from transformers import AutoConfig
+
+    from compile_engine.compiling.binding import load_kernels
+    from compile_engine.compiling.build import Parts, rewritten
+    from compile_engine.compiling.cache import Cache
+    from compile_engine.compiling.compilers import AOTInductorCompiler
+    from compile_engine.devices import choose_device, target_for
+    from compile_engine.models.rotary import find_rotary_sites
+    from compile_engine.models.source import open_structure
+    from compile_engine.options import Options
+
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.from_pretrained(model, num_hidden_layers=int(layers)).save_pretrained(folder)
+        source, options, cache = open_structure(folder, None, False), Options(), Cache()
+    load_kernels(cache)
+    target, start = target_for(choose_device("cpu"), source.weight_dtype, options), time.perf_counter()
+    layout = rewritten(Parts(source, find_rotary_sites(source.skeleton), target, options), cache).layout
+    traced = time.perf_counter()
+    AOTInductorCompiler("cpu", cache).compile_all(layout.blocks)
+    return traced - start, time.perf_counter() - traced
+
+
+def cold(*arguments: object) -> object:
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as inductors:
+        return run("starting", *arguments, COMPILE_ENGINE_CACHE=ours, TORCHINDUCTOR_CACHE_DIR=inductors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.starting", description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--depths", type=int, nargs="*", default=(8, 80))
+    arguments = parser.parse_args()
+    model, ways = arguments.model, ("pipeline", "warm")
+    run("starting", "first_token", "warm", model)
+    rounds = [[run("starting", "first_token", way, model) for way in ways] for _ in range(arguments.rounds)]
+    times = dict(zip(ways, zip(*rounds, strict=True), strict=True)) | {"cold": [cold("first_token", "cold", model)]}
+    rows = [
+        (way, spread(each), spread([a / b for a, b in zip(each, times["pipeline"], strict=False)], 2))
+        for way, each in times.items()
+    ]
+    print(table(["Start", "To the first token (s)", "Times the pipeline's"], rows), end="\n\n")
+    rows = [(depth, *(f"{each:.1f}" for each in cold("stages", depth, model))) for depth in arguments.depths]
+    print(table(["Layers", "Trace and passes (s)", "Inductor (s)"], rows))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] in (["first_token"], ["stages"]):
+        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    else:
+        main()

@@ -1,0 +1,38 @@
+"""Matrices in 8 bits, with a scale for each output feature. Only the weights are rounded."""
+
+import torch
+from torch import Tensor
+
+from compile_engine.ops.linear import PANEL, packed_linear_reference
+from compile_engine.ops.registry import define, define_composite
+
+_LARGEST = 127
+
+
+def scales_of(matrix: Tensor) -> Tensor:
+    """For `[..., out, in]`, in float32."""
+    return matrix.abs().amax(-1).float().clamp(min=torch.finfo(torch.float32).tiny * _LARGEST) / _LARGEST
+
+
+def quantized(matrix: Tensor) -> Tensor:
+    return (matrix / scales_of(matrix)[..., None]).round_().to(torch.int8)
+
+
+def int8_linear_reference(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """`weight` is in the panels of linear.py, on every device."""
+    return (packed_linear_reference(x.float(), weight, scales.shape[0]) * scales).to(x.dtype)
+
+
+def int8_embedding_reference(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """In float32."""
+    return weight[ids // PANEL, :, ids % PANEL] * scales[ids][:, None]
+
+
+int8_linear = define(
+    "int8_linear(Tensor x, Tensor weight, Tensor scales) -> Tensor",
+    int8_linear_reference,
+    lambda x, weight, scales: x.new_empty(x.shape[0], scales.shape[0]),
+)
+int8_embedding = define_composite(
+    "int8_embedding(Tensor ids, Tensor weight, Tensor scales) -> Tensor", int8_embedding_reference
+)

@@ -1,0 +1,93 @@
+"""`speculative="ngram"` changes how many steps an answer takes, and nothing else."""
+
+import pytest
+
+import compile_engine
+from compile_engine.scheduling.drafting import Drafter
+from tests.inside import is_idle
+from tests.lora import trained
+from tests.models import LENGTH, SMOL, prompts, tiny
+from tests.reference import SCORED, assert_matches, pretrained
+
+# With three tokens to choose from, a random model repeats itself often, and not always in the same way.
+FEW = {"logit_bias": {5: 100, 6: 99, 7: 98}, "ignore_eos": True, "logprobs": 2}
+TEXT = "The old bridge crosses the river north of the market, where ships wait out the winter in a small harbour."
+
+
+def both(model, **options):
+    return [compile_engine.load(model, compile=False, speculative=each, **options) for each in ("ngram", None)]
+
+
+def assert_same(engines, batch, **options):
+    steps, results = [], []
+    for engine in engines:
+        with engine.profile() as profile:
+            results.append(engine.generate(batch, **FEW, **options))
+        steps.append(len(profile.steps))
+        assert is_idle(engine)
+    for ours, plain in zip(*results, strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (plain.token_ids, plain.finish_reason)
+        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    assert steps[0] < steps[1], "some drafts were right"
+    return results[0]
+
+
+@pytest.fixture(scope="module")
+def engines():
+    pair = both(tiny("llama"), kv_cache_tokens=320, long_context={"rope_type": "linear", "factor": 2.0})
+    yield pair
+    for each in pair:
+        each.close()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"seed": 1}, {"seed": 2, "top_p": 0.8, "n": 2}, {"seed": 3, "frequency_penalty": 0.1}],
+    ids=str,
+)
+def test_the_same_tokens_greedy_or_sampled(engines, options):
+    completions = assert_same(engines, prompts(3, 20), max_tokens=60, **options)
+    assert_matches(tiny("llama"), *completions)
+
+
+def test_preemption_adapters_and_the_prefix_cache(engines):
+    for engine in engines:
+        engine.add_adapter("it", trained(tiny("llama")))
+    before = engines[0].stats().preemptions
+    first, *_ = assert_same(engines, prompts(40, 41, 42), adapter=[None, "it", None], max_tokens=120, seed=0)
+    assert engines[0].stats().preemptions > before
+    # Blocks that drafts have filled are hit, and hold no rejected draft's keys.
+    (first,) = engines[0].generate(first.prompt_token_ids, max_tokens=90, seed=5, **FEW)
+    (again,) = engines[0].generate(first.prompt_token_ids + first.token_ids, max_tokens=3, logprobs=2)
+    assert again.num_cached_tokens == 128
+    assert_matches(tiny("llama"), again)
+
+
+def test_no_draft_crosses_into_the_long_table(engines):
+    assert_same(engines, prompts(LENGTH - 30), max_tokens=60, temperature=0)
+
+
+def test_with_a_window():
+    pair = both(tiny("gemma2"), max_num_batched_tokens=16)
+    with pair[0], pair[1]:
+        assert_matches(tiny("gemma2"), *assert_same(pair, prompts(30), max_tokens=80, seed=0))
+
+
+def test_copying_on_a_real_model(smol):
+    prompt = f"{TEXT}\n{TEXT}\n{TEXT[:14]}"
+    with compile_engine.load(SMOL, speculative="ngram") as engine:
+        with engine.profile() as profile:
+            (completion,) = engine.generate(prompt, max_tokens=20, **SCORED)
+        assert len(profile.steps) <= 5
+        assert_matches(pretrained(SMOL), completion)
+        # A stop string and a grammar end an answer in the middle of a draft.
+        for options in ({"stop": "market"}, {"response_format": {"type": "regex", "regex": " crosses the sea"}}):
+            (ours,), (plain,) = (each.generate(prompt, temperature=0, **options) for each in (engine, smol))
+            assert (ours.text, ours.token_ids, ours.finish_reason) == (plain.text, plain.token_ids, "stop")
+
+
+def test_a_draft_is_as_long_as_its_match():
+    assert Drafter().draft([1, 2, 3, 4], 9) == []
+    assert Drafter().draft([1, 2, 3, 4, 5, 1, 2], 9) == [3]
+    assert Drafter().draft([*range(20), *range(6)], 9) == [6, 7, 8, 9, 10]
+    assert Drafter().draft([*range(20), *range(6)], 2) == [6, 7]
