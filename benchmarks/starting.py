@@ -44,7 +44,8 @@ def stages(layers: str, model: str) -> tuple[float, float]:
     target, start = target_for(choose_device("cpu"), source.weight_dtype, options), time.perf_counter()
     layout = rewritten(Parts(source, find_rotary_sites(source.skeleton), target, options), cache).layout
     traced = time.perf_counter()
-    AOTInductorCompiler("cpu", cache).compile_all(layout.blocks)
+    for block in layout.blocks:
+        AOTInductorCompiler("cpu", cache).compile(block)
     return traced - start, time.perf_counter() - traced
 
 

@@ -59,7 +59,7 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
         const size_t bytes = std::min<int64_t>(kPanel, out_features - p * kPanel) * sizeof(float);
         for (int64_t row = 0; row < task.count; row += kTileRows) {
           float tile[kTileRows * kPanel];
-          const Prefetch ahead{reinterpret_cast<const char*>(panel) + kLeadBytes, kPanel * sizeof(W)};
+          const Prefetch ahead{reinterpret_cast<const char*>(panel + depth * kPanel), kPanel * sizeof(W)};
           panel_product(strips + row * row_floats, height(row), panel, depth, tile, kPanel, ahead);
           for (int r = 0; r < height(row); ++r) {
             std::memcpy(result + task.pairs[row + r] * out_features + p * kPanel, tile + r * kPanel, bytes);

@@ -1,13 +1,16 @@
 // packed_linear, int8_linear and packed_embedding. See linear.py and int8.py for their meaning.
 #include "matmul.h"
+#include "threads.h"
 
 namespace ce {
 namespace {
 
 // A block of rows, in strips, should leave most of a core's L2 cache to the weights that stream past it.
-constexpr int64_t kRowBlockBytes = 384 << 10;
+constexpr int64_t kRowBlockBytes = 192 << 10;
 // A core draws more bandwidth from several sequential streams than from one.
-constexpr int kStreams = kLanes == 16 ? 3 : 1;
+constexpr int kStreams = kLanes >= 8 ? 3 : 1;
+constexpr int64_t kLeadBytes = 640;  // how far ahead of itself each stream fetches
+constexpr int kStreamRows = kTileRows / kStreams / kPairsInPanel;
 
 template <class W>
 struct Product {
@@ -20,7 +23,24 @@ struct Product {
   const float* scales = nullptr;  // for each column
 
   const W* panel(int64_t p) const { return weights + p * depth * kPanel; }
-  Prefetch lead(int64_t p) const { return {reinterpret_cast<const char*>(panel(p)) + kLeadBytes, kPanel * sizeof(W)}; }
+
+  // Rows [row, row + rows), in tiles of nearly equal height.
+  struct Rows {
+    int64_t row, rows, tiles, row_floats;
+    float* strips;
+    int64_t start(int64_t t) const { return t * rows / tiles; }
+    int height(int64_t t) const { return start(t + 1) - start(t); }
+    float* of(int64_t t) const { return strips + start(t) * row_floats; }
+  };
+
+  Rows copy(int64_t row, int64_t rows) const {
+    const int64_t row_floats = strip_floats(1, depth);
+    const Rows block{row, rows, ceil_div(rows, kTileRows), row_floats, scratch<struct Strips>(rows * row_floats)};
+    for (int64_t t = 0; t < block.tiles; ++t) {
+      copy_to_strips(block.of(t), block.height(t), depth, [&](int r) { return x + (row + block.start(t) + r) * x_stride; });
+    }
+    return block;
+  }
 
   void write_tile(const float* strips, int64_t row, int rows, int64_t p, Prefetch ahead) const {
     float* to = out + row * columns + p * kPanel;
@@ -31,33 +51,26 @@ struct Product {
     for (int r = 0; r < rows; ++r) std::memcpy(to + r * columns, padded + r * kPanel, width * sizeof(float));
   }
 
-  // Rows [row, row + rows) by panels [p, last).
-  void run(int64_t row, int64_t rows, int64_t p, int64_t last) const {
-    const int64_t tiles = ceil_div(rows, kTileRows), row_floats = strip_floats(1, depth), first = p;
-    float* strips = scratch<struct Strips>(rows * row_floats);
-    auto start = [&](int64_t t) { return t * rows / tiles; };
-    for (int64_t t = 0; t < tiles; ++t) {
-      copy_to_strips(strips + start(t) * row_floats, start(t + 1) - start(t), depth,
-                     [&](int r) { return x + (row + start(t) + r) * x_stride; });
-    }
-    if (kStreams > 1 && rows <= kTileRows / kStreams) {
-      for (; p + kStreams <= std::min(last, columns / kPanel); p += kStreams) {
-        with_rows<kTileRows / kStreams>(rows, [&](auto height) {
-          tile<W, height, kStreams * kPairsInPanel>(strips, panel(p), depth, out + row * columns + p * kPanel, columns,
-                                                    lead(p));
+  // By the panels [first, last).
+  void run(const Rows& block, int64_t first, int64_t last) const {
+    int64_t p = first;
+    if constexpr (kStreams > 1) {
+      for (; block.rows <= kStreamRows && p + kStreams <= std::min(last, columns / kPanel); p += kStreams) {
+        with_rows<kStreamRows>(block.rows, [&](auto height) {
+          tile<W, height, kStreams * kPairsInPanel>(block.strips, panel(p), depth, out + block.row * columns + p * kPanel,
+                                                    columns, {reinterpret_cast<const char*>(panel(p)) + kLeadBytes, kPanel * sizeof(W)});
         });
       }
     }
-    // Several tiles share out the fetching of the next panel, so that memory and arithmetic overlap.
-    const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
+    // The tiles share out the fetching of the next panel, so that memory and arithmetic overlap.
+    const int64_t step = ceil_div(kPanel * sizeof(W), block.tiles);
     for (; p < last; ++p) {
-      for (int64_t t = 0; t < tiles; ++t) {
+      for (int64_t t = 0; t < block.tiles; ++t) {
         const Prefetch next{reinterpret_cast<const char*>(panel(p + 1)) + t * step * depth, step};
-        write_tile(strips + start(t) * row_floats, row + start(t), start(t + 1) - start(t), p,
-                   tiles > 1 ? next : lead(p));
+        write_tile(block.of(t), block.row + block.start(t), block.height(t), p, next);
       }
     }
-    for (int64_t r = row; scales && r < row + rows; ++r) scale(out + r * columns, first * kPanel, last * kPanel);
+    for (int64_t r = 0; scales && r < block.rows; ++r) scale(out + (block.row + r) * columns, first * kPanel, last * kPanel);
   }
 
   void scale(float* to, int64_t c, int64_t end) const {
@@ -68,20 +81,18 @@ struct Product {
 
 template <class W>
 void multiply(const Product<W>& product, int64_t rows) {
-  const int64_t panels = ceil_div(product.columns, kPanel), threads = omp_get_max_threads();
-  const int64_t tiles = ceil_div(rows, kTileRows);
-  const int64_t tiles_in_block = std::max<int64_t>(kRowBlockBytes / (product.depth * 4 * kTileRows), 4);
-  const int64_t blocks = ceil_div(tiles, tiles_in_block);
-  // Panels are shared out as well, until every thread has the same number of tasks.
-  int64_t shares = 1;
-  while (blocks * shares % threads && blocks * shares < 8 * threads && shares < panels) ++shares;
+  const int64_t panels = ceil_div(product.columns, kPanel), tiles = ceil_div(rows, kTileRows);
+  const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kRowBlockBytes / (product.depth * 4 * kTileRows), 8));
+  const int64_t group = rows <= kStreamRows ? kStreams : 1, groups = ceil_div(panels, group);
   auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
-#pragma omp parallel for schedule(dynamic) if (rows * product.depth * product.columns > 1 << 15)
-  for (int64_t task = 0; task < blocks * shares; ++task) {
-    const int64_t block = task / shares, share = task % shares;
-    product.run(first_row(block), first_row(block + 1) - first_row(block), share * panels / shares,
-                (share + 1) * panels / shares);
-  }
+  share_out(blocks * groups, rows * product.depth * product.columns > 1 << 15, [&](auto next) {
+    typename Product<W>::Rows copied{-1};
+    for (int64_t task; (task = next()) >= 0;) {
+      const int64_t block = task / groups, p = task % groups * group;
+      if (copied.row != first_row(block)) copied = product.copy(first_row(block), first_row(block + 1) - first_row(block));
+      product.run(copied, p, std::min(p + group, panels));
+    }
+  });
 }
 
 AtenTensorHandle linear(Tensor& x, const Tensor& weight, int64_t columns, const float* scales) {

@@ -11,8 +11,6 @@ constexpr int kPanel = 32;                    // PANEL in linear.py
 constexpr int kPair = 2 * kLanes;             // columns in two vectors
 constexpr int kPairsInPanel = kPanel / kPair;
 constexpr int kStrip = 16;                    // rows are copied as [depth / kStrip, rows, kStrip]
-// How far ahead of itself a lone tile reads the weights.
-constexpr int64_t kLeadBytes = 2048;
 
 // Two bfloat16 share a 32-bit lane, so a shift and a mask widen them: `a` gets the even columns, `b` the odd.
 template <class W>
@@ -103,8 +101,9 @@ void panel_product(const float* strips, int rows, const W* panel, int64_t depth,
                    Prefetch ahead) {
   with_rows(rows, [&](auto height) {
     constexpr int Pairs = height * kPairsInPanel <= kTileRows ? kPairsInPanel : 1;
-    for (int p = 0; p < kPairsInPanel; p += Pairs) {
-      tile<W, height, Pairs>(strips, panel + p * kPair, depth, out + p * kPair, out_stride, ahead);
+    const int64_t step = ceil_div(ahead.step * Pairs, kPairsInPanel);  // each pass fetches its share
+    for (int p = 0; p < kPairsInPanel; p += Pairs, ahead.from += step * depth) {
+      tile<W, height, Pairs>(strips, panel + p * kPair, depth, out + p * kPair, out_stride, {ahead.from, step});
     }
   });
 }

@@ -64,8 +64,9 @@ def test_on_a_prefix_hit(pair):
 
 
 def test_after_preemption(pair):
+    """All nine fit at first. Later they need more than the pool's 16 blocks, even if a window frees some."""
     before = pair.engine.stats().preemptions
-    completions = pair.engine.generate(prompts(44, 46, 45, 47, 43, seed=4), max_tokens=24, **SCORED)
+    completions = pair.engine.generate(prompts(*range(4, 13), seed=4), max_tokens=30, **SCORED)
     assert pair.engine.stats().preemptions > before
     assert_matches(pair.reference, *completions)
     assert is_idle(pair.engine)
