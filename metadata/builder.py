@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -16,51 +17,75 @@ Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, an
 BuildStep = Callable[[StepPlan, Mapping[str, Any]], Fields]
 
 
+# The steps work on lists. A model's weights flush every cache between two steps, and then each different numpy
+# function costs as much as some hundred items of a list.
+
+
+def _array(numbers: Sequence[int]) -> np.ndarray:
+    return np.array(numbers, np.int64)
+
+
 def lengths(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    query_lens = tuple(len(chunk.token_ids) for chunk in plan.chunks)
-    context_lens = tuple(chunk.context_len for chunk in plan.chunks)
+    query_lens = tuple([len(chunk.token_ids) for chunk in plan.chunks])
+    context_lens = tuple([chunk.context_len for chunk in plan.chunks])
     num_decodes = query_lens.count(1)
-    assert all(length > 1 for length in query_lens[num_decodes:]), "decodes come first, and no chunk is empty"
+    assert min(query_lens[num_decodes:], default=2) > 1, "decodes come first, and no chunk is empty"
     return {
         "query_lens": query_lens,
         "context_lens": context_lens,
         "num_decodes": num_decodes,
-        "query_starts": np.array((0, *query_lens), np.int64).cumsum(),
-        "seq_lens": np.add(context_lens, query_lens, dtype=np.int64),
+        "query_starts": _array([0, *accumulate(query_lens)]),
+        "seq_lens": _array([*map(add, context_lens, query_lens)]),
     }
 
 
 def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """A chunk's positions go on from its context, be that a prefix hit, an earlier chunk or earlier decodes."""
-    token_ids = np.fromiter(chain.from_iterable(chunk.token_ids for chunk in plan.chunks), np.int64)
-    shifts = fields["seq_lens"] - fields["query_starts"][1:]
-    return {"token_ids": token_ids, "positions": np.arange(len(token_ids)) + shifts.repeat(fields["query_lens"])}
+    token_ids: list[int] = []
+    positions: list[int] = []
+    for chunk in plan.chunks:
+        token_ids += chunk.token_ids
+        positions += range(chunk.context_len, chunk.context_len + len(chunk.token_ids))
+    return {"token_ids": _array(token_ids), "positions": _array(positions)}
 
 
 def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    longest = -(-fields["seq_lens"].max() // BLOCK_SIZE)
-    width = max(longest, plan.table_width, *(len(each.block_ids) // groups for each in plan.chunks))
-    ids = np.full((len(plan.chunks), width * groups), NO_BLOCK, np.int64)
-    for row, chunk in zip(ids, plan.chunks, strict=True):
-        row[: len(chunk.block_ids)] = chunk.block_ids
-    sequences = np.arange(len(ids)).repeat(fields["query_lens"])
-    index, place = np.divmod(fields["positions"], BLOCK_SIZE)
+    ends = [*map(add, fields["context_lens"], fields["query_lens"])]
+    width = max(-(-max(ends) // BLOCK_SIZE), plan.table_width, *[len(each.block_ids) // groups for each in plan.chunks])
     found = {}
     for group in range(groups):
-        tables = ids[:, group::groups]
-        found[of_group("slot_mapping", group)] = np.maximum(tables[sequences, index] * BLOCK_SIZE + place, -1)
-        found[of_group("block_tables", group)] = np.maximum(tables, 0, order="C")
+        tables = np.zeros((len(ends), width), np.int64)
+        slots: list[int] = []
+        for row, (chunk, end) in enumerate(zip(plan.chunks, ends, strict=True)):
+            ids = chunk.block_ids[group::groups]
+            slots += _slots(ids, chunk.context_len, end)
+            tables[row, : len(ids)] = [max(each, 0) for each in ids] if NO_BLOCK in ids else ids
+        found[of_group("slot_mapping", group)], found[of_group("block_tables", group)] = _array(slots), tables
     return found
+
+
+def _slots(block_ids: Sequence[int], start: int, end: int) -> list[int]:
+    """Of the positions [start, end)."""
+    slots: list[int] = []
+    while start < end:
+        index, place = divmod(start, BLOCK_SIZE)
+        count = min(BLOCK_SIZE - place, end - start)
+        if index < len(block_ids) and block_ids[index] != NO_BLOCK:
+            slots += range(first := block_ids[index] * BLOCK_SIZE + place, first + count)
+        else:
+            slots += [-1] * count
+        start += count
+    return slots
 
 
 def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """Each token's adapter and rotary scaling."""
-    per_chunk = np.array([(chunk.adapter_slot, chunk.rotary_offset) for chunk in plan.chunks], np.int64)
-    return {
-        "adapter_slots": per_chunk[:, 0].repeat(fields["query_lens"]),
-        "rotary_offsets": per_chunk[:, 1].repeat(fields["query_lens"]),
-        "adapter_rank": plan.adapter_rank,
-    }
+    slots: list[int] = []
+    offsets: list[int] = []
+    for chunk in plan.chunks:
+        slots += [chunk.adapter_slot] * len(chunk.token_ids)
+        offsets += [chunk.rotary_offset] * len(chunk.token_ids)
+    return {"adapter_slots": _array(slots), "rotary_offsets": _array(offsets), "adapter_rank": plan.adapter_rank}
 
 
 def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
@@ -74,7 +99,7 @@ def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
         start += len(chunk.token_ids)
         if chunk.draw:
             rows.extend(range(start - 1 - len(chunk.drafts), start))
-    return {"host_logit_rows": tuple(rows), "logit_rows": np.array(rows, np.int64)}
+    return {"host_logit_rows": tuple(rows), "logit_rows": _array(rows)}
 
 
 def empty_sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:

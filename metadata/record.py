@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,7 +90,7 @@ class StepMetadata:
         Ops learn from it where the batch divides. As a shape or a guard, that would need a program for each case.
         """
         longest = max(self.query_lens[self.num_decodes :], default=0)
-        return torch.tensor(Counts(self.num_decodes, longest, self.adapter_rank), device="cpu")
+        return torch.from_numpy(np.array(Counts(self.num_decodes, longest, self.adapter_rank), np.int64))
 
     @cached_property
     def decode(self) -> "StepMetadata":

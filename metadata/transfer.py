@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 8  # numbers of 64 bits
+_NUMPY_TYPES = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32, torch.float64: np.float64}
 
 
 def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Through pinned memory: a copy from any other waits for all work that is queued."""
-    host = torch.tensor(values, dtype=dtype)
+    host = torch.from_numpy(np.array(values, _NUMPY_TYPES[dtype]))
+    if device.type == "cpu":
+        return host
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 

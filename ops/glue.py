@@ -31,6 +31,7 @@ _HEADER = """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
+#include "chain.h"
 #include "tensor.h"
 #include "timer.h"
 using Stable = torch::stable::Tensor;

@@ -78,7 +78,8 @@ def _indices(values: Sequence[int], beside: Tensor) -> Tensor:
 
 def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     edited = [i for i, draw in enumerate(draws) if draw.params.edits_logits or draw.allowed]
-    logits = logits.to(torch.float32, copy=bool(edited))
+    if edited or logits.dtype != torch.float32:
+        logits = logits.to(torch.float32, copy=True)
     for i in edited:
         _edit(logits[i], draws[i])
     settings = [_settings(draw) for draw in draws]

@@ -14,6 +14,7 @@ from compile_engine.compiling.blueprint import Generated
 from compile_engine.compiling.cache import Cache, machine, source_digest
 from compile_engine.errors import RequestError, first_line
 from compile_engine.ops import torch_private
+from compile_engine.ops.chain import Library
 from compile_engine.ops.glue import c_declaration
 from compile_engine.ops.registry import KERNEL_OPS
 
@@ -27,6 +28,8 @@ _OPTIONS = {
 }
 _SOURCES = ("kernel.cpp", "wrapper.cpp")
 _PRODUCTS = ("linear", "attention", "matmul", "mm")
+# How Inductor calls an op that has no C function. Only torch's own runner can answer it.
+_PROXY_CALL = "aoti_torch_proxy_executor_call_function"
 
 
 class Compiler:
@@ -68,7 +71,9 @@ class AOTInductorCompiler(Compiler):
         with self._cache.entry("block", key, lambda folder: self._build(block, folder)) as folder:
             code = {each: file.read_text() for each in _SOURCES for file in folder.glob(f"*.{each}")}
             self.generated[block.identity] = Generated(code, json.loads((folder / "fusions.json").read_text()))
-            return torch_private.aot_load(folder / "block.so")
+            if any(_PROXY_CALL in each for each in code.values()):
+                return torch_private.aot_load(folder / "block.so")
+            return Library(folder / "block.so", not any(".aten." in each for each in _products(block)))
 
     def _build(self, block: Block, folder: Path) -> None:
         graph, inputs = with_fake_inputs(block, self._device)
@@ -128,7 +133,11 @@ def by_value(fusions: Mapping[str, set[str]], block: Block) -> dict[str, list[in
 
 def has_work_to_fuse(block: Block) -> bool:
     """A lookup or a residual sum, with no product around it, would take ten seconds to compile and be no faster."""
-    return any(target.split(".")[-2].endswith(_PRODUCTS) for target, *_ in block.ops)
+    return bool(_products(block))
+
+
+def _products(block: Block) -> list[str]:
+    return [target for target, *_ in block.ops if target.split(".")[-2].endswith(_PRODUCTS)]
 
 
 def with_fake_inputs(block: Block, device: str) -> tuple[torch.fx.GraphModule, list[Tensor]]:

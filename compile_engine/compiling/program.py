@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, zip_longest
-from typing import Any
+from itertools import accumulate, groupby, zip_longest
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token
 from compile_engine.metadata.record import StepMetadata
 from compile_engine.metadata.splitting import plan_split
 from compile_engine.metadata.transfer import upload
+from compile_engine.ops.chain import Chain, Library, Link
 from compile_engine.passes.inputs import Input, KVCache, Step
 from compile_engine.runner.ranks import Ranks
 
@@ -22,6 +23,8 @@ from compile_engine.runner.ranks import Ranks
 _MAX_LOGITS = 1 << 24
 _FIXED_ROWS = 32
 _ALONE = Ranks()
+# Up to this many tokens, a fused kernel takes less time than starting threads for it.
+_SMALL_STEP = 4
 
 # Is given each layer's number, or -1 for what comes before them, and the outputs of its block.
 Observer = Callable[[int, Sequence[Tensor]], Any]
@@ -52,6 +55,7 @@ class CompiledProgram:
             (functions[call.block], call, [number for number in call.inputs if last_use.get(number) is call])
             for call in layout.calls
         ]
+        self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the KV caches that it holds, and the route
 
     @property
     def num_logits(self) -> int:
@@ -80,6 +84,7 @@ class CompiledProgram:
             if source in self._numbers and self.bound(source) is not tensor:
                 self._values[self._numbers[source]] = tensor
                 self.version += 1
+                self._chained = None
 
     def bound(self, source: Input) -> Tensor:
         return self._values[self._numbers[source]]
@@ -94,7 +99,8 @@ class CompiledProgram:
             parts = [self._inputs(each, kv_caches) for each in metadata.split(sizes)] if sizes[1:] else parts
         # The parts take turns, so each one's sum travels while the others compute. Part 0 is always ahead of part 1,
         # which finds the earlier keys in the cache.
-        for _ in zip_longest(*(self._layers(each, observer) for each in parts)):
+        route = self._calls[:-1] if observer else self._route(kv_caches)
+        for _ in zip_longest(*(self._layers(route, each, metadata.num_tokens, observer) for each in parts)):
             pass
         if parts[1:]:
             self._join(parts, values)
@@ -109,9 +115,32 @@ class CompiledProgram:
             values[number] = cache
         return values
 
-    def _layers(self, values: list[Any], observer: Observer | None) -> Iterator[None]:
+    def _route(self, kv_caches: Sequence[Tensor]) -> list[Any]:
+        """The calls before the head, with each run of AOTInductor's as one chain."""
+        if self._chained is None or self._chained[0] is not kv_caches:
+            lasting = {number: each for number, each in enumerate(self._values) if each is not None}
+            lasting |= zip(self._caches, kv_caches, strict=True)
+            route: list[Any] = []
+            for chainable, calls in groupby(
+                self._calls[:-1], lambda each: isinstance(each[0], Library) and each[1].summed is None
+            ):
+                if chainable:
+                    links = [Link(cast(Library, each), call.inputs, call.outputs, dead) for each, call, dead in calls]
+                    route.append(Chain(links, lasting))
+                else:
+                    route += calls
+            self._chained = kv_caches, route
+        return self._chained[1]
+
+    def _layers(
+        self, route: Sequence[Any], values: list[Any], tokens: int, observer: Observer | None
+    ) -> Iterator[None]:
         """Pauses wherever it would wait for the other ranks."""
-        for function, call, dead in self._calls[:-1]:
+        for part in route:
+            if isinstance(part, Chain):
+                part.run(values, tokens <= _SMALL_STEP)
+                continue
+            function, call, dead = part
             outputs = function([values[each] for each in call.inputs])
             for number, output in zip(call.outputs, outputs, strict=True):
                 values[number] = output

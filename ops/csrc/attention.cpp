@@ -1,5 +1,6 @@
 // write_kv, prefill_attention and decode_attention. See attention.py for their meaning.
 #include "attention_tile.h"
+#include "threads.h"
 
 namespace ce {
 namespace {
@@ -97,9 +98,8 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
   require(std::all_of(slots, slots + tokens, [&](int64_t slot) { return slot < key_cache.size(0) * kBlock; }),
           "write_kv: slot out of range");
   key_cache.visit([&]<class C>(C* keys) {
-#pragma omp parallel for if (tokens > 1)
-    for (int64_t t = 0; t < tokens; ++t) {
-      if (slots[t] < 0) continue;
+    for_each_task(tokens, true, [&](int64_t t) {
+      if (slots[t] < 0) return;
       const int64_t block = slots[t] / kBlock, place = slots[t] % kBlock;
       for (int64_t h = 0; h < heads; ++h) {
         const float* k = new_keys + t * key.stride(0) + h * key.stride(1);
@@ -109,7 +109,7 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
         for (int64_t d = 0; d < key_size; ++d) key_to[d * kBlock] = k[d];
         for (int64_t d = 0; d < value_size; ++d) value_to[d] = v[d];
       }
-    }
+    });
   });
   return Tensor::empty({1}).release();
 }
@@ -134,13 +134,12 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
   }
   float* result = out.floats();
   key_cache.visit([&](auto* keys) {
-#pragma omp parallel for schedule(dynamic)
-    for (size_t i = 0; i < tasks.size(); ++i) {
+    for_each_task(tasks.size(), true, [&](int64_t i) {
       Row rows[kPrefillRows];
       float* sums = scratch<struct Sums>(kPrefillRows * a.value_size);
       a.run(keys, tasks[i], rows, sums);
       for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, result);
-    }
+    });
   });
   return out.release();
 }
@@ -169,17 +168,17 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   std::vector<Row> rows(tasks.size() * a.group);
   float *sums = scratch<struct Parts>(rows.size() * a.value_size), *result = out.floats();
   key_cache.visit([&](auto* keys) {
-#pragma omp parallel for schedule(dynamic)
-    for (size_t i = 0; i < tasks.size(); ++i) a.run(keys, tasks[i], &rows[i * a.group], sums + i * a.group * a.value_size);
+    for_each_task(tasks.size(), true, [&](int64_t i) {
+      a.run(keys, tasks[i], &rows[i * a.group], sums + i * a.group * a.value_size);
+    });
   });
-#pragma omp parallel for if (decodes > 4)
-  for (size_t i = 0; i < first_part.size() - 1; ++i) {
+  for_each_task(first_part.size() - 1, decodes > 4, [&](int64_t i) {
     for (int64_t r = 0; r < a.group; ++r) {
       const int64_t row = first_part[i] * a.group + r;
       a.finish(tasks[first_part[i]], r, &rows[row], sums + row * a.value_size, first_part[i + 1] - first_part[i],
                a.group, result);
     }
-  }
+  });
 }
 
 }  // namespace ce

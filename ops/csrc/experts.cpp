@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "matmul.h"
+#include "threads.h"
 
 namespace ce {
 namespace {
@@ -30,7 +31,7 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
   std::iota(pairs.begin(), pairs.end(), 0);
   std::stable_sort(pairs.begin(), pairs.end(), [&](int64_t a, int64_t b) { return id[a] < id[b]; });
   // A lone token's few experts are shared out by their panels too.
-  const int64_t shares = std::min<int64_t>(count < 64 ? omp_get_max_threads() : 1, panels);
+  const int64_t shares = std::min<int64_t>(count < 64 ? threads() : 1, panels);
   std::vector<Task> tasks;
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && id[pairs[end]] == id[pairs[begin]] && end - begin < kTaskRows) ++end;
@@ -43,8 +44,7 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
   float* result = out.floats();
   const int64_t choice_stride = x.size(1) == 1 ? 0 : x.stride(1), row_floats = strip_floats(1, depth);
   weight.visit_weights([&]<class W>(W* weights) {
-#pragma omp parallel for schedule(dynamic)
-    for (size_t i = 0; i < tasks.size(); ++i) {
+    for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task& task = tasks[i];
       float* strips = scratch<struct ExpertStrips>(task.count * row_floats);
       auto height = [&](int64_t row) { return std::min<int64_t>(kTileRows, task.count - row); };
@@ -66,7 +66,7 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
           }
         }
       }
-    }
+    });
   });
   return out.release();
 }

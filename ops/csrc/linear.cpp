@@ -85,6 +85,7 @@ void multiply(const Product<W>& product, int64_t rows) {
   const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kRowBlockBytes / (product.depth * 4 * kTileRows), 8));
   const int64_t group = rows <= kStreamRows ? kStreams : 1, groups = ceil_div(panels, group);
   auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
+  if (Crew::led) Crew::led->will_read(product.weights, panels * product.depth * kPanel * sizeof(W));
   share_out(blocks * groups, rows * product.depth * product.columns > 1 << 15, [&](auto next) {
     typename Product<W>::Rows copied{-1};
     for (int64_t task; (task = next()) >= 0;) {
@@ -127,11 +128,10 @@ AtenTensorHandle packed_embedding(Tensor ids, Tensor weight, int64_t num_embeddi
   Tensor out = Tensor::empty({count, width});
   float* rows = out.floats();
   weight.visit([&](auto* weights) {
-#pragma omp parallel for if (count > 4)
-    for (int64_t t = 0; t < count; ++t) {
+    for_each_task(count, count > 4, [&](int64_t t) {
       const auto* column = weights + id[t] / kPanel * width * kPanel + id[t] % kPanel;
       for (int64_t k = 0; k < width; ++k) rows[t * width + k] = column[k * kPanel];
-    }
+    });
   });
   return out.release();
 }

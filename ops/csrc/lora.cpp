@@ -1,5 +1,6 @@
 // add_lora and add_embedding_lora. See lora.py for their meaning.
 #include "lora_tile.h"
+#include "threads.h"
 
 namespace ce {
 namespace {
@@ -109,8 +110,7 @@ void apply(const Tensor& out, const Input& input, const Tensor& arena, const Ten
   }
   const float* matrices = arena.floats();
   float* result = out.floats();
-#pragma omp parallel for schedule(dynamic) if (tasks.size() > 1)
-  for (size_t i = 0; i < tasks.size(); ++i) run(tasks[i], input, matrices, result, out.stride(0));
+  for_each_task(tasks.size(), true, [&](int64_t i) { run(tasks[i], input, matrices, result, out.stride(0)); });
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // sample_tokens. See sample.py for its meaning.
-#include "tensor.h"
+#include "threads.h"
 
 namespace ce {
 namespace {
@@ -116,10 +116,9 @@ AtenTensorHandle sample_tokens(Tensor logits, Tensor settings, int64_t /*effort*
   Tensor out = Tensor::empty({rows}, aoti_torch_dtype_int64());
   const float* scores = logits.floats();
   int64_t* tokens = out.longs();
-#pragma omp parallel for schedule(dynamic) if (rows > 1)
-  for (int64_t r = 0; r < rows; ++r) {
+  for_each_task(rows, true, [&](int64_t r) {
     tokens[r] = sample_row(scores + r * logits.stride(0), logits.size(1), static_cast<double*>(settings.raw()) + r * 6);
-  }
+  });
   return out.release();
 }
 

@@ -1,8 +1,11 @@
-// How the kernels use OpenMP's threads.
+// How the kernels share their work among threads: a crew's if the caller leads one, and else OpenMP's.
 #pragma once
-#include "tensor.h"
+
+#include "crew.h"
 
 namespace ce {
+
+inline int threads() { return Crew::led ? Crew::led->size() : omp_get_max_threads(); }
 
 // Runs `work(next)` on each thread. `next()` gives tasks of [0, count), and then -1.
 //
@@ -14,11 +17,9 @@ void share_out(int64_t count, bool worthwhile, Work work) {
   struct alignas(64) Range {
     int64_t next, end;
   } ranges[kMostRanges];
-  const int team = worthwhile ? omp_get_max_threads() : 1, parts = std::min(team, kMostRanges);
+  const int parts = worthwhile && count > 1 ? std::min(threads(), kMostRanges) : 1;
   for (int i = 0; i < parts; ++i) ranges[i] = {i * count / parts, (i + 1) * count / parts};
-#pragma omp parallel num_threads(team)
-  {
-    const int own = omp_get_thread_num();
+  auto job = [&](int own) {
     int done = 0;
     work([&]() -> int64_t {
       for (; done < parts; ++done) {
@@ -28,7 +29,18 @@ void share_out(int64_t count, bool worthwhile, Work work) {
       }
       return -1;
     });
-  }
+  };
+  if (parts == 1) return job(0);
+  if (Crew::led) return Crew::led->run(job);
+#pragma omp parallel
+  job(omp_get_thread_num());
+}
+
+template <class Work>
+void for_each_task(int64_t count, bool worthwhile, Work work) {
+  share_out(count, worthwhile, [&](auto next) {
+    for (int64_t task; (task = next()) >= 0;) work(task);
+  });
 }
 
 }  // namespace ce
