@@ -1,5 +1,6 @@
 """An LLM inference engine on torch.compile and FX graphs: `compile_engine.load(model).serve()`."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,17 @@ _LAZY = {"Engine": "engine", "load": "loading"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'compile_engine' has no attribute {name!r}")
-    return getattr(import_module(f"compile_engine.{_LAZY[name]}"), name)
+    # The cycle collector would spend a fifth of that time on objects that stay.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(import_module(f"compile_engine.{_LAZY[name]}"), name)
+    finally:
+        if not gc.get_freeze_count():  # these two make them old, which spares them two scans
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -62,7 +62,9 @@ def kv_pool_blocks(kind: str, fitting: int, options: Options) -> int:
             )
         return blocks_for(options.kv_cache_tokens)
     usable = options.max_num_seqs * blocks_for(options.max_model_len or MAX_LENGTH)
-    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[kind]), usable)
+    # Replicas may share a host, and an untouched pool does not show in its free memory.
+    sharers = options.data_parallel_size if kind == "cpu" else 1
+    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[kind] / sharers), usable)
     if not count:
         raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
     return count

@@ -11,6 +11,7 @@ import torch
 
 from compile_engine.adapters.base import BaseModel
 from compile_engine.catalog import Catalog
+from compile_engine.compiling.binding import build_kernels_soon
 from compile_engine.compiling.blueprint import Blueprint
 from compile_engine.compiling.build import Parts, rewritten
 from compile_engine.compiling.cache import Cache
@@ -24,7 +25,7 @@ from compile_engine.loop import EngineLoop
 from compile_engine.metadata.plan import RotarySpan
 from compile_engine.models.lengths import MAX_LENGTH
 from compile_engine.models.rotary import find_rotary_sites
-from compile_engine.models.source import open_model
+from compile_engine.models.source import open_model, pinned
 from compile_engine.notebook import drop_from_history
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.options import Options
@@ -50,14 +51,19 @@ def load(model: Any, **options: Any) -> Engine:
         from compile_engine.distributed.engine import load_replicas
 
         return load_replicas(model, settings)
-    with without_callers_modes():
+    with without_callers_modes(), contextlib.ExitStack() as stack:
+        if settings.ray_address:
+            from compile_engine.distributed.cluster import device_in_cluster, joined
+
+            stack.enter_context(joined(settings.ray_address))
+            settings = dataclasses.replace(settings, device=device_in_cluster(settings.device))
         return start(open_parts(model, settings))
 
 
 def open_parts(model: Any, settings: Options) -> Parts:
-    # The GPUs of a cluster need not be in this machine.
     afar = settings.executor == "ray" and settings.device == "cuda"
     device = torch.device("cuda", 0) if afar else choose_device(settings.device)
+    settings = dataclasses.replace(settings, revision=pinned(model, settings.revision))
     source = open_model(model, settings.revision, settings.trust_remote_code)
     return Parts(
         source, find_rotary_sites(source.skeleton), target_for(device, source.weight_dtype, settings), settings
@@ -66,6 +72,8 @@ def open_parts(model: Any, settings: Options) -> Parts:
 
 def start(parts: Parts, capture: Callable[[], Capture] | None = None) -> Engine:
     tokenizer, stages, cache = _tokenizer(parts), stages_of(parts), Cache()
+    if not parts.target.triton:
+        build_kernels_soon(cache)
     graph = rewritten(parts, cache)
     executor = start_workers(parts, graph.layout, cache)
     with contextlib.ExitStack() as undo:

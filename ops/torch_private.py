@@ -3,7 +3,9 @@
 The heavy modules are imported where they are used: a start from the cache needs none of them.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -111,8 +113,28 @@ def aot_compile(
     settings = {"aot_inductor.output_path": str(library), **options}
     # Patched apart from the rest, which aot_compile deep-copies.
     shims = config.patch({"aot_inductor.custom_ops_to_c_shims": {op: [c] for op, c in c_functions.items()}})
-    with shims, size_one_is_dynamic(), torch.no_grad():
+    with shims, _objects_built_at_once(), size_one_is_dynamic(), torch.no_grad():
         aot_compile(graph, tuple(inputs), options=settings)
+
+
+@contextmanager
+def _objects_built_at_once() -> Iterator[None]:
+    """AOTInductor compiles its wrapper and then its kernels, each for seconds. Only the linker needs both."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build, thread, started = CppBuilder.build, threading.get_ident(), []
+
+    def build_soon(builder: Any) -> None:
+        if threading.get_ident() != thread:
+            return build(builder)
+        if builder.get_target_file_path().endswith((".wrapper.o", ".kernel.o")):
+            return started.append(pool.submit(build, builder))
+        for each in started:
+            each.result()
+        return build(builder)
+
+    with ThreadPoolExecutor(2) as pool, mock.patch.object(CppBuilder, "build", build_soon):
+        yield
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def _routes(node: Node) -> bool:
     for each in reached:
         users = (user for user in each.users if user.meta.get("layer") == node.meta["layer"] and user not in reached)
         reached += [user for user in users if not is_call(user, aten.linear, expert_linear)]
-    return any(is_call(each, aten.topk, aten.sort) for each in reached)
+    return any(is_call(each, aten.topk, aten.sort, aten.max, aten.argmax) for each in reached)
 
 
 def _as_type(emit: Builder, node: Node, like: Node) -> Node:

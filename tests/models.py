@@ -57,7 +57,7 @@ def rounded(model):
     """Each output feature's weights become multiples of 1/127 of their largest. Routers stay as they are."""
     with torch.no_grad():
         for name, each in model.named_parameters():
-            if each.dim() > 1 and not name.endswith(".gate.weight"):
+            if each.dim() > 1 and not name.endswith((".gate.weight", ".router.weight")):
                 stored_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
                 step = each.abs().amax(0 if stored_transposed else -1, keepdim=True) / 127
                 each.copy_((each / step).nan_to_num().round() * step)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -79,11 +78,17 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
     return AOTInductorCompiler(target.device, cache)
 
 
-def load_kernels(cache: Cache) -> None:
-    def build(folder: Path) -> None:
-        with stage("Building the CPU kernels"):
-            native.build(folder)
-
+def build_kernels_soon(cache: Cache) -> None:
+    """While the model is traced, which takes one core."""
     if native.find_compiler() and not native.is_loaded():
-        with cache.entry("kernels", [source_digest("ops"), native.build_flags(), machine()], build) as folder:
+        cache.fill_soon("kernels", _kernels_key(), native.build)
+
+
+def load_kernels(cache: Cache) -> None:
+    if native.find_compiler() and not native.is_loaded():
+        with stage("Preparing the CPU kernels"), cache.entry("kernels", _kernels_key(), native.build) as folder:
             native.load(folder)
+
+
+def _kernels_key() -> list[object]:
+    return [source_digest("ops"), native.build_flags(), machine()]

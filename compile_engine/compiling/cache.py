@@ -8,9 +8,10 @@ import os
 import platform
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class Cache:
 
         It is a copy because libraries get mapped from it: if someone later damaged the file, the process would crash.
         """
-        folder = self._root / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
+        folder = self._folder(kind, key)
         with tempfile.TemporaryDirectory(dir=self._root, prefix="scratch-") as scratch:
             copy, fresh = Path(scratch, "copy"), Path(scratch, "fresh")
             # Of two processes that miss at once, the second waits and then hits.
@@ -70,6 +71,19 @@ class Cache:
                     shutil.copytree(fresh, copy)
                     fresh.rename(folder)
             yield copy
+
+    def fill_soon(self, kind: str, key: Any, build: Callable[[Path], None]) -> None:
+        """Builds a missing entry in another thread. If that fails, `entry` tries again and raises the error."""
+
+        def fill() -> None:
+            with suppress(Exception), self.entry(kind, key, build):
+                pass
+
+        if not self._folder(kind, key).exists():
+            threading.Thread(target=fill, name="compile_engine cache").start()
+
+    def _folder(self, kind: str, key: Any) -> Path:
+        return self._root / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
 
     def _copy_if_whole(self, folder: Path, copy: Path) -> bool:
         if not folder.exists():

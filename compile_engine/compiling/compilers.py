@@ -1,6 +1,7 @@
 """Three ways to turn a block into a function from a list of tensors to a list of tensors."""
 
 import json
+import platform
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ BlockFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 _OPTIONS = {
     # The thread count is read when the code runs, so one library serves every setting.
     "cpp.dynamic_threads": True,
+    # Any compiler that builds our kernels knows x86's vector units. Probing each would take seconds.
+    "cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None,
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.precompile_headers": False,
 }

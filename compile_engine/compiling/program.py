@@ -94,7 +94,7 @@ class CompiledProgram:
     ) -> "Outputs":
         started, values = time.perf_counter(), self._inputs(metadata, kv_caches)
         parts = [values]
-        if self.micro_batches > 1:
+        if self.micro_batches > 1 and not self.layout.padded:
             sizes = plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.layout.bidirectional)
             parts = [self._inputs(each, kv_caches) for each in metadata.split(sizes)] if sizes[1:] else parts
         # The parts take turns, so each one's sum travels while the others compute. Part 0 is always ahead of part 1,

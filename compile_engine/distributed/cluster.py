@@ -109,6 +109,11 @@ def wants_gpus(device: str) -> bool:
     return device != "cpu" and (device != "auto" or bool(ray.cluster_resources().get("GPU")))
 
 
+def device_in_cluster(device: str) -> str:
+    """For ranks on Ray. The GPUs of a cluster need not be in this machine."""
+    return "cuda" if device == "auto" and wants_gpus(device) else device
+
+
 def resources(count: int, gpus_each: int) -> dict[str, float]:
     """For each of `count` actors: its GPUs, or else an equal share of the cores, at most this machine's."""
     nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]

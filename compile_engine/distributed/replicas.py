@@ -15,7 +15,7 @@ from operator import methodcaller
 from typing import Any, TypeVar
 
 from compile_engine.catalog import check_name, unknown_adapter
-from compile_engine.distributed.cluster import joined, only_warnings, ray, resources, wants_gpus
+from compile_engine.distributed.cluster import device_in_cluster, joined, only_warnings, ray, resources, wants_gpus
 from compile_engine.distributed.fleet import NONE_READY, Fleet
 from compile_engine.distributed.replica import Replica, Work, with_source
 from compile_engine.distributed.snapshot import Snapshot
@@ -178,7 +178,7 @@ def _load_work(model: Any, options: Options, threads: int) -> Work:
     location = os.path.expanduser(model) if named else None
     own = dataclasses.replace(
         options,
-        data_parallel_size=1,
+        device=device_in_cluster(options.device) if options.distributed_executor_backend == "ray" else options.device,
         ray_address=None,
         adapters=None,
         dump_dir=None,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.utils.hub import resolve_revision
 
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.models.checkpoint import Checkpoint, common_dtype
@@ -54,6 +55,11 @@ class ModelSource:
 def absolute(location: str) -> str:
     """For a process with another working folder. A Hub id stays as it is."""
     return os.path.abspath(location) if os.path.exists(location) else location
+
+
+def pinned(model: Any, revision: str | None) -> str | None:
+    """Tied to today's commit, so that all files are from one, and those on the disk need no call to the Hub."""
+    return resolve_revision(os.path.expanduser(model), revision) if isinstance(model, str) else revision
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:

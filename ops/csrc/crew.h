@@ -42,7 +42,7 @@ class Crew {
 
   // Runs `job(member)` on the leader, and on each other member that gets there in time.
   template <class Job>
-  void run(Job& job) {
+  void run(Job& job) noexcept {
     job_ = [](void* context, int member) { (*static_cast<Job*>(context))(member); };
     context_ = &job;
     state_ += kNextJob + kOpen;

@@ -2,7 +2,9 @@
 
 from contextlib import ExitStack
 
+from compile_engine.devices import kv_pool_blocks
 from compile_engine.distributed.routing import Router
+from compile_engine.options import Options
 
 
 def send(router, stack, adapter, ready=(0, 1)):
@@ -22,3 +24,8 @@ def test_by_load_and_by_adapter():
         chosen = [send(router, stack, "b") for _ in range(20)]
         assert chosen[:4] == [1] * 4 and chosen.count(0) == 10
         assert send(router, stack, "b", ready=[1]) == 1
+
+
+def test_replicas_on_cpus_divide_the_memory_for_their_pools():
+    pools = [kv_pool_blocks(kind, 8000, Options(data_parallel_size=4)) for kind in ("cpu", "cuda")]
+    assert pools == [1000, 6800]

@@ -53,6 +53,12 @@ def test_encoders_and_their_classifiers(model_type, settings, packed, tmp_path):
         assert_close(engine.rerank("Why?", TEXTS), CrossEncoder(folder).predict([("Why?", each) for each in TEXTS]))
 
 
+def test_a_padded_batch_is_not_split_into_micro_batches(tmp_path):
+    folder, texts = save_encoder("mpnet", tmp_path), [f"{i} " + "word " * 80 for i in range(16)]
+    with compile_engine.load(folder, compile=False, micro_batches=2) as engine:
+        assert_close(engine.embed(texts), SentenceTransformer(folder).encode(texts))
+
+
 def test_a_padding_token_that_would_shift_the_positions_is_refused(tmp_path):
     engine = compile_engine.load(save_encoder("roberta", tmp_path), compile=False)
     with engine, pytest.raises(RequestError, match="padding token"):

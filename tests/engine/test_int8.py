@@ -27,7 +27,7 @@ def test_compiled_with_adapters_on_top(llama, llama_folder, tmp_path):
             assert_serves(engine, "it", with_peft(rounded(tiny("llama")), folder), rounded(tiny("llama")))
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "phimoe"])
 def test_transposed_matrices_and_experts(model_type):
     with compile_engine.load(tiny(model_type), quantization="int8", compile=False) as engine:
         assert_matches(rounded(tiny(model_type)), *engine.generate(prompts(1, 30), max_tokens=4, **SCORED))

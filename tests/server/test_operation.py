@@ -57,7 +57,7 @@ def test_metrics_for_each_adapter(llama, llama_folder, tmp_path):
 def test_request_ids_and_logs_without_the_prompt(client, server, caplog):
     with caplog.at_level(logging.DEBUG, "compile_engine"):
         made = client.chat.completions.create(model="", messages=[{"role": "user", "content": "secret"}], max_tokens=2)
-        for given, kept in (("trace-7.a", True), ("secret \x1b[2J", False)):
+        for given, kept in (("trace-7.a", True), ("secret\t\x9b2J", False)):
             response = send(server, "/secret?q=secret", headers={"X-Request-Id": given}).getresponse()
             assert (response.status, response.headers["x-request-id"] == given) == (404, kept)
         fetch(server, "/v1/completions", {"prompt": ["secret", {}], "model": "secret"})
