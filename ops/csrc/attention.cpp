@@ -43,13 +43,19 @@ struct Attention {
   int64_t token(const Task& task, int64_t r) const { return starts[task.sequence] + (task.row + r) / group; }
   int64_t head(const Task& task, int64_t r) const { return task.kv_head * group + (task.row + r) % group; }
 
-  // Leaves the softmax of each row in `rows`, and its weighted values, not yet divided, in `sums`.
   template <class C>
-  void run(const C* keys, const Task& task, Row* rows, float* sums) const {
-    const PagedHead<C> paged{keys + task.kv_head * key_size * kBlock,
-                             static_cast<const C*>(value_cache.raw()) + task.kv_head * kBlock * value_size,
-                             key_cache.stride(0), value_cache.stride(0), key_size, value_size,
-                             tables + task.sequence * block_tables.stride(0)};
+  PagedHead<C> head_of(const C* keys, const Task& task) const {
+    return {keys + task.kv_head * key_size * kBlock,
+            static_cast<const C*>(value_cache.raw()) + task.kv_head * kBlock * value_size,
+            key_cache.stride(0), value_cache.stride(0), key_size, value_size,
+            tables + task.sequence * block_tables.stride(0)};
+  }
+
+  // Leaves the softmax of each row in `rows`, and its weighted values, not yet divided, in `sums`.
+  // `next` is the task that this thread is likely to run next, if there is one.
+  template <class C>
+  void run(const C* keys, const Task& task, const Task* next, Row* rows, float* sums) const {
+    const PagedHead<C> paged = head_of(keys, task);
     float* tiles = scratch<struct Queries>(task.count * key_size);
     auto height = [&](int64_t tile) { return std::min<int64_t>(kTileRows, task.count - tile); };
     for (int64_t r = 0; r < task.count; ++r) {
@@ -61,9 +67,23 @@ struct Attention {
       for (int64_t d = 0; d < key_size; ++d) tiles[tile * key_size + d * step + r - tile] = from[d] * float(scale);
     }
     std::fill_n(sums, task.count * value_size, 0.0f);
-    for (int64_t base = rows[0].first / kSpan * kSpan; base < rows[task.count - 1].end; base += kSpan) {
-      for (int64_t r = 0; r < task.count; r += kTileRows) {
-        attend_span(tiles + r * key_size, rows + r, height(r), paged, base, softcap, sums + r * value_size);
+    const int64_t first = rows[0].first / kSpan * kSpan, end = rows[task.count - 1].end;
+    // The blocks of keys and values from the second span on, and then the next task's first span.
+    static thread_local std::vector<const void*> blocks;
+    blocks.clear();
+    auto list = [&](const PagedHead<C>& head, int64_t key, int64_t stop) {
+      for (; key < stop; key += kBlock) blocks.insert(blocks.end(), {head.key(key), head.value(key)});
+    };
+    list(paged, first + kSpan, end);
+    if (next) list(head_of(keys, *next), next->first_key, std::min(next->first_key + kSpan, lengths[next->sequence]));
+    blocks.insert(blocks.end(), BlockFetcher::kStreams, tiles);
+    const void* const* last = &blocks[blocks.size() - BlockFetcher::kStreams];
+    const int64_t lines = ceil_div(std::max(key_size, value_size) * kBlock * sizeof(C), 64);
+    for (int64_t base = first; base < end; base += kSpan) {
+      const BlockFetcher ahead{last - std::max<int64_t>(last - blocks.data() - (base - first) / kBlock * 2, 0), last, lines};
+      attend_span(tiles, rows, height(0), paged, base, softcap, sums, ahead);
+      for (int64_t r = kTileRows; r < task.count; r += kTileRows) {
+        attend_span(tiles + r * key_size, rows + r, height(r), paged, base, softcap, sums + r * value_size, NoFetcher{});
       }
     }
   }
@@ -137,7 +157,7 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
     for_each_task(tasks.size(), true, [&](int64_t i) {
       Row rows[kPrefillRows];
       float* sums = scratch<struct Sums>(kPrefillRows * a.value_size);
-      a.run(keys, tasks[i], rows, sums);
+      a.run(keys, tasks[i], nullptr, rows, sums);
       for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, result);
     });
   });
@@ -169,7 +189,8 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   float *sums = scratch<struct Parts>(rows.size() * a.value_size), *result = out.floats();
   key_cache.visit([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
-      a.run(keys, tasks[i], &rows[i * a.group], sums + i * a.group * a.value_size);
+      const Task* next = i + 1 < std::ssize(tasks) ? &tasks[i + 1] : nullptr;
+      a.run(keys, tasks[i], next, &rows[i * a.group], sums + i * a.group * a.value_size);
     });
   });
   for_each_task(first_part.size() - 1, decodes > 4, [&](int64_t i) {

@@ -32,23 +32,38 @@ struct Row {
   float top = -kInfinity, total = 0;
 };
 
-// scores[Rows, 2 * kLanes] of the keys from `key` on. Queries are [key_size, Rows]. A decode has little arithmetic
-// to hide its loads behind, so it fetches the values that belong to these keys, and the next keys, as it goes.
-template <class C, int Rows>
+// The first tile of a span finds nothing in the cache, and a decode has no other. So that tile pulls in the next
+// span's blocks as fast as it reads its own, four at a time: several streams draw more bandwidth than one.
+struct BlockFetcher {
+  static constexpr int kStreams = 4;
+  const void *const *blocks, *const *last;  // the streams now, and the last that there are
+  int64_t lines;                            // in a block
+  int64_t done = 0;
+
+  template <class C>
+  CE_INLINE void step() {
+    CE_UNROLL
+    for (size_t bytes = 0; bytes < 2 * kLanes * sizeof(C); bytes += 64) {
+      __builtin_prefetch(static_cast<const char*>(blocks[done & (kStreams - 1)]) + uint64_t(done) / kStreams * 64, 0, 2);
+      if (++done == lines * kStreams) done = 0, blocks = std::min(blocks + kStreams, last);
+    }
+  }
+};
+
+struct NoFetcher {
+  template <class C>
+  void step() {}
+};
+
+// scores[Rows, 2 * kLanes] of the keys from `key` on. Queries are [key_size, Rows].
+template <class C, int Rows, class Fetcher>
 __attribute__((noinline)) void score_keys(const float* queries, const PagedHead<C>& head, int64_t key, int64_t end,
-                                          float* scores) {
-  auto clamp = [&](int64_t position) { return position < end ? position : key; };
-  const C *low = head.key(key), *high = head.key(clamp(key + kLanes));
-  const C *next_low = head.key(clamp(key + 2 * kLanes)), *next_high = head.key(clamp(key + 3 * kLanes));
-  const C *value_low = head.value(key), *value_high = head.value(clamp(key + kLanes));
+                                          float* scores, Fetcher& shared) {
+  const C *low = head.key(key), *high = head.key(key + kLanes < end ? key + kLanes : key);
+  Fetcher fetcher = shared;
   Vec sums[Rows][2] = {};
   for (int64_t d = 0; d < head.key_size; ++d) {
-    if constexpr (Rows < kTileRows) {
-      __builtin_prefetch(next_low + d * kBlock, 0, 2);
-      if constexpr (kLanes == kBlock) __builtin_prefetch(next_high + d * kBlock, 0, 2);
-      __builtin_prefetch(value_low + d * kLanes, 0, 2);
-      __builtin_prefetch(value_high + d * kLanes, 0, 2);
-    }
+    fetcher.template step<C>();
     const Vec a = load(low + d * kBlock), b = load(high + d * kBlock);
     CE_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -58,13 +73,15 @@ __attribute__((noinline)) void score_keys(const float* queries, const PagedHead<
   }
   CE_UNROLL
   for (int r = 0; r < Rows; ++r) store(scores + r * kSpan, sums[r][0]), store(scores + r * kSpan + kLanes, sums[r][1]);
+  shared = fetcher;
 }
 
 // Adds the weighted values of the keys [first, end) to Vecs vectors of each row. weights[0] belongs to key `base`.
-template <class C, int Rows, int Vecs>
+template <class C, int Rows, int Vecs, class Fetcher>
 __attribute__((noinline)) void add_values(const float* weights, const PagedHead<C>& head, int64_t base, int64_t first,
-                                          int64_t end, int64_t column, const float* decay, float* out) {
+                                          int64_t end, int64_t column, const float* decay, float* out, Fetcher& shared) {
   const int64_t size = head.value_size;
+  Fetcher fetcher = shared;
   Vec sums[Rows][Vecs];
   CE_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -74,11 +91,15 @@ __attribute__((noinline)) void add_values(const float* weights, const PagedHead<
   for (int64_t key = first; key < end;) {
     const C* value = head.value(key) + column;
     for (const int64_t stop = std::min(end, (key / kBlock + 1) * kBlock); key < stop; ++key, value += size) {
+      fetcher.template step<C>();
+      // Row by row, so that only one weight needs a register at a time.
+      Vec loaded[Vecs];
       CE_UNROLL
-      for (int v = 0; v < Vecs; ++v) {
-        const Vec loaded = load(value + v * kLanes);
+      for (int v = 0; v < Vecs; ++v) loaded[v] = load(value + v * kLanes);
+      CE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
         CE_UNROLL
-        for (int r = 0; r < Rows; ++r) sums[r][v] += weights[r * kSpan + key - base] * loaded;
+        for (int v = 0; v < Vecs; ++v) sums[r][v] += weights[r * kSpan + key - base] * loaded[v];
       }
     }
   }
@@ -87,6 +108,7 @@ __attribute__((noinline)) void add_values(const float* weights, const PagedHead<
     CE_UNROLL
     for (int v = 0; v < Vecs; ++v) store(out + r * size + column + v * kLanes, sums[r][v]);
   }
+  shared = fetcher;
 }
 
 // Turns one row's scores for the keys [base, base + count) into weights. Returns the factor for its earlier sums.
@@ -117,9 +139,9 @@ inline float update_softmax(Row& row, float* scores, int64_t base, int count, fl
 }
 
 // Advances up to kTileRows rows, in order of position, over the keys [base, base + kSpan). `out` is [count, value_size].
-template <class C>
+template <class C, class Fetcher>
 void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>& head, int64_t base, float softcap,
-                 float* out) {
+                 float* out, Fetcher fetcher) {
   const int64_t first = std::max(base, rows[0].first), end = std::min(base + kSpan, rows[count - 1].end);
   if (first >= end) return;
   base = first / kBlock * kBlock;
@@ -127,18 +149,21 @@ void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>&
   alignas(64) float scores[kTileRows * kSpan + 2 * kLanes];
   float decay[kTileRows];
   with_rows(count, [&](auto height) {
-    for (int i = 0; i < scored; i += 2 * kLanes) score_keys<C, height>(queries, head, base + i, end, scores + i);
+    for (int i = 0; i < scored; i += 2 * kLanes) {
+      score_keys<C, height>(queries, head, base + i, end, scores + i, fetcher);
+    }
   });
   for (int r = 0; r < count; ++r) decay[r] = update_softmax(rows[r], scores + r * kSpan, base, scored, softcap);
   int64_t column = 0;
   with_rows(count, [&](auto height) {
     for (; column + 2 * kLanes <= head.value_size; column += 2 * kLanes) {
-      add_values<C, height, 2>(scores, head, base, first, end, column, decay, out);
+      add_values<C, height, 2>(scores, head, base, first, end, column, decay, out, fetcher);
     }
   });
   for (; column + kLanes <= head.value_size; column += kLanes) {
     for (int r = 0; r < count; ++r) {
-      add_values<C, 1, 1>(scores + r * kSpan, head, base, first, end, column, decay + r, out + r * head.value_size);
+      float* sums = out + r * head.value_size;
+      add_values<C, 1, 1>(scores + r * kSpan, head, base, first, end, column, decay + r, sums, fetcher);
     }
   }
   for (; column < head.value_size; ++column) {
