@@ -4,49 +4,58 @@
 namespace ce {
 namespace {
 
-constexpr int64_t kBucket = 256;  // BUCKET in sample.py
+constexpr int64_t kBucket = 256;       // BUCKET in sample.py
+constexpr uint32_t kOctave = 1 << 23;  // what doubling a float adds to its bits
+
+// What one bucket's weights >= floor amount to.
+template <bool ByCount>
+CE_INLINE float bucket_amount(const float* weights, float floor) {
+  Vec sums[4] = {};
+  for (int64_t i = 0; i < kBucket; i += 4 * kLanes) {
+    CE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const Vec w = load(weights + i + j * kLanes);
+      sums[j] += w >= floor ? (ByCount ? splat(1) : w) : Vec{};
+    }
+  }
+  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
 
 // The largest weight w for which the weights >= w amount to `goal`: in number if `ByCount`, else in mass.
 // Positive floats order as their bits do, so a bisection over the bits finds it without sorting.
 template <bool ByCount>
 float cutoff(const float* weights, int64_t size, float floor, double goal) {
-  float* open = scratch<struct Undecided>(size + kLanes);
+  float* open = scratch<struct Undecided>(size);
   uint32_t low = load_as<uint32_t>(&floor), high = 0x3f800001;  // the largest weight is 1
-  double above = 0;                                             // what the weights >= high amount to
-  for (int round = 1; high - low > 1; ++round) {
+  double at_high = 0;                                           // what the weights >= high amount to
+  double dropped = 0;                                           // the part of that which `weights` no longer holds
+  uint32_t narrow = kOctave / 8;
+  while (high - low > 1) {
     // The cutoff is seldom far below the top, so the first guesses step down from there.
-    const uint32_t middle = std::max(low + (high - low) / 2, high - std::min(high, 4u << 23));
+    const uint32_t middle = std::max(low + (high - low) / 2, high - std::min(high, 4 * kOctave));
     const float trial = load_as<float>(&middle);
-    double amount = above;
-    int64_t undecided = 0;
+    double amount = dropped;
     for (int64_t start = 0; start < size; start += kBucket) {
-      Vec sum = {};
-      for (int64_t i = start; i < std::min(start + kBucket, size); i += kLanes) {
-        const Vec w = load(weights + i);
-        sum += w >= trial ? (ByCount ? splat(1) : w) : Vec{};
-      }
-      amount += sum_of(sum);
+      amount += bucket_amount<ByCount>(weights + start, trial);
     }
     if (amount < goal) {
-      high = middle;
-      continue;
+      high = middle, at_high = amount;
+    } else {
+      low = middle;
     }
-    low = middle;
-    if (size <= kBucket) continue;
-    // Later rounds need only the weights in [low, high).
-    const float ceiling = load_as<float>(&high);
+    // Later rounds need only the weights in [low, high). Picking them out is slow until they are few.
+    if (size == kBucket || high - low > narrow) continue;
+    const float least = load_as<float>(&low), ceiling = load_as<float>(&high);
+    int64_t undecided = 0;
     for (int64_t i = 0; i < size; i += kLanes) {
       const Vec w = load(weights + i);
-      if (max_of(w) < trial) continue;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (w[lane] >= ceiling) above += ByCount ? 1 : w[lane];
-        open[undecided] = w[lane];
-        undecided += w[lane] >= trial && w[lane] < ceiling;
+      for (uint32_t lanes = lanes_set((w >= least) & (w < ceiling)); lanes; lanes &= lanes - 1) {
+        open[undecided++] = w[__builtin_ctz(lanes)];
       }
     }
-    size = ceil_div(undecided, kLanes) * kLanes;
+    size = std::max<int64_t>(ceil_div(undecided, kBucket), 1) * kBucket;
     std::fill(open + undecided, open + size, 0.0f);
-    weights = open;
+    weights = open, dropped = at_high, narrow = (high - low) / 16;
   }
   return load_as<float>(&low);
 }
@@ -88,13 +97,7 @@ int64_t sample_row(const float* logits, int64_t vocab, const double* settings) {
   }
   auto weigh_buckets = [&](float floor) {
     double total = 0;
-    for (int64_t b = 0; b < buckets; ++b) {
-      Vec sum = {};
-      for (int64_t i = b * kBucket; i < (b + 1) * kBucket; i += kLanes) {
-        sum += load(weights + i) >= floor ? load(weights + i) : Vec{};
-      }
-      total += masses[b] = sum_of(sum);
-    }
+    for (int64_t b = 0; b < buckets; ++b) total += masses[b] = bucket_amount<false>(weights + b * kBucket, floor);
     return total;
   };
   float floor = 0;

@@ -81,6 +81,19 @@ CE_INLINE IntVec lane_numbers() {
   return v;
 }
 
+// One bit for each lane in which a comparison held.
+CE_INLINE uint32_t lanes_set(IntVec held) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)held, (__m512i)held);
+#elif defined(__AVX__)
+  return _mm256_movemask_ps((__m256)held);
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= (held[i] & 1) << i;
+  return bits;
+#endif
+}
+
 CE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 template <class F>
