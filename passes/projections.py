@@ -71,9 +71,17 @@ def _operands(node: Node) -> tuple[Any, Any, Any, bool]:
         unscaled = given["alpha"] == given["beta"] == 1
         return given["mat1"], given["mat2"] if unscaled else None, given["self"], True
     other: Any = node.args[1]
-    if is_call(other, aten.t, aten.numpy_T):
+    if _flips_a_matrix(other):
         return node.args[0], other.args[0], None, False
     return node.args[0], other, None, True
+
+
+def _flips_a_matrix(node: Any) -> bool:
+    if is_call(node, aten.permute):
+        return [each % 2 for each in node.args[1]] == [1, 0]
+    if is_call(node, aten.transpose):
+        return (node.args[1] - node.args[2]) % 2 == 1
+    return is_call(node, aten.t, aten.numpy_T, aten.mT)
 
 
 def merge_projections(graph: GraphModule) -> int:

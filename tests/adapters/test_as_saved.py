@@ -61,6 +61,7 @@ def test_options(llama, tmp_path, case):
         ("qwen3", {}, [{"modules_to_save": ["q_norm", "k_norm"]}]),
         ("phi3", {}, [{"target_modules": ["qkv_proj", "gate_up_proj"]}]),
         ("gemma2", {}, [{"target_modules": EVERYTHING, "use_dora": True, "modules_to_save": ["input_layernorm"]}]),
+        ("falcon", {"bias": True}, [{"use_dora": True}]),  # x @ weight.T + bias
         (
             "gpt2",  # Conv1D, layer norms and learned positions
             {},
