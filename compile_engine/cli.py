@@ -25,6 +25,8 @@ _SAMPLING_FLAGS = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
 }
+# What a second run of a batch must repeat, or its rows would be another job's. Stored outputs hold its hash.
+_JOB = "adapters chat_template dtype extra_passes long_context quantization revision served_model_name tokenizer"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("input", type=Path, metavar="IN.jsonl")
     batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="if it is there, the job goes on from its end")
     generate = command(_generate)
-    generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="standard input if there is none")
+    # With "*", argparse would take the prompts to be absent if a flag came between MODEL and them.
+    prompts = generate.add_argument("prompts", nargs="+", default=[], metavar="PROMPT", help="or standard input")
+    prompts.required = False
     generate.add_argument("--prompt", action="append", default=[], help="the same, as a flag")
     _add_sampling_flags(generate)
     generate.add_argument("--n", type=int, help="answers for each prompt")
@@ -183,10 +187,9 @@ def _batch(arguments: argparse.Namespace) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from compile_engine.server.batch import run_batch
 
-    # What a second run must repeat, or its rows would be another job's.
-    adapters = sorted(f"{name}={source}" for name, source in (arguments.adapters or {}).items())
-    name = "\n".join(filter(None, [arguments.model, arguments.served_model_name, arguments.chat_template, *adapters]))
-    run_batch(arguments.input, arguments.output, name, lambda: _load(arguments))
+    given = {name: value for name in _JOB.split() if (value := getattr(arguments, name))}
+    job = json.dumps({"model": arguments.model, **given}, sort_keys=True)
+    run_batch(arguments.input, arguments.output, job, lambda: _load(arguments))
 
 
 def _explain(arguments: argparse.Namespace) -> None:

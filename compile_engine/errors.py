@@ -17,6 +17,10 @@ class RequestError(CompileEngineError, ValueError):
     """A prompt or an option is invalid. Other requests are not affected."""
 
 
+class NotFiniteError(CompileEngineError):
+    """The model's output for one request is not finite. Unlike a failed step, it would happen again."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -5,6 +5,7 @@ import time
 from array import array
 from typing import Any
 
+from compile_engine.errors import NotFiniteError
 from compile_engine.metadata.plan import ChunkResult, TokenLogprob
 from compile_engine.outputs import Completion, Piece
 from compile_engine.scheduling.sequence import Sequence
@@ -30,6 +31,7 @@ class Generation:
         self._stops = StopScanner(sequence.params.stop)
         self._parser = form.new_parser()
         self._constraint = form.constraint and form.constraint.copy()
+        self._in_grammar = False
         self._has_calls, sequence.may_draft = False, form.constraint is None
         # What has not been handed out yet.
         self._parsed = Parsed()
@@ -43,10 +45,10 @@ class Generation:
         return bool(self._token_ids or self.finish_reason)
 
     def accept(self, result: ChunkResult) -> None:
-        """Raises FloatingPointError if the model's output was not finite."""
+        """Raises NotFiniteError if the model's output was not finite."""
         sequence = self.sequence
         if result.token_id == -1 or any(math.isnan(each.logprob) for each in result.scores):
-            raise FloatingPointError("the model's logits are not finite")
+            raise NotFiniteError("The request failed: the model's logits are not finite.")
         if self._scores is not None:
             self._scores += result.scores
         if result.token_id is None:
@@ -63,17 +65,18 @@ class Generation:
             return
         if self._detokenizer:
             self._parser.push(self._stops.push(self._detokenizer.push(result.token_id)), self._parsed, last=False)
-        if self._constraint and sequence.allowed:
+        if self._constraint and self._in_grammar:
             self._constraint.accept(result.token_id)
         self._restrict()
-        if self._stops.stopped or (self._constraint and sequence.allowed and self._constraint.is_complete):
+        if self._stops.stopped or (self._constraint and self._in_grammar and self._constraint.is_complete):
             self._finish("stop")
         elif len(sequence.token_ids) - sequence.prompt_len == sequence.params.max_tokens:
             self._finish("length")
 
     def _restrict(self) -> None:
-        if self._constraint and not (isinstance(self._parser, Thinking) and self._parser.is_inside):
-            self.sequence.allowed = self._constraint.allowed
+        if self._constraint:
+            self._in_grammar = not (isinstance(self._parser, Thinking) and self._parser.is_inside)
+            self.sequence.allowed = self._constraint.allowed if self._in_grammar else self._constraint.all_but_ends
 
     def _finish(self, reason: str) -> None:
         rest = ""

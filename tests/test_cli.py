@@ -22,7 +22,7 @@ def feed(monkeypatch, data):
 
 
 def test_generate(smol, capsys):
-    assert main(["generate", SMOL, "Paris is", "Rome is", "--json", *GREEDY]) == 0
+    assert main(["generate", SMOL, "--json", "Paris is", "Rome is", *GREEDY]) == 0
     expected = smol.generate(["Paris is", "Rome is"], temperature=0, max_tokens=12)
     assert [json.loads(each)["text"] for each in capsys.readouterr().out.splitlines()] == [e.text for e in expected]
 

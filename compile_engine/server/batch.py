@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from compile_engine.errors import CompileEngineError, RequestError, first_line
+from compile_engine.errors import CompileEngineError, NotFiniteError, RequestError, first_line
 from compile_engine.progress import progress
 from compile_engine.server.batch_files import Line, Output, read_lines
 from compile_engine.server.exchange import count_sequences, error_body, status_of
@@ -28,17 +28,17 @@ _BATCHES_AHEAD = 8
 _CHARS_AHEAD = 64 << 20
 
 
-def run_batch(source: Path, target: Path, model: str, load: Callable[[], AbstractContextManager[Any]]) -> None:
+def run_batch(source: Path, target: Path, job: str, load: Callable[[], AbstractContextManager[Any]]) -> None:
     """The files are checked first, and the model is loaded only if rows are left."""
     try:
         if not source.is_file() or (target.exists() and (not target.is_file() or target.samefile(source))):
             raise RequestError(f"{source} must be a file, and {target} another file, or new.")
-        total = sum(1 for _ in read_lines(source, model))
+        total = sum(1 for _ in read_lines(source, job))
         with closing(Output(target)) as output:
-            output.resume(read_lines(source, model))
+            output.resume(read_lines(source, job))
             done = output.rows
             if done < total:
-                lines = islice(read_lines(source, model), done, None)
+                lines = islice(read_lines(source, job), done, None)
                 with load() as engine, progress(None, "Batch", total=total, initial=done) as bar:
                     asyncio.run(_run(engine._provider(), lines, output, bar))
     except OSError as error:
@@ -121,9 +121,12 @@ class _Row:
             async with aclosing(provider.answer(self._body, Tally())) as texts:
                 body = json.loads("".join([each async for each in texts]))
         except CompileEngineError as error:
-            if provider.stopped:  # not this row's fault, so the next run must try it again
-                raise
-            body = error_body(status := status_of(error), str(error))
+            if (status := status_of(error)) == 500 and not isinstance(error, NotFiniteError):
+                # It is not this line's fault, and an error row would count as done.
+                raise CompileEngineError(
+                    f"Stopped at line {self._line.number}; the same command goes on from there. {error}"
+                ) from None
+            body = error_body(status, str(error))
             return self._head | self._failure(body["error"]["type"], str(error), self._response(status, body))
         return self._head | {"response": self._response(200, body), "error": None}
 

@@ -26,7 +26,7 @@ class Line(NamedTuple):
     row_id: str
 
 
-def read_lines(file: Path, model: str) -> Iterator[Line]:
+def read_lines(file: Path, job: str) -> Iterator[Line]:
     """Bytes that are not valid in the file's encoding become lone surrogates, and so an error for that line alone."""
     with file.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
@@ -40,7 +40,7 @@ def read_lines(file: Path, model: str) -> Iterator[Line]:
             # Files that were joined have a byte order mark in the middle.
             if text := line.strip().strip("\ufeff\x1a").strip():
                 count += 1
-                digest = hashlib.sha256(f"{model}\0{text}".encode(errors="surrogatepass")).hexdigest()
+                digest = hashlib.sha256(f"{job}\0{text}".encode(errors="surrogatepass")).hexdigest()
                 yield Line(number, None if too_long else text, f"batch_req_{count}_{digest[:16]}")
 
 
@@ -73,7 +73,7 @@ class Output:
             start = json.dumps({"id": line and line.row_id}).encode()[:-1]
             if not line or row[: len(start)] != start[: len(row)]:
                 raise CompileEngineError(
-                    f"Line {self.rows + 1} of {self._file} is not from this input and model. Choose another output."
+                    f"Line {self.rows + 1} of {self._file} is not from this input, model and options. Choose another."
                 )
             if not row.endswith(b"\n"):  # the kill came in the middle of it
                 self._stream.truncate(end)

@@ -51,17 +51,21 @@ def render_chat(
         raise RequestError("The model's chat template leaves the tools out.")
     # Templates trim, quote and cut text, so what they keep is tested with markers in its place.
     kept = set(re.findall(r"marker\w+?end", render([_marked(each, i) for i, each in enumerate(conversation)], tools)))
+    lost = {i for i, each in enumerate(conversation) if each["content"].strip() and _marker("text", i) not in kept}
     for i, message in enumerate(conversation):
         place = f"messages[{i - shift}]" if i >= shift else "the description of the tools"
         if message.get("tool_calls") and _marker("call", i) not in kept:
             raise RequestError(f"The model's chat template has no place for the tool_calls of {place}.")
-        if message["content"].strip() and _marker("text", i) not in kept:
-            if message.get("tool_calls"):  # Llama 3's shows a message's calls or its text, so it gets two messages
-                apart = [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
-                again = render_chat(tokenizer, [*conversation[:i], *apart, *conversation[i + 1 :]], tools, options)
-                return again._replace(dialect=dialect)
+        if i in lost and not message.get("tool_calls"):
             raise RequestError(f"The model's chat template drops the text of {place}, a {message['role']!r} message.")
+    if lost:  # Llama 3's shows a message's calls or its text, so each of these becomes two messages
+        apart = [part for i, each in enumerate(conversation) for part in (_apart(each) if i in lost else [each])]
+        return render_chat(tokenizer, apart, tools, options)._replace(dialect=dialect)
     return Rendered(text, dialect)
+
+
+def _apart(message: Message) -> list[Message]:
+    return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
 
 def _checked_options(options: Any, template: str) -> dict[str, Any]:

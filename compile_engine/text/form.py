@@ -59,5 +59,5 @@ class Forms:
         # Under a grammar, the model can reason only if the template has begun for it.
         if tags and (inside or not constraint):
             shown = self._tokenizer.special_ids((*markers, *re.findall(r"<[^>]+>|\[[^]]+]", "".join(tags))))
-            return Form(lambda: Thinking(tags, inside, new_inner()), constraint, shown)
+            return Form(lambda: Thinking(tags, inside, new_inner(), bool(constraint)), constraint, shown)
         return Form(new_inner, constraint, self._tokenizer.special_ids(markers))

@@ -5,6 +5,7 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from compile_engine.errors import RequestError, first_line
@@ -114,6 +115,15 @@ class Constraint:
     def is_complete(self) -> bool:
         """Nothing more may follow."""
         return self._matcher.is_stopped()
+
+    @cached_property
+    def all_but_ends(self) -> bytes:
+        """What may come before the grammar begins, since an answer must not end there."""
+        allowed = bytearray(b"\xff" * len(self.allowed))
+        for each in self._end_tokens:
+            if 0 <= each < 8 * len(allowed):
+                allowed[each // 8] &= ~(1 << each % 8)
+        return bytes(allowed)
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -50,8 +50,9 @@ def _before(text: str, marker: str, last: bool) -> tuple[str, str]:
 class Thinking:
     """Reasoning between tags at the start of the answer. What follows goes to `inner`."""
 
-    def __init__(self, tags: Tags, inside: bool, inner: Parser) -> None:
-        self._tags, self._inner = tags, inner
+    def __init__(self, tags: Tags, inside: bool, inner: Parser, constrained: bool = False) -> None:
+        """If `constrained`, a grammar begins at the next token, so text in the closing tag's token is dropped."""
+        self._tags, self._inner, self._constrained = tags, inner, constrained
         self.is_inside = inside
         self._may_open, self._trimming, self._held = True, inside, ""
 
@@ -70,7 +71,8 @@ class Thinking:
             out.reasoning += reasoning
             if closer not in self._held:
                 return
-            text, self._held, self.is_inside, self._trimming = self._held.partition(closer)[2], "", False, True
+            text = "" if self._constrained else self._held.partition(closer)[2]
+            self._held, self.is_inside, self._trimming = "", False, not self._constrained
         self._inner.push(self._trimmed(text), out, last)
 
     def _trimmed(self, text: str) -> str:

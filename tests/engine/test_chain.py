@@ -42,7 +42,7 @@ def test_a_kernels_failure_fails_only_its_step(llama_folder, capfd):
         store = worker_of(engine).adapters
         engine.add_adapter("tuned", trained(tiny("llama")))
         engine.generate([5], "tuned", max_tokens=1)
-        store._index[1:, :, 1] += 10**6  # the width of each part after the embedding
+        store._index[1, :, 1] += 10**6  # the width of one part of a layer
         with pytest.raises(compile_engine.CompileEngineError, match="a compiled layer failed"):
             engine.generate([5], "tuned", max_tokens=1)
         assert "out of range" in capfd.readouterr().err

@@ -105,7 +105,7 @@ def test_text_beside_a_call_survives_a_template_that_shows_only_one():
         "{% for m in messages %}[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}"
     )
     message = {"role": "assistant", "content": "Wait.", "tool_calls": [], "function_call": {"name": "weather"}}
-    assert render_chat(Tokenizer(inner), [message]).text == "[Wait.][weather]"
+    assert render_chat(Tokenizer(inner), [message] * 2000).text == "[Wait.][weather]" * 2000
 
 
 def test_a_message_that_the_template_would_drop_is_refused():

@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import compile_engine
 from compile_engine.cli import main
+from compile_engine.server.batch import run_batch
 from tests.inside import wait_until
-from tests.models import SMOL, prompts
+from tests.models import SMOL, prompts, tiny
 
 
 def request(number, **body):
@@ -121,8 +124,39 @@ def test_another_file_is_never_overwritten(run, llama_folder, tmp_path, capsys):
     assert run(request(1), "absent/out.jsonl") == 1
     assert len(capsys.readouterr().err.splitlines()) == 5
     (tmp_path / "in.jsonl").write_text(request(0))
-    assert main(["batch", llama_folder, str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), "--adapter=a=b"]) == 1
-    assert "not from this input and model" in capsys.readouterr().err
+    for flag in ("--adapter=a=b", "--quantization=int8"):
+        assert main(["batch", llama_folder, str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), flag]) == 1
+        assert "not from this input, model and options" in capsys.readouterr().err
+
+
+def test_a_failed_step_writes_no_row(llama_folder, tmp_path):
+    source, out, fuse = tmp_path / "in", tmp_path / "out", []
+    source.write_text("\n".join(map(request, range(6))))
+
+    def fragile(graph, inputs):
+        def go(*arguments):
+            if fuse and out.stat().st_size:
+                raise fuse.pop()
+            return graph.forward(*arguments)
+
+        return go
+
+    def load():
+        return compile_engine.load(llama_folder, backend=fragile, max_num_seqs=1)
+
+    fuse.append(torch.OutOfMemoryError("no room"))
+    with pytest.raises(compile_engine.CompileEngineError, match=r"Stopped at line \d.*no room"):
+        run_batch(source, out, "job", load)
+    run_batch(source, out, "job", load)
+    assert [(each["custom_id"], each["error"]) for each in rows_in(out)] == [(f"é{i}", None) for i in range(6)]
+
+
+def test_logits_that_are_not_finite_give_an_error_row(tmp_path):
+    model = tiny("llama")
+    model.model.embed_tokens.weight.data[7] = torch.inf
+    (tmp_path / "in").write_text(f"{request(0, prompt=[7])}\n{request(1, prompt=[8], max_tokens=1)}")
+    run_batch(tmp_path / "in", tmp_path / "out", "job", lambda: compile_engine.load(model, compile=False))
+    assert [each["response"]["status_code"] for each in rows_in(tmp_path / "out")] == [500, 200]
 
 
 @pytest.mark.slow

@@ -149,6 +149,15 @@ def test_a_format_begins_after_the_reasoning():
     assert (message.reasoning, json.loads(message.content)) == ("No JSON here.", {"a": 1})
 
 
+def test_a_format_is_not_evaded_while_reasoning():
+    choice = {"type": "choice", "choice": ["yes"]}
+    with reciting(templates.THINKS_FIRST, "Hm.<|im_end|></think>", tools=None) as client:
+        assert both_ways(client, response_format=choice).message.content == "yes"
+    # The tag is spelled out, and its last token has more in it.
+    with reciting(templates.THINKS_FIRST.replace("<think>", "[THINK]"), "Hm.[/THINK].", tools=None) as client:
+        assert both_ways(client, response_format=choice).message.content == "yes"
+
+
 def test_auto_in_an_unknown_dialect_is_refused():
     with (
         reciting(templates.XML, "") as client,
