@@ -35,6 +35,8 @@ def sampling_defaults(generation_config: Any) -> dict[str, Any]:
     values = {name: getattr(generation_config, name, None) for name in _FROM_GENERATION_CONFIG}
     if getattr(generation_config, "do_sample", None) is False:
         values["temperature"] = 0.0
+    elif getattr(generation_config, "do_sample", None) and values["temperature"] is None:
+        values["temperature"] = 1.0  # so that an adapter does not inherit a greedy model's
     return {name: value for name, value in values.items() if value is not None}
 
 

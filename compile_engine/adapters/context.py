@@ -1,6 +1,6 @@
 """An adapter's context length: which rotary scaling it has, and where that is written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compile_engine.adapters.saved import SavedAdapter
@@ -22,7 +22,7 @@ def context_of(saved: SavedAdapter, given: Any, skeleton: Any, sites: Sequence[R
         if given is not None:
             return _whole(rescale(skeleton, sites, given))
         label = saved.config_label
-        if own := parameters_in(saved.config):
+        if own := _own(saved.config, sites):
             return _whole(rescale(skeleton, sites, own, saved.config.get("max_position_embeddings")))
         label = saved.model_config_label
         if beside := _beside(saved, skeleton, sites):
@@ -33,6 +33,16 @@ def context_of(saved: SavedAdapter, given: Any, skeleton: Any, sites: Sequence[R
         return Context(rescale(skeleton, sites, linear), length) if linear and length else None
     except ValueError as error:
         raise AdapterError(f"{label}: the rotary parameters cannot be used: {error}.") from None
+
+
+def _own(config: Mapping[str, Any], sites: Sequence[RotarySite]) -> Any:
+    """A lone `rope_theta` must not hide `context_length`."""
+    given = parameters_in(config)
+    if config.get("context_length") is None or config.get("rope_scaling") or config.get("rope_parameters"):
+        return given
+    if given and sites and given["rope_theta"] != _theta(sites):
+        raise ValueError("rope_theta and context_length are two ways to a longer context; state rope_parameters")
+    return None
 
 
 def _whole(scaling: Scaling) -> Context:

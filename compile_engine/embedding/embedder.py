@@ -72,6 +72,8 @@ class Embedder:
             raise RequestError("The model is a cross-encoder. It can rerank, and has no embeddings.")
         self._check_embeds()
         dimensions = None if dimensions is None else checked_number("dimensions", dimensions, True, 1)
+        if prompt_name is not None and not all(isinstance(each, str) for each in texts):
+            raise RequestError("prompt_name applies to texts, and not to token ids.")
         tokens = self._tokenised(intakes, texts, self._prompt(prompt_name), cut)
         return Work(
             self._generations(intakes, tokens), lambda outputs: self._shortened(self._vectors(outputs), dimensions)
@@ -90,7 +92,7 @@ class Embedder:
             raise RequestError(
                 "rerank needs a cross-encoder or an embedding model, and this is a plain language model."
             )
-        asked, given = (self.recipe.prompts[name] or self._prompt(None) for name in ("query", "document"))
+        asked, given = self._prompt("query"), self._prompt("document")
         tokens = self._tokenised([intake], [query], asked, cut) + self._tokenised(intakes, documents, given, cut)
 
         def cosines(outputs: Each[Completion]) -> Tensor:

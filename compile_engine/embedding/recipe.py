@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -32,7 +33,13 @@ _NEUTRAL: dict[str, tuple[str, ...]] = {
     "module_output_name": ("token_embeddings", "scores"),
     "transformer_task": ("feature-extraction", "sequence-classification"),
 }
-_NEUTRAL |= dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion", "model_args"), ())
+_NEUTRAL |= dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"), ())
+# The first module's file, by the age and kind of the model. The first that is there counts.
+_FIRST_FILES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+# It may hold arguments for transformers. Beyond rounding, these leave the output as it is, or are followed.
+_HARMLESS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "padding_side"}
+_HARMLESS |= {"use_fast", "use_cache", "model_max_length"}
+_ARGUMENTS = ("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ def read_recipe(location: str, revision: str | None, config: Any, task: str, cau
     """With no such files, a decoder pools its last token, and an encoder the mean."""
     try:
         return _read(partial(_find, location, revision), config, task, "lasttoken" if causal else "mean")
-    except (ValueError, KeyError, TypeError, AttributeError, OSError, SafetensorError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:
         raise UnsupportedModelError(
             f"The sentence-transformers files of {location} cannot be followed: {first_line(error)}"
         ) from None
@@ -70,18 +77,16 @@ def _read(find: Callable[..., Any], config: Any, task: str, pooling: str) -> Rec
     def settings(*parts: str) -> dict[str, Any]:
         return read_json(file) if (file := find(*parts)) else {}
 
-    own, first = settings("config_sentence_transformers.json"), settings("sentence_bert_config.json")
-    if changed := [name for name, neutral in _NEUTRAL.items() if first.get(name) and first[name] not in neutral]:
-        raise ValueError(f"{changed[0]} in sentence_bert_config.json is not supported")
-    if "message" in (first.get("modality_config") or {}):
-        raise ValueError("it puts texts through a chat template (modality_config), which is not supported")
+    own = settings("config_sentence_transformers.json")
+    first = next(filter(None, (settings(f"sentence_{each}_config.json") for each in _FIRST_FILES)), {})
+    arguments = _transformers_arguments(first)
     found: dict[str, Any] = {
         "poolings": [pooling],
         "layers": [_score_activation(own, config)] if task == "score" else [],
     }
     listing = find("modules.json")
-    for module in read_json(listing, list)[1:] if listing else ():
-        kind, options = module["type"].rpartition(".")[2], settings(module["path"], "config.json")
+    for kind, path in _later_modules(read_json(listing, list), task) if listing else ():
+        options = settings(path, "config.json")
         if task == "score" or options.get("module_input_name", "sentence_embedding") != "sentence_embedding":
             raise ValueError(f"its module {kind} is not supported in this place")
         if kind == "Pooling":
@@ -91,7 +96,7 @@ def _read(find: Callable[..., Any], config: Any, task: str, pooling: str) -> Rec
                 "is_stated": True,
             }
         elif kind == "Dense":
-            found["layers"].append(_dense(options, _weights(find, module["path"])))
+            found["layers"].append(_dense(options, _weights(find, path)))
         elif kind == "Normalize":
             found["layers"].append(functional.normalize)
         elif kind != "Dropout":
@@ -100,12 +105,36 @@ def _read(find: Callable[..., Any], config: Any, task: str, pooling: str) -> Rec
     return Recipe(
         **found,
         normalises=found["layers"][-1:] == [functional.normalize],
-        max_tokens=first.get("max_seq_length"),
+        max_tokens=arguments.get("model_max_length") or first.get("max_seq_length"),
         lower_case=bool(first.get("do_lower_case")),
         prompts={"query": "", "document": ""} | prompts,
         default_prompt=own.get("default_prompt_name"),
         dimensions=own.get("truncate_dim"),
     )
+
+
+def _transformers_arguments(first: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the first module's settings, once it is clear that all of those can be followed."""
+    arguments = {name: each for group in _ARGUMENTS for name, each in (first.get(group) or {}).items()}
+    changed = [name for name, neutral in _NEUTRAL.items() if first.get(name) and first[name] not in neutral]
+    if changed := changed or sorted(arguments.keys() - _HARMLESS):
+        raise ValueError(f"the first module's setting {changed[0]} is not supported")
+    if "message" in (first.get("modality_config") or {}):
+        raise ValueError("it puts texts through a chat template (modality_config), which is not supported")
+    return arguments
+
+
+def _later_modules(listing: Sequence[Any], task: str) -> list[tuple[str, str]]:
+    """The kind and the folder of each module after the transformer."""
+    first, *later = ((each["type"].rpartition(".")[2], each.get("path", "")) for each in listing)
+    if first[0] != "Transformer":
+        raise ValueError(f"its module {first[0]} is not supported")
+    kinds = [kind for kind, _ in later if kind != "Dropout"]
+    if task != "score" and (kinds[:1] != ["Pooling"] or "Pooling" in kinds[1:]):
+        raise ValueError(f"one Pooling must follow the Transformer, and its modules are {', '.join(kinds) or 'none'}")
+    if outside := [path for _, path in later if PurePath(path).is_absolute() or ".." in PurePath(path).parts]:
+        raise ValueError(f"the module at {outside[0]!r} lies outside its folder")
+    return later
 
 
 def _poolings(options: Mapping[str, Any]) -> list[str]:
@@ -135,7 +164,10 @@ def _weights(find: Callable[..., Any], folder: str) -> dict[str, Tensor]:
     if file := find(folder, "model.safetensors"):
         state = load_file(file)
     elif file := find(folder, "pytorch_model.bin"):
-        state = torch.load(file, map_location="cpu", weights_only=True)
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged pickle can raise anything
+            raise ValueError(f"{folder}/pytorch_model.bin cannot be read: {first_line(error)}") from None
     else:
         raise ValueError(f"{folder} has no weights")
     return {name: each.to(torch.float32, copy=True) for name, each in state.items()}

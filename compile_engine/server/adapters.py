@@ -54,13 +54,23 @@ class AdapterRoutes:
 
 
 def _inside(root: Path, given: str) -> Path:
-    """The folder, if it and each of its files resolve inside the root. The answer says nothing of what is outside."""
+    """The folder, if it and all below it resolve inside the root. The answer says nothing of what is outside."""
     try:
         folder = Path(os.path.realpath(root / given))
-        inside = folder.is_relative_to(root)
-        files = list(folder.iterdir()) if inside else []
+        inside = folder.is_relative_to(root) and _holds_no_way_out(root, folder)
     except (OSError, ValueError):
         raise HTTPException(404, f"lora_path {reprlib.repr(given)} is not a folder in the adapter root.") from None
-    if not inside or not all(Path(os.path.realpath(each)).is_relative_to(root) for each in files):
+    if not inside:
         raise HTTPException(400, f"lora_path {reprlib.repr(given)} leads outside the adapter root.")
     return folder
+
+
+def _holds_no_way_out(root: Path, folder: Path) -> bool:
+    pending, seen = [folder], {folder}
+    while pending:
+        found = {Path(os.path.realpath(each)) for each in pending.pop().iterdir()} - seen
+        if not all(each.is_relative_to(root) for each in found):
+            return False
+        seen |= found
+        pending += filter(Path.is_dir, found)
+    return True

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from compile_engine.catalog import Catalog
 from compile_engine.embedding.embedder import Work
-from compile_engine.errors import AdapterError, RequestError
+from compile_engine.errors import AdapterError, RequestError, UnsupportedModelError
 from compile_engine.generation import Generation
 from compile_engine.intake import Intake, as_prompts, prepare
 from compile_engine.server.limits import MAX_SEQUENCES
@@ -26,7 +26,9 @@ class NotFoundError(RequestError):
 
 
 def status_of(error: Exception) -> int:
-    return 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, RequestError | AdapterError) else 500
+    if isinstance(error, NotFoundError):
+        return 404
+    return 400 if isinstance(error, RequestError | AdapterError | UnsupportedModelError) else 500
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

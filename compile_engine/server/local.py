@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from compile_engine.errors import CompileEngineError
@@ -22,6 +22,8 @@ class LocalProvider:
         self._service, self._catalog, self._loop = service, service.catalog, service.loop
         self.name, self.limit = service.name, service.catalog.base.limit
         self.max_sequences = service.loop.scheduler.max_sequences
+        # An embedder tokenises for one request at a time. The others wait here, and not in the threads that all share.
+        self._embedders_turn = asyncio.Lock()
 
     @property
     def stopped(self) -> str | None:
@@ -48,7 +50,8 @@ class LocalProvider:
     async def answer(self, body: AnyRequest, tally: Tally) -> AsyncGenerator[str, None]:
         if self.stopped:
             raise CompileEngineError(self.stopped)
-        exchange = await asyncio.to_thread(open_exchange, self._service, body)
+        async with nullcontext() if isinstance(body, GenerationRequest) else self._embedders_turn:
+            exchange = await asyncio.to_thread(open_exchange, self._service, body)
         try:
             yield ""
             if isinstance(body, GenerationRequest) and body.stream:

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from compile_engine.embedding.embedder import Work
 from compile_engine.outputs import Completion
-from compile_engine.server.schema import Body
+from compile_engine.server.schema import Body, Items
 
 
 class _PoolingRequest(Body):
@@ -25,17 +25,21 @@ class EmbeddingRequest(_PoolingRequest):
     prompt_name: str | None = None
 
 
+class Document(BaseModel):
+    text: str
+
+
 class RerankRequest(_PoolingRequest):
     UNSUPPORTED: ClassVar = {name: each for name, each in _PoolingRequest.UNSUPPORTED.items() if name != "documents"}
 
     query: str
-    documents: list[str | dict[Literal["text"], str]]
+    documents: Items[str | Document]
     top_n: Annotated[int, Field(ge=0)] | None = None
     return_documents: bool | None = None
 
     @property
     def texts(self) -> list[str]:
-        return [each if isinstance(each, str) else each.get("text", "") for each in self.documents]
+        return [each if isinstance(each, str) else each.text for each in self.documents]
 
 
 class PoolingReply:

@@ -1,7 +1,7 @@
 """The bodies of requests. Types are checked here, and ranges where Python's options are."""
 
 import json
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,6 +12,9 @@ from compile_engine.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 _SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_token_ids"}
 _SAMPLING |= {"ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"}
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Item = TypeVar("_Item")
+# Otherwise pydantic describes every wrong item, on the event loop.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -59,19 +62,19 @@ class GenerationRequest(Body):
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
     # vLLM's spellings of the same.
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
 
     def sampling(self) -> dict[str, Any]:
         self.refuse_unsupported()
@@ -120,7 +123,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class _ThroughTemplate(Body):
-    tools: list[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -148,7 +151,7 @@ class ChatRequest(GenerationRequest, _ThroughTemplate):
         "add_special_tokens": (False,),
     }
 
-    messages: list[dict[str, Any]]
+    messages: Items[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: _TopCount | None = None
@@ -164,13 +167,13 @@ class ChatRequest(GenerationRequest, _ThroughTemplate):
 
 class TokenizeRequest(_ThroughTemplate):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Items[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 def validation_message(errors: Any, skipped: int = 0) -> str:

@@ -101,6 +101,7 @@ def theta_engine():
             2000,
         ),
         (None, {"context_length": 512}, {}, X2, 512),
+        (None, {"context_length": 512, "rope_theta": THETA}, {}, X2, 512),
         (None, {"context_length": 100}, {}, {}, LENGTH),
     ],
 )

@@ -155,6 +155,15 @@ def test_copies_of_the_tokenizer_are_shared(smol, smol_adapter, tmp_path):
         smol.remove_adapter(name)
 
 
+def test_an_adapter_that_samples_on_a_greedy_model(folder):
+    model = tiny("llama")
+    model.generation_config.do_sample = False
+    edit_config(folder, "generation_config.json", do_sample=True)
+    with compile_engine.load(model, compile=False, adapters={"it": folder}) as engine:
+        for adapter, kinds in ((None, 1), ("it", 4)):
+            assert len({tuple(each.token_ids) for each in engine.generate([5], adapter, n=4, seed=0)}) == kinds
+
+
 def test_an_adapters_generation_config(engine, folder):
     engine.add_adapter("it", folder)
     (greedy,) = engine.generate([5, 6], "it", max_tokens=9, temperature=0)

@@ -55,6 +55,7 @@ def refused(llama, folder):
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),
         ({"context_length": 10**12}, "context_length"),
         ({"context_length": "32k"}, "context_length"),
+        ({"context_length": 512, "rope_theta": 77}, "rope_theta and context_length"),
         ({"rope_scaling": {"type": "linear", "factor": 1e9}}, "factor"),
         ({"rope_scaling": "linear"}, "rotary parameters"),
     ],

@@ -82,12 +82,46 @@ def test_every_module_and_prompt(tmp_path, include_prompt):
     with compile_engine.load(tmp_path / "model", compile=False) as engine:
         for name in (None, "query"):
             assert_close(engine.embed(TEXTS, prompt_name=name), reference.encode(TEXTS, prompt_name=name))
+        vectors = reference.encode_query("Why?"), reference.encode_document(TEXTS)
+        assert_close(engine.rerank("Why?", TEXTS), reference.similarity(*vectors)[0])
+        with pytest.raises(RequestError, match="not to token ids"):
+            engine.embed([5, 6], prompt_name="query")
     listing = tmp_path / "model/modules.json"
     listing.write_text(
         json.dumps([*json.loads(listing.read_text()), {"path": "", "type": "mine.Whitening"}]), "utf-8-sig"
     )
     with pytest.raises(UnsupportedModelError, match="Whitening"):
         compile_engine.load(tmp_path / "model", compile=False)
+
+
+def test_older_files_and_arguments_for_transformers(tmp_path):
+    SentenceTransformer(save_encoder("bert", tmp_path / "bert")).save(str(tmp_path), create_model_card=False)
+    (tmp_path / "sentence_bert_config.json").unlink()
+    settings = {"max_seq_length": 50, "tokenizer_args": {"model_max_length": 12}}
+    (tmp_path / "sentence_distilbert_config.json").write_text(json.dumps(settings))
+    with compile_engine.load(tmp_path, compile=False) as engine:
+        assert_close(engine.embed(TEXTS), SentenceTransformer(str(tmp_path)).encode(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "files", "cause"),
+    [
+        (["Own", "Pooling"], {}, "module Own"),
+        (["Transformer", "Dense"], {}, "one Pooling"),
+        (["Transformer", "../x.Pooling"], {}, "outside its folder"),
+        (["Transformer", "Pooling"], {"sentence_bert_config.json": '{"config_kwargs": {"is_causal": 0}}'}, "is_causal"),
+        (["Transformer", "Pooling", "Dense"], {"Dense/pytorch_model.bin": "PK\3\4"}, "cannot be read"),
+    ],
+)
+def test_files_that_cannot_be_followed(llama, tmp_path, kinds, files, cause):
+    trained(tiny("llama")).save_pretrained(tmp_path)
+    (tmp_path / "Dense").mkdir()
+    for name, text in {"modules.json": json.dumps([{"path": each, "type": each} for each in kinds]), **files}.items():
+        (tmp_path / name).write_text(text)
+    llama.add_adapter("it", tmp_path)
+    with pytest.raises(RequestError, match=cause):
+        llama.embed([5], "it")
+    llama.remove_adapter("it")
 
 
 def test_a_decoder_embeds_its_last_token(smol):
@@ -125,7 +159,7 @@ def test_an_adapters_own_files(llama, tmp_path):
     adapted = trained(tiny("llama"))
     adapted.save_pretrained(tmp_path)
     (tmp_path / "modules.json").write_text(
-        json.dumps([{"path": each, "type": each} for each in ("", "Pooling", "Normalize")])
+        json.dumps([{"path": each, "type": each or "Transformer"} for each in ("", "Pooling", "Normalize")])
     )
     llama.add_adapter("it", tmp_path)
     with torch.no_grad():

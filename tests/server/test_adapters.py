@@ -61,7 +61,11 @@ def test_paths_that_leave_the_root(llama, rooted, root):
     shutil.copytree(root / "sql", root / "linked file")
     (root / "linked file" / WEIGHTS).unlink()
     (root / "linked file" / WEIGHTS).symlink_to(root.with_name("root-not") / WEIGHTS)
-    for path in ("../root-not", f"{root}-not", "sql/../../root-not", "link", "linked file", "../absent"):
+    shutil.copytree(root / "sql", root / "deep")
+    (root / "deep/additional_chat_templates").mkdir()
+    (root / "deep/additional_chat_templates/up").symlink_to(root / "deep")
+    (root / "deep/additional_chat_templates/default.jinja").symlink_to(root.with_name("root-not") / WEIGHTS)
+    for path in ("../root-not", f"{root}-not", "sql/../../root-not", "link", "linked file", "deep", "../absent"):
         status, text = post(rooted, "load", lora_name="a", lora_path=path)
         assert status == 400 and "outside the adapter root" in text
     for path in ("someone/a-hub-id", "a\0b", "x" * 5000):

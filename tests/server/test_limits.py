@@ -6,10 +6,13 @@ import socket
 import threading
 
 import openai
+import pydantic
 import pytest
 
 import compile_engine
 from compile_engine.server import limits
+from compile_engine.server.pooling import RerankRequest
+from compile_engine.server.schema import ChatRequest, DetokenizeRequest
 from tests.inside import is_idle, wait_until
 from tests.models import SMOL, tiny
 from tests.server.wire import fetch, send
@@ -29,6 +32,7 @@ ENDLESS = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": T
         ({"prompt": ["a"] * 1025, "n": 2}, "2048"),
         ({"prompt": "a", "logprobs": 21}, "logprobs: .* 20"),
         ({"prompt": "a", "stop": ["b"] * 257}, "256"),
+        ({"prompt": "a", "logit_bias": {"5": "high"}}, "logit_bias"),
         ({"prompt": "a" * 10**7}, "characters"),
     ],
     ids=lambda each: str(each)[:24],
@@ -39,6 +43,21 @@ def test_refusals(client, body, cause):
         client.post(
             "/completions", cast_to=object, content=content, options={"headers": {"Content-Type": "application/json"}}
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        *((ChatRequest, each, [[]] * 999) for each in ("messages", "tools", "stop", "stop_token_ids", "guided_choice")),
+        (DetokenizeRequest, "tokens", ["a"] * 999),
+        (RerankRequest, "documents", [dict.fromkeys(map(str, range(99)), 1)] * 99),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_validation_ends_at_the_first_wrong_item(kind, field, value):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        kind.model_validate({field: value})
+    assert 1 <= sum(each["loc"][0] == field for each in caught.value.errors()) <= 3
 
 
 def test_brackets_in_text_are_no_nesting(server):
