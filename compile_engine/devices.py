@@ -1,6 +1,8 @@
 """What differs between a CPU and a GPU when a model is loaded."""
 
+import contextlib
 import importlib.util
+import warnings
 
 import torch
 
@@ -8,6 +10,7 @@ from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.metadata.splitting import MIN_TOKENS
 from compile_engine.models.lengths import MAX_LENGTH
+from compile_engine.notebook import in_notebook
 from compile_engine.options import Options
 from compile_engine.passes.inputs import Target
 from compile_engine.scheduling.block_pool import blocks_for
@@ -18,6 +21,10 @@ _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _FREE_ROWS = {"cpu": 12, "cuda": 64}
 # A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.
 _SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
+# A cell that is run again loads its engine while the last one is still alive.
+_SHARE_IN_A_NOTEBOOK = 0.3
+# Older chips have no bfloat16, and too little shared memory for the kernels' tiles.
+_OLDEST_GPU = (8, 0)
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,7 +39,19 @@ def choose_device(name: str) -> torch.device:
         raise RequestError(f"device={name!r} is not there: torch sees {torch.cuda.device_count()} GPUs.{built}")
     if not has_triton:
         raise RequestError(f"device={name!r} needs Triton: pip install triton")
-    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+    device = torch.device("cuda", int(number) if number else torch.cuda.current_device())
+    if torch.cuda.get_device_capability(device) >= _OLDEST_GPU:
+        return device
+    reason = f"{torch.cuda.get_device_name(device)} is too old: a GPU needs compute capability 8.0 or more."
+    if name != "auto":
+        raise RequestError(reason)
+    warnings.warn(f"{reason} The model runs on the CPU.", stacklevel=2)
+    return torch.device("cpu")
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the thread's current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Options) -> Target:
@@ -56,6 +75,7 @@ def draft_rows(kind: str, options: Options) -> int:
 def kv_pool_blocks(kind: str, fitting: int, options: Options) -> int:
     """For each group of layers, of which free memory would hold `fitting`."""
     if options.kv_cache_tokens is not None:
+        fitting = fitting * 19 // 20 if kind == "cuda" else fitting  # the graphs come after the trial step
         if options.kv_cache_tokens // BLOCK_SIZE > fitting:
             raise RequestError(
                 f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
@@ -64,7 +84,8 @@ def kv_pool_blocks(kind: str, fitting: int, options: Options) -> int:
     usable = options.max_num_seqs * blocks_for(options.max_model_len or MAX_LENGTH)
     # Replicas may share a host, and an untouched pool does not show in its free memory.
     sharers = options.data_parallel_size if kind == "cpu" else 1
-    count = min(int(fitting * _SHARE_OF_FREE_MEMORY[kind] / sharers), usable)
+    share = _SHARE_IN_A_NOTEBOOK if kind == "cuda" and in_notebook() else _SHARE_OF_FREE_MEMORY[kind]
+    count = min(int(fitting * share / sharers), usable)
     if not count:
         raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
     return count

@@ -19,7 +19,7 @@ from compile_engine.devices import choose_device, target_for
 from compile_engine.embedding.embedder import Embedder
 from compile_engine.embedding.recipe import read_recipe
 from compile_engine.engine import Engine
-from compile_engine.errors import RequestError
+from compile_engine.errors import CompileEngineError, RequestError, first_line
 from compile_engine.intake import Intake, end_tokens, sampling_defaults
 from compile_engine.loop import EngineLoop
 from compile_engine.metadata.plan import RotarySpan
@@ -57,7 +57,14 @@ def load(model: Any, **options: Any) -> Engine:
 
             stack.enter_context(joined(settings.ray_address))
             settings = dataclasses.replace(settings, device=device_in_cluster(settings.device))
-        return start(open_parts(model, settings))
+        try:
+            return start(open_parts(model, settings))
+        except torch.OutOfMemoryError as error:
+            reason = first_line(error)
+    # Outside the handler, whose frames hold what was loaded so far.
+    raise CompileEngineError(
+        f"The model does not fit the device. If an earlier engine is still open, close() it. {reason}"
+    )
 
 
 def open_parts(model: Any, settings: Options) -> Parts:

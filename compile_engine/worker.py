@@ -1,6 +1,5 @@
 """What lives on one device: the program with its weights, the KV pool, the rotary tables and the adapters' slots."""
 
-import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from compile_engine.adapters.store import AdapterStore
 from compile_engine.compiling.binding import Assignment, build_program
 from compile_engine.compiling.blueprint import Generated
 from compile_engine.compiling.cache import Cache
+from compile_engine.devices import on_device
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import ChunkResult, RotarySpan, StepPlan
 from compile_engine.models.rotary_tables import RotaryTables, Stretch
@@ -45,11 +45,11 @@ class Worker:
         self.program, self.compiler = build_program(assignment, cache)
         self.runner = Runner(self.program, num_blocks=2)
         self.rotary = RotaryTables(self.program.device)
-        with self._on_device():
+        with on_device(self.program.device):
             self.adapters = AdapterStore(self.program, assignment.options.max_loras)
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
-        with self._on_device():
+        with on_device(self.program.device):
             self.adapters.hold(plan.adapters)
             return self.runner.run(plan)
 
@@ -97,7 +97,7 @@ class Worker:
         for plan in () if shapes else small_steps(idle, layout.task):
             self.run(plan)
         self.keep_only(set(self.rotary.places))
-        with self._on_device():
+        with on_device(self.program.device):
             self.runner = Runner(self.program, num_blocks, sequences, capture, shapes)
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
@@ -115,8 +115,3 @@ class Worker:
 
     def _bind_tables(self) -> None:
         self.program.bind({RotaryTable(index): table for index, table in enumerate(self.rotary.tables)})
-
-    def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        """Triton launches on the thread's current device."""
-        device = self.program.device
-        return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -160,6 +160,16 @@ def noting_fusions() -> Iterator[dict[str, set[str]]]:
         yield kernels
 
 
+@contextmanager
+def noting_modules() -> Iterator[list[str]]:
+    """Yields the source of each module that Inductor generates meanwhile, or finds in its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    modules: list[str] = []
+    with mock.patch.object(GraphLowering, "save_output_code", modules.append):
+        yield modules
+
+
 class _Generated(BaseException):
     """Carries the source out past Inductor's handlers."""
 

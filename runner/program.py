@@ -10,6 +10,11 @@ from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.record import StepMetadata
 
 
+def rows_at_once(num_logits: int) -> int:
+    """Scoring a long prompt asks for rows times vocabulary logits, so the head and the sampler take them in parts."""
+    return max((1 << 24) // num_logits, 1)
+
+
 class Outputs(Protocol):
     def logits(self) -> Iterator[Tensor]:
         """Of the metadata's `logit_rows`, some rows at a time."""

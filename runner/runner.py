@@ -10,7 +10,7 @@ from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, Draw, StepPlan, TokenLogprob
 from compile_engine.runner.graphs import Capture, DecodeGraphs
 from compile_engine.runner.memory import zeros_on
-from compile_engine.runner.program import Program
+from compile_engine.runner.program import Program, rows_at_once
 from compile_engine.runner.sampler import Known, Sampled, fetch, sample
 
 
@@ -47,7 +47,7 @@ class Runner:
         rows = (row for chunk in plan.chunks for row in _rows(chunk))
         kept: list[Tensor] = []
         if self.graphs and (replayed := self.graphs.run(plan)) is not None:
-            parts = iter([replayed])
+            parts = iter(replayed.split(rows_at_once(self._program.num_logits)))
         else:
             plan = self._shapes.padded(plan) if self._shapes else plan
             outputs = self._program(self._builder.build(plan), self._kv_caches)

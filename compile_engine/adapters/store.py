@@ -1,5 +1,6 @@
 """The adapters that have a slot, in the tensors that the program reads."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -59,6 +60,14 @@ class AdapterStore:
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._hold(adapters)
+        # There is no room for two arenas at once, or for adapters that are idle. The host has copies of all.
+        self.keep_only(())
+        self._resize_arena(sum(len(each.shares[0].matrices) for each in adapters.values()), headroom=1)
+        return self._hold(adapters)
+
+    def _hold(self, adapters: Mapping[int, Any]) -> None:
         for slot, adapter in adapters.items():
             if slot not in self._residents or self._residents[slot].key != adapter.key:
                 self._vacate(slot)
@@ -97,9 +106,9 @@ class AdapterStore:
             self._program.bound(self._stacks[name])[slot].copy_(vector)
         self._residents[slot] = _Resident(key, range(start, start + count), tuple(adapter.vectors))
 
-    def _resize_arena(self, room: int) -> None:
+    def _resize_arena(self, room: int, headroom: float = _HEADROOM) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""
-        size = max(int((self._numbers_in_use() + room) * _HEADROOM), ALIGNMENT)
+        size = max(int((self._numbers_in_use() + room) * headroom), ALIGNMENT)
         arena, end = zeros_on(self._program.device, [size], self._arena.dtype, huge_pages=True), 0
         for slot, resident in self._residents.items():
             old, place = resident.place, range(end, end + len(resident.place))

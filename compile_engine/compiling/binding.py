@@ -74,7 +74,7 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
     # AOTInductor's library can call only C functions, and the Triton kernels are launched from Python. CUDA graphs take
     # Python out of the decode steps instead.
     if options.backend is not None or target.triton:
-        return TorchCompiler(target.device, options.backend or "inductor")
+        return TorchCompiler(target.device, options.backend)
     return AOTInductorCompiler(target.device, cache)
 
 

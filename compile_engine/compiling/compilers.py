@@ -38,6 +38,7 @@ _PROXY_CALL = "aoti_torch_proxy_executor_call_function"
 class Compiler:
     description: str
     culprit: str  # its name, when `check` finds its results wrong
+    takes_free_sizes = True  # even under `warmup_shapes`, for what is not a step's size
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -90,8 +91,10 @@ class AOTInductorCompiler(Compiler):
 class TorchCompiler(Compiler):
     """`torch.compile` with any back end. It compiles in the warm-up, and a step of one token may get its own code."""
 
-    def __init__(self, device: str, backend: str | Callable[..., Any]) -> None:
+    def __init__(self, device: str, backend: str | Callable[..., Any] | None) -> None:
+        """Without a back end of the user's, it is Inductor."""
         super().__init__(device)
+        self.takes_free_sizes, backend = backend is None, backend or "inductor"
         try:
             self._backend = torch_private.compile_backend(backend)
         except Exception as error:
@@ -125,8 +128,11 @@ class TorchCompiler(Compiler):
         inputs = [each.detach() for each in inputs]
         for tensor, spec in zip(inputs, block.inputs, strict=True):
             torch_private.mark_dynamic(tensor, [dim for dim, size in enumerate(spec.shape) if isinstance(size, str)])
-        with torch_private.only_marked_sizes_are_dynamic():
-            return compiled(*inputs)
+        with torch_private.only_marked_sizes_are_dynamic(), torch_private.noting_modules() as modules:
+            outputs = compiled(*inputs)
+        if modules:
+            self.generated.setdefault(block.identity, Generated({"inductor.py": modules[0]}))
+        return outputs
 
 
 def by_value(fusions: Mapping[str, set[str]], block: Block) -> dict[str, list[int]]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from compile_engine.compiling.block import Block, TensorSpec
-from compile_engine.compiling.compilers import BlockFunction, Compiler, TorchCompiler
+from compile_engine.compiling.compilers import BlockFunction, Compiler
 
-# The other sizes reach only our own ops and table lookups. AOTInductor keeps them free, so adapters still compile
-# nothing. A back end of the user's gets constants for all.
+# The other sizes reach only our own ops and table lookups. Our compilers keep them free, so adapters still
+# compile nothing. A back end of the user's gets constants for all.
 _OF_THE_STEP = ("tokens", "rows")
 
 
@@ -18,7 +18,7 @@ def with_fixed_sizes(compiler: Compiler, block: Block) -> BlockFunction:
         size: (number, dim)
         for number, spec in enumerate(block.inputs)
         for dim, size in enumerate(spec.shape)
-        if isinstance(size, str) and (size in _OF_THE_STEP or isinstance(compiler, TorchCompiler))
+        if isinstance(size, str) and (size in _OF_THE_STEP or not compiler.takes_free_sizes)
     }
     functions: dict[tuple[int, ...], BlockFunction] = {}
 

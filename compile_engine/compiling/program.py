@@ -17,10 +17,9 @@ from compile_engine.metadata.splitting import plan_split
 from compile_engine.metadata.transfer import upload
 from compile_engine.ops.chain import Chain, Library, Link
 from compile_engine.passes.inputs import Input, KVCache, Step
+from compile_engine.runner.program import rows_at_once
 from compile_engine.runner.ranks import Ranks
 
-# Scoring a long prompt asks for rows times vocabulary logits, so the head runs on this many at a time.
-_MAX_LOGITS = 1 << 24
 _FIXED_ROWS = 32
 _ALONE = Ranks()
 # Up to this many tokens, a fused kernel takes less time than starting threads for it.
@@ -184,7 +183,7 @@ class CompiledProgram:
         return result if selects or rows is None else result[rows]
 
     def tails(self, values: list[Any], rows: Tensor, tokens: int, hidden: bool) -> Iterator[Tensor]:
-        count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else max(_MAX_LOGITS // self.layout.num_logits, 1)
+        count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else rows_at_once(self.layout.num_logits)
         for start in range(0, len(rows), count):
             some = rows if len(rows) <= count else rows[start : start + count].clone()
             if self._fixed_shapes:

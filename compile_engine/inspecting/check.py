@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from compile_engine.compiling.build import Parts
+from compile_engine.devices import choose_device
 from compile_engine.errors import RequestError
 from compile_engine.inspecting.listing import printable
 from compile_engine.inspecting.locate import Culprit, locate
@@ -25,7 +26,13 @@ def check(model: str, options: Mapping[str, Any], tokens: int, tolerance: float)
     """Prompts of up to `tokens` tokens go through the engine in one batch. True if all log-probabilities agree."""
     settings = Options.parse(options)
     budget = settings.max_num_batched_tokens or _STEP_TOKENS
-    parts = open_parts(model, dataclasses.replace(settings, max_num_batched_tokens=budget))
+    settings = dataclasses.replace(settings, max_num_batched_tokens=budget)
+    if settings.device.startswith("cuda") or choose_device(settings.device).type == "cuda":
+        # The reference is in float32, and locating a mismatch needs room for the weights a second time.
+        pool = settings.kv_cache_tokens or (2 * tokens + 128) * (1 + len(settings.adapters or ()))
+        dtype = "float32" if settings.dtype == "auto" else settings.dtype
+        settings = dataclasses.replace(settings, kv_cache_tokens=pool, dtype=dtype)
+    parts = open_parts(model, settings)
     if parts.source.task != "generate":
         raise RequestError("check compares log-probabilities, and so needs a model that generates.")
     with start(parts) as engine:

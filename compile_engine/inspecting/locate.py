@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, cast
 
+import torch
+
 from compile_engine.adapters.packing import PackedAdapter
 from compile_engine.adapters.store import AdapterStore
 from compile_engine.compiling.binding import bound_program
@@ -14,6 +16,7 @@ from compile_engine.compiling.cut import cut
 from compile_engine.compiling.layout import Layout
 from compile_engine.compiling.program import CompiledProgram
 from compile_engine.compiling.trace import trace
+from compile_engine.devices import on_device
 from compile_engine.executor import InProcess
 from compile_engine.inspecting.reference import Values
 from compile_engine.inspecting.replay import Errors, replay
@@ -42,13 +45,15 @@ def locate(
     """None if every stage is right."""
     tables = service.loop.call(lambda: service.loop.executor.each(attrgetter("rotary.tables"))[0])
     usual: Sequence[float] = [0.0] * len(expected[0].hidden)
-    for stage, program in _programs(parts, service, variant):
-        program.bind({RotaryTable(index): table for index, table in enumerate(tables)})
-        AdapterStore(program, 1).hold({1: variant.adapter} if variant.adapter else {})
-        errors = replay(program, sequences, expected, variant)
-        if errors.logprobs > tolerance:
-            return Culprit(stage, _place(errors, usual, program.layout))
-        usual = errors.hidden
+    with on_device(torch.device(parts.target.device)):
+        for stage, program in _programs(parts, service, variant):
+            program.bind({RotaryTable(index): table for index, table in enumerate(tables)})
+            AdapterStore(program, 1).hold({1: variant.adapter} if variant.adapter else {})
+            errors = replay(program, sequences, expected, variant)
+            if errors.logprobs > tolerance:
+                return Culprit(stage, _place(errors, usual, program.layout))
+            usual = errors.hidden
+            del program  # with its copy of the weights, before the next stage has one
     return None
 
 

@@ -6,9 +6,11 @@ import threading
 import weakref
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import compile_engine
+from compile_engine.adapters import store
 from tests.inside import is_idle, program_of, wait_until, worker_of
 from tests.lora import edit_config, edit_tensors, save_adapter, with_peft
 from tests.models import SMOL, prompts, tiny
@@ -153,6 +155,27 @@ def test_copies_of_the_tokenizer_are_shared(smol, smol_adapter, tmp_path):
     assert len({smol._service.catalog.intake(name).tokenizer for name in "ab"}) == 1
     for name in "ab":
         smol.remove_adapter(name)
+
+
+def test_idle_adapters_make_way_when_the_device_is_full(engine, folder, tmp_path, monkeypatch):
+    """A host does not refuse memory as a GPU does, so the limit is the test's: room for one adapter."""
+    folders = {"a": folder, "b": save_adapter(tiny("llama"), tmp_path / "other", seed=1)}
+    for name, each in folders.items():
+        engine.add_adapter(name, each)
+    engine.generate([5], "a", max_tokens=1)
+    adapters, allocate = worker_of(engine).adapters, store.zeros_on
+    room = len(adapters._arena) * 1.1
+
+    def limited(device, size, *rest, **options):
+        if size[0] + len(adapters._arena) > room:
+            raise torch.OutOfMemoryError("no room")
+        return allocate(device, size, *rest, **options)
+
+    monkeypatch.setattr(store, "zeros_on", limited)
+    for name in "bab":
+        completions = engine.generate(prompts(9), name, max_tokens=2, **SCORED)
+        assert_matches(with_peft(tiny("llama"), folders[name]), *completions)
+        assert adapters.num_residents == 1
 
 
 def test_an_adapter_that_samples_on_a_greedy_model(folder):

@@ -90,6 +90,7 @@ def test_the_other_compilers_agree(llama, llama_folder, options):
     batch = prompts(1, 5, 70, 33)
     with compile_engine.load(llama_folder, max_num_batched_tokens=BUDGET, **options) as engine:
         completions = engine.generate(batch, max_tokens=8, **SCORED)
+        assert ("async_compile" in engine.explain().html()) == (options.get("backend") == "inductor")
     assert_matches(pretrained(llama_folder), *completions)
     for ours, default in zip(completions, llama.generate(batch, max_tokens=8, **SCORED), strict=True):
         assert ours.token_ids == default.token_ids

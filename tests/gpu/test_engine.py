@@ -1,6 +1,7 @@
 """The whole engine on the Triton kernels, against transformers and PEFT in float32."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -86,6 +87,8 @@ def test_decoding_replays_graphs_and_waits_once_a_step():
 
 @needs_gpu
 def test_closing_returns_the_devices_memory():
+    gc.collect()
+    torch.cuda.empty_cache()  # of what earlier tests held past their engines
     free = torch.cuda.mem_get_info()[0]
     with load(tiny("llama")):
         assert torch.cuda.mem_get_info()[0] < free / 2
