@@ -121,6 +121,8 @@ class Intake:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
         ends |= frozenset() if self.uncounted is None else {self.uncounted}
+        if self.tokenizer:  # special tokens never reach the text, where stop strings are looked for
+            ends |= frozenset(self.tokenizer.special_ids(filter(str.isprintable, params.stop)))
         for choice in range(params.n):
             sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.variant)
             yield Generation(first_index + choice, sequence, ends, self.tokenizer, form)

@@ -38,6 +38,7 @@ class BaseModel:
         self.vectors = {name for name, each in self._weights.items() if each.stacked} - self.fixed
         self.parts: dict[str, list[Part]] = {}
         self.num_parts = 0
+        self._tied: dict[str, list[str]] = {}
         for site in (each for each in sources if isinstance(each, AdapterIndex)):
             start = 0
             for name in site.names:
@@ -59,6 +60,15 @@ class BaseModel:
     def is_used(self, name: str) -> bool:
         """A multimodal checkpoint has weights that text never meets."""
         return name in self._weights
+
+    def tied(self, name: str) -> list[str]:
+        """The weights that are one with it. transformers unties those that have different values in the checkpoint."""
+        group = self.names.tied[name]
+        if name not in self._tied:
+            used = [each for each in group if self.is_used(each)]
+            same = all(torch.equal(self.read(used[0]), self.read(each)) for each in used[1:])
+            self._tied |= {each: group if same else [each] for each in group}
+        return self._tied[name]
 
     def read(self, name: str) -> Tensor:
         """The model's own values, in the checkpoint's shape and at the program's width, on the host."""

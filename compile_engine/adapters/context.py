@@ -7,7 +7,7 @@ from compile_engine.adapters.saved import SavedAdapter
 from compile_engine.errors import AdapterError
 from compile_engine.models.lengths import trained_length
 from compile_engine.models.rotary import RotarySite
-from compile_engine.models.scaling import Scaling, linear_for, parameters_in, rescale
+from compile_engine.models.scaling import Scaling, linear_for, parameters_in, rescale, scaling_type
 
 
 class Context(NamedTuple):
@@ -29,7 +29,7 @@ def context_of(saved: SavedAdapter, given: Any, skeleton: Any, sites: Sequence[R
             return _whole(beside)
         label = saved.config_label
         length = saved.config.get("context_length")
-        linear = None if length is None else linear_for(skeleton, length)
+        linear = None if length is None else linear_for(skeleton, sites, length)
         return Context(rescale(skeleton, sites, linear), length) if linear and length else None
     except ValueError as error:
         raise AdapterError(f"{label}: the rotary parameters cannot be used: {error}.") from None
@@ -55,6 +55,8 @@ def _beside(saved: SavedAdapter, skeleton: Any, sites: Sequence[RotarySite]) -> 
     if not isinstance(config, dict) or not sites:
         return None
     given, length = parameters_in(config), config.get("max_position_embeddings")
+    if config.get("rope_scaling", ...) is None and not config.get("rope_parameters") and scaling_type(sites):
+        given = {"rope_type": "default", **(given or {})}  # the older way to say that it has none
     if isinstance(given, dict) and (original := config.get("original_max_position_embeddings")):
         given = given | {"original_max_position_embeddings": original} if "long_factor" in given else given
     trained = trained_length(skeleton.config.get_text_config(decoder=True))

@@ -12,7 +12,7 @@ from compile_engine.adapters.base import BaseModel
 from compile_engine.adapters.changes import read_changes
 from compile_engine.adapters.saved import SavedAdapter
 from compile_engine.adapters.settings import LoraSettings
-from compile_engine.adapters.updates import Update, replacements, update_of
+from compile_engine.adapters.updates import NEW_TOKENS, Update, replacements, update_of
 from compile_engine.errors import AdapterError
 from compile_engine.ops.lora import Entry
 from compile_engine.passes.inputs import Shard
@@ -45,6 +45,9 @@ class PackedAdapter:
 
 @torch.no_grad()
 def pack_adapter(saved: SavedAdapter, settings: LoraSettings, base: BaseModel) -> PackedAdapter:
+    head = getattr(base.skeleton.get_output_embeddings(), "weight", None)
+    if head is not None and saved.head_rows > len(head):
+        raise AdapterError(f"{saved.config_label} has {saved.head_rows} tokens, not {len(head)}. {NEW_TOKENS}.")
     changes = read_changes(saved, settings, base.names)
     if not any(base.is_used(each) for name in changes for each in base.names.tied[name]):
         raise AdapterError(f"{saved.files[0].label} changes only weights that text never meets, like {min(changes)}.")

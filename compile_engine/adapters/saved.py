@@ -38,6 +38,7 @@ class SavedAdapter:
     model_config_label: str
     model_config: Mapping[str, Any]  # of the model that it was trained on, if that is known
     scalings: Mapping[str, float] = field(default_factory=dict)  # by module, where they need not follow the config
+    head_rows: int = 0  # of a model in memory, whose head may have grown without being trained
 
 
 def open_adapter(source: Any, name: str) -> SavedAdapter:
@@ -109,11 +110,10 @@ def _from_memory(model: Any, name: str) -> SavedAdapter:
 
     def read() -> dict[str, Tensor]:
         state = peft.get_peft_model_state_dict(model, adapter_name=own, save_embedding_layers=False)
-        # PEFT would not save these: weights of the model itself that are being trained, and a head that has grown.
-        head = getattr(inner.get_output_embeddings(), "weight", None)
+        # PEFT would not save the weights of the model itself that are being trained.
         for key, each in inner.named_parameters(remove_duplicate=False):
             ours = "lora_" in key or ".modules_to_save." in key or "trainable_tokens" in key
-            if not ours and (each.requires_grad or each is head) and not _is_merged(inner, key):
+            if not ours and each.requires_grad and not _is_merged(inner, key):
                 state.setdefault(f"base_model.model.{key}", each)
         return {key: each.detach().cpu() for key, each in state.items()}
 
@@ -125,7 +125,8 @@ def _from_memory(model: Any, name: str) -> SavedAdapter:
     label = f"the PEFT model's adapter {own!r}"
     settings = model.peft_config[own].to_dict()
     files = (TensorFile(label, read),)
-    return SavedAdapter("", label, settings, files, "the PEFT model's config", inner.config.to_dict(), scalings)
+    rows = len(getattr(inner.get_output_embeddings(), "weight", ()))
+    return SavedAdapter("", label, settings, files, "the PEFT model's config", inner.config.to_dict(), scalings, rows)
 
 
 def _is_merged(model: Any, key: str) -> bool:

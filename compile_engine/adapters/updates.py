@@ -12,6 +12,7 @@ from compile_engine.adapters.settings import LoraSettings
 
 _LORA = {"down", "up", "up_bias", "embedding_down", "embedding_up", "magnitude"}
 _FIXED = "changes a weight that cannot differ from token to token: no adapter pass has rewritten its use"
+NEW_TOKENS = "An adapter that predicts new tokens needs a model whose embeddings were resized to match"
 
 
 class Update(NamedTuple):
@@ -29,7 +30,7 @@ def replacements(changes: Mapping[str, Change], settings: LoraSettings, base: Ba
     saved: dict[str, Saved] = {}
     for name, change in changes.items():
         if "in_place" in change.tensors:
-            saved |= {each: saved.get(each, change.tensors["in_place"]) for each in base.names.tied[name]}
+            saved |= {each: saved.get(each, change.tensors["in_place"]) for each in base.tied(name)}
             saved[name] = change.tensors["in_place"]
     saved |= {name: change.tensors["copy"] for name, change in changes.items() if "copy" in change.tensors}
     new: dict[str, Tensor] = {}
@@ -41,7 +42,9 @@ def replacements(changes: Mapping[str, Change], settings: LoraSettings, base: Ba
                 new[name] = _replaceable(each, name, base, tensor)
     trained = {name: change for name, change in changes.items() if "tokens" in change.tensors}
     for name, change in trained.items():
-        for tied in base.names.tied[name]:
+        # PEFT lets the head follow the embedding's tokens, and not the reverse.
+        embeds = any(part.kind == "embedding" for part in base.parts.get(name, ()))
+        for tied in base.tied(name) if embeds else [name]:
             if base.is_used(tied) and (tied == name or tied not in trained):
                 matrix = _with_tokens(new[tied] if tied in new else base.read(tied), change, settings)
                 new[tied] = _replaceable(change.tensors["tokens"], tied, base, matrix)
@@ -61,10 +64,7 @@ def _fitted(saved: Saved, name: str, base: BaseModel) -> Tensor:
         if {part.kind for part in base.parts.get(name, ())} == {"embedding"}:
             return _values(saved._replace(tensor=tensor[: shape[0]]), shape)
         if shape[0] == base.skeleton.get_input_embeddings().weight.shape[0]:
-            raise saved.error(
-                f"has {len(tensor)} rows, and the model has {shape[0]} tokens. An adapter that predicts new tokens "
-                "needs a model whose embeddings were resized to match"
-            )
+            raise saved.error(f"has {len(tensor)} rows, and the model has {shape[0]} tokens. {NEW_TOKENS}")
     return _values(saved, shape)
 
 

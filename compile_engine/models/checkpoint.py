@@ -19,7 +19,7 @@ _FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF
 class _Entry(NamedTuple):
     file: str
     dtype: torch.dtype
-    size: int
+    shape: tuple[int, ...]
 
 
 def common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
@@ -38,7 +38,7 @@ class Checkpoint:
                     for name in tensors.keys():  # noqa: SIM118 (not a dict)
                         header = tensors.get_slice(name)
                         if dtype := _FLOATS.get(header.get_dtype()):
-                            self._entries[name] = _Entry(file, dtype, torch.Size(header.get_shape()).numel())
+                            self._entries[name] = _Entry(file, dtype, tuple(header.get_shape()))
                             matrix_dtypes |= {dtype} if len(header.get_shape()) in (2, 3) else set()
             except (SafetensorError, OSError) as error:
                 raise CompileEngineError(f"{file} is not a whole safetensors file: {error}") from None
@@ -72,13 +72,15 @@ class Checkpoint:
         wider = {name: each for name, each in self._entries.items() if each.dtype != self.dtype}
         names = {name: _name_in(skeleton, name) for name in wider}
         # transformers rounds everything to one type. Vectors of another type are read again below; if one of them
-        # cannot be found by name, the whole checkpoint goes through float32.
+        # cannot be found by name, the whole checkpoint goes through float32. That would be too dear for the biases of
+        # a large mixture's routers, which are found by their values.
         lost = any(own is None and not name.endswith(("inv_freq", "bias")) for name, own in names.items())
         state = self._load(skeleton, config, needed, torch.float32 if lost else self.dtype)
         for name, own in names.items():
-            if own is not None:
+            if own is not None or (not lost and len(wider[name].shape) == 1):
                 with safe_open(wider[name].file, "pt") as tensors:
-                    state[own] = tensors.get_tensor(name)
+                    exact = tensors.get_tensor(name)
+                state |= dict.fromkeys([own] if own else _rounded_from(exact, state), exact)
         return state
 
     def _load(self, skeleton: Any, config: Any, needed: set[str], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -105,6 +107,11 @@ class Checkpoint:
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.new_empty(0)
         return dict(state)
+
+
+def _rounded_from(exact: Tensor, state: dict[str, Tensor]) -> list[str]:
+    alike = (name for name, each in state.items() if each.shape == exact.shape and each.is_floating_point())
+    return [name for name in alike if name.endswith("bias") and torch.equal(state[name], exact.to(state[name].dtype))]
 
 
 def _name_in(skeleton: Any, name: str) -> str | None:

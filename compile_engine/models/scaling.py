@@ -59,7 +59,8 @@ def rescale(skeleton: Any, sites: Sequence[RotarySite], given: Any, stated_lengt
     if stated_length is not None:
         _check_number("max_position_embeddings", stated_length, 2, MAX_LENGTH, whole=True)
     length = stated_length or trained
-    changes = {kind: _merged(own, change, length) for kind, own, change in _by_layer_type(sites, given)}
+    original = getattr(skeleton.config.get_text_config(decoder=True), _ORIGINAL, None) or length
+    changes = {kind: _merged(own, change, original) for kind, own, change in _by_layer_type(sites, given)}
     stages = [
         # A config may state the length before linear scaling, or after it.
         stage_lengths({_ORIGINAL: min(trained, length), **each}, length)
@@ -85,7 +86,7 @@ def _by_layer_type(sites: Sequence[RotarySite], given: Mapping[str, Any]) -> lis
     return [(kind, own[kind], given) for kind in (["full_attention"] if "full_attention" in own else own)]
 
 
-def _merged(own: Mapping[str, Any], given: Mapping[str, Any], length: int) -> dict[str, Any]:
+def _merged(own: Mapping[str, Any], given: Mapping[str, Any], original: int) -> dict[str, Any]:
     """A change of type replaces the model's scaling, and inherits the rest, such as theta."""
     change = {name: each for name, each in given.items() if each is not None and name != "finetuned"}
     kind = change.pop("rope_type", change.pop("type", None))
@@ -104,7 +105,7 @@ def _merged(own: Mapping[str, Any], given: Mapping[str, Any], length: int) -> di
     if missing := [name for name in needed if name not in merged]:
         raise ValueError(f"rope_type {kind!r} needs {missing[0]}")
     if kind in ("yarn", "llama3", "longrope"):
-        merged.setdefault(_ORIGINAL, own.get(_ORIGINAL) or length)
+        merged.setdefault(_ORIGINAL, (own.get(_ORIGINAL) if kind == own["rope_type"] else None) or original)
     return merged
 
 
@@ -128,10 +129,17 @@ def _check_number(name: str, value: Any, low: float, high: float, whole: bool = 
         raise ValueError(f"{name} must be {noun} from {low:.10g} to {high:.10g}, not {reprlib.repr(value)}")
 
 
-def linear_for(skeleton: Any, context_length: Any) -> dict[str, Any] | None:
+def scaling_type(sites: Sequence[RotarySite]) -> str | None:
+    """Of a model that is scaled as it comes."""
+    return next((kind for each in sites if (kind := each.parameters["rope_type"]) in _TYPES.keys() - {"default"}), None)
+
+
+def linear_for(skeleton: Any, sites: Sequence[RotarySite], context_length: Any) -> dict[str, Any] | None:
     """The scaling that an adapter's `context_length` stands for. None if the model is long enough as it is."""
     _check_number("context_length", context_length, 1, MAX_LENGTH, whole=True)
     factor = math.ceil(context_length / trained_length(skeleton.config.get_text_config(decoder=True)))
+    if factor > 1 and (kind := scaling_type(sites)):
+        raise ValueError(f"context_length would replace the model's own {kind} scaling; state rope_parameters")
     return {"rope_type": "linear", "factor": float(factor)} if factor > 1 else None
 
 

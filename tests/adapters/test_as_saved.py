@@ -40,6 +40,7 @@ OPTIONS = {
 }
 TIED = {name: OPTIONS[name] for name in ("embeddings and head", "saved head", "saved embeddings", "trainable tokens")}
 TIED |= {
+    "tokens of the head": {"trainable_token_indices": {"lm_head": [*range(5, 150, 2)]}},
     "kept tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "tied targets": {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
 }
@@ -90,6 +91,21 @@ def test_a_saved_embedding_that_was_trained_in_place_moves_the_tied_head_too(tmp
     base = tiny("llama", tie_word_embeddings=True)
     with compile_engine.load(base, compile=False, adapters={"it": tmp_path}) as engine:
         assert_serves(engine, "it", with_peft(tiny("llama", tie_word_embeddings=True), tmp_path), base)
+
+
+def test_a_checkpoint_whose_config_says_tied_and_whose_weights_are_not(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_config(tmp_path, "config.json", tie_word_embeddings=True)
+    folder = save_adapter(tiny("llama"), tmp_path / "adapter", target_modules=["embed_tokens", "q_proj"])
+    with compile_engine.load(tmp_path, compile=False, adapters={"it": folder}) as engine:
+        assert_serves(engine, "it", with_peft(tiny("llama"), folder), tiny("llama"))
+
+
+def test_an_adapter_in_memory_leaves_its_own_models_frozen_weights_behind(engine, tmp_path):
+    adapted = trained(tiny("llama", seed=5))
+    adapted.save_pretrained(tmp_path)
+    engine.add_adapter("it", adapted)
+    assert_serves(engine, "it", with_peft(tiny("llama"), tmp_path), tiny("llama"))
 
 
 @pytest.mark.parametrize("case", ["dora", "saved norms", "embeddings and head"])

@@ -140,6 +140,26 @@ def test_equal_scalings_share_a_table_and_it_goes_with_its_last_user(engine, fol
     assert rows() == 2 * LENGTH
 
 
+def test_on_a_model_that_is_scaled_already(folder):
+    own = LLAMA3 | {"original_max_position_embeddings": 32}
+    with compile_engine.load(scaled(own), compile=False, adapters={"it": folder}) as engine:
+
+        def assert_means(parameters, limit):
+            assert engine.adapters["it"].max_model_len == limit
+            completions = engine.generate(prompts(99), "it", max_tokens=2, **SCORED)
+            assert_matches(with_peft(scaled(parameters), folder), *completions)
+
+        assert_means(own, LENGTH)
+        engine.add_adapter("it", folder, YARN)
+        assert_means(YARN, 4 * LENGTH)
+        edit_config(folder, context_length=2 * LENGTH)
+        with pytest.raises(AdapterError, match="the model's own llama3 scaling"):
+            engine.add_adapter("it", folder)
+        edit_config(folder, "config.json", rope_scaling=None, rope_theta=9e4)
+        engine.add_adapter("it", folder)
+        assert_means({"rope_type": "default", "rope_theta": 9e4}, LENGTH)
+
+
 def test_max_model_len_lowers_every_limit(llama_folder, folder):
     edit_config(folder, context_length=2048)
     with compile_engine.load(llama_folder, max_model_len=300, max_num_seqs=1, adapters={"it": folder}) as engine:

@@ -15,6 +15,7 @@ from compile_engine.runner.memory import free_host_bytes
 from tests.inside import program_of
 from tests.models import LENGTH, prompts, tiny
 from tests.reference import SCORED, assert_matches, pretrained
+from tests.zoo.shrinking import tiny_of
 
 
 def check(source, reference, **options):
@@ -55,6 +56,18 @@ def test_float32_norms_beside_16_bit_matrices_are_not_rounded(folder):
     mixed = {name: each.bfloat16() if each.dim() == 2 else each.clone() for name, each in state.items()}
     save_file(mixed, folder / "model.safetensors", {"format": "pt"})
     check(folder, pretrained(str(folder)))
+
+
+def test_a_float32_bias_that_transformers_renames_is_not_rounded(tmp_path):
+    model = tiny_of("minimax_m2").bfloat16()
+    for i, layer in enumerate(model.model.layers):  # they choose the experts, and differ below bfloat16's step
+        bias = layer.mlp.e_score_correction_bias
+        layer.mlp.e_score_correction_bias = 256.0 * (i + 1) + torch.linspace(0, 0.9, len(bias))
+    model.save_pretrained(tmp_path)
+    assert any("block_sparse_moe.e_score" in name for name in load_file(tmp_path / "model.safetensors"))
+    with compile_engine.load(tmp_path, compile=False) as engine:
+        completions = engine.generate(prompts(30, vocab=100), max_tokens=2, **SCORED)
+    assert_matches(pretrained(str(tmp_path)), *completions)
 
 
 def test_a_tied_head_shares_the_embedding(llama):

@@ -83,6 +83,12 @@ def test_the_stream_joins_to_the_unstreamed_text(smol, prompt, stop):
         assert "🎉" in whole.text and not any("\ufffd" in each.text for each in pieces[:-1])
 
 
+def test_a_stop_string_that_is_a_special_token(smol):
+    bias = {AutoTokenizer.from_pretrained(SMOL).convert_tokens_to_ids("<|im_start|>"): 100}
+    (answer,) = smol.generate("Hi", stop=["\ud800", "<|im_start|>"], logit_bias=bias, max_tokens=5)
+    assert (answer.token_ids, answer.text, answer.finish_reason) == ([*bias], "", "stop")
+
+
 def test_bos_appears_once():
     inner = sentencepiece_like()
     with compile_engine.load(tiny("llama", vocab_size=263), tokenizer=inner, compile=False) as engine:
