@@ -40,4 +40,5 @@ def error_of(model, completion):
 def assert_matches(model, *completions):
     assert completions
     for completion in completions:
-        assert error_of(model, completion) < TOLERANCE
+        error = error_of(model, completion)
+        assert error < TOLERANCE, f"{completion} is {error:.1e} from the reference"

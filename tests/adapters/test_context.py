@@ -1,10 +1,11 @@
 """Each request has its own rotary table, and its own limit."""
 
 import itertools
+from pydoc_data.topics import topics
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import compile_engine
 from compile_engine import AdapterError, RequestError
@@ -253,7 +254,10 @@ def test_a_real_model_beyond_its_length(smol, tmp_path):
         references[name] = trained(AutoModelForCausalLM.from_pretrained(SMOL, **settings), seed, spread=0.01)
         references[name].save_pretrained(tmp_path / name)
         smol.add_adapter(name, tmp_path / name, parameters)
-    batch = prompts(200, 8300, 8400, 8250, vocab=own.vocab_size)
+    # Prose, since among so many random tokens are some at which float32 transformers is itself 8e-4 from float64.
+    text = AutoTokenizer.from_pretrained(SMOL).encode("\n".join(topics[each] for each in sorted(topics)), verbose=False)
+    batch = [text[10_000 * i :][:length] for i, length in enumerate((200, 8300, 8400, 8250))]
+    assert min(map(len, batch[1:])) > own.max_position_embeddings
     for name, completion in zip(references, smol.generate(batch, [*references], max_tokens=4, **SCORED), strict=True):
         assert_matches(references[name], completion)
     for name in list(smol.adapters):
