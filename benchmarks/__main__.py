@@ -27,6 +27,8 @@ COLUMNS = {
     "start": ("Warm start (s)", False),
     "peak": ("Peak memory (MB)", False),
 }
+# These take minutes, and no comparison needs them.
+LEFT_OUT = {"transformers": ("long",), OURS_INT8: WORKS[2:], LLAMA_CPP_INT8: WORKS[2:]}
 Rounds = dict[str, list[dict[str, float]]]
 
 
@@ -79,7 +81,7 @@ def compete(arguments: argparse.Namespace, work: Path) -> Rounds:
     for _ in range(arguments.rounds):
         for name in names:
             python = f"{os.environ['OPENVINO_VENV']}/bin/python" if name == "OpenVINO" else sys.executable
-            works = [each for each in arguments.works if each in WORKS[:2] or name not in (OURS_INT8, LLAMA_CPP_INT8)]
+            works = [each for each in arguments.works if each not in LEFT_OUT.get(name, ())]
             rounds[name].append(run("measure", name, arguments.model, work, *works, python=python))
             print(rounds[name][-1], file=sys.stderr)
             if name == names[0]:  # the machine's speed drifts
