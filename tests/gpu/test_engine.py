@@ -41,7 +41,10 @@ def test_mixed_adapters(compiled):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gemma2", "mixtral", *([] if INTERPRETED else ["gpt2", "qwen2", "qwen3", "mistral"])]
+    "model_type",
+    [pytest.param(each, marks=pytest.mark.slow) for each in ("gemma2", "mixtral")]
+    if INTERPRETED
+    else ["gemma2", "mixtral", "gpt2", "qwen2", "qwen3", "mistral"],
 )
 def test_other_models(model_type):
     model = tiny(model_type, num_hidden_layers=2)
