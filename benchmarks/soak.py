@@ -39,7 +39,7 @@ async def post(port: int, path: str, body: Any, leave_after_s: float | None = No
 
 
 def tokens_in(content: bytes, stream: bool) -> int:
-    last = content.split(b"data: ")[-2] if stream else content
+    last = content.split(b"data: ")[-2].partition(b"\n")[0] if stream else content
     return json.loads(last)["usage"]["completion_tokens"]
 
 
