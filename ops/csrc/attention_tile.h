@@ -112,13 +112,15 @@ __attribute__((noinline)) void add_values(const float* weights, const PagedHead<
 }
 
 // Turns one row's scores for the keys [base, base + count) into weights. Returns the factor for its earlier sums.
-inline float update_softmax(Row& row, float* scores, int64_t base, int count, float softcap) {
+// Those from `stop` on only fill the last vectors up, even where the row sees such keys in a later span.
+inline float update_softmax(Row& row, float* scores, int64_t base, int count, int64_t stop, float softcap) {
+  stop = std::min(stop, row.end);
   if (softcap > 0) {
     for (int i = 0; i < count; i += kLanes) store(scores + i, tanh(load(scores + i) / softcap) * softcap);
   }
-  if (row.first > base || row.end < base + count) {
+  if (row.first > base || stop < base + count) {
     // Selected, not added: an unwritten slot of a block may hold anything.
-    const int first = std::clamp<int64_t>(row.first - base, 0, count), end = std::clamp<int64_t>(row.end - base, 0, count);
+    const int first = std::clamp<int64_t>(row.first - base, 0, count), end = std::clamp<int64_t>(stop - base, 0, count);
     for (int i = 0; i < count; i += kLanes) {
       const IntVec index = lane_numbers() + i;
       store(scores + i, (index >= first) & (index < end) ? load(scores + i) : splat(-kInfinity));
@@ -153,7 +155,7 @@ void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>&
       score_keys<C, height>(queries, head, base + i, end, scores + i, fetcher);
     }
   });
-  for (int r = 0; r < count; ++r) decay[r] = update_softmax(rows[r], scores + r * kSpan, base, scored, softcap);
+  for (int r = 0; r < count; ++r) decay[r] = update_softmax(rows[r], scores + r * kSpan, base, scored, end, softcap);
   int64_t column = 0;
   with_rows(count, [&](auto height) {
     for (; column + 2 * kLanes <= head.value_size; column += 2 * kLanes) {

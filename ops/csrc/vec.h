@@ -22,7 +22,8 @@ using c10::BFloat16;
 using c10::Half;
 
 // kTileRows is how many rows of two vectors the registers can accumulate.
-#if defined(__AVX512F__)
+// CE_WIDE gives AVX-512's sizes to a build without AVX, so that any machine can test them.
+#if defined(__AVX512F__) || defined(CE_WIDE)
 constexpr int kLanes = 16, kTileRows = 12;
 #elif defined(__AVX__)
 constexpr int kLanes = 8, kTileRows = 6;

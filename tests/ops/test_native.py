@@ -19,7 +19,9 @@ def test_every_kernel_is_loaded():
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
-@pytest.mark.parametrize("flags", ["-march=x86-64-v3", "-march=x86-64"], ids=["8 lanes", "4 lanes"])
+@pytest.mark.parametrize(
+    "flags", ["-march=x86-64 -DCE_WIDE", "-march=x86-64-v3", "-march=x86-64"], ids=["16 lanes", "8 lanes", "4 lanes"]
+)
 def test_the_kernels_at_other_vector_widths(flags):
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent)]
     result = subprocess.run(command, env=os.environ | {"COMPILE_ENGINE_CPU_FLAGS": flags}, capture_output=True)
