@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return getattr(import_module(f"compile_engine.{_LAZY[name]}"), name)
+        return globals().setdefault(name, getattr(import_module(f"compile_engine.{_LAZY[name]}"), name))
     finally:
         if not gc.get_freeze_count():  # these two make them old, which spares them two scans
             gc.freeze()

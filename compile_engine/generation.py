@@ -19,14 +19,11 @@ from compile_engine.text.tokenizer import Tokenizer
 class Generation:
     """Made by the caller, then used by the engine's thread alone."""
 
-    def __init__(
-        self, index: int, sequence: Sequence, end_tokens: frozenset[int], tokenizer: Tokenizer | None, form: Form
-    ) -> None:
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer | None, form: Form) -> None:
         self.index, self.sequence = index, sequence
         self.finish_reason: str | None = None
         self.token_times = array("d")  # on the monotonic clock
         self._prompt = sequence.token_ids.copy()
-        self._end_tokens = end_tokens
         self._detokenizer = Detokenizer(tokenizer, self._prompt, form.shown) if tokenizer else None
         self._stops = StopScanner(sequence.params.stop)
         self._parser = form.new_parser()
@@ -60,7 +57,7 @@ class Generation:
         self.token_times.append(time.monotonic())
         if result.logprob:
             self._logprobs.append(result.logprob)
-        if result.token_id in self._end_tokens:
+        if result.token_id in sequence.params.stop_token_ids:
             self._finish("stop")
             return
         if self._detokenizer:

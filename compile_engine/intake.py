@@ -90,14 +90,17 @@ class Intake:
         return self.variant.spans[-1].length
 
     def parse(self, options: Mapping[str, Any]) -> tuple[SamplingParams, Forms]:
+        """The result's `stop_token_ids` are all that end an answer."""
         if not self.generates:
             raise RequestError("The model has no language-model head. It can embed or rerank, and not generate.")
         given = {name: value for name, value in options.items() if value is not None or name not in self.defaults}
         response_format = given.pop("response_format", None)
         params = SamplingParams.parse({**self.defaults, **given}, self.vocab_size)
-        if params.stop:
-            self.require_tokenizer("stop strings")
         ends = frozenset() if params.ignore_eos else self.end_tokens
+        stops = params.stop_token_ids | ends | ({self.uncounted} if self.uncounted is not None else set())
+        if params.stop:  # special tokens never reach the text, where stop strings are looked for
+            stops |= {*self.require_tokenizer("stop strings").special_ids(filter(str.isprintable, params.stop))}
+        params = dataclasses.replace(params, stop_token_ids=stops)
         return params, Forms(response_format, self.tokenizer, self.vocab_size, ends)
 
     def generations(
@@ -119,13 +122,9 @@ class Intake:
         max_tokens = self._max_tokens(len(token_ids), params.max_tokens, default_max_tokens, label)
         own = dataclasses.replace(params, max_tokens=max_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        ends = params.stop_token_ids | (frozenset() if params.ignore_eos else self.end_tokens)
-        ends |= frozenset() if self.uncounted is None else {self.uncounted}
-        if self.tokenizer:  # special tokens never reach the text, where stop strings are looked for
-            ends |= frozenset(self.tokenizer.special_ids(filter(str.isprintable, params.stop)))
         for choice in range(params.n):
             sequence = Sequence(token_ids.copy(), len(token_ids), own, seed * MAX_CHOICES + choice, self.variant)
-            yield Generation(first_index + choice, sequence, ends, self.tokenizer, form)
+            yield Generation(first_index + choice, sequence, self.tokenizer, form)
 
     def require_tokenizer(self, need: str) -> Tokenizer:
         if self.tokenizer is None:

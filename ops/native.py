@@ -63,6 +63,10 @@ def is_loaded() -> bool:
     return _library is not None
 
 
+def can_load() -> bool:
+    return not is_loaded() and find_compiler() is not None
+
+
 def load(folder: Path) -> None:
     """Globally, so that the libraries that AOTInductor builds find the kernels by name."""
     global _library

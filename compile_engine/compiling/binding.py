@@ -80,12 +80,12 @@ def _compiler(options: Options, target: Target, cache: Cache) -> Compiler:
 
 def build_kernels_soon(cache: Cache) -> None:
     """While the model is traced, which takes one core."""
-    if native.find_compiler() and not native.is_loaded():
+    if native.can_load():
         cache.fill_soon("kernels", _kernels_key(), native.build)
 
 
 def load_kernels(cache: Cache) -> None:
-    if native.find_compiler() and not native.is_loaded():
+    if native.can_load():
         with stage("Preparing the CPU kernels"), cache.entry("kernels", _kernels_key(), native.build) as folder:
             native.load(folder)
 

@@ -119,25 +119,24 @@ class Constraint:
     @cached_property
     def all_but_ends(self) -> bytes:
         """What may come before the grammar begins, since an answer must not end there."""
-        allowed = bytearray(b"\xff" * len(self.allowed))
-        for each in self._end_tokens:
-            if 0 <= each < 8 * len(allowed):
-                allowed[each // 8] &= ~(1 << each % 8)
-        return bytes(allowed)
+        return self._with_ends(b"\xff" * len(self.allowed), False)
+
+    def _with_ends(self, bits: bytes, allowed: bool) -> bytes:
+        changed = bytearray(bits)
+        for place, bit in (divmod(each, 8) for each in self._end_tokens if 0 <= each < 8 * len(bits)):
+            changed[place] = changed[place] & ~(1 << bit) | allowed << bit
+        return bytes(changed)
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
         self._look_ahead("The grammar")
 
     def _look_ahead(self, label: str) -> None:
-        allowed = bytearray(self._matcher.compute_bitmask())
+        allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise RequestError(f"{label} cannot be enforced: {_reason(self._matcher.get_error())}")
-        if self._matcher.is_accepting():  # llguidance knows of only one end token
-            for each in self._end_tokens:
-                if 0 <= each < 8 * len(allowed):
-                    allowed[each // 8] |= 1 << each % 8
-        self.allowed = bytes(allowed)
+        # llguidance knows of only one end token.
+        self.allowed = self._with_ends(allowed, True) if self._matcher.is_accepting() else allowed
 
 
 def _reason(error: str) -> str:
