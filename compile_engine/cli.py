@@ -26,7 +26,10 @@ _SAMPLING_FLAGS = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
 }
 # What a second run of a batch must repeat, or its rows would be another job's. Stored outputs hold its hash.
-_JOB = "adapters chat_template dtype extra_passes long_context quantization revision served_model_name tokenizer"
+_JOB = (
+    "adapters chat_template dtype extra_passes long_context matmul_dtype quantization revision served_model_name "
+    "tokenizer"
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -55,11 +55,22 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]
 
 
 def target_for(device: torch.device, checkpoint_dtype: torch.dtype, options: Options) -> Target:
-    weights = checkpoint_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    def chosen(name: str, default: torch.dtype) -> torch.dtype:
+        return default if name == "auto" else getattr(torch, name)
+
+    weights = chosen(options.matmul_dtype, chosen(options.dtype, checkpoint_dtype))
     compute = torch.float32 if device.type == "cpu" else weights
-    kv = compute if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
-    int8 = options.quantization == "int8"
-    return Target(str(device), compute, weights, kv, device.type != "cpu", options.tensor_parallel_size, int8)
+    products = chosen(options.matmul_dtype, compute)
+    return Target(
+        str(device),
+        compute,
+        weights,
+        chosen(options.kv_cache_dtype, products),
+        triton=device.type != "cpu",
+        ranks=options.tensor_parallel_size,
+        int8=options.quantization == "int8",
+        rounds_products=products != compute,
+    )
 
 
 def step_tokens(kind: str, options: Options) -> int:

@@ -14,6 +14,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.metadata.sampling import checked_number
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_MATMUL_DTYPES = ("auto", "bfloat16")
 _CHOICES = {"distributed_executor_backend": ("mp", "ray"), "quantization": ("int8",), "speculative": ("ngram",)}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
@@ -31,6 +32,7 @@ class Options:
     trust_remote_code: bool = _option(False, bool, "run Python code that comes with the model")
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
     dtype: str = _option("auto", str, f"the width of the weights: {', '.join(_DTYPES)}")
+    matmul_dtype: str = _option("auto", str, "bfloat16 rounds the inputs of matrix products, for CPUs with such units")
     compile: bool = _option(True, bool, "compile the rewritten graph")
     backend: Any = _option(None, str, "a torch.compile back end to use in place of AOTInductor")
     warmup_shapes: Sequence[int] = _option((), list, "the token counts that steps are padded to")
@@ -95,6 +97,9 @@ class Options:
             raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
         if self.micro_batches > 1 and self.warmup_shapes:
             raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
+        if self.matmul_dtype != "auto" and (self.quantization or self.dtype not in ("auto", self.matmul_dtype)):
+            other = "quantization" if self.quantization else "dtype"
+            raise RequestError(f"matmul_dtype needs the weights in {self.matmul_dtype}: leave out {other}.")
         if self.ray_address and self.executor == "mp" and self.data_parallel_size == 1:
             raise RequestError("ray_address has no effect with distributed_executor_backend='mp'.")
 
@@ -126,8 +131,8 @@ def _checked(option: dataclasses.Field[Any], value: Any) -> Any:
     if name in _CHOICES and value not in _CHOICES[name]:
         raise RequestError(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, not {reprlib.repr(value)}.")
     if name.endswith("dtype"):
-        short = str(value).removeprefix("torch.")
-        if (short := _DTYPE_ALIASES.get(short, short)) not in _DTYPES:
-            raise RequestError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r}.")
+        short, known = str(value).removeprefix("torch."), _MATMUL_DTYPES if name == "matmul_dtype" else _DTYPES
+        if (short := _DTYPE_ALIASES.get(short, short)) not in known:
+            raise RequestError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
         return short
     return str(value) if kind is str and name not in ("tokenizer", "backend") else value

@@ -4,7 +4,8 @@ Shapes: query `[tokens, heads, key_size]`, key `[tokens, kv_heads, key_size]`, v
 The other tensors are the step's metadata. A query sees the keys up to its own position; with `window`, only the
 last so many; with `chunk`, only those in its own chunk. `softcap` bounds the scores with tanh, and `sinks` gives each
 head one more score, which has no value. A zero turns each of these off. A `chunk` of WHOLE is an encoder's: a
-query sees later keys too, and a window reaches both ways.
+query sees later keys too, and a window reaches both ways. The result has the query's type. Where the query and the
+caches are all in bfloat16, a kernel may round the softmax's weights to it as well.
 
 `write_kv` does not declare that it writes to the caches. A compiler back end that functionalises would copy the
 whole cache at each call. It returns a token instead, `written`, which the readers take and which orders them after it.

@@ -20,7 +20,7 @@ def quantized(matrix: Tensor) -> Tensor:
 
 def int8_linear_reference(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """`weight` is in the panels of linear.py, on every device."""
-    return (packed_linear_reference(x.float(), weight, scales.shape[0]) * scales).to(x.dtype)
+    return (packed_linear_reference(x, weight, scales.shape[0]) * scales).to(x.dtype)
 
 
 def int8_embedding_reference(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:

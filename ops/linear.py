@@ -46,8 +46,11 @@ def unpack(packed: Tensor, out_features: int) -> Tensor:
 
 
 def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
-    """`x [rows, in] @ unpack(weight).T`, in x's type. A bias is a separate node, which Inductor fuses onwards."""
-    return torch.matmul(x, weight.to(x.dtype)).transpose(0, 1).flatten(1)[:, :out_features].contiguous()
+    """`x [rows, in] @ unpack(weight).T`, in float32. A bias is a separate node, which Inductor fuses onwards.
+
+    Where `x` too is in bfloat16, the kernel uses the CPU's units for that type, if it has any.
+    """
+    return torch.matmul(x.float(), weight.float()).transpose(0, 1).flatten(1)[:, :out_features].contiguous()
 
 
 def packed_embedding_reference(ids: Tensor, weight: Tensor, num_embeddings: int) -> Tensor:
@@ -58,7 +61,7 @@ def packed_embedding_reference(ids: Tensor, weight: Tensor, num_embeddings: int)
 packed_linear = define(
     "packed_linear(Tensor x, Tensor weight, int out_features) -> Tensor",
     packed_linear_reference,
-    lambda x, weight, out_features: x.new_empty(x.shape[0], out_features),
+    lambda x, weight, out_features: x.new_empty(x.shape[0], out_features, dtype=torch.float32),
 )
 packed_embedding = define(
     "packed_embedding(Tensor ids, Tensor weight, int num_embeddings) -> Tensor",

@@ -110,3 +110,4 @@ class Target:
     triton: bool = False  # whether the ops run on their Triton kernels, and linear layers on torch's
     ranks: int = 1
     int8: bool = False
+    rounds_products: bool = False  # whether their inputs are rounded to bfloat16

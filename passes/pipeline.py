@@ -21,6 +21,7 @@ from compile_engine.passes.projections import merge_projections, plain_projectio
 from compile_engine.passes.quantization import quantize_weights
 from compile_engine.passes.rotary_table import rotary_table
 from compile_engine.passes.rotation import rotation
+from compile_engine.passes.rounding import round_products
 from compile_engine.passes.sharding import tensor_parallel
 from compile_engine.passes.tidy import tidy
 from compile_engine.passes.user_pass import user_pass
@@ -53,6 +54,8 @@ def pipeline(extra: Sequence[Pass], disabled: Sequence[str], padded: bool, targe
     passes = list(FOR_PADDED if padded else PASSES)
     if target.int8:
         passes.insert(passes.index(pack_weights), quantize_weights)
+    if target.rounds_products:
+        passes.insert(passes.index(pack_weights) + 1, round_products)
     if target.ranks > 1:
         if padded:
             raise RequestError("tensor_parallel_size is not supported for an encoder that runs padded.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from compile_engine.ops import expert_linear, packed_expert_linear, packed_linear
 from compile_engine.passes.editing import (
     Builder,
     arguments,
@@ -21,6 +22,8 @@ from compile_engine.passes.editing import (
 )
 from compile_engine.passes.inputs import Weight
 
+_PRODUCTS = (aten.linear, expert_linear, packed_linear, packed_expert_linear)
+
 
 def weight_of(node: Any) -> Weight | None:
     source = input_of(node)
@@ -34,6 +37,15 @@ def projections(graph: GraphModule) -> list[tuple[Node, Weight]]:
         for node in calls(graph, aten.linear)
         if len(node.args) == len(shape(node)) == 2 and (weight := weight_of(node.args[1]))
     ]
+
+
+def is_router(node: Node) -> bool:
+    """A router is small, and rounding it would send tokens to other experts."""
+    reached = [node]
+    for each in reached:
+        users = (user for user in each.users if user.meta.get("layer") == node.meta["layer"] and user not in reached)
+        reached += [user for user in users if not is_call(user, *_PRODUCTS)]
+    return any(is_call(each, aten.topk, aten.sort, aten.max, aten.argmax) for each in reached)
 
 
 def plain_projections(graph: GraphModule) -> int:

@@ -9,9 +9,9 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.ops import expert_linear, int8_embedding, int8_linear, packed_expert_linear
 from compile_engine.ops.linear import packed_shape
-from compile_engine.passes.editing import Builder, aten, calls, graph_input, is_call, shape, value
+from compile_engine.passes.editing import Builder, aten, calls, graph_input, shape, value
 from compile_engine.passes.inputs import Weight
-from compile_engine.passes.projections import projections, weight_of
+from compile_engine.passes.projections import is_router, projections, weight_of
 
 
 def quantize_weights(graph: GraphModule) -> int:
@@ -23,7 +23,7 @@ def quantize_weights(graph: GraphModule) -> int:
     results: dict[Node, Node] = {}
     args: Any
     for node, weight in projections(graph):
-        if not _routes(node):
+        if not is_router(node):
             results[node] = Builder(graph, node)(int8_linear, node.args[0], *_inputs(graph, node.args[1], weight))
     for node in calls(graph, aten.embedding):
         args, emit = node.args, Builder(graph, node)
@@ -37,15 +37,6 @@ def quantize_weights(graph: GraphModule) -> int:
     for node, result in results.items():
         node.replace_all_uses_with(result)
     return len(results)
-
-
-def _routes(node: Node) -> bool:
-    """A router is small, and rounding it would send tokens to other experts."""
-    reached = [node]
-    for each in reached:
-        users = (user for user in each.users if user.meta.get("layer") == node.meta["layer"] and user not in reached)
-        reached += [user for user in users if not is_call(user, aten.linear, expert_linear)]
-    return any(is_call(each, aten.topk, aten.sort, aten.max, aten.argmax) for each in reached)
 
 
 def _as_type(emit: Builder, node: Node, like: Node) -> Node:

@@ -21,7 +21,9 @@ struct Attention {
   double softcap;
   int64_t heads = query.size(1), kv_heads = key_cache.size(1), group = heads / kv_heads;
   int64_t key_size = query.size(2), value_size = value_cache.size(3);
-  const float *queries, *sink;
+  bool rounded = query.dtype() == aoti_torch_dtype_bfloat16();  // and so is the result
+  bool paired = kHasPairs && rounded && key_cache.dtype() == query.dtype() && key_size % 2 == 0;
+  const float* sink;
   const int64_t *tables, *starts, *lengths;
 
   void prepare() {
@@ -30,7 +32,8 @@ struct Attention {
     require(key_cache.is_dense(1) && value_cache.is_dense(1) && key_cache.dtype() == value_cache.dtype() &&
                 key_cache.size(2) == key_size && key_cache.size(3) == kBlock && heads % kv_heads == 0,
             "attention: the cache does not fit the query");
-    queries = query.floats(), sink = sinks ? sinks.floats() : nullptr;
+    require(rounded || query.dtype() == aoti_torch_dtype_float32(), "attention: the query must be float32 or bfloat16");
+    sink = sinks ? sinks.floats() : nullptr;
     tables = block_tables.longs(), starts = query_starts.longs(), lengths = seq_lens.longs();
   }
 
@@ -51,6 +54,19 @@ struct Attention {
             tables + task.sequence * block_tables.stride(0)};
   }
 
+  void copy_query(int64_t token, int64_t head, float* to, int64_t step) const {
+    const int64_t size = key_size;
+    const float factor = scale;
+    query.visit([&](const auto* from) {
+      from += token * query.stride(0) + head * query.stride(1);
+      if (paired) {
+        for (int64_t d = 0; d < size; d += 2, to += step) *to = load_as<float>(from + d);
+      } else {
+        for (int64_t d = 0; d < size; ++d, to += step) *to = float(from[d]) * factor;
+      }
+    });
+  }
+
   // Leaves the softmax of each row in `rows`, and its weighted values, not yet divided, in `sums`.
   // `next` is the task that this thread is likely to run next, if there is one.
   template <class C>
@@ -62,9 +78,8 @@ struct Attention {
       const int64_t position = lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
       rows[r] = Row{std::max(first_visible(position), task.first_key),
                     std::min(end_visible(position, lengths[task.sequence]), task.end_key)};
-      const float* from = queries + token(task, r) * query.stride(0) + head(task, r) * query.stride(1);
-      const int64_t tile = r / kTileRows * kTileRows, step = height(tile);
-      for (int64_t d = 0; d < key_size; ++d) tiles[tile * key_size + d * step + r - tile] = from[d] * float(scale);
+      const int64_t tile = r / kTileRows * kTileRows;
+      copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height(tile));
     }
     std::fill_n(sums, task.count * value_size, 0.0f);
     const int64_t first = rows[0].first / kSpan * kSpan, end = rows[task.count - 1].end;
@@ -79,35 +94,38 @@ struct Attention {
     blocks.insert(blocks.end(), BlockFetcher::kStreams, tiles);
     const void* const* last = &blocks[blocks.size() - BlockFetcher::kStreams];
     const int64_t lines = ceil_div(std::max(key_size, value_size) * kBlock * sizeof(C), 64);
+    const Scoring scoring{float(scale), float(softcap), paired};
     for (int64_t base = first; base < end; base += kSpan) {
       const BlockFetcher ahead{last - std::max<int64_t>(last - blocks.data() - (base - first) / kBlock * 2, 0), last, lines};
-      attend_span(tiles, rows, height(0), paged, base, softcap, sums, ahead);
+      attend_span(tiles, rows, height(0), paged, base, scoring, sums, ahead);
       for (int64_t r = kTileRows; r < task.count; r += kTileRows) {
-        attend_span(tiles + r * key_size, rows + r, height(r), paged, base, softcap, sums + r * value_size, NoFetcher{});
+        attend_span(tiles + r * key_size, rows + r, height(r), paged, base, scoring, sums + r * value_size, NoFetcher{});
       }
     }
   }
 
   // Joins the `parts` partial results of row r, which lie `step` rows apart, and writes the row.
-  void finish(const Task& task, int64_t r, const Row* rows, const float* sums, int64_t parts, int64_t step,
-              float* out) const {
+  void finish(const Task& task, int64_t r, const Row* rows, float* sums, int64_t parts, int64_t step, void* out) const {
     float top = sink ? sink[head(task, r)] : -kInfinity;
     for (int64_t p = 0; p < parts; ++p) top = std::max(top, rows[p * step].top);
     auto weight = [&](int64_t p) { return rows[p * step].top == top ? 1.0f : std::exp(rows[p * step].top - top); };
     float total = sink ? std::exp(sink[head(task, r)] - top) : 0;
     for (int64_t p = 0; p < parts; ++p) total += rows[p * step].total * weight(p);
-    float* to = out + (token(task, r) * heads + head(task, r)) * value_size;
-    std::fill_n(to, value_size, 0.0f);
+    const int64_t size = value_size, at = (token(task, r) * heads + head(task, r)) * size;
     for (int64_t p = 0; p < parts; ++p) {
-      const float share = weight(p) / total, *from = sums + p * step * value_size;
-      for (int64_t d = 0; d < value_size; ++d) to[d] += from[d] * share;
+      const float share = weight(p) / total, *from = sums + p * step * size;
+      int64_t d = 0;
+      for (; d + kLanes <= size; d += kLanes) store(sums + d, load(from + d) * share + (p ? load(sums + d) : Vec{}));
+      for (; d < size; ++d) sums[d] = from[d] * share + (p ? sums[d] : 0);
     }
+    rounded ? convert(sums, size, static_cast<BFloat16*>(out) + at) : convert(sums, size, static_cast<float*>(out) + at);
   }
 };
 
 }  // namespace
 
 AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slot_mapping) {
+  key.make_floats(), value.make_floats();
   key.make_dense(2), value.make_dense(2), slot_mapping.make_dense();
   const int64_t tokens = key.size(0), heads = key.size(1), key_size = key.size(2), value_size = value.size(2);
   const int64_t* slots = slot_mapping.longs();
@@ -127,7 +145,7 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
         C* key_to = keys + block * key_cache.stride(0) + h * key_size * kBlock + place;
         C* value_to = static_cast<C*>(value_cache.raw()) + block * value_cache.stride(0) + (h * kBlock + place) * value_size;
         for (int64_t d = 0; d < key_size; ++d) key_to[d * kBlock] = k[d];
-        for (int64_t d = 0; d < value_size; ++d) value_to[d] = v[d];
+        convert(v, value_size, value_to);
       }
     });
   });
@@ -137,7 +155,7 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
 AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor /*written*/,
                                    Tensor block_tables, Tensor query_starts, Tensor seq_lens, Tensor counts,
                                    Tensor sinks, double scale, int64_t window, int64_t chunk, double softcap) {
-  Tensor out = Tensor::empty({query.size(0), query.size(1), value_cache.size(3)});
+  Tensor out = Tensor::empty({query.size(0), query.size(1), value_cache.size(3)}, query.dtype());
   const int64_t decodes = counts.longs()[0];
   if (decodes == seq_lens.size(0)) return out.release();
   Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
@@ -152,13 +170,12 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
       }
     }
   }
-  float* result = out.floats();
   key_cache.visit([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       Row rows[kPrefillRows];
       float* sums = scratch<struct Sums>(kPrefillRows * a.value_size);
       a.run(keys, tasks[i], nullptr, rows, sums);
-      for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, result);
+      for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, out.raw());
     });
   });
   return out.release();
@@ -169,7 +186,7 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
                       double scale, int64_t window, int64_t chunk, double softcap) {
   const int64_t decodes = counts.longs()[0];
   if (decodes == 0) return;
-  require(out.is_dense(), "decode_attention: the output must be contiguous");
+  require(out.is_dense() && out.dtype() == query.dtype(), "decode_attention: the output does not fit the query");
   Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
   a.prepare();
   // A long sequence is split, so that even one request keeps every thread busy.
@@ -186,7 +203,7 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   }
   first_part.push_back(tasks.size());
   std::vector<Row> rows(tasks.size() * a.group);
-  float *sums = scratch<struct Parts>(rows.size() * a.value_size), *result = out.floats();
+  float *sums = scratch<struct Parts>(rows.size() * a.value_size);
   key_cache.visit([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task* next = i + 1 < std::ssize(tasks) ? &tasks[i + 1] : nullptr;
@@ -197,7 +214,7 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
     for (int64_t r = 0; r < a.group; ++r) {
       const int64_t row = first_part[i] * a.group + r;
       a.finish(tasks[first_part[i]], r, &rows[row], sums + row * a.value_size, first_part[i + 1] - first_part[i],
-               a.group, result);
+               a.group, out.raw());
     }
   });
 }

@@ -6,53 +6,14 @@
 
 #include <cmath>
 
-#include "tensor.h"
+#include "attention_paired.h"
 
 namespace ce {
-
-constexpr int kBlock = 16;  // BLOCK_SIZE in metadata/plan.py
-constexpr int kSpan = 128;  // keys scored between two updates of the softmax
-
-// One KV head of one sequence.
-template <class C>
-struct PagedHead {
-  const C *keys, *values;  // [block, key_size, kBlock] and [block, kBlock, value_size]
-  int64_t key_stride, value_stride, key_size, value_size;
-  const int64_t* table;
-
-  const C* key(int64_t position) const { return keys + table[position / kBlock] * key_stride + position % kBlock; }
-  const C* value(int64_t position) const {
-    return values + table[position / kBlock] * value_stride + position % kBlock * value_size;
-  }
-};
 
 // The running softmax of one row, which sees the keys [first, end).
 struct Row {
   int64_t first, end;
   float top = -kInfinity, total = 0;
-};
-
-// The first tile of a span finds nothing in the cache, and a decode has no other. So that tile pulls in the next
-// span's blocks as fast as it reads its own, four at a time: several streams draw more bandwidth than one.
-struct BlockFetcher {
-  static constexpr int kStreams = 4;
-  const void *const *blocks, *const *last;  // the streams now, and the last that there are
-  int64_t lines;                            // in a block
-  int64_t done = 0;
-
-  template <class C>
-  CE_INLINE void step() {
-    CE_UNROLL
-    for (size_t bytes = 0; bytes < 2 * kLanes * sizeof(C); bytes += 64) {
-      __builtin_prefetch(static_cast<const char*>(blocks[done & (kStreams - 1)]) + uint64_t(done) / kStreams * 64, 0, 2);
-      if (++done == lines * kStreams) done = 0, blocks = std::min(blocks + kStreams, last);
-    }
-  }
-};
-
-struct NoFetcher {
-  template <class C>
-  void step() {}
 };
 
 // scores[Rows, 2 * kLanes] of the keys from `key` on. Queries are [key_size, Rows].
@@ -140,9 +101,14 @@ inline float update_softmax(Row& row, float* scores, int64_t base, int count, in
   return decay;
 }
 
+struct Scoring {
+  float scale, softcap;
+  bool paired;  // see attention_paired.h. If not, the queries are scaled already
+};
+
 // Advances up to kTileRows rows, in order of position, over the keys [base, base + kSpan). `out` is [count, value_size].
 template <class C, class Fetcher>
-void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>& head, int64_t base, float softcap,
+void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>& head, int64_t base, Scoring scoring,
                  float* out, Fetcher fetcher) {
   const int64_t first = std::max(base, rows[0].first), end = std::min(base + kSpan, rows[count - 1].end);
   if (first >= end) return;
@@ -150,14 +116,33 @@ void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>&
   const int scored = ceil_div(end - base, 2 * kLanes) * 2 * kLanes;
   alignas(64) float scores[kTileRows * kSpan + 2 * kLanes];
   float decay[kTileRows];
+  auto weigh = [&] {
+    for (int r = 0; r < count; ++r) decay[r] = update_softmax(rows[r], scores + r * kSpan, base, scored, end, scoring.softcap);
+  };
+  int64_t column = 0;
   with_rows(count, [&](auto height) {
+#ifdef CE_PAIRED
+    if constexpr (std::is_same_v<C, BFloat16>) {
+      if (scoring.paired) {
+        for (int i = 0; i < scored; i += 2 * kLanes) {
+          score_paired_keys<height>(queries, head, base + i, end, scoring.scale, scores + i, fetcher);
+        }
+        weigh();
+        alignas(64) float weights[height * kSpan / 2];
+        for (int r = 0; r < height; ++r) {
+          for (int i = r * kSpan; i < r * kSpan + scored; i += 2 * kLanes) store(weights + i / 2, rounded_pairs(scores + i));
+        }
+        for (; column + 2 * kLanes <= head.value_size; column += 2 * kLanes) {
+          add_paired_values<height>(weights, head, base, first, end, column, decay, out, fetcher);
+        }
+        return;
+      }
+    }
+#endif
     for (int i = 0; i < scored; i += 2 * kLanes) {
       score_keys<C, height>(queries, head, base + i, end, scores + i, fetcher);
     }
-  });
-  for (int r = 0; r < count; ++r) decay[r] = update_softmax(rows[r], scores + r * kSpan, base, scored, end, softcap);
-  int64_t column = 0;
-  with_rows(count, [&](auto height) {
+    weigh();
     for (; column + 2 * kLanes <= head.value_size; column += 2 * kLanes) {
       add_values<C, height, 2>(scores, head, base, first, end, column, decay, out, fetcher);
     }

@@ -102,6 +102,18 @@ AtenTensorHandle linear(Tensor& x, const Tensor& weight, int64_t columns, const 
               weight.size(0) == ceil_div(columns, kPanel),
           "linear: the weight does not fit the input");
   Tensor out = Tensor::empty({x.size(0), columns});
+  if (x.dtype() == aoti_torch_dtype_bfloat16()) {
+#ifdef CE_PAIRED
+    if (weight.dtype() == x.dtype() && x.size(1) % 2 == 0) {
+      x.make_dense();
+      const int64_t depth = x.size(1) / 2;
+      const auto* pairs = static_cast<const Paired*>(weight.raw());
+      multiply(Product<Paired>{static_cast<const float*>(x.raw()), depth, pairs, depth, out.floats(), columns}, x.size(0));
+      return out.release();
+    }
+#endif
+    x.make_floats();
+  }
   weight.visit_weights([&]<class W>(W* weights) {
     multiply(Product<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), columns, scales}, x.size(0));
   });

@@ -3,6 +3,7 @@
 // Every output is summed over the depth in one order, whatever the tile: a row's result does not depend on its batch.
 #pragma once
 
+#include "paired.h"
 #include "tensor.h"
 
 namespace ce {
@@ -40,6 +41,27 @@ CE_INLINE void store_pair(float* to, Vec a, Vec b) {
     store(to + kLanes, b);
   }
 }
+
+template <class W>
+CE_INLINE Vec add_product(Vec sums, float x, Vec weights) {
+  return sums + x * weights;
+}
+
+// As Paired, rows of bfloat16 and panels of it have half the depth.
+#ifdef CE_PAIRED
+template <>
+CE_INLINE void load_pair(const Paired* from, Vec& a, Vec& b) {
+  interleave(load_as<__m512i>(from), load_as<__m512i>(from + kLanes), a, b);
+}
+template <>
+CE_INLINE void store_pair<Paired>(float* to, Vec a, Vec b) {
+  store_in_order(to, a, b);
+}
+template <>
+CE_INLINE Vec add_product<Paired>(Vec sums, float x, Vec weights) {
+  return add_pairs(sums, x, weights);
+}
+#endif
 
 // Copies rows into strips, which a tile then reads through one pointer. `row(r)` is the address of row r.
 template <class RowAt>
@@ -82,8 +104,8 @@ __attribute__((noinline)) void tile(const float* strips, const W* weights, int64
         load_pair(weights + offset, a, b);
         CE_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          sums[r][p][0] += x[r * kStrip] * a;
-          sums[r][p][1] += x[r * kStrip] * b;
+          sums[r][p][0] = add_product<W>(sums[r][p][0], x[r * kStrip], a);
+          sums[r][p][1] = add_product<W>(sums[r][p][1], x[r * kStrip], b);
         }
       }
     }

@@ -60,17 +60,11 @@ class Tensor {
 
   // Makes the dimensions from `first` on contiguous, on a private copy if they are not. For inputs only.
   void make_dense(int64_t first = 0) {
-    if (!handle_ || is_dense(first)) return;
-    int64_t strides[8], stride = 1;
-    for (int64_t d = dim_ - 1; d >= 0; stride *= sizes_[d--]) strides[d] = stride;
-    AtenTensorHandle copy;
-    require(!aoti_torch_empty_strided(dim_, sizes_, strides, dtype_, aoti_torch_device_type_cpu(), 0, &copy),
-            "out of memory");
-    aoti_torch_copy_(copy, handle_, 0);
-    if (owned_) aoti_torch_delete_tensor_object(handle_);
-    handle_ = copy;
-    owned_ = true;
-    read();
+    if (handle_ && !is_dense(first)) copy_as(dtype_);
+  }
+
+  void make_floats() {
+    if (dtype_ != aoti_torch_dtype_float32()) copy_as(aoti_torch_dtype_float32());
   }
 
   bool is_dense(int64_t first = 0) const {
@@ -111,6 +105,20 @@ class Tensor {
   }
 
  private:
+  // From now on it is a private, contiguous copy.
+  void copy_as(int32_t dtype) {
+    int64_t strides[8], stride = 1;
+    for (int64_t d = dim_ - 1; d >= 0; stride *= sizes_[d--]) strides[d] = stride;
+    AtenTensorHandle copy;
+    require(!aoti_torch_empty_strided(dim_, sizes_, strides, dtype, aoti_torch_device_type_cpu(), 0, &copy),
+            "out of memory");
+    aoti_torch_copy_(copy, handle_, 0);
+    if (owned_) aoti_torch_delete_tensor_object(handle_);
+    handle_ = copy;
+    owned_ = true;
+    read();
+  }
+
   void read() {
     aoti_torch_get_data_ptr(handle_, &data_);
     aoti_torch_get_dim(handle_, &dim_);

@@ -4,6 +4,7 @@
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -74,6 +75,21 @@ CE_INLINE Vec load(const int8_t* from) {
   typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(__builtin_convertvector(load_as<ByteVec>(from), IntVec), Vec);
 #endif
+}
+
+// Rounds to the nearest, as torch does.
+template <class T>
+CE_INLINE void convert(const float* from, int64_t count, T* to) {
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (; i + kLanes <= count; i += kLanes) {
+      const Vec v = load(from + i);
+      const BitVec bits = (BitVec)v, nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      const ShortVec narrow = __builtin_convertvector(v == v ? nearest : BitVec{} + 0x7fc0, ShortVec);
+      std::memcpy(static_cast<void*>(to + i), &narrow, sizeof narrow);
+    }
+  }
+  std::copy(from + i, from + count, to + i);
 }
 
 CE_INLINE IntVec lane_numbers() {

@@ -16,6 +16,8 @@ from tests.ops.cases import check_attention
 
 KERNELS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
 REFERENCES = (attention.write_kv_reference, attention.prefill_attention_reference, attention.decode_attention_reference)
+_CACHE_AND_QUERY = [(each, torch.float32) for each in (torch.float32, torch.bfloat16, torch.float16)]
+_CACHE_AND_QUERY += [(torch.bfloat16, torch.bfloat16)] * 2
 
 
 @pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
@@ -25,21 +27,32 @@ REFERENCES = (attention.write_kv_reference, attention.prefill_attention_referenc
     ),
     kv_heads=st.integers(1, 3),
     group=st.sampled_from([1, 3, 4, 14]),
-    sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19)]),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19), (7, 32)]),
+    dtypes=st.sampled_from(_CACHE_AND_QUERY),
     limits=st.sampled_from([(0, 0), (0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, WHOLE), (9, WHOLE)]),
     softcap=st.sampled_from([0.0, 2.0]),
     has_sinks=st.booleans(),
 )
-def test_paged_attention(functions, lengths, kv_heads, group, sizes, dtype, limits, softcap, has_sinks):
+def test_paged_attention(functions, lengths, kv_heads, group, sizes, dtypes, limits, softcap, has_sinks):
     torch.manual_seed(0)
     count = sum(blocks_for(sum(each)) for each in lengths) + 2
     shapes = attention.key_block_shape(kv_heads, sizes[0]), attention.value_block_shape(kv_heads, sizes[1])
     # What an earlier request left in a block must not leak, even if it is not finite.
-    caches = [torch.full((count, *shape), torch.nan, dtype=dtype) for shape in shapes]
+    caches = [torch.full((count, *shape), torch.nan, dtype=dtypes[0]) for shape in shapes]
     sinks = torch.randn(kv_heads * group) if has_sinks else None
     options = (sinks, sizes[0] ** -0.5, *limits, softcap)
-    check_attention(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options)
+    check_attention(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options, dtypes[1])
+
+
+@pytest.mark.parametrize("limits", [(1, 0), (24, 0), (0, 20), (9, WHOLE)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_place_at_which_a_window_can_begin_in_a_span(limits, dtype):
+    torch.manual_seed(0)
+    lengths = [(context, count) for context in range(96, 161) for count in (1, 13)]
+    count = sum(blocks_for(sum(each)) for each in lengths)
+    shapes = attention.key_block_shape(1, 32), attention.value_block_shape(1, 32)
+    caches = [torch.full((count, *shape), torch.nan, dtype=dtype) for shape in shapes]
+    check_attention(KERNELS, lengths, caches, list(range(count)), 1, (None, 0.2, *limits, 0.0), dtype)
 
 
 @pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])

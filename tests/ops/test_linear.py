@@ -17,18 +17,20 @@ from compile_engine.ops.linear import (
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@given(st.integers(1, 70), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans())
-def test_kernel_and_reference_equal_a_float32_product(rows, depth, columns, dtype, transposed):
+@given(st.integers(1, 70), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans(), st.booleans())
+def test_kernel_and_reference_equal_a_float32_product(rows, depth, columns, dtype, transposed, rounded):
     torch.manual_seed(0)
-    x = torch.randn(depth, rows).t() if transposed else torch.randn(rows, depth + 3)[:, 3:]
-    weight = torch.randn(columns, depth).to(dtype)
+    x = torch.randn((depth, rows) if transposed else (rows, depth + 3), dtype=torch.bfloat16 if rounded else None)
+    x, weight = x.t() if transposed else x[:, 3:], torch.randn(columns, depth).to(dtype)
+    expected = x.float() @ weight.float().t()
     for function in (packed_linear, packed_linear_reference):
-        torch.testing.assert_close(function(x, pack(weight), columns), x @ weight.float().t(), atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(function(x, pack(weight), columns), expected, atol=1e-4, rtol=1e-5)
 
 
-def test_a_row_does_not_depend_on_its_batch():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_row_does_not_depend_on_its_batch(dtype):
     torch.manual_seed(0)
-    x, weight = torch.randn(700, 1536), pack(torch.randn(200, 1536).bfloat16())
+    x, weight = torch.randn(700, 1536).to(dtype), pack(torch.randn(200, 1536).bfloat16())
     whole = packed_linear(x, weight, 200)
     torch.testing.assert_close(whole, packed_linear_reference(x, weight, 200), atol=1e-3, rtol=1e-5)
     for count in (1, 3, 13):

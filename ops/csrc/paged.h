@@ -1,0 +1,47 @@
+// Where a sequence's keys and values lie, and how they are fetched ahead.
+#pragma once
+
+#include "tensor.h"
+
+namespace ce {
+
+constexpr int kBlock = 16;  // BLOCK_SIZE in metadata/plan.py
+constexpr int kSpan = 128;  // keys scored between two updates of the softmax
+
+// One KV head of one sequence.
+template <class C>
+struct PagedHead {
+  const C *keys, *values;  // [block, key_size, kBlock] and [block, kBlock, value_size]
+  int64_t key_stride, value_stride, key_size, value_size;
+  const int64_t* table;
+
+  const C* key(int64_t position) const { return keys + table[position / kBlock] * key_stride + position % kBlock; }
+  const C* value(int64_t position) const {
+    return values + table[position / kBlock] * value_stride + position % kBlock * value_size;
+  }
+};
+
+// The first tile of a span finds nothing in the cache, and a decode has no other. So that tile pulls in the next
+// span's blocks as fast as it reads its own, four at a time: several streams draw more bandwidth than one.
+struct BlockFetcher {
+  static constexpr int kStreams = 4;
+  const void *const *blocks, *const *last;  // the streams now, and the last that there are
+  int64_t lines;                            // in a block
+  int64_t done = 0;
+
+  template <class C>
+  CE_INLINE void step() {
+    CE_UNROLL
+    for (size_t bytes = 0; bytes < 2 * kLanes * sizeof(C); bytes += 64) {
+      __builtin_prefetch(static_cast<const char*>(blocks[done & (kStreams - 1)]) + uint64_t(done) / kStreams * 64, 0, 2);
+      if (++done == lines * kStreams) done = 0, blocks = std::min(blocks + kStreams, last);
+    }
+  }
+};
+
+struct NoFetcher {
+  template <class C>
+  void step() {}
+};
+
+}  // namespace ce
