@@ -10,9 +10,8 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.request import ProxyHandler, Request, build_opener
 
 from benchmarks.workload import LONG_TOKENS, NEW_TOKENS, PROMPT_TOKENS, THREADS
@@ -75,7 +74,7 @@ class Transformers:
 class LlamaCpp:
     """Its server, started again for each size of batch. It too has one rotary table for all adapters."""
 
-    def __init__(self, model: str, work: Path, width: str = "f16") -> None:
+    def __init__(self, model: str, work: Path, width: str) -> None:
         self._file, self._process, self._open = work / f"{width}.gguf", None, build_opener(ProxyHandler({})).open
         self._state: Any = None
         atexit.register(self.close)
@@ -125,18 +124,19 @@ class LlamaCpp:
 
 
 class OpenVino:
-    """GenAI's continuous batching, with f16 weights and KV cache. A batch has one adapter, so they take turns."""
+    """GenAI's continuous batching, with 16-bit weights and KV cache. A batch has one adapter, so they take turns."""
 
-    def __init__(self, model: str, work: Path) -> None:
+    def __init__(self, model: str, work: Path, arithmetic: str) -> None:
         import openvino_genai
 
         self._genai, self._folder, self._adapters = openvino_genai, work / "openvino", {}
+        self._types = {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": arithmetic.replace("32", "16")}
         self._start()
 
     def _start(self, **properties: Any) -> None:
         scheduler = self._genai.SchedulerConfig()
         scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 512, False
-        properties |= {"INFERENCE_NUM_THREADS": THREADS, "KV_CACHE_PRECISION": "f16"}
+        properties |= {"INFERENCE_NUM_THREADS": THREADS, **self._types}
         self._pipeline = self._genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", properties)
 
     def expect(self, requests: int, adapters: list[Path]) -> None:
@@ -159,14 +159,26 @@ class OpenVino:
         return counts
 
 
-OURS, OURS_INT8, LLAMA_CPP_INT8 = "compile_engine", "compile_engine, int8", "llama.cpp, q8_0"
-CONTENDERS: dict[str, Any] = {
-    OURS: CompileEngine,
-    "llama.cpp": LlamaCpp,
-    "OpenVINO": OpenVino,
-    "transformers": Transformers,
-    OURS_INT8: partial(CompileEngine, quantization="int8"),
-    LLAMA_CPP_INT8: partial(LlamaCpp, width="q8_0"),
+class Entry(NamedTuple):
+    engine: Any
+    options: dict[str, str]
+    place: str = ""  # the environment variable that says where a peer is installed
+    skips: tuple[str, ...] = ()  # works that take minutes, and that no comparison needs
+    needs_bfloat16: bool = False  # units in the CPU
+
+    def start(self, model: str, work: Path) -> Contender:
+        return self.engine(model, work, **self.options)
+
+
+OURS, OURS_BFLOAT16, OURS_INT8 = "compile_engine", "compile_engine, bfloat16", "compile_engine, int8"
+CONTENDERS = {
+    OURS: Entry(CompileEngine, {}),
+    "llama.cpp": Entry(LlamaCpp, {"width": "f16"}, "LLAMA_CPP"),
+    "OpenVINO": Entry(OpenVino, {"arithmetic": "f32"}, "OPENVINO_VENV"),
+    "transformers": Entry(Transformers, {}, skips=("long",)),
+    OURS_BFLOAT16: Entry(CompileEngine, {"matmul_dtype": "bfloat16"}, needs_bfloat16=True),
+    "llama.cpp, bfloat16": Entry(LlamaCpp, {"width": "bf16"}, "LLAMA_CPP", needs_bfloat16=True),
+    "OpenVINO, bfloat16": Entry(OpenVino, {"arithmetic": "bf16"}, "OPENVINO_VENV", needs_bfloat16=True),
+    OURS_INT8: Entry(CompileEngine, {"quantization": "int8"}, skips=("long", "adapters")),
+    "llama.cpp, q8_0": Entry(LlamaCpp, {"width": "q8_0"}, "LLAMA_CPP", skips=("long", "adapters")),
 }
-# The environment variable that says where a peer is installed.
-PLACES = {"llama.cpp": "LLAMA_CPP", LLAMA_CPP_INT8: "LLAMA_CPP", "OpenVINO": "OPENVINO_VENV"}

@@ -41,7 +41,7 @@ def peak_mb() -> float:
 
 
 def measure(name: str, model: str, work: str, *works: str) -> dict[str, float]:
-    contender = CONTENDERS[name](model, Path(work))
+    contender = CONTENDERS[name].start(model, Path(work))
     seconds(contender, 1, 1, length=8)
     figures = {"start": time.time() - psutil.Process().create_time()}
     seconds(contender, 1, 8)

@@ -1,4 +1,4 @@
-"""What `quantization="int8"` costs in perplexity, and what `speculative="ngram"` gains or loses."""
+"""What each way of rounding costs in perplexity, and what `speculative="ngram"` gains or loses."""
 
 import argparse
 import math
@@ -56,6 +56,7 @@ def rounding(model: str, texts: list[str]) -> str:
     found = {}
     for name, options in {
         "16 bits": {},
+        "bfloat16 products": {"matmul_dtype": "bfloat16"},
         "int8": {"quantization": "int8"},
         "float16 KV": {"kv_cache_dtype": "float16"},
     }.items():

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
-from benchmarks.contenders import CONTENDERS, LLAMA_CPP_INT8, OURS
+from benchmarks.contenders import CONTENDERS, CompileEngine, LlamaCpp, OpenVino
 from benchmarks.workload import ADAPTERS, RANK, SCALINGS
 
 _FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
@@ -39,19 +39,20 @@ def convert(name: str, model: str, work: Path) -> None:
         if not result.exists():
             subprocess.run(command, check=True, stdout=sys.stderr)
 
-    if name == "OpenVINO":
+    entry = CONTENDERS[name]
+    if entry.engine is OpenVino:
         tool, options = Path(os.environ["OPENVINO_VENV"], "bin/optimum-cli"), ["--task", "text-generation-with-past"]
         folder = work / "openvino"
         make(folder, tool, "export", "openvino", "-m", source, *options, "--weight-format", "fp16", folder)
-    elif name.startswith("llama.cpp"):
-        tree, width = Path(os.environ["LLAMA_CPP"]), "q8_0" if name == LLAMA_CPP_INT8 else "f16"
+    elif entry.engine is LlamaCpp:
+        tree, width = Path(os.environ["LLAMA_CPP"]), entry.options["width"]
         file = work / f"{width}.gguf"
         make(file, sys.executable, tree / "convert_hf_to_gguf.py", source, "--outtype", width, "--outfile", file)
         for folder in (each for each in (work / "adapters").iterdir() if each.is_dir()):
             file, script = folder.with_suffix(".gguf"), tree / "convert_lora_to_gguf.py"
             make(file, sys.executable, script, folder, "--base", source, "--outtype", "f16", "--outfile", file)
-    elif name.startswith(OURS):
-        CONTENDERS[name](model, work)
+    elif entry.engine is CompileEngine:
+        entry.start(model, work)
 
 
 def main(model: str, work: str, *names: str) -> None:
