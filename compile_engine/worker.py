@@ -54,8 +54,8 @@ class Worker:
             return self.runner.run(plan)
 
     def run_timed(self, plan: StepPlan) -> tuple[list[ChunkResult], StepCost]:
-        timer, before = OpTimer(), self.program.seconds
-        with timer.timing():
+        before = self.program.seconds
+        with OpTimer() as timer:
             results = self.run(plan)
         return results, StepCost(self.program.seconds - before, timer.totals())
 

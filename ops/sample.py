@@ -1,7 +1,5 @@
 """Picks a token for each row of logits, from random numbers that the caller supplies."""
 
-from enum import IntEnum
-
 import torch
 from torch import Tensor
 
@@ -12,15 +10,13 @@ from compile_engine.ops.registry import define
 BUCKET = 256
 
 
-class Effort(IntEnum):
+class Effort:
     """The most that any row needs. The host knows it, and a device would have to be waited for to find out."""
 
-    GREEDY = 0
-    DRAW = 1
-    SORT = 2
+    GREEDY, DRAW, SORT = range(3)
 
     @classmethod
-    def of(cls, temperature: float, top_k: float, top_p: float) -> "Effort":
+    def of(cls, temperature: float, top_k: float, top_p: float) -> int:
         return cls.GREEDY if not temperature else cls.SORT if top_k > 0 or top_p < 1 else cls.DRAW
 
 

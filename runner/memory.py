@@ -32,6 +32,14 @@ def zeros_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype, hug
     return torch.zeros(tuple(shape), dtype=dtype, device=device)
 
 
+def keep_freed_activations() -> None:
+    """glibc hands large blocks back to the system, and each layer of a prefill would fault its pages in again.
+
+    It stops that for sizes up to the largest block that it has seen freed, at most 32 MiB. This one is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def first_gap(taken: Iterable[range], count: int) -> int:
     """The lowest start of `count` places in a row that are not taken."""
     start = 0

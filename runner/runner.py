@@ -9,7 +9,7 @@ from torch import Tensor
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, Draw, StepPlan, TokenLogprob
 from compile_engine.runner.graphs import Capture, DecodeGraphs
-from compile_engine.runner.memory import zeros_on
+from compile_engine.runner.memory import keep_freed_activations, zeros_on
 from compile_engine.runner.program import Program, rows_at_once
 from compile_engine.runner.sampler import Known, Sampled, fetch, sample
 
@@ -27,6 +27,7 @@ class Runner:
         self._program, self._shapes = program, shapes
         self._builder = program.builder
         self._kv_caches = [zeros_on(program.device, (num_blocks, *shape), dtype) for shape, dtype in program.kv_blocks]
+        keep_freed_activations()
         self.graphs = DecodeGraphs(program, self._kv_caches, max_sequences, capture) if capture else None
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:

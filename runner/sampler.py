@@ -84,7 +84,7 @@ def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         _edit(logits[i], draws[i])
     settings = [_settings(draw) for draw in draws]
     effort = max(Effort.of(*each[:3]) for each in settings)
-    return sample_tokens(logits, upload(settings, torch.float64, logits.device), int(effort))
+    return sample_tokens(logits, upload(settings, torch.float64, logits.device), effort)
 
 
 def _settings(draw: Draw) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kRowBlockBytes = 192 << 10;
 // A core draws more bandwidth from several sequential streams than from one.
 constexpr int kStreams = kLanes >= 8 ? 3 : 1;
-constexpr int64_t kLeadBytes = 640;  // how far ahead of itself each stream fetches
+constexpr int64_t kLeadBytes = kLanes == 16 ? 1536 : 640;  // how far ahead of itself each stream fetches
 constexpr int kStreamRows = kTileRows / kStreams / kPairsInPanel;
 
 template <class W>
