@@ -19,7 +19,8 @@ COLUMNS = {
     "start": ("Warm start (s)", False),
     "peak": ("Peak memory (MB)", False),
 }
-_PEERS, _ROUNDING_PEERS = ("llama.cpp", "OpenVINO"), ("llama.cpp, bfloat16", "OpenVINO, bfloat16")
+_PEERS = ("llama.cpp", "llama.cpp, -fa off", "OpenVINO")
+_ROUNDING_PEERS = ("llama.cpp, bfloat16", "OpenVINO, bfloat16")
 # Ours, against whom, and those of whom the best in each column counts.
 _MATCHES = (
     (OURS, "the best peer in float32", _PEERS),

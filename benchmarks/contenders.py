@@ -74,7 +74,8 @@ class Transformers:
 class LlamaCpp:
     """Its server, started again for each size of batch. It too has one rotary table for all adapters."""
 
-    def __init__(self, model: str, work: Path, width: str) -> None:
+    def __init__(self, model: str, work: Path, width: str, flash_attention: str = "on") -> None:
+        self._flags = f"-fa {flash_attention} {os.environ.get('LLAMA_CPP_FLAGS', '')}"
         self._file, self._process, self._open = work / f"{width}.gguf", None, build_opener(ProxyHandler({})).open
         self._state: Any = None
         atexit.register(self.close)
@@ -93,7 +94,7 @@ class LlamaCpp:
             * -(-((PROMPT_TOKENS if requests > 1 else LONG_TOKENS + 3 * NEW_TOKENS) + NEW_TOKENS + 1) // 256)
         )
         flags = f"--host 127.0.0.1 --port {self._port} -t {THREADS} -np {requests} -c {context} --cache-ram 0"
-        flags += f" --threads-http {requests + 2} --offline {os.environ.get('LLAMA_CPP_FLAGS', '')}"
+        flags += f" --threads-http {requests + 2} --offline {self._flags}"
         loras = ["--lora", ",".join(f"{each}.gguf" for each in adapters)] if adapters else []
         command = [Path(os.environ["LLAMA_CPP"], "build/bin/llama-server"), "-m", self._file, *flags.split(), *loras]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -174,6 +175,10 @@ OURS, OURS_BFLOAT16, OURS_INT8 = "compile_engine", "compile_engine, bfloat16", "
 CONTENDERS = {
     OURS: Entry(CompileEngine, {}),
     "llama.cpp": Entry(LlamaCpp, {"width": "f16"}, "LLAMA_CPP"),
+    # Slower over a long prompt, and faster after it.
+    "llama.cpp, -fa off": Entry(
+        LlamaCpp, {"width": "f16", "flash_attention": "off"}, "LLAMA_CPP", ("many", "adapters")
+    ),
     "OpenVINO": Entry(OpenVino, {"arithmetic": "f32"}, "OPENVINO_VENV"),
     "transformers": Entry(Transformers, {}, skips=("long",)),
     OURS_BFLOAT16: Entry(CompileEngine, {"matmul_dtype": "bfloat16"}, needs_bfloat16=True),
