@@ -3,6 +3,8 @@
 import json
 import sys
 import timeit
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,10 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, REQUESTS
 
 
+def best_s(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=7))
+
+
 def limits(model: str) -> dict[str, float]:
     big, square = torch.ones(2**28), torch.randn(2048, 2048)
-    bytes_per_s = big.nbytes / min(timeit.repeat(big.sum, number=1, repeat=7))
-    flops = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=7))
+    bytes_per_s = big.nbytes / best_s(big.sum)
+    # MKL, which torch multiplies with by default, reaches under half of oneDNN's speed on Zen 5.
+    squares = [square, square.to_mkldnn()] if torch.backends.mkldnn.is_available() else [square]
+    flops = 2 * 2048**3 / min(best_s(partial(torch.nn.functional.linear, each, each)) for each in squares)
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     head = network.get_output_embeddings().weight.numel()
