@@ -30,7 +30,7 @@ def rows_for(poolings: Each[str], start: int, length: int) -> range:
 
 class Pooling(Generation):
     def __init__(self, index: int, sequence: Sequence, poolings: Each[str]) -> None:
-        super().__init__(index, sequence, frozenset(), None, Form())
+        super().__init__(index, sequence, None, Form())
         self._poolings, self._start = poolings, sequence.kept.start
         self._rows: list[Tensor] = []
 
