@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+import warnings
 from itertools import pairwise
 
 import numpy
@@ -62,6 +63,8 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if min(arguments.rate, arguments.requests, arguments.prompt_tokens, arguments.new_tokens) <= 0:
         parser.error("the rate and the counts must be above 0")
+    # The client deprecates the completions route, but no other takes token ids, which fix a prompt's length.
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
     try:
         print(asyncio.run(load(arguments)))
     except openai.APIError as error:
