@@ -64,7 +64,7 @@ def attention_row(setup: Setup, sequences: int, queries: int, bandwidth: float) 
     )
     paged = [each.unflatten(2, (blocks, BLOCK_SIZE)).transpose(1, 2).flatten(0, 1) for each in (keys, values)]
     chunks = [
-        Chunk([0] * queries, setup.context - queries, range(i * blocks, (i + 1) * blocks)) for i in range(sequences)
+        Chunk([0] * queries, setup.context - queries, [range(i * blocks, (i + 1) * blocks)]) for i in range(sequences)
     ]
     step = MetadataBuilder(setup.device).build(StepPlan(tuple(chunks)))
     rows, caches = query.transpose(1, 2).flatten(0, 1).contiguous(), (paged[0].mT.contiguous(), paged[1].contiguous())

@@ -66,6 +66,7 @@ class SchedulerConfig:
     max_num_batched_tokens: int | None = _option(None, int, "the most tokens in one step")
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV blocks of equal prefixes")
     kv_cache_tokens: int | None = _option(None, int, "the size of the KV pool", Range(int, BLOCK_SIZE))
+    state_cache_slots: int | None = _option(None, int, "the recurrent states of sequences and checkpoints, together")
     speculative: str | None = _option(None, str, "speculative decoding by prompt lookup", ("ngram",))
 
 

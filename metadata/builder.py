@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, StepPlan
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, NO_SLOT, StepPlan
 from compile_engine.metadata.step import StepBuffer, StepMetadata, of_group
 
 Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, anything else as it is
@@ -24,7 +24,7 @@ def _array(numbers: Sequence[int]) -> np.ndarray:
     return np.array(numbers, np.int64)
 
 
-def lengths(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     query_lens = tuple([len(chunk.token_ids) for chunk in plan.chunks])
     context_lens = tuple([chunk.context_len for chunk in plan.chunks])
     num_decodes = query_lens.count(1)
@@ -35,6 +35,7 @@ def lengths(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
         "num_decodes": num_decodes,
         "query_starts": _array([0, *accumulate(query_lens)]),
         "seq_lens": _array([*map(add, context_lens, query_lens)]),
+        "state_slots": _array([chunk.state_slot for chunk in plan.chunks]),
     }
 
 
@@ -50,14 +51,13 @@ def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     ends = [*map(add, fields["context_lens"], fields["query_lens"])]
-    longest = max(len(chunk.block_ids) for chunk in plan.chunks) // groups
-    width = max(-(-max(ends) // BLOCK_SIZE), plan.table_width, longest)
+    width = max(-(-max(ends) // BLOCK_SIZE), plan.table_width, plan.longest_table)
     found = {}
     for group in range(groups):
         tables = np.zeros((len(ends), width), np.int64)
         slots: list[int] = []
         for row, (chunk, end) in enumerate(zip(plan.chunks, ends, strict=True)):
-            ids = chunk.block_ids[group::groups]
+            ids = chunk.block_ids[group] if chunk.block_ids else ()
             slots += _slots(ids, chunk.context_len, end)
             tables[row, : len(ids)] = [max(block, 0) for block in ids] if NO_BLOCK in ids else ids
         found[of_group("slot_mapping", group)], found[of_group("block_tables", group)] = _array(slots), tables
@@ -114,7 +114,8 @@ def empty_sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     names = [name for name in fields if name.startswith("block_tables")]
     tables = {name: np.pad(fields[name], ((0, count), (0, 0))) for name in names}
     starts = np.pad(fields["query_starts"], (0, count), "edge")
-    return tables | {"query_starts": starts, "seq_lens": np.pad(fields["seq_lens"], (0, count))}
+    slots = np.pad(fields["state_slots"], (0, count), constant_values=NO_SLOT)
+    return tables | {"query_starts": starts, "state_slots": slots, "seq_lens": np.pad(fields["seq_lens"], (0, count))}
 
 
 def token_types(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
@@ -136,7 +137,7 @@ class MetadataBuilder:
 
     def __init__(self, device: torch.device, groups: int = 1, extra_steps: Sequence[BuildStep] = ()) -> None:
         self._device = device
-        standard: list[BuildStep] = [lengths, tokens, partial(blocks, groups), variants, logit_rows, empty_sequences]
+        standard: list[BuildStep] = [sequences, tokens, partial(blocks, groups), variants, logit_rows, empty_sequences]
         self._steps = [*standard, *extra_steps]
 
     def fields(self, plan: StepPlan) -> Fields:

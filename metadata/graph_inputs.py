@@ -34,6 +34,20 @@ class MetadataInput:
 
 
 @dataclass(frozen=True)
+class HeadRows:
+    """The rows [start, stop) of each head, in a matrix that makes keys and values from a latent."""
+
+    count: int  # of the heads
+    start: int
+    stop: int
+    of_keys: bool  # these multiply the query, transposed; those of the values multiply the attention's result
+    takes_bias: bool  # False under sinks or soft-capping, where an adapter's bias cannot be moved out of the attention
+
+    def of_head(self, head: int, height: int) -> slice:
+        return slice(head * height // self.count + self.start, head * height // self.count + self.stop)
+
+
+@dataclass(frozen=True)
 class Weight:
     """A parameter or buffer of the model, or several matrices joined along their output features."""
 
@@ -43,6 +57,7 @@ class Weight:
     stacked: bool = False  # a vector in row 0, and below it each adapter slot's version
     int8: str = ""  # the "values" or the "scales" of a matrix that has one scale for each output channel
     quantized: Quantized | None = None
+    heads: HeadRows | None = None  # only these, as a matrix for each head
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,13 @@ class Constant:
 @dataclass(frozen=True)
 class KVCache:
     """Blocks of the runner's KV memory. Each attention has two, for keys and for values."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """The state slots of one convolution or scan."""
 
     index: int
 
@@ -76,6 +98,7 @@ class AdapterIndex:
 
     names: tuple[str, ...]
     kind: str  # "linear", "transposed" (stored as [in, out]) or "embedding"
+    heads: HeadRows | None = None  # then `names` has the one name once for each head
 
 
 @dataclass(frozen=True)
@@ -112,7 +135,7 @@ class Shard:
         return whole
 
 
-Input = MetadataInput | Weight | Constant | KVCache | RopeCacheInput | AdapterArena | AdapterIndex
+Input = MetadataInput | Weight | Constant | KVCache | StateCache | RopeCacheInput | AdapterArena | AdapterIndex
 
 
 @dataclass(frozen=True)

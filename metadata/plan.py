@@ -8,6 +8,7 @@ from compile_engine.sampling_params import SamplingParams
 
 BLOCK_SIZE = 16  # tokens in a KV block
 NO_BLOCK = -1  # in the place of one that lies behind a window
+NO_SLOT = -1  # the state slot of a dummy chunk, which starts from zero and is written nowhere
 WHOLE = -1  # as a chunk size: the whole sequence, later tokens included
 
 TopLogprobs = dict[int, float]  # token id to log-probability, best first
@@ -80,8 +81,7 @@ class Chunk(NamedTuple):
 
     token_ids: Sequence[int]
     context_len: int
-    # For each 16 tokens in turn, one for each group of layers. A dummy chunk has none.
-    block_ids: Sequence[int]
+    block_ids: Sequence[Sequence[int]]  # for each KV cache group. A dummy chunk has none
     rotary_offset: int = 0
     adapter_slot: int = 0
     sample: SampleSpec | None = None
@@ -90,6 +90,7 @@ class Chunk(NamedTuple):
     token_types: Sequence[int] = ()  # zeros if there are none
     # Speculative decoding: one for each of the last tokens, which are drafts. `sample` comes before them.
     drafts: Sequence[SampleSpec] = ()
+    state_slot: int = NO_SLOT  # of the recurrent layers. Its content counts only if `context_len` is not 0
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ class StepPlan:
     adapters: Mapping[int, AdapterWeights] = field(default_factory=dict)  # what the chunks' slots must hold
     table_width: int = 0  # the least that the block tables are padded to
     min_sequences: int = 0  # the same for the record's sequences, with empty ones
+    state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
+
+    @property
+    def longest_table(self) -> int:
+        return max(len(chunk.block_ids[0]) if chunk.block_ids else 0 for chunk in self.chunks)
 
     @property
     def num_tokens(self) -> int:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from compile_engine.metadata.graph_inputs import Input, Shard, Task, Weight
+from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
+from compile_engine.metadata.graph_inputs import Input, Shard, StateCache, Task, Weight
 from compile_engine.metadata.plan import MaskSpec
 
 
@@ -109,6 +110,15 @@ class ProgramSpec:
     @property
     def embeds(self) -> bool:
         return self.task != Task.GENERATE or self.pooling is not None
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(source, StateCache) for source, _ in self.inputs)
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """A model without attention has one paged group too. Its blocks are empty, and only tell prefixes apart."""
+        return (*map(CacheSpec.of_attention, self.kv_groups), *[CacheSpec(CacheKind.RECURRENT)] * self.recurrent)
 
     @property
     def weights(self) -> dict[Weight, TensorSpec]:

@@ -23,6 +23,7 @@ TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
     "slot_mapping": ("tokens",),
     "query_starts": ("bounds",),
     "seq_lens": ("sequences",),
+    "state_slots": ("sequences",),
     "block_tables": ("sequences", "table_width"),
     "logit_rows": ("rows",),
     "counts": (3,),
@@ -55,6 +56,7 @@ class StepMetadata:
     slot_mapping: Tensor  # block * BLOCK_SIZE + place, where the token's K and V go; -1 for nowhere
     query_starts: Tensor  # sequence i owns the tokens [query_starts[i], query_starts[i + 1])
     seq_lens: Tensor
+    state_slots: Tensor  # where each sequence's recurrent state is; -1 for nowhere
     block_tables: Tensor  # padded with zeros, which are never read
     logit_rows: Tensor  # the tokens whose logits are wanted, ascending
     # Host copies, so that slicing and launching never wait for a device.
@@ -116,6 +118,7 @@ class StepMetadata:
             query_starts=self.query_starts[first : end + 1].clamp(start, stop) - start,
             # What comes after `stop` is not there yet, and what comes before `start` has become context.
             seq_lens=self.seq_lens[first:end] - (ends - stop).clamp(min=0),
+            state_slots=own_storage(self.state_slots[first:end]),
             block_tables=own_storage(self.block_tables[first:end]),
             logit_rows=self.logit_rows[rows] - start,
             query_lens=tuple(b - a for a, b in pairwise(bounds)),

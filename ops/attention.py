@@ -7,6 +7,9 @@ score for each head, with no value. A zero turns each of these off. A `chunk` of
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
 caches are all in bfloat16, a kernel may round the softmax's weights to it as well. For caches in int8, see int8_kv.py.
 
+A query that is `key_size + value_size` wide is multi-head latent attention's (MLA): its last features are scored
+against the value, which is the latent, and so is stored once.
+
 `write_kv` does not declare that it writes to the caches. A compiler back end that functionalizes would copy the
 whole cache at each call. It returns a token instead, `written`, which the readers take and which orders them after it.
 """
@@ -110,6 +113,7 @@ def _attend(
         needed = seen.any(0)
         block, offset = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
         keys, values = _read_kv(key_cache, value_cache, block, offset)
+        keys = torch.cat((keys, values), -1) if query.shape[2] > keys.shape[2] else keys
         out[rows] = attend(
             query[rows], keys, values, visible=seen[:, needed], sinks=sinks, scale=scale, softcap=softcap
         )

@@ -78,6 +78,12 @@ def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
     return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
 
 
+def slots_by_head_reference(index: Tensor, slots: Tensor) -> Tensor:
+    """For a site whose parts are the heads of one matmul: each head of each token's place in the flattened index."""
+    starts = torch.arange(index.shape[0], device=slots.device) * index.shape[1]
+    return ((starts + slots[:, None]) * (slots[:, None] > 0)).flatten()
+
+
 _ARGUMENTS = "Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts"
 add_lora = define(f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()", add_lora_reference, lambda *args: None)
 add_embedding_lora = define(
@@ -88,3 +94,4 @@ add_embedding_lora = define(
 select_by_slot = define_composite(
     "select_by_slot(Tensor stack, Tensor adapter_slots) -> Tensor", select_by_slot_reference
 )
+slots_by_head = define_composite("slots_by_head(Tensor index, Tensor adapter_slots) -> Tensor", slots_by_head_reference)

@@ -4,12 +4,14 @@ They can run, on one whole sequence, so that `check` can compare the graph with 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compile_engine.metadata.plan import WHOLE, MaskSpec
 from compile_engine.ops.attention import attend, visible
+from compile_engine.ops.recurrent import SCAN_ARGUMENTS, conv_state_shape, convolve, scan, scan_state_shape
 from compile_engine.ops.registry import define
 
 
@@ -49,6 +51,16 @@ def _attention(
     return attend(*rows, visible=seen, sinks=sinks, scale=scale, softcap=softcap)[None].to(query.dtype).contiguous()
 
 
+def _conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+    past = x.new_zeros(conv_state_shape(x.shape[1], weight.shape[1], dilation), dtype=torch.float32)
+    return convolve(past, x, weight, dilation)[0].contiguous()
+
+
+def _scan(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    state = value.new_zeros(scan_state_shape(value.shape[1], key.shape[2], value.shape[2]), dtype=torch.float32)
+    return scan(state, query, key, value, *rest)[0].contiguous()
+
+
 # query, key and value are [1, heads, tokens, size]; the result is [1, tokens, heads, value_size].
 attention_marker = define(
     "attention_marker(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, "
@@ -74,3 +86,34 @@ rotary_marker = define(
     lambda cos, sin, *_: (cos.new_empty(cos.shape), sin.new_empty(sin.shape)),
     kernel=False,
 )
+
+
+def _selection(tokens: int) -> Tensor:
+    at = torch.arange(tokens)
+    return at.where(at <= at[:, None], -1)[None]
+
+
+# What an indexer selects while it has budget for all: each token's row lists the tokens up to it, and then -1.
+selection_marker = define(
+    "selection_marker(SymInt tokens) -> Tensor",
+    _selection,
+    lambda tokens: torch.empty(1, tokens, tokens, dtype=torch.int64),
+    kernel=False,
+)
+
+# These two take what the ops of recurrent.py take, less the state and the step.
+conv_marker = define(
+    "conv_marker(Tensor x, Tensor weight, int dilation) -> Tensor",
+    _conv,
+    lambda x, *_: x.new_empty(x.shape),
+    kernel=False,
+)
+scan_marker = define(
+    f"scan_marker({SCAN_ARGUMENTS}) -> Tensor",
+    _scan,
+    lambda query, key, value, *_: value.new_empty(value.shape),
+    kernel=False,
+)
+
+# All that may mix tokens.
+MIXER_MARKERS = (attention_marker, conv_marker, scan_marker)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex
-from compile_engine.ops import add_embedding_lora, add_lora, select_by_slot
+from compile_engine.ops import add_embedding_lora, add_lora, expert_linear, select_by_slot, slots_by_head
 from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
 from compile_engine.passes.editing import Builder, graph_input, size, step_input
@@ -42,6 +42,12 @@ def adapt_matrices(graph: GraphModule) -> int:
             graph.graph.erase_node(node)
             sites.append((rows, flat, AdapterIndex(weight.names, "embedding")))
     adapted = {node for node, _, _ in sites}
+    for node in calls(graph, expert_linear):
+        if (weight := weight_of(node.args[1])) and weight.heads:
+            adapted.add(node)
+            sites.append(
+                (*_as_rows(graph, node), AdapterIndex(weight.names * weight.heads.count, "linear", weight.heads))
+            )
     for node in placeholders(graph):
         if (weight := weight_of(node)) and len(shape(node)) > 1 and not adapted.issuperset(node.users):
             info_of(graph).fixed_weights.update(weight.names)
@@ -50,9 +56,21 @@ def adapt_matrices(graph: GraphModule) -> int:
         sizes = (len(source.names), "slots", len(Entry._fields))
         index = graph_input(graph, source, f"{source.names[0].removesuffix('.weight')}_adapters", sizes, torch.int64)
         op = add_embedding_lora if source.kind == "embedding" else add_lora
-        step = [step_input(graph, field) for field in ("adapter_slots", "counts")]
-        Builder(graph, node.next, like=node)(op, node, x, arena, index, *step)
+        emit, slots = Builder(graph, node.next, like=node), step_input(graph, "adapter_slots")
+        if source.heads:
+            slots, index = emit(slots_by_head, index, slots), emit(aten.reshape.default, index, [1, -1, sizes[2]])
+        emit(op, node, x, arena, index, slots, step_input(graph, "counts"))
     return len(sites)
+
+
+def _as_rows(graph: GraphModule, node: Node) -> tuple[Node, Node]:
+    """The result and the input of a matmul by heads, with a row for each head of each token."""
+    users, emit = list(node.users), Builder(graph, node.next, like=node)
+    x, out = (emit(aten.reshape.default, rows, [-1, shape(rows)[2]]) for rows in (node.all_input_nodes[0], node))
+    result = emit(aten.reshape.default, out, [-1, *shape(node)[1:]])
+    for user in users:
+        user.replace_input_with(node, result)
+    return out, x
 
 
 def adapt_vectors(graph: GraphModule) -> int:

@@ -2,7 +2,6 @@
 
 from torch.fx import GraphModule, Node
 
-from compile_engine.errors import UnsupportedModelError
 from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.ops import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
@@ -25,7 +24,7 @@ def paged_attention(graph: GraphModule) -> int:
     """
     markers = calls(graph, attention_marker)
     if not markers:
-        raise UnsupportedModelError("The model has no attention that goes through transformers' AttentionInterface.")
+        return 0
     mask_specs = [read_mask_spec(graph, marker) for marker in markers]
     info_of(graph).bidirectional = any(spec.bidirectional for spec in mask_specs)
     shapes = [[shape(arguments(marker)[name])[1::2] for name in ("key", "value")] for marker in markers]

@@ -14,13 +14,24 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.metadata.graph_inputs import MetadataInput, Task
-from compile_engine.ops import all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup, select_by_slot
+from compile_engine.ops import (
+    all_reduce,
+    batched_rotary,
+    expert_linear,
+    int8_embedding,
+    rotary_lookup,
+    select_by_slot,
+    slots_by_head,
+)
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import arguments, aten, input_of, is_call, shape, unsupported, value
 
-_CUSTOM_OPS = (*KERNEL_OPS, all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup, select_by_slot)
+_CUSTOM_OPS = (
+    *(*KERNEL_OPS, all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup),
+    *(select_by_slot, slots_by_head),
+)
 _RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as)
 # These may take the token count as a size.
 _FILLS = (aten.zeros, aten.ones, aten.full, aten.empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
@@ -40,7 +51,7 @@ _ALONG_DIMS = (
     *(aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.topk, aten.sort, aten.argsort, aten.glu),
     *(aten.cat, aten.concat, aten.slice, aten.select, aten.narrow, aten.split, aten.split_with_sizes, aten.chunk),
     *(aten.unbind, aten.flip, aten.roll, aten.repeat_interleave, aten.gather, aten.scatter, aten.scatter_add),
-    *(aten.index_select, aten.slice_scatter, aten.select_scatter),
+    *(aten.index_select, aten.slice_scatter, aten.select_scatter, aten.cummax, aten.concatenate),
 )
 # Not 1: in torch and in transformers, a single-token branch is a fast path with the same result as the traced one.
 _LENGTHS = (2, 3, 8, 61, 1001, 2**20)

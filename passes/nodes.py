@@ -1,5 +1,6 @@
 """Reading a graph in which every node has its fake value in `meta["val"]`."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,12 @@ from compile_engine.metadata.graph_inputs import Input
 from compile_engine.ops.torch_private import OpOverload, expression, schema_of
 
 aten = torch.ops.aten
+# These only select, repeat, reorder or cast elements.
+DATA_MOVEMENT = (
+    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind, operator.getitem),
+    *(aten.cat, aten.stack, aten.repeat_interleave, aten.repeat, aten.expand, aten.to, aten._to_copy, aten.type_as),
+    *(aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze, aten.squeeze, aten.transpose, aten.permute),
+)
 
 
 def value(node: Any) -> Any:

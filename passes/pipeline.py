@@ -14,11 +14,13 @@ from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.experts import sparse_experts
 from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
+from compile_engine.passes.latent_attention import latent_attention
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
 from compile_engine.passes.positions import real_positions
 from compile_engine.passes.projections import merge_projections, plain_projections
 from compile_engine.passes.quantization import quantize_weights
+from compile_engine.passes.recurrent import recurrent_state
 from compile_engine.passes.rotary_table import rotary_table
 from compile_engine.passes.rotation import rotation
 from compile_engine.passes.rounding import round_products
@@ -30,7 +32,15 @@ from compile_engine.passes.user_pass import user_pass
 Pass = Callable[[GraphModule], int]
 
 # What `disable_passes` may name, besides the user's own.
-OPTIONAL = (rotation, merge_projections, adapt_matrices, adapt_vectors, pack_weights, select_logit_rows)
+OPTIONAL = (
+    rotation,
+    latent_attention,
+    merge_projections,
+    adapt_matrices,
+    adapt_vectors,
+    pack_weights,
+    select_logit_rows,
+)
 
 
 def build_pipeline(
@@ -50,6 +60,8 @@ def build_pipeline(
         (sparse_experts, flat),
         (plain_projections, True),
         (tensor_parallel, target.ranks > 1),
+        (recurrent_state, flat),
+        (latent_attention, flat),
         (merge_projections, True),
         (adapt_matrices, flat),
         (adapt_vectors, flat),

@@ -53,6 +53,8 @@ def plain_projections(graph: GraphModule) -> int:
     matrices: dict[tuple[Node, Any], Node] = {}
     changed = 0
     for node in calls(graph, aten.linear, aten.addmm, aten.matmul, aten.mm):
+        if is_call(node, aten.matmul) and weight_of(node.args[0]):
+            node = _with_weight_last(graph, node)
         x, matrix, bias, transposed = _operands(node)
         weight = weight_of(matrix)
         if weight is None or len(shape(matrix)) != 2 or not dynamic_dims(x):
@@ -68,6 +70,18 @@ def plain_projections(graph: GraphModule) -> int:
         node.replace_all_uses_with(result if bias is None else emit(aten.add.Tensor, result, bias))
         changed += 1
     return changed
+
+
+def _with_weight_last(graph: GraphModule, node: Node) -> Node:
+    """`w @ x` is `linear(x.mT, w).mT`. Returns the linear, or the node if it is no such product."""
+    args: Any = node.args
+    (matrix, x), emit = args, Builder(graph, node)
+    if len(shape(matrix)) != 2 or len(shape(x)) < 2:
+        return node
+    dims = (len(shape(x)) - 2, len(shape(x)) - 1)
+    linear = emit(aten.linear.default, emit.transpose(x, *dims), matrix)
+    node.replace_all_uses_with(emit.transpose(linear, *dims))
+    return linear
 
 
 def _operands(node: Node) -> tuple[Any, Any, Any, bool]:

@@ -43,7 +43,8 @@ def quantize_weights(graph: GraphModule) -> int:
             rows = lowering.embedding(emit, node, table, emit.reshape(args[1], (math.prod(shape(args[1])),)))
             results[node] = emit.reshape(_as_type(emit, rows, node), shape(node))
     for node in calls(graph, expert_linear):
-        if experts := weight_of(node.args[1]):
+        # MLA's absorbed matrices stay floats: the keys' is multiplied along the dimension that has no groups.
+        if (experts := weight_of(node.args[1])) and not experts.heads:
             results[node] = lowering.experts(Builder(graph, node), node, experts)
     for node, result in results.items():
         node.replace_all_uses_with(result)

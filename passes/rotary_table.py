@@ -9,7 +9,7 @@ from compile_engine.metadata.graph_inputs import MetadataInput, RopeCacheInput
 from compile_engine.ops import rotary_lookup
 from compile_engine.ops.markers import rotary_marker
 from compile_engine.passes.editing import Builder, graph_input, step_input
-from compile_engine.passes.nodes import ancestors, aten, calls, input_of, is_call, shape, unsupported, value
+from compile_engine.passes.nodes import ancestors, arguments, aten, calls, input_of, is_call, shape, unsupported, value
 
 
 def rotary_table(graph: GraphModule) -> int:
@@ -38,9 +38,17 @@ def rotary_table(graph: GraphModule) -> int:
 
 
 def _check_only_positions(marker: Node, cos: Node, sin: Node, positions: Any) -> None:
-    while is_call(positions, aten.unsqueeze, aten.reshape):
+    while is_call(positions, aten.unsqueeze, aten.reshape) or _picks_axes(positions):
         positions = positions.args[0]
     if input_of(positions) != MetadataInput("positions"):
         raise unsupported(marker, "The rotary module is given something other than the tokens' positions")
     if any(input_of(node) == MetadataInput("token_ids") for node in ancestors(cos, sin)):
         raise unsupported(marker, "The rotary angles depend on the tokens, not on their positions alone")
+
+
+def _picks_axes(node: Any) -> bool:
+    """M-RoPE takes a position on each of several axes. For text they are all the same."""
+    if not is_call(node, aten.expand, aten.slice, aten.select):
+        return False
+    along_tokens = not is_call(node, aten.expand) and arguments(node)["dim"] in (-1, len(shape(node.args[0])) - 1)
+    return not along_tokens and shape(node)[-1] == shape(node.args[0])[-1]

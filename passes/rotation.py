@@ -4,7 +4,6 @@ Models spell a rotation in many ways, so it is recognized by what it computes. A
 numbers and compared with the op. That also leaves alone whatever merely looks like a rotation.
 """
 
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,14 +13,19 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.ops import batched_rotary, rotary_lookup
 from compile_engine.passes.editing import Builder
-from compile_engine.passes.nodes import ancestors, aten, dynamic_dims, evaluate, is_call, shape, unsupported, value
-
-_DATA_MOVEMENT = (
-    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind, operator.getitem),
-    *(aten.cat, aten.stack, aten.repeat_interleave, aten.repeat, aten.expand, aten.neg, aten.to, aten._to_copy),
-    *(aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze, aten.squeeze, aten.transpose, aten.permute),
-    *(aten.type_as, aten.view_as_complex, aten.view_as_real, aten.complex),
+from compile_engine.passes.nodes import (
+    DATA_MOVEMENT,
+    ancestors,
+    aten,
+    dynamic_dims,
+    evaluate,
+    is_call,
+    shape,
+    unsupported,
+    value,
 )
+
+_DATA_MOVEMENT = (*DATA_MOVEMENT, aten.neg, aten.view_as_complex, aten.view_as_real, aten.complex)
 _ARITHMETIC = (aten.mul, aten.add, aten.sub)
 _PROBE_TOKENS = 3
 

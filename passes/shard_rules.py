@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from compile_engine.ops import batched_rotary, expert_linear
+from compile_engine.ops.markers import conv_marker, scan_marker
 from compile_engine.passes.nodes import arguments, aten, is_call, shape, value
 from compile_engine.passes.projections import weight_of
 
@@ -95,6 +96,10 @@ def needs_of(node: Node, shard: ShardSpec) -> Needs | None:
     if is_matmul(node):
         columns = shard.dim == dims - 1 and not arguments(node).get("bias")
         return {tensors[1]: shard.along(value(tensors[1]).dim() - 2)} if columns else None
+    if is_call(node, conv_marker):
+        return {tensors[0]: shard, tensors[1]: shard.along(0)}
+    if is_call(node, scan_marker):
+        return _scan_needs(node, shard)
     if is_call(node, *_ELEMENTWISE) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return _broadcast(tensors, shard, dims)
     if is_call(node, *RESHAPES):
@@ -105,6 +110,20 @@ def needs_of(node: Node, shard: ShardSpec) -> Needs | None:
     if dim is None:
         return None
     return {arg: shard.along(dim) for arg in (tensors if is_call(node, aten.cat, aten.stack) else tensors[:1])}
+
+
+def _scan_needs(node: Node, shard: ShardSpec) -> Needs | None:
+    """A scan's heads are independent, and so are a head's columns."""
+    given = arguments(node)
+    if shard.dim == 2:
+        return {given[name]: shard for name in ("value", *(("log_decay", "rates") if given["rates"] else ()))}
+    group = shape(node)[1] // shape(given["key"])[1]
+    key_heads = shard.indices // group
+    distinct = key_heads[:, :: min(group, shard.count)]
+    if given["rates"] or not torch.equal(distinct.repeat_interleave(min(group, shard.count), 1), key_heads):
+        return None
+    needs = {given[name]: shard for name in ("value", "log_decay", "beta") if given[name]}
+    return needs | {given[name]: ShardSpec(1, distinct) for name in ("query", "key") if group < shape(node)[1]}
 
 
 def _broadcast(tensors: list[Node], shard: ShardSpec, dims: int) -> Needs:

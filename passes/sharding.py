@@ -16,9 +16,11 @@ from compile_engine.passes.projections import weight_of
 from compile_engine.passes.shard_plan import IndivisibleError, ShardPlan, plan_shards
 from compile_engine.passes.shard_rules import RESHAPES, ShardSpec, even_shard, slice_of
 
+_MOST_SUGGESTED = 16  # ranks, for a model without attention
+
 
 def tensor_parallel(graph: GraphModule) -> int:
-    """Shards attention heads, MLPs and experts (column-, then row-parallel), the embedding and the LM head.
+    """Shards attention and recurrent heads, MLPs and experts (column-, then row-parallel), and the vocabulary.
 
     before:  y = linear(act(linear(x, up)), down)
     after:   y = all_reduce(linear(act(linear(x, rows_of_up)), columns_of_down))
@@ -28,7 +30,7 @@ def tensor_parallel(graph: GraphModule) -> int:
     try:
         plan = plan_shards(graph, ranks)
     except IndivisibleError as error:
-        heads = shape(calls(graph, prefill_attention)[0])[1]
+        heads = next((shape(node)[1] for node in calls(graph, prefill_attention)), _MOST_SUGGESTED)
         sizes = ", ".join(str(n) for n in range(1, heads + 1) if _divides(graph, n))
         raise RequestError(
             f"tensor_parallel_size={ranks} does not divide the model's {error}. These sizes would work: {sizes}."

@@ -1,12 +1,13 @@
 """Removes what does nothing at inference, so that later passes see one canonical form."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, size, step_input
+from compile_engine.passes.editing import Builder, propagate, size, step_input
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import arguments, aten, dynamic_dims, is_call, shape, value
 
@@ -37,6 +38,18 @@ def tidy(graph: GraphModule) -> int:
             node.replace_all_uses_with(counts[expression(value(node))])
         elif _is_identity(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
+        elif source := _same_as(node):
+            node.replace_all_uses_with(source)
+        elif is_call(node, aten.index_put) and (fill := _as_masked_fill(graph, node)):
+            node.replace_all_uses_with(fill)
+        elif is_call(node, aten.index) and not dynamic_dims(node) and is_call(node.args[0], aten.full):
+            # As when a mask looks up which image each token belongs to, and there is none.
+            number = arguments(node.all_input_nodes[0])["fill_value"]
+            node.replace_all_uses_with(
+                Builder(graph, node)(aten.full.default, shape(node), number, dtype=value(node).dtype)
+            )
+        elif is_call(node, aten.slice_scatter) and (joined := _as_cat(graph, node)):
+            node.replace_all_uses_with(joined)
         elif is_call(node, aten.squeeze) and len(dynamic_dims(node)) == 1:
             # It would also drop the tokens' dimension, in a step of one token.
             node.replace_all_uses_with(Builder(graph, node).reshape(node.all_input_nodes[0], shape(node)))
@@ -44,7 +57,34 @@ def tidy(graph: GraphModule) -> int:
             continue
         graph.graph.erase_node(node)
         changed += 1
+    return changed + (0 if info_of(graph).padded else _unfold_heads(graph))
+
+
+def _unfold_heads(graph: GraphModule) -> int:
+    """A norm over `[tokens * heads, size]` gets `[tokens, heads, size]`, so that adapters and shards can follow it."""
+    tokens, regions = expression(size(graph, "tokens")), dict[Any, list[Node]]()
+    for node in graph.graph.nodes:
+        if isinstance(node.meta.get("val"), torch.Tensor) and dynamic_dims(node) == [0] and len(shape(node)) == 2:
+            heads = shape(node)[0] / tokens
+            if heads.is_Integer and heads > 1:
+                regions.setdefault((node.meta["layer"], int(heads)), []).append(node)
+    changed = 0
+    for (_, heads), nodes in regions.items():
+        inner = [node for node in nodes if not is_call(node, aten.reshape)]
+        closed = all(user in nodes or is_call(user, aten.reshape) for node in nodes for user in node.users)
+        if closed and all(map(_works_by_row, inner)):
+            for node in nodes:
+                if node not in inner:
+                    node.update_arg(1, [-1, heads, shape(node)[1]])
+                propagate(graph, node)
+            changed += 1
     return changed
+
+
+def _works_by_row(node: Node) -> bool:
+    if is_call(node, aten.mean):
+        return arguments(node).get("dim") == [-1]
+    return is_call(node, *_CASTS, aten.silu) or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _is_identity(node: Node) -> bool:
@@ -55,4 +95,49 @@ def _is_identity(node: Node) -> bool:
         return value(node).dtype == value(source).dtype
     if is_call(node, *_RESHAPES):
         return shape(node) == shape(source)
+    if is_call(node, aten.cat):
+        return len(source) == 1
     return is_call(node, *_COPIES)
+
+
+def _same_as(node: Node) -> Node | None:
+    """An earlier node with its value: it is the whole of a split, a copy, or a product with the padding mask."""
+    args: Any = node.args
+    if is_call(node, operator.getitem) and is_call(args[0], aten.tensor_split):
+        source = args[0].args[0]
+    elif is_call(node, aten.copy):
+        source = args[1]
+    elif is_call(node, aten.mul) and _is_ones(args[1]):
+        source = args[0]
+    else:
+        return None
+    return source if (shape(source), value(source).dtype) == (shape(node), value(node).dtype) else None
+
+
+def _is_ones(node: Any) -> bool:
+    while is_call(node, *_CASTS, aten.unsqueeze, aten.reshape):
+        node = node.args[0]
+    return is_call(node, aten.ones_like)
+
+
+def _as_masked_fill(graph: GraphModule, node: Node) -> Node | None:
+    """`x[mask] = number`, as multimodal wrappers hide their placeholder tokens from the embedding."""
+    given = arguments(node)
+    (mask, *others), number = given["indices"], given["values"]
+    if others or not mask or value(mask).dtype != torch.bool or given["accumulate"]:
+        return None
+    fits = shape(mask) == shape(node) and not shape(number)
+    return Builder(graph, node)(aten.where.self, mask, number, given["self"]) if fits else None
+
+
+def _as_cat(graph: GraphModule, node: Node) -> Node | None:
+    """A tensor whose two halves were each written in place."""
+    first: Any = node.args[0]
+    if not is_call(first, aten.slice_scatter):
+        return None
+    a, b = arguments(first), arguments(node)
+    dim, parts = b["dim"], [a["src"], b["src"]]
+    cut = shape(a["src"])[dim]
+    adjacent = (a["dim"], a["start"] or 0, a["step"], b["start"], b["step"]) == (dim, 0, 1, cut, 1)
+    whole = cut + shape(b["src"])[dim] == shape(node)[dim] and {value(x).dtype for x in parts} == {value(node).dtype}
+    return Builder(graph, node)(aten.cat.default, parts, dim) if adjacent and whole else None

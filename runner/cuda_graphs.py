@@ -36,7 +36,7 @@ class CudaCapture:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        function()  # whatever compiles or tunes must do so now; writing the same keys twice does no harm
+        function()  # whatever compiles or tunes must do so now
         graph = torch.cuda.CUDAGraph()
         # Other threads may be using the device, to read an adapter. A capture that fails would keep its stream current.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
@@ -54,11 +54,11 @@ class DecodeGraphs:
     def __init__(
         self,
         program: CompiledProgram,
-        kv_caches: Sequence[Tensor],
+        caches: Sequence[Tensor],
         max_sequences: int,
         new_capture: Callable[[], Capture],
     ) -> None:
-        self._program, self._kv_caches, self._new_capture = program, kv_caches, new_capture
+        self._program, self._caches, self._new_capture = program, caches, new_capture
         self.sizes = [size for size in _BATCH_SIZES if size <= (next_size(_BATCH_SIZES, max_sequences) or size)]
         self.captures = 0
         self._builder = program.builder
@@ -74,30 +74,33 @@ class DecodeGraphs:
         if self._version != self._program.version:  # a table or the adapters' memory has moved
             self._graphs.clear()
             self._capture, self._version = self._new_capture(), self._program.version
-        width = next_size(_TABLE_WIDTHS, max(len(chunk.block_ids) for chunk in plan.chunks) // self._program.num_groups)
+        width = next_size(_TABLE_WIDTHS, plan.longest_table)
         rank = next_size(_RANKS, adapter_rank(plan))
         assert width is not None and rank is not None
-        padded = with_decodes(plan, size)
-        chunks = tuple(chunk._replace(sample=None, prompt_logprobs=_EVERY_ROW) for chunk in padded.chunks)
-        fields = self._builder.fields(dataclasses.replace(plan, chunks=chunks, table_width=width))
-        if graph := self._graphs.get((size, width, rank)):
-            graph.buffer.fill(arrays_in(fields))
-        else:
-            graph = self._graphs[size, width, rank] = self._record(fields | {"adapter_rank": rank})
+        if (size, width, rank) not in self._graphs:
+            # On dummy chunks: a capture runs the step, which would advance a recurrent state once more.
+            dummies = self._fields(with_decodes(StepPlan(()), size), width)
+            self._graphs[size, width, rank] = self._record(dummies | {"adapter_rank": rank})
+        graph = self._graphs[size, width, rank]
+        graph.buffer.fill(arrays_in(self._fields(with_decodes(plan, size), width)))
         graph.replay()
         rows = [row for row, chunk in enumerate(plan.chunks) for spec in (chunk.prompt_logprobs, chunk.sample) if spec]
         if rows == list(range(len(rows))):
             return self._logits[: len(rows)]
         return self._logits[upload(rows, torch.int64, self._logits.device)]
 
+    def _fields(self, plan: StepPlan, width: int) -> dict[str, Any]:
+        chunks = tuple(chunk._replace(sample=None, prompt_logprobs=_EVERY_ROW) for chunk in plan.chunks)
+        return self._builder.fields(dataclasses.replace(plan, chunks=chunks, table_width=width))
+
     def _record(self, fields: dict[str, Any]) -> _Graph:
         buffer = StepBuffer(arrays_in(fields), self._program.device)
         metadata = record_of(fields, buffer.tensors)
-        program, kv_caches, out = self._program, self._kv_caches, self._logits
+        program, caches, out = self._program, self._caches, self._logits
 
         def step() -> None:
             row = 0
-            for logits in program(metadata, kv_caches).logits():
+            for logits in program(metadata, caches).logits():
                 out[row : row + len(logits)].copy_(logits)
                 row += len(logits)
 

@@ -6,10 +6,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
 from compile_engine.runner.cuda_graphs import Capture, DecodeGraphs
-from compile_engine.runner.memory import keep_freed_activations, zeros_on
+from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.program import CompiledProgram, rows_at_once
 from compile_engine.runner.sampler import KnownToken, Sampled, fetch, sample
 
@@ -19,6 +20,7 @@ class ModelRunner:
         self,
         program: CompiledProgram,
         num_blocks: int,
+        num_state_slots: int = 0,
         max_sequences: int = 1,
         capture: Callable[[], Capture] | None = None,
         shapes: FixedShapes | None = None,
@@ -26,9 +28,10 @@ class ModelRunner:
         """With `capture`, decode steps run as graphs."""
         self._program, self._shapes = program, shapes
         self._builder = program.builder
-        self._kv_caches = [zeros_on(program.device, (num_blocks, *shape), dtype) for shape, dtype in program.kv_blocks]
+        self._caches = program.new_caches(num_blocks, num_state_slots)
+        self._states = self._caches[len(program.entries(KVCache)) :]
         keep_freed_activations()
-        self.graphs = DecodeGraphs(program, self._kv_caches, max_sequences, capture) if capture else None
+        self.graphs = DecodeGraphs(program, self._caches, max_sequences, capture) if capture else None
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
         sampled, hidden = self.launch(plan)
@@ -47,11 +50,14 @@ class ModelRunner:
         """Queues the whole step, sampling included, and never waits for the device."""
         rows = (row for chunk in plan.chunks for row in _rows(chunk))
         hidden_states: list[Tensor] = []
+        for source, destination in plan.state_copies:
+            for states in self._states:
+                states[destination].copy_(states[source])
         if self.graphs and (replayed := self.graphs.run(plan)) is not None:
             batches = iter(replayed.split(rows_at_once(self._program.num_logits)))
         else:
             plan = self._shapes.padded(plan) if self._shapes else plan
-            outputs = self._program(self._builder.build(plan), self._kv_caches)
+            outputs = self._program(self._builder.build(plan), self._caches)
             pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(plan.chunks) if chunk.pooling_rows}
             batches, hidden_states = outputs.logits(), list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
         return [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)], hidden_states

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token_types
-from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, Task
+from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, StateCache, Task
 from compile_engine.metadata.micro_batches import plan_split
 from compile_engine.metadata.program_spec import ProgramSpec, Subgraph
 from compile_engine.metadata.step import StepMetadata, upload
 from compile_engine.ops.chain import Chain, Library, Link
 from compile_engine.runner.communicator import Communicator
+from compile_engine.runner.memory import zeros_on
 
 _FIXED_ROWS = 32
 _ALONE = Communicator()
@@ -57,22 +58,30 @@ class CompiledProgram:
         self._numbers = {source: number for number, (source, _) in enumerate(spec.inputs)}
         self._values: list[Any] = [None] * (spec.calls[-1].outputs[-1] + 1)
         self._fields = [(i, source.field) for source, i in self._numbers.items() if isinstance(source, MetadataInput)]
-        caches = sorted((source.index, i) for source, i in self._numbers.items() if isinstance(source, KVCache))
-        self._caches = [number for _, number in caches]
+        self._caches = [*self._numbers_of(KVCache), *self._numbers_of(StateCache)]
         last_use = {number: call for call in spec.calls for number in call.inputs if number >= len(spec.inputs)}
         dead = [[number for number in call.inputs if last_use.get(number) is call] for call in spec.calls]
         self._calls = [(functions[call.subgraph], call, dead[i]) for i, call in enumerate(spec.calls)]
-        self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the KV caches that it holds, and the route
+        self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the caches that it holds, and the route
 
     @property
     def builder(self) -> MetadataBuilder:
         typed = [token_types] if MetadataInput("token_types") in self._numbers else []
         return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.spec.padded else typed)
 
-    @property
-    def kv_blocks(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        specs = [self.spec.inputs[number][1] for number in self._caches]
+    def _numbers_of(self, kind: type[KVCache | StateCache]) -> list[int]:
+        return [number for source, number in self._numbers.items() if isinstance(source, kind)]
+
+    def entries(self, kind: type[KVCache | StateCache]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of one block of each KV cache, or of one slot of each state cache."""
+        specs = [self.spec.inputs[number][1] for number in self._numbers_of(kind)]
         return [(tuple(map(int, spec.shape[1:])), spec.torch_dtype) for spec in specs]
+
+    def new_caches(self, num_blocks: int, num_slots: int) -> list[Tensor]:
+        """What a call takes: the KV caches, and then the state caches."""
+        kv = [zeros_on(self.device, (num_blocks, *shape), dtype) for shape, dtype in self.entries(KVCache)]
+        slots = max(num_slots, 2)  # torch.compile would compile again for a size of 1
+        return kv + [zeros_on(self.device, (slots, *shape), dtype, True) for shape, dtype in self.entries(StateCache)]
 
     def bind(self, tensors: Mapping[Any, Tensor]) -> None:
         """Sets inputs that last from step to step. Those that the program does not have are skipped."""
@@ -85,17 +94,15 @@ class CompiledProgram:
     def bound(self, source: Input) -> Tensor:
         return self._values[self._numbers[source]]
 
-    def __call__(
-        self, metadata: StepMetadata, kv_caches: Sequence[Tensor], observer: Observer | None = None
-    ) -> "Outputs":
-        started, values = time.perf_counter(), self._inputs(metadata, kv_caches)
+    def __call__(self, metadata: StepMetadata, caches: Sequence[Tensor], observer: Observer | None = None) -> "Outputs":
+        started, values = time.perf_counter(), self._inputs(metadata, caches)
         batches = [values]
         if self.micro_batches > 1 and not self.spec.padded:
             sizes = plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.spec.bidirectional)
-            batches = [self._inputs(batch, kv_caches) for batch in metadata.split(sizes)] if sizes[1:] else batches
+            batches = [self._inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else batches
         # Micro-batches overlap one batch's all-reduce with the next one's compute. Each is always ahead of the next,
-        # which finds the earlier keys in the cache.
-        route = self._calls[:-1] if observer else self._route(kv_caches)
+        # which finds the earlier keys and state in the caches.
+        route = self._calls[:-1] if observer else self._route(caches)
         for _ in zip_longest(*(self._layers(route, batch, metadata.num_tokens, observer) for batch in batches)):
             pass
         if batches[1:]:
@@ -103,19 +110,19 @@ class CompiledProgram:
         self.seconds += time.perf_counter() - started
         return Outputs(self, metadata, values)
 
-    def _inputs(self, metadata: StepMetadata, kv_caches: Sequence[Tensor]) -> list[Any]:
+    def _inputs(self, metadata: StepMetadata, caches: Sequence[Tensor]) -> list[Any]:
         values = self._values.copy()
         for number, field in self._fields:
             values[number] = metadata.tensor(field)
-        for number, cache in zip(self._caches, kv_caches, strict=True):
+        for number, cache in zip(self._caches, caches, strict=True):
             values[number] = cache
         return values
 
-    def _route(self, kv_caches: Sequence[Tensor]) -> list[Any]:
+    def _route(self, caches: Sequence[Tensor]) -> list[Any]:
         """The calls before the LM head, with each run of AOTInductor's as one chain."""
-        if self._chained is None or self._chained[0] is not kv_caches:
+        if self._chained is None or self._chained[0] is not caches:
             lasting = {number: value for number, value in enumerate(self._values) if value is not None}
-            lasting |= zip(self._caches, kv_caches, strict=True)
+            lasting |= zip(self._caches, caches, strict=True)
             route: list[Any] = []
             runs = groupby(self._calls[:-1], lambda item: isinstance(item[0], Library) and item[1].all_reduced is None)
             for chainable, calls in runs:
@@ -124,7 +131,7 @@ class CompiledProgram:
                     route.append(Chain(links, lasting))
                 else:
                     route += calls
-            self._chained = kv_caches, route
+            self._chained = caches, route
         return self._chained[1]
 
     def _layers(self, route: list[Any], values: list[Any], tokens: int, observer: Observer | None) -> Iterator[None]:

@@ -18,6 +18,7 @@ from compile_engine.hf.fingerprint import fingerprint
 from compile_engine.hf.generation_check import check_generation
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
+from compile_engine.hf.recurrent import has_recurrent_layers
 from compile_engine.hf.rope import RopeModule, find_rope_modules
 from compile_engine.hf.source import ModelSource
 from compile_engine.hf.wrappers import ExportSignature
@@ -46,7 +47,8 @@ class ModelBundle:
 
     @property
     def signature(self) -> ExportSignature:
-        padded = self.source.task != Task.GENERATE and not has_attention_hook(self.source.meta_model)
+        model = self.source.meta_model
+        padded = self.source.task != Task.GENERATE and not (has_attention_hook(model) or has_recurrent_layers(model))
         return ExportSignature(self.source.task, self.numbering.offset, padded)
 
     @property

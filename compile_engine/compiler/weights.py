@@ -55,7 +55,9 @@ def build_weights(
     """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
     places = {name: _place(value) for name, value in state.items()}
     # Tied weights have two names and one place.
-    keys = {w: (*map(places.get, w.names), w.transposed, w.int8, w.quantized or spec) for w, spec in wanted.items()}
+    keys = {
+        w: (*map(places.get, w.names), w.transposed, w.int8, w.heads, w.quantized or spec) for w, spec in wanted.items()
+    }
     distinct = {key: weight for weight, key in keys.items()}
     values = {places[name]: state[name] for weight in distinct.values() for name in weight.names}
     formats = {weight: _as_quantized(weight, state) for weight in distinct.values() if weight.quantized}
@@ -70,6 +72,8 @@ def build_weights(
             built[key].copy_(formats.pop(weight).pack_into(staging))
         else:
             parts = [dense(values[places[name]]) for name in weight.names]
+            if heads := weight.heads:
+                parts = [parts[0].unflatten(0, (heads.count, -1))[:, heads.start : heads.stop]]
             parts = [part.mT if weight.transposed else part for part in parts]
             _fill(built[key], _quantize(parts, weight.int8) if weight.int8 else parts, weight.packed)
         uses.subtract(places[name] for name in weight.names)

@@ -22,9 +22,9 @@ from compile_engine.metadata.graph_inputs import AdapterIndex, RopeCacheInput, W
 from compile_engine.metadata.lora_weights import PackedAdapter
 from compile_engine.metadata.plan import Chunk, PromptLogprobsSpec, StepPlan
 from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.ops.markers import MIXER_MARKERS
 from compile_engine.passes.pipeline import run_passes
 from compile_engine.runner.lora_pool import LoRAPool
-from compile_engine.runner.memory import zeros_on
 from compile_engine.runner.program import CompiledProgram
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.scheduler import ModelVariant
@@ -113,6 +113,11 @@ def _can_run(spec: ProgramSpec, variant: ModelVariant) -> bool:
     return has_sites and (has_stacks or not cast(PackedAdapter, variant.adapter).shards[0].vectors)
 
 
+def _has_markers(spec: ProgramSpec) -> bool:
+    markers = {f"torch.ops.{op}" for op in MIXER_MARKERS}
+    return any(target in markers for subgraph in spec.subgraphs for target, *_ in subgraph.ops)
+
+
 def _chunks(length: int) -> list[range]:
     prefill = max(length - _DECODES, 1)
     bounds = [*range(0, prefill, _CHUNK_TOKENS), *range(prefill, length + 1)]
@@ -135,15 +140,18 @@ def replay(
     """Runs the sequences in mixed, chunked and decode steps. The variant's adapter must be in slot 1."""
     offset, adapters = variant.ropes[0].offset, {1: variant.adapter} if variant.adapter else {}
     slot = len(adapters)
-    width = blocks_for(max(map(len, sequences))) * program.num_groups
-    caches = [zeros_on(program.device, (width * len(sequences), *shape), dtype) for shape, dtype in program.kv_blocks]
+    width, groups = blocks_for(max(map(len, sequences))), program.num_groups
+    tables = torch.arange(len(sequences) * groups * width).view(len(sequences), groups, width)
+    caches = program.new_caches(tables.numel(), len(sequences))
     hidden, worst = [0.0] * len(expected[0].hidden), 0.0
-    for step in _steps([len(sequence) for sequence in sequences], paged=bool(caches)):
+    for step in _steps(
+        [len(sequence) for sequence in sequences], paged=bool(caches) and not _has_markers(program.spec)
+    ):
         chunks = []
         for i, at in step:
-            block_ids, logprobs = range(i * width, (i + 1) * width), PromptLogprobsSpec(0, at, 0)
+            block_ids, logprobs = tables[i].tolist(), PromptLogprobsSpec(0, at, 0)
             token_ids = sequences[i][at.start : at.stop]
-            chunks.append(Chunk(token_ids, at.start, block_ids, offset, slot, prompt_logprobs=logprobs))
+            chunks.append(Chunk(token_ids, at.start, block_ids, offset, slot, prompt_logprobs=logprobs, state_slot=i))
         outputs: dict[int, Sequence[Tensor]] = {}
         metadata = program.builder.build(StepPlan(tuple(chunks), adapters))
         logits = torch.cat(list(program(metadata, caches, outputs.__setitem__).logits()))

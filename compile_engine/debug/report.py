@@ -124,10 +124,19 @@ def _memory(snapshot: EngineSnapshot) -> Table:
     spec, adapters = snapshot.compile_info.spec, snapshot.adapter_bytes
     per_token = size_text(memory.kv_block * len(spec.kv_groups) // BLOCK_SIZE)
     pool, touched = memory.kv_block * snapshot.kv_blocks, memory.kv_block * snapshot.kv_blocks_touched
-    rows = [
-        ("Weights", memory.weights, f"matrices in {memory.weight_dtype}"),
+    slot, slots = memory.state_slot, snapshot.state_slots
+    kv_rows = [
         ("KV pool", pool, f"{gauges.kv_tokens} tokens of {per_token}"),
         ("  touched so far", touched, f"{gauges.kv_tokens_in_use} tokens are held by requests"),
+    ]
+    state_rows = [
+        ("Recurrent state", slot * slots, f"{slots} slots of {size_text(slot)}"),
+        ("  touched so far", slot * snapshot.state_slots_touched, f"{gauges.running} slots are held by requests"),
+    ]
+    rows = [
+        ("Weights", memory.weights, f"matrices in {memory.weight_dtype}"),
+        *(kv_rows if pool else ()),
+        *(state_rows if slots else ()),
         ("Rotary tables", memory.rope_cache, ""),
         ("Adapters", sum(adapters.values()), f"{len(adapters)} distinct"),
         ("Adapter slots", memory.lora_pool, f"{memory.resident_adapters} in use"),

@@ -100,6 +100,8 @@ class EngineSnapshot(NamedTuple):
     kv_blocks_touched: int
     ropes: Sequence[tuple[str | None, Sequence[RopeSlice]]]  # of the base model and each adapter in use, by name
     adapter_bytes: Mapping[bytes, int]  # on the host, by key
+    state_slots: int = 0
+    state_slots_touched: int = 0
 
 
 class Submission(NamedTuple):

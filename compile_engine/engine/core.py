@@ -102,8 +102,8 @@ class EngineCore:
 
     def gauges(self) -> Gauges:
         """Reads only counts, which is safe during a step."""
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        tokens = (pool.tokens_in(pool.num_held), pool.tokens_in(pool.num_blocks))
+        scheduler, caches = self._scheduler, self._scheduler.caches
+        tokens = (caches.tokens_in(caches.pool.num_held), caches.tokens_in(caches.pool.num_blocks))
         return Gauges(len(scheduler.running), len(scheduler.waiting), *tokens, scheduler.preemptions)
 
     def close(self) -> None:
@@ -212,7 +212,7 @@ class EngineCore:
 
     def _fail_step(self, step: SchedulerOutput, error: BaseException) -> None:
         # The step's blocks are already in the prefix cache, and may be half written.
-        self._scheduler.pool.forget_prefixes()
+        self._scheduler.caches.forget_prefixes()
         groups = dict.fromkeys(map(self._outputs.group_of, step.sequences))
         if threading.current_thread() is not self._thread:  # a caller is stepping through it
             self._fail((group, ErrorInfo(f"A step failed: {first_line(error)}")) for group in groups)

@@ -8,24 +8,16 @@ from typing import NamedTuple
 import torch
 
 from compile_engine.config import CompileConfig, DeviceConfig, EngineConfig, ParallelConfig
-from compile_engine.console import in_notebook
-from compile_engine.errors import CompileEngineError, RequestError
-from compile_engine.hf.rope import MAX_LENGTH
+from compile_engine.errors import RequestError
 from compile_engine.hf.source import ModelSource
 from compile_engine.metadata.graph_inputs import CompileTarget, Quantized, Task
 from compile_engine.metadata.micro_batches import MIN_TOKENS
-from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.runner.cuda_graphs import Capture, CudaCapture
-from compile_engine.scheduler.block_pool import blocks_for
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 # Up to about so many tokens, a step waits for the weights and not for the arithmetic. Drafts use what is left of them.
 _MEMORY_BOUND_TOKENS = {"cpu": 12, "cuda": 64}
-# A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.
-_SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
-# A cell that is run again loads its engine while the last one is still alive.
-_SHARE_IN_A_NOTEBOOK = 0.3
 # Older chips have no bfloat16, and too little shared memory for the kernels' tiles.
 _OLDEST_GPU = (8, 0)
 
@@ -121,23 +113,3 @@ def graph_capture(target: CompileTarget, task: Task, config: CompileConfig) -> C
     own_compiler = config.compile and not config.debug and config.backend is None and not config.warmup_shapes
     applies = target.device_type == "cuda" and target.ranks == 1 and task == Task.GENERATE
     return CudaCapture if own_compiler and applies else None
-
-
-def kv_pool_blocks(kind: str, fitting: int, config: EngineConfig) -> int:
-    """For each group of layers, of which free memory would hold `fitting`."""
-    options = config.scheduler
-    if options.kv_cache_tokens is not None:
-        fitting = fitting * 19 // 20 if kind == "cuda" else fitting  # the graphs come after the trial step
-        if options.kv_cache_tokens // BLOCK_SIZE > fitting:
-            raise RequestError(
-                f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
-            )
-        return blocks_for(options.kv_cache_tokens)
-    usable = options.max_num_seqs * blocks_for(config.model.max_model_len or MAX_LENGTH)
-    # Replicas may share a host, and an untouched pool does not show in its free memory.
-    sharers = config.parallel.data_parallel_size if kind == "cpu" else 1
-    share = _SHARE_IN_A_NOTEBOOK if kind == "cuda" and in_notebook() else _SHARE_OF_FREE_MEMORY[kind]
-    count = min(int(fitting * share / sharers), usable)
-    if not count:
-        raise CompileEngineError("No memory is left for the KV pool after loading the weights.")
-    return count

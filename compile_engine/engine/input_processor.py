@@ -52,8 +52,10 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
             params = dataclasses.replace(params, stop=())  # the generation config's must not cut a format short
         params, users_copy = dataclasses.replace(params, max_tokens=max_tokens), token_ids.copy()
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        shared = prompt.opening_len(token_ids) if processor.recurrent and isinstance(prompt, RenderedChat) else 0
         for choice in range(params.n):
             sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
+            sequence.shared_len = shared
             number, tokenizer = index * params.n + choice, processor.tokenizer
             states.append(GenerationState(sequence, number, users_copy, tokenizer, output_format, request.stream))
             sequence.token_mask = states[-1].token_mask()
@@ -74,6 +76,8 @@ class InputProcessor:
     task: Task = Task.GENERATE
     has_own_length: bool = False  # an adapter's
     pooler: PoolerConfig | ErrorInfo | None = None  # an adapter's own, or why that cannot be followed
+    recurrent: bool = False
+    limit_note: str = ""  # why max_model_len is less than the model's config says
 
     @property
     def max_model_len(self) -> int:
@@ -103,6 +107,7 @@ class InputProcessor:
             if tokenizer.surely_exceeds(text, limit):
                 raise ContextLengthError(
                     f"{label} has {len(text)} characters, far more than the limit of {limit} tokens (max_model_len)."
+                    + self.limit_note
                 )
             prompt = prompt.tokenize() if isinstance(prompt, RenderedChat) else tokenizer.encode(text) if text else []
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -112,7 +117,7 @@ class InputProcessor:
             raise RequestError(f"{label} is empty.")
         if len(prompt) > limit:
             raise ContextLengthError(
-                f"{label} has {len(prompt)} tokens, more than the limit of {limit} (max_model_len)."
+                f"{label} has {len(prompt)} tokens, more than the limit of {limit} (max_model_len).{self.limit_note}"
             )
         for token in prompt:
             whole = type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool))
@@ -132,7 +137,7 @@ class InputProcessor:
         if length + needed > limit:
             raise ContextLengthError(
                 f"{label} has {length} tokens, which leaves room for {limit - length} within the limit of {limit} "
-                f"(max_model_len), but max_tokens is {needed}."
+                f"(max_model_len), but max_tokens is {needed}.{self.limit_note}"
             )
         # The last token is never computed, and so needs no place in the pool.
         room = self.kv_tokens - length + 1

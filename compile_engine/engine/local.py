@@ -103,7 +103,7 @@ class LocalClient(EngineClient):
 
     def snapshot(self) -> EngineSnapshot:
         def read(scheduler: Scheduler, executor: Executor) -> EngineSnapshot:
-            pool, variants = scheduler.pool, list(self.registry.variants)
+            pool, states, variants = scheduler.caches.pool, scheduler.caches.states, list(self.registry.variants)
             return EngineSnapshot(
                 self.compile_info,
                 executor.collective_rpc(Worker.memory)[0],
@@ -112,6 +112,7 @@ class LocalClient(EngineClient):
                 pool.num_touched,
                 [(variant.name, variant.ropes) for variant in variants],
                 {variant.adapter_key: variant.adapter.nbytes for variant in variants if variant.adapter},
+                *((states.pool.num_blocks, states.pool.num_touched) if states else ()),
             )
 
         return self.core.call(read)

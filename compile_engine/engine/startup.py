@@ -1,6 +1,7 @@
 """Start-up: from a model's name and the options to an engine that has run every kind of step once."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig, ModelConfig
+from compile_engine.engine.cache_sizing import cache_sizes
 from compile_engine.engine.client import ModelInfo
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.debug_core import DebugCore
@@ -20,22 +22,24 @@ from compile_engine.engine.device_policy import (
     choose_device,
     compile_target,
     graph_capture,
-    kv_pool_blocks,
     step_limits,
 )
 from compile_engine.engine.embedding import Embedder
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.local import LocalClient
 from compile_engine.engine.lora_registry import LoRARegistry
-from compile_engine.errors import CompileEngineError, RequestError, first_line
+from compile_engine.errors import CompileEngineError, RequestError, first_line, logger
 from compile_engine.executor.worker import Executor, UniProcExecutor, Worker
 from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, honored_fields
+from compile_engine.hf.indexers import indexer_budget
+from compile_engine.hf.recurrent import has_recurrent_layers
 from compile_engine.hf.rope import (
     MAX_LENGTH,
     RopeModule,
     build_rope_table,
     capped_lengths,
     check_rows_are_fixed,
+    named_length,
     own_table_lengths,
 )
 from compile_engine.hf.rope_scaling import rescale
@@ -48,9 +52,13 @@ from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.runner.communicator import Communicator
-from compile_engine.scheduler.block_pool import BlockPool, blocks_for
+from compile_engine.scheduler.block_pool import blocks_for
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.scheduler import ModelVariant, Scheduler
 from compile_engine.text.tokenizer import Tokenizer
+
+_RECURRENT_LENGTH = 2**20  # nothing limits a model like Mamba, which knows no positions
+_POOLING_SLOTS = 32  # so many texts fill a step
 
 
 class RopeSpec(NamedTuple):
@@ -84,6 +92,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         source, target = bundle.source, bundle.target
         tokenizer = load_tokenizer(config.model, source.location, source.revision, not source.owns_weights)
         defaults, ends = _generation_defaults(source, tokenizer, config.model)
+        config, limit_note = _within_indexer_budget(source, config)
         rope_specs = _rope_specs(bundle, config.model, config.compile.warmup_shapes)
         limits = step_limits(target, config)
 
@@ -93,33 +102,40 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
             build_kernels_soon(cache)
         compile_info = build_spec(bundle, cache)
         spec = compile_info.spec
+        if spec.recurrent and config.scheduler.speculative:
+            raise RequestError(
+                f"Speculative decoding is not supported for {source.name}: its recurrent layers cannot take back a "
+                "rejected draft token. Leave out speculative."
+            )
 
         # The workers compile the subgraphs and load the weights.
         executor = _start_executor(bundle, spec, config, cache)
         undo.callback(executor.close)
 
-        # The KV pool is sized by the memory that is left.
-        pool = _block_pool(executor, spec, target, rope_specs, limits, config)
-        kv_tokens = pool.longest(MAX_LENGTH)
+        # The KV pool and the state slots are sized by the memory that is left.
+        caches = _caches(executor, spec, target, rope_specs, limits, config)
+        kv_tokens = caches.longest(MAX_LENGTH)
         tables = [build_rope_table(*rope_spec, kv_tokens) for rope_spec in rope_specs]
         check_rows_are_fixed(bundle.rope_modules, tables[0])
         variant = ModelVariant(executor.collective_rpc(Worker.add_rope_tables, tables)[0])
 
         # Warm-up, and CUDA graph capture.
         sizes, capture = config.compile.warmup_shapes, graph_capture(target, spec.task, config.compile)
-        shapes = FixedShapes(sizes, limits.sequences, pool.longest(rope_specs[0].length)) if sizes else None
+        shapes = FixedShapes(sizes, limits.sequences, caches.longest(rope_specs[0].length)) if sizes else None
+        num_slots = caches.states.pool.num_blocks if caches.states else 0
         compiler, code, files = executor.collective_rpc(
-            Worker.warm_up, pool.num_blocks, limits.sequences, capture, shapes
+            Worker.warm_up, caches.pool.num_blocks, num_slots, limits.sequences, capture, shapes
         )[0]
         compile_info = compile_info._replace(compiler=compiler, generated=code, debug_files=files)
 
         # The engine's thread, and the input side.
         max_num_seqs, lora = config.scheduler.max_num_seqs, config.lora
-        scheduler = Scheduler(pool, max_num_seqs, limits.tokens, lora.max_loras, spec.padded, limits.draft_tokens)
+        scheduler = Scheduler(caches, max_num_seqs, limits.tokens, lora.max_loras, spec.padded, limits.draft_tokens)
         core = (DebugCore if config.compile.debug else EngineCore)(scheduler, executor, target.device_type == "cuda")
         undo.callback(core.close)
         uncounted = None if spec.padded else bundle.numbering.uncounted
         base = InputProcessor(tokenizer, source.vocab_size, variant, kv_tokens, defaults, ends, uncounted, spec.task)
+        base = dataclasses.replace(base, recurrent=spec.recurrent, limit_note=limit_note)
         targets = LoRATargets(source.meta_model, spec, partial(core.collective_rpc, Worker.weight))
         registry = LoRARegistry(base, targets, bundle.rope_modules, core, lora.max_lora_rank, config.model)
         causal = not spec.padded and not spec.bidirectional
@@ -152,9 +168,24 @@ def _generation_defaults(
     return GenerationDefaults.of(fields, source.name, source.vocab_size, ends), ends
 
 
+def _within_indexer_budget(source: ModelSource, config: EngineConfig) -> tuple[EngineConfig, str]:
+    """And the reason, if that is what limits the length."""
+    budget, asked = indexer_budget(source.meta_model), config.model.max_model_len
+    if budget is None or (asked or MAX_LENGTH) < budget:
+        return config, ""
+    reason = f"Sparse attention is served only within the token indexer's budget of {budget}, where it is exact."
+    if asked and asked > budget:
+        raise RequestError(f"max_model_len={asked} is not supported for {source.name}. {reason}")
+    if not asked:
+        logger.warning("%s is capped at max_model_len=%d. %s", source.name, budget, reason)
+    return config.replace(max_model_len=budget), f" {reason}"
+
+
 def _rope_specs(bundle: ModelBundle, config: ModelConfig, warmup_shapes: Sequence[int]) -> list[RopeSpec]:
     source, modules, limit = bundle.source, bundle.rope_modules, config.max_model_len
     own = tuple(length - bundle.numbering.offset for length in own_table_lengths(source.config, modules))
+    if not modules and has_recurrent_layers(source.meta_model) and not named_length(source.config):
+        own = (_RECURRENT_LENGTH,)
     # A larger value may be meant for an adapter, if the model can be scaled at all.
     if (limit or 0) > max(own[-1], MAX_LENGTH if modules else 0):
         raise RequestError(f"max_model_len={limit} is more than the model's limit of {own[-1]} tokens.")
@@ -193,19 +224,21 @@ def _start_executor(bundle: ModelBundle, spec: ProgramSpec, config: EngineConfig
     return RayExecutor(spec.ranks, config.parallel.ray_address).start(configs, bundle.source)
 
 
-def _block_pool(
+def _caches(
     executor: Executor,
     spec: ProgramSpec,
     target: CompileTarget,
     rope_specs: Sequence[RopeSpec],
     limits: StepLimits,
     config: EngineConfig,
-) -> BlockPool:
-    groups = len(spec.kv_groups)
-    if spec.task != Task.GENERATE:  # nothing outlives its step
+) -> CacheCoordinator:
+    groups, specs = len(spec.kv_groups), spec.cache_specs
+    if spec.task != Task.GENERATE:  # nothing outlives its request
         tokens = max(limits.tokens, rope_specs[-1].length)
-        return BlockPool((blocks_for(tokens) + limits.sequences) * groups, False, spec.kv_groups, tokens)
+        slots = min(config.scheduler.state_cache_slots or _POOLING_SLOTS, limits.sequences)
+        return CacheCoordinator(specs, (blocks_for(tokens) + limits.sequences) * groups, False, tokens, slots)
     table = build_rope_table(*rope_specs[0], limits.tokens) if target.device_type == "cuda" else None
-    free = min(executor.collective_rpc(Worker.free_blocks, table, limits.tokens, limits.sequences)) // groups
-    num_blocks = kv_pool_blocks(target.device_type, free, config) * groups
-    return BlockPool(num_blocks, config.scheduler.enable_prefix_caching, spec.kv_groups, limits.tokens)
+    memory = executor.collective_rpc(Worker.memory)[0]
+    free = min(executor.collective_rpc(Worker.free_bytes, table, limits.tokens, limits.sequences))
+    blocks, slots = cache_sizes(target.device_type, free, memory.kv_block * groups, memory.state_slot, config)
+    return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)

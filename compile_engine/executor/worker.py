@@ -15,7 +15,7 @@ from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, build_program
 from compile_engine.console import progress
 from compile_engine.executor.dummy_steps import decode_step, fixed_step, largest_step, small_steps
-from compile_engine.metadata.graph_inputs import RopeCacheInput, Weight
+from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
 from compile_engine.ops.quantized_layout import DTYPES, read_header
@@ -78,6 +78,7 @@ class WorkerMemory(NamedTuple):
     weights: int
     weight_dtype: str
     kv_block: int
+    state_slot: int
     rope_cache: int
     rope_rows: dict[bytes, range]  # of each table, by its key
     lora_pool: int
@@ -133,12 +134,11 @@ class Worker:
         self.rope_cache.keep_only(keys)
         self._bind_rope_cache()
 
-    def free_blocks(self, table: RopeTable | None, tokens: int, sequences: int) -> int:
-        """How many KV blocks would fit. A GPU profiles the largest step, under `table`, to see what must be left."""
+    def free_bytes(self, table: RopeTable | None, tokens: int, sequences: int) -> int:
+        """For the caches. A GPU profiles the largest step, under `table`, to see what must be left."""
         if table is None:  # the ranks may well share the host
-            return free_host_bytes() // self.program.communicator.world_size // self._block_bytes()
-        free = free_device_bytes(self.program.device, lambda: self.profile_run(table, tokens, sequences))
-        return free // self._block_bytes()
+            return free_host_bytes() // self.program.communicator.world_size
+        return free_device_bytes(self.program.device, lambda: self.profile_run(table, tokens, sequences))
 
     def profile_run(self, table: RopeTable, tokens: int, sequences: int) -> None:
         self.add_rope_tables([table])
@@ -146,15 +146,20 @@ class Worker:
         self.keep_only(())
 
     def warm_up(
-        self, num_blocks: int, sequences: int, capture: Callable[[], Capture] | None, shapes: FixedShapes | None
+        self,
+        num_blocks: int,
+        num_slots: int,
+        sequences: int,
+        capture: Callable[[], Capture] | None,
+        shapes: FixedShapes | None,
     ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
-        """Allocates the KV cache, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
+        """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
         idle, spec, compiler = self.lora_pool.idle_adapter(), self.program.spec, self.compiler
         for plan in () if shapes else small_steps(idle, spec.task):
             self.execute(plan)
         self.keep_only(set(self.rope_cache.places))
         with on_device(self.program.device):
-            self.runner = ModelRunner(self.program, num_blocks, sequences, capture, shapes)
+            self.runner = ModelRunner(self.program, num_blocks, num_slots, sequences, capture, shapes)
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
                 self.execute(fixed_step(size, shapes.max_length, idle, spec.task))
@@ -180,15 +185,16 @@ class Worker:
         return WorkerMemory(
             sum({weight.data_ptr(): weight.nbytes for weight in weights}.values()) - self.lora_pool.stack_nbytes,
             _weight_dtype({source: self.weight(source) for source in self.program.spec.weights}),
-            self._block_bytes(),
+            self._entry_bytes(KVCache),
+            self._entry_bytes(StateCache),
             sum(table.nbytes for table in self.rope_cache.tables),
             self.rope_cache.places.copy(),
             self.lora_pool.nbytes,
             self.lora_pool.num_residents,
         )
 
-    def _block_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.program.kv_blocks)
+    def _entry_bytes(self, kind: type[KVCache | StateCache]) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.program.entries(kind))
 
     def _bind_rope_cache(self) -> None:
         self.program.bind({RopeCacheInput(index): table for index, table in enumerate(self.rope_cache.tables)})

@@ -11,13 +11,15 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError, first_line
+from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
 from compile_engine.hf.meta_model import traceable_copy
+from compile_engine.hf.recurrent import check_marked_call, mark_recurrent_layers
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, MetadataInput, Task, Weight
 from compile_engine.ops import torch_private
-from compile_engine.ops.markers import attention_marker
+from compile_engine.ops.markers import MIXER_MARKERS
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.graph_info import GraphInfo, info_of
 from compile_engine.passes.nodes import calls, placeholders, unsupported, value
@@ -32,6 +34,7 @@ def trace(
 ) -> GraphModule:
     """A functional graph of ATen ops and markers, from the step's tensors to logits, hidden states or scores."""
     model = traceable_copy(meta_model, target.compute_dtype)
+    marked_calls = [] if signature.padded else mark_recurrent_layers(model)
     if not signature.padded:
         install_markers(model, rope_modules)
     try:
@@ -44,8 +47,11 @@ def trace(
         else:
             problem = f"{type(meta_model).__name__} cannot be traced{_failing_module(error)}: {first_line(error)}"
         raise UnsupportedModelError(problem) from error
+    for call in marked_calls:
+        check_marked_call(call)
     graph = _own_graph(exported, target, signature.task)
-    _note_origins(graph, torch.ops.aten.softmax if signature.padded else attention_marker)
+    _note_origins(graph, [torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
+    drop_selections(graph)
     info_of(graph).fixed_weights = _borrowed_matrices(graph)
     if not info_of(graph).layers:
         raise UnsupportedModelError(f"{_mixers(meta_model)} does not go through transformers' AttentionInterface.")
@@ -118,8 +124,8 @@ def _own_graph(exported: ExportedProgram, target: CompileTarget, task: Task) -> 
     return graph
 
 
-def _note_origins(graph: GraphModule, attention: Any) -> None:
-    """A layer is an element of a list of modules in which attention runs."""
+def _note_origins(graph: GraphModule, mixers: Sequence[Any]) -> None:
+    """A layer is an element of a list of modules in which attention or a recurrent layer runs."""
 
     def modules(node: Node) -> list[str]:
         return [path.removeprefix("root").lstrip(".") for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -127,13 +133,15 @@ def _note_origins(graph: GraphModule, attention: Any) -> None:
     def element(node: Node) -> Any:
         return next((match for path in modules(node) if (match := re.match(r"(.*?)\.\d+(?=\.|$)", path))), None)
 
-    lists = {match[1] for node in calls(graph, attention) if (match := element(node))}
+    lists = {match[1] for node in calls(graph, *mixers) if (match := element(node))}
     layers: dict[str, int] = {}
     for node in graph.graph.nodes:
         match = element(node) if node.op == "call_function" else None
         layer = layers.setdefault(match[0], len(layers)) if match and match[1] in lists else None
-        if layer is None and node.target == attention_marker:
-            raise UnsupportedModelError(f"The attention of {modules(node)[-1]} is not in a list of layers.")
+        if layer is None and node.target in MIXER_MARKERS:
+            raise UnsupportedModelError(
+                f"The attention or recurrent layer {modules(node)[-1]} is not in a list of layers."
+            )
         stack = _FRAME.findall(node.meta.get("stack_trace") or "")
         frames = [frame for frame in stack if not _LIBRARY.search(frame[0])]
         source = "{}:{}: {}".format(frames[-1][0].rpartition("/")[2], *frames[-1][1:]) if frames else None

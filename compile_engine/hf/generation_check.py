@@ -16,7 +16,7 @@ from transformers.integrations.moe import ExpertsInterface
 from compile_engine.errors import UnsupportedModelError, first_line, logger
 from compile_engine.hf.markers import probe_mask, use_implementation
 from compile_engine.hf.meta_model import traceable_copy
-from compile_engine.hf.private import cache_argument, cache_windows
+from compile_engine.hf.private import cache_argument, cache_windows, kernel_functions, replace_kernel_function
 from compile_engine.hf.stand_in_weights import StandInWeights
 from compile_engine.metadata.graph_inputs import Task
 
@@ -87,7 +87,10 @@ def _cache_problem(model: Any, traced: list[_AttentionCall]) -> str | None:
         for own, written, read in ((free.key, first.key, second.key), (free.value, first.value, second.value)):
             if not _close(own, written) or not _close(own[:, :, len(_PROMPT) - kept :], read[:, :, :kept]):
                 return f"shares keys and values between layers or loops only when it has a KV cache, {place}"
-        far = [probe_mask(call.mask_function, free.window) for call in (free, second) if call.mask_function]
+        try:
+            far = [probe_mask(call.mask_function, free.window) for call in (free, second) if call.mask_function]
+        except IndexError:  # it looks up which image each token belongs to, and so knows only this run's
+            far = []
         if not _close(free.mask, first.mask) or (far and not _close(far[0], far[-1])):
             return f"attends to other tokens when it has a KV cache, as with a window for the output alone, {place}"
     longest = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
@@ -126,6 +129,8 @@ def _recording_copy(meta_model: Any) -> Any:
     calls: list[_AttentionCall] = []
     for module in model.modules():
         module.attention_calls = calls
+        for name, function in kernel_functions(module).items():  # or each would log that it lacks a fast kernel
+            replace_kernel_function(module, name, function)
     return model
 
 

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.moe import ExpertsInterface
 
 from compile_engine.errors import UnsupportedModelError
+from compile_engine.hf.indexers import mark_indexers, selects_all
 from compile_engine.hf.private import apply_gate, apply_post_expert_norm, set_implementation
 from compile_engine.hf.rope import RopeModule, cos_and_sin
 from compile_engine.ops import expert_linear
@@ -30,6 +31,7 @@ def install_markers(model: nn.Module, rope_modules: Sequence[RopeModule]) -> Non
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     ExpertsInterface.register(_IMPLEMENTATION, _experts)
     use_implementation(model, _IMPLEMENTATION)
+    mark_indexers(model)
     for path in {path for rope in rope_modules for path in rope.paths}:
         tables = {rope.layer_type: (i, rope.columns) for i, rope in enumerate(rope_modules) if path in rope.paths}
         rotary: Any = model.get_submodule(path)
@@ -60,7 +62,7 @@ def _attention(
     is_causal: bool | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    unknown = [name for name, given in rest.items() if given is not None and name not in _HARMLESS]
+    unknown = [name for name, given in rest.items() if not (given is None or name in _HARMLESS or selects_all(given))]
     if unknown or dropout:
         owner, argument = type(module).__name__, unknown[0] if unknown else "dropout"
         raise UnsupportedModelError(f"{owner} passes {argument!r} to attention, which is not supported.")

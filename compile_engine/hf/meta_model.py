@@ -23,6 +23,13 @@ def _is_encoder(config: Any) -> bool:
     return kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not causal
 
 
+def _builds_only_whole(config: Any) -> bool:
+    """A multimodal model whose causal class takes a text config that AutoModelForCausalLM does not know."""
+    causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(config.get_text_config())
+    takes_text = text is not type(config) and getattr(causal[type(config)], "config_class", None) is text
+    return takes_text and text not in causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def class_for(config: Any) -> Any:
     saved_as, kind = (config.architectures or [""])[0], type(config)
     if saved_as.endswith("ForSequenceClassification"):
@@ -31,7 +38,7 @@ def class_for(config: Any) -> Any:
         return transformers.AutoModelForCausalLM
     if _is_encoder(config):
         return transformers.AutoModel
-    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _builds_only_whole(config):
         base_classes = transformers.MODEL_MAPPING
         headless = kind in base_classes and saved_as == getattr(base_classes[kind], "__name__", None)
         return transformers.AutoModel if headless else transformers.AutoModelForCausalLM

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -107,3 +108,17 @@ def gguf_splits() -> dict[str, str]:
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
     return GGUF_PRE_TOKENIZER_SPLITS
+
+
+def kernel_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    """The plain-torch functions that the module calls and the kernel hub could replace, by their names there."""
+    holders = getattr(module, "_kernel_funcs", {}).values()
+    found = {holder.kernel_layer_name: inspect.getclosurevars(type(holder).forward) for holder in holders}
+    return {name: inspect.unwrap(closure.nonlocals["func"]) for name, closure in found.items()}
+
+
+def replace_kernel_function(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """For this module alone. `kernels.kernelize` would also undo a user's patches of other modules, and log each."""
+    for holder in getattr(module, "_kernel_funcs", {}).values():
+        if holder.kernel_layer_name == name:
+            holder.forward = MethodType(lambda _, *args, **kwargs: function(*args, **kwargs), holder)

@@ -55,10 +55,13 @@ def _call(module: nn.Module, layer_type: str | None, positions: Tensor) -> Tenso
     return torch.stack(cos_and_sin(output), -2).reshape(len(positions), 2, -1)
 
 
-def find_rope_modules(meta_model: nn.Module) -> list[RopeModule]:
+def find_rope_modules(meta_model: Any) -> list[RopeModule]:
     """Other ways to encode positions stay in the graph as they are."""
     rope_modules: dict[Any, RopeModule] = {}
+    decoder = set(meta_model.get_decoder().modules())  # a vision tower has RoPE modules of its own
     for path, module in meta_model.named_modules():
+        if module not in decoder:
+            continue
         has_frequencies = any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
         if not has_frequencies or list(inspect.signature(module.forward).parameters)[1:2] != ["position_ids"]:
             continue
@@ -106,9 +109,13 @@ def check_rows_are_fixed(rope_modules: Sequence[RopeModule], table: RopeTable) -
             raise UnsupportedModelError(f"The angles of {rope.paths[0]} depend on the length of the whole sequence.")
 
 
-def trained_length(config: Any) -> int:
+def named_length(config: Any) -> int | None:
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
-    return next((length for length in lengths if isinstance(length, int) and length > 0), _DEFAULT_LENGTH)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def trained_length(config: Any) -> int:
+    return named_length(config) or _DEFAULT_LENGTH
 
 
 def table_lengths(parameters: Mapping[str, Any], trained: int) -> tuple[int, ...]:

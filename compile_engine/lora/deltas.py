@@ -10,6 +10,7 @@ from compile_engine.hf.meta_model import takes_lora
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.key_mapping import Change, Saved
 from compile_engine.lora.targets import LoRATargets
+from compile_engine.metadata.graph_inputs import HeadRows
 
 _LORA = {"down", "up", "up_bias", "embedding_down", "embedding_up", "magnitude"}
 _FIXED = "changes a weight that cannot differ from token to token: no adapter pass has rewritten its use"
@@ -114,12 +115,26 @@ def delta_of(
     down = _values(tensors[roles[0]], (rank, depth))
     up = _finite(tensors[roles[1]], _values(tensors[roles[1]], (width, rank)) * scaling)
     bias = _values(tensors["up_bias"], (width,)) * scaling if "up_bias" in tensors else None
-    scale = None
+    head, scale = base.parts[name][0].head, None
+    if head and bias is not None and not head[0].takes_bias:
+        raise tensors["up_bias"].error("needs expanded keys and values: load with disable_passes=['latent_attention']")
     if saved := tensors.get("magnitude"):
         own = base.read(name).float() if whole is None else whole
         as_linear = own if kind == "linear" or (kind == "transposed" and whole is not None) else own.t()
         scale = _finite(saved, _values(saved, (width,)) / torch.addmm(as_linear, up, down).norm(dim=1))
+        whole = own if head else whole  # see `of_head`
     return LoRADelta(whole, down.t() if kind == "embedding" else down, up.t(), scale, bias)
+
+
+def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
+    """What a delta of MLA's expanding matrix does to one head, once that matrix is absorbed."""
+    whole, scale, bias = (None if tensor is None else tensor[rows] for tensor in (delta.whole, delta.scale, delta.bias))
+    up = None if delta.up is None else delta.up[:, rows]
+    if not side.of_keys:
+        return LoRADelta(whole, delta.down, up, scale, bias)
+    # Transposed, DoRA's scale comes first, and so is folded in. A bias shifts all scores alike, which changes nothing.
+    factor = 1 if scale is None else scale
+    return LoRADelta(None if whole is None else whole.t() * factor, None if up is None else up * factor, delta.down)
 
 
 def _adapts_weight(name: str, kind: str | None, change: Change, config: PeftConfig, base: LoRATargets) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from compile_engine.errors import AdapterError
 from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
-from compile_engine.lora.deltas import NEW_TOKENS, LoRADelta, delta_of, replacements
+from compile_engine.lora.deltas import NEW_TOKENS, LoRADelta, delta_of, of_head, replacements
 from compile_engine.lora.key_mapping import read_changes
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.graph_inputs import Shard
@@ -66,20 +66,23 @@ def _lay_out(deltas: Mapping[str, LoRADelta], base: LoRATargets) -> tuple[Tensor
     entries = [Entry()] * base.num_parts
     placed: dict[int, Tensor] = {}
     end = ALIGNMENT
-    for name in sorted(deltas, key=lambda name: base.parts[name][0].row):
-        delta, offsets = deltas[name], {}
+    parts = sorted(((part, name) for name in deltas for part in base.parts[name]), key=lambda pair: pair[0].row)
+    known: dict[int, int] = {}  # by a tensor's id: the parts of one matrix share theirs
+    wholes: list[int] = []
+    for part, name in parts:
+        delta, offsets = of_head(deltas[name], *part.head) if part.head else deltas[name], {}
         for field, tensor in delta._asdict().items():
             if tensor is None:
                 continue
             # An LM head and the embedding that is tied to it.
-            twins = (at for at, other in placed.items() if other.shape == tensor.shape and torch.equal(other, tensor))
-            offsets[field] = next(twins, end) if field == "whole" else end
+            may_be_tied = field == "whole" and not part.head
+            twins = (at for at in wholes if may_be_tied and torch.equal(placed[at], tensor))
+            offsets[field] = known.get(id(tensor)) or next(twins, end)
             if offsets[field] == end:
-                placed[end] = tensor
+                placed[end], known[id(tensor)] = tensor, end
+                wholes += [end] * may_be_tied
                 end += -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
-        rank = 0 if delta.up is None else len(delta.up)
-        for part in base.parts[name]:
-            entries[part.row] = Entry(part.start, part.width, rank, **offsets)
+        entries[part.row] = Entry(part.start, part.width, 0 if delta.up is None else len(delta.up), **offsets)
     matrices = untouched([end], torch.float32)
     for offset, tensor in placed.items():
         matrices[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.lora.key_mapping import ModelNames
-from compile_engine.metadata.graph_inputs import AdapterIndex, Weight
+from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Weight
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.int8 import scales_of
 from compile_engine.ops.linear import unpack
@@ -23,6 +23,7 @@ class Part(NamedTuple):
     start: int  # its first column in a rank's output of the site
     width: int
     kind: str
+    head: tuple[HeadRows, slice] | None = None  # under MLA: its side, and its rows of a rank's matrix
 
 
 class LoRATargets:
@@ -32,6 +33,7 @@ class LoRATargets:
         self.meta_model, self.names, self._fetch = meta_model, ModelNames(meta_model), fetch
         self.ranks, self.shards = spec.ranks, spec.shards
         self._weights = {name: weight for weight in spec.weights if weight.int8 != "scales" for name in weight.names}
+        self._absorbed = [weight for weight in spec.weights if weight.heads]
         self.fixed = set(spec.fixed_weights)
         self.vectors = {name for name, weight in self._weights.items() if weight.stacked} - self.fixed
         self.parts: dict[str, list[Part]] = {}
@@ -39,10 +41,14 @@ class LoRATargets:
         self._tied: dict[str, list[str]] = {}
         for site in (source for source, _ in spec.inputs if isinstance(source, AdapterIndex)):
             start = 0
-            for name in site.names:
+            for number, name in enumerate(site.names):
                 width = self._own_shape(name)[0 if site.kind == "linear" else 1]
+                part = Part(self.num_parts, start, width, site.kind)
+                if heads := site.heads:
+                    columns = self._shape(name)[1] if heads.of_keys else heads.stop - heads.start
+                    part = Part(self.num_parts, 0, columns, site.kind, (heads, heads.of_head(number, width)))
                 if name in self.names.shapes and name not in self.fixed:
-                    self.parts.setdefault(name, []).append(Part(self.num_parts, start, width, site.kind))
+                    self.parts.setdefault(name, []).append(part)
                 start += width
                 self.num_parts += 1
 
@@ -72,8 +78,21 @@ class LoRATargets:
         """The model's own values, in the checkpoint's shape and in the program's dtype, on the host."""
         source = self._weights[name]
         scales = self._fetch(dataclasses.replace(source, int8="scales", packed=False)) if source.int8 else ()
-        parts = [self._unpacked(name, *shard) for shard in zip_longest(self._fetch(source), scales)]
+        if source.heads:
+            parts = self._unabsorbed(name)
+        else:
+            parts = [self._unpacked(name, *shard) for shard in zip_longest(self._fetch(source), scales)]
         return self.shards[name].join(parts, self._shape(name)) if name in self.shards else parts[0]
+
+    def _unabsorbed(self, name: str) -> list[Tensor]:
+        """Each rank's matrix, from the two stacks that MLA has made of it."""
+        sides = []
+        for source in sorted((w for w in self._absorbed if w.names == (name,)), key=lambda w: not w.transposed):
+            assert source.heads
+            width = self._shape(name)[1] if source.transposed else source.heads.stop - source.heads.start
+            stacks = [unpack(stack, width) if source.packed else stack for stack in self._fetch(source)]
+            sides.append([(stack.mT if source.transposed else stack).cpu() for stack in stacks])
+        return [torch.cat(pair, 1).flatten(0, 1) for pair in zip(*sides, strict=True)]
 
     def _unpacked(self, name: str, tensor: Tensor, scales: Tensor | None) -> Tensor:
         source = self._weights[name]

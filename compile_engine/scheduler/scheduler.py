@@ -6,9 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from compile_engine.metadata.plan import AdapterWeights, Chunk, PromptLogprobsSpec, RopeSlice, SampleSpec, StepPlan
+from compile_engine.metadata.plan import (
+    BLOCK_SIZE,
+    AdapterWeights,
+    Chunk,
+    PromptLogprobsSpec,
+    RopeSlice,
+    SampleSpec,
+    StepPlan,
+)
 from compile_engine.sampling_params import SamplingParams
-from compile_engine.scheduler.block_pool import BlockPool, BlockTable
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
 from compile_engine.scheduler.ngram_proposer import NgramProposer
 
@@ -41,6 +49,7 @@ class Sequence:
     seed: int = 0
     token_mask: bytes | None = None  # under a grammar; see SampleSpec
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
+    shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
     whole: bool = False  # an encoder's, whose prefill cannot be chunked
@@ -66,7 +75,7 @@ class Allocation:
 
     ticket: Ticket
     rope: RopeSlice
-    table: BlockTable
+    cache: SequenceCache
     preempted: bool = False
     adapter_slot: int = 0
     proposer: NgramProposer = field(default_factory=NgramProposer)
@@ -75,12 +84,12 @@ class Allocation:
 class Scheduler:
     """Decodes first, and then first come, first served. Each sequence must fit the pool when alone.
 
-    There are two exceptions: the wait for a LoRA slot, and half of each step of a long prefill.
+    The exceptions: the waits for a LoRA slot and for a state checkpoint, and half of each step of a long prefill.
     """
 
     def __init__(
         self,
-        pool: BlockPool,
+        caches: CacheCoordinator,
         max_sequences: int,
         max_tokens: int,
         max_loras: int = 1,
@@ -88,7 +97,7 @@ class Scheduler:
         draft_budget: int = 0,
     ) -> None:
         """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step to `draft_budget`."""
-        self.pool, self._padded, self._draft_budget = pool, padded, min(draft_budget, max_tokens)
+        self.caches, self._padded, self._draft_budget = caches, padded, min(draft_budget, max_tokens)
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._slots = LoRASlots(max_loras)
         self._arrivals = 0
@@ -106,13 +115,13 @@ class Scheduler:
         """For a sequence that is finished or cancelled, wherever it is."""
         self.waiting.pop(sequence, None)
         if allocation := self.running.pop(sequence, None):
-            self.pool.release(allocation.table)
+            self.caches.release(allocation.cache)
             if allocation.adapter_slot:
                 self._slots.release(sequence.variant.adapter_key)
         self._stalled = False
 
     def schedule(self) -> SchedulerOutput:
-        """Hands out KV blocks and LoRA slots, and changes no sequence. Call `update` before the next step."""
+        """Hands out blocks and slots, and changes no sequence. Call `update` before the next step."""
         preemptions = self.preemptions
         for sequence in list(self.running):
             if sequence in self.running:
@@ -123,7 +132,7 @@ class Scheduler:
         prefills: dict[Sequence, int] = {}  # with the tokens that are left of each
         budget = self._max_tokens
         for sequence, allocation in self.running.items():
-            if (left := len(sequence.token_ids) - allocation.table.num_computed) > 1:
+            if (left := len(sequence.token_ids) - allocation.cache.num_computed) > 1:
                 prefills[sequence] = left
             elif budget:
                 budget -= self._add_chunk(sequence, budget, chunks)
@@ -138,7 +147,8 @@ class Scheduler:
             self._add_drafts(chunks)
         order = tuple(sorted(chunks, key=lambda sequence: len(chunks[sequence].token_ids) > 1))
         adapters = {chunks[each].adapter_slot: each.variant.adapter for each in order if each.variant.adapter}
-        return SchedulerOutput(order, StepPlan(tuple(map(chunks.__getitem__, order)), adapters))
+        copies = self.caches.states.take_copies() if self.caches.states and order else ()
+        return SchedulerOutput(order, StepPlan(tuple(map(chunks.__getitem__, order)), adapters, state_copies=copies))
 
     def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate]) -> None:
         """Advances the step's sequences, and removes those that are finished."""
@@ -151,18 +161,19 @@ class Scheduler:
                 sequence.num_scored += len(chunk.prompt_logprobs.token_ids)
             if chunk.pooling_rows:
                 sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
-            table = self.running[sequence].table
-            table.num_computed = end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
+            cache = self.running[sequence].cache
+            cache.num_computed = end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
             if len(token_ids) > 1:  # the KV of accepted draft tokens is in the cache already
-                table.num_computed += len(token_ids) - 1
-                self.pool.publish(table, sequence.token_ids, end, table.num_computed)
+                cache.num_computed += len(token_ids) - 1
+                self.caches.publish(cache, sequence.token_ids, end, cache.num_computed)
+            self.caches.checkpoint(cache)
             if finished:
                 self.remove(sequence)
 
     def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
         rope = next(rope for rope in sequence.variant.ropes if len(sequence.token_ids) <= rope.length)
         self.waiting[sequence] = Allocation(
-            ticket, rope, BlockTable(rope.key + sequence.variant.adapter_key), preempted
+            ticket, rope, SequenceCache(rope.key + sequence.variant.adapter_key), preempted
         )
         self._stalled = False
 
@@ -177,7 +188,7 @@ class Scheduler:
         if len(sequence.token_ids) > allocation.rope.length:
             # Keys from two RoPE tables must never meet, so all of them are recomputed.
             return self._preempt(sequence)
-        while not self.pool.grow(allocation.table, len(sequence.token_ids), self._max_tokens):
+        while not self.caches.grow(allocation.cache, len(sequence.token_ids), self._max_tokens):
             newest = next(reversed(self.running))
             self._preempt(newest)
             self.preemptions += 1
@@ -195,7 +206,7 @@ class Scheduler:
         return share - budget
 
     def _admit(self, budget: int, chunks: dict[Sequence, Chunk], longest: int | None = None) -> int:
-        """Passes over those with more than `longest` tokens to compute. Returns the budget that is left."""
+        """Passes over those that await a checkpoint or have more than `longest` to compute. Returns the budget left."""
         admission, admitted, passed = LoRAAdmission(self._slots, self._arrivals), [], None
         for sequence, allocation in self.waiting.items():
             key, tokens = sequence.variant.adapter_key, sequence.token_ids
@@ -207,25 +218,24 @@ class Scheduler:
                 budget = max(budget, len(tokens))  # alone, it may be longer than a step
             if not budget or len(self.running) >= self._max_sequences:
                 break
-            if longest is not None and (tokens is passed or self._uncached(sequence) > longest):
-                passed = tokens  # and so are the prompt's other choices
+            if tokens is passed:  # another choice of the same prompt
                 continue
-            if not self.pool.admit(allocation.table, tokens, _cacheable(sequence), budget):
+            hit = self.caches.lookup(allocation.cache, tokens, _cacheable(sequence))
+            if hit.pending or (longest is not None and len(tokens) - hit.blocks * BLOCK_SIZE > longest):
+                passed = tokens
+                continue
+            if not self.caches.admit(allocation.cache, tokens, hit, budget, sequence.shared_len):
                 break
             admitted.append(sequence)
             self.running[sequence] = allocation
             allocation.adapter_slot = self._slots.hold(key) if key else 0
-            self.prefix_hit_tokens += 0 if allocation.preempted else allocation.table.num_computed
+            self.prefix_hit_tokens += 0 if allocation.preempted else allocation.cache.num_computed
             budget -= self._add_chunk(sequence, budget, chunks)
         else:
-            self._stalled = longest is None
+            self._stalled = longest is None and passed is None
         for sequence in admitted:
             del self.waiting[sequence]
         return budget
-
-    def _uncached(self, sequence: Sequence) -> int:
-        table, tokens = self.waiting[sequence].table, sequence.token_ids
-        return len(tokens) - self.pool.num_cached(table, tokens, _cacheable(sequence))
 
     def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:
         if self._padded:
@@ -235,8 +245,8 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> int:
         """Of its next tokens, within the budget. Returns their number."""
         allocation, params, rows = self.running[sequence], sequence.params, sequence.pooling_rows
-        start = allocation.table.num_computed
-        end = min(len(sequence.token_ids), start + budget)
+        start = allocation.cache.num_computed
+        end = min(len(sequence.token_ids), start + budget, *allocation.cache.state.stops)
         sample = scoring = None
         if params and _awaits_prompt_logprobs(sequence) and sequence.num_scored <= end:
             targets = sequence.token_ids[sequence.num_scored : min(end + 1, sequence.prompt_len)]
@@ -246,15 +256,16 @@ class Scheduler:
         chunks[sequence] = Chunk(
             sequence.token_ids[start:end],
             start,
-            allocation.table.block_ids,
+            allocation.cache.block_ids,
             allocation.rope.offset,
             allocation.adapter_slot,
             sample,
             scoring,
             range(rows.start - start, min(rows.stop, end) - start),
             sequence.token_types,
+            state_slot=allocation.cache.state.slot,
         )
-        self.pool.publish(allocation.table, sequence.token_ids, start, end)
+        self.caches.publish(allocation.cache, sequence.token_ids, start, end)
         return end - start
 
     def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
@@ -267,7 +278,7 @@ class Scheduler:
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
             count = min(limit - len(known), -(-room // others))
             drafts = allocation.proposer.propose(known, count) if count > 0 else ()
-            if drafts and self.pool.reserve(allocation.table, len(known) + len(drafts)):
+            if drafts and self.caches.reserve(allocation.cache, len(known) + len(drafts)):
                 samples = [
                     chunk.sample._replace(
                         token_ids=[*known, *drafts[:n]] if params.needs_history else range(len(known) + n)

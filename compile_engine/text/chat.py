@@ -1,10 +1,13 @@
 """Renders a conversation in OpenAI's format through the model's chat template. Nothing in it is dropped silently."""
 
+import contextlib
 import inspect
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -33,6 +36,8 @@ class RenderedChat(NamedTuple):
     text: str  # with its special tokens
     tokenize: Callable[[], list[int]]  # the text cannot tell a template's special token from a user's spelling of it
     call_format: ToolCallFormat | None  # in which the model will call tools, if we know it
+    # How many of these tokens come before the first turn's text: the system prompt and the tools.
+    opening_len: Callable[[Sequence[int]], int]
 
 
 def render_chat(
@@ -77,7 +82,16 @@ def render_chat(
     if lost:  # Llama 3's shows a message's calls or its text, so each of these becomes two messages
         split = [part for i, turn in enumerate(conversation) for part in (_split(turn) if i in lost else [turn])]
         return render_chat(tokenizer, split, tools, options)._replace(call_format=call_format)
-    return RenderedChat(check_unicode(text), partial(render, conversation, tools, tokenize=True), call_format)
+
+    def opening_len(token_ids: Sequence[int]) -> int:
+        opening = takewhile(lambda message: message["role"] in ("system", "developer"), conversation)
+        with contextlib.suppress(RequestError):  # then no chat begins like that
+            other = render([*opening, {"role": "user", "content": _marker("text", 0)}], tools, tokenize=True)
+            return len(list(takewhile(bool, map(eq, token_ids, other))))
+        return 0
+
+    tokenize = partial(render, conversation, tools, tokenize=True)
+    return RenderedChat(check_unicode(text), tokenize, call_format, opening_len)
 
 
 def _split(message: Message) -> list[Message]:

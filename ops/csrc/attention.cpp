@@ -1,4 +1,5 @@
 // write_kv, prefill_attention and decode_attention. See attention.py for their meaning.
+#include "attention_latent.h"
 #include "attention_tile.h"
 #include "threads.h"
 
@@ -25,7 +26,9 @@ struct Attention {
   int64_t heads = query.size(1), kv_heads = key_cache.size(1), group = heads / kv_heads;
   int64_t key_size = query.size(2), value_size = value_cache.size(3) - scale_features(value_cache);
   bool is_bf16 = query.dtype() == aoti_torch_dtype_bfloat16();  // and so is the result
-  bool paired = kHasPairs && is_bf16 && key_cache.dtype() == query.dtype() && key_size % 2 == 0;
+  int64_t stored_size = key_cache.size(2) - scale_features(key_cache);  // of a key
+  bool latent = key_size == stored_size + value_size;
+  bool paired = kHasPairs && !latent && is_bf16 && key_cache.dtype() == query.dtype() && key_size % 2 == 0;
   const float* sink;
   const int64_t *tables, *starts, *lengths;
 
@@ -33,7 +36,7 @@ struct Attention {
     query.make_dense(2), block_tables.make_dense(1), query_starts.make_dense(), seq_lens.make_dense();
     sinks.make_dense();
     require(key_cache.is_dense(1) && value_cache.is_dense(1) && key_cache.dtype() == value_cache.dtype() &&
-                key_cache.size(2) == key_size + scale_features(key_cache) && key_cache.size(3) == kBlock &&
+                (latent || key_size == stored_size) && key_cache.size(3) == kBlock &&
                 heads % kv_heads == 0,
             "attention: the cache does not fit the query");
     require(is_bf16 || query.dtype() == aoti_torch_dtype_float32(), "attention: the query must be float32 or bfloat16");
@@ -54,7 +57,7 @@ struct Attention {
   PagedHead<C> head_of(const C* keys, const Task& task) const {
     return {keys + task.kv_head * key_cache.stride(1),
             static_cast<const C*>(value_cache.raw()) + task.kv_head * value_cache.stride(1),
-            key_cache.stride(0), value_cache.stride(0), key_size, value_size,
+            key_cache.stride(0), value_cache.stride(0), stored_size, value_size,
             tables + task.sequence * block_tables.stride(0)};
   }
 
@@ -84,10 +87,22 @@ struct Attention {
                     std::min(end_visible(position, lengths[task.sequence]), task.end_key)};
       const int64_t tile = r / kTileRows * kTileRows;
       copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height(tile));
-      if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, key_size, height(tile));
+      if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, stored_size, height(tile));
     }
     std::fill_n(sums, task.count * value_size, 0.0f);
     const int64_t first = rows[0].first / kSpan * kSpan, end = rows[task.count - 1].end;
+    const Scoring scoring{float(scale), float(softcap), paired};
+    if (latent) {
+      for (int64_t base = first; base < end; base += kStagedKeys) {
+        const int64_t from = std::max(base, rows[0].first), stop = std::min(base + kStagedKeys, end);
+        if (from >= stop) continue;
+        const PagedHead<float> staged = stage_latents(paged, base, from, stop);
+        for (int64_t r = 0; r < task.count; r += kTileRows) {
+          attend_span(tiles + r * key_size, rows + r, height(r), staged, base, scoring, sums + r * value_size, NoPrefetcher{}, kStagedKeys);
+        }
+      }
+      return;
+    }
     // The blocks of keys and values from the second span on, and then the next task's first span.
     static thread_local std::vector<const void*> blocks;
     blocks.clear();
@@ -99,7 +114,6 @@ struct Attention {
     blocks.insert(blocks.end(), BlockPrefetcher::kStreams, tiles);
     const void* const* last = &blocks[blocks.size() - BlockPrefetcher::kStreams];
     const int64_t lines = ceil_div(std::max(key_cache.size(2), value_cache.size(3)) * kBlock * sizeof(C), 64);
-    const Scoring scoring{float(scale), float(softcap), paired};
     for (int64_t base = first; base < end; base += kSpan) {
       const BlockPrefetcher ahead{last - std::max<int64_t>(last - blocks.data() - (base - first) / kBlock * 2, 0), last, lines};
       attend_span(tiles, rows, height(0), paged, base, scoring, sums, ahead);

@@ -111,11 +111,11 @@ struct Scoring {
   bool paired;  // see attention_paired.h. If not, the queries are scaled already
 };
 
-// Advances up to kTileRows rows, in order of position, over the keys [base, base + kSpan). `out` is [count, value_size].
+// Advances up to kTileRows rows, in order of position, over the keys [base, base + span). `out` is [count, value_size].
 template <class C, class Prefetcher>
 void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>& head, int64_t base, Scoring scoring,
-                 float* out, Prefetcher prefetcher) {
-  const int64_t first = std::max(base, rows[0].first), end = std::min(base + kSpan, rows[count - 1].end);
+                 float* out, Prefetcher prefetcher, int64_t span = kSpan) {
+  const int64_t first = std::max(base, rows[0].first), end = std::min(base + span, rows[count - 1].end);
   if (first >= end) return;
   base = first / kBlock * kBlock;
   const int scored = ceil_div(end - base, 2 * kLanes) * 2 * kLanes;

@@ -15,10 +15,11 @@ struct PagedHead {
   const C *keys, *values;  // [block, key_size, kBlock] and [block, kBlock, value_size]
   int64_t key_stride, value_stride, key_size, value_size;
   const int64_t* table;
+  int64_t origin = 0;  // the position at which the table begins
 
-  const C* key(int64_t position) const { return keys + table[position / kBlock] * key_stride + position % kBlock; }
+  const C* key(int64_t position) const { return keys + table[(position - origin) / kBlock] * key_stride + position % kBlock; }
   const C* value(int64_t position) const {
-    return values + table[position / kBlock] * value_stride + position % kBlock * value_size;
+    return values + table[(position - origin) / kBlock] * value_stride + position % kBlock * value_size;
   }
 
   // Of an int8 cache.

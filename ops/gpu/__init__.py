@@ -8,13 +8,15 @@ device and a CUDA graph can capture it.
 from typing import Any
 
 from compile_engine import ops
-from compile_engine.ops.gpu import attention, experts, int8, lora, quantized
+from compile_engine.ops.gpu import attention, experts, int8, lora, quantized, recurrent
 from compile_engine.ops.registry import implement
 
 KERNELS: dict[Any, Any] = {
     ops.write_kv: attention.write_kv,
     ops.prefill_attention: attention.prefill_attention,
     ops.decode_attention: attention.decode_attention,
+    ops.causal_conv: recurrent.causal_conv,
+    ops.state_scan: recurrent.state_scan,
     ops.expert_linear: experts.expert_linear,
     ops.int8_linear: int8.int8_linear,
     ops.quantized_linear: quantized.quantized_linear,

@@ -23,21 +23,22 @@ def _padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
+def _key_size(key_cache: Tensor) -> int:
+    return key_cache.shape[2] - scale_features(key_cache.dtype)
+
+
 def _sizes(key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
     assert key_cache.is_contiguous() and value_cache.is_contiguous()
-    heads, key, value = (
-        key_cache.shape[1],
-        key_cache.shape[2] - scale_features(key_cache.dtype),
-        value_size_of(value_cache),
-    )
+    heads, key, value = key_cache.shape[1], _key_size(key_cache), value_size_of(value_cache)
     return {"KV_HEADS": heads, "KEY": key, "VALUE": value, "KEY_PAD": _padded(key), "VALUE_PAD": _padded(value)}
 
 
 def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
     """Wider rows get smaller tiles, which keeps shared memory within the 99 kB of the smallest chips since Ampere."""
-    nbytes = _padded(max(query.shape[2], value_size_of(value_cache))) * max(query.itemsize, key_cache.itemsize)
+    nbytes = _padded(max(_key_size(key_cache), value_size_of(value_cache))) * max(query.itemsize, key_cache.itemsize)
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
-    return {"ROWS": rows, "KEYS": keys, "num_warps": 4 if nbytes <= 256 else 8, "num_stages": 2}
+    tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}
+    return tiles | {"num_warps": 4 if nbytes <= 256 else 8, "num_stages": 2}
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
@@ -46,7 +47,10 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 def _rotated(heads: Tensor, key_cache: Tensor) -> Tensor:
     """Queries or keys, as the cache's keys are."""
-    return dense_rows(hadamard(heads).to(heads.dtype) if key_cache.dtype == torch.int8 else heads)
+    if key_cache.dtype != torch.int8:
+        return dense_rows(heads)
+    size = _key_size(key_cache)  # a latent query has more
+    return torch.cat((hadamard(heads[..., :size]).to(heads.dtype), heads[..., size:]), -1)
 
 
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> Tensor:

@@ -70,15 +70,18 @@ def _tanh(x):
 
 @triton.jit
 def _attend(
-    query, lowest, highest, first, end, key_cache, value_cache, table, kv_head, scale,
+    queries, real, lowest, highest, first, end, key_cache, value_cache, table, kv_head, scale,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr,
-    VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax over the keys [first, end), of which a row sees [lowest, highest].
+    """Online softmax over the keys [first, end), of which a row sees [lowest, highest]. `queries` point to rows.
 
     Returns each row's largest score, its sum of weights, and its weighted values, not yet normalized.
     """
     d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+    query = tl.load(queries[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
+    if LATENT:
+        absorbed = tl.load(queries[:, None] + KEY + e[None, :], real[:, None] & (e < VALUE)[None, :], 0.0)
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, VALUE_PAD], tl.float32)
     for step in range(first // KEYS, tl.cdiv(end, KEYS)):
@@ -94,6 +97,12 @@ def _attend(
         live = (at >= first) & (at < end)
         if key_cache.dtype.element_ty == tl.int8:
             scores *= tl.load(_scales(key_page, KEY) + at % _BLOCK, live, 0.0)[None, :]
+        rows = (value_page + at % _BLOCK * VALUE)[:, None] + e[None, :]
+        values = tl.load(rows, live[:, None] & (e < VALUE)[None, :], 0.0)
+        if value_cache.dtype.element_ty == tl.int8:
+            values = values.to(tl.float32) * tl.load(_scales(value_page, VALUE) + at % _BLOCK, live, 0.0)[:, None]
+        if LATENT:
+            scores += tl.dot(absorbed, tl.trans(values.to(query.dtype)), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = _tanh(scores / SOFTCAP) * SOFTCAP
         seen = live[None, :] & (at[None, :] >= lowest[:, None]) & (at[None, :] <= highest[:, None])
@@ -101,10 +110,6 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
-        rows = (value_page + at % _BLOCK * VALUE)[:, None] + e[None, :]
-        values = tl.load(rows, live[:, None] & (e < VALUE)[None, :], 0.0)
-        if value_cache.dtype.element_ty == tl.int8:
-            values = values.to(tl.float32) * tl.load(_scales(value_page, VALUE) + at % _BLOCK, live, 0.0)[:, None]
         sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * decay[:, None], input_precision="ieee")
         top, total = new_top, total * decay + tl.sum(weights, 1)
     return top, total, sums
@@ -115,7 +120,7 @@ def prefill_kernel(
     out, query, key_cache, value_cache, tables, starts, lengths, sinks, token_stride, head_stride, table_stride,
     num_decodes, scale, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of the longest chunk, prefills, KV heads). Late tiles see the most keys, and start first."""
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
@@ -126,17 +131,15 @@ def prefill_kernel(
         context = tl.load(lengths + sequence).to(tl.int32) - count
         row = first_row + tl.arange(0, ROWS)
         own, head, real = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
-        d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
-        at = (start + own) * token_stride + head * head_stride
-        tile = tl.load(query + at[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
+        e, queries = tl.arange(0, VALUE_PAD), query + (start + own) * token_stride + head * head_stride
         first = _first_visible(context + first_row // GROUP, WINDOW, CHUNK)
         # An encoder's rows see ahead too.
         ahead = 0 if CHUNK >= 0 else WINDOW - 1 if WINDOW > 0 else 2**30
         end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1 + ahead, count)
         top, total, sums = _attend(
-            tile, _first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
+            queries, real, _first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
             value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD,
-            VALUE_PAD, ROWS, KEYS,
+            VALUE_PAD, ROWS, KEYS, LATENT,
         )  # fmt: skip
         if sinks is not None:
             total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))
@@ -150,7 +153,7 @@ def decode_kernel(
     partials, query, key_cache, value_cache, tables, lengths, token_stride, head_stride, table_stride, scale,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
     """Split-KV (flash-decoding). The grid is (decodes, KV heads * tiles of a GQA group, splits of the keys).
 
@@ -163,13 +166,12 @@ def decode_kernel(
     lowest = _first_visible(length - 1, WINDOW, CHUNK)
     split_size = tl.cdiv(tl.cdiv(length, KEYS) - lowest // KEYS, splits) * KEYS
     begin = lowest // KEYS * KEYS + split * split_size
-    d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
-    at = sequence * token_stride + head * head_stride
-    tile = tl.load(query + at[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
+    e, queries = tl.arange(0, VALUE_PAD), query + sequence * token_stride + head * head_stride
+    first, end = tl.maximum(begin, lowest), tl.minimum(begin + split_size, length)
     top, total, sums = _attend(
-        tile, member * 0, member * 0 + length, tl.maximum(begin, lowest), tl.minimum(begin + split_size, length),
-        key_cache, value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE,
-        KEY_PAD, VALUE_PAD, ROWS, KEYS,
+        queries, real, member * 0, member * 0 + length, first, end, key_cache, value_cache,
+        tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD, VALUE_PAD, ROWS, KEYS,
+        LATENT,
     )  # fmt: skip
     to = partials + ((sequence * (KV_HEADS * GROUP) + head) * splits + split) * (VALUE + 2)
     tl.store(to[:, None] + e[None, :], sums, real[:, None] & (e < VALUE)[None, :])

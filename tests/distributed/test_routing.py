@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from compile_engine.config import EngineConfig
-from compile_engine.engine.device_policy import kv_pool_blocks
+from compile_engine.engine.cache_sizing import cache_sizes
 from compile_engine.replicas.router import Router
 
 
@@ -27,5 +27,7 @@ def test_by_load_and_by_adapter():
 
 
 def test_replicas_on_cpus_divide_the_memory_for_their_pools():
-    pools = [kv_pool_blocks(kind, 8000, EngineConfig.parse({"data_parallel_size": 4})) for kind in ("cpu", "cuda")]
+    pools = [
+        cache_sizes(kind, 8000, 1, 0, EngineConfig.parse({"data_parallel_size": 4}))[0] for kind in ("cpu", "cuda")
+    ]
     assert pools == [1000, 6800]

@@ -28,7 +28,18 @@ def random_step(lengths, seed):
         sample_spec = chance.choice([None, SampleSpec(SamplingParams(), 0, [0], 1)])
         ids, types = (chance.choices(range(size), k=length) for size in (99, 2))
         variant = (chance.randrange(999), chance.randrange(4))
-        chunks.append(Chunk(ids, context, blocks, *variant, sample_spec, prompt_logprobs, token_types=types))
+        chunks.append(
+            Chunk(
+                ids,
+                context,
+                [blocks[::2], blocks[1::2]],
+                *variant,
+                sample_spec,
+                prompt_logprobs,
+                token_types=types,
+                state_slot=len(chunks),
+            )
+        )
     return BUILDER.build(StepPlan(tuple(chunks)))
 
 
@@ -90,7 +101,7 @@ def test_an_encoders_text_stays_whole():
 
 def test_splitting_waits_for_no_device():
     """The meta device has no values to wait for."""
-    plan = StepPlan((Chunk([0] * 1100, 32, range(71), sample=SampleSpec(SamplingParams(), 0, [0], 1)),))
+    plan = StepPlan((Chunk([0] * 1100, 32, [range(71)], sample=SampleSpec(SamplingParams(), 0, [0], 1)),))
     first, second = MetadataBuilder(torch.device("meta")).build(plan).split((550, 550))
     assert (first.context_lens, second.context_lens, second.host_logit_rows) == ((32,), (582,), (549,))
     assert second.seq_lens.is_meta and second.counts.tolist() == [0, 550, 0]

@@ -6,6 +6,7 @@ import torch
 import compile_engine
 from benchmarks.options import perplexity, prose
 from compile_engine import RequestError
+from compile_engine.metadata.graph_inputs import KVCache
 from tests.inside import program_of
 from tests.lora import save_adapter, with_peft
 from tests.models import SMOL, prompts, tiny
@@ -39,7 +40,7 @@ def rounded_inputs(engine):
 def test_compiled_beside_an_adapter(tmp_path):
     folder = save_adapter(in_16_bits("llama"), tmp_path)
     with compile_engine.load(in_16_bits("llama"), matmul_dtype=torch.bfloat16, adapters={"it": folder}) as engine:
-        assert {dtype for _, dtype in program_of(engine).kv_blocks} == {torch.bfloat16}
+        assert {dtype for _, dtype in program_of(engine).entries(KVCache)} == {torch.bfloat16}
         plain, adapted = engine.generate(prompts(101, 90), [None, "it"], max_tokens=20, **SCORED)
     assert_rounds_less_than_transformers(lambda: in_16_bits("llama"), plain)
     assert_rounds_less_than_transformers(lambda: with_peft(in_16_bits("llama"), folder), adapted)

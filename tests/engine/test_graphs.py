@@ -75,7 +75,7 @@ def test_padding_writes_nowhere_and_buffers_stay_in_place():
     builder = MetadataBuilder(torch.device("cpu"))
     first, second = (
         arrays_in(builder.fields(with_decodes(StepPlan(chunks, table_width=4), 4)))
-        for chunks in ((Chunk([7], 17, [0, 5]),), (Chunk([8], 0, [0]), Chunk([9], 1, [2])))
+        for chunks in ((Chunk([7], 17, [[0, 5]]),), (Chunk([8], 0, [[0]]), Chunk([9], 1, [[2]])))
     )
     buffer = StepBuffer(first, torch.device("cpu"))
     addresses = [each.data_ptr() for each in buffer.tensors.values() if each.numel()]
@@ -97,7 +97,7 @@ def test_the_profiling_step_is_the_largest_and_leaves_no_trace(llama_folder, tok
     bundle = open_bundle(llama_folder, UNCOMPILED)
     worker = new_worker(bundle)
     worker.profile_run(build_rope_table(bundle.rope_modules, LENGTH, tokens), tokens, sequences)
-    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner._kv_caches)
+    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner._caches)
 
 
 def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
@@ -113,8 +113,8 @@ def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
     )
     sample_specs = SampleSpec(params, 0, [1, 2, 3], 2), SampleSpec(SamplingParams(), 0, [1], 1)
     chunks = (
-        Chunk([3], 2, [0], sample=sample_specs[0]),
-        Chunk([1, 2, 3], 0, [1], 0, 1, sample_specs[1], PromptLogprobsSpec(0, [2, 3], 1)),
+        Chunk([3], 2, [[0]], sample=sample_specs[0]),
+        Chunk([1, 2, 3], 0, [[1]], 0, 1, sample_specs[1], PromptLogprobsSpec(0, [2, 3], 1)),
     )
     (sampled,), _ = worker.runner.launch(StepPlan(chunks))
     assert (sampled.token_ids.shape, sampled.logprobs.shape) == ((4,), (3, 5))

@@ -29,7 +29,7 @@ def no_cycle_collector():
 def memory_of(engine):
     """Weak references to the weights and the KV pool."""
     tensors = [each for each in program_of(engine)._values if each is not None]
-    return [weakref.ref(each) for each in (*tensors, *worker_of(engine).runner._kv_caches)]
+    return [weakref.ref(each) for each in (*tensors, *worker_of(engine).runner._caches)]
 
 
 def test_generate_inside_a_running_event_loop(smol):

@@ -100,7 +100,7 @@ def check_attention(functions, lengths, caches, free_blocks, group, options, dty
         slots = [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(context)]
         if context:
             write(keys[:context].to(device), values[:context].to(device), *caches, torch.tensor(slots, device=device))
-        chunks.append(Chunk([0] * count, context, blocks))
+        chunks.append(Chunk([0] * count, context, [blocks]))
         parts.append((query, keys[context:], values[context:]))
         expected.append(dense_attention(query, keys, values, *options))
     step = MetadataBuilder(device).build(StepPlan(tuple(chunks)))

@@ -79,7 +79,7 @@ def test_an_int8_cache_survives_an_outlier_channel_and_zeros_and_keeps_a_nan(fun
     keys[:, 1], values[:, 1], keys[0, 2, 7] = 0, 0, torch.nan
     caches, step = (
         used_caches(1, 3, 128, 128, torch.int8),
-        MetadataBuilder(query.device).build(StepPlan((Chunk([0] * BLOCK_SIZE, 0, [0]),))),
+        MetadataBuilder(query.device).build(StepPlan((Chunk([0] * BLOCK_SIZE, 0, [[0]]),))),
     )
     written, options = functions[0](keys, values, *caches, step.slot_mapping), (None, 128**-0.5, 0, 0, 0.0)
     out = functions[1](

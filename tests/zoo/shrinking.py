@@ -5,18 +5,21 @@ import inspect
 import torch
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedConfig,
 )
+
+from tests.zoo.published import PUBLISHED
 
 VOCAB, LENGTH, WINDOW = 160, 256, 20
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
 _BY_VALUE = {
     VOCAB: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed embed_dim emb_dim dim embedding_size word_embed_proj_dim "
-    "input_embedding_size output_embedding_size attention_hidden_size lru_width",
+    "input_embedding_size output_embedding_size attention_hidden_size lru_width adapter_in_dim "
+    "adapter_out_dim adapter_input_size",
     96: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dff d_inner d_ff "
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size",
     40: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -32,7 +35,19 @@ _BY_VALUE = {
     LENGTH: "max_position_embeddings n_positions max_seq_len max_target_positions n_ctx",
     WINDOW: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size floor_scale",
 }
-_SIZES = {name: value for value, names in _BY_VALUE.items() for name in names.split()}
+_RECURRENT_AND_INDEXERS = {
+    96: "index_topk indexer_budget",  # just above the test's length
+    24: "linear_value_head_dim",
+    16: "linear_key_head_dim linear_head_dim mamba_d_head mamba_head_dim chunk_size mamba_chunk_size index_head_dim "
+    "indexer_head_dim hc_lowrank shared_experts_intermediate_size",
+    12: "mamba_d_state ssm_state_size state_size",
+    8: "mamba_n_heads mamba_num_heads mamba_dt_rank time_step_rank adapter_rank",
+    4: "linear_num_value_heads linear_num_heads",
+    2: "linear_num_key_heads indexer_n_heads index_n_heads index_num_heads",
+}
+_SIZES = {
+    name: n for sizes in (_BY_VALUE, _RECURRENT_AND_INDEXERS) for n, names in sizes.items() for name in names.split()
+}
 # Left unset, these would be derived from sizes that we do not shrink, or could not be used at all.
 _ALWAYS = {"num_experts_per_tok", "num_experts", "num_local_experts", "n_routed_experts", "n_group", "topk_group"}
 _ALWAYS |= {"moe_intermediate_size", "head_dim", "vocab_size", "n_shared_experts"}
@@ -94,12 +109,13 @@ def shrunk_settings(config):
     if "use_sliding_window" in settings:
         shrunk.pop("layer_types", None)
         shrunk["sliding_window"] = WINDOW
-    return shrunk
+    return shrunk | PUBLISHED.get(config.model_type, {})
 
 
 def auto_class_of(model_type):
-    causal = CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForCausalLM if causal else AutoModelForImageTextToText
+    """A multimodal model is published whole, with its tower and under its wrapper's names."""
+    multimodal = CONFIG_MAPPING[model_type] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
 
 
 def tiny_of(model_type, **settings):

@@ -43,7 +43,7 @@ def try_type(model_type, compiled, **settings):
         except compile_engine.UnsupportedModelError as error:
             return Verdict("refused", str(error))
         except Exception:
-            return Verdict("crashed", traceback.format_exc(-3))
+            return Verdict("crashed", traceback.format_exc(-3).replace("^", ""))
 
 
 def _compare(folder, reference, compiled):

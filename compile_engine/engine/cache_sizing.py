@@ -1,0 +1,48 @@
+"""Divides the memory that the weights have left between the KV pool and the state slots."""
+
+from compile_engine.config import EngineConfig
+from compile_engine.console import in_notebook
+from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.hf.rope import MAX_LENGTH
+from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.scheduler.block_pool import blocks_for
+
+# A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.
+_SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
+# A cell that is run again loads its engine while the last one is still alive.
+_SHARE_IN_A_NOTEBOOK = 0.3
+# A sequence's own, one or two checkpoints of its prompt, and one of its output.
+_SLOTS_PER_SEQUENCE = 4
+# Without attention a block holds nothing. This stands for its hash and its bookkeeping, and keeps the pool small.
+_EMPTY_BLOCK_BYTES = 8192
+
+
+def cache_sizes(kind: str, free: int, block_bytes: int, slot_bytes: int, config: EngineConfig) -> tuple[int, int]:
+    """The KV blocks of each group, and the state slots. `block_bytes` is for a block in all groups together."""
+    options, block_bytes = config.scheduler, block_bytes or _EMPTY_BLOCK_BYTES
+    # Replicas may share a host, and an untouched pool does not show in its free memory.
+    sharers = config.parallel.data_parallel_size if kind == "cpu" else 1
+    share = _SHARE_IN_A_NOTEBOOK if kind == "cuda" and in_notebook() else _SHARE_OF_FREE_MEMORY[kind]
+    budget = int(free * share / sharers)
+    room = free * 19 // 20 if kind == "cuda" else free  # the graphs come after the trial step
+    slots = 0
+    if slot_bytes and options.state_cache_slots:
+        if (slots := options.state_cache_slots) * slot_bytes > room:
+            raise RequestError(f"state_cache_slots={slots} does not fit: free memory holds {room // slot_bytes}.")
+    elif slot_bytes:
+        asked = blocks_for(options.kv_cache_tokens or 0) * block_bytes
+        wanted = options.max_num_seqs * (_SLOTS_PER_SEQUENCE if options.enable_prefix_caching else 1)
+        slots = max(min(wanted, min(budget, room - asked) // 2 // slot_bytes), 1)
+    fitting = max(room - slots * slot_bytes, 0) // block_bytes
+    if options.kv_cache_tokens is not None:
+        if options.kv_cache_tokens // BLOCK_SIZE > fitting:
+            raise RequestError(
+                f"kv_cache_tokens={options.kv_cache_tokens} does not fit: free memory holds {fitting * BLOCK_SIZE}."
+            )
+        return blocks_for(options.kv_cache_tokens), slots
+    usable = options.max_num_seqs * blocks_for(config.model.max_model_len or MAX_LENGTH)
+    blocks = min(max(budget - slots * slot_bytes, budget // 4) // block_bytes, fitting, usable)
+    if not blocks:
+        held = f" and {slots} state slots" if slots else ""
+        raise CompileEngineError(f"No memory is left for the KV pool after loading the weights{held}.")
+    return blocks, slots

@@ -1,0 +1,85 @@
+"""The manager of the recurrent cache group: a state slot for each running sequence, and checkpoints in the others.
+
+A state cannot be rolled back, so a prefix can be reused only where its state was copied to a checkpoint. Checkpoints
+lie on block boundaries, under the block's hash.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, NO_SLOT
+from compile_engine.scheduler.block_pool import BlockPool, blocks_for
+
+# A chat's next turn may lack so many of the prompt's last tokens, such as the opening of the reasoning.
+_UNSTABLE_TAIL = 8
+
+
+@dataclass(eq=False)
+class StateLease:
+    """One sequence's slot, and the checkpoints that it is to leave."""
+
+    slot: int = NO_SLOT
+    stops: dict[int, bytes] = field(default_factory=dict)  # by position, ascending. A chunk must end at each
+    prefill_len: int = 0
+    rolling: bytes | None = None  # the one checkpoint among its generated tokens, which moves on with them
+
+
+class StateManager:
+    """Copies are queued, and made in order before the next step. So a slot can be reused as soon as it is released."""
+
+    def __init__(self, num_slots: int, step_tokens: int) -> None:
+        self.pool, self._step_tokens = BlockPool(num_slots), step_tokens
+        self._planned: set[bytes] = set()  # the stops of all running sequences
+        self._copies: list[tuple[int, int]] = []
+
+    def has(self, digest: bytes) -> bool:
+        return self.pool.cached(digest) != NO_BLOCK
+
+    def will_have(self, hashes: Sequence[bytes]) -> bool:
+        """Whether a running sequence is on its way to a checkpoint at one of these."""
+        return bool(self._planned) and not self._planned.isdisjoint(hashes)
+
+    def admit(self, hashes: Sequence[bytes], resumed: int, branches: Sequence[int], tokens: int) -> StateLease:
+        """For a prefill of `tokens`, from the checkpoint after `resumed` blocks. A slot must be free.
+
+        `branches` count the blocks after which other prompts have gone another way, or are likely to.
+        """
+        checkpoint = self.pool.cached(hashes[resumed - 1]) if resumed else NO_SLOT
+        if resumed:  # to the end of the line for eviction
+            self.pool.hold(checkpoint)
+            self.pool.release(checkpoint)
+        lease = StateLease(self.pool.take(), prefill_len=tokens)
+        if resumed and checkpoint != lease.slot:
+            self._copies.append((checkpoint, lease.slot))
+        # Wherever a later prompt branches off a long one, it finds a checkpoint past half of the way.
+        doublings = (blocks_for(self._step_tokens) << power for power in range(len(hashes).bit_length()))
+        for count in sorted({*branches, *doublings, (tokens - _UNSTABLE_TAIL) // BLOCK_SIZE, len(hashes)}):
+            if resumed < count <= len(hashes) and (digest := hashes[count - 1]) not in self._planned:
+                lease.stops[count * BLOCK_SIZE] = digest
+                self._planned.add(digest)
+        return lease
+
+    def advance(self, lease: StateLease, position: int, digest: bytes) -> None:
+        """The sequence's state is now that at the end of the block with this hash."""
+        if lease.stops.pop(position, None):
+            self._planned.remove(digest)
+            self._save(lease.slot, digest)
+        elif position >= lease.prefill_len and not self.has(digest):
+            self.pool.forget(lease.rolling)
+            lease.rolling = digest
+            self._save(lease.slot, digest)
+
+    def release(self, lease: StateLease) -> None:
+        self._planned.difference_update(lease.stops.values())
+        self.pool.release(lease.slot)
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self._copies = self._copies, []
+        return copies
+
+    def _save(self, slot: int, digest: bytes) -> None:
+        if self.pool.num_free and not self.has(digest):
+            checkpoint = self.pool.take()
+            self._copies.append((slot, checkpoint))
+            self.pool.publish(digest, checkpoint)
+            self.pool.release(checkpoint)
