@@ -29,7 +29,7 @@ def available() -> list[str]:
 
 def compete(arguments: argparse.Namespace, work: Path) -> Rounds:
     names = arguments.only or available()
-    run("prepare", arguments.model, work, *names)
+    run("prepare", arguments.model, work, ",".join(arguments.works), *names)
     rounds: Rounds = {name: [] for name in (*names, LIMIT)}
     for _ in range(arguments.rounds):
         for name in names:

@@ -10,7 +10,7 @@ from typing import Any
 import peft
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.contenders import CONTENDERS, FILE_TYPES, CompileEngine, LlamaCpp, OpenVino
 from benchmarks.workload import ADAPTERS, RANK, SCALINGS
@@ -50,17 +50,30 @@ def convert(name: str, model: str, work: Path) -> None:
         tree, kind = Path(os.environ["LLAMA_CPP"]), entry.options.get("file") or entry.options["dtype"]
         dtype = "f16" if kind in FILE_TYPES else kind
         whole, file = work / f"{dtype}.gguf", work / f"{kind}.gguf"
-        make(whole, sys.executable, tree / "convert_hf_to_gguf.py", source, "--outtype", dtype, "--outfile", whole)
+        # Its converter expects Qwen3.5 to have a draft head, which a random model lacks.
+        flags = ["--no-mtp"] * (AutoConfig.from_pretrained(source).model_type == "qwen3_5_text")
+        make(
+            whole,
+            sys.executable,
+            tree / "convert_hf_to_gguf.py",
+            source,
+            *flags,
+            "--outtype",
+            dtype,
+            "--outfile",
+            whole,
+        )
         make(file, tree / "build/bin/llama-quantize", whole, file, kind)
-        for folder in (each for each in (work / "adapters").iterdir() if each.is_dir() and entry.engine is LlamaCpp):
+        for folder in (each for each in work.glob("adapters/*") if each.is_dir() and entry.engine is LlamaCpp):
             file, script = folder.with_suffix(".gguf"), tree / "convert_lora_to_gguf.py"
             make(file, sys.executable, script, folder, "--base", source, "--outtype", "f16", "--outfile", file)
     if entry.engine is CompileEngine:
         entry.start(model, work)
 
 
-def main(model: str, work: str, *names: str) -> None:
-    if not Path(work, "adapters").exists():
+def main(model: str, work: str, works: str, *names: str) -> None:
+    Path(work).mkdir(parents=True, exist_ok=True)
+    if "adapters" in works and not Path(work, "adapters").exists():
         save_adapters(model, Path(work, "adapters"))
     for name in names:
         convert(name, model, Path(work))

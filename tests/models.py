@@ -31,6 +31,8 @@ _PER_TYPE = {
     "gemma2": {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
 }
 
+_NEVER_QUANTIZED = (".gate.weight", ".router.weight", "kv_b_proj.weight", "conv1d.weight", "conv.weight", "A_log")
+
 
 def tiny(model_type, seed=0, **settings):
     """A random model in which every parameter matters: norms and biases do not keep their neutral values."""
@@ -60,7 +62,7 @@ def rounded(model):
     """Each output feature's weights become multiples of 1/127 of their largest. Routers stay as they are."""
     with torch.no_grad():
         for name, each in model.named_parameters():
-            if each.dim() > 1 and not name.endswith((".gate.weight", ".router.weight")):
+            if each.dim() > 1 and not name.endswith(_NEVER_QUANTIZED):
                 stored_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
                 step = each.abs().amax(0 if stored_transposed else -1, keepdim=True) / 127
                 each.copy_((each / step).nan_to_num().round() * step)
@@ -71,7 +73,7 @@ def with_weights_in_groups(model, bits):
     """What `quantization` makes of a model for the integer tiles."""
     with torch.no_grad():
         for name, each in model.named_parameters():
-            if each.dim() > 1 and not name.endswith((".gate.weight", ".router.weight")):
+            if each.dim() > 1 and not name.endswith(_NEVER_QUANTIZED):
                 stored_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
                 matrix = each.mT if stored_transposed else each
                 codes = round_rows(matrix.flatten(0, -2), bits if re.search(r"\.\d+\.", name) else 8)

@@ -92,11 +92,12 @@ def launches(monkeypatch):
     return seen
 
 
-def launch_attention(dtype, heads, key_size, value_size, sinks, *options, kv_dtype=None):
+def launch_attention(dtype, heads, key_size, value_size, sinks, *options, kv_dtype=None, latent=False):
     from compile_engine.ops.gpu import attention
 
     query, key, value = (
-        torch.empty(8, *each, dtype=dtype) for each in ((heads, key_size), (8, key_size), (8, value_size))
+        torch.empty(8, *each, dtype=dtype)
+        for each in ((heads, key_size + latent * value_size), (8, key_size), (8, value_size))
     )
     caches = used_caches(4, 8, key_size, value_size, kv_dtype or dtype)
     ids, tables = torch.zeros(8, dtype=torch.int64), torch.zeros(8, 64, dtype=torch.int64)
@@ -129,6 +130,31 @@ def test_every_kernel_compiles_in_bfloat16(launches, capability):
         if name.endswith("_kernel")
     }
     assert {kernel.__name__ for kernel, *_ in launches} == ours
+    for launch in launches:
+        compile_for(capability, *launch)
+
+
+@pytest.mark.parametrize(
+    "capability", [pytest.param(80, marks=pytest.mark.slow), 86, pytest.param(90, marks=pytest.mark.slow)]
+)
+def test_the_kernels_of_recurrent_layers_and_latent_attention_compile(launches, capability):
+    from compile_engine.ops.gpu import recurrent, recurrent_kernels
+
+    ids, x = torch.zeros(8, dtype=torch.int64), torch.empty(8, 16, 128, dtype=torch.bfloat16)
+    step, floats = (ids, ids, ids, torch.tensor(Counts(2, 4, 0))), x.float()
+    recurrent.causal_conv(x.flatten(1), torch.empty(2048, 4, dtype=x.dtype), 1, torch.empty(2, 3, 2048), *step)
+    state, beta, rates = torch.empty(2, 16, 4, 128, 32), floats[..., 0], torch.empty(16, 128, 128)
+    for kind in (
+        (floats[..., :1], beta, None),
+        (floats[..., :1], None, None),
+        (floats, beta, None),
+        (floats, None, rates),
+    ):
+        recurrent.state_scan(floats, floats, x, *kind, state, *step)
+    assert {kernel.__name__ for kernel, *_ in launches} == {
+        name for name in vars(recurrent_kernels) if name.endswith("_kernel")
+    }
+    launch_attention(torch.bfloat16, 128, 64, 512, False, 0, 0, 0.0, latent=True)
     for launch in launches:
         compile_for(capability, *launch)
 

@@ -15,19 +15,14 @@ from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.private import constructor_of, uses_attention_interface
 from compile_engine.metadata.graph_inputs import Task
 
+_OPENED_AS_TEXT = {"llama4"}  # users' passes rely on the module paths of its causal class
+
 
 def _is_encoder(config: Any) -> bool:
     """BERT and its kin are causal language models only if their config says so."""
     kind = type(config)
     causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True)
     return kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not causal
-
-
-def _builds_only_whole(config: Any) -> bool:
-    """A multimodal model whose causal class takes a text config that AutoModelForCausalLM does not know."""
-    causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(config.get_text_config())
-    takes_text = text is not type(config) and getattr(causal[type(config)], "config_class", None) is text
-    return takes_text and text not in causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def class_for(config: Any) -> Any:
@@ -38,7 +33,11 @@ def class_for(config: Any) -> Any:
         return transformers.AutoModelForCausalLM
     if _is_encoder(config):
         return transformers.AutoModel
-    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _builds_only_whole(config):
+    # Whole, so that the names in adapters and quantized files are the model's. The tower's weights are never read.
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if kind in multimodal and saved_as == multimodal[kind].__name__ and config.model_type not in _OPENED_AS_TEXT:
+        return transformers.AutoModelForImageTextToText
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         base_classes = transformers.MODEL_MAPPING
         headless = kind in base_classes and saved_as == getattr(base_classes[kind], "__name__", None)
         return transformers.AutoModel if headless else transformers.AutoModelForCausalLM

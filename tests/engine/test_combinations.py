@@ -9,7 +9,8 @@ from tests.distributed.threads import load_on_threads
 from tests.lora import save_adapter, with_peft
 from tests.models import prompts, rounded, with_weights_in_groups
 from tests.quant.files import small, write_gguf
-from tests.reference import SCORED, TOLERANCE, error_of
+from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
+from tests.zoo.shrinking import VOCAB, tiny_of
 
 ROUNDED_TOLERANCE = 0.15  # for int8 activations or an int8 KV cache
 
@@ -46,3 +47,39 @@ def test_a_mixed_batch_under_preemption(weights, kv_dtype, tmp_path):
     adapted = with_peft(reference, tmp_path / "it")
     errors += [error_of(adapted, each) for each in completions[1::2]]
     assert max(errors) < TOLERANCE if kv_dtype == "float32" else TOLERANCE < max(errors) < ROUNDED_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]),
+        ("lfm3", ["in_proj", "out_proj", "v_proj"]),  # with sliding windows
+        ("granitemoehybrid", ["in_proj", "q_proj"]),
+        ("jamba", ["in_proj", "x_proj"]),
+        ("kimi_linear", ["q_proj", "b_proj", "kv_b_proj"]),  # with latent attention
+    ],
+)
+def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets, tmp_path):
+    def model():
+        return tiny_of(model_type, intermediate_size=128)  # a rank rounds its own shard, which must cut no group
+
+    chance = random.Random(model_type)
+    quantization, ranks = chance.choice([("int4", 1), ("int4", 2), (None, 2)])
+    options = {
+        "quantization": quantization,
+        "matmul_dtype": "float32",
+        "state_cache_slots": chance.choice([5, 30]),
+        "max_num_batched_tokens": chance.choice([17, 24, 64]),
+        "adapters": {"it": save_adapter(model(), tmp_path, target_modules=targets)},
+    }
+    reference = with_weights_in_groups(model(), 4) if quantization else model()
+    shared = prompts(35, vocab=VOCAB)[0]
+    batch = [shared + own * 3 for own in prompts(1, 2, 3, 4, 5, 6, vocab=VOCAB)]
+    with load_on_threads(model(), ranks, kv_cache_tokens=160, **options) as engine:
+        completions = engine.generate(
+            batch, [None, "it"] * 3, max_tokens=30, logprobs=3, temperature=0, ignore_eos=True
+        )
+        assert engine.stats().preemptions and any(each.num_cached_tokens for each in completions)
+    assert_matches(reference, *completions[::2])
+    assert min(error_of(reference, each) for each in completions[1::2]) > 0.01
+    assert_matches(with_peft(reference, tmp_path), *completions[1::2])

@@ -6,11 +6,13 @@ import warnings
 
 import pytest
 import torch
+import transformers
 
 from tests.gpu.device import DTYPES, INTERPRETED, load, needs_gpu
 from tests.inside import ops_by_layer, worker_of
 from tests.models import prompts, rounded, tiny, with_weights_in_groups
 from tests.reference import SCORED, assert_matches, error_of, logprobs_of
+from tests.zoo.shrinking import VOCAB, tiny_of
 
 X2 = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
 SMALL = {"max_num_batched_tokens": 40, "max_num_seqs": 4, "kv_cache_tokens": 512}
@@ -50,6 +52,26 @@ def test_other_models(model_type):
     model = tiny(model_type, num_hidden_layers=2)
     with load(model, compile=not INTERPRETED, **SMALL) as engine:
         assert_matches(model, *engine.generate(prompts(1, 45), max_tokens=3, **SCORED))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(each, marks=pytest.mark.slow if INTERPRETED else ()) for each in ("kimi_linear", "falcon_h1")],
+)
+def test_recurrent_layers_and_latent_attention_with_an_adapter(model_type, compiled):
+    pytest.importorskip("peft")
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers is too old")
+    from tests.lora import trained
+
+    targets = ["q_proj", "kv_b_proj", "in_proj"]
+    references = {None: tiny_of(model_type), "it": trained(tiny_of(model_type), target_modules=targets)}
+    with load(references[None], compile=compiled, **SMALL) as engine:
+        engine.add_adapter("it", references["it"])
+        completions = engine.generate(prompts(1, 19, vocab=VOCAB), [*references], max_tokens=3, **SCORED)
+    for reference, completion in zip(references.values(), completions, strict=True):
+        assert_matches(reference, completion)
 
 
 @pytest.mark.parametrize("model_type", [pytest.param("mixtral", marks=pytest.mark.slow if INTERPRETED else ())])

@@ -14,6 +14,7 @@ from compile_engine.runner.memory import untouched
 from compile_engine.scheduler.block_pool import blocks_for
 from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
 from tests.ops.cases import CLOSE, QUANTIZED, check_attention, experts_case, lora_case, quantized_case, used_caches
+from tests.ops.recurrent_cases import SCANS, Convolution, Scan, check_recurrent
 
 OPS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
 SEEDS = range(16 if INTERPRETED else 72)
@@ -48,6 +49,24 @@ def test_an_int8_cache(sizes, window):
     torch.manual_seed(0)
     caches, options = used_caches(16, 2, *sizes, torch.int8, DEVICE), (None, 0.2, window, 0, 2.0)
     check_attention(OPS, [(140, 1), (5, 40)], caches, list(range(16)), 3, options)
+
+
+@pytest.mark.parametrize(("sizes", "stored"), [((64, 512), torch.float32), ((8, 19), torch.int8)], ids=str)
+def test_latent_attention(sizes, stored):
+    torch.manual_seed(0)
+    caches, options = used_caches(16, 1, *sizes, stored, DEVICE), (None, sum(sizes) ** -0.5, 0, 0, 0.0)
+    check_attention(OPS, [(140, 1), (5, 12)], caches, list(range(16)), 5, options, latent=True)
+
+
+@pytest.mark.parametrize("seed", range(2 if INTERPRETED else 24))
+@pytest.mark.parametrize("kind", ["convolution", *SCANS])
+def test_recurrent_layers(kind, seed):
+    chance, dtype = random.Random(f"{kind} {seed}"), DTYPES[seed % len(DTYPES)]
+    torch.manual_seed(seed)
+    op, case = (
+        (ops.state_scan, Scan(chance, kind, dtype)) if kind in SCANS else (ops.causal_conv, Convolution(chance, dtype))
+    )
+    check_recurrent(op, case, chance, CLOSE[dtype], DEVICE)
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements():

@@ -85,7 +85,7 @@ def representable(keys, values, dtype):
     return hadamard(keys), values
 
 
-def check_attention(functions, lengths, caches, free_blocks, group, options, dtype=torch.float32):
+def check_attention(functions, lengths, caches, free_blocks, group, options, dtype=torch.float32, latent=False):
     """`lengths` has a (context, query) for each sequence."""
     (write, prefill, decode), device = functions, caches[0].device
     lengths = sorted(lengths, key=lambda pair: pair[1] > 1)
@@ -94,7 +94,7 @@ def check_attention(functions, lengths, caches, free_blocks, group, options, dty
     chunks, parts, expected = [], [], []
     for context, count in lengths:
         blocks = [free_blocks.pop() for _ in range(blocks_for(context + count))]
-        query = torch.randn(count, kv_heads * group, key_size).to(dtype)
+        query = torch.randn(count, kv_heads * group, key_size + latent * value_size).to(dtype)
         drawn = [torch.randn(context + count, kv_heads, size) for size in (key_size, value_size)]
         keys, values = (heads.to(dtype) for heads in representable(*drawn, caches[0].dtype))
         slots = [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(context)]
@@ -102,7 +102,7 @@ def check_attention(functions, lengths, caches, free_blocks, group, options, dty
             write(keys[:context].to(device), values[:context].to(device), *caches, torch.tensor(slots, device=device))
         chunks.append(Chunk([0] * count, context, [blocks]))
         parts.append((query, keys[context:], values[context:]))
-        expected.append(dense_attention(query, keys, values, *options))
+        expected.append(dense_attention(query, torch.cat((keys, values), -1) if latent else keys, values, *options))
     step = MetadataBuilder(device).build(StepPlan(tuple(chunks)))
     query, keys, values = (torch.cat(column).to(device) for column in zip(*parts, strict=True))
     written = write(keys, values, *caches, step.slot_mapping)

@@ -43,6 +43,18 @@ def test_paged_attention(functions, lengths, kv_heads, group, sizes, dtypes, lim
     check_attention(functions, lengths, caches, random.Random(0).sample(range(count), count), group, options, dtypes[1])
 
 
+@pytest.mark.parametrize("functions", [KERNELS, REFERENCES], ids=["kernel", "reference"])
+@pytest.mark.parametrize("dtypes", _CACHE_AND_QUERY[:-1], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "heads", "window"), [((64, 512), 16, 0), ((8, 19), 3, 70), ((6, 32), 20, 0)], ids=str
+)
+def test_latent_attention(functions, dtypes, sizes, heads, window):
+    torch.manual_seed(0)
+    lengths, options = [(0, 1), (600, 1), (0, 37), (141, 20)], (torch.randn(heads), sum(sizes) ** -0.5, window, 0, 0.0)
+    caches, blocks = used_caches(60, 1, *sizes, dtypes[0]), random.Random(0).sample(range(60), 60)
+    check_attention(functions, lengths, caches, blocks, heads, options, dtypes[1], latent=True)
+
+
 @pytest.mark.parametrize("limits", [(1, 0), (24, 0), (0, 20), (9, WHOLE)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
 def test_a_sliding_window_can_begin_at_any_offset_in_a_span(limits, dtype):

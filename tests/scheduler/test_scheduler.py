@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -10,14 +11,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, MaskSpec, RopeSlice
 from compile_engine.metadata.step import PER_TOKEN, of_group
 from compile_engine.sampling_params import SamplingParams
-from compile_engine.scheduler.block_pool import BlockPool, blocks_for
+from compile_engine.scheduler.block_pool import blocks_for
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.scheduler import ModelVariant, Scheduler, Sequence, SequenceUpdate
 
 SPANS = (RopeSlice(b"short", 0, 40), RopeSlice(b"long", 40, 200))
 GROUPS = [[MaskSpec()], [MaskSpec(window=5)], [MaskSpec(window=20), MaskSpec(), MaskSpec(chunk=24)]]
+
+
+def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0):
+    specs = [*map(CacheSpec.of_attention, groups), *[CacheSpec(CacheKind.RECURRENT)] * bool(slots)]
+    return CacheCoordinator(specs, num_blocks, caching, step_tokens, slots)
 
 
 def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):
@@ -79,6 +87,17 @@ def check_cache(cache, step, sequences, adapters, group, kind):
             assert cache[slot] == (group, owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
 
 
+def check_states(states, plan, step, sequences):
+    """A slot holds all that its state would depend on."""
+    for source, destination in plan.state_copies:
+        states[destination] = states[source]
+    slots = step.state_slots.tolist()
+    assert len(set(slots)) == len(slots) and min(slots) >= 0
+    for owner, slot, context in zip(sequences, slots, step.context_lens, strict=True):
+        assert not context or states[slot] == (owner.span.offset, owner.variant.adapter, owner.token_ids[:context])
+        states[slot] = (owner.span.offset, owner.variant.adapter, owner.token_ids)
+
+
 def guessing(scheduler, step):
     """The step's sequences, as they would be if their draft tokens were right."""
     return [
@@ -91,7 +110,7 @@ def guessing(scheduler, step):
     ]
 
 
-@settings(max_examples=100)
+@settings(max_examples=150)
 @given(
     st.integers(0, 2**32),
     st.integers(8, 30),
@@ -99,13 +118,14 @@ def guessing(scheduler, step):
     st.sampled_from([1, 7, 32, 200]),
     st.booleans(),
     st.sampled_from(GROUPS),
-    st.sampled_from([0, 12]),
+    st.sampled_from([(0, 0), (12, 0), (0, 1), (0, 3), (0, 20)]),
 )
-def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups, drafts):
-    num_blocks *= len(groups)
-    chance, pool = random.Random(seed), BlockPool(num_blocks, caching, groups, budget)
+def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups, extras):
+    num_blocks, (drafts, slots) = num_blocks * len(groups), extras
+    chance, caches, states = random.Random(seed), caches_of(num_blocks, caching, groups, budget, slots), {}
+    pool = caches.pool
     scheduler, builder = (
-        Scheduler(pool, max_sequences, budget, 2, draft_budget=drafts),
+        Scheduler(caches, max_sequences, budget, 2, draft_budget=drafts),
         MetadataBuilder(torch.device("cpu"), len(groups)),
     )
     arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]
@@ -124,9 +144,12 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
         check_metadata(metadata, step.plan)
         for group, kind in enumerate(groups):
             check_cache(cache, metadata, guessing(scheduler, step), step.plan.adapters, group, kind)
+        if slots:
+            check_states(states, step.plan, metadata, guessing(scheduler, step))
+            assert caches.states.pool.num_held == len(scheduler.running) == slots - caches.states.pool.num_free
         assert set(step.plan.adapters) <= {1, 2}
         held = Counter(
-            block for each in scheduler.running.values() for block in each.table.block_ids if block != NO_BLOCK
+            block for each in scheduler.running.values() for block in chain(*each.cache.block_ids) if block != NO_BLOCK
         )
         assert pool.num_held == len(held) == num_blocks - pool.num_free
         updates = []
@@ -154,7 +177,7 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
 
 
 def test_the_newest_request_is_preempted_and_comes_back_first():
-    scheduler = Scheduler(BlockPool(2, caching=False), 8, 100)
+    scheduler = Scheduler(caches_of(2, caching=False), 8, 100)
     old, new, queued = (sequence([1] * BLOCK_SIZE, 5) for _ in range(3))
     for each in (old, new, queued):
         scheduler.add(each)
@@ -164,15 +187,15 @@ def test_the_newest_request_is_preempted_and_comes_back_first():
 
 
 def test_equal_prompts_in_one_step_share_their_blocks():
-    scheduler = Scheduler(BlockPool(100, caching=True), 8, 1000)
+    scheduler = Scheduler(caches_of(100, caching=True), 8, 1000)
     for _ in range(4):
         scheduler.add(sequence(range(70), 5))
     assert scheduler.schedule().plan.num_tokens == 70 + 3 * 6
-    assert scheduler.pool.num_held == blocks_for(70) + 3
+    assert scheduler.caches.pool.num_held == blocks_for(70) + 3
 
 
 def test_crossing_to_the_long_rope_table_restarts_once_even_if_a_chunk_ends_on_the_line():
-    scheduler = Scheduler(BlockPool(100, caching=False), 8, 20)
+    scheduler = Scheduler(caches_of(100, caching=False), 8, 20)
     scheduler.add(sequence([1] * 40, 3, SPANS))
     starts = []
     for _ in range(6):
@@ -191,7 +214,7 @@ def run_step(scheduler):
 
 
 def test_busy_adapters_starve_neither_another_nor_the_base():
-    scheduler, first_steps = Scheduler(BlockPool(1000, caching=False), 64, 100, 2), {}
+    scheduler, first_steps = Scheduler(caches_of(1000, caching=False), 64, 100, 2), {}
     for number in range(40):
         for name in ["busy", "also busy", *{5: ["rare", "rarer"], 6: [None]}.get(number, [])]:
             scheduler.add(sequence([1], 10, adapter=name))
@@ -201,14 +224,14 @@ def test_busy_adapters_starve_neither_another_nor_the_base():
 
 
 def test_requests_that_came_together_are_grouped_by_adapter():
-    scheduler = Scheduler(BlockPool(1000, caching=False), 64, 100, 2)
+    scheduler = Scheduler(caches_of(1000, caching=False), 64, 100, 2)
     for name in "abcd" * 5:
         scheduler.add(sequence([1], 1, adapter=name))
     assert [len(run_step(scheduler).sequences) for _ in range(2)] == [10, 10]
 
 
 def test_the_least_recently_used_slot_is_reused():
-    scheduler, slots = Scheduler(BlockPool(1000, caching=False), 64, 100, 2), []
+    scheduler, slots = Scheduler(caches_of(1000, caching=False), 64, 100, 2), []
     for name in "abacab":
         scheduler.add(sequence([1], 1, adapter=name))
         slots += run_step(scheduler).plan.adapters
@@ -218,7 +241,7 @@ def test_the_least_recently_used_slot_is_reused():
 def steps_to_first_tokens(first, later):
     """Of prompts of these lengths, with 64 tokens a step. The later ones come after the first step."""
     spans = (RopeSlice(b"", 0, 10**4),)
-    scheduler = Scheduler(BlockPool(2000, False, GROUPS[0], 64), 16, 64)
+    scheduler = Scheduler(caches_of(2000, False, GROUPS[0], 64), 16, 64)
     sequences, done = [sequence([i] * length, 1, spans) for i, length in enumerate([first, *later])], {}
     scheduler.add(sequences[0])
     for number in range(1, 1000):
@@ -237,3 +260,60 @@ def test_a_short_prompt_overtakes_a_long_prefill_and_an_equal_one_does_not():
     assert steps_to_first_tokens(6400, [6400, 10])[2] == 2
     long, *_ = steps_to_first_tokens(640, [100] * 40)
     assert long <= 20
+
+
+def computed_for(scheduler, *batch):
+    """How many tokens it computes until all of these have finished."""
+    for each in batch:
+        scheduler.add(each)
+    total = 0
+    while scheduler.running or scheduler.waiting:
+        total += run_step(scheduler).plan.num_tokens
+    return total
+
+
+def recurrent_scheduler(slots=50, step_tokens=1000):
+    return Scheduler(caches_of(1000, True, GROUPS[0], step_tokens, slots), 16, step_tokens)
+
+
+def test_equal_prompts_wait_for_the_first_ones_checkpoint():
+    assert computed_for(recurrent_scheduler(), *(sequence(range(75), 1) for _ in range(4))) == 75 + 3 * 11
+
+
+def test_a_shared_prefix_gets_a_checkpoint_where_prompts_branch():
+    def prompt(number):
+        return sequence([*range(70), *[number] * 60], 1)
+
+    scheduler = recurrent_scheduler()
+    assert [computed_for(scheduler, prompt(number)) for number in range(4)] == [130, 130, 66, 66]
+    assert computed_for(recurrent_scheduler(), *map(prompt, range(4))) == 2 * 130 + 2 * 66
+    scheduler, first = recurrent_scheduler(), prompt(0)
+    first.shared_len = 70
+    assert [computed_for(scheduler, each) for each in (first, prompt(1))] == [130, 66]
+    scheduler = recurrent_scheduler(step_tokens=32)
+    assert [computed_for(scheduler, prompt(number)) for number in range(2)] == [130, 66]
+
+
+def test_the_next_turn_resumes_after_the_answer_or_before_the_prompts_tail():
+    scheduler, first = recurrent_scheduler(), sequence(range(66), 60)
+    computed_for(scheduler, first)
+    assert scheduler.caches.states.pool.num_touched == 4, "its own, two for the prompt, and one for all of the answer"
+    assert computed_for(scheduler, sequence([*first.token_ids, 9, 9], 1)) == 128 - 112
+    assert computed_for(scheduler, sequence([*range(62), *[9] * 20], 1)) == 82 - 48
+
+
+def test_requests_wait_for_a_slot_and_checkpoints_give_way():
+    scheduler = recurrent_scheduler(slots=2)
+    computed_for(scheduler, sequence(range(40), 1))
+    for number in range(3):
+        scheduler.add(sequence([number] * 5, 2))
+    assert [len(run_step(scheduler).sequences) for _ in range(4)] == [2, 2, 1, 1]
+
+
+def test_a_request_that_awaits_a_checkpoint_goes_on_when_its_maker_is_cancelled():
+    scheduler, (first, second) = recurrent_scheduler(step_tokens=20), (sequence(range(100), 1) for _ in range(2))
+    scheduler.add(first)
+    scheduler.add(second)
+    assert run_step(scheduler).sequences == (first,)
+    scheduler.remove(first)
+    assert computed_for(scheduler) == 100

@@ -32,6 +32,7 @@ PUBLISHED = {
     "deepseek_v3": _YARN,
     "deepseek_v32": _YARN,
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4, "<|visual token 000000|>": 159}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 32},
     "falcon_h1": {
         "mamba_d_ssm": 128,
         "mamba_rms_norm": True,

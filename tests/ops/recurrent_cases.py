@@ -1,0 +1,102 @@
+"""Random sequences for the recurrent ops, cut into steps in any way, against the plain formulas on whole sequences."""
+
+from itertools import pairwise, zip_longest
+
+import torch
+from torch.nn import functional
+
+from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.padding import FixedShapes
+from compile_engine.metadata.plan import Chunk, StepPlan
+from compile_engine.ops.recurrent import conv_state_shape, scan_state_shape
+
+SCANS = ("mamba1", "mamba2", "decay by row", "delta", "kda")
+
+
+class Convolution:
+    def __init__(self, chance, dtype=torch.float32):
+        self.channels, width = chance.choice([3, 48, 600]), chance.choice([1, 3, 4, 7])
+        self.dilation, self.dtype = chance.choice([1, 3]), dtype
+        self.weight = (torch.randn(self.channels, width) / width).to(dtype)
+        self.fixed, self.slot = (self.weight, self.dilation), conv_state_shape(self.channels, width, self.dilation)
+
+    def inputs(self, tokens):
+        return [torch.randn(tokens, self.channels).to(self.dtype)]
+
+    def expected(self, x):
+        padded = functional.pad(x.double().t(), ((self.weight.shape[1] - 1) * self.dilation, 0))
+        return functional.conv1d(
+            padded, self.weight.double()[:, None], dilation=self.dilation, groups=self.channels
+        ).t()
+
+
+class Scan:
+    def __init__(self, chance, kind, dtype=torch.float32):
+        self.kind, self.dtype, (self.key_heads, self.heads) = kind, dtype, chance.choice([(1, 1), (1, 3), (2, 4)])
+        self.key_size, self.value_size = chance.choice([(16, 32), (5, 7), (40, 70), (128, 64)])
+        self.rates = -torch.rand(self.heads, self.key_size, self.value_size) if kind == "mamba1" else None
+        self.fixed, self.slot = (self.rates,), scan_state_shape(self.heads, self.key_size, self.value_size)
+
+    def inputs(self, tokens):
+        # Keys that are much alike, which is hard on a chunked delta rule, and decays from none to total.
+        query, key = functional.normalize(torch.randn(2, tokens, self.key_heads, self.key_size) + 2, dim=-1)
+        value = torch.randn(tokens, self.heads, self.value_size).to(self.dtype)
+        decays = {"mamba1": self.value_size, "kda": self.key_size, "decay by row": self.key_size}.get(self.kind, 1)
+        sizes = torch.rand(tokens, self.heads, decays) ** 8 * torch.where(torch.rand(tokens, 1, 1) < 0.05, 300, 1)
+        beta = 2 * torch.rand(tokens, self.heads) if self.kind in ("delta", "kda") else None
+        return [query, key, value, sizes if self.kind == "mamba1" else -sizes, beta]
+
+    def expected(self, query, key, value, log_decay, beta):
+        out = torch.zeros(value.shape, dtype=torch.float64)
+        for head in range(self.heads):
+            matrix, own = torch.zeros(self.key_size, self.value_size).double(), head * self.key_heads // self.heads
+            for t in range(len(value)):
+                logs, k, v = log_decay[t, head].double(), key[t, own].double(), value[t, head].double()
+                matrix = matrix * (logs[:, None] if self.rates is None else logs * self.rates[head]).exp()
+                matrix = matrix + k.outer(v if beta is None else beta[t, head] * (v - k @ matrix))
+                out[t, head] = query[t, own].double() @ matrix
+        return out
+
+
+def random_cuts(chance, length):
+    """With chunks of one token, at the start too."""
+    return sorted({0, length, *(min(cut, length) for cut in chance.sample([1, 2, 3, 19, 20, 37, length - 1], 3))})
+
+
+def run_in_steps(op, case, sequences, cuts, device="cpu"):
+    """Every slot starts as NaN, and each step is padded. Returns each sequence's result."""
+    state = torch.full((2 * len(sequences), *case.slot), torch.nan, device=device)
+    results, builder = [[] for _ in sequences], MetadataBuilder(torch.device(device))
+    for spans in zip_longest(*map(pairwise, cuts)):
+        chunks = [
+            Chunk([i] * (span[1] - span[0]), span[0], (), state_slot=2 * i + 1) for i, span in enumerate(spans) if span
+        ]
+        plan = FixedShapes([sum(len(chunk.token_ids) for chunk in chunks) + 2], len(chunks) + 1, 999).padded(
+            StepPlan(tuple(chunks))
+        )
+        parts = [
+            case.inputs(len(ids))
+            if chunk.state_slot < 0
+            else [x if x is None else x[chunk.context_len :][: len(ids)] for x in sequences[ids[0]]]
+            for chunk in plan.chunks
+            for ids in [chunk.token_ids]
+        ]
+        inputs = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
+        given, step = (
+            [x.to(device) if isinstance(x, torch.Tensor) else x for x in (*inputs, *case.fixed)],
+            builder.build(plan),
+        )
+        out = op(*given, state, step.state_slots, step.query_starts, step.seq_lens, step.counts)
+        for chunk, rows in zip(plan.chunks, out.cpu().split(step.query_lens), strict=True):
+            if chunk.state_slot >= 0:
+                results[chunk.token_ids[0]].append(rows)
+    assert state[::2].isnan().all(), "padding writes nowhere"
+    return [torch.cat(rows) for rows in results]
+
+
+def check_recurrent(op, case, chance, close, device="cpu"):
+    lengths = [1, chance.randint(2, 9), chance.randint(30, 60)]
+    sequences = [case.inputs(length) for length in lengths]
+    results = run_in_steps(op, case, sequences, [random_cuts(chance, length) for length in lengths], device)
+    for result, inputs in zip(results, sequences, strict=True):
+        torch.testing.assert_close(result.double(), case.expected(*inputs), **close)
