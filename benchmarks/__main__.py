@@ -71,7 +71,7 @@ def main() -> None:
         if jobs and adapter_jobs:
             shares = [100 * plain / adapted for plain, adapted in zip(jobs, adapter_jobs, strict=True)]
             print(f"\nWith adapters, {name} keeps {spread(shares)} per cent of its throughput.")
-        if name in sizes and speeds:
+        if name in sizes and speeds and values(rounds[LIMIT], "decode_one"):
             pairs = zip(speeds, values(rounds[LIMIT], "bandwidth"), strict=True)
             shares = [100 * speed * sizes[name] / (limit * 1e9) for speed, limit in pairs]
             print(f"\n{name} decodes its {sizes[name] / 1e6:.0f} MB at {spread(shares)} per cent of the bandwidth.")

@@ -24,6 +24,8 @@ def limits(model: str) -> dict[str, float]:
     flops = 2 * 2048**3 / min(best_s(partial(torch.nn.functional.linear, each, each)) for each in squares)
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    if any("experts" in name for name, _ in network.named_parameters()):  # what is read depends on the routing
+        return {"bandwidth": bytes_per_s / 1e9, "flops": flops / 1e9}
     head = network.get_output_embeddings().weight.numel()
     layers = sum(each.numel() for name, each in network.named_parameters() if any(map(str.isdigit, name.split("."))))
 

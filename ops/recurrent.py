@@ -86,8 +86,8 @@ def causal_conv_reference(x: Tensor, weight: Tensor, dilation: int, *step: Tenso
 def state_scan_reference(*args: Any) -> Tensor:
     per_token, rates, out = args[:5], args[5], args[2].new_empty(args[2].shape)
     for rows, state in _sequences(*args[6:]):
-        own: Any = [None if x is None else x[rows] for x in per_token]
-        out[rows], state[:] = scan(state, *own, rates=rates)
+        own: Any = [*(None if x is None else x[rows] for x in per_token), rates]
+        out[rows], state[:] = scan(state, *own)
     return out
 
 

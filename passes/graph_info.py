@@ -19,6 +19,7 @@ class GraphInfo:
     sizes: dict[str, torch.SymInt]  # the dynamic sizes by name; `editing.size` adds more
     assumptions: list[tuple[Any, str]]  # sympy conditions on those sizes, each with the source line that added it
     layers: list[str] = field(default_factory=list)  # the path of each layer's module
+    module_classes: dict[str, str] = field(default_factory=dict)  # by path
     # From the trace and any pass.
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the values of the `Constant` inputs
     fixed_weights: set[str] = field(default_factory=set)  # those that an adapter cannot change

@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node, map_arg
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.metadata.graph_inputs import Input
 from compile_engine.ops.torch_private import OpOverload, expression, schema_of
+from compile_engine.passes.graph_info import info_of
+from compile_engine.passes.layer_types import not_supported
 
 aten = torch.ops.aten
 # These only select, repeat, reorder or cast elements.
@@ -83,6 +85,10 @@ def evaluate(node: Node, known: Mapping[Node, Any]) -> Any:
 
 def unsupported(node: Node, problem: str) -> UnsupportedModelError:
     place = ", ".join(str(node.meta[key]) for key in ("module", "source") if node.meta.get(key))
+    path, graph = (node.meta.get("module") or "").partition("@")[0].split("."), node.graph.owning_module
+    classes = info_of(graph).module_classes if graph else {}
+    if opening := not_supported(classes.get(".".join(path[:count]), "") for count in range(len(path), 0, -1)):
+        problem = opening + problem[0].lower() + problem[1:]
     return UnsupportedModelError(f"{problem} (in {place})." if place else f"{problem}.")
 
 

@@ -22,6 +22,7 @@ from compile_engine.ops import torch_private
 from compile_engine.ops.markers import MIXER_MARKERS
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.graph_info import GraphInfo, info_of
+from compile_engine.passes.layer_types import not_supported
 from compile_engine.passes.nodes import calls, placeholders, unsupported, value
 
 # Frames of these say nothing about a model.
@@ -43,29 +44,33 @@ def trace(
         raise
     except Exception as error:
         if torch_private.fixes_a_dynamic_size(error):
-            problem = f"{_mixers(meta_model)} loops over the tokens, or fixes their number."
+            problem = f"{not_supported(_mixers(meta_model))}it loops over the tokens, or fixes their number."
         else:
-            problem = f"{type(meta_model).__name__} cannot be traced{_failing_module(error)}: {first_line(error)}"
+            owners, place = _failing_modules(error)
+            reason = "what it runs depends on the data." if "data-dependent" in str(error) else first_line(error)
+            problem = f"{not_supported(owners)}{type(meta_model).__name__} cannot be traced{place}: {reason}"
         raise UnsupportedModelError(problem) from error
     for call in marked_calls:
         check_marked_call(call)
     graph = _own_graph(exported, target, signature.task)
     _note_origins(graph, [torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
+    info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}
     drop_selections(graph)
     info_of(graph).fixed_weights = _borrowed_matrices(graph)
     if not info_of(graph).layers:
-        raise UnsupportedModelError(f"{_mixers(meta_model)} does not go through transformers' AttentionInterface.")
+        raise UnsupportedModelError(
+            f"{not_supported(_mixers(meta_model))}it does not go through transformers' AttentionInterface."
+        )
     for node in graph.graph.nodes:
         if node.op not in ("placeholder", "call_function", "output"):
             raise unsupported(next(iter(node.users)), "The model branches or loops on its data")
     return graph
 
 
-def _mixers(meta_model: nn.Module) -> str:
+def _mixers(meta_model: Any) -> list[str]:
     """The classes that may be to blame, where nothing says which."""
-    names = {type(module).__name__ for module in meta_model.modules()}
-    suspects = sorted(name for name in names if re.search("Attention|Mixer|Recurrent|MambaLayer", name))
-    return " or ".join(suspects) or type(meta_model).__name__
+    names = [type(module).__name__ for module in meta_model.get_decoder().modules()]
+    return [name for name in names if re.search("Attention|Mixer|Recurrent|MambaLayer|LSTMLayer", name)] + ["Attention"]
 
 
 def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
@@ -88,13 +93,15 @@ def _mutates(node: Node) -> bool:
     return isinstance(node.target, torch_private.OpOverload) and torch_private.schema_of(node.target).is_mutable
 
 
-def _failing_module(error: Exception) -> str:
-    place = ""
+def _failing_modules(error: Exception) -> tuple[list[str], str]:
+    """Their classes, innermost first, and the innermost's line."""
+    owners, place = list[str](), ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and not _LIBRARY.search(frame.f_code.co_filename):
-            place = f" (in {type(owner).__name__}, {frame.f_code.co_filename.rpartition('/')[2]}:{line})"
-    return place
+            owners.insert(0, type(owner).__name__)
+            place = f" (in {owners[0]}, {frame.f_code.co_filename.rpartition('/')[2]}:{line})"
+    return owners, place
 
 
 def _own_graph(exported: ExportedProgram, target: CompileTarget, task: Task) -> GraphModule:

@@ -10,7 +10,8 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
-from compile_engine.quant.gguf_file import GGUFFile
+from compile_engine.hf.gguf_recurrent import recurrent_settings, unmerged
+from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 
 
 class Architecture(NamedTuple):
@@ -21,6 +22,7 @@ class Architecture(NamedTuple):
     interleaves_rope: bool = False  # the rows of each head of Q and K are permuted
     adds_one_to_norms: bool = False
     local_rope_theta: float | None = None
+    recurrent_layer_type: str | None = None
 
 
 ARCHITECTURES = {
@@ -38,6 +40,11 @@ ARCHITECTURES = {
     "stablelm": Architecture("stablelm"),
     "starcoder2": Architecture("starcoder2"),
     "gpt2": Architecture("gpt2"),
+    "qwen35": Architecture("qwen3_5_text", adds_one_to_norms=True, recurrent_layer_type="linear_attention"),
+    "qwen35moe": Architecture("qwen3_5_moe_text", adds_one_to_norms=True, recurrent_layer_type="linear_attention"),
+    "lfm2": Architecture("lfm2", {"block_auto_adjust_ff_dim": False}, recurrent_layer_type="conv"),
+    "lfm2moe": Architecture("lfm2_moe", recurrent_layer_type="conv"),
+    "granitehybrid": Architecture("granitemoehybrid", interleaves_rope=True, recurrent_layer_type="linear_attention"),
 }
 # Each key goes to those of its names that the config class has.
 _NAMES = {
@@ -47,7 +54,7 @@ _NAMES = {
     "feed_forward_length": "intermediate_size n_inner",
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon",
     "attention.sliding_window": "sliding_window",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -74,6 +81,14 @@ def architecture_of(file: GGUFFile) -> Architecture:
     return ARCHITECTURES[name]
 
 
+def model_tensors(file: GGUFFile) -> dict[str, GGUFTensor]:
+    """Without the last layers, if those are a draft head for multi-token prediction."""
+    prefix = file.metadata["general.architecture"]
+    count, drafting = (file.metadata.get(f"{prefix}.{key}", 0) for key in ("block_count", "nextn_predict_layers"))
+    unused = tuple(f"blk.{layer}." for layer in range(count - min(drafting, len(file.tensors)), count))
+    return {name: tensor for name, tensor in unmerged(file.tensors).items() if not name.startswith(unused)}
+
+
 def config_of(file: GGUFFile) -> Any:
     if file.metadata.get("general.type", "model") != "model":
         kind = file.metadata["general.type"]
@@ -93,6 +108,13 @@ def _config(file: GGUFFile, architecture: Architecture) -> Any:
     keys = {key.removeprefix(f"{name}."): value for key, value in file.metadata.items() if key.startswith(f"{name}.")}
     kind = CONFIG_MAPPING["mixtral" if name == "llama" and keys.get("expert_count") else architecture.model_type]
     defaults, (vocabulary, hidden) = kind().to_dict(), tensors["token_embd.weight"].shape
+    keys["block_count"] -= keys.pop("nextn_predict_layers", 0)
+    layer_type = architecture.recurrent_layer_type
+    recurrent = (
+        recurrent_settings(keys, file, layer_type, defaults)
+        if layer_type and len(tensors) > keys["block_count"]
+        else {}
+    )
     _check_sizes(keys, file)
     head = keys.pop("attention.key_length", hidden // keys["attention.head_count"])
     found = {
@@ -108,6 +130,7 @@ def _config(file: GGUFFile, architecture: Architecture) -> Any:
         "sliding_window": None,
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", keys["context_length"]),
         **{f"{role}_token_id": file.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "pad")},
+        **recurrent,
     }
     for key in keys.keys() & _NAMES:
         found |= dict.fromkeys(_NAMES[key].split(), keys[key])
@@ -129,7 +152,7 @@ def _config(file: GGUFFile, architecture: Architecture) -> Any:
 
 def _check_sizes(keys: dict[str, Any], file: GGUFFile) -> None:
     """Before a model of that size is built."""
-    layers = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+    layers = {name.split(".")[1] for name in model_tensors(file) if name.startswith("blk.")}
     if keys["block_count"] != len(layers):
         raise ValueError(f"its block_count is {keys['block_count']}, and it has tensors for {len(layers)} layers.")
     largest = max(size for tensor in file.tensors.values() for size in tensor.shape)

@@ -13,7 +13,7 @@ from compile_engine.quant.gguf_file import GGUFFile
 _AS_GPT2 = {"gpt-2", "phi-2", "mpt", "olmo", "jais", "granite-docling"}
 _WITH_SINGLE_DIGITS = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}
 _ALIASES = {"stablelm2": "qwen2"}
-_LOOKS_UP_WORDS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"}  # before it applies any merge
+_LOOKS_UP_WORDS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "lfm2"}  # before any merge
 # A file names one end token, or few. llama.cpp also ends at these, by their text.
 _TURN_ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>", "<|end|>"}
 _HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only ends a message

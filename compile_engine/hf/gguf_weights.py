@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
-from compile_engine.hf.gguf_config import Architecture, architecture_of
+from compile_engine.hf.gguf_config import Architecture, architecture_of, model_tensors
+from compile_engine.hf.gguf_recurrent import value_head_order
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
-from compile_engine.quant.weight import QuantizedWeight, State
+from compile_engine.quant.weight import QuantizedWeight, State, dense
 
 # By the end of a module's path. Two names are concatenated.
 _NAMES = {
@@ -19,30 +20,44 @@ _NAMES = {
     "wpe": "position_embd",
     "model.norm ln_f": "output_norm",
     "lm_head": "output",
-    "input_layernorm ln_1": "attn_norm",
+    "input_layernorm ln_1 operator_norm": "attn_norm",
     "post_attention_layernorm ln_2": "ffn_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm ffn_norm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
     "q_proj": "attn_q",
     "k_proj": "attn_k",
     "v_proj": "attn_v",
-    "qkv_proj c_attn": "attn_qkv",
-    "o_proj attn.c_proj": "attn_output",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
+    "qkv_proj c_attn in_proj_qkv": "attn_qkv",
+    "o_proj attn.c_proj self_attn.out_proj": "attn_output",
+    "q_norm q_layernorm": "attn_q_norm",
+    "k_norm k_layernorm": "attn_k_norm",
     "sinks": "attn_sinks",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj mlp.gate_up_proj c_fc": "ffn_up",
-    "mlp.down_proj mlp.c_proj": "ffn_down",
-    "mlp.gate mlp.router": "ffn_gate_inp",
-    "e_score_correction_bias": "exp_probs_b",
+    "mlp.gate_proj feed_forward.w1": "ffn_gate",
+    "mlp.up_proj mlp.gate_up_proj c_fc feed_forward.w3": "ffn_up",
+    "mlp.down_proj mlp.c_proj feed_forward.w2": "ffn_down",
+    "mlp.gate mlp.router feed_forward.gate block_sparse_moe.router": "ffn_gate_inp",
+    "e_score_correction_bias expert_bias": "exp_probs_b",
     "experts.gate_up_proj": "ffn_gate_exps ffn_up_exps",
     "experts.down_proj": "ffn_down_exps",
     "shared_expert_gate": "ffn_gate_inp_shexp",
     "shared_expert.gate_proj": "ffn_gate_shexp",
     "shared_expert.up_proj": "ffn_up_shexp",
-    "shared_expert.down_proj": "ffn_down_shexp",
+    "shared_expert.down_proj shared_mlp.output_linear": "ffn_down_shexp",
+    "shared_mlp.input_linear": "ffn_gate_shexp ffn_up_shexp",
+    "embedding_norm": "token_embd_norm",
+    "conv.conv": "shortconv.conv",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.out_proj": "shortconv.out_proj",
+    "in_proj_z": "attn_gate",
+    "in_proj_a": "ssm_alpha",
+    "in_proj_b": "ssm_beta",
+    "mamba.in_proj": "ssm_in",
+    "conv1d": "ssm_conv1d",
+    "dt_bias": "ssm_dt",
+    "linear_attn.norm mamba.norm": "ssm_norm",
+    "linear_attn.out_proj mamba.out_proj": "ssm_out",
 }
+_WITHOUT_SUFFIX = {"A_log": "ssm_a", "D": "ssm_d"}
 _OF_THE_CONFIG = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 
 
@@ -54,57 +69,67 @@ def gguf_names(name: str, present: Any) -> list[str]:
     prefix = f"blk.{layer[1]}." if layer else ""
     if path.endswith("post_attention_layernorm") and f"{prefix}post_attention_norm.{kind}" in present:
         return [f"{prefix}post_attention_norm.{kind}"]
+    if bare := _WITHOUT_SUFFIX.get(path.rpartition(".")[2]):
+        return [prefix + bare]
     found = (theirs for ours, theirs in _NAMES.items() if f".{path}".endswith(tuple(f".{end}" for end in ours.split())))
-    return [f"{prefix}{part}.{kind}" for part in next(found, "").split()]
+    names = [f"{prefix}{part}.{kind}" for part in next(found, "").split()]
+    # Granite's shared expert is its MLP where it has no others.
+    has_experts = f"{prefix}ffn_gate_inp.weight" in present or not present
+    return names if has_experts else [own.replace("_shexp", "") for own in names]
 
 
-def rope_order(name: str, rows: int, architecture: Architecture, config: Any) -> Tensor | None:
-    """The file's row for each of the model's, in Q and K. llama.cpp rotates neighbors, and transformers halves."""
+def file_order(name: str, rows: int, architecture: Architecture, config: Any) -> tuple[int, Tensor] | None:
+    """A dimension, and the file's index for each of the model's along it, where the converter has permuted one."""
     if not architecture.interleaves_rope or not re.search(r"\.attn_[qk]\.", name):
-        return None
-    return (
-        torch.arange(rows)
-        .view(-1, config.head_dim or config.hidden_size // config.num_attention_heads)
-        .unflatten(1, (-1, 2))
-        .mT.flatten()
-    )
+        return value_head_order(name, config)
+    # llama.cpp rotates neighbors, and transformers halves.
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 0, torch.arange(rows).view(-1, head // 2, 2).mT.flatten()
 
 
 def read_state(file: GGUFFile, meta_model: Any) -> State:
-    architecture, state, used = architecture_of(file), State(), set(_OF_THE_CONFIG)
+    architecture, state, used, present = architecture_of(file), State(), set(_OF_THE_CONFIG), model_tensors(file)
     for name, parameter in meta_model.state_dict().items():
-        names = gguf_names(name, file.tensors)
-        if names and all(part in file.tensors for part in names):
+        names = gguf_names(name, present)
+        if names and all(part in present for part in names):
             used.update(names)
-            module, tensors = meta_model.get_submodule(name.rpartition(".")[0]), [file.tensors[part] for part in names]
+            module, tensors = meta_model.get_submodule(name.rpartition(".")[0]), [present[part] for part in names]
             if sum(torch.Size(tensor.shape).numel() for tensor in tensors) != parameter.numel():
                 shapes = f"{list(tensors[0].shape)}, which does not fit the metadata's {list(parameter.shape)}"
                 raise CompileEngineError(f"{tensors[0].label} has the shape {shapes}.")
-            order = rope_order(names[0], len(parameter), architecture, meta_model.config)
-            value = _parameter(name, tensors, parameter.shape, module, order)
-            is_shifted = architecture.adds_one_to_norms and names[0].endswith("norm.weight")
-            state[name] = value.float() - 1 if is_shifted and isinstance(value, Tensor) else value
-    if unknown := sorted(file.tensors.keys() - used):
+            value = _parameter(name, tensors, parameter.shape, module)
+            if order := file_order(names[0], len(parameter), architecture, meta_model.config):
+                value = _permuted(value, *order, tensors[0].label)
+            if name.endswith("A_log"):
+                value = dense(value).float().neg().log()
+            elif architecture.adds_one_to_norms and re.search(r"(?<!ssm_)norm\.weight$", names[0]):
+                value = dense(value).float() - 1
+            state[name] = value
+    if unknown := sorted(present.keys() - used):
         raise UnsupportedModelError(f"{file.path} has the tensor {unknown[0]!r}, which its architecture does not here.")
     return state
 
 
-def _parameter(
-    name: str, tensors: list[GGUFTensor], shape: torch.Size, module: Any, order: Tensor | None
-) -> Tensor | QuantizedWeight:
+def _permuted(value: Tensor | QuantizedWeight, dim: int, order: Tensor, label: str) -> Tensor | QuantizedWeight:
+    """A matrix is not read yet."""
+    if isinstance(value, Tensor) and value.dim() != 2:
+        return value.index_select(dim, order)
+    return (QuantizedWeight.of_floats(label, value) if isinstance(value, Tensor) else value).shard(dim, order)
+
+
+def _parameter(name: str, tensors: list[GGUFTensor], shape: torch.Size, module: Any) -> Tensor | QuantizedWeight:
     # gpt-oss's experts are [in, out], and their gate and up alternate.
     transposed, alternates = (
         getattr(module, "is_transposed", isinstance(module, Conv1D)),
         not getattr(module, "is_concatenated", True),
     )
-    if name.endswith("bias") or len(tensors[0].shape) == 1:
-        values = torch.stack([tensor.floats() for tensor in tensors], -1 if alternates else -2).reshape(shape)
-        return values if order is None else values[order]
-    if len(tensors) == 1 and tensors[0].type.dtype and order is None:
+    if name.endswith("bias") or 1 in (len(tensors[0].shape), len(shape)) or isinstance(module, torch.nn.Conv1d):
+        return torch.stack([tensor.floats() for tensor in tensors], -1 if alternates else -2).reshape(shape)
+    if len(tensors) == 1 and tensors[0].type.dtype:
         return tensors[0].floats().mT if transposed else tensors[0].floats()
     weight = QuantizedWeight.concat([tensor.weight() for tensor in tensors])
     if weight.shape != (*shape[:-2], *(shape[:-3:-1] if transposed else shape[-2:])):
         raise CompileEngineError(f"{tensors[0].label} has a shape that does not fit the metadata's {list(shape)}.")
     if len(tensors) == 2 and alternates:
         weight = replace(weight, experts=[[gate.interleaved(up)] for gate, up in weight.experts])
-    return replace(weight if order is None else weight.shard(0, order), transposed=transposed)
+    return replace(weight, transposed=transposed)

@@ -56,9 +56,7 @@ def drop_selections(graph: GraphModule) -> None:
     for attention in calls(graph, attention_marker):
         if (mask := arguments(attention)["mask"]) and not selections.isdisjoint(ancestors(mask)):
             if arguments(attention)["window"] or not _is_causal(graph, mask):
-                raise unsupported(
-                    attention, "Sparse attention is not supported over compressed keys, or under a further mask"
-                )
+                raise unsupported(attention, "It is sparse attention over compressed keys, or under a further mask")
             attention.update_arg(3, None)
     remove_dead_nodes(graph)
     for marker in calls(graph, selection_marker):

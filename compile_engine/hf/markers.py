@@ -65,7 +65,7 @@ def _attention(
     unknown = [name for name, given in rest.items() if not (given is None or name in _HARMLESS or selects_all(given))]
     if unknown or dropout:
         owner, argument = type(module).__name__, unknown[0] if unknown else "dropout"
-        raise UnsupportedModelError(f"{owner} passes {argument!r} to attention, which is not supported.")
+        raise UnsupportedModelError(f"The model's attention is not supported: {owner} passes {argument!r} to it.")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options = (scale, float(softcap or 0), bool(causal), sliding_window or 0)

@@ -27,7 +27,7 @@ class ExportSignature(NamedTuple):
 
 
 class _NoConvolution(TorchFunctionMode):
-    """State-space layers begin with one. The final check would refuse it too, after minutes of tracing their scans."""
+    """One that left no marker. The final check would refuse it too, after minutes of tracing the scan behind it."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.conv1d:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compile_engine.errors import AdapterError, CompileEngineError
 from compile_engine.hf.gguf_config import Architecture, architecture_of
-from compile_engine.hf.gguf_weights import gguf_names, rope_order
+from compile_engine.hf.gguf_weights import file_order, gguf_names
 from compile_engine.hf.hub import is_gguf
 from compile_engine.lora.checkpoint import LoRACheckpoint, TensorFile, open_adapter
 from compile_engine.quant.gguf_file import read_gguf
@@ -47,9 +47,9 @@ def for_model(saved: LoRACheckpoint, meta_model: Any) -> LoRACheckpoint:
         if fused or not all(left.get(f"{theirs}.lora_{half}", torch.empty(0)).dim() == 2 for half in "ab"):
             continue
         down, up = left.pop(f"{theirs}.lora_a"), left.pop(f"{theirs}.lora_b")
-        if len(up) == len(meta_model.get_parameter(name)):
-            order = rope_order(theirs, len(up), architecture, meta_model.config)
-            up = up if order is None else up[order]
+        if (len(up), down.shape[1]) == meta_model.get_parameter(name).shape:
+            dim, order = file_order(theirs, len(up), architecture, meta_model.config) or (0, slice(None))
+            down, up = (down[:, order], up) if dim else (down, up[order])
         if theirs == "token_embd.weight":
             tensors |= {f"{module}.lora_embedding_A": down.T, f"{module}.lora_embedding_B": up}
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_speculative_decoding_is_refused(qwen):
 
 
 def test_a_function_that_only_has_the_name_is_refused(monkeypatch):
-    monkeypatch.setattr(modeling_lfm2, "F", type("Reversed", (), {"conv1d": reversed_taps}))
+    monkeypatch.setattr(modeling_lfm2, "F", SimpleNamespace(conv1d=reversed_taps, silu=torch.nn.functional.silu))
     with pytest.raises(
         compile_engine.UnsupportedModelError, match=r"short convolution of Lfm2ShortConv is not supported"
     ):

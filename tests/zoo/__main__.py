@@ -18,7 +18,13 @@ from tests.zoo.trial import COMPILED, work
 PAGE = Path(__file__).parents[2] / "docs/model-sweep.md"
 
 
-def page(verdicts):
+def reason(verdict):
+    """Without quoted source lines and paths."""
+    why = re.sub(r"(\.py:\d+): .*", r"\1).", re.sub(r"\S*/", "", " ".join(verdict.detail.split())))
+    return why[:260].replace("|", "/").replace("<", "&lt;")
+
+
+def page(verdicts, switched):
     counts, names = Counter(each.outcome for each in verdicts.values()), [each.__name__ for each in PASSES[:-1]]
     lines = [
         "# Model sweep",
@@ -41,9 +47,10 @@ def page(verdicts):
     lines += ["", "| Type | Outcome | Why |", "|---|---|---|"]
     for name, each in verdicts.items():
         if each.outcome != "right":
-            # Without quoted source lines and paths.
-            why = re.sub(r"(\.py:\d+): .*", r"\1).", re.sub(r"\S*/", "", " ".join(each.detail.split())))
-            lines.append(f"| {name} | {each.outcome} | {why[:220].replace('|', '/').replace('<', '&lt;')} |")
+            lines.append(f"| {name} | {each.outcome} | {reason(each)} |")
+    lines += ["", "## Config switches", "", "| Type | Settings | Outcome | Error, or why |", "|---|---|---|---|"]
+    for (name, settings), each in switched.items():
+        lines.append(f"| {name} | {settings} | {each.outcome} | {reason(each)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -51,17 +58,22 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.zoo", description=__doc__)
     parser.add_argument("types", nargs="*")
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--no-switches", action="store_true")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     types = arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    jobs, verdicts = [(each, each in COMPILED and not arguments.no_compile) for each in types], {}
+    jobs = [(each, each in COMPILED and not arguments.no_compile, not arguments.no_switches) for each in types]
+    verdicts, switched = {}, {}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for name, verdict in pool.map(work, jobs):
+        for name, verdict, others in pool.map(work, jobs):
             verdicts[name] = verdict
             print(name, verdict.outcome, " ".join(verdict.detail.split()), flush=True)
-    if not arguments.types and not arguments.no_compile:
-        PAGE.write_text(page(dict(sorted(verdicts.items()))))
-    sys.exit(any(each.outcome in ("wrong", "crashed") for each in verdicts.values()))
+            for settings, other in others.items():
+                switched[name, settings] = other
+                print(f"  with {settings}:", other.outcome, " ".join(other.detail.split()), flush=True)
+    if not (arguments.types or arguments.no_compile or arguments.no_switches):
+        PAGE.write_text(page(verdicts, switched))
+    sys.exit(any(each.outcome in ("wrong", "crashed") for each in (*verdicts.values(), *switched.values())))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ PUBLISHED = {
     "qwen2_vl_text": _MROPE,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_vl_moe_text": _MROPE,
     "qwen3_vl_text": _MROPE,
     "qwen4_exp_text": _POOLED_INDEXER | _NGRAMS,
     "qwen4_moe_text": _NGRAMS,

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import compile_engine
 from tests.reference import logprobs_of
@@ -15,6 +16,8 @@ from tests.zoo.trial import try_type
 
 ROOT = Path(__file__).parents[2]
 RIGHT = ["llama4_text", "deepseek_v3", "qwen3_moe", "gemma3", "smollm3", "olmo2", "phi", "roberta", "gpt_bigcode"]
+RIGHT += ["mistral3", "qwen2_5_vl"]
+WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "kimi_k25"]
 ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1}
 
 
@@ -28,11 +31,14 @@ def test_right(model_type, compiled, caplog):
     )
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "jamba", "bloom"])
-def test_refused_before_the_weights_are_read(model_type, monkeypatch):
+@pytest.mark.parametrize(
+    ("model_type", "layer_type"),
+    [("minimax", "linear attention"), ("recurrent_gemma", "recurrent layer"), ("bloom", "attention")],
+)
+def test_refused_by_layer_type_before_the_weights_are_read(model_type, layer_type, monkeypatch):
     monkeypatch.delattr("compile_engine.hf.checkpoint.Checkpoint._load")
     verdict = try_type(model_type, False)
-    assert verdict.outcome == "refused" and re.search(r"\(in |Attention", verdict.detail), verdict.detail
+    assert verdict.outcome == "refused" and verdict.detail.startswith(f"The model's {layer_type} ("), verdict.detail
 
 
 @pytest.mark.parametrize(
@@ -42,7 +48,11 @@ def test_refused_before_the_weights_are_read(model_type, monkeypatch):
         ("paligemma", {}, "is a prefix LM"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "shares keys and values between layers or loops"),
         ("unlimited_ocr", {}, "attends to other tokens when it has a KV cache"),
-        ("moshi", {}, f"window of {WINDOW} tokens in its KV cache and not in its attention mask"),
+        (
+            "moshi",
+            {"sliding_window": WINDOW},
+            f"window of {WINDOW} tokens in its KV cache and not in its attention mask",
+        ),
     ],
 )
 def test_a_model_that_generates_unlike_its_trace_is_refused(model_type, settings, reason, tmp_path, monkeypatch):
@@ -98,7 +108,18 @@ def test_shrinking_keeps_each_kind_of_layer_and_lowers_the_thresholds():
 @pytest.mark.slow
 def test_the_whole_sweep():
     result = subprocess.run(
-        [sys.executable, "-m", "tests.zoo", "--no-compile"], cwd=ROOT, capture_output=True, text=True
+        [
+            sys.executable,
+            "-m",
+            "tests.zoo",
+            "--no-compile",
+            "--no-switches",
+            *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            *WRAPPERS,
+        ],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout[-5000:]
-    assert len(re.findall(r"^\S+ right ", result.stdout, re.M)) >= 95
+    assert len(re.findall(r"^\S+ right ", result.stdout, re.M)) >= 165 + len(WRAPPERS)

@@ -1,5 +1,6 @@
 """One type's verdict."""
 
+import logging
 import tempfile
 import traceback
 import warnings
@@ -14,11 +15,13 @@ from tests.models import prompts
 from tests.reference import SCORED, TOLERANCE, error_of, logprobs_of
 from tests.zoo.generation import generation_error_of
 from tests.zoo.shrinking import VOCAB, WINDOW, auto_class_of, tiny_of
+from tests.zoo.switches import switches_of
 
 # These run through Inductor. The others run their rewritten graphs op by op, on the same kernels.
 COMPILED = {"llama", "llama4_text", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2"}
 COMPILED |= {"gemma3", "gemma3_text", "phi", "phi3", "gpt2", "gpt_neox", "opt", "granite", "olmo2", "cohere"}
 COMPILED |= {"starcoder2", "smollm3", "glm4", "deepseek_v3", "gpt_oss"}
+COMPILED |= {"qwen3_5", "lfm2", "granitemoehybrid", "nemotron_h", "kimi_linear", "jamba"}
 
 
 class Verdict(NamedTuple):
@@ -64,10 +67,26 @@ def _compare(folder, reference, compiled):
     return Verdict("right", f"{max(error, generated):.0e}", sites)
 
 
+def try_switches(model_type):
+    """By their settings, as text. All at once, and if that is not served, one by one."""
+    switches = switches_of(model_type)
+    verdicts = {_label(switches): try_type(model_type, False, **switches)} if switches else {}
+    if len(switches) > 1 and verdicts[_label(switches)].outcome in ("refused", "untested"):
+        return {_label({name: value}): try_type(model_type, False, **{name: value}) for name, value in switches.items()}
+    return verdicts
+
+
+def _label(settings):
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
 def work(job):
     """In a process of the sweep."""
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.getLogger("compile_engine").addFilter(lambda record: "is capped at" not in record.getMessage())
     transformers.logging.disable_progress_bar()
     with warnings.catch_warnings(action="ignore"):
-        return job[0], try_type(*job)
+        model_type, compiled, switched = job
+        verdict = try_type(model_type, compiled)
+        return model_type, verdict, try_switches(model_type) if switched and verdict.outcome == "right" else {}
