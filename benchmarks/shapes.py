@@ -34,6 +34,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
     },
+    # Its attention, in four dense layers.
+    "deepseek-v2-lite-4-layers": {
+        "model_type": "deepseek_v2",
+        "vocab_size": 49152,
+        "hidden_size": 2048,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 4,
+        "num_attention_heads": 16,
+        "q_lora_rank": None,
+    },
     # Four of its 48 layers, and so a smaller vocabulary: the LM head would outweigh them.
     "qwen3-30b-a3b-4-layers": {
         "model_type": "qwen3_moe",

@@ -278,3 +278,8 @@ def triton_source(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], capabil
 
 def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+
+
+def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, in one launch."""
+    torch._foreach_copy_(destinations, sources)

@@ -9,6 +9,7 @@ from torch import Tensor
 from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
+from compile_engine.ops.torch_private import copy_each
 from compile_engine.runner.cuda_graphs import Capture, DecodeGraphs
 from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.program import CompiledProgram, rows_at_once
@@ -51,8 +52,7 @@ class ModelRunner:
         rows = (row for chunk in plan.chunks for row in _rows(chunk))
         hidden_states: list[Tensor] = []
         for source, destination in plan.state_copies:
-            for states in self._states:
-                states[destination].copy_(states[source])
+            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
         if self.graphs and (replayed := self.graphs.run(plan)) is not None:
             batches = iter(replayed.split(rows_at_once(self._program.num_logits)))
         else:

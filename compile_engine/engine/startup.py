@@ -92,7 +92,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         source, target = bundle.source, bundle.target
         tokenizer = load_tokenizer(config.model, source.location, source.revision, not source.owns_weights)
         defaults, ends = _generation_defaults(source, tokenizer, config.model)
-        config, limit_note = _within_indexer_budget(source, config)
+        config, limit_note = _within_indexer_budget(bundle, config)
         rope_specs = _rope_specs(bundle, config.model, config.compile.warmup_shapes)
         limits = step_limits(target, config)
 
@@ -168,15 +168,16 @@ def _generation_defaults(
     return GenerationDefaults.of(fields, source.name, source.vocab_size, ends), ends
 
 
-def _within_indexer_budget(source: ModelSource, config: EngineConfig) -> tuple[EngineConfig, str]:
+def _within_indexer_budget(bundle: ModelBundle, config: EngineConfig) -> tuple[EngineConfig, str]:
     """And the reason, if that is what limits the length."""
-    budget, asked = indexer_budget(source.meta_model), config.model.max_model_len
-    if budget is None or (asked or MAX_LENGTH) < budget:
+    source, asked = bundle.source, config.model.max_model_len
+    budget, own = indexer_budget(source.meta_model), own_table_lengths(source.config, bundle.rope_modules)[-1]
+    if budget is None or (asked or (MAX_LENGTH if bundle.rope_modules else own)) < budget:  # RoPE can be scaled
         return config, ""
     reason = f"Sparse attention is served only within the token indexer's budget of {budget}, where it is exact."
     if asked and asked > budget:
         raise RequestError(f"max_model_len={asked} is not supported for {source.name}. {reason}")
-    if not asked:
+    if not asked and budget < own:
         logger.warning("%s is capped at max_model_len=%d. %s", source.name, budget, reason)
     return config.replace(max_model_len=budget), f" {reason}"
 

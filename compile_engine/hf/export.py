@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from compile_engine.errors import UnsupportedModelError, first_line
 from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
-from compile_engine.hf.meta_model import traceable_copy
+from compile_engine.hf.meta_model import text_modules, traceable_copy
 from compile_engine.hf.recurrent import check_marked_call, mark_recurrent_layers
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.wrappers import ExportSignature
@@ -69,7 +69,7 @@ def trace(
 
 def _mixers(meta_model: Any) -> list[str]:
     """The classes that may be to blame, where nothing says which."""
-    names = [type(module).__name__ for module in meta_model.get_decoder().modules()]
+    names = [type(module).__name__ for module in text_modules(meta_model)]
     return [name for name in names if re.search("Attention|Mixer|Recurrent|MambaLayer|LSTMLayer", name)] + ["Attention"]
 
 

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.moe import ExpertsInterface
 
 from compile_engine.errors import UnsupportedModelError, first_line, logger
+from compile_engine.hf.indexers import indexer_budget
 from compile_engine.hf.markers import probe_mask, use_implementation
 from compile_engine.hf.meta_model import traceable_copy
 from compile_engine.hf.private import cache_argument, cache_windows, kernel_functions, replace_kernel_function
@@ -22,6 +23,7 @@ from compile_engine.metadata.graph_inputs import Task
 
 _IMPLEMENTATION = "compile_engine_check"
 _PROMPT, _NEXT = [5, 6, 7], 8
+_INDEXED_TOKENS = 19  # several groups of a pooled indexer, and a part of one
 
 
 class _AttentionCall(NamedTuple):
@@ -35,6 +37,8 @@ class _AttentionCall(NamedTuple):
 
 def check_generation(meta_model: Any, task: Task) -> None:
     name, token_types = type(meta_model).__name__, _text_token_types(meta_model)
+    if budget := indexer_budget(meta_model):
+        _check_indexers(meta_model, min(budget, _INDEXED_TOKENS))
     if task != Task.GENERATE and not token_types:
         return
     model = _recording_copy(meta_model)
@@ -57,6 +61,17 @@ def check_generation(meta_model: Any, task: Task) -> None:
             name,
             first_line(error),
         )
+
+
+def _check_indexers(meta_model: Any, tokens: int) -> None:
+    """The trace takes them to select every earlier token. Here the model's own run."""
+    model, at = _recording_copy(meta_model), torch.arange(tokens)
+    for call in _run(model, list(range(5, 5 + tokens)), use_cache=False)[0]:
+        if call.mask is not None and not call.mask_function and ((call.mask == 0) != (at <= at[:, None])).any():
+            raise UnsupportedModelError(
+                f"The model's sparse attention ({type(call.module).__name__}) is not supported: its indexer leaves "
+                "tokens out even within its budget."
+            )
 
 
 def _text_token_types(model: Any) -> list[dict[str, Any]]:

@@ -133,3 +133,9 @@ def _acts_like(kind: Any, module: Any) -> bool:
             return torch.allclose(torch.func.functional_call(copy.deepcopy(module), state, (x,)), expected, rtol=1e-3)
     except Exception:  # it takes or returns something else
         return False
+
+
+def text_modules(model: Any) -> list[nn.Module]:
+    """Without a tower's. `get_decoder` goes by names, and may find an LM head."""
+    modules = list(model.get_decoder().modules())
+    return modules if any(isinstance(module, nn.ModuleList) for module in modules) else list(model.modules())

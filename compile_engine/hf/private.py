@@ -81,16 +81,20 @@ def fusion_places(model: Any) -> Callable[[str], tuple[str, int, int]]:
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
-    convert, parts = key_converter(model), dict[str, int]()
+    convert, parts, joined = key_converter(model), dict[str, int](), dict[str, int]()
     for rule in conversion_mapping.get_model_conversion_mapping(model):
         steps = [(type(step), getattr(step, "dim", None)) for step in getattr(rule, "operations", None) or ()]
         if steps and steps == [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]:
             parts |= {pattern: number for number, pattern in enumerate(rule.source_patterns)}
+        elif steps == [(loading.Concatenate, 0)] and not any("*" in pattern for pattern in rule.source_patterns):
+            joined |= {pattern: number for number, pattern in enumerate(rule.source_patterns)}
 
     def place(name: str) -> tuple[str, int, int]:
         new, pattern = convert(name)
         if pattern in parts:
             return new, parts[pattern], int(re.findall(r"\.(\d+)\.", name)[-1])
+        if pattern in joined:
+            return new, joined[pattern], -1
         return name if pattern else new, 0, -1
 
     return place

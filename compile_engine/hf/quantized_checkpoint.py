@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -29,6 +30,7 @@ class QuantizedCheckpoint:
         self._location, self._files, self._config, self._model = location, files, config, meta_model
         self._scheme, self._place = scheme_for(config), fusion_places(meta_model)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
+        self._tables = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
 
     def read(self) -> State:
         """Nothing is decoded yet."""
@@ -87,7 +89,9 @@ class QuantizedCheckpoint:
         if left := sorted(experts[0].keys() - {"weight"}):
             raise UnsupportedModelError(f"{name} in {self._location} has a {left[0]!r}, which is not supported.")
         if decoders[0] is None:
-            if not tensors["weight"].is_floating_point() or tensors["weight"].itemsize == 1:
+            if (
+                not tensors["weight"].is_floating_point() or tensors["weight"].itemsize == 1
+            ) and target not in self._tables:
                 raise ValueError(f"it is {tensors['weight'].dtype}, and has no scales")
             return tensors["weight"]
         label = f"{name} in {self._location}"
@@ -98,6 +102,13 @@ class QuantizedCheckpoint:
         """Experts are saved one by one, with gate and up apart. The model has one tensor for all."""
         if found.keys() == {(0, -1)}:
             return found[0, -1]
+        if all(expert < 0 for _, expert in found):  # such as KDA's three convolutions
+            pieces = [found[key] for key in sorted(found)]
+            if all(isinstance(piece, Tensor) for piece in pieces):
+                return torch.cat(pieces)
+            return QuantizedWeight.concat(
+                [QuantizedWeight.of_floats(target, p) if isinstance(p, Tensor) else p for p in pieces]
+            )
         counts = [max(numbers) + 1 for numbers in zip(*found, strict=True)]
         if len(found) != counts[0] * counts[1] or any(len(weight.shape) != 2 for weight in found.values()):
             raise CompileEngineError(f"{self._location} lacks some of the experts of {target}.")

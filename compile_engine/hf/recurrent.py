@@ -14,6 +14,7 @@ from transformers.activations import ACT2FN
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.private import kernel_functions, replace_kernel_function
+from compile_engine.hf.stand_in_weights import StandInWeights
 from compile_engine.ops.markers import conv_marker, scan_marker
 
 _PROBE_TOKENS = 9
@@ -139,6 +140,7 @@ def mark_recurrent_layers(model: nn.Module) -> list[MarkedCall]:
                 call = MarkedCall(type(module).__name__, _REPLACEMENTS[name], original, {})
                 replace_kernel_function(module, name, partial(marked, call))
         if type(module).__name__.endswith("NGramEmbedding") and hasattr(module, "context_len"):
+            _check_ngrams(module)
             module.forward = partial(_over_ngrams, module, module.forward)
     return calls
 
@@ -152,6 +154,14 @@ def _over_ngrams(module: Any, forward: Callable[..., Tensor], input_ids: Tensor,
     ids = (input_ids.squeeze(0) - start).float().unsqueeze(1).repeat(1, count)
     ngrams = conv_marker(ids, torch.eye(count, dtype=torch.float32), 1).long() + start
     return forward(ngrams, *args, **kwargs)[:, -1].unsqueeze(0)
+
+
+def _check_ngrams(module: Any) -> None:
+    ids = torch.tensor([[5, 6, module.eos_token_id, *range(7, 10 + module.context_len)]])
+    with torch.no_grad(), StandInWeights():
+        if not torch.equal(module(ids, None), _over_ngrams(module, module.forward, ids, None)):
+            name = type(module).__name__
+            raise UnsupportedModelError(f"The n-gram embedding {name} is not supported: it looks past its n-grams.")
 
 
 def _shape(tensor: Tensor) -> _Shape:

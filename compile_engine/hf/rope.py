@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_engine.errors import UnsupportedModelError
+from compile_engine.hf.meta_model import text_modules
 from compile_engine.runner.rope_cache import RopeTable
 
 _PROBE_LENGTH = 8
@@ -58,7 +59,7 @@ def _call(module: nn.Module, layer_type: str | None, positions: Tensor) -> Tenso
 def find_rope_modules(meta_model: Any) -> list[RopeModule]:
     """Other ways to encode positions stay in the graph as they are."""
     rope_modules: dict[Any, RopeModule] = {}
-    decoder = set(meta_model.get_decoder().modules())  # a vision tower has RoPE modules of its own
+    decoder = set(text_modules(meta_model))  # a vision tower has RoPE modules of its own
     for path, module in meta_model.named_modules():
         if module not in decoder:
             continue

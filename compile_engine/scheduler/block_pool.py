@@ -33,6 +33,12 @@ class BlockPool:
     def cached(self, key: Hashable) -> int:
         return self._by_key.get(key, NO_BLOCK)
 
+    def touch(self, key: Hashable) -> int:
+        """Like `cached`, and makes it the last to be evicted."""
+        if (block := self.cached(key)) in self._evictable:
+            self._evictable.move_to_end(block)
+        return block
+
     def is_held(self, block: int) -> bool:
         return block in self._holders
 

@@ -44,7 +44,7 @@ class CacheCoordinator:
         self._windowed: dict[int, WindowedManager] = {}
         for group, (kind, mask) in enumerate(specs):
             if kind == CacheKind.RECURRENT:
-                self.states = StateManager(num_slots, step_tokens)
+                self.states = StateManager(num_slots, step_tokens, caching)
             elif kind == CacheKind.WINDOWED:
                 self._windowed[group] = WindowedManager(self.pool, group, mask, step_tokens)
                 self._kv.append(self._windowed[group])
@@ -74,7 +74,7 @@ class CacheCoordinator:
         """Gives a new sequence its hit and room to go on, or else nothing. Others may begin with `shared` tokens."""
         blocks = [manager.cached_blocks(cache.block_hashes[: hit.blocks]) for manager in self._kv]
         needed = self._peak(len(token_ids)) - sum(map(self.pool.is_held, chain(*blocks)))
-        if needed > self.pool.num_free or (self.states and not self.states.pool.num_free):
+        if needed > self.pool.num_free or (self.states and not self.states.can_admit):
             return False
         for block in chain(*blocks):
             if block != NO_BLOCK:

@@ -21,16 +21,23 @@ class StateLease:
     slot: int = NO_SLOT
     stops: dict[int, bytes] = field(default_factory=dict)  # by position, ascending. A chunk must end at each
     prefill_len: int = 0
+    origin: bytes | None = None  # the checkpoint that it resumed from
     rolling: bytes | None = None  # the one checkpoint among its generated tokens, which moves on with them
 
 
 class StateManager:
     """Copies are queued, and made in order before the next step. So a slot can be reused as soon as it is released."""
 
-    def __init__(self, num_slots: int, step_tokens: int) -> None:
+    def __init__(self, num_slots: int, step_tokens: int, caching: bool) -> None:
         self.pool, self._step_tokens = BlockPool(num_slots), step_tokens
+        # Kept for checkpoints, or a full batch would evict the prefix that all of its requests share.
+        self._reserved = max(num_slots // 8, min(num_slots // 4, 2)) if caching else 0
         self._planned: set[bytes] = set()  # the stops of all running sequences
         self._copies: list[tuple[int, int]] = []
+
+    @property
+    def can_admit(self) -> bool:
+        return self.pool.num_free > self._reserved
 
     def has(self, digest: bytes) -> bool:
         return self.pool.cached(digest) != NO_BLOCK
@@ -40,16 +47,14 @@ class StateManager:
         return bool(self._planned) and not self._planned.isdisjoint(hashes)
 
     def admit(self, hashes: Sequence[bytes], resumed: int, branches: Sequence[int], tokens: int) -> StateLease:
-        """For a prefill of `tokens`, from the checkpoint after `resumed` blocks. A slot must be free.
+        """For a prefill of `tokens`, from the checkpoint after `resumed` blocks.
 
         `branches` count the blocks after which other prompts have gone another way, or are likely to.
         """
-        checkpoint = self.pool.cached(hashes[resumed - 1]) if resumed else NO_SLOT
-        if resumed:  # to the end of the line for eviction
-            self.pool.hold(checkpoint)
-            self.pool.release(checkpoint)
-        lease = StateLease(self.pool.take(), prefill_len=tokens)
-        if resumed and checkpoint != lease.slot:
+        origin = hashes[resumed - 1] if resumed else None
+        checkpoint = self.pool.touch(origin)
+        lease = StateLease(self.pool.take(), prefill_len=tokens, origin=origin)
+        if checkpoint not in (NO_BLOCK, lease.slot):
             self._copies.append((checkpoint, lease.slot))
         # Wherever a later prompt branches off a long one, it finds a checkpoint past half of the way.
         doublings = (blocks_for(self._step_tokens) << power for power in range(len(hashes).bit_length()))
@@ -63,11 +68,12 @@ class StateManager:
         """The sequence's state is now that at the end of the block with this hash."""
         if lease.stops.pop(position, None):
             self._planned.remove(digest)
-            self._save(lease.slot, digest)
-        elif position >= lease.prefill_len and not self.has(digest):
+            self._save(lease, digest)
+        elif position >= lease.prefill_len and self.pool.num_free > self.pool.num_held and not self.has(digest):
+            # Only with room for every sequence's: these come often, and would evict all others.
             self.pool.forget(lease.rolling)
             lease.rolling = digest
-            self._save(lease.slot, digest)
+            self._save(lease, digest)
 
     def release(self, lease: StateLease) -> None:
         self._planned.difference_update(lease.stops.values())
@@ -77,9 +83,10 @@ class StateManager:
         copies, self._copies = self._copies, []
         return copies
 
-    def _save(self, slot: int, digest: bytes) -> None:
+    def _save(self, lease: StateLease, digest: bytes) -> None:
         if self.pool.num_free and not self.has(digest):
+            self.pool.touch(lease.origin)  # which others may share
             checkpoint = self.pool.take()
-            self._copies.append((slot, checkpoint))
+            self._copies.append((lease.slot, checkpoint))
             self.pool.publish(digest, checkpoint)
             self.pool.release(checkpoint)

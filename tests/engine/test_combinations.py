@@ -60,22 +60,19 @@ def test_a_mixed_batch_under_preemption(weights, kv_dtype, tmp_path):
     ],
 )
 def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets, tmp_path):
-    def model():
-        return tiny_of(model_type, intermediate_size=128)  # a rank rounds its own shard, which must cut no group
-
     chance = random.Random(model_type)
-    quantization, ranks = chance.choice([("int4", 1), ("int4", 2), (None, 2)])
+    quantization, ranks = chance.choice([("int4", 1), (None, 2)])  # a rank would round its own shard
     options = {
         "quantization": quantization,
         "matmul_dtype": "float32",
         "state_cache_slots": chance.choice([5, 30]),
         "max_num_batched_tokens": chance.choice([17, 24, 64]),
-        "adapters": {"it": save_adapter(model(), tmp_path, target_modules=targets)},
+        "adapters": {"it": save_adapter(tiny_of(model_type), tmp_path, target_modules=targets)},
     }
-    reference = with_weights_in_groups(model(), 4) if quantization else model()
+    reference = with_weights_in_groups(tiny_of(model_type), 4) if quantization else tiny_of(model_type)
     shared = prompts(35, vocab=VOCAB)[0]
     batch = [shared + own * 3 for own in prompts(1, 2, 3, 4, 5, 6, vocab=VOCAB)]
-    with load_on_threads(model(), ranks, kv_cache_tokens=160, **options) as engine:
+    with load_on_threads(tiny_of(model_type), ranks, kv_cache_tokens=160, **options) as engine:
         completions = engine.generate(
             batch, [None, "it"] * 3, max_tokens=30, logprobs=3, temperature=0, ignore_eos=True
         )

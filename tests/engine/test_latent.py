@@ -87,3 +87,17 @@ def test_an_indexer_is_exact_up_to_its_budget_and_refused_past_it(model_type, ca
             engine.generate(prompts(92), max_tokens=5)
     with pytest.raises(compile_engine.RequestError, match=r"max_model_len=97 .*token indexer's budget of 96"):
         compile_engine.load(model, max_model_len=97)
+
+
+def test_an_indexer_that_leaves_tokens_out_within_its_budget_is_refused():
+    model = tiny_of("glm5_next", index_kpool=4, index_kpool_always_select_tail=False)
+    with pytest.raises(compile_engine.UnsupportedModelError, match="indexer leaves tokens out"):
+        compile_engine.load(model, compile=False, **SMALL)
+
+
+@pytest.mark.slow
+def test_a_budget_above_the_models_own_length_changes_nothing(caplog):
+    model = tiny_of("glm5_next", index_topk=2048)
+    with compile_engine.load(model, compile=False, **SMALL) as engine:
+        assert_matches(model, *engine.generate(prompts(120), max_tokens=4, **SCORED))
+    assert "capped" not in caplog.text

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import compile_engine
+from compile_engine.hf.rope import find_rope_modules
 from tests.inside import ops_by_layer
 from tests.models import prompts, tiny
 from tests.passes.graphs import around_each_pass
 from tests.reference import SCORED, assert_matches
+from tests.zoo.shrinking import tiny_of
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +82,10 @@ def test_an_arange_over_the_flattened_batch_becomes_the_positions():
     model = tiny("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x + torch.arange(x.shape[1])[:, None] / 20)
     assert "arange" not in served(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "count"), [("modernbert-decoder", 2), ("mistral3", 1), ("opt", 0), ("qwen3_vl", 1)]
+)
+def test_the_text_models_rope_modules_are_found_and_no_towers(model_type, count):
+    assert len(find_rope_modules(tiny_of(model_type))) == count

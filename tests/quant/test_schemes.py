@@ -21,9 +21,10 @@ from compile_engine.quant.weight import dense
 from tests.distributed.threads import load_on_threads, weight_bytes_of
 from tests.inside import ops_by_layer
 from tests.lora import assert_serves, edit_config, save_adapter, with_peft
-from tests.models import prompts, tiny, with_weights_in_groups
+from tests.models import VOCAB, prompts, tiny, with_weights_in_groups
 from tests.quant.files import small
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
+from tests.zoo.shrinking import tiny_of
 
 EXACT = {"compile": False, "matmul_dtype": "float32"}
 
@@ -120,6 +121,17 @@ def test_schemes_whole_and_on_two_ranks(scheme, tmp_path):
 @pytest.mark.parametrize("scheme", ["GPTQ v1, symmetric, act-order", "block FP8"])
 def test_experts_that_are_saved_one_by_one(scheme, tmp_path):
     assert_exact(tmp_path, save_quantized(small("mixtral", num_local_experts=3), tmp_path, *SCHEMES[scheme]), 2)
+
+
+@pytest.mark.parametrize("model_type", ["kimi_linear", "qwen3_5", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+def test_hybrids(model_type, tmp_path):
+    def fp8(values):
+        scale = values.abs().max() / 448
+        codes = (values / scale).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scale.view(1, 1)}, codes.float() * scale
+
+    config = {"quant_method": "fp8", "weight_block_size": [512, 512]}
+    assert_exact(tmp_path, save_quantized(tiny_of(model_type, vocab_size=VOCAB), tmp_path, fp8, config))
 
 
 def test_gpt_oss_as_released(tmp_path):

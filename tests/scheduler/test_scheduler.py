@@ -317,3 +317,10 @@ def test_a_request_that_awaits_a_checkpoint_goes_on_when_its_maker_is_cancelled(
     assert run_step(scheduler).sequences == (first,)
     scheduler.remove(first)
     assert computed_for(scheduler) == 100
+
+
+def test_a_shared_prefix_keeps_its_checkpoint_when_slots_are_scarce():
+    batch = [sequence([*range(100), *[number] * 40], 20 + number % 30) for number in range(80)]
+    scheduler = recurrent_scheduler(slots=16, step_tokens=512)
+    computed_for(scheduler, *batch)
+    assert scheduler.prefix_hit_tokens == 78 * 96

@@ -17,7 +17,7 @@ from tests.zoo.trial import try_type
 ROOT = Path(__file__).parents[2]
 RIGHT = ["llama4_text", "deepseek_v3", "qwen3_moe", "gemma3", "smollm3", "olmo2", "phi", "roberta", "gpt_bigcode"]
 RIGHT += ["mistral3", "qwen2_5_vl"]
-WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "kimi_k25"]
+WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "kimi_k25", "glm5_next"]
 ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1}
 
 
