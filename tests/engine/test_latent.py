@@ -24,6 +24,7 @@ from tests.zoo.shrinking import VOCAB, tiny_of
 
 prompts = functools.partial(models.prompts, vocab=VOCAB)
 SMALL = {"kv_cache_tokens": 1024, "max_num_batched_tokens": 40}
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": None, "mlp_layer_types": None, "indexer_types": None}
 ADAPTERS = {
     "plain": {"target_modules": ["kv_b_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]},
     "dora": {"target_modules": ["kv_b_proj"], "use_dora": True, "r": 3},
@@ -43,7 +44,7 @@ def test_deepseek_v3_caches_576_numbers_a_token_and_layer(tmp_path):
     assert (cached(), cached("latent_attention")) == (576, 40960)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])  # one rank runs compiled
 def test_adapters_on_the_absorbed_matrix(ranks, tmp_path):
     def model():
         return tiny_of("deepseek_v3", num_hidden_layers=1)
@@ -60,9 +61,9 @@ def test_adapters_on_the_absorbed_matrix(ranks, tmp_path):
 
 
 def test_a_bias_under_attention_sinks_is_refused(tmp_path):
-    folder = save_adapter(tiny_of("hy_v4"), tmp_path, **ADAPTERS["bias"])
+    folder = save_adapter(tiny_of("hy_v4", **ONE_LAYER), tmp_path, **ADAPTERS["bias"])
     with pytest.raises(compile_engine.AdapterError, match="disable_passes"):
-        compile_engine.load(tiny_of("hy_v4"), adapters={"it": folder}, compile=False, **SMALL)
+        compile_engine.load(tiny_of("hy_v4", **ONE_LAYER), adapters={"it": folder}, compile=False, **SMALL)
 
 
 def test_keys_that_are_not_linear_in_the_latent_stay_expanded():
@@ -77,7 +78,13 @@ def test_keys_that_are_not_linear_in_the_latent_stay_expanded():
     assert_matches(model, *completions)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen4_moe_text", "minimax_m3_vl_text"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "deepseek_v32",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen4_moe_text", "minimax_m3_vl_text")),
+    ],
+)
 def test_an_indexer_is_exact_up_to_its_budget_and_refused_past_it(model_type, caplog):
     model = tiny_of(model_type)
     with compile_engine.load(model, compile=False, **SMALL) as engine:

@@ -140,8 +140,8 @@ def test_padding_to_fixed_shapes_does_not_advance_the_state(qwen):
         ("qwen3_5_text", 0.5),
         ("jamba", 0.5),
         pytest.param("kimi_linear", 0.5, marks=pytest.mark.slow),
-        ("nemotron_h", 0.5),
-        ("falcon_h1", 1),
+        pytest.param("nemotron_h", 0.5, marks=pytest.mark.slow),
+        pytest.param("falcon_h1", 1, marks=pytest.mark.slow),
     ],
 )
 def test_ranks_shard_the_state_and_micro_batches_carry_it(model_type, state_share):
@@ -187,6 +187,7 @@ def reversed_taps(x, weight, **options):
     return torch.conv1d(x, weight.flip(-1), **options)
 
 
+@pytest.mark.slow
 def test_check_passes_and_names_a_pass_that_breaks_a_mixer(tmp_path, capsys):
     tiny_of("kimi_linear").save_pretrained(tmp_path)
     (tmp_path / "mine.py").write_text(
