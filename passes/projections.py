@@ -16,6 +16,7 @@ from compile_engine.ops import (
     quantized_linear,
 )
 from compile_engine.passes.editing import Builder, graph_input
+from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import arguments, aten, calls, dynamic_dims, input_of, is_call, shape, value
 
 _MATMULS = (aten.linear, expert_linear, packed_linear, packed_expert_linear, quantized_linear, quantized_expert_linear)
@@ -113,8 +114,11 @@ def merge_projections(graph: GraphModule) -> int:
     after:   qk = linear(x, cat(wq, wk));  q = qk[:, :n];  k = qk[:, n:]
     """
     groups: dict[Any, list[tuple[Any, Weight]]] = defaultdict(list)
+    target = info_of(graph).target
     for node, weight in projections(graph):
-        groups[node.args[0], node.meta["layer"], weight.transposed].append((node, weight))
+        # A router stays in floats, and would keep a shared expert's matrices there too.
+        if not ((target.int8 or target.quantized) and is_router(node)):
+            groups[node.args[0], node.meta["layer"], weight.transposed].append((node, weight))
     merged = [group for group in groups.values() if len(group) > 1]
     for group in merged:
         first, weight = group[0]

@@ -162,8 +162,7 @@ def test_an_encoder_decoder_and_an_unknown_quantization_are_refused(folder, tmp_
     ("model_type", "settings", "culprit"),
     [
         ("bloom", {}, "BloomAttention|BloomModel"),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, r"layers\.0\.conv|Lfm2ShortConv"),
-        ("mamba", {}, "Mamba"),
+        ("rwkv", {"attention_hidden_size": 64}, r"recurrent layer \(RwkvSelfAttention"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_by_name(model_type, settings, culprit):

@@ -54,4 +54,5 @@ def test_a_dump_is_replaced_and_an_edited_file_stays(release, tmp_path):
     assert sum("was edited" in str(each.message) for each in caught) == 1
     assert (folder / "01_tidy.diff").read_text() == "my notes"
     released = json.loads((release / "dump/.compile_engine_dump.json").read_text())
-    assert {name for name in released if not (folder / name).exists()} == {"15_block_layer_0.py"}
+    stages = [each.name.partition("_")[2] for each in folder.iterdir()]  # their numbers move when a pass is added
+    assert {name for name in released if name.partition("_")[2] not in stages} == {"15_block_layer_0.py"}
