@@ -37,6 +37,10 @@ class ModelNotFoundError(RequestError):
     """A request names a model or an adapter that the engine does not have."""
 
 
+class ResponseNotFoundError(RequestError):
+    """A request names a response that the server has not stored."""
+
+
 class UnsupportedParameterError(RequestError):
     """A request has a field of another server's that would change the result."""
 

@@ -34,6 +34,8 @@ class Completion:
     index: int = 0  # the position in the call's flat list of results
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    num_reasoning_tokens: int = 0  # those of `token_ids` between the reasoning's marks
+    stop_reason: str | None = None  # the stop string that ended it
 
     def __repr__(self) -> str:
         """Without the long lists."""

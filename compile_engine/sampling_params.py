@@ -1,6 +1,7 @@
 """A request's sampling options, checked once at the edge."""
 
 import dataclasses
+import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 4096
+MAX_SALT_CHARS = 1024
 # Finite, so that a grammar which allows only banned tokens still gets one of them.
 BANNED = -1e30
 
@@ -32,14 +34,14 @@ class LogitBias:
 
 
 class LogitRules(NamedTuple):
-    """What a generation config asks for, and no request can."""
+    """What a generation config asks for, and a request's min_tokens, bad_words and allowed_token_ids."""
 
-    sequence_bias: Mapping[int, Mapping[tuple[int, ...], LogitBias]]  # by the length of the prefix, and the prefix
-    banned_first: LogitBias | None
-    banned_early: LogitBias | None  # the end tokens, until the two minimums are met
-    min_new_tokens: int
-    min_length: int
-    no_repeat_ngram_size: int
+    sequence_bias: Mapping[int, Mapping[tuple[int, ...], LogitBias]] = {}  # by the prefix's length, and the prefix
+    banned_first: LogitBias | None = None
+    banned_early: LogitBias | None = None  # the end tokens, until the two minimums are met
+    min_new_tokens: int = 0
+    min_length: int = 0
+    no_repeat_ngram_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,14 @@ class SamplingParams:
     logit_bias: LogitBias | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    min_tokens: int | None = None
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: frozenset[int] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    thinking_token_budget: int | None = None
+    priority: int = 0  # the lowest goes first
+    cache_salt: str | None = None
     rules: LogitRules | None = None  # not an option
 
     @property
@@ -82,6 +92,9 @@ class SamplingParams:
             if value is not None:
                 with blaming(name):
                     values[name] = _checked(name, value, vocab_size)
+        if values.get("min_tokens", 0) > values.get("max_tokens", math.inf):
+            with blaming("min_tokens"):
+                raise RequestError(f"min_tokens is {values['min_tokens']}, more than max_tokens.")
         return cls(**values)
 
 
@@ -99,18 +112,27 @@ NUMERIC_OPTIONS = {
     "repetition_penalty": Range(float, 1e-3, 1e3),
     "logprobs": Range(int, 0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": Range(int, 0, MAX_TOP_LOGPROBS),
+    "min_tokens": Range(int, 0),
+    "thinking_token_budget": Range(int, -1, words="of 0 or more, or -1 for no limit"),
+    "priority": Range(int, -(2**63), 2**63 - 1, "that fits in 64 bits"),
 }
 
 
 def _checked(name: str, value: Any, vocab_size: int) -> Any:
     if name in NUMERIC_OPTIONS:
         return NUMERIC_OPTIONS[name].check(name, value)
-    if name == "stop":
-        return _stop_strings(value)
-    if name == "stop_token_ids":
-        if not isinstance(value, list | tuple | set | frozenset):
-            raise RequestError(f"stop_token_ids must be a list of token ids, not {reprlib.repr(value)}.")
-        return frozenset(_token_id(name, token, vocab_size) for token in value)
+    if name in ("stop", "bad_words"):
+        return _strings(name, value)
+    if name in ("stop_token_ids", "allowed_token_ids"):
+        if not isinstance(value, list | tuple | set | frozenset | range):
+            raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(value)}.")
+        if name == "allowed_token_ids" and not value:
+            raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
+        return frozenset(t if type(t) is int and 0 <= t < vocab_size else _token_id(name, t, vocab_size) for t in value)
+    if name == "cache_salt":
+        if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARS:
+            raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_CHARS} characters.")
+        return value
     if name == "logit_bias":
         return _logit_bias(value, vocab_size)
     return check_bool(name, value)
@@ -120,12 +142,12 @@ def _token_id(name: str, value: Any, vocab_size: int) -> int:
     return Range(int, 0, vocab_size - 1).check(f"A token id in {name}", value)
 
 
-def _stop_strings(value: Any) -> tuple[str, ...]:
+def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else value
     if not isinstance(strings, list | tuple) or not all(isinstance(stop, str) and stop for stop in strings):
-        raise RequestError(f"stop must be a non-empty string or a list of them, not {reprlib.repr(value)}.")
+        raise RequestError(f"{name} must be a non-empty string or a list of them, not {reprlib.repr(value)}.")
     if len(strings) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in strings):
-        raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each.")
+        raise RequestError(f"{name} takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each.")
     return tuple(strings)
 
 

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from compile_engine import CompileEngineError, RequestError
 from compile_engine.entrypoints.batch import _Row
 from compile_engine.entrypoints.batch_files import count_requests, read_lines
-from compile_engine.text.chat import Conversation
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.tokenizer import Tokenizer
 from tests.models import SMOL

@@ -34,6 +34,8 @@ class GenerationRequest(Request):
     sampling: Mapping[str, Any]
     default_max_tokens: int | None = None  # None for all the room that is left
     stream: bool = False
+    stream_calls: bool = False  # a call's arguments come in deltas too
+    per_prompt: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # sampling options, by the prompt's index
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class ModelInfo(NamedTuple):
     max_model_len: int  # the base model's
     max_num_seqs: int  # of all replicas together
     replicas: int = 1
+    end_tokens: frozenset[int] = frozenset()  # the base model's
 
 
 class Gauges(NamedTuple):

@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_engine.engine.client import GenerationRequest
-from compile_engine.engine.output_processor import GenerationState
+from compile_engine.engine.generation import GenerationState
+from compile_engine.engine.logit_rules import request_rules
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
 from compile_engine.scheduler.scheduler import ModelVariant, Sequence
-from compile_engine.text.chat import Conversation, RenderedChat
+from compile_engine.text.chat import RenderedChat
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.output_format import OutputFormat, OutputFormats
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
@@ -35,11 +37,14 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 def prepare_generation(request: GenerationRequest, processors: Items["InputProcessor"]) -> list[GenerationState]:
     """`n` states for each prompt, or a RequestError."""
-    parsed = {processor: processor.parse(request.sampling) for processor in set(processors)}
     indices, states = request.indices or range(len(processors)), []
+    parsed: dict[Any, tuple[SamplingParams, OutputFormats]] = {}
     for index, processor, prompt in zip(indices, processors, request.prompts, strict=True):
         label = f"Prompt {index}" if request.indices or len(indices) > 1 else "The prompt"
-        (params, formats), output_format = parsed[processor], OutputFormat()
+        own = {name: values[index] for name, values in request.per_prompt.items()}
+        if (key := (processor, repr(own))) not in parsed:
+            parsed[key] = processor.parse({**request.sampling, **own})
+        (params, formats), output_format = parsed[key], OutputFormat()
         if isinstance(prompt, Conversation):
             prompt, output_format = formats.for_chat(prompt)
         elif formats.response_format is not None:
@@ -48,17 +53,24 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
             token_ids = processor.token_ids(prompt, label)
         with blaming("max_tokens" if params.max_tokens and len(token_ids) < processor.max_model_len else "prompt"):
             max_tokens = processor.max_tokens(len(token_ids), params.max_tokens, request.default_max_tokens, label)
-        if output_format.grammar and request.sampling.get("stop") is None:
+            if (params.min_tokens or 0) > max_tokens:  # a default gives way to it
+                max_tokens = processor.max_tokens(len(token_ids), params.min_tokens, None, label)
+        if output_format.is_strict and params.allowed_token_ids:
+            with blaming("allowed_token_ids"):
+                raise RequestError("allowed_token_ids cannot be combined with a response_format or a forced tool call.")
+        if output_format.is_strict and request.sampling.get("stop") is None:
             params = dataclasses.replace(params, stop=())  # the generation config's must not cut a format short
-        params, users_copy = dataclasses.replace(params, max_tokens=max_tokens), token_ids.copy()
+        # The rules have what these two say, and the ranks are sent the parameters at every step.
+        params = dataclasses.replace(params, max_tokens=max_tokens, allowed_token_ids=None, bad_words=())
+        users_copy = token_ids.copy()
         seed = secrets.randbits(64) if params.seed is None else params.seed
         shared = prompt.opening_len(token_ids) if processor.recurrent and isinstance(prompt, RenderedChat) else 0
         for choice in range(params.n):
             sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
             sequence.shared_len = shared
             number, tokenizer = index * params.n + choice, processor.tokenizer
-            states.append(GenerationState(sequence, number, users_copy, tokenizer, output_format, request.stream))
-            sequence.token_mask = states[-1].token_mask()
+            states.append(GenerationState(sequence, number, users_copy, tokenizer, output_format, request))
+            sequence.token_mask, sequence.draft_masks = states[-1].token_mask(), states[-1].draft_masks
     return states
 
 
@@ -96,8 +108,13 @@ class InputProcessor:
         if params.stop:  # special tokens never reach the text, where stop strings are looked for
             tokenizer = require_tokenizer(self.tokenizer, "stop strings")
             stops |= {*tokenizer.special_ids(filter(str.isprintable, params.stop))}
-        params = dataclasses.replace(params, stop_token_ids=stops, rules=self.defaults.rules)
-        return params, OutputFormats(response_format, self.tokenizer, self.vocab_size, ends)
+        params = dataclasses.replace(params, stop_token_ids=stops)
+        rules = request_rules(params, self.defaults.rules, self.tokenizer, self.vocab_size)
+        budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
+        formats = OutputFormats(
+            response_format, self.tokenizer, self.vocab_size, self.end_tokens, params.ignore_eos, budget
+        )
+        return dataclasses.replace(params, rules=rules), formats
 
     def token_ids(self, prompt: Any, label: str) -> list[int]:
         limit = self.max_model_len

@@ -143,9 +143,8 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         origin = (source.location, source.revision, source.meta_model.config)
         read_pooler = partial(read_pooler_config, *origin, spec.task, causal, pooling, templated)
         embedder = Embedder(spec.task, spec.embeds, read_pooler, read_now=pooling is not None)
-        info = ModelInfo(
-            config.model.served_model_name or source.name, base.vocab_size, base.max_model_len, max_num_seqs
-        )
+        name = config.model.served_model_name or source.name
+        info = ModelInfo(name, base.vocab_size, base.max_model_len, max_num_seqs, end_tokens=ends)
         undo.pop_all()
         return LocalClient(info, core, registry, embedder, compile_info)
 

@@ -18,7 +18,7 @@ from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.startup import start_engine
 from compile_engine.errors import RequestError
 from compile_engine.outputs import AdapterInfo, Completion, CompletionDelta, Completions, Stats
-from compile_engine.text.chat import Conversation
+from compile_engine.text.conversation import Conversation
 
 if TYPE_CHECKING:
     from compile_engine.debug.profile import Profile
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from compile_engine.server.launch import Server
 
 _DEFAULT_MAX_TOKENS = 256
+_PER_PROMPT = ("max_tokens", "temperature")
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
 
 Adapters = str | Sequence[str | None] | None
@@ -168,7 +169,13 @@ class Engine:
     def _generate(
         self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], max_tokens: int | None
     ) -> list[Completion]:
-        request = GenerationRequest(prompts, _per_prompt(adapter, len(prompts)), sampling, max_tokens)
+        lists = {name: sampling[name] for name in _PER_PROMPT if isinstance(sampling.get(name), list | tuple)}
+        for name, values in lists.items():
+            if len(values) != len(prompts):
+                raise RequestError(
+                    f"{name} has {len(values)} values for {len(prompts)} prompts. Give one, or one a prompt."
+                )
+        request = GenerationRequest(prompts, _per_prompt(adapter, len(prompts)), sampling, max_tokens, per_prompt=lists)
         return Completions(self._collect(request, "Generating", sampling.get("n") or 1))
 
     def _collect(self, request: Request, label: str, choices: int = 1) -> list[Any]:

@@ -20,11 +20,13 @@ from compile_engine.errors import CompileEngineError, NotFiniteError, RequestErr
 from compile_engine.server import protocol
 from compile_engine.server.errors import body_for, status_of
 from compile_engine.server.limits import MAX_BODY_BYTES
+from compile_engine.server.responses_api import ResponsesRequest
 from compile_engine.server.serving import submit, whole_response
 from compile_engine.text.json_limits import check_json_size
 
 _ROUTES: dict[str, type[protocol.InferenceBody]] = {
     "/v1/chat/completions": protocol.ChatRequest,
+    "/v1/responses": ResponsesRequest,
     "/v1/completions": protocol.CompletionRequest,
     "/v1/embeddings": protocol.EmbeddingRequest,
     "/v1/rerank": protocol.RerankRequest,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine
     from compile_engine.outputs import CompletionDelta
 
-_SAMPLING_FLAGS = [name for name in NUMERIC_OPTIONS if name != "n" and not name.endswith("logprobs")]
+_SAMPLING_FLAGS = [name for name in NUMERIC_OPTIONS if name not in ("n", "priority") and not name.endswith("logprobs")]
 # What a second run of a batch must repeat, or its rows would be another job's. Stored outputs hold its hash.
 _JOB = (
     "adapters chat_template dtype extra_passes long_context matmul_dtype quantization revision served_model_name "

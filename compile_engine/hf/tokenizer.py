@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from compile_engine.config import ModelConfig
 from compile_engine.errors import CompileEngineError, HubUnavailableError, RequestError, first_line
-from compile_engine.files import decode_text, plain_utf8
+from compile_engine.files import decode_text, plain_utf8, read_json
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import tokenizer_of
 from compile_engine.hf.hub import find_file, is_gguf
@@ -18,6 +18,7 @@ from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
 
 
 def load_tokenizer(config: ModelConfig, location: str, revision: str | None, in_memory: bool) -> Tokenizer | None:
@@ -58,7 +59,27 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
         raise CompileEngineError(f"Cannot read the tokenizer of {location}: {first_line(error)}") from error
     if len(inner) <= len(inner.all_special_ids):
         raise CompileEngineError(f"The tokenizer of {location} has no vocabulary.")
+    inner.chat_template = inner.chat_template or processor_template(location, revision)
     return Tokenizer(inner)
+
+
+def processor_template(location: str, revision: str | None = None) -> Any:
+    """A multimodal checkpoint may have its chat template only where its processor looks."""
+    for name in PROCESSOR_FILES:
+        if _has_file(location, name, revision) and (file := find_file(location, name, revision)):
+            try:
+                if template := named_templates(read_json(file).get("chat_template")):
+                    return template
+            except ValueError as error:
+                raise CompileEngineError(f"Cannot read the chat template in {file}: {error}") from None
+    return None
+
+
+def named_templates(saved: Any) -> Any:
+    """A JSON file has several templates as a list, and a tokenizer as a dict."""
+    if isinstance(saved, list):
+        return {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
+    return saved
 
 
 def template_from(given: str) -> str:
@@ -66,7 +87,11 @@ def template_from(given: str) -> str:
     if "{" in given and not os.path.isfile(given):
         return given
     try:
+        if given.endswith(".json"):
+            return named_templates(read_json(Path(given).expanduser())["chat_template"])
         return decode_text(Path(given).expanduser().read_bytes())
+    except KeyError:
+        raise RequestError(f"{given} has no chat_template in it.") from None
     except (OSError, ValueError) as error:
         raise RequestError(f"chat_template is no template, and cannot be read as a file: {first_line(error)}") from None
 

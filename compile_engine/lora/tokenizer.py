@@ -10,12 +10,19 @@ from typing import Any
 from compile_engine.errors import AdapterError, CompileEngineError
 from compile_engine.files import decode_text
 from compile_engine.hf.hub import find_file
-from compile_engine.hf.tokenizer import SETTINGS_FILES, VOCABULARY_FILES, open_tokenizer
+from compile_engine.hf.tokenizer import (
+    PROCESSOR_FILES,
+    SETTINGS_FILES,
+    VOCABULARY_FILES,
+    named_templates,
+    open_tokenizer,
+)
 from compile_engine.lora.checkpoint import json_in
 from compile_engine.text.tokenizer import Tokenizer
 
 _SETTINGS, _SPECIAL, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
-_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES)
+_NAMED = "additional_chat_templates"
+_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, *PROCESSOR_FILES)
 # Of the settings that come without a vocabulary: those that are applied as they stand, and those that change no ids.
 _APPLIED = {"sanitize_control_tokens", "chat_control_tokens", "split_special_tokens", "truncation_side"}
 _HARMLESS = {
@@ -34,6 +41,7 @@ class LoRATokenizers:
 
     def open(self, location: str) -> Tokenizer | None:
         files = {name: file for name in _FILES if location and (file := find_file(location, name))}
+        files |= {f"{_NAMED}/{file.name}": file for file in _named_files(location)}
         if not files:
             return self._base
         key = b"".join(name.encode() + hashlib.sha256(file.read_bytes()).digest() for name, file in files.items())
@@ -57,14 +65,15 @@ class LoRATokenizers:
             return None
         # Without a vocabulary, the files amend the model's tokenizer.
         inner = copy.deepcopy(self._base.inner)
-        template = settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        saved = [settings, *(json_in(files[name]) for name in PROCESSOR_FILES if name in files)]
+        template = named_templates(next(filter(None, (config.get("chat_template") for config in saved)), None))
         if _TEMPLATE in files:
             try:
                 template = decode_text(files[_TEMPLATE].read_bytes())
             except ValueError as error:
                 raise AdapterError(f"{files[_TEMPLATE]} is not UTF-8: {error}") from None
+        if named := {file.stem: decode_text(file.read_bytes(), "replace") for file in _named_files(location)}:
+            template = (template if isinstance(template, dict) else {"default": template} if template else {}) | named
         inner.chat_template = template or inner.chat_template
         for name in ("bos_token", "eos_token"):
             token = settings.get(name)
@@ -75,10 +84,14 @@ class LoRATokenizers:
         for name in settings.keys() & _APPLIED:
             setattr(inner, name, settings[name])
         others = settings.keys() - _APPLIED - _HARMLESS - {"chat_template", "bos_token", "eos_token"}
-        if named := sorted(name for name in others if _differs(name, settings[name], inner)):
-            problem = f"{location} sets {', '.join(map(ascii, named))} for a tokenizer, and has no vocabulary"
+        if differing := sorted(name for name in others if _differs(name, settings[name], inner)):
+            problem = f"{location} sets {', '.join(map(ascii, differing))} for a tokenizer, and has no vocabulary"
             warnings.warn(f"{problem}, so the model's values stay. Save the whole tokenizer there.", stacklevel=2)
         return Tokenizer(inner)
+
+
+def _named_files(location: str) -> list[Path]:
+    return sorted(Path(location, _NAMED).glob("*.jinja")) if location else []
 
 
 def _differs(name: str, value: Any, tokenizer: Any) -> bool:

@@ -1,9 +1,12 @@
 """Continuous batching with chunked prefill: each step spends a token budget on tokens that are not yet computed."""
 
+import hashlib
 from collections import OrderedDict
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from compile_engine.metadata.plan import (
@@ -48,12 +51,23 @@ class Sequence:
     params: SamplingParams | None = None
     seed: int = 0
     token_mask: bytes | None = None  # under a grammar; see SampleSpec
+    # Under a grammar: the mask after each of the first so many draft tokens, which it allows.
+    draft_masks: Callable[[Items[int]], Items[bytes | None]] | None = None
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
     whole: bool = False  # an encoder's, whose prefill cannot be chunked
     token_types: Items[int] = ()
+
+    @property
+    def priority(self) -> int:
+        return self.params.priority if self.params else 0
+
+    @property
+    def cache_salt(self) -> bytes:
+        salt = self.params and self.params.cache_salt
+        return b"salt" + hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
 
 
 class SequenceUpdate(NamedTuple):
@@ -82,7 +96,7 @@ class Allocation:
 
 
 class Scheduler:
-    """Decodes first, and then first come, first served. Each sequence must fit the pool when alone.
+    """Decodes first, and then by priority and arrival. Each sequence must fit the pool when alone.
 
     The exceptions: the waits for a LoRA slot and for a state checkpoint, and half of each step of a long prefill.
     """
@@ -102,7 +116,7 @@ class Scheduler:
         self._slots = LoRASlots(max_loras)
         self._arrivals = 0
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
-        # Oldest first.
+        # Oldest first, and those that wait by priority.
         self.waiting: OrderedDict[Sequence, Allocation] = OrderedDict()
         self.running: dict[Sequence, Allocation] = {}
         self.preemptions = self.prefix_hit_tokens = 0
@@ -172,16 +186,21 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
         rope = next(rope for rope in sequence.variant.ropes if len(sequence.token_ids) <= rope.length)
-        self.waiting[sequence] = Allocation(
-            ticket, rope, SequenceCache(rope.key + sequence.variant.adapter_key), preempted
-        )
+        cache = SequenceCache(rope.key + sequence.variant.adapter_key + sequence.cache_salt)
+        # A preempted sequence goes before the others of its priority, and a new one after them.
+        if preempted:
+            passed = [sequence, *reversed([*takewhile(lambda other: other.priority < sequence.priority, self.waiting)])]
+        else:
+            passed = [*takewhile(lambda other: other.priority > sequence.priority, reversed(self.waiting))][::-1]
+        self.waiting[sequence] = Allocation(ticket, rope, cache, preempted)
+        for other in passed:
+            self.waiting.move_to_end(other, last=not preempted)
         self._stalled = False
 
     def _preempt(self, sequence: Sequence) -> None:
         ticket = self.running[sequence].ticket
         self.remove(sequence)
         self._enqueue(sequence, ticket, preempted=True)
-        self.waiting.move_to_end(sequence, last=False)
 
     def _keep_running(self, sequence: Sequence) -> None:
         allocation = self.running[sequence]
@@ -189,10 +208,10 @@ class Scheduler:
             # Keys from two RoPE tables must never meet, so all of them are recomputed.
             return self._preempt(sequence)
         while not self.caches.grow(allocation.cache, len(sequence.token_ids), self._max_tokens):
-            newest = next(reversed(self.running))
-            self._preempt(newest)
+            victim = max(reversed(self.running), key=lambda other: other.priority)  # the newest of those
+            self._preempt(victim)
             self.preemptions += 1
-            if newest is sequence:
+            if victim is sequence:
                 return
 
     def _overtake(self, prefills: dict[Sequence, int], share: int, admits: bool, chunks: dict[Sequence, Chunk]) -> int:
@@ -272,16 +291,19 @@ class Scheduler:
         """Speculative decoding. Draft tokens use only spare budget, and nobody is preempted for them."""
         room = self._draft_budget - sum(len(chunk.token_ids) for chunk in chunks.values())
         for others, (sequence, chunk) in zip(range(len(chunks), 0, -1), chunks.items(), strict=True):
-            if not chunk.sample or sequence.token_mask:  # a grammar's mask is for one token at a time
+            if not chunk.sample:
                 continue
             allocation, params, known = self.running[sequence], chunk.sample.params, sequence.token_ids
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
             count = min(limit - len(known), -(-room // others))
             drafts = allocation.proposer.propose(known, count) if count > 0 else ()
+            masks = sequence.draft_masks(drafts) if drafts and sequence.draft_masks else [None] * len(drafts)
+            drafts = drafts[: len(masks)]
             if drafts and self.caches.reserve(allocation.cache, len(known) + len(drafts)):
                 samples = [
                     chunk.sample._replace(
-                        token_ids=[*known, *drafts[:n]] if params.needs_history else range(len(known) + n)
+                        token_ids=[*known, *drafts[:n]] if params.needs_history else range(len(known) + n),
+                        token_mask=masks[n - 1],
                     )
                     for n in range(1, len(drafts) + 1)
                 ]

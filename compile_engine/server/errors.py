@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and Anthropic's for them."""
 
 import json
 from typing import Any
@@ -14,15 +14,18 @@ from compile_engine.errors import (
     ModelNotFoundError,
     NotFiniteError,
     RequestError,
+    ResponseNotFoundError,
     UnsupportedModelError,
     UnsupportedParameterError,
 )
 from compile_engine.server.protocol import Body, validation_error
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 _CODES = {
     ContextLengthError: "context_length_exceeded",  # clients look for it to decide whether to shorten the conversation
     ModelNotFoundError: "model_not_found",
+    ResponseNotFoundError: "previous_response_not_found",
     UnsupportedParameterError: "unsupported_parameter",
     AdapterError: "invalid_adapter",
     NotFiniteError: "not_finite",
@@ -60,6 +63,13 @@ def body_for(error: CompileEngineError, status: int, request: Body | None = None
     return _body(
         status, str(error), _CODES.get(type(error)), request.field_for(error.param) if request else error.param
     )
+
+
+def anthropic_body(body: dict[str, Any], status: int) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    # Its clients look for these words to decide whether to shorten the conversation.
+    start = "prompt is too long: " * (body["error"]["code"] == _CODES[ContextLengthError])
+    return {"type": "error", "error": {"type": kind, "message": start + body["error"]["message"]}}
 
 
 def response_for(error: CompileEngineError, status: int, request: Body | None = None) -> Response:

@@ -16,14 +16,14 @@ from typing import Self
 import uvicorn
 
 from compile_engine.engine.client import EngineClient
-from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.errors import CompileEngineError
 from compile_engine.server.app import create_app
 from compile_engine.server.deadlines import Deadlines
 from compile_engine.server.event_loop import PriorityLoop
 from compile_engine.server.limits import DRAIN_S, KEEP_ALIVE_S
 from compile_engine.server.logs import LogQueue, logging_to_stderr
 from compile_engine.server.settings import ServerSettings
-from compile_engine.text.grammar import grammar_vocabulary
+from compile_engine.text.output_format import prepare_for_grammars
 
 _SWEEP_S = 0.25
 _SWITCH_INTERVAL_S = 0.0002
@@ -44,8 +44,7 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         self._name, self._owner = client.info.name, owner
         if client.info.replicas == 1 and (tokenizer := client.tokenizer(None)):
-            with contextlib.suppress(RequestError):  # now, or the first grammar would pause every stream
-                grammar_vocabulary(tokenizer, client.info.vocab_size)
+            prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
         app = create_app(client, settings)
         config = uvicorn.Config(
             app,

@@ -14,12 +14,12 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from compile_engine.errors import RequestError
 from compile_engine.server import limits
-from compile_engine.server.errors import error_response
+from compile_engine.server.errors import anthropic_body, error_response
 from compile_engine.server.event_loop import LOW_PRIORITY
 from compile_engine.server.limits import MAX_BODY_BYTES
 from compile_engine.server.metrics import Metrics
@@ -72,6 +72,31 @@ class RequestLogMiddleware:
             logger.log(level, "%s %s %d %.0f ms%s", request_id, route, status, elapsed_ms, log.work)
 
 
+class AnthropicMiddleware:
+    """Gives the errors of the Messages API its shape, whichever layer they come from."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start: dict[str, Any] = {}
+
+        async def reshape(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers["request-id"] = headers.get("x-request-id", "")
+                if message["status"] >= 400:
+                    return start.update(message)
+            elif start:
+                body = json.dumps(anthropic_body(json.loads(message["body"]), start["status"])).encode()
+                MutableHeaders(scope=start)["content-length"] = str(len(body))
+                await send(start)
+                message = {**message, "body": body}
+            await send(message)
+
+        await self._app(scope, receive, reshape if scope["path"].startswith("/v1/messages") else send)
+
+
 class PriorityMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -90,8 +115,10 @@ class APIKeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if not hmac.compare_digest(key.encode("latin-1"), self._key) or scheme.lower() != "bearer":
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in keys):
                 app = error_response(401, "The API key is missing or wrong.")
                 app.headers["www-authenticate"] = "Bearer"
         await app(scope, receive, send)

@@ -11,7 +11,7 @@ from compile_engine.errors import RequestError, UnsupportedParameterError, blami
 from compile_engine.sampling_params import SAMPLING_OPTIONS
 from compile_engine.server import unsupported
 from compile_engine.server.limits import MAX_CHOICES, MAX_SEQUENCES, MAX_TOP_LOGPROBS
-from compile_engine.text.chat import Conversation
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.json_limits import parse_json_string
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on /v1/completions
@@ -29,7 +29,16 @@ class Body(BaseModel):
         "prompt": ("prompt", "messages", "input", "documents"),
         "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
         "n": ("n", "n_cmpl"),
-        "response_format": ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "json_schema"),
+        "response_format": (
+            "structured_outputs",
+            "guided_json",
+            "guided_regex",
+            "guided_choice",
+            "json_schema",
+            "guided_grammar",
+            "grammar",
+        ),
+        "thinking_token_budget": ("reasoning_budget_tokens", "thinking_budget_tokens"),
     }
 
     model: str | None = None
@@ -38,14 +47,14 @@ class Body(BaseModel):
         extra = self.model_extra or {}
         for name, idle in self.UNSUPPORTED.items():
             if extra.get(name) is not None and extra[name] not in idle:
-                raise _unsupported(name)
+                raise unsupported_field(name)
 
     def field_for(self, param: str | None) -> str | None:
         """The name under which this body gave what the engine calls `param`."""
         return next((name for name in self.SPELLINGS.get(param or "", ()) if vars(self).get(name) is not None), param)
 
 
-def _unsupported(name: str, condition: str = "") -> RequestError:
+def unsupported_field(name: str, condition: str = "") -> RequestError:
     error = UnsupportedParameterError(f"{name} is not supported{condition}.")
     error.param = name
     return error
@@ -99,13 +108,25 @@ class GenerationBody(InferenceBody):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
+    min_tokens: int | None = None
+    bad_words: Items[str] | None = None
+    allowed_token_ids: Items[int] | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    thinking_token_budget: int | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
     response_format: dict[str, Any] | None = None
     # vLLM's spellings of the same.
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
     # llama.cpp's.
+    grammar: str | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget_tokens: int | None = None
     n_predict: Annotated[int, Field(ge=-1)] | None = None  # -1 for all the room that is left
     n_cmpl: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     json_schema: dict[str, Any] | str | None = None
@@ -113,12 +134,15 @@ class GenerationBody(InferenceBody):
     def sampling(self) -> dict[str, Any]:
         self.refuse_unsupported()
         if self.best_of not in (None, self.num_choices):
-            raise _unsupported("best_of", ", unless it equals n")
+            raise unsupported_field("best_of", ", unless it equals n")
         window = (self.model_extra or {}).get("repeat_last_n")
         if window not in (None, -1) and (self.presence_penalty or self.frequency_penalty):
-            raise _unsupported("repeat_last_n", ": penalties count the whole output")
+            raise unsupported_field("repeat_last_n", ": penalties count the whole output")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        budget = _agreed("reasoning_budget_tokens", self.reasoning_budget_tokens, self.thinking_token_budget)
         return {name: vars(self).get(name) for name in SAMPLING_OPTIONS} | {
+            "thinking_token_budget": _agreed("thinking_budget_tokens", self.thinking_budget_tokens, budget),
+            "min_tokens": self.min_tokens or None,  # clients send 0 for the default
             "max_tokens": _agreed("n_predict", None if self.n_predict == -1 else self.n_predict, max_tokens),
             "n": _agreed("n_cmpl", self.n_cmpl, self.n),
             "seed": None if self.seed == -1 else self.seed,
@@ -128,15 +152,21 @@ class GenerationBody(InferenceBody):
 
     def _format(self) -> Any:
         guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
-        given = (*guided.items(), ("json", self.json_schema), *(self.structured_outputs or {}).items())
+        grammars = (("grammar", text) for text in (self.guided_grammar, self.grammar) if text)
+        given = (*guided.items(), ("json", self.json_schema), *grammars, *(self.structured_outputs or {}).items())
         with blaming("response_format"):
             formats = [_as_format(kind, value) for kind, value in given if value is not None and value is not False]
-            formats += [self.response_format] if self.response_format not in (None, {"type": "text"}) else []
+            formats += [
+                own for own in (self.response_format, self._own_format()) if own not in (None, {"type": "text"})
+            ]
             if len(formats) > 1:
                 raise RequestError(
-                    "Give only one of response_format, structured_outputs, json_schema and the guided_ fields."
+                    "Give only one of response_format, structured_outputs, json_schema, grammar and the guided_ fields."
                 )
         return formats[0] if formats else None
+
+    def _own_format(self) -> Any:
+        """From the field that another API has for it."""
 
     @property
     def num_choices(self) -> int:
@@ -146,15 +176,15 @@ class GenerationBody(InferenceBody):
 def _agreed(name: str, alias: int | None, value: int | None) -> int | None:
     if None not in (alias, value) and alias != value:
         with blaming(name):
-            raise RequestError(f"{name} is {alias}, and OpenAI's field for the same is {value}. Give one of them.")
+            raise RequestError(f"{name} is {alias}, and another field for the same is {value}. Give one of them.")
     return value if alias is None else alias
 
 
 def _as_format(kind: str, given: Any) -> dict[str, Any]:
-    if kind in ("regex", "choice", "json_object"):
+    if kind in ("regex", "choice", "json_object", "grammar"):
         return {"type": kind, kind: given}
     if kind != "json":
-        raise _unsupported(f"structured_outputs.{kind[:50]}")
+        raise unsupported_field(f"structured_outputs.{kind[:50]}")
     schema = parse_json_string(given, "The JSON schema") if isinstance(given, str) else given
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
@@ -196,7 +226,18 @@ class _ThroughTemplate(Body):
         return Conversation(messages, self.tools, options, self.tool_choice, self.parallel_tool_calls)
 
 
-class ChatRequest(GenerationBody, _ThroughTemplate):
+class ChatBody(GenerationBody, _ThroughTemplate):
+    """Of any of the three chat APIs."""
+
+    @abstractmethod
+    def to_conversation(self) -> Conversation: ...
+
+    def to_request(self, adapter: str | None) -> Request:
+        sampling, stream = self.sampling(), bool(self.stream)
+        return GenerationRequest([self.to_conversation()], [adapter], sampling, None, stream, stream_calls=stream)
+
+
+class ChatRequest(ChatBody):
     UNSUPPORTED = unsupported.CHAT
 
     messages: Items[dict[str, Any]]
@@ -210,9 +251,17 @@ class ChatRequest(GenerationBody, _ThroughTemplate):
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return super().sampling() | {"logprobs": logprobs}
 
-    def to_request(self, adapter: str | None) -> Request:
-        conversation = self.conversation(self.messages)
-        return GenerationRequest([conversation], [adapter], self.sampling(), None, bool(self.stream))
+    def to_conversation(self) -> Conversation:
+        return self.conversation(self.messages)
+
+
+class SingleChatBody(ChatBody):
+    """Of an API whose response has one choice."""
+
+    def sampling(self) -> dict[str, Any]:
+        if self.num_choices > 1:
+            raise unsupported_field("n")
+        return super().sampling()
 
 
 class _PoolingBody(InferenceBody):

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import reprlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +11,20 @@ from typing import Any, NamedTuple
 from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from compile_engine.engine.client import EngineClient, SequenceStats
+from compile_engine.engine.client import EngineClient, Request, SequenceStats
 from compile_engine.errors import CompileEngineError, ModelNotFoundError, RequestError, blaming
+from compile_engine.server.builders import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    PoolingResponseBuilder,
+    ResponseBuilder,
+)
 from compile_engine.server.errors import body_for, error_response, response_for, status_of
+from compile_engine.server.messages_api import MessagesBuilder, MessagesRequest
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.middleware import LOG_KEY
-from compile_engine.server.protocol import GenerationBody, InferenceBody, StreamOptions
-from compile_engine.server.responses import PoolingResponseBuilder, ResponseBuilder, builder_for
+from compile_engine.server.protocol import ChatRequest, CompletionRequest, GenerationBody, InferenceBody
+from compile_engine.server.responses_api import ResponsesBuilder, ResponsesRequest
 from compile_engine.text.tokenizer import Tokenizer
 
 _SSE_HEADERS = [
@@ -55,7 +62,21 @@ async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
     (adapter, tokenizer), model = resolve_model(client, body.model), body.model or client.info.name
     request = await asyncio.to_thread(body.to_request, adapter)  # it may parse a large schema
     outputs, stats = await client.asubmit(request)
-    return PreparedRequest(model, outputs, stats, builder_for(body, request, model, tokenizer, stats))
+    return PreparedRequest(model, outputs, stats, _builder(body, request, model, tokenizer, stats))
+
+
+def _builder(
+    body: InferenceBody, request: Request, model: str, tokenizer: Tokenizer | None, stats: Sequence[SequenceStats]
+) -> ResponseBuilder | PoolingResponseBuilder:
+    if isinstance(body, ChatRequest):
+        return ChatResponseBuilder(model, body, tokenizer)
+    if isinstance(body, CompletionRequest):
+        return CompletionResponseBuilder(model, body, tokenizer, request.prompts if body.echo else None)
+    if isinstance(body, ResponsesRequest):
+        return ResponsesBuilder(model, body)
+    if isinstance(body, MessagesRequest):
+        return MessagesBuilder(model)
+    return PoolingResponseBuilder(model, body, request.prompts, sum(sequence.prompt_tokens for sequence in stats))
 
 
 async def whole_response(prepared: PreparedRequest) -> str:
@@ -77,8 +98,11 @@ class AdmissionControl:
         self._admitted: dict[Any, int] = {}
         self._stats: dict[Any, Sequence[SequenceStats]] = {}
 
-    def route(self, kind: type[InferenceBody]) -> Any:
+    def route(self, kind: type[InferenceBody], attach: Callable[[Any], None] = lambda body: None) -> Any:
+        """`attach` gives each body what it needs of the server."""
+
         async def endpoint(body: Any) -> Response:
+            attach(body)
             try:
                 return _ASGIResponse(partial(self._serve, body, body.num_sequences()))
             except RequestError as error:
@@ -121,7 +145,7 @@ class AdmissionControl:
             prepared = await submit(self._client, body)
             self._stats[asyncio.current_task()] = prepared.stats
             if isinstance(body, GenerationBody) and body.stream:
-                return await self._stream(prepared, body.stream_options or StreamOptions(), send)
+                return await self._stream(prepared, send)
             response = Response(await whole_response(prepared), media_type="application/json")
         except CompileEngineError as error:
             response = response_for(error, self._status(error), body)
@@ -137,27 +161,29 @@ class AdmissionControl:
     def _status(self, error: CompileEngineError) -> int:
         return 503 if self._client.unhealthy else status_of(error)
 
-    async def _stream(self, prepared: PreparedRequest, options: StreamOptions, send: Send) -> None:
-        async def send_event(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
-
-        sent = 0
-        usage, builder = {"usage": None} if options.include_usage else {}, prepared.builder
+    async def _stream(self, prepared: PreparedRequest, send: Send) -> None:
+        builder, sent = prepared.builder, 0
         assert isinstance(builder, ResponseBuilder)
+
+        async def send_events(events: Iterable[dict[str, Any]]) -> None:
+            for event in events:
+                name = f"event: {event['type']}\n" if builder.NAMES_EVENTS else ""
+                text = f"{name}data: {_json(event)}\n\n"
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         try:
+            await send_events(builder.first_events())
             async for delta in prepared.outputs:
-                chunks = builder.chunks(delta)
-                for chunk in await asyncio.to_thread(list, chunks) if delta.prompt_logprobs else chunks:
-                    so_far = {"usage": builder.usage()} if usage and options.continuous_usage_stats else usage
-                    await send_event(_json(chunk | so_far))
+                events = builder.events(delta)
+                await send_events(await asyncio.to_thread(list, events) if delta.prompt_logprobs else events)
                 if not (sent := sent + 1) % _AT_ONCE:  # under a backlog, nothing above would ever wait
                     await asyncio.sleep(0)
-            if options.include_usage:
-                await send_event(_json(builder.usage_chunk()))
+            await send_events(builder.last_events())
         except CompileEngineError as error:
-            await send_event(_json(body_for(error, self._status(error))))
-        await send_event("[DONE]", more=False)
+            status = self._status(error)
+            await send_events([builder.error_event(body_for(error, status), status)])
+        await send({"type": "http.response.body", "body": b"" if builder.NAMES_EVENTS else b"data: [DONE]\n\n"})
 
 
 class _ASGIResponse(Response):

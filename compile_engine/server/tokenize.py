@@ -1,14 +1,15 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize` and `/detokenize`, as vLLM has them, and the count of a chat's tokens."""
 
 from typing import Any
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import RequestError
 from compile_engine.server.limits import MAX_TOKENIZE_CHARS
-from compile_engine.server.protocol import DetokenizeRequest, TokenizeRequest
+from compile_engine.server.protocol import ChatBody, DetokenizeRequest, TokenizeRequest
 from compile_engine.server.serving import resolve_model
-from compile_engine.text.chat import render_chat
-from compile_engine.text.tokenizer import require_tokenizer
+from compile_engine.text.chat import RenderedChat, render_chat
+from compile_engine.text.conversation import Conversation
+from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 from compile_engine.text.tools import checked_tools
 
 
@@ -18,14 +19,9 @@ def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
     tokenizer = require_tokenizer(found, "/tokenize")
     if (text is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
-    chat = None
-    if text is None:
-        options = body.conversation(body.messages).template_options
-        chat = render_chat(tokenizer, body.messages, checked_tools(body.tools), options)
-        text = chat.text
-    limit = client.adapters.get(adapter or "", client.info).max_model_len
-    if len(text) > (most := max(MAX_TOKENIZE_CHARS, 8 * limit)):
-        raise RequestError(f"The text has {len(text)} characters, and the limit is {most}.")
+    chat = _rendered(client, tokenizer, body.conversation(body.messages)) if text is None else None
+    text = chat.text if chat else text or ""
+    limit = _check_length(client, adapter, text)
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     if chat is None:
         tokens = tokenizer.encode(text, special)
@@ -33,6 +29,27 @@ def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
         tokens = tokenizer.with_special_tokens(chat.tokenize()) if special else chat.tokenize()
     spelled = tokenizer.inner.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": spelled}
+
+
+def count_tokens(client: EngineClient, body: ChatBody) -> int:
+    body.refuse_unsupported()
+    adapter, found = resolve_model(client, body.model)
+    chat = _rendered(client, require_tokenizer(found, "counting tokens"), body.to_conversation())
+    _check_length(client, adapter, chat.text)
+    return len(chat.tokenize())
+
+
+def _rendered(client: EngineClient, tokenizer: Tokenizer, chat: Conversation) -> RenderedChat:
+    tools = checked_tools(chat.tools)
+    return render_chat(tokenizer, chat.messages, tools, chat.template_options, client.info.end_tokens, chat.reasoning)
+
+
+def _check_length(client: EngineClient, adapter: str | None, text: str) -> int:
+    """Returns the model's limit, in tokens."""
+    limit = client.adapters.get(adapter or "", client.info).max_model_len
+    if len(text) > (most := max(MAX_TOKENIZE_CHARS, 8 * limit)):
+        raise RequestError(f"The text has {len(text)} characters, and the limit is {most}.")
+    return limit
 
 
 def detokenize(client: EngineClient, body: DetokenizeRequest) -> dict[str, Any]:

@@ -1,10 +1,12 @@
-"""Renders a conversation in OpenAI's format through the model's chat template. Nothing in it is dropped silently."""
+"""Renders a conversation through the model's chat template. Nothing in it is dropped silently."""
 
 import contextlib
 import inspect
-import re
+import json
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from operator import eq
@@ -13,178 +15,240 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming, first_line
-from compile_engine.text.json_limits import parse_json_string
+from compile_engine.text.adaptation import REPAIRS, Repairs, Traits, adapt
+from compile_engine.text.conversation import Message, checked_messages
+from compile_engine.text.reply_format import ReplyFormat
+from compile_engine.text.reply_probing import Checkpoint, probe_reply
+from compile_engine.text.template_probing import AGAIN, MARKER, USER, Prober, marker
 from compile_engine.text.tokenizer import Tokenizer, check_unicode
-from compile_engine.text.tool_formats import HERMES, ToolCallFormat, call_as_text, call_format_of, tools_as_text
-
-Message = dict[str, Any]
+from compile_engine.text.tool_formats import HERMES, tools_as_text
 
 _SWITCHES = {"add_generation_prompt", "continue_final_message"}
+_PROBED = {*_SWITCHES, "enable_thinking", "thinking", "reasoning_effort"}  # the probes set these themselves
+_RESERVED = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _SWITCHES
+_MAX_LEARNED = 16  # for one tokenizer
 
 
-class Conversation(NamedTuple):
-    """A prompt that goes through the chat template."""
-
-    messages: Any
-    tools: Any = None
-    template_options: Mapping[str, Any] | None = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool | None = None
+class Learned(NamedTuple):
+    traits: Traits
+    reply: ReplyFormat
+    cuts_answers: bool  # it drops an earlier answer's text up to the reasoning's closer
+    opens_reasoning: bool  # its prompt does
 
 
 class RenderedChat(NamedTuple):
     text: str  # with its special tokens
     tokenize: Callable[[], list[int]]  # the text cannot tell a template's special token from a user's spelling of it
-    call_format: ToolCallFormat | None  # in which the model will call tools, if we know it
     # How many of these tokens come before the first turn's text: the system prompt and the tools.
     opening_len: Callable[[Sequence[int]], int]
+    reply: ReplyFormat
+    prefill: str | None  # if it continues a message: the text since the message before
+    wants_reasoning: bool
+
+    @property
+    def in_reasoning(self) -> bool:
+        if self.reply.reasoning is None:
+            return False
+        opener, closer = map(str.strip, self.reply.reasoning)
+        if self.prefill is None:
+            return self.text.rstrip().endswith(opener)
+        return self.prefill.rfind(opener) > self.prefill.rfind(closer)
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the answer has begun, so that neither reasoning nor a header is to come."""
+        closer = self.reply.reasoning.closer.strip() if self.reply.reasoning else None
+        return not self.in_reasoning and (
+            self.prefill is not None or bool(closer and self.text.rstrip().endswith(closer) and not self.reply.header)
+        )
+
+
+_learned: weakref.WeakKeyDictionary[Tokenizer, dict[Any, Learned]] = weakref.WeakKeyDictionary()
+_learned_lock = threading.Lock()
+
+
+def learn_template(
+    tokenizer: Tokenizer, end_tokens: Collection[int], with_tools: bool, options: Mapping[str, Any] | None = None
+) -> Learned:
+    """A tokenizer may have another template for tools, and a template's own variables may change its formats."""
+    inner = tokenizer.inner
+    if not inner.chat_template:
+        raise RequestError("The tokenizer has no chat template. Give one with chat_template, or use a plain prompt.")
+    try:
+        source = inner.get_chat_template(None, [] if with_tools else None)
+    except ValueError as error:
+        raise RequestError(f"The tokenizer has no default chat template: {first_line(error)}") from None
+    options = {name: value for name, value in (options or {}).items() if name not in _PROBED}
+
+    def render(messages: Any, tools: Any, **more: Any) -> str | None:
+        with contextlib.suppress(Exception):  # a template can raise anything
+            return inner.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options, **more)
+        return None
+
+    key = (source, frozenset(end_tokens), hash(repr(options)))
+    if (learned := _learned.get(tokenizer, {}).get(key)) is None:
+        added = {token.content: token.special for token in inner.added_tokens_decoder.values()}
+        ids = {*end_tokens, inner.eos_token_id} & inner.added_tokens_decoder.keys()
+        ends = [inner.added_tokens_decoder[token].content for token in ids]
+        learned = _learn(Prober(render), Checkpoint(source, added, ends, getattr(inner, "response_template", None)))
+        with _learned_lock:
+            known = [*_learned.get(tokenizer, {}).items(), (key, learned)]
+            _learned[tokenizer] = dict(known[-_MAX_LEARNED:])
+    return learned
+
+
+def _learn(prober: Prober, checkpoint: Checkpoint) -> Learned:
+    reply = probe_reply(prober, checkpoint)
+    if not reply.reasoning:
+        return Learned(prober.traits, reply, False, False)
+    opener, closer = reply.reasoning
+    answer = {"role": "assistant", "content": marker("before") + closer + marker("after")}
+    cuts = marker("before") not in (prober.text([USER, answer, AGAIN]) or "")
+    opens = (prober.text([USER], add_generation_prompt=True) or "").rstrip().endswith(opener)
+    return Learned(prober.traits, reply, cuts, opens)
 
 
 def render_chat(
-    tokenizer: Tokenizer, messages: Any, tools: Sequence[Any] = (), template_options: Mapping[str, Any] | None = None
+    tokenizer: Tokenizer,
+    messages: Any,
+    tools: Sequence[Any] = (),
+    template_options: Mapping[str, Any] | None = None,
+    end_tokens: Collection[int] = (),
+    reasoning: str | None = None,
 ) -> RenderedChat:
-    template = str(tokenizer.inner.chat_template or "")
-    if not template:
-        raise RequestError("The tokenizer has no chat template. Give one with chat_template, or use a plain prompt.")
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a list of at least one message.")
-    has_developer = "developer" in template
-    conversation = [_normalized(message, f"messages[{i}]", has_developer) for i, message in enumerate(messages)]
+    """See Conversation for `reasoning`."""
     with blaming("chat_template_kwargs"):
-        options = _checked_options(template_options or {}, template)
-
-    def render(conversation: list[Message], tools: Any, tokenize: bool = False) -> Any:
-        how = {"tokenize": tokenize, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        try:
-            return tokenizer.inner.apply_chat_template(conversation, tools=tools or None, **how, **options)
-        except Exception as error:  # a template can raise anything
-            raise RequestError(f"The chat template refused the messages: {first_line(error)}") from None
-
-    call_format, shift = call_format_of(template), 0
-    if "tool_calls" not in template:
-        conversation = [_with_calls_as_text(message) for message in conversation]
-    if tools and "tools" not in template:
-        shift = conversation[0]["role"] != "system"
-        conversation, tools, call_format = _with_tools_as_text(conversation, tools), (), HERMES
+        options = _checked_options(template_options or {})
+    learned = learn_template(tokenizer, end_tokens, bool(tools), options)
+    options, wants_reasoning = _with_reasoning(options, reasoning, learned)
+    conversation = [_uncut(message, learned) for message in checked_messages(messages)]
+    renderer = _Renderer(tokenizer, learned, options)
+    render, prefill = renderer.fit(conversation, tools)
     text = render(conversation, tools)
-    if tools and text == render(conversation, None):
-        raise RequestError("The model's chat template leaves the tools out.")
-    # Templates trim, quote and cut text, so what they keep is tested with markers in its place.
-    marked = [_marked(message, i) for i, message in enumerate(conversation)]
-    kept = set(re.findall(r"marker\w+?end", render(marked, tools)))
-    lost = {i for i, turn in enumerate(conversation) if turn["content"].strip() and _marker("text", i) not in kept}
-    for i, message in enumerate(conversation):
-        path = f"messages[{i - shift}]" if i >= shift else "the description of the tools"
-        if message.get("tool_calls") and _marker("call", i) not in kept:
-            raise RequestError(f"The model's chat template has no place for the tool_calls of {path}.")
-        if i in lost and not message.get("tool_calls"):
-            raise RequestError(f"The model's chat template drops the text of {path}, a {message['role']!r} message.")
-    if lost:  # Llama 3's shows a message's calls or its text, so each of these becomes two messages
-        split = [part for i, turn in enumerate(conversation) for part in (_split(turn) if i in lost else [turn])]
-        return render_chat(tokenizer, split, tools, options)._replace(call_format=call_format)
 
     def opening_len(token_ids: Sequence[int]) -> int:
         opening = takewhile(lambda message: message["role"] in ("system", "developer"), conversation)
         with contextlib.suppress(RequestError):  # then no chat begins like that
-            other = render([*opening, {"role": "user", "content": _marker("text", 0)}], tools, tokenize=True)
-            return len(list(takewhile(bool, map(eq, token_ids, other))))
+            return len(list(takewhile(bool, map(eq, token_ids, render([*opening, USER], tools, tokenize=True)))))
         return 0
 
     tokenize = partial(render, conversation, tools, tokenize=True)
-    return RenderedChat(check_unicode(text), tokenize, call_format, opening_len)
+    return RenderedChat(check_unicode(text), tokenize, opening_len, learned.reply, prefill, wants_reasoning)
 
 
-def _split(message: Message) -> list[Message]:
-    return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
+class _Renderer:
+    def __init__(self, tokenizer: Tokenizer, learned: Learned, options: Mapping[str, Any]) -> None:
+        self._tokenizer, self._traits, self._options = tokenizer, learned.traits, options
+        # Calls are written as text in the model's own format, unless that has the marks of whole messages in it.
+        self._call_format = learned.reply.calls[0] if not learned.reply.header else HERMES
 
+    def fit(self, conversation: list[Message], tools: Sequence[Any]) -> tuple[Callable[..., Any], str | None]:
+        """The way to render it that changes it least and loses nothing, and its prefill.
 
-def _checked_options(options: Any, template: str) -> dict[str, Any]:
-    """Variables for the template. transformers' own arguments are not among them: one would replace the template."""
-    if not isinstance(options, Mapping):
-        raise RequestError(f"chat_template_kwargs must be a dict, not {reprlib.repr(options)}.")
-    reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _SWITCHES
-    if taken := sorted(options.keys() & {*reserved, "messages", "conversations"}):
-        raise RequestError(f"chat_template_kwargs may not set {taken[0]}.")
-    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-    effort = options.get("reasoning_effort")
-    if effort is not None and "reasoning_effort" not in template:
-        if effort != "none":
-            with blaming("reasoning_effort"):
-                raise UnsupportedParameterError(
-                    "reasoning_effort is not supported by the model's chat template, unless it is 'none'."
+        Templates trim, quote and cut text, so what they keep is tested with markers in its place.
+        """
+        continues = bool(self._options.get("continue_final_message"))
+        marked = [_marked(message, i) for i, message in enumerate(conversation)]
+        marked[-1] = conversation[-1] if continues else marked[-1]  # transformers makes sure of that one
+        named = [tool | {"function": {**tool["function"], "name": marker(f"tool{i}")}} for i, tool in enumerate(tools)]
+        placement, errors = self._placement(named), []
+        for repairs in REPAIRS:
+            render = partial(self._render, placement="text" if repairs.flat else placement, repairs=repairs)
+            try:
+                text = render(marked, named)
+                _check_kept(marked[: -1 if continues else None], named, set(MARKER.findall(text)))
+            except RequestError as error:
+                errors.append(error)
+            else:
+                return render, MARKER.split(text)[-1] if continues else None
+        raise errors[0]
+
+    def _placement(self, tools: Sequence[Any]) -> str:
+        if not tools or self._traits.tools != "variable":
+            return self._traits.tools
+        for placement in ("variable", "completed variable"):
+            with contextlib.suppress(RequestError):
+                self._render(
+                    [USER], tools, placement, Repairs(), add_generation_prompt=True, continue_final_message=False
                 )
-        options.setdefault("enable_thinking", False)
-    return options
+                return placement
+        return "text"
 
+    def _render(
+        self, messages: list[Message], tools: Any, placement: str, repairs: Repairs, tokenize: bool = False, **more: Any
+    ) -> Any:
+        if tools and placement == "completed variable":
+            empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+            given = [{key: value for key, value in tool["function"].items() if value} for tool in tools]
+            tools = [{"type": "function", "function": empty | function} for function in given]
+        elif tools and placement != "variable":
+            messages, tools = self._with_tools(messages, tools, placement), None
+        turns = adapt(messages, self._traits, repairs, self._call_format)
+        how = {"tokenize": tokenize, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        try:
+            return self._tokenizer.inner.apply_chat_template(turns, tools or None, **how, **{**self._options, **more})
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"The chat template refused the messages: {first_line(error)}") from None
 
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [call_as_text(call["function"]) for call in message.get("tool_calls", ())]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _with_tools_as_text(conversation: list[Message], tools: Sequence[Any]) -> list[Message]:
-    first, *rest = conversation
-    if first["role"] != "system":
-        return [{"role": "system", "content": tools_as_text(tools)}, *conversation]
-    return [first | {"content": f"{first['content']}\n\n{tools_as_text(tools)}"}, *rest]
-
-
-def _marker(kind: str, index: int) -> str:
-    return f"marker{kind}{index}end"
+    def _with_tools(self, messages: list[Message], tools: Sequence[Any], placement: str) -> list[Message]:
+        has_system = messages[0]["role"] in ("system", "developer")
+        first = messages[0] if has_system else {"role": "system", "content": ""}
+        if placement == "system key":
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, default=str)
+            return [first | {"role": "system", "tools": listed}, *messages[has_system:]]
+        text = "\n\n".join(filter(None, [first["content"], tools_as_text(tools, self._call_format)]))
+        return [first | {"content": text}, *messages[has_system:]]
 
 
 def _marked(message: Message, index: int) -> Message:
-    marked = message | {"content": message["content"] and _marker("text", index)}
+    marked = message | {"content": marker(index) if message["content"].strip() else message["content"]}
+    if message.get("reasoning_content"):
+        marked["reasoning_content"] = marker("reasoning")
     if calls := message.get("tool_calls"):
-        name = {"name": _marker("call", index)}
-        marked["tool_calls"] = [call | {"function": call["function"] | name} for call in calls]
+        names = (marker(f"{index}call{i}") for i in range(len(calls)))
+        marked["tool_calls"] = [call | {"function": call["function"] | {"name": next(names)}} for call in calls]
     return marked
 
 
-def _normalized(message: Any, path: str, has_developer: bool) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{path} must be an object with a role and content, not {reprlib.repr(message)}.")
-    result = {key: value for key, value in message.items() if value is not None}
-    if "audio" in result:
-        raise RequestError(f"{path} has audio; only text is supported.")
-    if result["role"] == "developer" and not has_developer:
-        result["role"] = "system"
-    if "reasoning" in result:  # templates know it by its older name
-        result.setdefault("reasoning_content", result["reasoning"])
-    if "function_call" in result and isinstance(result.setdefault("tool_calls", []), list | tuple):
-        result["tool_calls"] = [*result["tool_calls"], {"type": "function", "function": result.pop("function_call")}]
-    if calls := result.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise RequestError(f"{path}.tool_calls must be a list.")
-        result["tool_calls"] = [_tool_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    contents = [result.pop(name) for name in ("content", "refusal") if name in result]
-    if not contents and result["role"] != "assistant":
-        raise RequestError(f"{path} has no content.")
-    return result | {"content": "\n".join(filter(None, (_text(content, path) for content in contents)))}
+def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str]) -> None:
+    if any(tool["function"]["name"] not in kept for tool in tools):
+        raise RequestError("The model's chat template leaves the tools out.")
+    for i, message in enumerate(marked):
+        if any(call["function"]["name"] not in kept for call in message.get("tool_calls", ())):
+            raise RequestError(f"The model's chat template has no place for the tool_calls of messages[{i}].")
+        if message["content"].strip() and message["content"] not in kept:
+            role = reprlib.repr(message["role"])
+            raise RequestError(f"The model's chat template drops the text of messages[{i}], a {role} message.")
 
 
-def _text(content: Any, path: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"{path}.content must be a string or a list of parts, not {reprlib.repr(content)}.")
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            found = reprlib.repr(kind or part)
-            raise RequestError(f"{path} has a part that is not text: {found}. Only text is supported.")
-        texts.append(part[kind])
-    return "\n".join(texts)
+def _uncut(message: Message, learned: Learned) -> Message:
+    """Many templates take all text before a closer for reasoning. In an answer that only mentions it, it is broken."""
+    if not learned.cuts_answers or not learned.reply.reasoning or message["role"] != "assistant":
+        return message
+    (opener, closer), text = map(str.strip, learned.reply.reasoning), message["content"]
+    is_inline = "reasoning_content" not in message and (learned.opens_reasoning or text.lstrip().startswith(opener))
+    return message if is_inline else message | {"content": text.replace(closer, f"{closer[0]}\u200b{closer[1:]}")}
 
 
-def _tool_call(call: Any, path: str) -> dict[str, Any]:
-    """Arguments are a string on the wire, and an object in a template."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{path} must be a call of a function with a name.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json_string(arguments, f"{path}.function.arguments")
-    return {**call, "function": {**function, "arguments": arguments}}
+def _checked_options(options: Any) -> dict[str, Any]:
+    """Variables for the template. transformers' own arguments are not among them: one would replace the template."""
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise RequestError(f"chat_template_kwargs must be a dict, not {reprlib.repr(options)}.")
+    if taken := sorted(options.keys() & {*_RESERVED, "messages", "conversations"}):
+        raise RequestError(f"chat_template_kwargs may not set {taken[0]}.")
+    return {"add_generation_prompt": not options.get("continue_final_message"), **options}
+
+
+def _with_reasoning(options: dict[str, Any], wish: str | None, learned: Learned) -> tuple[dict[str, Any], bool]:
+    """Sets the template's own switches. Also says whether the request asks for reasoning."""
+    traits, effort = learned.traits, options.get("reasoning_effort")
+    if effort not in (None, "none") and not (traits.effort or traits.switches or learned.reply.reasoning):
+        with blaming("reasoning_effort"):
+            raise UnsupportedParameterError(
+                "reasoning_effort is not supported by the model's chat template, unless it is 'none'."
+            )
+    if (wish := wish if effort is None else effort) is None:
+        return options, any(options.get(name) is True for name in ("enable_thinking", "thinking"))
+    level = {"reasoning_effort": wish} if traits.effort and wish not in ("on", "none") else {}
+    options = dict.fromkeys(traits.switches, wish != "none") | level | options
+    return options, wish != "none" and all(options[name] for name in traits.switches)

@@ -72,7 +72,7 @@ def check_schema(schema: Mapping[str, Any], label: str) -> int:
     depth, chars, levels = whole.depth, whole.chars, 0
     if whole.references and depth <= MAX_SCHEMA_DEPTH and chars <= MAX_SCHEMA_CHARS:
         depth, chars, levels = map(max, (depth, chars, 0), _resolved(schema))
-        if any(scope or _target(schema, link) is None for _, link, scope in whole.references):
+        if any(scope or reference_target(schema, link) is None for _, link, scope in whole.references):
             # We follow only JSON pointers. However the others lead, none is followed twice on one path.
             levels = sum({(link, scope): at + 1 for at, link, scope in sorted(whole.references)}.values())
     if depth > MAX_SCHEMA_DEPTH:
@@ -109,7 +109,7 @@ def _extent(schema: Any, with_definitions: bool = False) -> _Extent:
     return _Extent(deepest, chars, references)
 
 
-def _target(schema: Any, link: str) -> Any:
+def reference_target(schema: Any, link: str) -> Any:
     """None unless the link is a JSON pointer into this schema."""
     base, _, pointer = link.partition("#")
     if base not in ("", schema.get("$id")) or pointer[:1] not in ("", "/"):
@@ -137,7 +137,9 @@ def _resolved(schema: Any) -> tuple[int, int, int]:
             extent = _extent(node)
             if (read := read + extent.chars) > MAX_SCHEMA_CHARS:  # targets may lie inside each other
                 return 0, read, 0
-            targets = [(at, to) for at, link, _ in extent.references if (to := _target(schema, link)) is not None]
+            targets = [
+                (at, to) for at, link, _ in extent.references if (to := reference_target(schema, link)) is not None
+            ]
             extents[id(node)] = extent, [(at, id(found)) for at, found in targets]
             graph.add_node(id(node))
             graph.add_edges_from((id(node), id(found)) for _, found in targets)

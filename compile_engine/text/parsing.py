@@ -1,31 +1,36 @@
 """Finds stop strings, reasoning and tool calls in text as it arrives. The result does not depend on how it is split."""
 
-import json
-import re
-from collections.abc import Collection, Iterator, Sequence
+import enum
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cached_property
 
 from compile_engine.outputs import ToolCall
-from compile_engine.text.tool_formats import ReasoningTags, ToolCallFormat
-from compile_engine.text.tools import ToolUse, opening
-
-_DECODER = json.JSONDecoder(strict=False)
+from compile_engine.text.call_parsing import head_pattern, read_section
+from compile_engine.text.marks import SPACE, TAG, pattern
+from compile_engine.text.reader import Emit, Malformed, Parse, Reader
+from compile_engine.text.reply_format import ReplyFormat
+from compile_engine.text.schemas import Schema
+from compile_engine.text.tool_formats import ToolCallFormat
 
 
 class StopScanner:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
+        self._stops, self._inclusive = stops, inclusive
         self.held = ""  # text that may yet turn out to begin a stop string
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str) -> str:
-        """The text that is certain to come before any stop string."""
+        """The text that is certain to come before any stop string, and that string if `inclusive`."""
         text = self.held + text
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.held, self.stopped = "", True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, (at, stop) = "", min(found)
+            self.found = stop
+            return text[: at + len(stop) * self._inclusive]
         safe = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self.held = text[safe:]
         return text[:safe]
@@ -53,169 +58,200 @@ class Parsed:
         self.calls.append(call)
 
 
-class Parser(Protocol):
+class Phase(enum.Enum):
+    START = enum.auto()  # of a message, where it is not yet known what follows
+    REASONING = enum.auto()
+    TEXT = enum.auto()
+    CALL = enum.auto()
+
+
+@dataclass(frozen=True)
+class ParseOptions:
+    """For all choices of one prompt."""
+
+    reply: ReplyFormat
+    formats: Sequence[ToolCallFormat] = ()
+    schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the functions that may be called
+    parallel: bool = True
+    in_reasoning: bool = False  # the prompt ends there
+    prefilled: bool = False  # the prompt ends in the middle of a text
+    constrained: bool = False  # a grammar holds all but the reasoning, so an answer is passed on as it is
+    trims: bool = True  # False if white space after the reasoning is part of the answer
+    forced: bool = False  # there is no answer, only calls
+
+    @cached_property
+    def triggers(self) -> list[str]:
+        return [*dict.fromkeys(pattern(call.trigger) for call in self.formats if call.trigger and not call.is_message)]
+
+
+class ReplyParser:
+    """Splits one completion into reasoning, text and tool calls. What does not parse as a call stays text."""
+
+    def __init__(self, options: ParseOptions) -> None:
+        self._options, self._reader, self._out = options, Reader(), Parsed()
+        self.phase = Phase.START
+        self.changes = 0  # of the phase
+        self.num_calls = 0
+        self.is_broken = False  # a call that was handed out has no end
+        self._section: list[str] = []  # the text since the section of calls opened
+        self._unparsed = 0  # where, in that, the text begins that no finished call accounts for
+        self._call: ToolCall | None = None  # the open one, with the arguments that have not been handed out
+        self._pieces: list[str] = []
+        self._last = ""  # character of the answer
+        self._parse = self._read_reply()
+        next(self._parse)
+
+    @property
+    def section(self) -> str:
+        return "".join(self._section)
+
     def push(self, text: str, out: Parsed, last: bool) -> None:
-        """Adds what is now certain to `out`."""
+        """Adds what is now certain to `out`. A call is added when it is whole."""
+        self._out, self._reader.ended = out, last
+        self._reader.text += text
+        if self.phase is Phase.CALL:
+            self._section.append(text)
+        next(self._parse, None)
 
+    def flush_call(self, out: Parsed) -> None:
+        """Hands out the open call as far as it has come. It can then no longer turn out to be text."""
+        if (call := self._call) and (call.id or self._pieces):
+            if self._options.parallel or not call.index:
+                out.add_call(ToolCall(call.id, call.name, "".join(self._pieces), call.index))
+            self._call = ToolCall("", "", "", call.index)
+            self._pieces.clear()
 
-class PlainParser:
-    def push(self, text: str, out: Parsed, last: bool) -> None:
-        out.text += text
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self.changes = phase, self.changes + 1
 
+    def _read_reply(self) -> Parse[None]:
+        options, reader = self._options, self._reader
+        reply, is_first, may_reason = options.reply, True, options.reply.reasoning is not None
+        if options.in_reasoning:
+            yield from self._read_reasoning(trims=not options.prefilled)
+            is_first, may_reason = False, bool(reply.headers)
+        while reader.text or not reader.ended:
+            if not is_first and options.trims:
+                yield from reader.match(SPACE)
+            if (yield from self._read_calls(at_start=True)):
+                if self.phase is Phase.TEXT:
+                    yield from self._read_text()
+            elif (
+                may_reason and reply.reasoning and (yield from reader.match(SPACE + pattern(reply.reasoning.opener)))[1]
+            ):
+                yield from self._read_reasoning(trims=True)
+                may_reason = bool(reply.headers)  # a model that writes in messages may go back to it
+            elif (yield from reader.match(*(SPACE + header for header in reply.headers)))[1] or (
+                options.constrained and not self.num_calls
+            ):
+                yield from self._read_text()
+            elif not (yield from reader.match(*self._separators()))[1]:
+                yield from self._read_text()
+                may_reason &= bool(reply.headers)
+            is_first = False
 
-def _before(text: str, marker: str, last: bool) -> tuple[str, str]:
-    """What surely comes before the marker, and the rest. White space next to a marker belongs to it."""
-    at = text.find(marker)
-    if at < 0 and last:
-        return text, ""
-    certain = text[: partial_match(text, marker) if at < 0 else at].rstrip()
-    return certain, text[len(certain) :]
+    def _separators(self) -> list[str]:
+        glues = [call.glue.strip() for call in self._options.formats if self.num_calls and call.glue.strip()]
+        commas = ["[;,]"] if self.num_calls and any(not call.trigger for call in self._options.formats) else []
+        return [*map(pattern, glues), *self._options.reply.separator_patterns, *commas]
 
+    def _read_reasoning(self, trims: bool) -> Parse[None]:
+        reader, marks = self._reader, self._options.reply.reasoning
+        assert marks
+        self._enter(Phase.REASONING)
+        if trims:
+            yield from reader.match(SPACE)
+        closer = pattern(marks.closer.strip())
+        # A closer of several tags may be cut short after the first, where the model ends its turn.
+        first = TAG.match(marks.closer.strip())
+        while (yield from reader.until([pattern(first[0]) if first else closer], self._add_reasoning, trim=True)):
+            _, found = yield from reader.match(SPACE + closer)
+            if found or (reader.ended and "".join(marks.closer.split()).startswith("".join(reader.text.split()))):
+                # A grammar begins at the next token, so it has not seen what else the closer's token holds.
+                reader.text = reader.text if found and not self._options.constrained else ""
+                return self._enter(Phase.START)
+            self._add_reasoning(reader.text[0])
+            reader.text = reader.text[1:]
 
-class ReasoningParser:
-    """Reasoning between tags at the start of the completion. What follows goes to `inner`."""
+    def _add_reasoning(self, text: str) -> None:
+        self._out.reasoning += text
 
-    def __init__(self, tags: ReasoningTags, inside: bool, inner: Parser, constrained: bool = False) -> None:
-        """If `constrained`, a grammar begins at the next token, so text in the closing tag's token is dropped."""
-        self._tags, self._inner, self._constrained = tags, inner, constrained
-        self.is_inside = inside
-        self._may_open, self._trimming, self._held = True, inside, ""
+    def _add_text(self, text: str) -> None:
+        if not self._options.forced and not (self._options.constrained and self.num_calls):  # or it is part of a mark
+            self._out.text += text
+            self._last = text[-1:] or self._last
 
-    def push(self, text: str, out: Parsed, last: bool) -> None:
-        text, self._held = self._held + text, ""
-        opener, closer, direct = self._tags
-        if self._may_open:
-            if not last and any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in (opener, direct)):
-                self._held = text
+    def _read_text(self) -> Parse[None]:
+        """Up to the end of its message, or through a section of calls."""
+        options, reader = self._options, self._reader
+        self._enter(Phase.TEXT)
+        separators = [] if options.constrained else options.reply.separator_patterns
+        ends = [] if options.constrained else [*options.triggers, *separators]
+        while (yield from reader.until(ends, self._add_text, trim=True)):
+            if (yield from self._read_calls(at_start=False)):
+                if self.phase is Phase.TEXT:
+                    continue
                 return
-            self._may_open, text = False, text.removeprefix(direct)
-            if text.lstrip().startswith(opener):
-                text, self.is_inside, self._trimming = text.lstrip().removeprefix(opener), True, True
-        if self.is_inside:
-            reasoning, self._held = _before(self._trimmed(text), closer, last)
-            out.reasoning += reasoning
-            if closer not in self._held:
-                return
-            text = "" if self._constrained else self._held.partition(closer)[2]
-            self._held, self.is_inside, self._trimming = "", False, not self._constrained
-        self._inner.push(self._trimmed(text), out, last)
+            if (yield from reader.match(*(SPACE + separator for separator in separators)))[1]:
+                return self._enter(Phase.START)
+            skipped = len(reader.text) - len(reader.text.lstrip()) + 1
+            self._add_text(reader.text[:skipped])
+            reader.text = reader.text[skipped:]
 
-    def _trimmed(self, text: str) -> str:
-        text = text.lstrip() if self._trimming else text
-        self._trimming &= not text
-        return text
-
-
-class ToolCallParser:
-    """Calls as the model chooses to write them. Each is emitted whole, since what does not parse stays text."""
-
-    def __init__(self, call_format: ToolCallFormat, use: ToolUse) -> None:
-        self._format, self._use = call_format, use
-        self._held, self._in_call, self._has_text, self._count = "", False, False, 0
-        self._after_call = False
-
-    def push(self, text: str, out: Parsed, last: bool) -> None:
-        self._held += text
-        opener, closer = self._format.opener, self._format.closer
-        while True:
-            if not self._in_call:
-                if self._after_call:
-                    self._held = self._held.lstrip()
-                    self._after_call = not self._held
-                if not (self._format.bare and not self._has_text and self._held.lstrip().startswith("{")):
-                    certain, self._held = _before(self._held, opener, last)
-                    self._emit_text(certain, out)
-                    if opener not in self._held:
-                        return
-                self._in_call = True
-            end = self._held.find(closer) if closer else -1
-            if end < 0 and not last:
-                return
-            end = len(self._held) if end < 0 else end + len(closer)
-            self._finish(self._held[:end], out)
-            self._held, self._in_call = self._held[end:], False
-
-    def _emit_text(self, text: str, out: Parsed) -> None:
-        out.text += text
-        self._has_text |= bool(text)
-
-    def _finish(self, source: str, out: Parsed) -> None:
-        try:
-            calls = list(_calls_in(source, self._format, self._use.functions))
-        except (ValueError, RecursionError):
-            calls = []
-        if not calls:
-            self._emit_text(source, out)
-        self._after_call = bool(calls)
-        for name, arguments in calls:
-            if self._use.parallel or not self._count:
-                out.add_call(ToolCall(self._format.new_id(), name, arguments, self._count))
-                self._count += 1
-
-
-def _calls_in(source: str, call_format: ToolCallFormat, names: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Raises ValueError unless all of it is calls of these functions."""
-    between = "|".join(re.escape(tag) for tag in (call_format.opener, call_format.closer) if tag)
-    prefix = re.compile(rf"(?:[\s;,]|{between})*(?:(?P<name>[\w.:/-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*)?")
-    at = 0
-    while (found := prefix.match(source, at)) and (found.end() < len(source) or found["name"]):
-        value, at = _DECODER.raw_decode(source, found.end())
-        value = {"name": found["name"], "arguments": value} if found["name"] else value
-        for call in value if isinstance(value, list) else [value]:
-            yield _checked_call(call, names)
-
-
-def _checked_call(call: Any, names: Collection[str]) -> tuple[str, str]:
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or call["name"] not in names:
-        raise ValueError("it calls no tool of the request")
-    arguments = call.get("arguments", call.get("parameters")) or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict) or call.keys() - {"name", "arguments", "parameters", "type", "id"}:
-        raise ValueError("it is some other JSON")
-    return call["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-
-
-class ForcedToolCallParser:
-    """The grammar of `tools.grammar_for`. It cannot fail to parse, so arguments are emitted as they come."""
-
-    def __init__(self, call_format: ToolCallFormat, use: ToolUse) -> None:
-        self._format, self._names, self._required = call_format, use.functions, use.required
-        self._held, self._count, self._is_text = "", 0, False
-        self._depth: int | None = None  # of brackets, while in a call's arguments
-        self._in_string = self._escaped = False
-
-    def push(self, text: str, out: Parsed, last: bool) -> None:
-        for at, character in enumerate(text):
-            if self._is_text:
-                out.text += text[at:]
+    def _read_calls(self, at_start: bool) -> Parse[bool]:
+        """Says if the text began with a section of calls, or with something that has now been passed on as text."""
+        options, reader = self._options, self._reader
+        formats = [call for call in options.formats if at_start or (call.trigger and not call.is_message)]
+        _, trigger = yield from reader.peek(
+            *(SPACE + pattern(call.trigger.strip()) for call in formats if call.trigger)
+        )
+        # In the middle of a sentence, a tag may only be mentioned. There, as without a tag, a tool's name opens a call.
+        before = self._last + reader.text.removesuffix(reader.text.lstrip())
+        is_open = bool(trigger) and (at_start or before[-1:] not in tuple(" `'\"("))
+        if is_open:
+            self._open_section()
+        for call_format in formats:
+            _, head = yield from reader.peek(SPACE + head_pattern(call_format.patterns.head.removeprefix(SPACE)))
+            if head and head["name"] in options.schemas:
                 break
-            if self._depth is None:
-                self._between_calls(character, out)
-            elif self._is_argument(character):
-                out.add_call(ToolCall("", "", character, self._count - 1))
-        if last and not self._count and not self._required:
-            out.text += self._held
+        else:
+            if is_open:
+                self._close_section(trigger.end())
+            return is_open
+        if not is_open:
+            self._open_section()
+        reader.text = reader.text[head.end() :]
+        try:
+            yield from read_section(reader, call_format, head["name"], options.schemas, self._begin, self._finish)
+        except Malformed:
+            self._close_section(0)
+        else:
+            self._enter(Phase.START)
+        return True
 
-    def _between_calls(self, character: str, out: Parsed) -> None:
-        self._held += character
-        if self._count and not self._held.endswith('"arguments": '):
-            return
-        openings = {(", " if self._count else "[") + opening(name): name for name in self._names}
-        if self._held in openings:
-            out.add_call(ToolCall(self._format.new_id(), openings[self._held], "", self._count))
-            self._held, self._count, self._depth = "", self._count + 1, 0
-        elif not self._count and not any(start.startswith(self._held) for start in openings):
-            out.text += self._held
-            self._held, self._is_text = "", True
+    def _open_section(self) -> None:
+        self._enter(Phase.CALL)
+        self._section, self._unparsed = [self._reader.text], 0
 
-    def _is_argument(self, character: str) -> bool:
-        assert self._depth is not None
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-            return True
-        self._in_string = character == '"'
-        self._depth += (character in "{[") - (character in "}]")
-        if self._depth < 0:  # the brace that ends the call
-            self._depth = None
-        return self._depth is not None
+    def _close_section(self, consumed: int) -> None:
+        """It is no call from here on. `consumed` more characters are passed on, so that they do not open it again."""
+        reader = self._reader
+        reader.text = "" if reader.ended else reader.text[consumed:]
+        if self._call and (self._options.constrained or not self._call.id):
+            self.flush_call(self._out)
+            self.is_broken = True
+        elif not self._options.constrained:
+            section = self.section
+            self._add_text(section[self._unparsed : len(section) - len(reader.text)])
+        self._call = None
+        self._pieces.clear()
+        self._enter(Phase.TEXT)
+
+    def _begin(self, name: str) -> Emit:
+        self._call = ToolCall(self._options.reply.new_id(), name, "", self.num_calls)
+        return self._pieces.append
+
+    def _finish(self) -> None:
+        self.flush_call(self._out)
+        self._call, self.num_calls = None, self.num_calls + 1
+        self._unparsed = sum(map(len, self._section)) - len(self._reader.text)

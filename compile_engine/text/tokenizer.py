@@ -78,6 +78,14 @@ class Tokenizer:
         added = self.inner.added_tokens_decoder
         return frozenset(token for token in added if added[token].special and not self.decode([token]))
 
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.inner.added_tokens_decoder.items()}
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {token: self.added_tokens[token] for token in self.skipped}
+
     def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
         """Those of `texts` that are tokens which `decode` leaves out."""
         ids = {self.inner.convert_tokens_to_ids(text): text for text in texts}
@@ -127,7 +135,7 @@ class Detokenizer:
         """The text that is now certain. The start of a character waits for its end."""
         if token_id in self._shown:
             text = self.rest() + self._shown[token_id]
-            self._restart(self._context)
+            self._restart(self._context or self._tokenizer.encode("a", add_special_tokens=False))
             return text
         if token_id in self._tokenizer.skipped:
             return ""

@@ -1,69 +1,223 @@
-"""How a model writes tool calls and reasoning. It is read from its chat template."""
+"""Tool call formats, as data. One record drives the parser, the grammar, and the writing of calls as text.
+
+Most are derived from the chat template (call_probing.py). Those here are for templates that do not show how their model
+calls, and for the variations that models write.
+"""
 
 import json
-import secrets
-import string
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
-
-class ToolCallFormat(NamedTuple):
-    name: str
-    opener: str  # what a call begins with
-    closer: str = ""
-    bare: bool = False  # whether a completion that is only a JSON object is a call too
-    markers: tuple[str, ...] = ()  # special tokens that must stay in the text
-
-    def new_id(self) -> str:
-        """Mistral's templates insist on nine letters and digits."""
-        prefix, length = ("", 9) if self.name == "Mistral" else ("call_", 24)
-        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+from compile_engine.text.marks import ID, INDEX, NAME, SPACE, TAG, escape, optional, pattern, written
 
 
-HERMES = ToolCallFormat("Hermes", "<tool_call>", "</tool_call>", markers=("<tool_call>", "</tool_call>"))
-LLAMA = ToolCallFormat("Llama 3", "<|python_tag|>", bare=True, markers=("<|python_tag|>",))
-MISTRAL = ToolCallFormat("Mistral", "[TOOL_CALLS]", markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"))
+class Notation(NamedTuple):
+    """Of values. The default is JSON."""
+
+    quote: str = ""  # a mark around strings, which then have no escapes; keys are bare
+    python: bool = False  # single quotes, True, False and None are valid too
+    raw: bool = False  # an argument that is a string has no quotes or escapes
 
 
-class ReasoningTags(NamedTuple):
-    """The tags around a model's reasoning."""
+@dataclass(frozen=True)
+class Members:
+    """Arguments that are listed one by one, as XML elements or Python's keywords."""
 
-    opener: str
-    closer: str
-    direct: str = ""  # what a completion without reasoning begins with
+    before_key: str
+    after_key: str
+    after_value: str = ""
+    separator: str = ""
+    typed: Mapping[str, str] = field(default_factory=dict, hash=False)  # `after_key` for other types than string
 
 
-_FINAL = "<|channel|>final<|message|>"
-_THINKING = {
-    "think>": ReasoningTags("<think>", "</think>"),
-    "THINK]": ReasoningTags("[THINK]", "[/THINK]"),
-    "<|channel|>": ReasoningTags("<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL),
+class Patterns(NamedTuple):
+    """A format's marks as regular expressions. `head` and `next_head` have NAME in them."""
+
+    head: str
+    next_head: str | None
+    end: str
+    unclosed: str | None  # where a model may stop early
+    before_key: str = ""
+    after_key: str = ""
+    after_value: str = ""
+    separator: str = ""
+
+
+@dataclass(frozen=True)
+class ToolCallFormat:
+    """A section of calls is: first NAME after_name ARGUMENTS (between NAME after_name ARGUMENTS)* end.
+
+    Without `between`, each call has a section of its own, and `glue` stands between two.
+    """
+
+    first: str
+    after_name: str
+    end: str = ""
+    between: str | None = None
+    glue: str = ""
+    members: Members | None = None  # None if the arguments are one object
+    notation: Notation = field(default_factory=Notation)
+    trigger: str = ""  # the start of `first` that opens a call. Without one, a tool's name does
+    is_message: bool = False  # a call is a whole message, and the last of its reply
+
+    @cached_property
+    def patterns(self) -> Patterns:
+        first, head, end = pattern(self.first), NAME + pattern(self.after_name), pattern(self.end)
+        between = None if self.between is None else pattern(self.between)
+        if (members := self.members) is None:
+            head, end = _spaced(head) + r"\{", end and _spaced(end, before=True)
+            next_head = None if between is None else _spaced(between, before=True) + head
+            return Patterns(first + head, next_head, end, self._unclosed)
+        before_key, separator = pattern(members.before_key), pattern(members.separator.strip())
+        after_key, after_value, lead = pattern(members.after_key), pattern(members.after_value.strip()), ""
+        if self.notation.raw:
+            # White space belongs to the value, but for what the template itself puts there.
+            after_key = self.raw_after_key(members.after_key)
+            after_value = _exactly(members.after_value.removesuffix(members.after_value.lstrip())) + after_value
+            # The closing tag ends a value only if another tag follows, so that a string may contain it.
+            followers = {mark.lstrip()[:1] for mark in (members.before_key, self.end, self.between or self.end)}
+            if len(followers) == 1 and after_value and not separator:
+                lead = escape(*followers)
+                before_key, end = (mark.removeprefix(SPACE).removeprefix(lead) for mark in (before_key, end))
+                between = between and between.removeprefix(SPACE).removeprefix(lead)
+        head, after_value = _spaced(head) + lead, after_value + SPACE + lead
+        next_head, unclosed = None if between is None else between + head, None if lead else self._unclosed
+        return Patterns(
+            first + head, next_head, end, unclosed, before_key, after_key, after_value, separator and separator + SPACE
+        )
+
+    @staticmethod
+    def raw_after_key(mark: str) -> str:
+        return pattern(mark.rstrip()) + _exactly(mark.removeprefix(mark.rstrip()))
+
+    @property
+    def _unclosed(self) -> str | None:
+        tags = list(TAG.finditer(self.end))
+        return _spaced(pattern(self.end[: tags[-1].start()].strip()), before=True) if tags else None
+
+    @property
+    def marks(self) -> list[str]:
+        members = self.members or Members("", "")
+        inner = [members.before_key, members.after_key, members.after_value, *members.typed.values()]
+        return [self.first, self.after_name, self.end, self.between or "", self.glue, self.notation.quote, *inner]
+
+    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Calls, each with a name and arguments, as the model would write them."""
+        text = ""
+        for i, function in enumerate(functions):
+            again = self.end + self.glue + self.first if self.between is None else self.between
+            text += written((again if i else self.first) + NAME + self.after_name, function["name"], i)
+            text += self._arguments(function["arguments"])
+        return text + written(self.end)
+
+    def _arguments(self, arguments: Any) -> str:
+        if (members := self.members) is None or not isinstance(arguments, Mapping):
+            return self._value(arguments)
+        texts = []
+        for key, value in arguments.items():
+            text = value if self.notation.raw and isinstance(value, str) else self._value(value)
+            after_key = members.typed.get(json_type(value), members.after_key)
+            texts.append(f"{members.before_key}{key}{after_key}{text}{members.after_value}")
+        return members.separator.join(texts)
+
+    def _value(self, value: Any) -> str:
+        if quote := self.notation.quote:
+            if isinstance(value, str):
+                return quote + value + quote
+            if isinstance(value, Mapping):
+                return "{" + ",".join(f"{key}:{self._value(item)}" for key, item in value.items()) + "}"
+            if isinstance(value, list | tuple):
+                return f"[{','.join(map(self._value, value))}]"
+        return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def json_type(value: Any) -> str:
+    kinds = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", tuple: "array"}
+    return "null" if value is None else kinds.get(type(value), "object")
+
+
+def _spaced(mark: str, before: bool = False) -> str:
+    return SPACE + mark.removeprefix(SPACE) if before else mark.removesuffix(SPACE) + SPACE
+
+
+def _exactly(space: str) -> str:
+    return f"(?:{space})?" if space else ""
+
+
+def json_call(opener: str, closer: str = "", glue: str = "\n") -> ToolCallFormat:
+    return ToolCallFormat(opener + '{"name": "', '", "arguments": ', "}" + closer, glue=glue, trigger=opener.strip())
+
+
+def json_list(opener: str, closer: str = "") -> ToolCallFormat:
+    end = optional(f', "id": "{ID}"') + "}"
+    marks = (opener + '[{"name": "', '", "arguments": ', f"{end}]{closer}", end + ', {"name": "')
+    return ToolCallFormat(*marks, trigger=opener.strip())
+
+
+def python_list(opener: str = "", closer: str = "") -> ToolCallFormat:
+    members, notation = Members("", "=", separator=", "), Notation(python=True)
+    return ToolCallFormat(opener + "[", "(", ")]" + closer, "), ", "", members, notation, opener)
+
+
+def _xml(first: str, after_name: str, end: str, members: Members) -> ToolCallFormat:
+    return ToolCallFormat(first, after_name, end, None, "\n", members, Notation(python=True, raw=True), "<tool_call>")
+
+
+def _harmony(first: str, channel: str) -> ToolCallFormat:
+    after_name = f"{channel} {optional('<|constrain|> ')}{optional('json')}<|message|>"
+    return ToolCallFormat(first, after_name, trigger=first, is_message=True)
+
+
+HERMES = json_call("<tool_call>\n", "\n</tool_call>")
+# For a model whose format is not known: Hermes, which most have seen, and what small models make of it.
+GENERIC = (HERMES, json_list("<tool_call>", "</tool_call>"), json_list(""))
+# The template writes the recipient first, and the model mostly the channel.
+HARMONY = (
+    _harmony("<|channel|>commentary to=functions.", ""),
+    _harmony(" to=functions.", "<|channel|>commentary"),
+    _harmony("<|channel|>analysis to=functions.", ""),
+)
+_QWEN_XML = Members("<parameter=", ">\n", "\n</parameter>\n")
+_GLM = Members("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
+_LLAMA = (
+    replace(json_call(optional("<|python_tag|>"), glue="; "), trigger=""),
+    json_call("<|python_tag|>", glue="; "),
+    python_list(),
+    python_list("<|python_tag|>"),
+)
+_KIMI = ToolCallFormat(
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+    f":{INDEX}<|tool_call_argument_begin|>",
+    "<|tool_call_end|><|tool_calls_section_end|>",
+    "<|tool_call_end|><|tool_call_begin|>functions.",
+    trigger="<|tool_calls_section_begin|>",
+)
+_LFM = (python_list("<|tool_call_start|>", "<|tool_call_end|>"), json_list("<|tool_call_start|>", "<|tool_call_end|>"))
+# By a tag that a rendered conversation or the vocabulary has. The first of each is the one that forced calls use.
+KNOWN: dict[str, tuple[ToolCallFormat, ...]] = {
+    "[TOOL_CALLS]": (
+        ToolCallFormat("[TOOL_CALLS]", optional(f"[CALL_ID]{ID}") + optional("[ARGS]"), trigger="[TOOL_CALLS]"),
+        json_list("[TOOL_CALLS]"),
+    ),
+    "<parameter=": (_xml("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", _QWEN_XML),),
+    "<tool_call><function=": (_xml("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", _QWEN_XML),),
+    "<arg_key>": (_xml("<tool_call>", "\n", "</tool_call>", _GLM),),
+    "<tool_call>": GENERIC[:2],
+    "<|tool_calls_section_begin|>": (_KIMI,),
+    "<|tool_call_start|>": _LFM,
+    "<|tool_list_start|>": _LFM,
+    "<|/tool|>": (json_list("<|tool_call|>", "<|/tool_call|>"), json_list("functools"), json_list("")),
+    "<|tool_call|>": (json_list("<|tool_call|>"),),
+    "<|header_start|>": (python_list(), python_list("<|python_start|>", "<|python_end|>"), _LLAMA[0]),
+    "<|start_header_id|>": _LLAMA,
+    "<|python_tag|>": _LLAMA,
 }
 
 
-@lru_cache(64)
-def call_format_of(template: str) -> ToolCallFormat | None:
-    if MISTRAL.opener in template:
-        return MISTRAL
-    if HERMES.opener in template:
-        # Some put XML inside the same tags.
-        return None if "<function=" in template or "<arg_key>" in template else HERMES
-    return LLAMA if "<|start_header_id|>" in template or LLAMA.opener in template else None
-
-
-@lru_cache(64)
-def reasoning_tags(template: str) -> ReasoningTags | None:
-    return next((tags for sign, tags in _THINKING.items() if sign in template), None)
-
-
-def tools_as_text(tools: Sequence[Mapping[str, Any]]) -> str:
-    """For a template that has no place for tools. Hermes is the tool call format that most models have seen."""
+def tools_as_text(tools: Sequence[Mapping[str, Any]], call_format: ToolCallFormat) -> str:
+    """For a template that has no place for tools."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
-    example = call_as_text({"name": "the function's name", "arguments": {"a parameter": "its value"}})
+    example = call_format.write([{"name": "the function's name", "arguments": {"a parameter": "its value"}}])
     return f"You can call these functions:\n<tools>\n{listed}\n</tools>\nTo call one, answer in this form:\n{example}"
-
-
-def call_as_text(function: Mapping[str, Any]) -> str:
-    call = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False, default=str)
-    return f"{HERMES.opener}\n{call}\n{HERMES.closer}"

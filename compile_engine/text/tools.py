@@ -1,19 +1,17 @@
 """A request's tools, and what it lets the model do with them."""
 
-import functools
-import json
 import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError
-from compile_engine.text.grammar import json_rule, literal
+from compile_engine.text.grammar import check_grammar, json_rule
 from compile_engine.text.json_limits import MAX_SCHEMA_CHARS, check_schema
+from compile_engine.text.schemas import Schema
 
 MAX_TOOLS = 512
-# Left alone, a small model repeats a call until it runs out of room.
-MAX_FORCED_CALLS = 16
+ANY_ARGUMENTS = {"type": "object"}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -78,23 +76,22 @@ def _chosen(entry: Any, functions: Mapping[str, Any]) -> str:
     return name
 
 
-@functools.lru_cache(4 * MAX_TOOLS)
-def opening(name: str) -> str:
-    """How a forced call begins. Its arguments and a brace follow."""
-    return json.dumps({"name": name, "arguments": 0}, ensure_ascii=False).removesuffix("0}")
-
-
-def grammar_for(use: ToolUse, content: str | None) -> str:
-    """A JSON list of calls, or else the rule `content`. Each schema is a rule of its own, where its `$ref`s hold."""
-    more = f' (", " call){{0,{MAX_FORCED_CALLS - 1}}}' if use.parallel else ""
-    calls = (f'{literal(opening(name))} arguments{i} "}}"' for i, name in enumerate(use.functions))
-    rules = [f'start: "[" call{more} "]"' + (" | content" if content else ""), f"call: {' | '.join(calls)}"]
+def argument_schemas(use: ToolUse, strictly: bool) -> dict[str, Schema]:
+    """Past the limits, a schema is refused if `strictly`, and otherwise it is taken to allow any object."""
+    schemas: dict[str, Schema] = {}
     chars = 0
-    for i, (name, function) in enumerate(use.functions.items()):
+    for name, function in use.functions.items():
         schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
         # A function takes no arguments but those that it lists.
-        closed = {"additionalProperties": False} if "properties" in schema and "allOf" not in schema else {}
-        if (chars := chars + check_schema(schema, f"the tool {name}")) > MAX_SCHEMA_CHARS:
-            raise RequestError(f"The tools' schemas have more than {MAX_SCHEMA_CHARS} characters, with references.")
-        rules.append(f"arguments{i}: {json_rule(closed | schema, f'the tool {name}', not function.get('strict'))}")
-    return "\n".join([*rules, f"content: {content}"] if content else rules)
+        is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf"}
+        schemas[name] = ({"additionalProperties": False} if is_listed else {}) | schema
+        try:
+            if (chars := chars + check_schema(schema, f"the tool {name}")) > MAX_SCHEMA_CHARS:
+                raise RequestError(f"The tools' schemas have more than {MAX_SCHEMA_CHARS} characters, with references.")
+            if strictly and function.get("strict"):
+                check_grammar(f"start: {json_rule(schemas[name], f'the tool {name}')}", f"The strict tool {name}")
+        except RequestError:
+            if strictly:
+                raise
+            schemas[name] = ANY_ARGUMENTS
+    return schemas

@@ -8,6 +8,9 @@ from tests.inside import is_idle
 from tests.lora import trained
 from tests.models import LENGTH, SMOL, prompts, tiny
 from tests.reference import SCORED, assert_matches, pretrained
+from tests.server.reciting import serving
+from tests.text.speaking import TOOLS, Speaker, tokenizer_of
+from tests.text.templates import FAMILIES
 
 # With three tokens to choose from, a random model repeats itself often, and not always in the same way.
 FEW = {"logit_bias": {5: 100, 6: 99, 7: 98}, "ignore_eos": True, "logprobs": 2}
@@ -91,3 +94,28 @@ def test_there_are_as_many_draft_tokens_as_the_match_is_long():
     assert NgramProposer().propose([1, 2, 3, 4, 5, 1, 2], 9) == [3]
     assert NgramProposer().propose([*range(20), *range(6)], 9) == [6, 7, 8, 9, 10]
     assert NgramProposer().propose([*range(20), *range(6)], 2) == [6, 7]
+
+
+def test_drafts_under_a_grammar(smol):
+    record = '{"name": "Ada Lovelace", "city": "Leeds", "role": "engineer", "team": "storage"}'
+    prompt, options = f"{record}\n{record}\n", {"response_format": {"type": "json_object"}, "temperature": 0}
+    with compile_engine.load(SMOL, speculative="ngram") as engine, engine.profile() as profile:
+        (ours,) = engine.generate(prompt, **options)
+    assert ours.token_ids == smol.generate(prompt, **options)[0].token_ids and ours.text == record
+    assert len(profile.steps) < len(ours.token_ids) / 2
+
+
+@pytest.mark.parametrize("name", ["Qwen XML", "Gemma 4"])
+def test_drafts_that_run_into_a_call_or_past_a_budget(name):
+    """The prompt has the script in it, so drafts come across each change of grammar. Its port is not in the schema."""
+    family, tokenizer = FAMILIES[name], tokenizer_of(FAMILIES[name])
+    script = family.reasoning.format(reasoning="Hm, hm, hm, hm.") + "Wait.\n" + family.calls.replace("Cork", "Corx")
+    turns, results = [{"role": "user", "content": script}], []
+    scripts = {len(tokenizer.encode(Speaker(tokenizer).prompt(turns))): script}
+    for speculative in ("ngram", None):
+        with serving(tokenizer, scripts, speculative=speculative) as server, server.engine.profile() as profile:
+            request = {"temperature": 0, "max_tokens": 400}
+            outs = [server.engine.chat(turns, TOOLS, thinking_token_budget=n, **request)[0] for n in (None, 9)]
+        results.append(([out.token_ids for out in outs], len(profile.steps)))
+        assert "Cork" in outs[0].tool_calls[0].arguments and outs[1].num_reasoning_tokens == 9
+    assert results[0][0] == results[1][0] and results[0][1] < results[1][1] - 50

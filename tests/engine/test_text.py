@@ -109,17 +109,19 @@ def test_a_replayed_tool_call_has_its_arguments_as_an_object():
 def test_text_beside_a_call_survives_a_template_that_shows_only_one():
     inner = sentencepiece_like()
     inner.chat_template = (
-        "{% for m in messages %}[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}"
+        "{% for m in messages %}[{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}]{% endfor %}"
     )
     message = {"role": "assistant", "content": "Wait.", "tool_calls": [], "function_call": {"name": "weather"}}
-    assert render_chat(Tokenizer(inner), [message] * 2000).text == "[Wait.][weather]" * 2000
+    assert (
+        render_chat(Tokenizer(inner), [message] * 2000).text == '[Wait.][{"name": "weather", "arguments": {}}]' * 2000
+    )
 
 
 def test_a_message_that_the_template_would_drop_is_refused():
     inner = sentencepiece_like()
     inner.chat_template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    with pytest.raises(RequestError, match=r"drops the text of messages\[0\]"):
-        render_chat(Tokenizer(inner), [{"role": "system", "content": "Be brief."}, *HELLO])
+    with pytest.raises(RequestError, match=r"drops the text of messages\[1\]"):
+        render_chat(Tokenizer(inner), [*HELLO, {"role": "assistant", "content": "Paris."}, *HELLO])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_unknown_fields_are_ignored_and_unsupported_ones_named(server):
 @pytest.mark.parametrize(
     ("route", "body", "param", "code"),
     [
-        ("completions", {"prompt": "a", "grammar": 'root ::= "a"'}, "grammar", "unsupported_parameter"),
+        ("completions", {"prompt": "a", "grammar": 'root ::= "a'}, "grammar", "invalid_value"),
         ("completions", {"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, "lora", "unsupported_parameter"),
         ("completions", {"prompt": "a", "repeat_penalty": 1.1}, "repeat_penalty", "unsupported_parameter"),
         (

@@ -7,12 +7,11 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoTokenizer
 
-import compile_engine
 from tests.models import SMOL
+from tests.server.reciting import serving
 from tests.text import templates
 
 
@@ -87,7 +86,7 @@ def test_the_clients_own_parsing(client):
 def test_a_format_beside_tools_that_may_be_called(client):
     answer = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum": ["rain", "sun"]}}}
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    for start, reason in (('"', "stop"), ("[", "tool_calls")):
+    for start, reason in (('"', "stop"), ("<", "tool_calls")):
         bias = {tokenizer.convert_tokens_to_ids(start): 100}
         request = {"tools": TOOLS[1:], "response_format": answer, "logit_bias": bias, "parallel_tool_calls": False}
         assert both_ways(client, **request).finish_reason == reason
@@ -95,26 +94,11 @@ def test_a_format_beside_tools_that_may_be_called(client):
 
 @contextlib.contextmanager
 def reciting(template, script, tools=TOOLS):
-    """A real model whose position embeddings make it say `script`, since no small one calls tools of its own accord."""
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>"], special_tokens=True)
     tokenizer.chat_template = template
-    start = len(tokenizer.apply_chat_template(ASK, tools=tools)["input_ids"]) - 1
-    sizes = {
-        "vocab_size": len(tokenizer),
-        "n_embd": 128,
-        "n_layer": 1,
-        "n_head": 2,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
-    model = AutoModelForCausalLM.from_config(GPT2Config(**sizes, bos_token_id=0, tie_word_embeddings=False))
-    with torch.no_grad():
-        for name, each in model.named_parameters():
-            each.fill_(name.endswith("ln_f.weight"))
-        for place, token_id in enumerate([*tokenizer.encode(script), tokenizer.eos_token_id]):
-            model.transformer.wpe.weight[start + place, place] = model.lm_head.weight[token_id, place] = 1
-    engine = compile_engine.load(model, tokenizer=tokenizer, served_model_name=SMOL, compile=False)
-    with engine, engine.serve(port=0, block=False) as server:
+    length = len(tokenizer.apply_chat_template(ASK, tools=tools, add_generation_prompt=True)["input_ids"])
+    with serving(tokenizer, {length: script}) as server:
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
 
@@ -160,8 +144,8 @@ def test_a_format_is_not_evaded_while_reasoning():
 
 def test_auto_in_an_unknown_tool_call_format_is_refused():
     with (
-        reciting(templates.XML, "") as client,
-        pytest.raises(openai.BadRequestError, match="Hermes, Llama 3 or Mistral"),
+        reciting(templates.UNREADABLE, "") as client,
+        pytest.raises(openai.BadRequestError, match="format of its chat template cannot be parsed"),
     ):
         both_ways(client, tools=TOOLS)
 

@@ -7,97 +7,98 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compile_engine.text.parsing import ForcedToolCallParser, Parsed, PlainParser, ReasoningParser, ToolCallParser
-from compile_engine.text.tool_formats import HERMES, LLAMA, MISTRAL, reasoning_tags
-from compile_engine.text.tools import ToolUse
+from compile_engine.text.parsing import Parsed, ParseOptions, ReplyParser
+from compile_engine.text.reply_format import HARMONY_REPLY, ReasoningMarks, ReplyFormat
+from compile_engine.text.tool_formats import GENERIC, HARMONY, KNOWN
 
-USE = ToolUse({"weather": {}, "time": {}})
-TRICKY = {"city": 'Os}lo "\\', "days": [1, {"a": "]"}]}
+UNION = {"properties": {"text": {"type": "string"}, "some": {"type": ["string", "null"]}, "n": {"type": "integer"}}}
+SCHEMAS = {"weather": {}, "time": {}, "edit": UNION}
+TRICKY = {"city": 'Os}lo "\\ 🙂', "days": [1, {"a": "]"}]}
 WEATHER, TIME = ("weather", TRICKY), ("time", {})
-TAGS, CHANNELS = reasoning_tags("<think>"), reasoning_tags("<|channel|>")
+THINKS = ReplyFormat(ReasoningMarks("<think>", "</think>"))
+HERMES, LLAMA, MISTRAL, XML = (
+    ParseOptions(ReplyFormat(), formats, SCHEMAS)
+    for formats in (GENERIC, KNOWN["<|python_tag|>"], KNOWN["[TOOL_CALLS]"], KNOWN["<parameter="])
+)
+CHANNELS = ParseOptions(HARMONY_REPLY, HARMONY, SCHEMAS)
+ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
 
 
 def call(name, arguments, key="arguments"):
     return json.dumps({"name": name, key: arguments})
 
 
-def hermes():
-    return ToolCallParser(HERMES, USE)
-
-
-def llama():
-    return ToolCallParser(LLAMA, USE)
-
-
-def mistral():
-    return ToolCallParser(MISTRAL, USE)
-
-
 def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
-# The parser, the source, and its text, reasoning and calls. A text of None means the source, unchanged.
+def edit(**values):
+    members = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return tagged(f"<function=edit>\n{members}</function>")
+
+
+# The options, the source, and its text, reasoning and calls. A text of None means the source, unchanged.
 CASES = [
-    (hermes, f"Let me see.\n{tagged(call(*WEATHER))}\n{tagged(call(*TIME))}\n", "Let me see.", "", [WEATHER, TIME]),
-    (hermes, f"<tool_call>{call(*TIME)}", "", "", [TIME]),
-    (hermes, "a < b, <tool and <tool_call \n", None, "", []),
-    (hermes, "Use " + tagged('{"name": "weather", "arguments": {') + " like so.", None, "", []),
-    (hermes, tagged(call("unknown", {})), None, "", []),
-    (lambda: ToolCallParser(HERMES, USE._replace(parallel=False)), tagged(call(*TIME)) * 2, "", "", [TIME]),
-    (llama, f" {call(*WEATHER, 'parameters')}; {call(*TIME, 'parameters')}", "", "", [WEATHER, TIME]),
-    (llama, f"<|python_tag|>{call(*WEATHER, 'parameters')}", "", "", [WEATHER]),
-    (llama, '{"name": "Ada", "born": 1815}', None, "", []),
-    (llama, f"It looks like {call(*TIME)}", None, "", []),
-    (mistral, f"Sure.[TOOL_CALLS] [{call(*WEATHER)}, {call(*TIME)}]", "Sure.", "", [WEATHER, TIME]),
+    (HERMES, f"Let me see.\n{tagged(call(*WEATHER))}\n{tagged(call(*TIME))}\n", "Let me see.", "", [WEATHER, TIME]),
+    (HERMES, f"<tool_call>{call(*TIME)}", "", "", [TIME]),
+    (HERMES, f"<tool_call>[{call(*TIME)}, {call(*WEATHER)}]</tool_call> Done.", "Done.", "", [TIME, WEATHER]),
+    (HERMES, "a < b, <tool and <tool_call \n", None, "", []),
+    (HERMES, "Use " + tagged('{"name": "weather", "arguments": {') + " like so.", None, "", []),
+    (HERMES, f"The <tool_call> tag:\n{tagged(call(*TIME))}", "The <tool_call> tag:", "", [TIME]),
+    (HERMES, tagged(call("unknown", {})), None, "", []),
+    (HERMES, "Hm.\n" + tagged(call(*WEATHER))[:50], None, "", []),
+    (ParseOptions(ReplyFormat(), GENERIC, SCHEMAS, parallel=False), tagged(call(*TIME)) * 2, "", "", [TIME]),
+    (LLAMA, f" {call(*WEATHER, 'parameters')}; {call(*TIME, 'parameters')}", "", "", [WEATHER, TIME]),
+    (LLAMA, f"<|python_tag|>{call(*WEATHER, 'parameters')}", "", "", [WEATHER]),
     (
-        mistral,
+        LLAMA,
+        "[weather(a='it\\'s', b=[None, True]), time()]",
+        "",
+        "",
+        [("weather", {"a": "it's", "b": [None, True]}), TIME],
+    ),
+    (LLAMA, '{"name": "Ada", "born": 1815}', None, "", []),
+    (LLAMA, "[time(s) change] as they say", None, "", []),
+    (LLAMA, f"It looks like {call(*TIME)}", None, "", []),
+    (MISTRAL, f"Sure.[TOOL_CALLS] [{call(*WEATHER)}, {call(*TIME)}]", "Sure.", "", [WEATHER, TIME]),
+    (
+        MISTRAL,
         f"[TOOL_CALLS]weather[ARGS]{json.dumps(TRICKY)}[TOOL_CALLS]time[CALL_ID]a1[ARGS]{{}}",
         "",
         "",
         [WEATHER, TIME],
     ),
-    (mistral, "[TOOL_CALLS]weather", None, "", []),
+    (MISTRAL, "[TOOL_CALLS]weather", None, "", []),
+    (XML, edit(text="  7\n", some="None", n=" 7"), "", "", [("edit", {"text": "  7\n", "some": None, "n": 7})]),
+    (XML, edit(text="", some="7", other="[1]"), "", "", [("edit", {"text": "", "some": "7", "other": [1]})]),
     (
-        lambda: ForcedToolCallParser(HERMES, USE._replace(required=True)),
-        f"[{call(*WEATHER)}, {call(*TIME)}]",
-        "",
-        "",
-        [WEATHER, TIME],
-    ),
-    (lambda: ForcedToolCallParser(HERMES, USE), '[{"name": "Ada"}]', None, "", []),
-    (
-        lambda: ReasoningParser(TAGS, False, hermes()),
+        ParseOptions(THINKS, GENERIC, SCHEMAS),
         f"\n<think>\nHm, <b>.\n</think>\n\n{tagged(call(*TIME))}",
         "",
         "Hm, <b>.",
         [TIME],
     ),
+    (ParseOptions(THINKS, in_reasoning=True), "Hm.\n\nSo.\n</think>\n\nIt is 4.\n", "It is 4.\n", "Hm.\n\nSo.", []),
+    (ParseOptions(THINKS, in_reasoning=True), "Never done </thi", "", "Never done </thi", []),
+    (ParseOptions(THINKS), " <thin air> and <think>", None, "", []),
+    (CHANNELS, f"{ANALYSIS}Hm.{NEXT}<|channel|>final <|constrain|>json<|message|>Yes.", "Yes.", "Hm.", []),
+    (CHANNELS, "<|channel|>final<|message|>Yes.<|end|>", "Yes.", "", []),
+    (CHANNELS, f"{ANALYSIS}Hm.<|end|>", "", "Hm.", []),
     (
-        lambda: ReasoningParser(TAGS, True, PlainParser()),
-        "Hm.\n\nSo.\n</think>\n\nIt is 4.\n",
-        "It is 4.\n",
-        "Hm.\n\nSo.",
-        [],
+        CHANNELS,
+        f"<|channel|>commentary<|message|>Wait.{NEXT} to=functions.time<|channel|>commentary json<|message|>{{}}",
+        "Wait.",
+        "",
+        [TIME],
     ),
-    (
-        lambda: ReasoningParser(CHANNELS, False, PlainParser()),
-        f"{CHANNELS.opener}Hm.{CHANNELS.closer}Yes.",
-        "Yes.",
-        "Hm.",
-        [],
-    ),
-    (lambda: ReasoningParser(CHANNELS, False, PlainParser()), f"{CHANNELS.direct}Yes.", "Yes.", "", []),
-    (lambda: ReasoningParser(TAGS, True, PlainParser()), "Never done </thi", "", "Never done </thi", []),
-    (lambda: ReasoningParser(TAGS, False, PlainParser()), " <thin air> and <think>", None, "", []),
 ]
 
 
-@pytest.mark.parametrize(("new_parser", "source", "text", "reasoning", "calls"), CASES, ids=range(len(CASES)))
+@pytest.mark.parametrize(("options", "source", "text", "reasoning", "calls"), CASES, ids=range(len(CASES)))
 @settings(max_examples=20)
 @given(cuts=st.none() | st.sets(st.integers(0, 120)))
-def test_parsing(new_parser, source, text, reasoning, calls, cuts):
-    parser, out = new_parser(), Parsed()
+def test_parsing(options, source, text, reasoning, calls, cuts):
+    parser, out = ReplyParser(options), Parsed()
     for start, end in pairwise(sorted({0, *(range(len(source)) if cuts is None else cuts), 999})):
         parser.push(source[start:end], out, last=False)
     parser.push("", out, last=True)

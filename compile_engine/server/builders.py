@@ -1,16 +1,17 @@
-"""Outputs in the shapes that OpenAI's API gives them."""
+"""Outputs in the shapes of OpenAI's completions, chat completions and embeddings, and of reranking."""
 
 import base64
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from compile_engine.engine.client import PoolingOutput, Request, SequenceStats
+from compile_engine.engine.client import PoolingOutput
 from compile_engine.outputs import Completion, ToolCall
 from compile_engine.server import protocol
 from compile_engine.server.protocol import InferenceBody
@@ -21,47 +22,84 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is the value that OpenAI uses
 
 
-class ResponseBuilder:
-    """The response to one request. It takes whole completions, or their deltas in order."""
+class ResponseBuilder(ABC):
+    """The response to one generation request. It takes whole completions, or their deltas in order."""
 
-    ID_PREFIX: str
-    OBJECT: str
-    CHUNK_OBJECT: str
+    NAMES_EVENTS: ClassVar[bool] = False  # its events have a `type`, and no [DONE] follows them
 
-    def __init__(self, model: str, n: int, tokenizer: Tokenizer | None) -> None:
-        self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._n, self._tokenizer = n, tokenizer
+    def __init__(self, n: int = 1) -> None:
+        self._n = n
         self._started: set[int] = set()
         self._tokens: Counter[str] = Counter()
 
-    def whole(self, outputs: Sequence[Completion]) -> Json:
-        choices = [self._choice(output, self._count(output), streaming=False) for output in outputs]
-        return self._header | {"object": self.OBJECT, "choices": choices, "usage": self.usage()}
+    @abstractmethod
+    def whole(self, outputs: Sequence[Completion]) -> Json: ...
 
-    def chunks(self, delta: Completion) -> Iterator[Json]:
-        first = self._count(delta)
-        if first or delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason:
-            yield self._header | {"object": self.CHUNK_OBJECT, "choices": [self._choice(delta, first, streaming=True)]}
+    @abstractmethod
+    def events(self, delta: Completion) -> Iterator[Json]: ...
 
-    def usage_chunk(self) -> Json:
-        return self._header | {"object": self.CHUNK_OBJECT, "choices": [], "usage": self.usage()}
+    def first_events(self) -> Iterator[Json]:
+        yield from ()
 
-    def _choice(self, output: Completion, first: bool, streaming: bool) -> Json:
-        raise NotImplementedError
+    def last_events(self) -> Iterator[Json]:
+        yield from ()
+
+    def error_event(self, error: Json, status: int) -> Json:
+        """Of an error in OpenAI's shape."""
+        return error
 
     def _count(self, output: Completion) -> bool:
         """Adds the output to the usage, and says if it is the first of its choice. A prompt counts once."""
         first = output.index not in self._started
         self._started.add(output.index)
         self._tokens["completion"] += len(output.token_ids)
+        self._tokens["reasoning"] += output.num_reasoning_tokens
         if first and output.index % self._n == 0:
             self._tokens.update(prompt=len(output.prompt_token_ids), cached=output.num_cached_tokens)
         return first
 
-    def usage(self) -> Json:
+
+class _ChoicesBuilder(ResponseBuilder):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, model: str, body: protocol.GenerationBody, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body.num_choices)
+        self._header: Json = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._tokenizer, self._options = tokenizer, body.stream_options or protocol.StreamOptions()
+
+    def whole(self, outputs: Sequence[Completion]) -> Json:
+        choices = [self._choice(output, self._count(output), streaming=False) for output in outputs]
+        return self._header | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
+
+    def events(self, delta: Completion) -> Iterator[Json]:
+        first = self._count(delta)
+        if first or delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason:
+            chunk = self._header | {
+                "object": self.CHUNK_OBJECT,
+                "choices": [self._choice(delta, first, streaming=True)],
+            }
+            if self._options.include_usage:
+                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            yield chunk
+
+    def last_events(self) -> Iterator[Json]:
+        if self._options.include_usage:
+            yield self._header | {"object": self.CHUNK_OBJECT, "choices": [], "usage": self._usage()}
+
+    @abstractmethod
+    def _choice(self, output: Completion, first: bool, streaming: bool) -> Json: ...
+
+    def _usage(self) -> Json:
         prompt, completion = self._tokens["prompt"], self._tokens["completion"]
-        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return {**usage, "prompt_tokens_details": {"cached_tokens": self._tokens["cached"]}}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._tokens["cached"]},
+            "completion_tokens_details": {"reasoning_tokens": self._tokens["reasoning"]},
+        }
 
     def _bytes(self, token_id: int) -> bytes:
         return self._tokenizer.token_bytes(token_id) if self._tokenizer else b"token_id:%d" % token_id
@@ -75,7 +113,7 @@ class ResponseBuilder:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-class ChatResponseBuilder(ResponseBuilder):
+class ChatResponseBuilder(_ChoicesBuilder):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _choice(self, output: Completion, first: bool, streaming: bool) -> Json:
@@ -100,11 +138,13 @@ class ChatResponseBuilder(ResponseBuilder):
         return {"token": self._token(token_id), "logprob": _finite(logprob), "bytes": list(self._bytes(token_id))}
 
 
-class CompletionResponseBuilder(ResponseBuilder):
+class CompletionResponseBuilder(_ChoicesBuilder):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, n: int, tokenizer: Tokenizer | None, echoed: Sequence[Any] | None) -> None:
-        super().__init__(model, n, tokenizer)
+    def __init__(
+        self, model: str, body: protocol.GenerationBody, tokenizer: Tokenizer | None, echoed: Sequence[Any] | None
+    ) -> None:
+        super().__init__(model, body, tokenizer)
         self._echoed = echoed
         self._offsets: Counter[int] = Counter()
         self._decoders: dict[int, Detokenizer] = {}
@@ -171,16 +211,6 @@ class PoolingResponseBuilder:
             for output in sorted(outputs, key=lambda output: -float(output.data))[: body.top_n or None]
         ]
         return header | {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
-
-
-def builder_for(
-    body: InferenceBody, request: Request, model: str, tokenizer: Tokenizer | None, stats: Sequence[SequenceStats]
-) -> ResponseBuilder | PoolingResponseBuilder:
-    if isinstance(body, protocol.ChatRequest):
-        return ChatResponseBuilder(model, body.num_choices, tokenizer)
-    if isinstance(body, protocol.CompletionRequest):
-        return CompletionResponseBuilder(model, body.num_choices, tokenizer, request.prompts if body.echo else None)
-    return PoolingResponseBuilder(model, body, request.prompts, sum(sequence.prompt_tokens for sequence in stats))
 
 
 def _base64(vector: Tensor) -> str:

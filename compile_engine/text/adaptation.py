@@ -1,0 +1,214 @@
+"""Reshapes a conversation into one that a chat template takes: it merges, splits and folds messages, and loses no text.
+
+What is done to a message never depends on its text, so chat.py can test the result with markers in the text's place.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from typing import Any, Literal, NamedTuple
+
+from compile_engine.text.conversation import WIRE_ARGUMENTS, Message
+from compile_engine.text.tool_formats import HERMES, ToolCallFormat
+
+_INSTRUCTIONS = ("system", "developer")
+_FOLDED = "folded"  # a key of a message that became the user's, and so is merged with its neighbors
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a template does, as template_probing.py found it. The defaults describe one that takes anything."""
+
+    parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
+    system: bool = True
+    developer: bool = True  # it knows the role, and does not only print its name
+    several_systems: bool = True  # at the start
+    late_system: bool = True
+    alternates: bool = False  # it needs user and assistant in turn
+    tools: Literal["variable", "system key", "text"] = "variable"
+    calls: bool = True
+    results: bool = True  # the role `tool`
+    result_ids: bool = True  # it shows which call a result answers
+    parallel: bool = True
+    string_arguments: bool = False
+    omits_empty_text: bool = False  # it shows calls only in a message without content
+    ids: Literal["any", "nine characters", "named"] = "any"
+    needs_reasoning: bool = False  # in each of the assistant's messages, if only an empty one
+    thinking_parts: bool = False  # it takes reasoning as a part of the content
+    switches: tuple[str, ...] = ()  # its variables that turn reasoning on and off
+    effort: bool = False  # it uses reasoning_effort
+
+
+class Repairs(NamedTuple):
+    """What templates need only for some conversations."""
+
+    split_text: bool = False  # text beside calls gets a message of its own
+    strict: bool = False  # for a template that checks more than the probes found
+    flat: bool = False  # only user and assistant, in turn, with calls and results as text
+
+
+# The first that loses nothing is taken.
+REPAIRS = (Repairs(), Repairs(True), Repairs(False, True), Repairs(True, True), Repairs(False, True, True))
+
+
+def adapt(
+    messages: Sequence[Message], traits: Traits, repairs: Repairs, call_format: ToolCallFormat = HERMES
+) -> list[Message]:
+    """`call_format` is for calls that must be written as text."""
+    if repairs.strict:
+        traits = replace(traits, alternates=True, several_systems=False, late_system=False)
+        kept = [turn for turn in messages if turn["role"] != "assistant" or turn["content"].strip() or _calls(turn)]
+        messages = _with_ids(kept or messages, fill=True)
+    if repairs.flat:
+        traits = replace(traits, system=False, calls=False, results=False)
+    turns = _with_instructions_placed(messages, traits)
+    turns = [*_with_calls_placed(turns, traits, call_format)]
+    if not traits.results:
+        turns = [_result_as_text(turn) if turn["role"] in ("tool", "function") else turn for turn in turns]
+    turns = _merged(turns, traits.alternates, repairs.strict)
+    if repairs.split_text:
+        turns = [part for turn in turns for part in _split(turn, with_filler=repairs.strict)]
+    return encode(turns, traits)
+
+
+def encode(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    """Each message in the shape that the template reads."""
+    return [_encoded(message, traits) for message in _with_ids(messages, style=traits.ids)]
+
+
+def _calls(message: Message) -> list[Any]:
+    return message.get("tool_calls", [])
+
+
+def _with_instructions_placed(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    leading = len(list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages)))
+    turns: list[Message] = []
+    for i, message in enumerate(messages):
+        if message["role"] not in _INSTRUCTIONS:
+            turns.append(message)
+        elif not traits.system or (i >= leading and not traits.late_system):
+            turns.append(message | {"role": "user", _FOLDED: True})
+        elif 0 < i < leading and not traits.several_systems:
+            turns[0] = _joined(turns[0], message)
+        else:
+            turns.append(message if traits.developer else message | {"role": "system"})
+    return turns
+
+
+def _with_calls_placed(messages: list[Message], traits: Traits, call_format: ToolCallFormat) -> Iterator[Message]:
+    at = 0
+    while at < len(messages):
+        message, calls = messages[at], _calls(messages[at])
+        end = at + 1
+        while calls and end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        results, at = messages[at + 1 : end], end
+        if calls and not (traits.calls and traits.parallel and traits.result_ids):  # then only order pairs them
+            order = {call.get("id"): i for i, call in enumerate(calls)}
+            if len(order) == len(calls) and all(result.get("tool_call_id") in order for result in results):
+                results.sort(key=lambda result: order[result.get("tool_call_id")])
+        if calls and not traits.calls:
+            text = "\n".join(
+                filter(None, [message["content"], call_format.write([call["function"] for call in calls])])
+            )
+            yield {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+        elif len(calls) > 1 and not traits.parallel:
+            ids = {call.get("id") for call in calls}
+            for i, call in enumerate(calls):
+                yield ({"role": message["role"], "content": ""} if i else message) | {"tool_calls": [call]}
+                if results and results[0].get("tool_call_id") not in ids - {call.get("id")}:
+                    yield results.pop(0)
+        else:
+            yield message
+        yield from results
+
+
+def _result_as_text(message: Message) -> Message:
+    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>", _FOLDED: True}
+
+
+def _merged(messages: list[Message], alternates: bool, strict: bool) -> list[Message]:
+    turns: list[Message] = []
+    for message in messages:
+        role, last = message["role"], turns[-1] if turns else {"role": "system"}
+        merges = alternates or _FOLDED in message or _FOLDED in last
+        if merges and role == last["role"] and role in ("user", "assistant") and not _calls(last):
+            turns[-1] = _joined(last, message)
+        elif strict and (last["role"], role) == ("tool", "user"):
+            turns[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        elif alternates and role == "assistant" and all(turn["role"] in _INSTRUCTIONS for turn in turns):
+            turns += [{"role": "user", "content": ""}, message]
+        else:
+            turns.append(message)
+    return turns
+
+
+def _joined(first: Message, second: Message) -> Message:
+    texts = {
+        key: "\n\n".join(filter(None, (first.get(key), second.get(key))))
+        for key in ("content", "reasoning_content")
+        if key in first or key in second
+    }
+    return second | first | texts
+
+
+def _split(message: Message, with_filler: bool) -> list[Message]:
+    if not _calls(message) or not message["content"].strip():
+        return [message]
+    filler = [{"role": "user", "content": ""}] if with_filler else []
+    return [{"role": message["role"], "content": message["content"]}, *filler, message | {"content": ""}]
+
+
+def _with_ids(messages: Sequence[Message], style: str = "any", fill: bool = False) -> list[Message]:
+    """Ids in the template's style. With `fill`, each call has one, and each result its call's id and name."""
+    if style == "any" and not fill:
+        return list(messages)
+    turns, numbers = [], count()
+    unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call with the id that it came with
+    for message in messages:
+        if calls := _calls(message):
+            renamed = [call | {"id": _styled(call, style, next(numbers))} for call in calls]
+            unanswered += [(call.get("id"), new) for call, new in zip(calls, renamed, strict=True)]
+            message = message | {"tool_calls": renamed}
+        elif message["role"] == "tool" and unanswered:
+            given = message.get("tool_call_id")
+            _, call = unanswered.pop(next((i for i, (old, _) in enumerate(unanswered) if old == given), 0))
+            message = ({"name": call["function"]["name"]} if fill else {}) | message | {"tool_call_id": call["id"]}
+        elif message["role"] == "user":
+            unanswered = []
+        turns.append(message)
+    return turns
+
+
+def _styled(call: dict[str, Any], style: str, number: int) -> str:
+    given = str(call.get("id") or f"call{number:05}")
+    if style == "named":
+        return f"functions.{call['function']['name']}:{number}"
+    fits = style == "any" or (len(given) == 9 and given.isalnum())
+    return given if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+
+def _encoded(message: Message, traits: Traits) -> Message:
+    encoded, text = {key: value for key, value in message.items() if key != _FOLDED}, message["content"]
+    if message["role"] in traits.parts:
+        encoded["content"] = [{"type": "text", "text": text}]
+    default = "" if traits.needs_reasoning and message["role"] == "assistant" else None
+    if (reasoning := message.get("reasoning_content", default)) is not None:
+        encoded["reasoning"] = encoded["reasoning_content"] = reasoning  # transformers adds the third name, `thinking`
+        if reasoning and traits.thinking_parts:
+            encoded["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+    if calls := _calls(message):
+        encoded["tool_calls"] = [_encoded_call(call, traits.string_arguments) for call in calls]
+        if traits.omits_empty_text and not text:
+            del encoded["content"]
+    return encoded
+
+
+def _encoded_call(call: dict[str, Any], as_string: bool) -> dict[str, Any]:
+    encoded = {key: value for key, value in call.items() if key != WIRE_ARGUMENTS}
+    if as_string:
+        text = call.get(WIRE_ARGUMENTS) or json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        encoded["function"] = call["function"] | {"arguments": text}
+    return encoded

@@ -1,0 +1,91 @@
+"""Tries a folder of real chat templates: `python -m tests.text.holding FOLDER`.
+
+A template comes without its tokenizer, so its tags are taken for special tokens, and the usual ones for end tokens.
+"""
+
+import random
+import re
+import sys
+from pathlib import Path
+
+from compile_engine.text.chat import learn_template
+from compile_engine.text.marks import common_prefix
+from tests.text.speaking import ASK, Speaker, as_history, byte_tokenizer, calls_of, tool
+
+_ENDS = re.compile(
+    r"<[|｜](?:ifm\|)?(?:im_end|eot|eo[tm]_id|end.of.(?:text|sentence|msg)|END_OF_TURN_TOKEN|return|calls?|role_end|"  # noqa: RUF001
+    r"message_sep|assistant_end|observation|content_model_end_sampling|tool_response)[|｜]?>|"  # noqa: RUF001
+    r"<turn\|>|<end_of_\w+>|<seed:eos>|<SPECIAL_12>|\[e~\[|</assistant>|<sep>|<.hy_eos:\w+.>"
+)
+_TEXT = {"type": "string", "description": "It."}
+_PROPERTIES = {"port": _TEXT | {"enum": ["Brest", "Cork"]}, "days": _TEXT | {"type": "integer"}, "note": _TEXT}
+_TOOLS = [tool("tide", {"type": "object", "properties": _PROPERTIES, "required": ["port"]})]
+_ARGUMENTS = {"days": 2, "note": "a b", "port": "Cork"}
+
+
+def _call(id, note):
+    return {"id": id, "type": "function", "function": {"name": "tide", "arguments": _ARGUMENTS | {"note": note}}}
+
+
+_LOOP = [
+    {"role": "system", "content": "Text0."},
+    {"role": "developer", "content": "Text1."},
+    {"role": "user", "content": "Text2."},
+    {
+        "role": "assistant",
+        "content": "Text3.",
+        "reasoning": "Hm.",
+        "tool_calls": [_call("a", "Text4."), _call("b", "Text5.")],
+    },
+    {"role": "tool", "tool_call_id": "a", "content": "Text6."},
+    {"role": "tool", "tool_call_id": "b", "content": "Text7."},
+    {"role": "user", "content": "Text8."},
+    {"role": "assistant", "content": "Text9."},
+    {"role": "system", "content": "Text10."},
+    {"role": "user", "content": "Text11."},
+]
+
+
+def check(template):
+    """Returns what it could not try."""
+    shown = template + Speaker(byte_tokenizer(template)).prompt(_LOOP, _TOOLS)
+    ends = ["</s>", *dict.fromkeys(_ENDS.findall(shown))]
+    tags = re.findall(r"<[|｜][^<>\s'+]+>|<[^<>\s'+]+[|｜]>|\[/?[A-Z_]{4,}\]", shown)  # noqa: RUF001
+    speaker = Speaker(byte_tokenizer(template, sorted({*tags, *ends})), ends)
+    for length, count in ((3, 3), (6, 8), (7, 9), (10, 12)):
+        prompt = speaker.prompt(_LOOP[:length], _TOOLS)
+        assert all(f"Text{i}." in prompt for i in range(count)), "text is lost"
+    forced = speaker.babble(random.Random(0), tools=[tool("time")], tool_choice="required", parallel=False, budget=0)
+    assert calls_of(forced) == [("time", {})], "a forced call fails"
+    assert "Result 0." in speaker.prompt([*ASK, *as_history(forced)], _TOOLS)
+    traits = learn_template(speaker.tokenizer, speaker.ends, with_tools=True).traits
+    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": "high"} if traits.effort else {})
+    # What the template writes for a reply is what its model would write.
+    for reply in ({"content": "It is 4."}, {"tool_calls": [_call("a", "a b")]})[: 1 + traits.calls]:
+        start = speaker.prompt(ASK, _TOOLS, **options).rpartition("tide?")[2]
+        turn = [*ASK, {"role": "assistant", "reasoning": "Hm.", **reply}]
+        whole = speaker.prompt(turn, _TOOLS, add_generation_prompt=False, **options).rpartition("tide?")[2]
+        script = _ENDS.split(whole.removeprefix(common_prefix(start, whole)).replace("</s>", "<sep>"))[0]
+        out = speaker.say(script, tools=_TOOLS, options=options, stream=True)
+        if out.reasoning and "Hm." not in script:  # the prompt opens reasoning, and the template never writes it
+            closer = learn_template(speaker.tokenizer, speaker.ends, True).reply.reasoning.closer
+            out = speaker.say(f"Hm.{closer}{script}", tools=_TOOLS, options=options, stream=True)
+        calls = [("tide", _ARGUMENTS)] * ("tool_calls" in reply)
+        found = (out.text.strip(), calls_of(out), out.reasoning or "Hm.")
+        assert found == (reply.get("content", ""), calls, "Hm."), f"{script!r} is read as {found}"
+    return "" if traits.calls else " (it shows no calls)"
+
+
+def main():
+    files, held = sorted(Path(sys.argv[1]).glob("*.jinja")), 0
+    for file in files:
+        try:
+            print(f"{file.stem}: holds{check(file.read_text())}")
+            held += 1
+        except (AssertionError, ValueError) as error:
+            print(f"{file.stem}: FAILS: {error}")
+    print(f"{held} of {len(files)} hold.")
+
+
+if __name__ == "__main__":
+    main()
