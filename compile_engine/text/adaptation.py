@@ -29,6 +29,7 @@ class Traits:
     alternates: bool = False  # it needs user and assistant in turn
     tools: Literal["variable", "system key", "text"] = "variable"
     calls: bool = True
+    all_arguments: bool = True  # False if it shows only those that it knows
     results: bool = True  # the role `tool`
     result_ids: bool = True  # it shows which call a result answers
     parallel: bool = True

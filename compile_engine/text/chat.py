@@ -57,10 +57,10 @@ class RenderedChat(NamedTuple):
     @property
     def is_answering(self) -> bool:
         """Whether the answer has begun, so that neither reasoning nor a header is to come."""
-        closer = self.reply.reasoning.closer.strip() if self.reply.reasoning else None
-        return not self.in_reasoning and (
-            self.prefill is not None or bool(closer and self.text.rstrip().endswith(closer) and not self.reply.header)
-        )
+        if self.prefill is not None:
+            return not self.in_reasoning
+        marks = self.reply.reasoning
+        return bool(marks and not self.reply.header and self.text.rstrip().endswith(marks.closer.strip()))
 
 
 _learned: weakref.WeakKeyDictionary[Tokenizer, dict[Any, Learned]] = weakref.WeakKeyDictionary()
@@ -148,7 +148,8 @@ class _Renderer:
         Templates trim, quote and cut text, so what they keep is tested with markers in its place.
         """
         continues = bool(self._options.get("continue_final_message"))
-        marked = [_marked(message, i) for i, message in enumerate(conversation)]
+        picky = self._traits.calls and not self._traits.all_arguments
+        marked = [_marked(message, i, picky) for i, message in enumerate(conversation)]
         marked[-1] = conversation[-1] if continues else marked[-1]  # transformers makes sure of that one
         named = [tool | {"function": {**tool["function"], "name": marker(f"tool{i}")}} for i, tool in enumerate(tools)]
         placement, errors = self._placement(named), []
@@ -156,7 +157,7 @@ class _Renderer:
             render = partial(self._render, placement="text" if repairs.flat else placement, repairs=repairs)
             try:
                 text = render(marked, named)
-                _check_kept(marked[: -1 if continues else None], named, set(MARKER.findall(text)))
+                _check_kept(marked[: -1 if continues else None], named, set(MARKER.findall(text)), picky)
             except RequestError as error:
                 errors.append(error)
             else:
@@ -200,21 +201,28 @@ class _Renderer:
         return [first | {"content": text}, *messages[has_system:]]
 
 
-def _marked(message: Message, index: int) -> Message:
+def _marked(message: Message, index: int, with_arguments: bool) -> Message:
     marked = message | {"content": marker(index) if message["content"].strip() else message["content"]}
     if message.get("reasoning_content"):
         marked["reasoning_content"] = marker("reasoning")
     if calls := message.get("tool_calls"):
-        names = (marker(f"{index}call{i}") for i in range(len(calls)))
-        marked["tool_calls"] = [call | {"function": call["function"] | {"name": next(names)}} for call in calls]
+        marked["tool_calls"] = [_marked_call(call, f"{index}call{i}", with_arguments) for i, call in enumerate(calls)]
     return marked
 
 
-def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str]) -> None:
+def _marked_call(call: Message, name: str, with_arguments: bool) -> Message:
+    function = call["function"] | {"name": marker(name)}
+    if with_arguments and isinstance(function["arguments"], Mapping):
+        function["arguments"] = {key: marker(f"{name}value{i}") for i, key in enumerate(function["arguments"])}
+    return call | {"function": function}
+
+
+def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str], with_arguments: bool) -> None:
     if any(tool["function"]["name"] not in kept for tool in tools):
         raise RequestError("The model's chat template leaves the tools out.")
     for i, message in enumerate(marked):
-        if any(call["function"]["name"] not in kept for call in message.get("tool_calls", ())):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        if not kept.issuperset(MARKER.findall(str(calls if with_arguments else [call["name"] for call in calls]))):
             raise RequestError(f"The model's chat template has no place for the tool_calls of messages[{i}].")
         if message["content"].strip() and message["content"] not in kept:
             role = reprlib.repr(message["role"])

@@ -1,16 +1,17 @@
 """Checks a conversation in OpenAI's format, and puts it in one form: each message has a role and a string."""
 
+import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
-
-from pydantic_core import from_json
 
 from compile_engine.errors import RequestError
 from compile_engine.text.json_limits import check_json_size, parse_json_string
 
 Message = dict[str, Any]
 WIRE_ARGUMENTS = "wire arguments"  # a key of a call: the string that its arguments came as
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+("?)|[][{}]')  # a string, closed or not, or a bracket
 
 
 class Conversation(NamedTuple):
@@ -89,11 +90,16 @@ def parse_arguments(text: str, label: str) -> Any:
     """Those of a call that max_tokens cut short are read as far as they go, since the engine itself wrote them."""
     try:
         return parse_json_string(text, label)
-    except RequestError as error:
-        check_json_size(raw := text.encode(errors="replace"), label)
-        try:
-            from_json(raw)
-        except ValueError as cause:
-            if text.startswith("{") and str(cause).startswith("EOF while parsing"):
-                return from_json(raw, allow_partial="trailing-strings")
-        raise error from None
+    except RequestError:
+        check_json_size(text.encode(errors="replace"), label)
+        closers = []
+        for token in _JSON_TOKEN.finditer(text if text.startswith("{") else ""):
+            if token[0] in ("{", "[") or token[1] == "":
+                closers.append({"{": "}", "[": "]"}.get(token[0], '"'))
+            elif token[0] in ("}", "]"):
+                del closers[-1:]
+        start = text + closers.pop() if closers[-1:] == ['"'] else text.rstrip(", ")
+        for missing in ("", "null", ": null") if closers else ():
+            with suppress(RequestError):
+                return parse_json_string(start + missing + "".join(reversed(closers)), label)
+        raise

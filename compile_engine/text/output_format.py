@@ -100,7 +100,7 @@ class OutputFormats:
                 tools = checked_tools(chat.tools)
             with blaming("tool_choice"):
                 use = tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
-        tokenizer, wish = require_tokenizer(self.tokenizer, "chat"), chat.reasoning or ("on" if self.budget else None)
+        tokenizer, wish = require_tokenizer(self.tokenizer, "chat"), chat.reasoning
         with blaming("messages"):
             prompt = render_chat(tokenizer, chat.messages, tools, chat.template_options, self.end_tokens, wish)
         reply, is_strict = prompt.reply, use.required or plain is not None
@@ -165,7 +165,7 @@ class OutputFormats:
 
         start = [] if prompt.in_reasoning else choices("" if prompt.is_answering else reply.answer_header, gap=False)
         # Under a grammar, the model reasons only if the template has begun for it, or the request asks for it.
-        if may_reason := bool(start) and prompt.wants_reasoning and not prompt.is_answering:
+        if may_reason := bool(start) and (prompt.wants_reasoning or bool(self.budget)) and not prompt.is_answering:
             start += [self._compile(reply, opener_grammar(reply.reasoning.opener))] if reply.reasoning else []
         after = choices(reply.answer_header, gap=trims) if prompt.in_reasoning or may_reason else []
         # Beside a format, a call that has opened can no longer become an answer.

@@ -47,7 +47,7 @@ class _ReplyProbe:
         self._prompt = self._after_user(add_generation_prompt=True)
         self.before_text, _, self._after_text = self._after_user(ANSWER).partition(_TEXT)
         self._earlier = self._after_user(ANSWER, AGAIN).partition(_TEXT)[0]
-        self._before_call = self._after_user(_CALL).partition(FUNCTIONS[0])[0] if prober.traits.calls else ""
+        self._before_call = self._after_user(_CALL).partition(FUNCTIONS[0])[0] if prober.traits.all_arguments else ""
         reasoning = {"reasoning_content": _REASONING}
         self._reasoned = [self._after_user(message | reasoning) for message in (ANSWER, _CALL)]
         # The turn's own header, which the prompt has written.
@@ -145,7 +145,7 @@ class _ReplyProbe:
 
     def with_calls(self, reply: ReplyFormat) -> ReplyFormat:
         traits, derived, separators = self._prober.traits, None, self._separators(reply)
-        if traits.calls:
+        if traits.all_arguments:
             others = [*(reply.reasoning or ()), reply.header, *separators]
             derived = derive_call_format(lambda *arguments: self._section(reply, *arguments), others)
             if derived and derived.first != self._before_end(derived.first):
@@ -160,7 +160,7 @@ class _ReplyProbe:
             reply,
             separators=separators,
             calls=calls,
-            is_readable=bool(own) or not traits.calls or traits.tools == "text",
+            is_readable=bool(own) or not traits.all_arguments or traits.tools == "text",
             short_ids=traits.ids == "nine characters" or calls[0].trigger == "[TOOL_CALLS]",
         )
 
@@ -181,11 +181,11 @@ class _ReplyProbe:
         if derived and derived.trigger:  # only other spellings after the same tag
             same = [calls for calls in KNOWN.values() if calls[0].trigger == derived.trigger]
             return next((calls for calls in same if calls[0].notation == derived.notation), ())
-        if self._prober.traits.calls and not derived and f'"{KEYS[0]}"' not in self._after_user(_CALL):
+        if self._prober.traits.all_arguments and not derived and f'"{KEYS[0]}"' not in self._after_user(_CALL):
             return ()  # whatever its tags, it is not a format that we know
         system = {"role": "system", "content": "", "tools": "[]"}
         texts = [self._prober.text([*start, USER, _CALL], TOOLS) or "" for start in ([], [system])]
-        vocabulary = "" if self._prober.traits.calls else " ".join(self._checkpoint.added_tokens)
+        vocabulary = "" if self._prober.traits.all_arguments else " ".join(self._checkpoint.added_tokens)
         for text in ("".join(texts), vocabulary):
             if found := next((calls for tag, calls in KNOWN.items() if tag in text), None):
                 return found

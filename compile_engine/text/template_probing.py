@@ -81,7 +81,7 @@ class Prober:
         text = self._render(encode(messages, replace(self.traits, **changes)), tools, add_generation_prompt=True)
         wanted = [message["content"] for message in messages]
         for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
-            wanted += call["arguments"].values()
+            wanted += call["arguments"].values() or [call["name"]]
         return text is not None and all(mark in text for mark in wanted) and not _DUMPED_PART.search(text)
 
     def _learn(self, **found: Any) -> None:
@@ -132,15 +132,20 @@ class Prober:
                 if is_named and marker("a") in text and not re.search(rf"\{{'{KEYS[0]}'|\\\"{KEYS[0]}", text):
                     self._learn(**found)
                     return self._probe_results(_ONE)
-        self._learn(calls=False)
-        self._probe_results(ANSWER)
+        names_them = FUNCTIONS[0] in (self.text([USER, _ONE], tools) or "").rpartition(USER["content"])[2]
+        self._learn(calls=names_them, all_arguments=False)
+        self._probe_results(calling({}) if names_them else ANSWER)
 
     def _probe_results(self, call: Message) -> None:
         tools, last = self.tools, turn("assistant", "last")
         self._learn(results=self._takes_role("tool", USER, call, result(0), last, AGAIN, tools=tools))
         results = [result(0), result(1)] if self.traits.results else []
         if self.traits.calls:
-            self._learn(parallel=self._shows(USER, _TWO, *results, tools=tools))
+            self._learn(
+                parallel=self._shows(
+                    USER, _TWO if self.traits.all_arguments else calling({}, {}), *results, tools=tools
+                )
+            )
         elif not self._shows(USER, ANSWER, *results, tools=tools):
             self._learn(results=False)
         swapped = [result(i) | {"tool_call_id": IDS[1 - i]} for i in range(2)]

@@ -111,10 +111,10 @@ def test_drafts_that_run_into_a_call_or_past_a_budget(name):
     family, tokenizer = FAMILIES[name], tokenizer_of(FAMILIES[name])
     script = family.reasoning.format(reasoning="Hm, hm, hm, hm.") + "Wait.\n" + family.calls.replace("Cork", "Corx")
     turns, results = [{"role": "user", "content": script}], []
-    scripts = {len(tokenizer.encode(Speaker(tokenizer).prompt(turns))): script}
+    scripts = {len(tokenizer.encode(Speaker(tokenizer).prompt(turns, **family.options))): script}
     for speculative in ("ngram", None):
         with serving(tokenizer, scripts, speculative=speculative) as server, server.engine.profile() as profile:
-            request = {"temperature": 0, "max_tokens": 400}
+            request = {"temperature": 0, "max_tokens": 400, "chat_template_kwargs": family.options}
             outs = [server.engine.chat(turns, TOOLS, thinking_token_budget=n, **request)[0] for n in (None, 9)]
         results.append(([out.token_ids for out in outs], len(profile.steps)))
         assert "Cork" in outs[0].tool_calls[0].arguments and outs[1].num_reasoning_tokens == 9

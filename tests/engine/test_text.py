@@ -104,17 +104,17 @@ def test_a_replayed_tool_call_has_its_arguments_as_an_object():
     assert render_chat(Tokenizer(sentencepiece_like()), replay).text == "<s>[assistant]weather(Oslo)[tool]rain"
     as_text = render_chat(Tokenizer(AutoTokenizer.from_pretrained(SMOL)), replay).text
     assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in as_text
+    call["function"]["arguments"] = '{"city": "Oslo", "day": 17}'  # the template would show only the city
+    assert '"day": 17' in render_chat(Tokenizer(sentencepiece_like()), replay).text
 
 
 def test_text_beside_a_call_survives_a_template_that_shows_only_one():
     inner = sentencepiece_like()
     inner.chat_template = (
-        "{% for m in messages %}[{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}]{% endfor %}"
+        "{% for m in messages %}[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}"
     )
     message = {"role": "assistant", "content": "Wait.", "tool_calls": [], "function_call": {"name": "weather"}}
-    assert (
-        render_chat(Tokenizer(inner), [message] * 2000).text == '[Wait.][{"name": "weather", "arguments": {}}]' * 2000
-    )
+    assert render_chat(Tokenizer(inner), [message] * 2000).text == "[Wait.][weather]" * 2000
 
 
 def test_a_message_that_the_template_would_drop_is_refused():

@@ -78,7 +78,7 @@ def respond(responses, stream, **request):
     return final
 
 
-def message(messages, stream, **request):
+def message(messages, stream, /, **request):
     request = {"model": SMOL, "max_tokens": 500, "extra_body": {"temperature": 0}, **request}
     if not stream:
         return anthropic.types.Message.model_validate(messages.create(**request).to_dict())
@@ -160,8 +160,9 @@ def test_the_store_is_bounded(responses, monkeypatch):
     for gone in (old, deleted, unstored):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(gone.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="not stored") as caught:
             responses.create(**request, previous_response_id=gone.id)
+        assert (caught.value.code, caught.value.param) == ("previous_response_not_found", "previous_response_id")
     monkeypatch.setattr(limits, "MAX_STORED_BYTES", 10)
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(responses.create(**request).id)
@@ -176,7 +177,7 @@ def test_the_store_is_bounded(responses, monkeypatch):
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": []}, "no input"),
         ({"background": True}, "background"),
-        ({"max_output_tokens": 10**5}, "max_output_tokens.*context_length_exceeded"),
+        ({"max_output_tokens": 10**5}, "leaves room for"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -192,7 +193,7 @@ def test_errors_of_messages_have_anthropics_shape(agent, messages):
         ({"max_tokens": 3000}, "invalid_request_error", "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "web_search"),
         ({"messages": [{"role": "user", "content": [image]}]}, "invalid_request_error", "image"),
-        ({"extra_headers": {"x-api-key": "wrong"}}, "authentication_error", "API key"),
+        ({"extra_headers": {"X-Api-Key": "wrong", "Authorization": "Bearer wrong"}}, "authentication_error", "API key"),
         ({"max_tokens": "many"}, "invalid_request_error", "max_tokens"),
     ):
         with pytest.raises(anthropic.APIStatusError, match=cause) as caught:
@@ -224,7 +225,7 @@ def test_all_three_render_one_prompt_and_share_metrics_and_cancellation(smol, se
 
 def test_an_adapter_is_a_model_in_each(tmp_path):
     model, tokenizer = tiny("llama", vocab_size=300), tokenizer_of(FAMILIES["GLM"])
-    adapters = {"it": save_adapter(model, tmp_path)}
+    adapters = {"it": save_adapter(tiny("llama", vocab_size=300), tmp_path)}
     with (
         compile_engine.load(model, tokenizer=tokenizer, adapters=adapters, compile=False) as engine,
         engine.serve(port=0, block=False) as server,
