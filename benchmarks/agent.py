@@ -12,7 +12,7 @@ from benchmarks.options import prose
 from benchmarks.running import spread, table
 from benchmarks.workload import MODEL, THREADS
 
-_TURNS, _TURNS_PER_QUESTION, _REQUESTS, _TOKENS = 20, 5, 32, 96
+_TURNS, _REQUESTS, _TOKENS = 20, 32, 96
 _TOPICS = ["syntax", "types", "classes", "imports", "errors"]
 _READ = {
     "type": "object",
@@ -29,11 +29,13 @@ _TURN = (
     "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
 )
-# The last two rewrite earlier turns at each new question.
+# All but the first rewrite earlier turns.
 TEMPLATES = {
     "The model's own": None,
     "Drops earlier reasoning, as Qwen3's": "{{ tools | tojson }}"
     + _TURN.replace("BEFORE", "{% if is_last and m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"),
+    "Keeps only the last turn's reasoning": "{{ tools | tojson }}"
+    + _TURN.replace("BEFORE", "{% if loop.revindex < 3 and m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"),
     "Moves the tools to the last question, as Mistral's": _TURN.replace(
         "BEFORE", "{% if is_last and m.role == 'user' %}{{ tools | tojson }}{% endif %}"
     ),
@@ -47,17 +49,17 @@ _PERSON = {
 _PEOPLE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": _PERSON, "minItems": 20}}}
 
 
-def tool_loop(engine: Any) -> tuple[float, float]:
+def tool_loop(engine: Any, questions: int) -> tuple[float, float]:
     """The share of prompt tokens that were hits, and the share that a cache of single tokens could have served."""
     texts = prose(_TURNS + 1)
     messages: list[dict[str, Any]] = [{"role": "system", "content": texts[-1]}]
     total = hits = possible = 0
     earlier: list[list[int]] = []
     for turn in range(_TURNS):
-        if turn % _TURNS_PER_QUESTION == 0:
+        if turn % (_TURNS // questions) == 0:
             messages.append({"role": "user", "content": f"What does the manual say about {_TOPICS[turn % 4]}?"})
         options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
-        (out,) = engine.chat(messages, _TOOLS, **options)
+        (out,) = engine.chat(messages, _TOOLS, **options, cache_salt=str(questions))
         (call,), prompt = out.tool_calls, out.prompt_token_ids
         total, hits = total + len(prompt), hits + out.num_cached_tokens
         possible += max((_common(prompt, other) for other in earlier), default=0)
@@ -84,14 +86,14 @@ def _seconds(engine: Any, prompts: list[str], **options: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.agent", description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
     rows = []
     for name, template in TEMPLATES.items():
         with compile_engine.load(arguments.model, chat_template=template) as engine:
-            rows.append((name, *(f"{share:.1%}" for share in tool_loop(engine))))
-    print(table(["Template", "Prefix hits", "The most that is possible"], rows))
+            rows.append((name, *("{:.1%} of {:.1%}".format(*tool_loop(engine, count)) for count in (1, 4))))
+    print(table(["Template", "One question", "A new question every fifth turn"], rows))
     prompts = [f"List {i} of people, in JSON:" for i in range(_REQUESTS)]
     people = [{"name": f"Ada {i}", "age": 30 + i, "city": "Leeds"} for i in range(20)]
     copying = [f"{json.dumps(people[:6])}\nThe same again:\n"]

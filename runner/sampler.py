@@ -18,6 +18,7 @@ from compile_engine.runner.logit_edits import edit_logits
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-6
+_BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf)
 
 
 class KnownToken(NamedTuple):
@@ -103,10 +104,15 @@ def _settings(spec: SampleSpec) -> tuple[float, ...]:
 
 def _apply_token_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
     """All rows at once, from llguidance's packed bits. Its own function for this would compile at its first call."""
-    rows, width = _indices([*masks], logits), -(-logits.shape[1] // 8)
+    width = -(-logits.shape[1] // 8)
     packed = upload([np.frombuffer(mask, np.uint8, width) for mask in masks.values()], torch.uint8, logits.device)
-    bits = packed[:, :, None] & upload([1 << bit for bit in range(8)], torch.uint8, logits.device)
-    logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+    # A byte looks up the biases of its eight tokens, which is several times as fast as unpacking its bits.
+    table = upload(_BYTE_BIASES, torch.float32, logits.device)
+    biases = table.index_select(0, packed.flatten().int()).view(len(masks), -1)[:, : logits.shape[1]]
+    if len(masks) == len(logits):
+        logits.add_(biases)
+    else:
+        logits.index_add_(0, _indices([*masks], logits), biases)
 
 
 def _mode(temperature: float, top_k: float, top_p: float) -> int:

@@ -228,7 +228,8 @@ def fill_masks(matchers: Iterable[GrammarMatcher]) -> None:
 def _executor() -> Any:
     from llguidance import LLExecutor
 
-    return LLExecutor(min(os.cpu_count() or 1, _MAX_MASK_THREADS))
+    # Half of the cores, since the model's own threads spin for a while after a step.
+    return LLExecutor(min(max((os.cpu_count() or 1) // 2, 1), _MAX_MASK_THREADS))
 
 
 def only(token_id: int, mask_bytes: int) -> bytes:
