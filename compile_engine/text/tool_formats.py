@@ -220,4 +220,7 @@ def tools_as_text(tools: Sequence[Mapping[str, Any]], call_format: ToolCallForma
     """For a template that has no place for tools."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
     example = call_format.write([{"name": "the function's name", "arguments": {"a parameter": "its value"}}])
-    return f"You can call these functions:\n<tools>\n{listed}\n</tools>\nTo call one, answer in this form:\n{example}"
+    return (
+        f"You can call these functions:\n<tools>\n{listed}\n</tools>\nTo call one, answer in this form:\n{example}\n"
+        "Its result comes in the next message. Once you have what you need, answer the user in plain text."
+    )

@@ -10,6 +10,8 @@ from tests.lora import save_adapter, with_peft
 from tests.models import prompts, rounded, with_weights_in_groups
 from tests.quant.files import small, write_gguf
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
+from tests.text.speaking import tokenizer_of, tool
+from tests.text.templates import FAMILIES
 from tests.zoo.shrinking import VOCAB, tiny_of
 
 ROUNDED_TOLERANCE = 0.15  # for int8 activations or an int8 KV cache
@@ -80,3 +82,41 @@ def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets,
     assert_matches(reference, *completions[::2])
     assert min(error_of(reference, each) for each in completions[1::2]) > 0.01
     assert_matches(with_peft(reference, tmp_path), *completions[1::2])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
+    """Forced calls after a budget of reasoning, with adapters, ranks, a salt and drafts, are as each would be alone."""
+    chance, family = random.Random(model_type), FAMILIES["Qwen XML"]
+    options = {
+        "tokenizer": tokenizer_of(
+            family._replace(template=family.template.replace("tools | tojson", "tools[0].function.name"))
+        ),
+        "adapters": {"it": save_adapter(tiny_of(model_type, vocab_size=300), tmp_path, target_modules=["q_proj"])},
+    }
+    tools = [
+        tool(
+            "tide",
+            {
+                "properties": {"ports": {"items": {"enum": ["Cork"]}, "type": "array", "minItems": 5, "maxItems": 6}},
+                "required": ["ports"],
+            },
+        )
+    ]
+    chats = [[{"role": "user", "content": "The same start of each question. " * 2 + str(i)}] for i in range(4)]
+    request = {"tool_choice": "required", "parallel_tool_calls": False, "thinking_token_budget": 6, "cache_salt": "a"}
+    request |= {"adapter": [None, "it"] * 2, "logprobs": 2, "temperature": 0, "max_tokens": 150}
+    crowded = {
+        "kv_cache_tokens": 400,
+        "max_num_batched_tokens": chance.choice([17, 24]),
+        "speculative": "ngram" if model_type == "llama" else None,
+    }
+    with load_on_threads(tiny_of(model_type, vocab_size=300), 2, **options, **crowded) as engine:
+        together = engine.chat(chats, tools, **request)
+        assert engine.stats().preemptions and any(each.num_cached_tokens for each in together)
+    with load_on_threads(tiny_of(model_type, vocab_size=300), 1, **options, max_num_seqs=1) as engine:
+        assert [each.token_ids for each in engine.chat(chats, tools, **request)] == [
+            each.token_ids for each in together
+        ]
+    assert all(each.tool_calls[0].arguments.count("Cork") >= 5 for each in together)
+    assert_matches(tiny_of(model_type, vocab_size=300), *together[::2])
