@@ -1,6 +1,7 @@
 """Seeded combinations of the features, each against transformers and PEFT."""
 
 import random
+from functools import partial
 
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -88,11 +89,10 @@ def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets,
 def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
     """Forced calls after a budget of reasoning, with adapters, ranks, a salt and drafts, are as each would be alone."""
     chance, family = random.Random(model_type), FAMILIES["Qwen XML"]
+    new_model = partial(tiny_of, model_type, vocab_size=300, max_position_embeddings=1024)
     options = {
-        "tokenizer": tokenizer_of(
-            family._replace(template=family.template.replace("tools | tojson", "tools[0].function.name"))
-        ),
-        "adapters": {"it": save_adapter(tiny_of(model_type, vocab_size=300), tmp_path, target_modules=["q_proj"])},
+        "tokenizer": tokenizer_of(family),
+        "adapters": {"it": save_adapter(new_model(), tmp_path, target_modules=["q_proj"])},
     }
     tools = [
         tool(
@@ -107,16 +107,16 @@ def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
     request = {"tool_choice": "required", "parallel_tool_calls": False, "thinking_token_budget": 6, "cache_salt": "a"}
     request |= {"adapter": [None, "it"] * 2, "logprobs": 2, "temperature": 0, "max_tokens": 150}
     crowded = {
-        "kv_cache_tokens": 400,
+        "kv_cache_tokens": 720,
         "max_num_batched_tokens": chance.choice([17, 24]),
         "speculative": "ngram" if model_type == "llama" else None,
     }
-    with load_on_threads(tiny_of(model_type, vocab_size=300), 2, **options, **crowded) as engine:
+    with load_on_threads(new_model(), 2, **options, **crowded) as engine:
         together = engine.chat(chats, tools, **request)
         assert engine.stats().preemptions and any(each.num_cached_tokens for each in together)
-    with load_on_threads(tiny_of(model_type, vocab_size=300), 1, **options, max_num_seqs=1) as engine:
+    with load_on_threads(new_model(), 1, **options, max_num_seqs=1) as engine:
         assert [each.token_ids for each in engine.chat(chats, tools, **request)] == [
             each.token_ids for each in together
         ]
     assert all(each.tool_calls[0].arguments.count("Cork") >= 5 for each in together)
-    assert_matches(tiny_of(model_type, vocab_size=300), *together[::2])
+    assert_matches(new_model(), *together[::2])
