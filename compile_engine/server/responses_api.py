@@ -1,6 +1,7 @@
 """OpenAI's Responses API: its request as a conversation, and its response and typed events."""
 
 import itertools
+import json
 import reprlib
 import time
 import uuid
@@ -82,7 +83,11 @@ class ResponsesRequest(SingleChatBody):
                 raise RequestError("There is no input.")
             messages = _messages(self._items, len(earlier))
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        tools = [_tool(function | {"name": _full_name(function)}) for function in self.functions()]
+        tools = [_tool(function) for function in self.functions()]
+        try:  # the response repeats them
+            json.dumps([self.tools, self.tool_choice, self.text and self.text.format], allow_nan=False)
+        except ValueError:
+            raise RequestError("The tools or the format have a number that is not finite, which is not JSON.") from None
         effort = self.reasoning.effort if self.reasoning else None
         conversation = self.conversation([*system, *messages])
         return conversation._replace(tools=tools, tool_choice=_tool_choice(self.tool_choice), reasoning=effort)
@@ -92,7 +97,9 @@ class ResponsesRequest(SingleChatBody):
         for tool in self.tools or ():
             members = tool.get("tools") if tool.get("type") == "namespace" else None
             if isinstance(members, list) and all(isinstance(member, dict) for member in members):
-                yield from (member | {"namespace": tool.get("name")} for member in members)
+                for member in members:
+                    texts = (text for each in (tool, member) if isinstance(text := each.get("description"), str))
+                    yield member | {"namespace": tool.get("name"), "description": " ".join(texts)}
             else:
                 yield tool
 
@@ -161,7 +168,7 @@ def _tool(tool: Json, field: str = "tools") -> Json:
     """In the shape of chat completions."""
     if tool.get("type") != "function":
         raise unsupported_field(field, f" with a tool of the type {reprlib.repr(tool.get('type'))}: only functions are")
-    names = ("name", "description", "parameters", "strict")
+    tool, names = tool | {"name": _full_name(tool)}, ("name", "description", "parameters", "strict")
     return {"type": "function", "function": {name: tool[name] for name in names if tool.get(name) is not None}}
 
 

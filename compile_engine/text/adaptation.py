@@ -40,6 +40,7 @@ class Traits:
     thinking_parts: bool = False  # it takes reasoning as a part of the content
     switches: tuple[str, ...] = ()  # its variables that turn reasoning on and off
     effort: bool = False  # it uses reasoning_effort
+    no_effort: str = ""  # the value of that for no reasoning, if it takes one
 
 
 class Repairs(NamedTuple):

@@ -9,71 +9,44 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from compile_engine.errors import RequestError
-from compile_engine.text.grammar import is_valid, json_rule, literal, regex_rule
+from compile_engine.text.grammar import literal, regex_rule
 from compile_engine.text.marks import SPACE, escape
+from compile_engine.text.reader import BARE_KEY
+from compile_engine.text.scalar_grammar import ANY_TEXT, Rules, ScalarRules
 from compile_engine.text.schemas import Schema, branches, keyword
 from compile_engine.text.tool_formats import Notation, ToolCallFormat
 
 _MAX_PROPERTIES = 64  # a parametric rule has so many bits
 _MAX_CONTAINERS = 200  # of one tool. llguidance follows rules by recursion
-_ANY_KEY = "[A-Za-z0-9_.$@-]{1,128}"
 _ANY_JSON_KEY = r'[^"\\\x00-\x1f]{0,128}'
-_ANY_TEXT = "(?s:.*)"
-_FOR_TYPE = {
-    "string": ("minLength", "maxLength", "pattern", "format"),
-    **dict.fromkeys(
-        ("number", "integer"), ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-    ),
-}
 _UNENFORCED = {"patternProperties", "minProperties", "maxProperties", "prefixItems"}
-_STRUCTURAL = re.compile(f'"(?:{"|".join(_UNENFORCED)}|allOf|\\$id|\\$anchor)":')
-
-
-class Rules:
-    """A Lark grammar in the making. Equal rules are defined once."""
-
-    def __init__(self, space: str) -> None:
-        """`space` is the pattern that bounds white space: given any amount, a model may write it forever."""
-        self.lines: list[str] = []
-        self._space, self._names = space, dict[tuple[str, str], str]()
-
-    def new_name(self) -> str:
-        return self._names.setdefault(("", str(len(self._names))), f"r{len(self._names)}")
-
-    def define(self, body: str, options: str = "") -> str:
-        if (name := self._names.get((body, options))) is None:
-            name = self._names[body, options] = f"r{len(self._names)}"
-            self.lines.append(f"{name}{options}: {body}")
-        return name
-
-    def regex(self, pattern: str) -> str:
-        return regex_rule(pattern.replace(SPACE, self._space))
-
-    def terminal(self, body: str) -> str:
-        """A single lexeme, whatever it is made of."""
-        if (name := self._names.get((body, "terminal"))) is None:
-            name = self._names[body, "terminal"] = f"T{len(self._names)}"
-            self.lines.append(f"{name}: {body}")
-        return name
+_STRUCTURAL = (*_UNENFORCED, "$id", "$anchor")
 
 
 class ArgumentRules:
-    """For one tool in one format. `is_exact` stays true while no keyword has been skipped."""
+    """For one tool in one format."""
 
     def __init__(self, rules: Rules, call_format: ToolCallFormat, schema: Schema) -> None:
-        self._rules, self._format, self._root, self.is_exact = rules, call_format, schema, True
-        self._notation = call_format.notation
+        self._rules, self._format, self._root, self._is_exact = rules, call_format, schema, True
+        self._notation, self._scalars = call_format.notation, ScalarRules(rules, call_format.notation)
         self._values: dict[int, tuple[str, Any]] = {}  # by the schema's identity, which the entry keeps alive
         self._pending: list[tuple[str, Any]] = []
         self._containers = 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the rules so far skip no keyword that JSON's would enforce."""
+        return self._is_exact and self._scalars.is_exact
 
     def whole(self) -> str | None:
         """llguidance's own rule, with the braces, for a JSON schema with keywords that only it enforces."""
         is_json = not self._format.members and not self._notation.quote
         is_wide = len(keyword(self._root, "properties", dict)) > _MAX_PROPERTIES
-        if is_json and (is_wide or _STRUCTURAL.search(json.dumps(self._root, default=str, skipkeys=True))):
-            return self._leaf(self._root)
+        # allOf is merged here, and then a keyword that two of its parts have holds only once.
+        keywords = (*_STRUCTURAL, *(() if self._rules.is_lazy else ["allOf"]))
+        text = json.dumps(self._root, default=str, skipkeys=True) if is_json else ""
+        if is_json and (is_wide or any(f'"{name}":' in text for name in keywords)):
+            return self._scalars.leaf(self._root)
         return None
 
     def body(self) -> str:
@@ -94,7 +67,7 @@ class ArgumentRules:
         if not isinstance(node, Mapping) or not node:
             node = None
         elif self._containers > _MAX_CONTAINERS:
-            node, self.is_exact = None, False
+            node, self._is_exact = None, False
         if id(node) not in self._values:
             self._values[id(node)] = self._rules.new_name(), node
             self._pending.append(self._values[id(node)])
@@ -103,17 +76,17 @@ class ArgumentRules:
     def _branch(self, schema: Schema) -> str:
         kind = schema["type"]
         if kind == "string":
-            return self._string(schema)
+            return self._scalars.string(schema)
         if kind in ("boolean", "null"):
             values = schema.get("enum") or ([True, False] if kind == "boolean" else [None])
             spellings = [*map(json.dumps, values), *(map(repr, values) if self._notation != Notation() else ())]
             return self._rules.terminal(" | ".join(map(literal, spellings)))
-        if "enum" in schema or kind in _FOR_TYPE:
-            return self._scalar(schema)
+        if "enum" in schema or kind in ("number", "integer"):
+            return self._scalars.json(schema)
         self._containers += 1
         if kind == "object":
             return self._rules.regex(r"\{" + SPACE) + " " + self._members(schema, listed=False) + self._mark(r"\}")
-        self.is_exact &= not _UNENFORCED & schema.keys()
+        self._is_exact &= not _UNENFORCED & schema.keys()
         item = self._value(None if "prefixItems" in schema else schema.get("items"))
         least, most = (schema.get(name) if type(schema.get(name)) is int else None for name in ("minItems", "maxItems"))
         least = min(max(least or 0, 0), 1024)
@@ -121,63 +94,21 @@ class ArgumentRules:
         items = "" if most == 0 else f"({item} ({self._mark(',' + SPACE)} {item}){{{max(least - 1, 0)},{limit}}})"
         return self._rules.regex(r"\[" + SPACE) + " " + items + "?" * bool(items and not least) + self._mark(r"\]")
 
-    def _leaf(self, schema: Schema) -> str | None:
-        try:
-            rule = json_rule(schema, "a tool", lenient=True)
-        except RequestError:
-            return None
-        return self._rules.define(rule) if is_valid(f"start: {rule}") else None
-
-    def _scalar(self, schema: Schema) -> str:
-        """In JSON. Keywords that cannot be enforced are dropped, all together if need be."""
-        kind = schema["type"]
-        kept = {name: schema[name] for name in ("type", "enum", *_FOR_TYPE.get(kind, ())) if name in schema}
-        plain = {name: value for name, value in kept.items() if name != "pattern"}
-        return self._leaf(kept) or self._leaf(plain) or self._leaf({"type": kind}) or ""
-
-    def _string(self, schema: Schema) -> str:
-        if quote := escape(self._notation.quote):
-            return self._raw(schema, quote, opener=quote)
-        choices = [self._scalar(schema)]
-        if self._notation.python and schema.keys() & {"enum", "pattern", "format"}:
-            single, plain = literal("'"), regex_rule(r"[^'\\\n]*")
-            choices.append(self._rules.terminal(f"{single} (({self._text(schema) or plain}) & {plain}) {single}"))
-        elif self._notation.python:
-            escaped, count = r"""\\(?:[\\'"bfnrt]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})""", _length(schema) or "*"
-            quoted = (rf"{quote}(?:[^{quote}\\\x00-\x08]|{escaped}){count}{quote}" for quote in "'\"")
-            choices += [regex_rule(pattern) for pattern in quoted if _is_regex(pattern)]
-        return f"({' | '.join(choices)})"
-
-    def _text(self, schema: Schema) -> str:
-        """A terminal's expression for a string without quotes or escapes. It is empty if any string fits."""
-        if "enum" in schema:
-            return " | ".join(map(literal, schema["enum"]))
-        wanted: list[str | None] = [f"(?s:.{count})"] if (count := _length(schema)) else []
-        wanted += [_anchored(schema["pattern"])] if isinstance(schema.get("pattern"), str) else []
-        kept = [regex_rule(part, "dw") for part in wanted if part and _is_regex(part)]
-        self.is_exact &= len(kept) == len(wanted) and "format" not in schema
-        return " & ".join(kept)
-
-    def _raw(self, schema: Schema, closer: str, opener: str = "") -> str:
-        """A string that ends at the first `closer`, with that."""
-        rules, text = self._rules, self._text(schema)
-        if not text:
-            return rules.define(rules.regex(opener + _ANY_TEXT + closer), "[lazy]")
-        body = f"(({text}) & ~{rules.regex(_ANY_TEXT + closer + _ANY_TEXT)})"
-        return rules.define(rules.terminal(f"{opener and rules.regex(opener)} {body} {rules.regex(closer)}"), "[lazy]")
-
     def _members(self, schema: Schema, listed: bool) -> str:
         """In any order: each property at most once, and the required ones always."""
-        self.is_exact &= not _UNENFORCED & schema.keys()
+        self._is_exact &= not _UNENFORCED & schema.keys()
         properties = {str(key): node for key, node in keyword(schema, "properties", dict).items()}
         required = [key for key in keyword(schema, "required", list) if isinstance(key, str)]
         others = schema.get("additionalProperties", True)
         others = True if "patternProperties" in schema else others
         keys = [key for key in dict.fromkeys([*required, *properties]) if properties.get(key) is not False]
-        members = [self._member(self._key(key, listed), properties.get(key, others), listed) for key in keys]
+        members = [
+            self._member(self._key(key, listed), properties.get(key, others), listed, key not in required[:-1])
+            for key in keys
+        ]
         free = [] if others is False else [self._member(self._other_key([*properties, *keys], listed), others, listed)]
         if len(members) > _MAX_PROPERTIES:
-            members, free, self.is_exact = members[:_MAX_PROPERTIES], free + members[_MAX_PROPERTIES:], False
+            members, free, self._is_exact = members[:_MAX_PROPERTIES], free + members[_MAX_PROPERTIES:], False
         needed = len(set(required) & set(keys[:_MAX_PROPERTIES]))
         separator = self._format.patterns.separator if listed else f"{SPACE},{SPACE}"
         separator, more = separator and self._rules.regex(separator), self._rules.new_name()
@@ -195,7 +126,7 @@ class ArgumentRules:
     def _key(self, key: str, listed: bool) -> str:
         if listed:
             return literal(key)
-        is_bare = self._notation.quote and re.fullmatch(_ANY_KEY, key)
+        is_bare = self._notation.quote and re.fullmatch(BARE_KEY, key)
         quoted = json.dumps(key, ensure_ascii=False)
         spellings = [
             key if is_bare else quoted,
@@ -205,14 +136,14 @@ class ArgumentRules:
 
     def _other_key(self, known: list[str], listed: bool) -> str:
         is_bare = listed or self._notation.quote
-        key = regex_rule(_ANY_KEY if is_bare else _ANY_JSON_KEY)
+        key = regex_rule(self._format.key_pattern if listed else BARE_KEY if is_bare else _ANY_JSON_KEY)
         key = f"({key} & ~({' | '.join(map(literal, known))}))" if known else key
         if is_bare:
             return key
         quotes = ['"', *("'" * self._notation.python)]
         return f"({' | '.join(f'{literal(quote)} ({key} & /[^{quote}]*/) {literal(quote)}' for quote in quotes)})"
 
-    def _member(self, key: str, node: Any, listed: bool) -> str:
+    def _member(self, key: str, node: Any, listed: bool, may_be_last: bool = True) -> str:
         rules, patterns, members = self._rules, self._format.patterns, self._format.members
 
         def head(after_key: str) -> str:
@@ -226,10 +157,10 @@ class ArgumentRules:
             return rules.define(f"{head(patterns.after_key)} {self._value(node)} {closer}")
         found, choices = branches(node, self._root) or branches({}, {}), []
         # Where any string fits, so does every other value's text.
-        is_free = not members.typed and any(each["type"] == "string" and not self._text(each) for each in found)
+        is_free = not members.typed and any(each["type"] == "string" and not self._scalars.text(each) for each in found)
         for branch in found:
             if branch["type"] == "string":
-                choices.append(f"{head(patterns.after_key)} {self._raw(branch, patterns.after_value)}")
+                choices.append(f"{head(patterns.after_key)} {self._raw(branch, may_be_last)}")
             elif not is_free:
                 kinds = [branch["type"], *(["integer"] if branch["type"] == "number" else [])]
                 marks = dict.fromkeys(members.typed.get(kind, members.after_key) for kind in kinds)
@@ -237,21 +168,29 @@ class ArgumentRules:
                 choices += [f"{head(self._format.raw_after_key(mark))} {value} {closer}" for mark in marks]
         return rules.define(" | ".join(choices))
 
+    def _raw(self, schema: Schema, may_be_last: bool) -> str:
+        """A string goes on past its closing tag unless a member or the call's end follows.
 
-def _length(schema: Schema) -> str:
-    """As a regular expression's quantifier, if it is bounded."""
-    least, most = (schema.get(name) if type(schema.get(name)) is int else "" for name in ("minLength", "maxLength"))
-    return f"{{{least or 0},{most}}}" if least or most != "" else ""
+        Where a required member is likely to follow, a tag that stands as the template writes it ends the string.
+        Otherwise a model that leaves that member out would be held inside the string.
+        """
+        rules, patterns = self._rules, self._format.patterns
+        whole = self._scalars.raw(schema, patterns.after_value)
+        if not patterns.followers or self._scalars.text(schema):
+            return whole
+        other = rules.regex(_diverging(list(patterns.followers)))
+        if may_be_last:
+            return f"{whole} ({other} {whole})*"
+        if (closer := patterns.after_value.removeprefix("(?:\n)?")) == patterns.after_value:
+            return whole
+        inline = rules.define(rules.regex(rf"(?:{ANY_TEXT}[^\n])?{closer}"), "[lazy]")
+        on_its_line = rules.define(rules.regex(f"{ANY_TEXT}\n{closer}"), "[lazy]")
+        return f"({inline} {other})* ({inline} | {on_its_line})"
 
 
-def _anchored(pattern: str) -> str | None:
-    """JSON schema's patterns match anywhere. None if it has an anchor elsewhere than at its ends."""
-    inner = pattern.removeprefix("^")
-    inner = inner[:-1] if inner.endswith("$") and not inner.endswith("\\$") else inner
-    if re.search(r"(?<![\\\[])\^|(?<!\\)\$", inner):
-        return None
-    return f"{_ANY_TEXT * (not pattern.startswith('^'))}(?:{inner}){_ANY_TEXT * pattern.endswith(inner)}"
-
-
-def _is_regex(pattern: str) -> bool:
-    return is_valid(f"start: {regex_rule(pattern, 'dw')}")
+def _diverging(marks: list[str]) -> str:
+    """A pattern for text up to the first character by which it is none of these marks."""
+    starts = {mark[:length] for mark in marks for length in range(len(mark))} - set(marks)
+    nexts = {start: {mark[len(start)] for mark in marks if mark.startswith(start)} for start in sorted(starts)}
+    classes = ("".join(f"\\x{{{ord(char):x}}}" for char in sorted(chars)) for chars in nexts.values())
+    return "|".join(f"{escape(start)}[^{chars}]" for start, chars in zip(nexts, classes, strict=True))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from compile_engine.text.marks import NAME, SPACE
+from compile_engine.text.marks import NAME, SPACE, escape
 from compile_engine.text.reader import (
     Emit,
     Malformed,
@@ -15,11 +15,10 @@ from compile_engine.text.reader import (
     read_value,
     whole_value,
 )
-from compile_engine.text.schemas import Schema, types_of
-from compile_engine.text.tool_formats import ToolCallFormat, json_type
+from compile_engine.text.schemas import Schema, argument_branches, branches, fits
+from compile_engine.text.tool_formats import ToolCallFormat
 
 NAME_PATTERN = r"[\w.:/-]{1,128}"
-_KEY = r"(?P<key>[^\n<>=\x22(),]{1,128}?)"
 
 
 def head_pattern(head: str) -> str:
@@ -64,7 +63,10 @@ def _read_members(
     patterns, members = call_format.patterns, call_format.members
     assert members
     typed = [call_format.raw_after_key(mark) for mark in dict.fromkeys(members.typed.values())]
-    keys = [patterns.before_key + _KEY + after_key for after_key in (patterns.after_key, *typed)]
+    keys = [
+        f"{patterns.before_key}(?P<key>{call_format.key_pattern}){after_key}"
+        for after_key in (patterns.after_key, *typed)
+    ]
     emit("{")
     count = 0
     while True:
@@ -76,9 +78,9 @@ def _read_members(
             return found
         key, count = found["key"].strip(), count + 1
         emit(f'{", " * (count > 1)}"{json_string(key)}": ')
-        types = ({"string"} if index == len(ends) else set()) if typed else types_of(key, schema)
-        if call_format.notation.raw and "string" in types:
-            yield from _read_raw(reader, call_format, types, emit)
+        choices = branches({"type": "string"}, {}) * (index == len(ends)) if typed else argument_branches(key, schema)
+        if call_format.notation.raw and any(choice["type"] == "string" for choice in choices):
+            yield from _read_raw(reader, call_format, choices, schema, emit)
         else:
             yield from read_value(reader, call_format.notation, emit)
             yield from reader.match(SPACE)
@@ -94,10 +96,13 @@ def _is_unclosed(text: str, call_format: ToolCallFormat) -> bool:
     )
 
 
-def _read_raw(reader: Reader, call_format: ToolCallFormat, types: set[str], emit: Emit) -> Parse[None]:
-    """A value that may be a string without quotes. If the schema has another type that it fits, it is of that type."""
-    ends = [call_format.patterns.after_value]
-    if types == {"string"}:
+def _read_raw(
+    reader: Reader, call_format: ToolCallFormat, choices: list[Schema], root: Schema, emit: Emit
+) -> Parse[None]:
+    """A value that may be a string without quotes. If it fits another of the schema's types, it is of that type."""
+    patterns, others = call_format.patterns, [choice for choice in choices if choice["type"] != "string"]
+    ends = [f"{patterns.after_value}(?:{'|'.join(map(escape, patterns.followers))})"]
+    if not others:
         emit('"')
         if (yield from reader.until(ends, lambda text: emit(json_string(text)))):
             emit('"')
@@ -105,7 +110,7 @@ def _read_raw(reader: Reader, call_format: ToolCallFormat, types: set[str], emit
     pieces: list[str] = []
     yield from reader.until(ends, pieces.append)
     text = "".join(pieces)
-    value = whole_value(text, call_format.notation)
-    kind = "string" if value is None else json_type(json.loads(value))
-    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-    emit(value if value and fits else f'"{json_string(text)}"')
+    is_listed = any(text in choice.get("enum", ()) for choice in choices if choice["type"] == "string")
+    value = None if is_listed else whole_value(text, call_format.notation)
+    is_other = value is not None and any(fits(json.loads(value), choice, root) for choice in others)
+    emit(value if value and is_other else f'"{json_string(text)}"')

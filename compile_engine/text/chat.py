@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import re
 import reprlib
 import threading
 import weakref
@@ -26,6 +27,8 @@ from compile_engine.text.tool_formats import HERMES, tools_as_text
 _SWITCHES = {"add_generation_prompt", "continue_final_message"}
 _PROBED = {*_SWITCHES, "enable_thinking", "thinking", "reasoning_effort"}  # the probes set these themselves
 _RESERVED = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _SWITCHES
+_GUARD = "\ue005\u200b"  # breaks up a mark while the template is rendered
+_SWITCH_IN_A_WORD = re.compile(r"(?<=\w)/(?=(?:no_)?think)|/(?=(?:no_)?think(?:[\w/-]|\.\w))")
 _MAX_LEARNED = 16  # for one tokenizer
 
 
@@ -33,7 +36,7 @@ class Learned(NamedTuple):
     traits: Traits
     reply: ReplyFormat
     cuts_answers: bool  # it drops an earlier answer's text up to the reasoning's closer
-    opens_reasoning: bool  # its prompt does
+    cuts_switches: bool  # it removes /think from a message, wherever that stands
 
 
 class RenderedChat(NamedTuple):
@@ -99,13 +102,11 @@ def learn_template(
 
 def _learn(prober: Prober, checkpoint: Checkpoint) -> Learned:
     reply = probe_reply(prober, checkpoint)
-    if not reply.reasoning:
-        return Learned(prober.traits, reply, False, False)
-    opener, closer = reply.reasoning
-    answer = {"role": "assistant", "content": marker("before") + closer + marker("after")}
+    answer = {"role": "assistant", "content": marker("before") + (reply.reasoning or ("", ""))[1] + marker("after")}
     cuts = marker("before") not in (prober.text([USER, answer, AGAIN]) or "")
-    opens = (prober.text([USER], add_generation_prompt=True) or "").rstrip().endswith(opener)
-    return Learned(prober.traits, reply, cuts, opens)
+    path = f"{marker('path')}/thinking"
+    text = prober.text([{"role": role, "content": path} for role in ("system", "user")]) or ""
+    return Learned(prober.traits, reply, cuts, text.count(path) < text.count(marker("path")))
 
 
 def render_chat(
@@ -121,10 +122,21 @@ def render_chat(
         options = _checked_options(template_options or {})
     learned = learn_template(tokenizer, end_tokens, bool(tools), options)
     options, wants_reasoning = _with_reasoning(options, reasoning, learned)
-    conversation = [_uncut(message, learned) for message in checked_messages(messages)]
-    renderer = _Renderer(tokenizer, learned, options)
-    render, prefill = renderer.fit(conversation, tools)
+    checked = checked_messages(messages)
+    # A sanitizing tokenizer must tokenize the template's own output, so there the guard stays in, and is invisible.
+    guard = _GUARD[1:] if getattr(tokenizer.inner, "sanitize_control_tokens", False) else _GUARD
+    conversation = [_guarded(message, learned, guard) for message in checked]
+    try:
+        render, prefill = _Renderer(tokenizer, learned, options).fit(conversation, tools)
+    except RequestError:
+        if (opened := _open_reasoning(checked, options, learned.reply)) is None:
+            raise
+        rest = options | {"continue_final_message": False, "add_generation_prompt": True}
+        return _continued(render_chat(tokenizer, checked[:-1], tools, rest, end_tokens, "on"), opened, tokenizer)
     text = render(conversation, tools)
+    if prefill and learned.reply.reasoning:  # an opener in the middle of a text is only mentioned
+        opener, last = learned.reply.reasoning.opener, checked[-1]["content"].strip()
+        prefill = prefill if not last or last.startswith(opener) else prefill.replace(last, last.replace(opener, ""))
 
     def opening_len(token_ids: Sequence[int]) -> int:
         opening = takewhile(lambda message: message["role"] in ("system", "developer"), conversation)
@@ -133,7 +145,27 @@ def render_chat(
         return 0
 
     tokenize = partial(render, conversation, tools, tokenize=True)
+    if _GUARD in text:
+        text = text.replace(_GUARD, "")
+        tokenize = partial(tokenizer.encode, text, add_special_tokens=False)
     return RenderedChat(check_unicode(text), tokenize, opening_len, learned.reply, prefill, wants_reasoning)
+
+
+def _open_reasoning(messages: list[Message], options: Mapping[str, Any], reply: ReplyFormat) -> str | None:
+    """A prefill that is reasoning, with its opener. Some templates strip or refuse it."""
+    last = messages[-1]
+    if not (options.get("continue_final_message") and reply.reasoning and messages[1:] and last["role"] == "assistant"):
+        return None
+    if not last["content"] and last.get("reasoning_content"):
+        return f"{reply.reasoning.opener}\n{last['reasoning_content']}"
+    return last["content"].lstrip() if last["content"].lstrip().startswith(reply.reasoning.opener) else None
+
+
+def _continued(chat: RenderedChat, prefill: str, tokenizer: Tokenizer) -> RenderedChat:
+    assert chat.reply.reasoning
+    more = prefill.removeprefix(chat.reply.reasoning.opener).lstrip() if chat.in_reasoning else prefill
+    ids = tokenizer.encode(more, add_special_tokens=False)
+    return chat._replace(text=chat.text + more, tokenize=lambda: chat.tokenize() + ids, prefill=prefill)
 
 
 class _Renderer:
@@ -229,13 +261,18 @@ def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str], wit
             raise RequestError(f"The model's chat template drops the text of messages[{i}], a {role} message.")
 
 
-def _uncut(message: Message, learned: Learned) -> Message:
-    """Many templates take all text before a closer for reasoning. In an answer that only mentions it, it is broken."""
-    if not learned.cuts_answers or not learned.reply.reasoning or message["role"] != "assistant":
-        return message
-    (opener, closer), text = map(str.strip, learned.reply.reasoning), message["content"]
-    is_inline = "reasoning_content" not in message and (learned.opens_reasoning or text.lstrip().startswith(opener))
-    return message if is_inline else message | {"content": text.replace(closer, f"{closer[0]}\u200b{closer[1:]}")}
+def _guarded(message: Message, learned: Learned, guard: str) -> Message:
+    """Hides from the template what it would take for a mark and cut, where a text only happens to contain it."""
+    text, marks = message["content"], learned.reply.reasoning
+    if learned.cuts_switches:
+        text = _SWITCH_IN_A_WORD.sub(f"/{guard}", text)
+    if learned.cuts_answers and marks and message["role"] == "assistant":
+        closer = marks.closer.strip()
+        # An answer that begins with the opener has its reasoning inline, which is the template's to drop.
+        is_inline = "reasoning_content" not in message and text.lstrip().startswith(marks.opener)
+        reasoning, end, answer = text.partition(closer) if is_inline else ("", "", text)
+        text = reasoning + end + answer.replace(closer, closer[:2] + guard + closer[2:])
+    return message | {"content": text}
 
 
 def _checked_options(options: Any) -> dict[str, Any]:
@@ -259,4 +296,7 @@ def _with_reasoning(options: dict[str, Any], wish: str | None, learned: Learned)
         return options, any(options.get(name) is True for name in ("enable_thinking", "thinking"))
     level = {"reasoning_effort": wish} if traits.effort and wish not in ("on", "none") else {}
     options = dict.fromkeys(traits.switches, wish != "none") | level | options
+    if wish == "none" and traits.effort and traits.no_effort != effort:
+        options.pop("reasoning_effort", None)
+        options |= {"reasoning_effort": traits.no_effort} if traits.no_effort else {}
     return options, wish != "none" and all(options[name] for name in traits.switches)

@@ -1,10 +1,12 @@
 """Decides which grammar holds at each point of one completion, by where its parser stands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from compile_engine.errors import RequestError
 from compile_engine.text.matcher import GrammarMatcher, only, with_bits
 from compile_engine.text.parsing import Phase, ReplyParser
 
@@ -42,7 +44,8 @@ class Constraint:
         if self._closing:
             return only(self._closing[0], self._mask_bytes)
         if len(self.matchers) == 1:
-            return self.matchers[0].allowed
+            with self._giving_up_if_lazy():
+                return self.matchers[0].allowed
         if self.matchers:
             masks = [np.frombuffer(matcher.allowed, np.uint8, self._mask_bytes) for matcher in self.matchers]
             return np.bitwise_or.reduce(masks).tobytes()
@@ -72,8 +75,19 @@ class Constraint:
         del self._closing[:1]
         if len(self.matchers) > 1:
             self.matchers = [matcher for matcher in self.matchers if matcher.allows(token_id)]
-        for matcher in self.matchers:
-            matcher.accept(token_id)
+        with self._giving_up_if_lazy():
+            for matcher in self.matchers:
+                matcher.accept(token_id)
+
+    @contextmanager
+    def _giving_up_if_lazy(self) -> Iterator[None]:
+        """If a schema proves too much for llguidance midway, a call that the model chose goes on without it."""
+        try:
+            yield
+        except RequestError:
+            if self._is_strict:
+                raise
+            self.matchers = []
 
     @property
     def is_complete(self) -> bool:

@@ -97,7 +97,9 @@ class ReplyParser:
         self._unparsed = 0  # where, in that, the text begins that no finished call accounts for
         self._call: ToolCall | None = None  # the open one, with the arguments that have not been handed out
         self._pieces: list[str] = []
-        self._last = ""  # character of the answer
+        self._last, self._fences = "", 0  # the answer's last characters, and its count of code fences
+        self._has_reasoned = False
+        self._gap = ""  # what goes before more text, or more reasoning, after something else
         self._parse = self._read_reply()
         next(self._parse)
 
@@ -123,6 +125,8 @@ class ReplyParser:
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self.changes = phase, self.changes + 1
+        if phase is Phase.START:
+            self._gap = "\n\n"
 
     def _read_reply(self) -> Parse[None]:
         options, reader = self._options, self._reader
@@ -174,12 +178,14 @@ class ReplyParser:
             reader.text = reader.text[1:]
 
     def _add_reasoning(self, text: str) -> None:
-        self._out.reasoning += text
+        self._out.reasoning += self._gap * self._has_reasoned + text
+        self._has_reasoned, self._gap = True, ""
 
     def _add_text(self, text: str) -> None:
         if not self._options.forced and not (self._options.constrained and self.num_calls):  # or it is part of a mark
-            self._out.text += text
-            self._last = text[-1:] or self._last
+            self._out.text += self._gap * bool(self._last and text) + text
+            self._fences += (self._last + text).count("```") - self._last.count("```")
+            self._last, self._gap = (self._last + text)[-2:], "" if text else self._gap
 
     def _read_text(self) -> Parse[None]:
         """Up to the end of its message, or through a section of calls."""
@@ -205,9 +211,9 @@ class ReplyParser:
         _, trigger = yield from reader.peek(
             *(SPACE + pattern(call.trigger.strip()) for call in formats if call.trigger)
         )
-        # In the middle of a sentence, a tag may only be mentioned. There, as without a tag, a tool's name opens a call.
+        # Within a sentence or a code block, a tag may only be mentioned. There, as without a tag, a name opens a call.
         before = self._last + reader.text.removesuffix(reader.text.lstrip())
-        is_open = bool(trigger) and (at_start or before[-1:] not in tuple(" `'\"("))
+        is_open = bool(trigger) and (at_start or (before[-1:] in "\n.!?:\u3002" and self._fences % 2 == 0))
         if is_open:
             self._open_section()
         for call_format in formats:

@@ -16,11 +16,17 @@ T = TypeVar("T")
 Parse = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-BARE_KEY = r"[^\s<>=:,(){}\[\]\x22\x27]{1,128}"
+BARE_KEY = r"[^\s<:,{}\[\]\x22\x27][^\n<:,{}]{0,127}"
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _HEX = "[0-9a-fA-F]"
-_ESCAPES = (rf"\\u[dD][89abAB]{_HEX * 2}\\u[dD][c-fC-F]{_HEX * 2}", rf"\\u{_HEX * 4}", rf"\\x{_HEX * 2}", r"\\.")
+_ESCAPES = (
+    rf"\\u[dD][89abAB]{_HEX * 2}\\u[dD][c-fC-F]{_HEX * 2}",
+    rf"\\u{_HEX * 4}",
+    rf"\\U000{_HEX * 5}",
+    rf"\\x{_HEX * 2}",
+    r"\\.",
+)
 
 
 class Malformed(Exception):
@@ -90,7 +96,9 @@ def read_value(reader: Reader, notation: Notation, emit: Emit, depth: int = 0) -
     if depth > MAX_JSON_DEPTH // 2:
         raise Malformed
     yield from reader.match(SPACE)
-    index, found = yield from reader.expect(_quotes(notation), r"\{", r"\[", _NUMBER, "|".join(_CONSTANTS))
+    index, found = yield from reader.match("'''|\"\"\"") if notation.python else reader.match()
+    if not found:
+        index, found = yield from reader.expect(_quotes(notation), r"\{", r"\[", _NUMBER, "|".join(_CONSTANTS))
     if index == 0:
         yield from _read_string(reader, found[0], emit)
     elif index == 1:
@@ -115,7 +123,7 @@ def read_object(reader: Reader, notation: Notation, emit: Emit, depth: int = 0) 
         if index == 0:
             yield from _read_string(reader, found[0], emit)
         else:
-            emit(f'"{json_string(found[0])}"')
+            emit(f'"{json_string(found[0].rstrip())}"')
         yield from reader.expect(SPACE + ":")
         emit(": ")
         yield from read_value(reader, notation, emit, depth)
@@ -139,7 +147,7 @@ def _ends(reader: Reader, closer: str, count: int, emit: Emit) -> Parse[bool]:
 
 def _read_string(reader: Reader, quote: str, emit: Emit) -> Parse[None]:
     emit('"')
-    ends = [escape(quote), *([r"\\"] if quote in "'\"" else [])]
+    ends = [escape(quote), *([r"\\"] if quote[0] in "'\"" else [])]
     while True:
         yield from reader.until(ends, lambda text: emit(json_string(text)))
         index, found = yield from reader.expect(ends[0], *_ESCAPES)
@@ -151,6 +159,8 @@ def _read_string(reader: Reader, quote: str, emit: Emit) -> Parse[None]:
 
 def _unescaped(sequence: str) -> str:
     try:
+        if len(sequence) == 10:
+            sequence = json.dumps(chr(int(sequence[2:], 16)))[1:-1]
         text = json.loads(f'"{sequence}"'.replace("\\x", "\\u00"))
     except ValueError:  # Python keeps the backslash of an escape that it does not know
         return "'" if sequence == "\\'" else sequence

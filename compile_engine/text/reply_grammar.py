@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compile_engine.text.argument_grammar import ArgumentRules, Rules
+from compile_engine.text.argument_grammar import ArgumentRules
 from compile_engine.text.marks import NAME, SPACE, escape, pattern
+from compile_engine.text.scalar_grammar import Rules
 from compile_engine.text.schemas import Schema
 from compile_engine.text.tool_formats import ToolCallFormat
 
 ANSWER = "answer"  # the name of the response format's own grammar
 # Left alone, a small model repeats a call until it runs out of room.
 MAX_FORCED_CALLS = 16
-# White space between marks: as much as models write of their own accord, and less where they are forced to call.
-_FREE_SPACE, _FORCED_SPACE = r"(?: |\n{1,2}[ \t]{0,16})?", r"(?: |\n\n?|\n {4})?"
 
 
 class Calls(NamedTuple):
@@ -23,16 +22,16 @@ class Calls(NamedTuple):
 
 def lazy_grammar(calls: Calls) -> str:
     """One section, which the model has opened itself."""
-    rules = Rules(_FREE_SPACE)
-    sections = [_section(rules, call_format, calls, is_lazy=True)[0] for call_format in calls.formats]
+    rules = Rules(is_lazy=True)
+    sections = [_section(rules, call_format, calls)[0] for call_format in calls.formats]
     return "\n".join([f"start: {' | '.join(sections)}", *rules.lines])
 
 
 def forced_grammar(calls: Calls) -> tuple[str, set[str]]:
     """Calls and nothing else. Also the functions of whose schemas something was skipped."""
-    rules, choices, skipped = Rules(_FORCED_SPACE), [], set()
+    rules, choices, skipped = Rules(), [], set()
     for call_format in calls.formats:
-        section, inexact = _section(rules, call_format, calls, is_lazy=False)
+        section, inexact = _section(rules, call_format, calls)
         skipped |= inexact
         if calls.parallel and call_format.between is None and not call_format.is_message:
             glue = call_format.glue.strip() and rules.regex(SPACE + pattern(call_format.glue.strip()))
@@ -43,14 +42,14 @@ def forced_grammar(calls: Calls) -> tuple[str, set[str]]:
 
 def answer_grammar(header: str, gap: bool) -> str:
     """The grammar named ANSWER, after the pattern of a header, and after white space if there may be a `gap`."""
-    return f"start: {Rules(_FORCED_SPACE).regex((header and SPACE + header) + SPACE * gap)} @{ANSWER}"
+    return f"start: {Rules().regex((header and SPACE + header) + SPACE * gap)} @{ANSWER}"
 
 
 def opener_grammar(mark: str) -> str:
-    return f"start: {Rules(_FORCED_SPACE).regex(SPACE + pattern(mark))}"
+    return f"start: {Rules().regex(SPACE + pattern(mark))}"
 
 
-def _section(rules: Rules, call_format: ToolCallFormat, calls: Calls, is_lazy: bool) -> tuple[str, set[str]]:
+def _section(rules: Rules, call_format: ToolCallFormat, calls: Calls) -> tuple[str, set[str]]:
     patterns, firsts, others, skipped = call_format.patterns, list[str](), list[str](), set()
     for name, schema in calls.schemas.items():
         arguments = ArgumentRules(rules, call_format, schema)
@@ -63,6 +62,6 @@ def _section(rules: Rules, call_format: ToolCallFormat, calls: Calls, is_lazy: b
         skipped |= set() if arguments.is_exact else {name}
     section = rules.define(" | ".join(firsts))
     if others and calls.parallel:
-        section += f" {rules.define(' | '.join(others))}" + ("*" if is_lazy else f"{{0,{MAX_FORCED_CALLS - 1}}}")
-    ends = [patterns.end, *([patterns.unclosed] if is_lazy and patterns.unclosed is not None else [])]
+        section += f" {rules.define(' | '.join(others))}" + ("*" if rules.is_lazy else f"{{0,{MAX_FORCED_CALLS - 1}}}")
+    ends = [patterns.end, *([patterns.unclosed] if rules.is_lazy and patterns.unclosed is not None else [])]
     return rules.define(f"{section} {rules.regex('|'.join(ends)) if patterns.end else ''}"), skipped

@@ -1,6 +1,7 @@
 """Takes a tool's JSON schema apart, for the grammar and the parser of its arguments. Malformed keywords are skipped."""
 
 from collections.abc import Mapping
+from operator import ge, gt, le, lt
 from typing import Any
 
 from compile_engine.text.json_limits import reference_target
@@ -8,6 +9,7 @@ from compile_engine.text.tool_formats import json_type
 
 Schema = Mapping[str, Any]
 TYPES = ("object", "array", "string", "number", "boolean", "null")
+BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _MAX_BRANCHES = 4096
 
 
@@ -51,6 +53,7 @@ def _merged(first: dict[str, Any], second: Schema) -> dict[str, Any]:
 def _by_type(schema: dict[str, Any]) -> list[Schema]:
     given = keyword(schema, "type", list) or [schema.get("type")]
     types = [name for name in (*TYPES, "integer") if name in given]
+    types += ["null"] if types and "null" not in types and schema.get("nullable") is True else []  # OpenAPI's spelling
     values = [schema["const"]] if "const" in schema else keyword(schema, "enum", list)
     if not values:
         return [schema | {"type": name} for name in types or (["object"] if "properties" in schema else TYPES)]
@@ -61,8 +64,32 @@ def _by_type(schema: dict[str, Any]) -> list[Schema]:
     return [{"type": name, "enum": groups[name]} for name in fitting or groups]
 
 
-def types_of(key: str, root: Schema) -> set[str]:
+def argument_branches(key: str, root: Schema) -> list[Schema]:
     """Of one argument of a function."""
     objects = [branch for branch in branches(root, root) if branch["type"] == "object"]
     nodes = [keyword(branch, "properties", dict).get(key, branch.get("additionalProperties")) for branch in objects]
-    return {branch["type"] for node in nodes for branch in branches(node, root)} or set(TYPES)
+    return [branch for node in nodes for branch in branches(node, root)] or _by_type({})
+
+
+def in_bounds(number: float, schema: Schema) -> bool:
+    return all(holds(number, schema[name]) for name, holds in BOUNDS.items() if type(schema.get(name)) in (int, float))
+
+
+def fits(value: Any, branch: Schema, root: Schema) -> bool:
+    """By types, bounds and members: enough to tell a union's branches apart."""
+
+    def fits_any(item: Any, node: Any) -> bool:
+        return any(fits(item, choice, root) for choice in branches(node, root))
+
+    kind = json_type(value)
+    if kind != branch["type"] and (kind, branch["type"]) != ("integer", "number"):
+        return False
+    if "enum" in branch:
+        return value in branch["enum"]
+    if kind == "array":
+        return all(fits_any(item, branch.get("items")) for item in value)
+    if kind == "object":
+        properties, others = keyword(branch, "properties", dict), branch.get("additionalProperties")
+        is_whole = all(key in value for key in keyword(branch, "required", list) if isinstance(key, str))
+        return is_whole and all(fits_any(item, properties.get(key, others)) for key, item in value.items())
+    return kind not in ("integer", "number") or in_bounds(value, branch)

@@ -163,6 +163,10 @@ class Prober:
         self._learn(
             switches=switches, effort=len(by_effort | {self.text([USER], add_generation_prompt=True, **on)}) > 1
         )
+        offs = (
+            off for off in ("none", "no_think") if self.text([USER], add_generation_prompt=True, reasoning_effort=off)
+        )
+        self._learn(no_effort=next(offs, ""))
         reasoned = [USER, ANSWER | {"reasoning_content": marker("reasoning")}]
         if marker("reasoning") not in (self.text(reasoned, **on) or ""):
             text = self._render(encode(reasoned, replace(self.traits, thinking_parts=True)), None) or ""

@@ -5,6 +5,7 @@ calls, and for the variations that models write.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +44,7 @@ class Patterns(NamedTuple):
     after_key: str = ""
     after_value: str = ""
     separator: str = ""
+    followers: tuple[str, ...] = ()  # as text: `after_value` ends a string only before one of these
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,29 @@ class ToolCallFormat:
             return Patterns(first + head, next_head, end, self._unclosed)
         before_key, separator = pattern(members.before_key), pattern(members.separator.strip())
         after_key, after_value, lead = pattern(members.after_key), pattern(members.after_value.strip()), ""
+        followers: tuple[str, ...] = ()
         if self.notation.raw:
             # White space belongs to the value, but for what the template itself puts there.
             after_key = self.raw_after_key(members.after_key)
             after_value = _exactly(members.after_value.removesuffix(members.after_value.lstrip())) + after_value
-            # The closing tag ends a value only if another tag follows, so that a string may contain it.
-            followers = {mark.lstrip()[:1] for mark in (members.before_key, self.end, self.between or self.end)}
-            if len(followers) == 1 and after_value and not separator:
-                lead = escape(*followers)
+            # The closing tag ends a value only if another follows, whose first character thus moves to its end.
+            starts = [
+                re.split(r"(?<=[>=])|\s", mark.lstrip())[0]
+                for mark in (members.before_key, self.end, self.between or self.end)
+            ]
+            if len({start[:1] for start in starts}) == 1 and after_value and not separator:
+                lead, followers = escape(starts[0][:1]), tuple(dict.fromkeys(start[1:] for start in starts))
                 before_key, end = (mark.removeprefix(SPACE).removeprefix(lead) for mark in (before_key, end))
                 between = between and between.removeprefix(SPACE).removeprefix(lead)
         head, after_value = _spaced(head) + lead, after_value + SPACE + lead
         next_head, unclosed = None if between is None else between + head, None if lead else self._unclosed
-        return Patterns(
-            first + head, next_head, end, unclosed, before_key, after_key, after_value, separator and separator + SPACE
-        )
+        inner = (before_key, after_key, after_value, separator and separator + SPACE, followers)
+        return Patterns(first + head, next_head, end, unclosed, *inner)
+
+    @property
+    def key_pattern(self) -> str:
+        """Of a member."""
+        return r"[^\s<>=\x22][^\n<>=\x22]{0,127}" if self.notation.raw else r"[^\s<>=\x22\x27(),\[\]{}]{1,128}"
 
     @staticmethod
     def raw_after_key(mark: str) -> str:
@@ -166,7 +176,7 @@ def _xml(first: str, after_name: str, end: str, members: Members) -> ToolCallFor
 
 
 def _harmony(first: str, channel: str) -> ToolCallFormat:
-    after_name = f"{channel} {optional('<|constrain|> ')}{optional('json')}<|message|>"
+    after_name = f"{channel} {optional('<|constrain|> ')}{optional('json')}{optional('code')}<|message|>"
     return ToolCallFormat(first, after_name, trigger=first, is_message=True)
 
 
@@ -178,6 +188,7 @@ HARMONY = (
     _harmony("<|channel|>commentary to=functions.", ""),
     _harmony(" to=functions.", "<|channel|>commentary"),
     _harmony("<|channel|>analysis to=functions.", ""),
+    replace(_harmony("<|channel|>commentary to=", ""), trigger=""),
 )
 _QWEN_XML = Members("<parameter=", ">\n", "\n</parameter>\n")
 _GLM = Members("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")

@@ -146,7 +146,8 @@ def test_the_clients_own_parsing(responses, messages):
 
 def test_a_function_in_a_namespace(client):
     tools = [{"type": "namespace", "name": "clock", "description": "It.", "tools": FLAT_TOOLS[1:]}]
-    first = respond(client.responses, True, input=ASK, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    named = {"type": "function", "namespace": "clock", "name": "time"}
+    first = respond(client.responses, True, input=ASK, tools=tools, tool_choice=named)
     assert [(call.namespace, call.name, call.arguments) for call in first.output] == [("clock", "time", "{}")]
 
 

@@ -8,6 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 import compile_engine
 from compile_engine import RequestError
+from compile_engine.text.chat import render_chat
+from compile_engine.text.tokenizer import Tokenizer
 from tests.lora import save_adapter
 from tests.models import save_tiny, tiny
 from tests.text.speaking import ASK, TOOLS, Speaker, byte_tokenizer, calls_of, tokenizer_of, tool
@@ -76,6 +78,7 @@ def test_arguments_that_are_not_the_start_of_an_object_are_refused():
     ("prefill", "script", "reasoning", "text"),
     [
         ("<think>\nFirst,", " add.</think>Four.", " add.", "Four."),
+        ("The <think>", " tag.", "", " tag."),
         ("<think>Hm.</think>It is", " four.</think>", "", " four.</think>"),
     ],
 )
@@ -129,3 +132,83 @@ def test_an_answers_first_word_has_no_space_and_a_continuations_has():
         "options": {"continue_final_message": True},
     }
     assert words.say("there", tools=None, **prefill).text == " there"
+
+
+XML_FILE = '<parameters>\n <parameter key="a">1</parameter>\n</parameters><arg_value>2</arg_value><b>'
+TEXT, RATE = {"type": "string"}, {"type": "number", "minimum": 0, "maximum": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "source", "value"),
+    [
+        ("Qwen XML", TEXT, XML_FILE, XML_FILE),
+        ("GLM", TEXT, XML_FILE, XML_FILE),
+        ("Hermes", RATE, "1e-05", 1e-5),
+        ("Qwen XML", RATE, "2.5E-3", 0.0025),
+        ("Hermes", RATE, "2e0", AssertionError),
+        ("Hermes", TEXT, r'"a\/b"', "a/b"),
+        ("Hermes", TEXT | {"nullable": True}, "null", None),
+        (
+            "Gemma 4",
+            {"type": "object"},
+            "{src/a.py:1,First Name:2,città:3}",
+            {"src/a.py": 1, "First Name": 2, "città": 3},
+        ),
+        ("Gemma 4", TEXT | {"minLength": 1, "maxLength": 255}, '<|"|>a < b<|"|>', "a < b"),
+        ("Gemma 4", TEXT | {"minLength": 1, "maxLength": 255}, '<|"|><|"|>', AssertionError),
+        ("Python list", TEXT, r"'\d+\U0001F600'", "\\d+😀"),
+        ("Python list", TEXT, '"""a "b"\n"""', 'a "b"\n'),
+        ("Python list", TEXT, '""', ""),
+    ],
+)
+@pytest.mark.parametrize("is_last", [False, True])
+def test_values_as_models_write_them(name, schema, source, value, is_last):
+    scripts = {
+        "Qwen XML": "</think><tool_call><function=f>\n<parameter=a>\n{}\n</parameter>\n"
+        "<parameter=b>1</parameter></function></tool_call>",
+        "GLM": "<tool_call>f<arg_key>a</arg_key><arg_value>{}</arg_value>"
+        "<arg_key>b</arg_key><arg_value>1</arg_value></tool_call>",
+        "Hermes": '<tool_call>{{"name": "f", "arguments": {{"a": {}, "b": 1}}}}</tool_call>',
+        "Gemma 4": "<|tool_call>call:f{{a:{},b:1}}<tool_call|>",
+        "Python list": "[f(a={}, b=1)]",
+    }
+    required = ["a"] if is_last or name == "GLM" else ["a", "b"]
+    tools = [tool("f", {"properties": {"a": schema, "b": {"type": "integer"}}, "required": required})]
+    if value is AssertionError:
+        with pytest.raises(AssertionError, match="The mask forbids"):
+            speaker(name).say(scripts[name].format(source), tools=tools)
+    else:
+        assert calls_of(speaker(name).say(scripts[name].format(source), tools=tools)) == [("f", {"a": value, "b": 1})]
+
+
+@pytest.mark.parametrize("text", ["Use **<tool_call>** tags.", "| a |<tool_call>|", "```xml\n<tool_call>\n...\n```"])
+def test_a_tag_that_is_only_mentioned_opens_no_call(text):
+    assert speaker("Hermes").say(text).text == text
+    with pytest.raises(AssertionError, match="The mask forbids"):
+        speaker("Hermes").say("Wait.\n<tool_call>\n...")
+
+
+def test_text_that_a_template_would_cut_is_kept():
+    cutting = PLAIN.replace("m.content", "m.content.split('</think>')[-1].replace('/think', '')") + "<think>"
+    turns = [
+        {"role": "user", "content": "Open src/thinking.py /think"},
+        {"role": "assistant", "content": "A </think> b"},
+    ]
+    turns += [*ASK, {"role": "assistant", "content": "<think>Hm.</think>C"}, *ASK]
+    inner = byte_tokenizer(cutting)
+    chat = render_chat(Tokenizer(inner), turns)
+    assert chat.text.startswith("<user>Open src/thinking.py <assistant>A </think> b<user>") and "Hm." not in chat.text
+    assert inner.decode(chat.tokenize()) == chat.text
+
+
+@pytest.mark.parametrize("prefill", [{"content": "<|channel>thought\nHm"}, {"reasoning_content": "Hm"}])
+def test_a_prefill_of_reasoning_that_the_template_strips(prefill):
+    family = FAMILIES["Gemma 4"]
+    family = family._replace(
+        template=family.template.replace("{{ m.content }}", "{{ m.content.split('<|channel>')[0] }}")
+    )
+    turns, field = [*ASK, {"role": "assistant", **prefill}], next(iter(prefill))
+    own, options = Speaker(tokenizer_of(family)), {"continue_final_message": field}
+    assert own.prompt(turns, None, **options).endswith("assistant\n<|channel>thought\nHm")
+    out = own.say(", so.<channel|>Four.", messages=turns, tools=None, options=options)
+    assert (out.reasoning, out.text) == (", so.", "Four.")

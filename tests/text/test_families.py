@@ -85,7 +85,7 @@ def test_whatever_was_answered_is_taken_back(name):
             out = speaker(name).say(script(name, body), options=family.options, max_tokens=limit, stream=stream)
             text = speaker(name).prompt([*ASK, *as_history(out), {"role": "user", "content": "Go on."}])
             assert all(f"Result {call.index}." in text for call in out.calls) and "Go on." in text
-            assert out.text.strip() in text.replace("\u200b", "")
+            assert out.text.strip() in text
 
 
 def test_a_budget_ends_the_reasoning(name):

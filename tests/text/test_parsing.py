@@ -12,6 +12,8 @@ from compile_engine.text.reply_format import HARMONY_REPLY, ReasoningMarks, Repl
 from compile_engine.text.tool_formats import GENERIC, HARMONY, KNOWN
 
 UNION = {"properties": {"text": {"type": "string"}, "some": {"type": ["string", "null"]}, "n": {"type": "integer"}}}
+UNION["properties"]["level"] = {"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}
+UNION["properties"]["many"] = {"type": ["string", "array"], "items": {"type": "string"}}
 SCHEMAS = {"weather": {}, "time": {}, "edit": UNION}
 TRICKY = {"city": 'Os}lo "\\ 🙂', "days": [1, {"a": "]"}]}
 WEATHER, TIME = ("weather", TRICKY), ("time", {})
@@ -80,6 +82,9 @@ CASES = [
     ),
     (ParseOptions(THINKS, in_reasoning=True), "Hm.\n\nSo.\n</think>\n\nIt is 4.\n", "It is 4.\n", "Hm.\n\nSo.", []),
     (ParseOptions(THINKS, in_reasoning=True), "Never done </thi", "", "Never done </thi", []),
+    (HERMES, f"One.\n{tagged(call(*TIME))}\nTwo.", "One.\n\nTwo.", "", [TIME]),
+    (XML, edit(level="None", many="[1]"), "", "", [("edit", {"level": "None", "many": "[1]"})]),
+    (XML, edit(many="['a']"), "", "", [("edit", {"many": ["a"]})]),
     (ParseOptions(THINKS), " <thin air> and <think>", None, "", []),
     (CHANNELS, f"{ANALYSIS}Hm.{NEXT}<|channel|>final <|constrain|>json<|message|>Yes.", "Yes.", "Hm.", []),
     (CHANNELS, "<|channel|>final<|message|>Yes.<|end|>", "Yes.", "", []),
