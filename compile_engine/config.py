@@ -74,6 +74,9 @@ class SchedulerConfig:
 class LoRAConfig:
     adapters: Mapping[str, Any] | None = _option(None, dict, "a LoRA adapter's name, and its folder or Hub id")
     max_loras: int = _option(32, int, "the most adapters in one batch", Range(int, 1, 4096))
+    max_cpu_loras: int | None = _option(
+        None, int, "the most on-demand adapters in memory (twice max_loras)", Range(int, 1)
+    )
     max_lora_rank: int = _option(256, int, "the largest rank of an adapter")
 
 

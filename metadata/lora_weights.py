@@ -15,6 +15,7 @@ class LoRAShard(NamedTuple):
     matrices: Tensor  # flat
     entries: Tensor  # [parts of all sites, fields of Entry], with offsets into `matrices`
     vectors: Mapping[str, Tensor]
+    down_shapes: Mapping[int, tuple[int, ...]] = {}  # by the row of `entries`
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ SHOWS = {
     "generate.py": ["Over HTTP: The capital of France is Paris"],
     "own_pass.py": ["  steer  ", "layer 12"],
     "profile_steps.py": ["Timeline", "packed_linear"],
+    "rejection_sampling.py": ["Round 3:"],
     "two_adapters.py": ["pirate: Arr, matey!", 'json: {"answer":', "{'pirate': 8192, 'json': 16384}"],
 }
 

@@ -22,7 +22,7 @@ class Request:
     """As the user gave it. The engine checks it."""
 
     prompts: Sequence[Any]
-    adapters: Sequence[Any]  # a name or None for each prompt
+    adapters: Sequence[Any]  # for each prompt: a name, a mix of names and weights, or None
     # If this is one replica's part of a request: each prompt's index in the whole.
     indices: Sequence[int] = field(default=(), kw_only=True)
 
@@ -83,6 +83,7 @@ class ModelInfo(NamedTuple):
     max_num_seqs: int  # of all replicas together
     replicas: int = 1
     end_tokens: frozenset[int] = frozenset()  # the base model's
+    max_cpu_loras: int = 1
 
 
 class Gauges(NamedTuple):

@@ -5,9 +5,10 @@ import dataclasses
 import reprlib
 import threading
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from compile_engine.config import ModelConfig
 from compile_engine.engine.core import EngineCore
@@ -30,6 +31,7 @@ from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_co
 from compile_engine.lora.checkpoint import json_in
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.gguf import for_model, open_any_adapter
+from compile_engine.lora.mixing import checked_mix, mix_adapters, mix_key, why_not_additive
 from compile_engine.lora.packing import pack_adapter
 from compile_engine.lora.rope import LoRARope, rope_of
 from compile_engine.lora.targets import LoRATargets
@@ -42,6 +44,7 @@ from compile_engine.scheduler.scheduler import ModelVariant, Scheduler
 from compile_engine.text.tokenizer import Tokenizer
 
 _MAX_NAME_CHARS = 256
+_RECENT_MIXES = 8
 
 
 class _Entry(NamedTuple):
@@ -71,6 +74,9 @@ class LoRARegistry:
         self._tokenizers = LoRATokenizers(base.tokenizer)
         self._entries: dict[str, _Entry] = {}
         self.variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
+        # Mixes in use, and the latest ones, which so keep their slots between requests.
+        self._mixes: weakref.WeakValueDictionary[Any, ModelVariant] = weakref.WeakValueDictionary()
+        self._recent_mixes, self._mixing = deque[ModelVariant](maxlen=_RECENT_MIXES), threading.Lock()
         self._reading = threading.Lock()  # one adapter at a time, which bounds the memory that reading takes
 
     @property
@@ -80,6 +86,8 @@ class LoRARegistry:
     def processor(self, adapter: Any) -> InputProcessor:
         if adapter is None:
             return self._base
+        if isinstance(adapter, Mapping):
+            return self._mix(checked_mix(adapter))
         entry = self._entries.get(adapter) if isinstance(adapter, str) else None
         if entry is None:
             raise ModelNotFoundError(unknown_adapter(adapter, self._entries))
@@ -87,8 +95,33 @@ class LoRARegistry:
 
     def processors(self, adapters: Sequence[Any]) -> list[InputProcessor]:
         """One version for each name, even if it is being replaced."""
-        found: dict[str | None, InputProcessor] = {}
-        return [found.setdefault(name, self.processor(name)) for name in adapters]
+        found: dict[str, InputProcessor] = {}
+        keys = [ascii(checked_mix(adapter) if isinstance(adapter, Mapping) else adapter) for adapter in adapters]
+        for key, adapter in zip(keys, adapters, strict=True):
+            found[key] = found.get(key) or self.processor(adapter)
+        return [found[key] for key in keys]
+
+    def _mix(self, mix: Mapping[str, float]) -> InputProcessor:
+        named = {name: self.processor(name) for name in mix}
+        named = {name: processor for name, processor in named.items() if mix[name]}
+        if [mix[name] for name in named] in ([], [1.0]):
+            return next(iter(named.values()), self._base)
+        first, *others = named.values()
+        _check_mixable(named, self._max_rank)
+        weighted = [(cast(PackedAdapter, processor.variant.adapter), mix[name]) for name, processor in named.items()]
+        key = mix_key(weighted), first.variant.ropes
+        with self._mixing, without_callers_modes():
+            if (variant := self._mixes.get(key)) is None:
+                packed, name = mix_adapters(weighted, self._targets), " + ".join(f"{mix[n]:g} {n}" for n in named)
+                variant = self._core.call(lambda *_: self._registered(ModelVariant(first.variant.ropes, packed, name)))
+                self._mixes[key] = variant
+            if variant not in self._recent_mixes.copy():
+                self._recent_mixes.append(variant)
+        agrees = all(other.defaults.fields == first.defaults.fields for other in others)
+        ends = first.end_tokens.union(*(other.end_tokens for other in others))
+        return dataclasses.replace(
+            first, variant=variant, end_tokens=ends, defaults=(first if agrees else self._base).defaults
+        )
 
     def hf_config(self, adapter: str | None) -> Any:
         """The model's config, with the adapter's RoPE scaling."""
@@ -107,9 +140,11 @@ class LoRARegistry:
     def remove(self, name: str) -> None:
         if not isinstance(name, str) or self._entries.pop(name, None) is None:
             raise AdapterError(unknown_adapter(name, self._entries))
+        self._recent_mixes.clear()
 
     def clear(self) -> None:
         self._entries.clear()
+        self._recent_mixes.clear()
 
     def _read(self, name: str, source: Any, rope_parameters: Any) -> _Entry:
         base, meta_model = self._base, self._targets.meta_model
@@ -163,10 +198,35 @@ class LoRARegistry:
         self, name: str, tables: Sequence[RopeTable], packed: PackedAdapter, _: Scheduler, executor: Executor
     ) -> ModelVariant:
         ropes = executor.collective_rpc(Worker.add_rope_tables, tables)[0] if tables else self._base.variant.ropes
-        self.variants.add(variant := ModelVariant(ropes, packed, name))
+        return self._registered(ModelVariant(ropes, packed, name))
+
+    def _registered(self, variant: ModelVariant) -> ModelVariant:
+        """In the engine's thread."""
+        self.variants.add(variant)
         # The finalizer outlives the registry, and so must not hold it.
         weakref.finalize(variant, self._core.call_soon, partial(_free_unused, self.variants)).atexit = False
         return variant
+
+
+def _check_mixable(named: Mapping[str, InputProcessor], max_rank: int) -> None:
+    (first_name, first), rank = next(iter(named.items())), 0
+    for name, processor in named.items():
+        adapter = cast(PackedAdapter, processor.variant.adapter)
+        rank, problem = rank + adapter.rank, why_not_additive(adapter)
+        if processor.variant.ropes != first.variant.ropes:
+            problem = f"has another RoPE scaling or context length than {first_name!r}"
+        if _text_settings(processor.tokenizer) != _text_settings(first.tokenizer):
+            problem = f"has another chat template or tokenizer than {first_name!r}"
+        if processor.pooler != first.pooler:
+            problem = f"has another pooling config than {first_name!r}"
+        if problem:
+            raise RequestError(f"The adapter {name!r} cannot be mixed: it {problem}.")
+    if rank > max_rank:
+        raise RequestError(f"The ranks of a mix add up, here to {rank}, which needs max_lora_rank={rank}.")
+
+
+def _text_settings(tokenizer: Tokenizer | None) -> Any:
+    return tokenizer and (tokenizer.inner.chat_template, tokenizer.inner.vocab_size, tokenizer.added_tokens)
 
 
 def check_adapter_name(name: Any, model: str) -> None:

@@ -144,7 +144,9 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         read_pooler = partial(read_pooler_config, *origin, spec.task, causal, pooling, templated)
         embedder = Embedder(spec.task, spec.embeds, read_pooler, read_now=pooling is not None)
         name = config.model.served_model_name or source.name
-        info = ModelInfo(name, base.vocab_size, base.max_model_len, max_num_seqs, end_tokens=ends)
+        info = ModelInfo(
+            name, base.vocab_size, base.max_model_len, max_num_seqs, 1, ends, lora.max_cpu_loras or 2 * lora.max_loras
+        )
         undo.pop_all()
         return LocalClient(info, core, registry, embedder, compile_info)
 

@@ -17,6 +17,7 @@ from compile_engine.engine.client import EmbedRequest, EngineClient, GenerationR
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.startup import start_engine
 from compile_engine.errors import RequestError
+from compile_engine.lora.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Completion, CompletionDelta, Completions, Stats
 from compile_engine.text.conversation import Conversation
 
@@ -29,7 +30,8 @@ _DEFAULT_MAX_TOKENS = 256
 _PER_PROMPT = ("max_tokens", "temperature")
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
 
-Adapters = str | Sequence[str | None] | None
+Adapter = str | Mapping[str, float] | None  # a name, or a weighted mix
+Adapters = Adapter | Sequence[Adapter]
 
 
 class Engine:
@@ -64,12 +66,12 @@ class Engine:
         prompts = [Conversation(turns, *options) for turns in (messages if many else [messages])]
         return self._generate(prompts, adapter, sampling, None)
 
-    def stream(self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any) -> Iterator[CompletionDelta]:
+    def stream(self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any) -> Iterator[CompletionDelta]:
         """Yields the completion of one prompt or conversation in deltas. Leaving the loop cancels the request."""
         return self._keeping_alive(self._client.submit(_streamed(prompt_or_messages, adapter, sampling)))
 
     async def astream(
-        self, prompt_or_messages: Any, adapter: str | None = None, **sampling: Any
+        self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any
     ) -> AsyncIterator[CompletionDelta]:
         """`stream`, for `async for`."""
         submission = await self._client.asubmit(_streamed(prompt_or_messages, adapter, sampling))
@@ -86,19 +88,21 @@ class Engine:
         rows = [output.data for output in self._collect(request, "Embedding")]
         return torch.stack(rows) if rows else torch.empty(0, 0)
 
-    def rerank(self, query: str, documents: Sequence[str], adapter: str | None = None) -> list[float]:
+    def rerank(self, query: str, documents: Sequence[str], adapter: Adapter = None) -> list[float]:
         """How relevant each document is to the query, in the order given."""
         if not isinstance(documents, list | tuple):
             raise RequestError("rerank takes a text and a list of texts.")
         request = ScoreRequest(documents, [adapter] * len(documents), -1, query)
         return [float(output.data) for output in self._collect(request, "Reranking")]
 
-    def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None) -> None:
-        """Adds a LoRA adapter from a folder, a Hub id or a PEFT model, or replaces the one of this name.
+    def add_adapter(
+        self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None, *, config: Any = None
+    ) -> None:
+        """Adds a LoRA adapter, or replaces the one of this name. Requests under way finish on their own weights.
 
-        Requests that are under way finish on the weights that they began with.
+        `source` is a folder, a Hub id, a PEFT model, or with `config`, a LoraConfig or its dict, a state dict.
         """
-        self._client.add_adapter(name, source, rope_parameters)
+        self._client.add_adapter(name, source if config is None else from_state_dict(source, config), rope_parameters)
 
     def remove_adapter(self, name: str) -> None:
         """Its memory is freed once the requests that use it have ended."""
@@ -119,13 +123,17 @@ class Engine:
         adapter_root: str | os.PathLike[str] | None = None,
         allowed_origins: Sequence[str] | None = None,
         max_queue: int | None = None,
+        adapters_on_demand: bool = False,
+        adapter_uploads: bool = False,
     ) -> "Server":
         """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
         from compile_engine.server.launch import Server
         from compile_engine.server.settings import ServerSettings
 
         self._client.check_open()
-        settings = ServerSettings.parse(host, port, api_key, adapter_root, allowed_origins, max_queue)
+        settings = ServerSettings.parse(
+            host, port, api_key, adapter_root, allowed_origins, max_queue, adapters_on_demand, adapter_uploads
+        )
         server = Server(self._client, settings, owner=self)
         self._servers.add(server)
         if block or (block is None and not in_notebook()):

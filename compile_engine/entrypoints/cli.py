@@ -76,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one")
     serve.add_argument("--api-key", default=os.environ.get("COMPILE_ENGINE_API_KEY"), help="or COMPILE_ENGINE_API_KEY")
     serve.add_argument("--adapter-root", help="let clients load adapters from inside this folder")
+    serve.add_argument("--adapters-on-demand", action="store_true", help="`model` may name any folder under the root")
+    serve.add_argument("--adapter-uploads", action="store_true", help="allow PUT /v1/adapters/NAME, into the root")
     serve.add_argument("--allowed-origins", action="append", metavar="ORIGIN", help="for CORS; may be repeated")
     serve.add_argument("--max-queue", type=int, help="the most sequences that may wait; more get a 429")
     batch = command(_batch)

@@ -48,8 +48,22 @@ def open_adapter(source: Any, name: str) -> LoRACheckpoint:
     if isinstance(source, str | os.PathLike):
         return _from_files(os.path.expanduser(source))
     if not getattr(source, "peft_config", None):
-        raise AdapterError(f"An adapter is a folder, a Hub id or a PEFT model, not a {type(source).__name__}.")
+        hint = " A state dict needs its LoraConfig: pass config=." if isinstance(source, Mapping) else ""
+        raise AdapterError(f"An adapter is a folder, a Hub id or a PEFT model, not a {type(source).__name__}.{hint}")
     return _from_memory(source, name)
+
+
+def from_state_dict(state: Any, config: Any) -> LoRACheckpoint:
+    """`config` is a LoraConfig or its dict."""
+    if not isinstance(state, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
+    ):
+        raise AdapterError("With config, the adapter must be a state dict: tensors by name.")
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping) or not all(isinstance(name, str) for name in settings):
+        raise AdapterError(f"config must be a LoraConfig or its dict, not a {type(config).__name__}.")
+    file = TensorFile("the state dict", lambda: {key: tensor.detach().cpu() for key, tensor in state.items()})
+    return LoRACheckpoint("", "config", {"peft_type": "LORA", **settings}, (file,), "", {})
 
 
 def json_in(file: Path) -> dict[str, Any]:

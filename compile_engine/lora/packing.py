@@ -1,7 +1,7 @@
 """Shards an adapter's deltas for the ranks, and packs each shard into one flat tensor."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import NEW_TOKENS, LoRADelta, delta_of, of_head, replacements
 from compile_engine.lora.key_mapping import read_changes
-from compile_engine.lora.targets import LoRATargets
+from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.metadata.graph_inputs import Shard
 from compile_engine.metadata.lora_weights import ALIGNMENT, LoRAShard, PackedAdapter
 from compile_engine.ops.lora import Entry
@@ -45,7 +45,9 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -
 def _shard(deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], base: LoRATargets, rank: int) -> LoRAShard:
     own = {name: _split(delta, base.shards.get(name), base.parts[name][0].kind, rank) for name, delta in deltas.items()}
     taken = {name: base.shards[name].take(v, rank) if name in base.shards else v for name, v in vectors.items()}
-    return LoRAShard(*_lay_out(own, base), {name: vector.clone() for name, vector in taken.items()})
+    parts = [(part, name) for name in own for part in base.parts[name]]
+    by_part = [(part, of_head(own[name], *part.head) if part.head else own[name]) for part, name in parts]
+    return lay_out(by_part, base.num_parts)._replace(vectors={name: vector.clone() for name, vector in taken.items()})
 
 
 def _split(delta: LoRADelta, shard: Shard | None, kind: str, rank: int) -> LoRADelta:
@@ -61,16 +63,15 @@ def _split(delta: LoRADelta, shard: Shard | None, kind: str, rank: int) -> LoRAD
     return delta._replace(**{field: shard.take(tensor, rank, dims[field]) for field, tensor in given.items()})
 
 
-def _lay_out(deltas: Mapping[str, LoRADelta], base: LoRATargets) -> tuple[Tensor, Tensor]:
+def lay_out(deltas: Sequence[tuple[Part, LoRADelta]], num_parts: int) -> LoRAShard:
     """In the order of use, with each `up` just after its `down`."""
-    entries = [Entry()] * base.num_parts
+    entries = [Entry()] * num_parts
     placed: dict[int, Tensor] = {}
     end = ALIGNMENT
-    parts = sorted(((part, name) for name in deltas for part in base.parts[name]), key=lambda pair: pair[0].row)
     known: dict[int, int] = {}  # by a tensor's id: the parts of one matrix share theirs
     wholes: list[int] = []
-    for part, name in parts:
-        delta, offsets = of_head(deltas[name], *part.head) if part.head else deltas[name], {}
+    for part, delta in sorted(deltas, key=lambda pair: pair[0].row):
+        offsets = {}
         for field, tensor in delta._asdict().items():
             if tensor is None:
                 continue
@@ -86,4 +87,5 @@ def _lay_out(deltas: Mapping[str, LoRADelta], base: LoRATargets) -> tuple[Tensor
     matrices = untouched([end], torch.float32)
     for offset, tensor in placed.items():
         matrices[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
-    return matrices, torch.tensor(entries, dtype=torch.int64).view(-1, len(Entry._fields))
+    shapes = {part.row: tuple(delta.down.shape) for part, delta in deltas if delta.down is not None}
+    return LoRAShard(matrices, torch.tensor(entries, dtype=torch.int64).view(-1, len(Entry._fields)), {}, shapes)

@@ -2,16 +2,19 @@
 
 import reprlib
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import ModelNotFoundError, ResponseNotFoundError, blaming
 from compile_engine.server import protocol
+from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.errors import error_response, handle_errors, json_response
 from compile_engine.server.lora_routes import LoRARoutes
 from compile_engine.server.messages_api import CountTokensRequest, MessagesRequest
@@ -24,6 +27,7 @@ from compile_engine.server.middleware import (
     PriorityMiddleware,
     RequestLogMiddleware,
 )
+from compile_engine.server.on_demand import OnDemandAdapters
 from compile_engine.server.response_store import ResponseStore
 from compile_engine.server.responses_api import ResponsesRequest
 from compile_engine.server.serving import AdmissionControl
@@ -50,8 +54,12 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
             "expose_headers": ["x-request-id", "request-id", "retry-after"],
         }
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], **headers)
-    routes, admission = _Routes(client, metrics), AdmissionControl(client, metrics, settings.max_queue)
-    adapters = LoRARoutes(client, settings.adapter_root)
+    root = AdapterRoot(settings.adapter_root, settings.adapters_on_demand) if settings.adapter_root else None
+    is_served = settings.adapters_on_demand or settings.adapter_uploads
+    on_demand = app.state.on_demand = OnDemandAdapters(client, root if is_served else None, metrics)
+    routes = _Routes(client, metrics, on_demand)
+    admission = AdmissionControl(client, metrics, on_demand, settings.max_queue)
+    adapters = LoRARoutes(client, root, on_demand, settings.adapter_uploads)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.list_models)
@@ -71,14 +79,15 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
     app.post("/detokenize")(routes.detokenize)
     app.post("/v1/load_lora_adapter")(adapters.load)
     app.post("/v1/unload_lora_adapter")(adapters.unload)
+    app.put("/v1/adapters/{name:path}")(adapters.upload)
     return app
 
 
 class _Routes:
     """FastAPI runs those that are plain functions in threads."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics) -> None:
-        self._client, self._metrics = client, metrics
+    def __init__(self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters) -> None:
+        self._client, self._metrics, self._on_demand = client, metrics, on_demand
         self._created, self.responses = int(time.time()), ResponseStore()
 
     async def health(self) -> Response:
@@ -89,22 +98,26 @@ class _Routes:
         return Response(await self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def list_models(self) -> Response:
-        return json_response({"object": "list", "data": list(self._models().values())})
+        return json_response({"object": "list", "data": list((await self._models()).values())})
 
     async def retrieve_model(self, name: str) -> Response:
-        if card := self._models().get(name):
+        if card := (await self._models()).get(name):
             return json_response(card)
         with blaming("model"):
             raise ModelNotFoundError(f"The model {reprlib.repr(name)} does not exist. See /v1/models.")
 
-    def tokenize(self, body: protocol.TokenizeRequest) -> Response:
-        return json_response(tokenize(self._client, body))
+    async def tokenize(self, body: protocol.TokenizeRequest) -> Response:
+        return await self._with_adapter(body, lambda: tokenize(self._client, body))
 
-    def detokenize(self, body: protocol.DetokenizeRequest) -> Response:
-        return json_response(detokenize(self._client, body))
+    async def detokenize(self, body: protocol.DetokenizeRequest) -> Response:
+        return await self._with_adapter(body, lambda: detokenize(self._client, body))
 
-    def count_tokens(self, body: CountTokensRequest) -> Response:
-        return json_response({"input_tokens": count_tokens(self._client, body)})
+    async def count_tokens(self, body: CountTokensRequest) -> Response:
+        return await self._with_adapter(body, lambda: {"input_tokens": count_tokens(self._client, body)})
+
+    async def _with_adapter(self, body: protocol.Body, work: Callable[[], Any]) -> Response:
+        async with self._on_demand.holding(body.adapter_names):
+            return await run_in_threadpool(lambda: json_response(work()))
 
     def retrieve_response(self, response_id: str) -> Response:
         try:
@@ -119,9 +132,13 @@ class _Routes:
             return error_response(404, str(error))
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
-    def _models(self) -> dict[str, dict[str, Any]]:
+    async def _models(self) -> dict[str, dict[str, Any]]:
+        """An adapter's length is not known before it is loaded."""
+        on_disk = await run_in_threadpool(root.names) if (root := self._on_demand.root) else []
         info, adapters = self._client.info, self._client.adapters
-        limits = {info.name: info.max_model_len} | {name: adapter.max_model_len for name, adapter in adapters.items()}
+        limits: dict[str, int | None] = {info.name: info.max_model_len}
+        limits |= {name: adapter.max_model_len for name, adapter in adapters.items()}
+        limits |= {name: None for name in on_disk if name not in limits}
         card = {"object": "model", "created": self._created, "owned_by": "compile_engine"}
         return {
             name: card | {"id": name, "parent": None if name == info.name else info.name, "max_model_len": limit}

@@ -46,6 +46,7 @@ class Server:
         if client.info.replicas == 1 and (tokenizer := client.tokenizer(None)):
             prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
         app = create_app(client, settings)
+        self._on_demand = app.state.on_demand
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -87,6 +88,7 @@ class Server:
 
         with contextlib.closing(LogQueue()), asyncio.Runner(loop_factory=PriorityLoop) as runner:
             runner.run(serve())
+        self._on_demand.close()
 
     def stop(self) -> None:
         """Closes the port and ends the requests that are under way. The engine goes on."""

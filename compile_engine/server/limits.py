@@ -1,6 +1,7 @@
 """What one request over HTTP, or one line of a batch, may ask for, and how slow a client may be. See docs/server.md."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 1 << 30
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048
 MAX_TOP_LOGPROBS = 20

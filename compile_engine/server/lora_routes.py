@@ -1,17 +1,25 @@
-"""Loading and unloading adapters over HTTP, with vLLM's routes, from inside one folder."""
+"""Changing adapters over HTTP, inside one folder: vLLM's routes for loading and unloading, and uploads."""
 
 import asyncio
 import os
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from fastapi import HTTPException, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from compile_engine.engine.client import EngineClient
-from compile_engine.errors import AdapterError
+from compile_engine.errors import AdapterError, CompileEngineError
+from compile_engine.hf.tokenizer import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
+from compile_engine.server.adapter_root import AdapterRoot
+from compile_engine.server.errors import json_response
+from compile_engine.server.on_demand import OnDemandAdapters
+
+_NEEDED = ("adapter_config.json", "adapter_model.safetensors")
+_UPLOADED = {*_NEEDED, *VOCABULARY_FILES, *SETTINGS_FILES, *PROCESSOR_FILES}
+_UPLOADED |= {"merges.txt", "config.json", "generation_config.json", "README.md"}
 
 
 class LoadRequest(BaseModel):
@@ -26,15 +34,17 @@ class UnloadRequest(BaseModel):
 
 
 class LoRARoutes:
-    def __init__(self, client: EngineClient, root: Path | None) -> None:
-        self._client, self._root = client, root
+    def __init__(
+        self, client: EngineClient, root: AdapterRoot | None, on_demand: OnDemandAdapters, takes_uploads: bool
+    ) -> None:
+        self._client, self._root, self._on_demand, self._takes_uploads = client, root, on_demand, takes_uploads
         # Loads wait here, and not in the threads that tokenize.
         self._lock = asyncio.Lock()
 
     async def load(self, body: LoadRequest) -> Response:
         folder = await asyncio.to_thread(_inside, self._enabled(), body.lora_path)
         async with self._lock:
-            if body.lora_name in self._client.adapters and not body.load_inplace:
+            if self._is_loaded_by_name(body.lora_name) and not body.load_inplace:
                 raise AdapterError(f"The adapter {body.lora_name!r} is already loaded. Set load_inplace to replace it.")
             await asyncio.to_thread(self._client.add_adapter, body.lora_name, folder, body.rope_parameters)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
@@ -47,30 +57,54 @@ class LoRARoutes:
             raise HTTPException(404, str(error)) from None
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
-    def _enabled(self) -> Path:
+    async def upload(self, name: str, request: Request) -> Response:
+        if not self._takes_uploads:
+            raise HTTPException(404, "Adapters cannot be uploaded. Start the server with --adapter-uploads.")
+        root = self._enabled()
+        await asyncio.to_thread(root.check_upload_name, name)
+        if name == self._client.info.name or self._is_loaded_by_name(name):
+            raise AdapterError(f"{name!r} is the model, or an adapter that was loaded by name, which would hide it.")
+        async with request.form(max_files=len(_UPLOADED), max_fields=0) as form, self._lock:
+            files = {str(part.filename): part.file for _, part in form.multi_items() if not isinstance(part, str)}
+            if odd := sorted(files.keys() - _UPLOADED):
+                raise AdapterError(f"An upload cannot have {reprlib.repr(odd[0])}. Weights must be safetensors.")
+            if not files.keys() >= set(_NEEDED):
+                raise AdapterError(f"An upload is multipart/form-data with the files {' and '.join(_NEEDED)}.")
+            await asyncio.to_thread(self._store, root, name, files)
+        return json_response({"id": name, "object": "model", "parent": self._client.info.name})
+
+    def _store(self, root: AdapterRoot, name: str, files: dict[str, BinaryIO]) -> None:
+        """It gets its name only once the engine has accepted it."""
+        try:
+            folder = root.stage(files)
+            try:
+                self._client.add_adapter(folder.name, folder, None)
+                self._client.remove_adapter(folder.name)
+                root.check_upload_name(name)
+                root.publish(folder, name)
+            except BaseException:
+                root.discard(folder)
+                raise
+        except AdapterError as error:
+            raise AdapterError(str(error).replace(str(folder), name)) from None
+        except OSError as error:
+            raise CompileEngineError(f"The upload cannot be written to the adapter root: {error.strerror}.") from None
+
+    def _is_loaded_by_name(self, name: str) -> bool:
+        return name in self._client.adapters and not self._on_demand.is_resident(name)
+
+    def _enabled(self) -> AdapterRoot:
         if self._root is None:
             raise HTTPException(404, "Adapters cannot be changed over HTTP. Start the server with --adapter-root.")
         return self._root
 
 
-def _inside(root: Path, given: str) -> Path:
+def _inside(root: AdapterRoot, given: str) -> Path:
     """The folder, if it and all below it resolve inside the root. The response says nothing of what is outside."""
     try:
-        folder = Path(os.path.realpath(root / given))
-        inside = folder.is_relative_to(root) and _holds_no_way_out(root, folder)
+        inside = root.holds(folder := Path(os.path.realpath(root.path / given)))
     except (OSError, ValueError):
         raise HTTPException(404, f"lora_path {reprlib.repr(given)} is not a folder in the adapter root.") from None
     if not inside:
         raise HTTPException(400, f"lora_path {reprlib.repr(given)} leads outside the adapter root.")
     return folder
-
-
-def _holds_no_way_out(root: Path, folder: Path) -> bool:
-    pending, seen = [folder], {folder}
-    while pending:
-        found = {Path(os.path.realpath(path)) for path in pending.pop().iterdir()} - seen
-        if not all(path.is_relative_to(root) for path in found):
-            return False
-        seen |= found
-        pending += filter(Path.is_dir, found)
-    return True

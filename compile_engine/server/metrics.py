@@ -38,7 +38,18 @@ class Metrics(Collector):
         self._counters = [Counter(_PREFIX + name, text, **by_model) for name, text in _COUNTERS.items()]
         self._finished = Counter(f"{_PREFIX}answers", "By outcome", ["model", "outcome"], registry=self._registry)
         self._responses = Counter(f"{_PREFIX}responses", "Over HTTP", ["route", "status"], registry=self._registry)
+        own: dict[str, Any] = {"registry": self._registry}
+        self._loads = Counter(f"{_PREFIX}adapter_loads", "Adapters read on demand", **own)
+        self._evictions = Counter(f"{_PREFIX}adapter_evictions", "On-demand adapters dropped from memory", **own)
+        self._load_time = Histogram(f"{_PREFIX}adapter_load_seconds", "Of each of those loads", buckets=_SECONDS, **own)
         self._registry.register(self)
+
+    def count_load(self, seconds: float) -> None:
+        self._loads.inc()
+        self._load_time.observe(seconds)
+
+    def count_eviction(self) -> None:
+        self._evictions.inc()
 
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, status).inc()

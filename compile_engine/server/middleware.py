@@ -9,12 +9,15 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from compile_engine.errors import RequestError
@@ -124,28 +127,51 @@ class APIKeyMiddleware:
         await app(scope, receive, send)
 
 
+class _Paced:
+    """A request's `receive`, which raises HTTPException once the body is too large or too slow."""
+
+    def __init__(self, scope: Scope, receive: Receive, limit: int) -> None:
+        self._receive, self._limit, self._started = receive, limit, time.monotonic()
+        self._size, self._announced = 0, int(Headers(scope=scope).get("content-length", 0))
+
+    async def __call__(self) -> Message:
+        behind = max(time.monotonic() - self._started - self._size / limits.MIN_BODY_BYTES_PER_S, 0)
+        if self._announced <= self._limit:
+            try:
+                async with asyncio.timeout(limits.BODY_PAUSE_S - behind):
+                    message = await self._receive()
+            except TimeoutError:
+                problem = f"The body comes too slowly: {self._size} bytes have arrived."
+                raise HTTPException(408, problem, {"connection": "close"}) from None
+            self._size += len(message.get("body", b""))
+            if self._size <= self._limit:
+                return message
+        raise HTTPException(413, f"The body is larger than {self._limit} bytes.")
+
+
 class BodyLimitMiddleware:
+    """Reads the whole body, but for an upload's, which its route writes to disk as it comes."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chunks, size, more, started = [], 0, True, time.monotonic()
-        announced = int(Headers(scope=scope).get("content-length", 0))
-        while more and max(size, announced) <= MAX_BODY_BYTES:
-            behind = max(time.monotonic() - started - size / limits.MIN_BODY_BYTES_PER_S, 0)
+        if scope["method"] == "PUT" and scope["path"].startswith("/v1/adapters/"):
+            with suppress(ClientDisconnect):
+                await self._app(scope, _Paced(scope, receive, limits.MAX_UPLOAD_BYTES), send)
+            return
+        chunks, more, paced = [], True, _Paced(scope, receive, MAX_BODY_BYTES)
+        while more:
             try:
-                async with asyncio.timeout(limits.BODY_PAUSE_S - behind):
-                    message = await receive()
-            except TimeoutError:
-                refusal = error_response(408, f"The body comes too slowly: {size} bytes have arrived.")
-                refusal.headers["connection"] = "close"
+                message = await paced()
+            except HTTPException as error:
+                refusal = error_response(error.status_code, error.detail)
+                refusal.headers.update(error.headers or {})
                 return await refusal(scope, receive, send)
             if message["type"] == "http.disconnect":
                 return
             chunks.append(message["body"])
-            size, more = size + len(message["body"]), message.get("more_body", False)
-        if max(size, announced) > MAX_BODY_BYTES:
-            return await error_response(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")(scope, receive, send)
+            more = message.get("more_body", False)
         pending = [{"type": "http.request", "body": (body := b"".join(chunks))}]
         chunks.clear()
         try:

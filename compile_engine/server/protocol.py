@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from compile_engine.engine.client import EmbedRequest, GenerationRequest, Request, ScoreRequest
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming
+from compile_engine.lora.mixing import MAX_MIXED
 from compile_engine.sampling_params import SAMPLING_OPTIONS
 from compile_engine.server import unsupported
 from compile_engine.server.limits import MAX_CHOICES, MAX_SEQUENCES, MAX_TOP_LOGPROBS
@@ -42,6 +43,12 @@ class Body(BaseModel):
     }
 
     model: str | None = None
+    adapters: Annotated[dict[str, float], Field(min_length=1, max_length=MAX_MIXED)] | None = None  # a weighted mix
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """That it may need. The base model's can be among them."""
+        return [*(self.adapters or filter(None, [self.model]))]
 
     def refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
@@ -64,7 +71,7 @@ class InferenceBody(Body):
     """Of a route that runs the model."""
 
     @abstractmethod
-    def to_request(self, adapter: str | None) -> Request: ...
+    def to_request(self, adapter: Any) -> Request: ...
 
     def _prompts(self) -> Any:
         """The field that may hold several."""
@@ -202,7 +209,7 @@ class CompletionRequest(GenerationBody):
     def _prompts(self) -> Any:
         return self.prompt
 
-    def to_request(self, adapter: str | None) -> Request:
+    def to_request(self, adapter: Any) -> Request:
         if not (prompts := as_prompts(self.prompt)):
             with blaming("prompt"):
                 raise RequestError("The prompt is empty.")
@@ -232,7 +239,7 @@ class ChatBody(GenerationBody, _ThroughTemplate):
     @abstractmethod
     def to_conversation(self) -> Conversation: ...
 
-    def to_request(self, adapter: str | None) -> Request:
+    def to_request(self, adapter: Any) -> Request:
         sampling, stream = self.sampling(), bool(self.stream)
         return GenerationRequest([self.to_conversation()], [adapter], sampling, None, stream, stream_calls=stream)
 
@@ -286,7 +293,7 @@ class EmbeddingRequest(_PoolingBody):
     def _prompts(self) -> Any:
         return self.input
 
-    def to_request(self, adapter: str | None) -> Request:
+    def to_request(self, adapter: Any) -> Request:
         texts, options = self._texts(), (self.truncate_prompt_tokens, self.prompt_name, self.dimensions)
         return EmbedRequest(texts, [adapter] * len(texts), *options)
 
@@ -306,7 +313,7 @@ class RerankRequest(_PoolingBody):
     def _prompts(self) -> Any:
         return self.documents
 
-    def to_request(self, adapter: str | None) -> Request:
+    def to_request(self, adapter: Any) -> Request:
         return ScoreRequest(self._texts(), [adapter] * len(self.documents), self.truncate_prompt_tokens, self.query)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import reprlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +23,8 @@ from compile_engine.server.errors import body_for, error_response, response_for,
 from compile_engine.server.messages_api import MessagesBuilder, MessagesRequest
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.middleware import LOG_KEY
-from compile_engine.server.protocol import ChatRequest, CompletionRequest, GenerationBody, InferenceBody
+from compile_engine.server.on_demand import OnDemandAdapters
+from compile_engine.server.protocol import Body, ChatRequest, CompletionRequest, GenerationBody, InferenceBody
 from compile_engine.server.responses_api import ResponsesBuilder, ResponsesRequest
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -45,22 +46,27 @@ class PreparedRequest(NamedTuple):
     builder: ResponseBuilder | PoolingResponseBuilder
 
 
-def resolve_model(client: EngineClient, model: str | None) -> tuple[str | None, Tokenizer | None]:
-    """The adapter that a body's `model` names, or None for the base model, and its tokenizer."""
-    adapter = None if model in ("", client.info.name) else model
-    try:
-        return adapter, client.tokenizer(adapter)
-    except ModelNotFoundError:
-        client.check_open()
-        message = f"The model {reprlib.repr(model)} does not exist. The base model is {client.info.name!r}."
-        with blaming("model"):
-            raise ModelNotFoundError(message) from None
+def resolve_model(client: EngineClient, body: Body) -> tuple[str | None, Tokenizer | None]:
+    """The adapter that a body names, or None for the base model, and its tokenizer. Of a mix, all have the same."""
+    adapter = None if body.model in ("", client.info.name) else body.model
+    with blaming("adapters" if body.adapters else "model"):
+        if body.adapters and adapter is not None:
+            raise RequestError("With adapters, model must be the base model, or absent.")
+        names: Iterable[str | None] = body.adapters or (adapter,)
+        for name in names:
+            try:
+                tokenizer = client.tokenizer(name)
+            except ModelNotFoundError:
+                client.check_open()
+                message = f"The model {reprlib.repr(name)} does not exist. The base model is {client.info.name!r}."
+                raise ModelNotFoundError(message) from None
+    return name, tokenizer
 
 
 async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
     """The routes and batch jobs share it."""
-    (adapter, tokenizer), model = resolve_model(client, body.model), body.model or client.info.name
-    request = await asyncio.to_thread(body.to_request, adapter)  # it may parse a large schema
+    (adapter, tokenizer), model = resolve_model(client, body), body.model or client.info.name
+    request = await asyncio.to_thread(body.to_request, body.adapters or adapter)  # it may parse a large schema
     outputs, stats = await client.asubmit(request)
     return PreparedRequest(model, outputs, stats, _builder(body, request, model, tokenizer, stats))
 
@@ -91,8 +97,8 @@ async def whole_response(prepared: PreparedRequest) -> str:
 class AdmissionControl:
     """The inference routes. It bounds the sequences that are in the engine. Only the server's event loop touches it."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics, max_queue: int) -> None:
-        self._client, self._metrics = client, metrics
+    def __init__(self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters, max_queue: int) -> None:
+        self._client, self._metrics, self._on_demand = client, metrics, on_demand
         self._capacity = client.info.max_num_seqs + max_queue
         # By task: a request's number of sequences, and their stats once the engine has accepted it.
         self._admitted: dict[Any, int] = {}
@@ -140,8 +146,9 @@ class AdmissionControl:
             work.result()
 
     async def _respond(self, body: InferenceBody, scope: Scope, receive: Receive, send: Send) -> None:
-        prepared, log = None, scope[LOG_KEY]
+        prepared, log, held = None, scope[LOG_KEY], AsyncExitStack()
         try:
+            await held.enter_async_context(self._on_demand.holding(body.adapter_names))
             prepared = await submit(self._client, body)
             self._stats[asyncio.current_task()] = prepared.stats
             if isinstance(body, GenerationBody) and body.stream:
@@ -150,6 +157,7 @@ class AdmissionControl:
         except CompileEngineError as error:
             response = response_for(error, self._status(error), body)
         finally:
+            await held.aclose()
             if prepared:
                 await prepared.outputs.aclose()
                 self._metrics.count_sequences(prepared.model, prepared.stats, log.started)

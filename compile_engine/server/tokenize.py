@@ -15,7 +15,7 @@ from compile_engine.text.tools import checked_tools
 
 def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
     body.refuse_unsupported()
-    (adapter, found), text = resolve_model(client, body.model), body.prompt
+    (adapter, found), text = resolve_model(client, body), body.prompt
     tokenizer = require_tokenizer(found, "/tokenize")
     if (text is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
@@ -33,7 +33,7 @@ def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
 
 def count_tokens(client: EngineClient, body: ChatBody) -> int:
     body.refuse_unsupported()
-    adapter, found = resolve_model(client, body.model)
+    adapter, found = resolve_model(client, body)
     chat = _rendered(client, require_tokenizer(found, "counting tokens"), body.to_conversation())
     _check_length(client, adapter, chat.text)
     return len(chat.tokenize())
@@ -53,7 +53,7 @@ def _check_length(client: EngineClient, adapter: str | None, text: str) -> int:
 
 
 def detokenize(client: EngineClient, body: DetokenizeRequest) -> dict[str, Any]:
-    tokenizer = require_tokenizer(resolve_model(client, body.model)[1], "/detokenize")
+    tokenizer = require_tokenizer(resolve_model(client, body)[1], "/detokenize")
     size = max(client.info.vocab_size, len(tokenizer.inner))
     if not all(0 <= token < size for token in body.tokens):
         raise RequestError(f"tokens must be ids from 0 to {size - 1}.")

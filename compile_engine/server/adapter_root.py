@@ -1,0 +1,100 @@
+"""The folder of adapters that a server was given. No name or link leads out of it."""
+
+import os
+import re
+import reprlib
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from compile_engine.errors import AdapterError
+from compile_engine.lora.checkpoint import CONFIG
+
+_UPLOADS = ".uploads"  # each upload has a folder in it, to which its name is a link
+_SEGMENT = r"\w[\w.+-]{0,99}"
+
+
+class AdapterRoot:
+    def __init__(self, path: Path, serves_all: bool) -> None:
+        """Unless it `serves_all`, only uploads are found by name."""
+        self.path, self._serves_all = path, serves_all
+
+    def folder(self, name: str) -> Path | None:
+        """With links resolved. A hidden folder has no name, and no folder has two spellings."""
+        if any(not part or part.startswith(".") for part in name.split("/")):
+            return None
+        with suppress(OSError, ValueError):
+            folder = Path(os.path.realpath(self.path / name))
+            allowed = self.path if self._serves_all else self.path / _UPLOADS
+            return folder if folder.is_relative_to(allowed) and folder.is_dir() else None
+        return None
+
+    def version(self, name: str) -> tuple[Path, frozenset[Any]] | None:
+        """Its folder, and what changes whenever one of its files does."""
+        with suppress(OSError):
+            if folder := self.folder(name):
+                stats = {file.name: file.stat() for file in folder.iterdir() if file.is_file()}
+                return folder, frozenset(
+                    (n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items()
+                )
+        return None
+
+    def names(self) -> list[str]:
+        found = []
+        for parent, folders, _ in os.walk(self.path):
+            folders[:] = [folder for folder in folders if not folder.startswith(".")]
+            found += [Path(parent, folder).relative_to(self.path).as_posix() for folder in folders]
+        return sorted(name for name in found if (folder := self.folder(name)) and os.path.isfile(folder / CONFIG))
+
+    def holds(self, folder: Path) -> bool:
+        """Whether it, and all below it, resolves inside the root. Raises OSError if it is no folder."""
+        pending, seen = [folder], {folder}
+        while pending and folder.is_relative_to(self.path):
+            found = {Path(os.path.realpath(path)) for path in pending.pop().iterdir()} - seen
+            if not all(path.is_relative_to(self.path) for path in found):
+                return False
+            seen |= found
+            pending += filter(Path.is_dir, found)
+        return not pending
+
+    def check_upload_name(self, name: str) -> None:
+        if not re.fullmatch(f"{_SEGMENT}(/{_SEGMENT})?", name, re.ASCII):
+            problem = "is letters, digits and any of _.+- with at most one slash, and no part of it begins with a dot"
+            raise AdapterError(f"The name of an upload {problem}: {reprlib.repr(name)}.")
+        link, parent = self.path / name, (self.path / name).parent
+        is_taken = os.path.lexists(link) and not Path(os.path.realpath(link)).is_relative_to(self.path / _UPLOADS)
+        is_plain = parent == self.path or not os.path.lexists(parent) or (parent.is_dir() and not parent.is_symlink())
+        if is_taken or not is_plain or (parent != self.path and (parent / CONFIG).exists()):
+            raise AdapterError(f"{name!r} is, or is inside, something in the adapter root that was not uploaded as it.")
+
+    def stage(self, files: Mapping[str, BinaryIO]) -> Path:
+        """Writes them to a folder that has no name yet."""
+        folder = self.path / _UPLOADS / uuid.uuid4().hex
+        folder.mkdir(parents=True)
+        try:
+            for name, source in files.items():
+                with open(folder / name, "wb") as target:
+                    shutil.copyfileobj(source, target)
+                    target.flush()
+                    os.fsync(target.fileno())
+        except BaseException:
+            self.discard(folder)
+            raise
+        return folder
+
+    def publish(self, folder: Path, name: str) -> None:
+        """One rename gives the name to the new folder, so a reader or a crash finds the old files or the new."""
+        link, new = self.path / name, folder.with_suffix(".link")
+        old = Path(os.path.realpath(link)) if link.is_symlink() else None
+        link.parent.mkdir(exist_ok=True)
+        new.symlink_to(os.path.relpath(folder, link.parent))
+        os.replace(new, link)
+        if old:
+            self.discard(old)
+
+    def discard(self, folder: Path) -> None:
+        if folder.parent == self.path / _UPLOADS:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,97 @@
+"""Weighted mixes and state dicts, against PEFT."""
+
+import peft
+import pytest
+import torch
+
+from compile_engine import AdapterError, RequestError
+from tests.distributed.threads import load_on_threads
+from tests.lora import assert_serves, save_adapter, trained, with_peft
+from tests.models import prompts, tiny
+from tests.reference import SCORED, assert_matches
+from tests.zoo.shrinking import VOCAB, tiny_of
+
+
+def mixed(model, folders, weights):
+    """PEFT with all of them active, and each one's scaling times its weight."""
+    reference = with_peft(model, folders[0])
+    for i, folder in enumerate(folders[1:], 1):
+        reference.load_adapter(folder, str(i))
+    names = ["default", *map(str, range(1, len(folders)))]
+    reference.base_model.set_adapter(names)
+    for module in reference.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            for name, weight in zip(names, weights, strict=True):
+                if name in module.scaling:
+                    module.scaling[name] *= weight
+    return reference.eval()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ranks", "other"),
+    [
+        ("llama", 1, {"target_modules": ["embed_tokens", "q_proj", "lm_head"], "use_rslora": True}),
+        ("qwen2", 2, {"target_modules": ["q_proj", "v_proj"], "lora_bias": True}),
+        ("gpt2", 1, {"target_modules": ["c_attn"]}),
+        ("deepseek_v3", 2, {"target_modules": ["kv_b_proj"]}),
+    ],
+)
+def test_a_mix_in_a_batch_with_its_parts(model_type, ranks, other, tmp_path):
+    first = {"target_modules": ["kv_b_proj", "o_proj"]} if model_type == "deepseek_v3" else {}
+    folders = [
+        save_adapter(tiny_of(model_type), tmp_path / name, seed, save_embedding_layers=False, **settings)
+        for seed, (name, settings) in enumerate({"a": first, "b": {"r": 3, **other}}.items())
+    ]
+    batch, mix = prompts(37, vocab=VOCAB) * 4, {"a": 0.7, "b": -0.3}
+    with load_on_threads(tiny_of(model_type), ranks, adapters=dict(zip("ab", folders, strict=True))) as engine:
+        both, half, alone, base = engine.generate(batch, [mix, {"a": 0.5}, "a", {"b": 0}], max_tokens=4, **SCORED)
+        hits = [engine.generate(batch[0], own, max_tokens=1)[0] for own in ({"b": -0.3, "a": 0.7}, mix | {"a": 0.6})]
+    assert [each.num_cached_tokens for each in hits] == [32, 0]
+    assert_matches(mixed(tiny_of(model_type), folders, [0.7, -0.3]), both)
+    assert_matches(mixed(tiny_of(model_type), folders[:1], [0.5]), half)
+    assert_matches(with_peft(tiny_of(model_type), folders[0]), alone)
+    assert_matches(tiny_of(model_type), base)
+
+
+def test_mixes_that_cannot_add_are_refused_and_a_replaced_part_counts():
+    with load_on_threads(tiny("llama"), 1, max_lora_rank=10) as engine:
+        for name, settings in {
+            "a": {},
+            "dora": {"use_dora": True},
+            "norm": {"modules_to_save": ["norm"]},
+            "wide": {"r": 8},
+        }.items():
+            engine.add_adapter(name, trained(tiny("llama"), **settings))
+        engine.add_adapter("long", trained(tiny("llama")), {"rope_type": "linear", "factor": 2.0})
+        for other, cause in {
+            "dora": "DoRA",
+            "norm": "replaces",
+            "long": "RoPE",
+            "wide": "max_lora_rank=12",
+            "absent": "absent",
+        }.items():
+            with pytest.raises(RequestError, match=cause):
+                engine.generate([1], {"a": 0.5, other: 0.5})
+        for mix in ({}, {"a": float("nan")}, {"a": "1"}, {1: 1}):
+            with pytest.raises(RequestError, match="A mix"):
+                engine.generate([1], mix)
+        before = engine.generate([1], {"a": 0.5}, max_tokens=1, **SCORED)[0].logprobs
+        engine.add_adapter("a", trained(tiny("llama"), seed=5))
+        assert engine.generate([1], {"a": 0.5}, max_tokens=1, **SCORED)[0].logprobs != before
+
+
+@pytest.mark.parametrize("is_raw", [False, True], ids=["as PEFT saves it", "trainable parameters and a dict"])
+def test_from_a_state_dict(llama, is_raw):
+    policy = trained(tiny("llama"), use_dora=True)
+    config, trainable = policy.peft_config["default"], {k: v for k, v in policy.named_parameters() if v.requires_grad}
+    state = trainable if is_raw else peft.get_peft_model_state_dict(policy)
+    llama.add_adapter("policy", state, config=config.to_dict() if is_raw else config)
+    with torch.no_grad():  # the trainer goes on, in place
+        for parameter in trainable.values():
+            parameter.mul_(2)
+    assert_serves(llama, "policy", trained(tiny("llama"), use_dora=True), tiny("llama"))
+    llama.remove_adapter("policy")
+    with pytest.raises(AdapterError, match="pass config="):
+        llama.add_adapter("policy", state)
+    with pytest.raises(AdapterError, match="tensors by name"):
+        llama.add_adapter("policy", "./folder", config=config)
