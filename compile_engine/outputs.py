@@ -74,6 +74,13 @@ class CompletionDelta(Completion):
 
 
 @dataclass(frozen=True)
+class Classification:
+    label: str  # the likeliest
+    probs: list[float]  # a softmax, or each one's sigmoid if there is one label or a text may have several
+    logits: list[float]  # a reward model's score is the only one
+
+
+@dataclass(frozen=True)
 class AdapterInfo:
     source: str | None  # None for one that came from memory
     rank: int  # the largest

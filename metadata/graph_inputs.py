@@ -97,8 +97,13 @@ class AdapterIndex:
     """Where in the arena each slot's changes to these weights are."""
 
     names: tuple[str, ...]
-    kind: str  # "linear", "transposed" (stored as [in, out]) or "embedding"
+    kind: str  # "linear", "transposed" (stored as [in, out]), "embedding", "experts" or "transposed experts"
     heads: HeadRows | None = None  # then `names` has the one name once for each head
+
+    @property
+    def of_experts(self) -> bool:
+        """Then `names` has the one name once for each expert."""
+        return self.kind.endswith("experts")
 
 
 @dataclass(frozen=True)

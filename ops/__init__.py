@@ -8,7 +8,7 @@ from compile_engine.ops.collectives import all_reduce
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
 from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
-from compile_engine.ops.lora import add_embedding_lora, add_lora, select_by_slot, slots_by_head
+from compile_engine.ops.lora import add_embedding_lora, add_expert_lora, add_lora, select_by_slot, slots_by_head
 from compile_engine.ops.quantized import quantized_embedding, quantized_expert_linear, quantized_linear
 from compile_engine.ops.recurrent import causal_conv, state_scan
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
@@ -16,6 +16,7 @@ from compile_engine.ops.sample import sample_tokens
 
 __all__ = [
     "add_embedding_lora",
+    "add_expert_lora",
     "add_lora",
     "all_reduce",
     "batched_rotary",

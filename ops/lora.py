@@ -73,6 +73,22 @@ def add_embedding_lora_reference(
     _apply(out, ids, arena, index, slots, project)
 
 
+def add_expert_lora_reference(
+    out: Tensor, x: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor
+) -> None:
+    """The same for `out [tokens, k, columns]` from `expert_linear(x, _, ids)`. The site has a part for each expert."""
+    add_lora_reference(*by_expert_and_slot(out, x, ids, arena, index, slots), counts)
+
+
+def by_expert_and_slot(
+    out: Tensor, x: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """As one part with a row for each choice of each token, in which each expert's slots have numbers of their own."""
+    own = (ids * index.shape[1] + slots[:, None]) * (slots[:, None] > 0)
+    rows = x.expand(*ids.shape, -1).flatten(0, 1)
+    return out.view(-1, out.shape[2]), rows, arena, index.view(1, -1, index.shape[2]), own.flatten()
+
+
 def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
     """Each token's version of a norm's weight or a bias. Until an adapter replaces one, `stack` has a single row."""
     return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
@@ -89,6 +105,11 @@ add_lora = define(f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()", add
 add_embedding_lora = define(
     f"add_embedding_lora(Tensor(a!) out, Tensor ids, {_ARGUMENTS}) -> ()",
     add_embedding_lora_reference,
+    lambda *args: None,
+)
+add_expert_lora = define(
+    f"add_expert_lora(Tensor(a!) out, Tensor x, Tensor ids, {_ARGUMENTS}) -> ()",
+    add_expert_lora_reference,
     lambda *args: None,
 )
 select_by_slot = define_composite(

@@ -8,7 +8,14 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex
-from compile_engine.ops import add_embedding_lora, add_lora, expert_linear, select_by_slot, slots_by_head
+from compile_engine.ops import (
+    add_embedding_lora,
+    add_expert_lora,
+    add_lora,
+    expert_linear,
+    select_by_slot,
+    slots_by_head,
+)
 from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
 from compile_engine.passes.editing import Builder, graph_input, size, step_input
@@ -20,7 +27,7 @@ _ELEMENTWISE = (aten.mul, aten.add, aten.sub, aten.rsub, aten.div, aten.to, aten
 
 
 def adapt_matrices(graph: GraphModule) -> int:
-    """Follows each projection and embedding with its tokens' LoRA updates and replaced weights.
+    """Follows each projection, expert matmul and embedding with its tokens' LoRA updates and replaced weights.
 
     before:  y = linear(x, w)
     after:   y = linear(x, w);  add_lora(y, x, arena, index, adapter_slots)
@@ -48,6 +55,9 @@ def adapt_matrices(graph: GraphModule) -> int:
             sites.append(
                 (*_as_rows(graph, node), AdapterIndex(weight.names * weight.heads.count, "linear", weight.heads))
             )
+        elif weight and shape(node)[0] == _tokens(graph):  # which takes LoRA, and cannot be replaced
+            kind = "transposed experts" if weight.transposed else "experts"
+            sites.append((node, node.args[0], AdapterIndex(weight.names * shape(node.all_input_nodes[1])[0], kind)))
     for node in placeholders(graph):
         if (weight := weight_of(node)) and len(shape(node)) > 1 and not adapted.issuperset(node.users):
             info_of(graph).fixed_weights.update(weight.names)
@@ -59,7 +69,8 @@ def adapt_matrices(graph: GraphModule) -> int:
         emit, slots = Builder(graph, node.next, like=node), step_input(graph, "adapter_slots")
         if source.heads:
             slots, index = emit(slots_by_head, index, slots), emit(aten.reshape.default, index, [1, -1, sizes[2]])
-        emit(op, node, x, arena, index, slots, step_input(graph, "counts"))
+        op, inputs = (add_expert_lora, (x, node.args[2])) if source.of_experts else (op, (x,))
+        emit(op, node, *inputs, arena, index, slots, step_input(graph, "counts"))
     return len(sites)
 
 

@@ -57,9 +57,16 @@ class ScoreRequest(PoolingRequest):
 
 
 @dataclass(frozen=True)
+class ClassifyRequest(PoolingRequest):
+    """With `as_score`, each prompt is a pair of texts, and its output one number."""
+
+    as_score: bool = False
+
+
+@dataclass(frozen=True)
 class PoolingOutput:
     index: int  # of the prompt in its request
-    data: Any  # a float32 tensor: an embedding, or a document's score
+    data: Any  # a float32 tensor: an embedding, or a document's score. Or a Classification
 
 
 Output = Completion | PoolingOutput

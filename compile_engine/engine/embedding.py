@@ -6,15 +6,20 @@ import threading
 import weakref
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from functools import cache
+from functools import cache, partial
+from itertools import dropwhile
+from operator import eq
 from typing import Any, NamedTuple
 
-from compile_engine.engine.client import EmbedRequest, PoolingRequest, ScoreRequest
+import torch
+
+from compile_engine.engine.client import ClassifyRequest, EmbedRequest, PoolingRequest, ScoreRequest
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.pooler import (
     QUERY,
     Head,
     PoolingState,
+    classifier_head,
     embedding_head,
     pooling_rows,
     score_head,
@@ -29,6 +34,7 @@ from compile_engine.validation import POSITIVE
 
 # Far more than any limit needs. Text beyond it is cut off before it is tokenized.
 _CHARS_PER_TOKEN = 256
+_LAST_TOKEN = PoolerConfig(["lasttoken"], [torch.sigmoid])  # for an adapter's head
 
 
 class _Tokens(NamedTuple):
@@ -51,6 +57,8 @@ class Embedder:
     def prepare(self, request: PoolingRequest, processors: Items[InputProcessor]) -> list[PoolingState]:
         if not self._has_hidden_states:
             raise RequestError("The model gives no hidden states, and so cannot embed.")
+        if isinstance(request, ClassifyRequest):
+            return self._for_classifying(request, processors)
         own, *others = {id(processor.pooler): processor.pooler for processor in processors}.values() or [None]
         if others:
             raise RequestError(
@@ -68,6 +76,28 @@ class Embedder:
         if indices and indices[-1] == QUERY:
             states[-1].stats.is_query = True
         return sorted(states, key=lambda state: -state.sequence.prompt_len)  # which keeps padded batches even
+
+    def _for_classifying(self, request: ClassifyRequest, processors: Items[InputProcessor]) -> list[PoolingState]:
+        """Each text with the head of its own adapter, or else the model's."""
+        config, states = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN, []
+        indices = request.indices or range(len(processors))
+        for index, processor, text in zip(indices, processors, request.prompts, strict=True):
+            if (classifier := processor.classifier) is None:
+                raise RequestError("That needs a sequence classifier, or an adapter that was trained as one.")
+            if request.as_score and len(classifier.labels) > 1:
+                raise RequestError(f"The model has {len(classifier.labels)} labels, and scoring needs one.")
+            if request.as_score:
+                (tokens,) = self._encode(
+                    processor, config, [_prompt(config, None) + text[0]], request.truncate, text[1:]
+                )
+            else:
+                (tokens,) = self._tokenize([processor], config, [text], None, request.truncate)
+            if classifier.weight is not None and isinstance(tokens.ids, list):
+                kept = [*dropwhile(partial(eq, classifier.pad_token_id), reversed(tokens.ids))]
+                tokens = tokens._replace(ids=kept[::-1] or tokens.ids[:1])
+            head = classifier_head(classifier, config if request.as_score else None)
+            states.append(self._state(processor, tokens, index, config, head))
+        return sorted(states, key=lambda state: -state.sequence.prompt_len)
 
     def _for_embedding(
         self, request: EmbedRequest, processors: Items[InputProcessor], config: PoolerConfig
@@ -162,6 +192,7 @@ class Embedder:
             raise RequestError(f"{label} adds no token to its prompt, so max pooling has nothing to pool.")
         rows = range(len(ids)) if scores else pooling_rows(config.modes, tokens.skipped, len(ids))
         sequence = Sequence(ids, len(ids), processor.variant, pooling_rows=rows, whole=whole, token_types=tokens.types)
+        sequence.adapter_start = processor.adapter_start(ids)
         return PoolingState(sequence, index, ["cls"] if scores else config.modes, head, all_prompt)
 
 

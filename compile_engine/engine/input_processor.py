@@ -15,6 +15,7 @@ from compile_engine.engine.logit_rules import request_rules
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
+from compile_engine.lora.classifier import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
 from compile_engine.scheduler.scheduler import ModelVariant, Sequence
@@ -65,9 +66,10 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
         users_copy = token_ids.copy()
         seed = secrets.randbits(64) if params.seed is None else params.seed
         shared = prompt.opening_len(token_ids) if processor.recurrent and isinstance(prompt, RenderedChat) else 0
+        adapter_start = processor.adapter_start(token_ids)
         for choice in range(params.n):
             sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
-            sequence.shared_len = shared
+            sequence.shared_len, sequence.adapter_start = shared, adapter_start
             number, tokenizer = index * params.n + choice, processor.tokenizer
             states.append(GenerationState(sequence, number, users_copy, tokenizer, output_format, request))
             sequence.token_mask, sequence.draft_masks = states[-1].token_mask(), states[-1].draft_masks
@@ -89,16 +91,26 @@ class InputProcessor:
     has_own_length: bool = False  # an adapter's
     pooler: PoolerConfig | ErrorInfo | None = None  # an adapter's own, or why that cannot be followed
     recurrent: bool = False
+    classifier: Classifier | None = None
+    invocation: tuple[int, ...] = ()  # an activated LoRA's
     limit_note: str = ""  # why max_model_len is less than the model's config says
 
     @property
     def max_model_len(self) -> int:
         return self.variant.ropes[-1].length
 
+    def adapter_start(self, token_ids: list[int]) -> int:
+        """An activated LoRA applies from its last invocation in the prompt on, and without one, nowhere."""
+        size = len(wanted := list(self.invocation))
+        starts = (at for at in range(len(token_ids) - size, -1, -1) if token_ids[at : at + size] == wanted)
+        return next(starts, self.max_model_len) if wanted else 0
+
     def parse(self, options: Mapping[str, Any]) -> tuple[SamplingParams, OutputFormats]:
         """The result's `stop_token_ids` are all that end a completion."""
         if self.task != Task.GENERATE:
             raise RequestError("The model has no language-model head. It can embed or rerank, and not generate.")
+        if self.classifier:
+            raise RequestError(f"The adapter {self.variant.name!r} is a classifier. It can classify, and not generate.")
         defaults = self.defaults.sampling
         given = {name: value for name, value in options.items() if value is not None or name not in defaults}
         response_format = given.pop("response_format", None)

@@ -29,13 +29,16 @@ from compile_engine.hf.hub import find_file
 from compile_engine.hf.rope import RopeModule, build_rope_table, capped_lengths
 from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_config
 from compile_engine.lora.checkpoint import json_in
+from compile_engine.lora.classifier import split_classifier
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.gguf import for_model, open_any_adapter
+from compile_engine.lora.ia3 import ia3_deltas
 from compile_engine.lora.mixing import checked_mix, mix_adapters, mix_key, why_not_additive
-from compile_engine.lora.packing import pack_adapter
+from compile_engine.lora.packing import pack_adapter, pack_deltas
 from compile_engine.lora.rope import LoRARope, rope_of
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.lora.tokenizer import LoRATokenizers
+from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.lora_weights import PackedAdapter
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.outputs import AdapterInfo
@@ -149,9 +152,16 @@ class LoRARegistry:
     def _read(self, name: str, source: Any, rope_parameters: Any) -> _Entry:
         base, meta_model = self._base, self._targets.meta_model
         checkpoint = for_model(open_any_adapter(source, name), meta_model)
-        config = PeftConfig(checkpoint.config, checkpoint.config_label, self._max_rank)
+        checkpoint, classifier = split_classifier(checkpoint, meta_model)
+        is_ia3 = checkpoint.config.get("peft_type") == "IA3"
+        config = None if is_ia3 else PeftConfig(checkpoint.config, checkpoint.config_label, self._max_rank)
         rope = rope_of(checkpoint, rope_parameters, meta_model, self._rope_modules)
-        packed = pack_adapter(checkpoint, config, self._targets)
+        if config is None:
+            packed = pack_deltas(ia3_deltas(checkpoint, self._targets), {}, {}, self._targets)
+        else:
+            packed = pack_adapter(checkpoint, config, self._targets)
+            if config.invocation and (why_not_additive(packed) or base.task != Task.GENERATE):
+                raise config.error("alora_invocation_tokens needs a language model, and plain LoRA on it")
         tokenizer = self._tokenizers.open(checkpoint.location)
         defaults, ends = self._generation_defaults(checkpoint.location, tokenizer)
         processor = dataclasses.replace(
@@ -162,6 +172,8 @@ class LoRARegistry:
             has_own_length=rope is not None,
             pooler=self._pooler_config(checkpoint.location),
             end_tokens=ends,
+            classifier=classifier or base.classifier,
+            invocation=config.invocation if config else (),
         )
         hf_config = rope.scaling.config if rope else meta_model.config
         scaled = copy.deepcopy(hf_config.get_text_config(decoder=True).rope_parameters) if rope else None
@@ -219,6 +231,8 @@ def _check_mixable(named: Mapping[str, InputProcessor], max_rank: int) -> None:
             problem = f"has another chat template or tokenizer than {first_name!r}"
         if processor.pooler != first.pooler:
             problem = f"has another pooling config than {first_name!r}"
+        if processor.invocation or (processor.classifier and processor.classifier.weight is not None):
+            problem = "is an activated LoRA" if processor.invocation else "has a classification head of its own"
         if problem:
             raise RequestError(f"The adapter {name!r} cannot be mixed: it {problem}.")
     if rank > max_rank:

@@ -11,7 +11,9 @@ from compile_engine.engine.client import Output, PoolingOutput
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError, RequestError
 from compile_engine.hf.sentence_transformers import POOLINGS, SIMILARITIES, PoolerConfig
+from compile_engine.lora.classifier import Classifier
 from compile_engine.metadata.plan import Chunk, ChunkResult
+from compile_engine.outputs import Classification
 from compile_engine.scheduler.scheduler import Sequence, SequenceUpdate
 
 # From a text's index and its pooled vector to the outputs that are now ready.
@@ -65,6 +67,20 @@ def score_head(config: PoolerConfig) -> Head:
         if len(logits) > 1:
             raise RequestError(f"The model has {len(logits)} labels, and reranking needs one score.")
         return [PoolingOutput(index, _after_layers(config, logits)[0, 0])]
+
+    return head
+
+
+def classifier_head(classifier: Classifier, scoring: PoolerConfig | None) -> Head:
+    """With `scoring`, its output is the one label's score, as reranking gives it."""
+
+    def head(index: int, pooled: Tensor) -> Items[PoolingOutput]:
+        logits = pooled if classifier.weight is None else classifier.weight @ pooled
+        if scoring:
+            return [PoolingOutput(index, _after_layers(scoring, logits)[0, 0])]
+        probs = logits.sigmoid() if classifier.is_multi_label or len(logits) == 1 else logits.softmax(0)
+        label = classifier.labels[int(logits.argmax())]
+        return [PoolingOutput(index, Classification(label, probs.tolist(), logits.tolist()))]
 
     return head
 

@@ -46,6 +46,7 @@ from compile_engine.hf.rope_scaling import rescale
 from compile_engine.hf.sentence_transformers import read_pooler_config
 from compile_engine.hf.source import ModelSource, open_model
 from compile_engine.hf.tokenizer import load_tokenizer
+from compile_engine.lora.classifier import Classifier
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.graph_inputs import CompileTarget, Task
 from compile_engine.metadata.padding import FixedShapes
@@ -136,6 +137,9 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         uncounted = None if spec.padded else bundle.numbering.uncounted
         base = InputProcessor(tokenizer, source.vocab_size, variant, kv_tokens, defaults, ends, uncounted, spec.task)
         base = dataclasses.replace(base, recurrent=spec.recurrent, limit_note=limit_note)
+        if spec.task == Task.SCORE:
+            own = source.meta_model.config
+            base = dataclasses.replace(base, classifier=Classifier.of(own.to_dict(), own.num_labels))
         targets = LoRATargets(source.meta_model, spec, partial(core.collective_rpc, Worker.weight))
         registry = LoRARegistry(base, targets, bundle.rope_modules, core, lora.max_lora_rank, config.model)
         causal = not spec.padded and not spec.bidirectional

@@ -13,12 +13,19 @@ import torch
 from compile_engine.compiler.interruption import ending_compilers_on_signal
 from compile_engine.config import EngineConfig
 from compile_engine.console import drop_from_history, in_notebook, progress
-from compile_engine.engine.client import EmbedRequest, EngineClient, GenerationRequest, Request, ScoreRequest
+from compile_engine.engine.client import (
+    ClassifyRequest,
+    EmbedRequest,
+    EngineClient,
+    GenerationRequest,
+    Request,
+    ScoreRequest,
+)
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.startup import start_engine
 from compile_engine.errors import RequestError
 from compile_engine.lora.checkpoint import from_state_dict
-from compile_engine.outputs import AdapterInfo, Completion, CompletionDelta, Completions, Stats
+from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Stats
 from compile_engine.text.conversation import Conversation
 
 if TYPE_CHECKING:
@@ -94,6 +101,12 @@ class Engine:
             raise RequestError("rerank takes a text and a list of texts.")
         request = ScoreRequest(documents, [adapter] * len(documents), -1, query)
         return [float(output.data) for output in self._collect(request, "Reranking")]
+
+    def classify(self, texts: Any, adapter: Adapters = None) -> list[Classification]:
+        """By a sequence classifier or a reward model: the model, or an adapter with its own head."""
+        texts = as_prompts(texts)
+        request = ClassifyRequest(texts, _per_prompt(adapter, len(texts)), -1)
+        return [output.data for output in self._collect(request, "Classifying")]
 
     def add_adapter(
         self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None, *, config: Any = None

@@ -65,6 +65,15 @@ def meta_model_from_config(config: Any, trust_remote_code: bool) -> Any:
     return _build_on_meta(partial(class_for(config).from_config, trust_remote_code=trust_remote_code), config)
 
 
+def classification_parameters(meta_model: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes of what transformers' sequence classifier of this type has besides the model's body, if it has one."""
+    if type(meta_model.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return {}
+    model = _build_on_meta(transformers.AutoModelForSequenceClassification.from_config, meta_model.config)
+    body = set(map(id, model.base_model.parameters()))
+    return {name: tuple(tensor.shape) for name, tensor in model.named_parameters() if id(tensor) not in body}
+
+
 def meta_model_like(meta_model: Any, config: Any) -> Any:
     """Of the same class, for another config."""
     return _build_on_meta(constructor_of(meta_model), config)

@@ -126,3 +126,19 @@ def replace_kernel_function(module: nn.Module, name: str, function: Callable[...
     for holder in getattr(module, "_kernel_funcs", {}).values():
         if holder.kernel_layer_name == name:
             holder.forward = MethodType(lambda _, *args, **kwargs: function(*args, **kwargs), holder)
+
+
+def concatenated_with(model: Any, pattern: str) -> list[str] | None:
+    """The patterns of older files' matrices that are stacked by expert and joined along their rows, in order.
+
+    None if the rule that has this pattern does anything else.
+    """
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    for rule in conversion_mapping.get_model_conversion_mapping(model):
+        if isinstance(rule, loading.WeightConverter) and pattern in rule.source_patterns:
+            steps = [(type(step), getattr(step, "dim", None)) for step in rule.operations]
+            known = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+            return list(rule.source_patterns) if steps in (known[:1], known) else None
+    return None

@@ -19,6 +19,7 @@ from compile_engine.hf.hub import find_file
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MLX_WEIGHTS = "adapters.safetensors"
 # LongLoRA saves its embeddings and norms here.
 _EXTRA_WEIGHTS = "trainable_params.bin"
 
@@ -78,7 +79,11 @@ def _from_files(location: str) -> LoRACheckpoint:
         raise AdapterError(f"{location!r} is not a folder. Give the folder that holds {CONFIG}, or a Hub id.")
     try:
         config = find_file(location, CONFIG)
-        weights = next(filter(None, (find_file(location, name) for name in _WEIGHTS)), None) if config else None
+        weights = (
+            next(filter(None, (find_file(location, name) for name in (*_WEIGHTS, _MLX_WEIGHTS))), None)
+            if config
+            else None
+        )
         extra, model_config = (config and find_file(location, name) for name in (_EXTRA_WEIGHTS, "config.json"))
     except (OSError, ValueError) as error:
         raise AdapterError(f"{location} is no folder, and cannot be read from the Hub: {first_line(error)}") from None
@@ -86,11 +91,32 @@ def _from_files(location: str) -> LoRACheckpoint:
         inner = sorted(Path(location).glob(f"*/{CONFIG}")) if not config else []
         hint = f" Did you mean {inner[-1].parent}?" if inner else ""
         raise AdapterError(f"{location} has no {' or '.join(_WEIGHTS) if config else CONFIG}.{hint}")
+    if weights.name == _MLX_WEIGHTS:
+        return _from_mlx(location, config, weights)
     files = [TensorFile(str(weights), lambda: _read(weights))]
     if extra:
         files.append(TensorFile(str(extra), lambda: _read(extra), are_copies=True))
     beside = json_in(model_config) if model_config else {}
     return LoRACheckpoint(location, str(config), json_in(config), tuple(files), str(model_config), beside)
+
+
+def _from_mlx(location: str, config_file: Path, weights: Path) -> LoRACheckpoint:
+    """In PEFT's terms. mlx-lm's config is all of a run's arguments, and its matrices are transposed."""
+    config, tensors, ranks = json_in(config_file), dict[str, Tensor](), dict[str, int]()
+    kind, parameters = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
+    scale = parameters.get("scale") if isinstance(parameters, dict) else None
+    if kind not in ("lora", "dora") or type(scale) not in (int, float):
+        raise AdapterError(f"{config_file}: an MLX adapter needs the fine_tune_type lora or dora, and a scale.")
+    endings = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+    for key, tensor in _read(weights).items():
+        module, _, leaf = key.rpartition(".")
+        if leaf not in endings or tensor.dim() != 1 + (leaf != "m"):
+            raise AdapterError(f"{weights}: {key} is not supported. Of MLX, only LoRA and DoRA on linear layers are.")
+        tensors[f"{module}.{endings[leaf]}"] = tensor.t()
+        ranks |= {module: len(tensor)} if leaf == "lora_b" else {}
+    rank = max(ranks.values(), default=1)
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": float(scale or 0) * rank, "use_dora": kind == "dora"}
+    return LoRACheckpoint(location, str(config_file), settings, (TensorFile(str(weights), tensors.copy),), "", {})
 
 
 def _read(file: Path) -> dict[str, Tensor]:

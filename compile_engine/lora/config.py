@@ -16,14 +16,13 @@ _IMPLEMENTED = {"peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_
 _IMPLEMENTED |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
 _IMPLEMENTED |= {"lora_bias", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "task_type"}
 _IMPLEMENTED |= {"rope_parameters", "rope_scaling", "rope_theta", "context_length", "max_position_embeddings"}
-_IMPLEMENTED |= {"target_parameters"}
+_IMPLEMENTED |= {"target_parameters", "alora_invocation_tokens", "id2label", "label2id"}
 # These bear on training, on quantized models, or on nothing.
 _HARMLESS = {"auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"}
 _HARMLESS |= {"fan_in_fan_out", "megatron_config", "megatron_core", "runtime_config", "qalora_group_size", "eva_config"}
 _HARMLESS |= {"loftq_config", "corda_config", "astra_config", "lora_ga_config", "merge_weights"}
 _HARMLESS |= {"transformers_version", "base_model_class", "parent_library"}
 _REFUSED = {
-    "alora_invocation_tokens": "activated LoRA applies to only a part of each prompt",
     "layer_replication": "it changes the number of layers",
     "use_qalora": "QA-LoRA needs a quantized model",
     "use_bdlora": "its matrices are block-diagonal",
@@ -37,7 +36,7 @@ _REFUSED = {
 # unless a later PEFT wrote the file or the key is the switch of a fork's variant, such as `use_mora`.
 _PEFT_RELEASE = (0, 22)
 _VARIANT = re.compile(r"use_(?!q?lora$)\w*ora")
-FUSED = "Adapters on fused weights, such as MoE experts, are not supported. Merge the adapter into the model"
+FUSED = "Of fused weights, only LoRA on stacks of MoE experts is supported. Merge the adapter into the model"
 # The other ways to start training also change the model's own weights.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PATTERN_TIMEOUT_S = 0.5
@@ -60,8 +59,9 @@ class PeftConfig:
         )
         self.modules_to_save = self._names("modules_to_save")
         self._parameters = self._names("target_parameters")
-        if bare := [name for name in self._parameters if not f".{name}".endswith(".weight")]:
-            raise self.error(f"target_parameters names {reprlib.repr(bare[0])}, which is no layer's weight. {FUSED}")
+        self.invocation = tuple(self._typed("alora_invocation_tokens", list | tuple, ()))
+        if not all(type(token) is int for token in self.invocation):
+            raise self.error("alora_invocation_tokens must be a list of token ids")
         self.token_indices = self._typed("trainable_token_indices", list | tuple | dict, [])
 
     def error(self, problem: str) -> AdapterError:
@@ -70,7 +70,9 @@ class PeftConfig:
     def _check_options(self) -> None:
         kind = self._config.get("peft_type")
         if kind != "LORA":
-            raise self.error(f"peft_type is {reprlib.repr(getattr(kind, 'value', kind))}, and only LORA is supported")
+            raise self.error(
+                f"peft_type is {reprlib.repr(getattr(kind, 'value', kind))}, and only LORA and IA3 are supported"
+            )
         known, notes = _IMPLEMENTED | _HARMLESS, []
         for name, value in self._config.items():
             if not value or name in known or name.startswith(("_", "unsloth_")):
@@ -151,6 +153,17 @@ class PeftConfig:
     def targets_weight(self, names: Sequence[str]) -> bool:
         """Whether `target_parameters` covers this module's weight."""
         return any(f".{name}.weight".endswith(f".{suffix}") for suffix in self._parameters for name in names)
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{suffix}") for suffix in self._parameters)
+
+    def check_parameters(self, found: Iterable[str]) -> None:
+        """`found` are the stacks of experts that the adapter has matrices for."""
+        names = [f".{name}" for name in found]
+        for suffix in self._parameters:
+            if not f".{suffix}".endswith(".weight") and not any(name.endswith(f".{suffix}") for name in names):
+                problem = f"target_parameters names {reprlib.repr(suffix)}, which is no layer's weight"
+                raise self.error(f"{problem}, and no stack of experts that the adapter has matrices for. {FUSED}")
 
     def copies(self, names: Sequence[str]) -> bool:
         """Whether `modules_to_save` covers this module, or one that holds it."""

@@ -64,13 +64,13 @@ def _fitted(saved: Saved, name: str, base: LoRATargets) -> Tensor:
     if len(shape) == tensor.dim() == 2 and tensor.shape[1] == shape[1] and len(tensor) > shape[0]:
         # Rows past the vocabulary, such as LongLoRA's for padding, are never looked up: no prompt may have such ids.
         if {part.kind for part in base.parts.get(name, ())} == {"embedding"}:
-            return _values(saved._replace(tensor=tensor[: shape[0]]), shape)
+            return checked_values(saved._replace(tensor=tensor[: shape[0]]), shape)
         if shape[0] == base.meta_model.get_input_embeddings().weight.shape[0]:
             raise saved.error(f"has {len(tensor)} rows, and the model has {shape[0]} tokens. {NEW_TOKENS}")
-    return _values(saved, shape)
+    return checked_values(saved, shape)
 
 
-def _values(saved: Saved, shape: tuple[int, ...]) -> Tensor:
+def checked_values(saved: Saved, shape: tuple[int, ...]) -> Tensor:
     if (actual := tuple(saved.tensor.shape)) != shape:
         raise saved.error(f"has the shape {list(actual)}, where the model and the config give {list(shape)}")
     return _finite(saved, saved.tensor.float())
@@ -88,7 +88,7 @@ def _with_tokens(matrix: Tensor, change: Change, config: PeftConfig) -> Tensor:
         rows = next((indices for key, indices in rows.items() if change.names[0].endswith(key)), None)
     if not isinstance(rows, list | tuple) or not all(type(row) is int and 0 <= row < len(matrix) for row in rows):
         raise config.error(f"trainable_token_indices must list tokens of the model, from 0 to {len(matrix) - 1}")
-    values = _values(change.tensors["tokens"], (len(rows), matrix.shape[1]))
+    values = checked_values(change.tensors["tokens"], (len(rows), matrix.shape[1]))
     return matrix.float().index_copy(0, torch.tensor(rows, dtype=torch.int64), values)
 
 
@@ -112,16 +112,16 @@ def delta_of(
     width, depth = shape if kind == "linear" else shape[::-1]
     rank = config.rank(names)
     scaling = config.scaling(names) if scaling is None else scaling
-    down = _values(tensors[roles[0]], (rank, depth))
-    up = _finite(tensors[roles[1]], _values(tensors[roles[1]], (width, rank)) * scaling)
-    bias = _values(tensors["up_bias"], (width,)) * scaling if "up_bias" in tensors else None
+    down = checked_values(tensors[roles[0]], (rank, depth))
+    up = _finite(tensors[roles[1]], checked_values(tensors[roles[1]], (width, rank)) * scaling)
+    bias = checked_values(tensors["up_bias"], (width,)) * scaling if "up_bias" in tensors else None
     head, scale = base.parts[name][0].head, None
     if head and bias is not None and not head[0].takes_bias:
         raise tensors["up_bias"].error("needs expanded keys and values: load with disable_passes=['latent_attention']")
     if saved := tensors.get("magnitude"):
         own = base.read(name).float() if whole is None else whole
         as_linear = own if kind == "linear" or (kind == "transposed" and whole is not None) else own.t()
-        scale = _finite(saved, _values(saved, (width,)) / torch.addmm(as_linear, up, down).norm(dim=1))
+        scale = _finite(saved, checked_values(saved, (width,)) / torch.addmm(as_linear, up, down).norm(dim=1))
         whole = own if head else whole  # see `of_head`
     return LoRADelta(whole, down.t() if kind == "embedding" else down, up.t(), scale, bias)
 

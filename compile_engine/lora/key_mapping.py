@@ -68,19 +68,20 @@ class ModelNames:
 
     def find(self, name: str) -> str | None:
         """By today's name, or by one that transformers renames when it reads older files."""
-        return self._find(name) or self._find_older(name, fused=False)
+        return self._find(name) or (self._find_older(name, fused=False) or (None,))[0]
 
-    def fused_into(self, name: str) -> str | None:
-        """For a weight of older files that is no longer a parameter of its own, such as one expert's."""
+    def fused_into(self, name: str) -> tuple[str, str] | None:
+        """For a weight of older files that is no longer a parameter of its own: the one that holds it, and the rule."""
         return self._find_older(name, fused=True)
 
     def _find(self, name: str) -> str | None:
         candidates = [name] if name in self.shapes else self._by_core.get(_core(name), [])
         return candidates[0] if len(candidates) == 1 else None
 
-    def _find_older(self, name: str, fused: bool) -> str | None:
+    def _find_older(self, name: str, fused: bool) -> tuple[str, str] | None:
         converted = map(self._converter(), (name, _core(name), f"model.{_core(name)}"))
-        return next(filter(None, (self._find(new) for new, pattern in converted if bool(pattern) == fused)), None)
+        found = ((self._find(new), pattern or "") for new, pattern in converted if bool(pattern) == fused)
+        return next(((new, pattern) for new, pattern in found if new), None)
 
 
 def _core(name: str) -> str:
@@ -96,10 +97,10 @@ def read_changes(saved: LoRACheckpoint, config: PeftConfig, model: ModelNames) -
     for file in saved.files:
         unmatched = []
         for key, tensor in file.read().items():
-            role, spelled = _parse(key)
+            role, spelled = parse_key(key)
             name = model.find(spelled) or (model.find(_without_adapter_name(key)) if role == "copy" else None)
             if name is None and (fused := model.fused_into(spelled)):
-                problem = f"is for a weight that transformers now fuses into {fused}"
+                problem = f"is for a weight that transformers now fuses into {fused[0]}"
                 raise Saved(tensor, key, file.label).error(f"{problem}. {FUSED}")
             if name is None:
                 unmatched.append(key)
@@ -107,12 +108,10 @@ def read_changes(saved: LoRACheckpoint, config: PeftConfig, model: ModelNames) -
             change = changes.setdefault(name, Change((spelled.rpartition(".")[0], name.rpartition(".")[0])))
             if role == "bare":
                 role = "copy" if file.are_copies or config.copies(change.names) else "in_place"
-            _add(change, role, _checked(Saved(tensor, key, file.label)))
+            _add(change, role, checked_tensor(Saved(tensor, key, file.label)))
         if unmatched:
             problem = f"{len(unmatched)} keys match no module of the model: {_some(unmatched)}"
             raise AdapterError(f"{file.label}: {problem}. Was the adapter trained on another model?")
-    if not changes:
-        raise AdapterError(f"{saved.files[0].label} holds no tensors.")
     _check_nothing_is_missing(changes, config, model)
     return changes
 
@@ -124,7 +123,7 @@ def _some(keys: Iterable[str]) -> str:
     return ", ".join(map(shown.repr, keys[:_SHOWN_KEYS])) + (", ..." if len(keys) > _SHOWN_KEYS else "")
 
 
-def _parse(key: str) -> tuple[str, str]:
+def parse_key(key: str) -> tuple[str, str]:
     """The tensor's role, and the name of the parameter that it bears on."""
     key = ".".join(part for part in key.removeprefix("base_model.model.").split(".") if part not in _ANYWHERE)
     for role, ending in _ROLES.items():
@@ -140,7 +139,7 @@ def _without_adapter_name(key: str) -> str:
     return re.sub(r"\.modules_to_save\.[^.]+\.", ".", key.removeprefix("base_model.model."))
 
 
-def _checked(saved: Saved) -> Saved:
+def checked_tensor(saved: Saved) -> Saved:
     tensor = saved.tensor
     if tensor.layout != torch.strided or tensor.is_meta or not tensor.is_floating_point() or tensor.itemsize < 2:
         raise saved.error(f"must be a dense tensor of 16 bits or more, with its values, not {tensor.dtype}")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compile_engine.errors import RequestError
 from compile_engine.lora.deltas import LoRADelta
-from compile_engine.lora.packing import lay_out
+from compile_engine.lora.packing import largest_rank, lay_out
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter
 from compile_engine.ops.lora import Entry
@@ -36,7 +36,7 @@ def checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
 def why_not_additive(adapter: PackedAdapter) -> str | None:
     entries = adapter.shards[0].entries
     if entries[:, Entry._fields.index("scale")].any():
-        return "is a DoRA adapter, whose magnitudes do not add"
+        return "is a DoRA or IA3 adapter, whose scales do not add"
     if entries[:, Entry._fields.index("whole")].any() or adapter.shards[0].vectors:
         return "replaces weights of the model, and replacements do not add"
     return None
@@ -50,12 +50,12 @@ def mix_key(weighted: Weighted) -> bytes:
 @torch.no_grad()
 def mix_adapters(weighted: Weighted, base: LoRATargets) -> PackedAdapter:
     weighted = sorted(weighted, key=lambda pair: (pair[0].key, pair[1]))
-    parts = [part for own in base.parts.values() for part in own]
+    parts = [part for own in (*base.parts.values(), *base.expert_parts.values()) for part in own]
     shards = tuple(
         lay_out(_mixed([(adapter.shards[rank], weight) for adapter, weight in weighted], parts), base.num_parts)
         for rank in range(base.ranks)
     )
-    return PackedAdapter(mix_key(weighted), shards, int(shards[0].entries[:, Entry._fields.index("rank")].max()))
+    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards[0]))
 
 
 def _mixed(weighted: Sequence[tuple[LoRAShard, float]], parts: Sequence[Part]) -> list[tuple[Part, LoRADelta]]:

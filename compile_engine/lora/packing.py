@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from compile_engine.errors import AdapterError
 from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import NEW_TOKENS, LoRADelta, delta_of, of_head, replacements
+from compile_engine.lora.experts import ExpertDeltas, split_experts
 from compile_engine.lora.key_mapping import read_changes
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.metadata.graph_inputs import Shard
@@ -23,8 +25,11 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -
     head = getattr(base.meta_model.get_output_embeddings(), "weight", None)
     if head is not None and saved.head_rows > len(head):
         raise AdapterError(f"{saved.config_label} has {saved.head_rows} tokens, not {len(head)}. {NEW_TOKENS}.")
+    saved, experts = split_experts(saved, config, base)
     changes = read_changes(saved, config, base.names)
-    if not any(base.is_used(tied) for name in changes for tied in base.names.tied[name]):
+    if not changes and not experts:
+        raise AdapterError(f"{saved.files[0].label} holds no tensors.")
+    if not experts and not any(base.is_used(tied) for name in changes for tied in base.names.tied[name]):
         raise AdapterError(f"{saved.files[0].label} changes only weights that text never meets, like {min(changes)}.")
     new = replacements(changes, config, base)
     deltas = {}
@@ -33,20 +38,37 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -
         if delta := delta_of(name, changes.get(name), new.get(name), scaling, config, base):
             deltas[name] = delta
     vectors = {name: new[name] for name in sorted(new) if name in base.vectors}
-    shards = tuple(_shard(deltas, vectors, base, rank) for rank in range(base.ranks))
+    return pack_deltas(deltas, vectors, experts, base)
+
+
+@torch.no_grad()
+def pack_deltas(
+    deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], experts: ExpertDeltas, base: LoRATargets
+) -> PackedAdapter:
+    shards = tuple(_shard(deltas, vectors, experts, base, rank) for rank in range(base.ranks))
     digest = hashlib.sha256(repr(list(vectors)).encode())
     for shard in shards:
         for tensor in (shard.matrices, shard.entries, *shard.vectors.values()):
             digest.update(tensor.numpy().data)
-    rank = max((len(delta.up) for delta in deltas.values() if delta.up is not None), default=0)
-    return PackedAdapter(digest.digest(), shards, rank)
+    return PackedAdapter(digest.digest(), shards, largest_rank(shards[0]))
 
 
-def _shard(deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], base: LoRATargets, rank: int) -> LoRAShard:
+def largest_rank(shard: LoRAShard) -> int:
+    return max(shard.entries[:, Entry._fields.index("rank")].tolist(), default=0)
+
+
+def _shard(
+    deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], experts: ExpertDeltas, base: LoRATargets, rank: int
+) -> LoRAShard:
     own = {name: _split(delta, base.shards.get(name), base.parts[name][0].kind, rank) for name, delta in deltas.items()}
     taken = {name: base.shards[name].take(v, rank) if name in base.shards else v for name, v in vectors.items()}
     parts = [(part, name) for name in own for part in base.parts[name]]
     by_part = [(part, of_head(own[name], *part.head) if part.head else own[name]) for part, name in parts]
+    for name, by_expert in experts.items():
+        stack, shard = base.expert_parts[name], base.shards.get(name)
+        shard = shard and replace(shard, dim=shard.dim - 1)  # of one expert's matrix
+        kind = "linear" if stack[0].kind == "experts" else "transposed"
+        by_part += [(stack[expert], _split(delta, shard, kind, rank)) for expert, delta in by_expert.items()]
     return lay_out(by_part, base.num_parts)._replace(vectors={name: vector.clone() for name, vector in taken.items()})
 
 

@@ -37,9 +37,17 @@ class LoRATargets:
         self.fixed = set(spec.fixed_weights)
         self.vectors = {name for name, weight in self._weights.items() if weight.stacked} - self.fixed
         self.parts: dict[str, list[Part]] = {}
+        self.expert_parts: dict[str, list[Part]] = {}  # one for each expert
         self.num_parts = 0
         self._tied: dict[str, list[str]] = {}
         for site in (source for source, _ in spec.inputs if isinstance(source, AdapterIndex)):
+            if site.of_experts:
+                width, first = self._own_shape(site.names[0])[1 if site.kind == "experts" else 2], self.num_parts
+                self.num_parts += len(site.names)
+                self.expert_parts[site.names[0]] = [
+                    Part(row, 0, width, site.kind) for row in range(first, self.num_parts)
+                ]
+                continue
             start = 0
             for number, name in enumerate(site.names):
                 width = self._own_shape(name)[0 if site.kind == "linear" else 1]

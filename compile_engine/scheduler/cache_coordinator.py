@@ -20,6 +20,7 @@ class SequenceCache:
     """One sequence's KV blocks and recurrent state."""
 
     salt: bytes  # everything but the tokens that they depend on
+    late_salts: dict[int, bytes] = field(default_factory=dict, kw_only=True)  # more of that, from these blocks on
     block_ids: list[list[int]] = field(default_factory=list)  # for each KV cache group, equally many
     block_hashes: list[bytes] = field(default_factory=list)
     num_computed: int = 0  # tokens
@@ -142,5 +143,6 @@ class CacheCoordinator:
         count, hashes = tokens // BLOCK_SIZE if self._caching else 0, cache.block_hashes
         for index in range(len(hashes), count):
             content = array("q", token_ids[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
+            content += cache.late_salts.get(index, b"")
             hashes.append(hashlib.sha256((hashes[-1] if hashes else cache.salt) + content).digest())
         return hashes[:count]

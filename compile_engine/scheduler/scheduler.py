@@ -47,6 +47,7 @@ class Sequence:
     token_ids: list[int]  # a prompt's choices share one list, until each has a token of its own
     prompt_len: int
     variant: ModelVariant
+    adapter_start: int = field(default=0, kw_only=True)  # the tokens before it are the base model's: activated LoRA
     # For generation.
     params: SamplingParams | None = None
     seed: int = 0
@@ -160,7 +161,9 @@ class Scheduler:
         if len(chunks) < self._draft_budget:
             self._add_drafts(chunks)
         order = tuple(sorted(chunks, key=lambda sequence: len(chunks[sequence].token_ids) > 1))
-        adapters = {chunks[each].adapter_slot: each.variant.adapter for each in order if each.variant.adapter}
+        adapters = {
+            slot: weights for each in order if (slot := chunks[each].adapter_slot) and (weights := each.variant.adapter)
+        }
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
         return SchedulerOutput(order, StepPlan(tuple(map(chunks.__getitem__, order)), adapters, state_copies=copies))
 
@@ -186,7 +189,9 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
         rope = next(rope for rope in sequence.variant.ropes if len(sequence.token_ids) <= rope.length)
-        cache = SequenceCache(rope.key + sequence.variant.adapter_key + sequence.cache_salt)
+        key, start = sequence.variant.adapter_key, sequence.adapter_start
+        cache = SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt)
+        cache.late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
         # A preempted sequence goes before the others of its priority, and a new one after them.
         if preempted:
             passed = [sequence, *reversed([*takewhile(lambda other: other.priority < sequence.priority, self.waiting)])]
@@ -266,6 +271,8 @@ class Scheduler:
         allocation, params, rows = self.running[sequence], sequence.params, sequence.pooling_rows
         start = allocation.cache.num_computed
         end = min(len(sequence.token_ids), start + budget, *allocation.cache.state.stops)
+        is_adapted = start >= sequence.adapter_start
+        end = end if is_adapted else min(end, sequence.adapter_start)
         sample = scoring = None
         if params and _awaits_prompt_logprobs(sequence) and sequence.num_scored <= end:
             targets = sequence.token_ids[sequence.num_scored : min(end + 1, sequence.prompt_len)]
@@ -277,7 +284,7 @@ class Scheduler:
             start,
             allocation.cache.block_ids,
             allocation.rope.offset,
-            allocation.adapter_slot,
+            allocation.adapter_slot if is_adapted else 0,
             sample,
             scoring,
             range(rows.start - start, min(rows.stop, end) - start),

@@ -67,6 +67,8 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
     app.post("/v1/completions", name="complete")(admission.route(protocol.CompletionRequest))
     app.post("/v1/chat/completions", name="chat")(admission.route(protocol.ChatRequest))
     app.post("/v1/embeddings", name="embed")(admission.route(protocol.EmbeddingRequest))
+    app.post("/classify", name="classify")(admission.route(protocol.ClassificationRequest))
+    app.post("/v1/score", name="score")(admission.route(protocol.PairsRequest))
     for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
         app.post(path, name="rerank")(admission.route(protocol.RerankRequest))
     with_store = partial(ResponsesRequest.use_store, responses=routes.responses)

@@ -204,6 +204,12 @@ class PoolingResponseBuilder:
             encode = _base64 if body.encoding_format == "base64" else Tensor.tolist
             data = [{"object": "embedding", "index": row.index, "embedding": encode(row.data)} for row in outputs]
             return header | {"object": "list", "data": data}
+        if isinstance(body, protocol.ClassificationRequest):
+            data = [{"index": row.index, **vars(row.data), "num_classes": len(row.data.probs)} for row in outputs]
+            return header | {"id": f"classify-{uuid.uuid4().hex}", "object": "list", "data": data}
+        if isinstance(body, protocol.PairsRequest):
+            scores = [{"object": "score", "index": row.index, "score": float(row.data)} for row in outputs]
+            return header | {"id": f"score-{uuid.uuid4().hex}", "object": "list", "data": scores}
         assert isinstance(body, protocol.RerankRequest)
         results = [
             {"index": output.index, "relevance_score": float(output.data)}

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from compile_engine.engine.client import EmbedRequest, GenerationRequest, Request, ScoreRequest
+from compile_engine.engine.client import ClassifyRequest, EmbedRequest, GenerationRequest, Request, ScoreRequest
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming
 from compile_engine.lora.mixing import MAX_MIXED
@@ -296,6 +296,39 @@ class EmbeddingRequest(_PoolingBody):
     def to_request(self, adapter: Any) -> Request:
         texts, options = self._texts(), (self.truncate_prompt_tokens, self.prompt_name, self.dimensions)
         return EmbedRequest(texts, [adapter] * len(texts), *options)
+
+
+class ClassificationRequest(_PoolingBody):
+    UNSUPPORTED = unsupported.CLASSIFICATION
+
+    input: str | list[Any]
+
+    def _prompts(self) -> Any:
+        return self.input
+
+    def to_request(self, adapter: Any) -> Request:
+        texts = self._texts()
+        return ClassifyRequest(texts, [adapter] * len(texts), self.truncate_prompt_tokens)
+
+
+class PairsRequest(_PoolingBody):
+    """vLLM's `/v1/score`: one text against many, or as many on each side."""
+
+    UNSUPPORTED = unsupported.RERANK
+
+    text_1: str | Items[str] = Field(validation_alias=AliasChoices("text_1", "queries"))
+    text_2: str | Items[str] = Field(validation_alias=AliasChoices("text_2", "documents"))
+
+    def _prompts(self) -> Any:
+        return self.text_2
+
+    def to_request(self, adapter: Any) -> Request:
+        firsts, seconds = as_prompts(self.text_1), self._texts()
+        if len(firsts) not in (1, len(seconds)):
+            with blaming("text_1"):
+                raise RequestError(f"text_1 has {len(firsts)} texts for {len(seconds)}. Give one, or as many.")
+        pairs = list(zip(firsts * (len(seconds) // len(firsts)), seconds, strict=True))
+        return ClassifyRequest(pairs, [adapter] * len(pairs), self.truncate_prompt_tokens, as_score=True)
 
 
 class Document(BaseModel):

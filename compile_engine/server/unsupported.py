@@ -68,6 +68,8 @@ EMBEDDING = (
     | _idle_at(names="messages embd_normalize")
 )
 
+CLASSIFICATION = _POOLING | _idle_at(names="messages")
+
 RERANK = (
     {name: idle for name, idle in _POOLING.items() if name != "documents"}
     | _idle_at(0, names="max_tokens_per_query max_tokens_per_doc")

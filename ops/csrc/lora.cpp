@@ -1,4 +1,4 @@
-// add_lora and add_embedding_lora. See lora.py for their meaning.
+// add_lora, add_expert_lora and add_embedding_lora. See lora.py for their meaning.
 #include "lora_tile.h"
 #include "threads.h"
 
@@ -21,6 +21,7 @@ struct Task {
 struct Linear {
   const float* x;
   int64_t stride, depth;
+  int64_t repeats = 1;  // so many rows of the result have the same input
 
   int64_t rows() const { return depth; }
 
@@ -28,7 +29,7 @@ struct Linear {
   void project(const int64_t* tokens, const float* matrix, int64_t, int64_t first, int64_t end, float* const* out,
                Prefetcher& prefetcher) const {
     const float* inputs[Rows];
-    for (int r = 0; r < Rows; ++r) inputs[r] = x + tokens[r] * stride;
+    for (int r = 0; r < Rows; ++r) inputs[r] = x + (repeats == 1 ? tokens[r] : tokens[r] / repeats) * stride;
     dots<Rows>(inputs, matrix, depth, first, end, out, prefetcher);
   }
 };
@@ -80,15 +81,23 @@ void run(const Task& task, const Input& input, const float* arena, float* out, i
 // Counts.adapter_rank in metadata/step.py.
 bool has_adapters(const Tensor& counts) { return counts.longs()[2] != 0; }
 
+// Rows of a result, each with its slot, and an index of [parts, num_slots] entries.
+struct Site {
+  float* out;
+  int64_t rows, columns, stride;
+  const int64_t* slots;
+  int64_t parts, num_slots;
+};
+
 template <class Input>
-void apply(const Tensor& out, const Input& input, const Tensor& arena, const Tensor& index, const Tensor& adapter_slots) {
-  require(out.is_dense(1) && arena.is_dense() && index.is_dense() && index.size(2) * sizeof(int64_t) == sizeof(Entry) &&
-              adapter_slots.size(0) == out.size(0),
+void apply(const Site& site, const Input& input, const Tensor& arena, const Tensor& index) {
+  require(arena.is_dense() && index.is_dense() && index.size(2) * sizeof(int64_t) == sizeof(Entry),
           "add_lora: the arguments do not fit each other");
-  const int64_t* slots = adapter_slots.longs();
+  const int64_t* slots = site.slots;
+  const Entry* entries = reinterpret_cast<const Entry*>(index.longs());
   std::vector<int64_t> tokens;
-  for (int64_t t = 0; t < out.size(0); ++t) {
-    require(0 <= slots[t] && slots[t] < index.size(1), "add_lora: slot out of range");
+  for (int64_t t = 0; t < site.rows; ++t) {
+    require(0 <= slots[t] && slots[t] < site.num_slots, "add_lora: slot out of range");
     if (slots[t]) tokens.push_back(t);
   }
   std::stable_sort(tokens.begin(), tokens.end(), [&](int64_t a, int64_t b) { return slots[a] < slots[b]; });
@@ -97,9 +106,9 @@ void apply(const Tensor& out, const Input& input, const Tensor& arena, const Ten
   for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end) {
     const int64_t slot = slots[tokens[begin]];
     while (end < tokens.size() && slots[tokens[end]] == slot && end - begin < kTaskRows) ++end;
-    for (int64_t part = 0; part < index.size(0); ++part) {
-      const Entry& e = reinterpret_cast<const Entry*>(index.longs())[part * index.size(1) + slot];
-      require(e.start + e.width <= out.size(1) && fits(e.whole, e.width * input.rows()) &&
+    for (int64_t part = 0; part < site.parts; ++part) {
+      const Entry& e = entries[part * site.num_slots + slot];
+      require(e.start + e.width <= site.columns && fits(e.whole, e.width * input.rows()) &&
                   fits(e.down, e.rank * input.rows()) && fits(e.up, e.rank * e.width) && fits(e.scale, e.width) &&
                   fits(e.bias, e.width),
               "add_lora: an entry of the index is out of range");
@@ -109,8 +118,12 @@ void apply(const Tensor& out, const Input& input, const Tensor& arena, const Ten
     }
   }
   const float* matrices = arena.floats();
-  float* result = out.floats();
-  for_each_task(tasks.size(), true, [&](int64_t i) { run(tasks[i], input, matrices, result, out.stride(0)); });
+  for_each_task(tasks.size(), true, [&](int64_t i) { run(tasks[i], input, matrices, site.out, site.stride); });
+}
+
+Site by_token(const Tensor& out, const Tensor& index, const Tensor& adapter_slots) {
+  require(out.is_dense(1) && adapter_slots.size(0) == out.size(0), "add_lora: the arguments do not fit each other");
+  return {out.floats(), out.size(0), out.size(1), out.stride(0), adapter_slots.longs(), index.size(0), index.size(1)};
 }
 
 }  // namespace
@@ -119,7 +132,23 @@ void add_lora(Tensor out, Tensor x, Tensor arena, Tensor index, Tensor adapter_s
   if (!has_adapters(counts)) return;
   adapter_slots.make_dense();
   x.make_dense(1);
-  apply(out, Linear{x.floats(), x.stride(0), x.size(1)}, arena, index, adapter_slots);
+  apply(by_token(out, index, adapter_slots), Linear{x.floats(), x.stride(0), x.size(1)}, arena, index);
+}
+
+void add_expert_lora(Tensor out, Tensor x, Tensor ids, Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts) {
+  if (!has_adapters(counts)) return;
+  adapter_slots.make_dense(), x.make_dense(), ids.make_dense();
+  const int64_t choices = ids.size(1), rows = ids.size(0) * choices, experts = index.size(0), num_slots = index.size(1);
+  require(out.is_dense() && out.size(0) * out.size(1) == rows && adapter_slots.size(0) == ids.size(0),
+          "add_expert_lora: the arguments do not fit each other");
+  // Rows are grouped by expert and adapter, as the slots of one part.
+  const int64_t *chosen = ids.longs(), *slots = adapter_slots.longs();
+  std::vector<int64_t> own(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    own[row] = slots[row / choices] ? chosen[row] * num_slots + slots[row / choices] : 0;
+  }
+  const Site site{out.floats(), rows, out.size(2), out.size(2), own.data(), 1, experts * num_slots};
+  apply(site, Linear{x.floats(), x.size(2), x.size(2), choices / x.size(1)}, arena, index);
 }
 
 void add_embedding_lora(Tensor out, Tensor ids, Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts) {
@@ -128,7 +157,7 @@ void add_embedding_lora(Tensor out, Tensor ids, Tensor arena, Tensor index, Tens
   ids.make_dense();
   const auto [lowest, highest] = std::minmax_element(ids.longs(), ids.longs() + ids.size(0));
   require(*lowest >= 0, "add_embedding_lora: index out of range");
-  apply(out, Lookup{ids.longs(), *highest}, arena, index, adapter_slots);
+  apply(by_token(out, index, adapter_slots), Lookup{ids.longs(), *highest}, arena, index);
 }
 
 }  // namespace ce

@@ -23,6 +23,7 @@ KERNELS: dict[Any, Any] = {
     ops.quantized_expert_linear: quantized.quantized_expert_linear,
     ops.quantized_embedding: quantized.quantized_embedding,
     ops.add_lora: lora.add_lora,
+    ops.add_expert_lora: lora.add_expert_lora,
     ops.add_embedding_lora: lora.add_embedding_lora,
 }
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from compile_engine.metadata.step import Counts
 from compile_engine.ops.gpu.attention import dense_rows
 from compile_engine.ops.gpu.lora_kernels import COLUMNS, RANKS, ROWS, expand_kernel, shrink_kernel
+from compile_engine.ops.lora import by_expert_and_slot
 
 # Up to here a step is mostly decodes, whose tiles hold many adapters and are too few to fill a GPU.
 _FEW_TOKENS = 512
@@ -24,6 +25,13 @@ def add_embedding_lora(
 ) -> None:
     if rank := Counts(*counts.tolist()).adapter_rank:
         _launch(out, ids, arena, index, adapter_slots.contiguous(), rank)
+
+
+def add_expert_lora(
+    out: Tensor, x: Tensor, ids: Tensor, arena: Tensor, index: Tensor, adapter_slots: Tensor, counts: Tensor
+) -> None:
+    if Counts(*counts.tolist()).adapter_rank:
+        add_lora(*by_expert_and_slot(out, x, ids, arena, index, adapter_slots), counts)
 
 
 def _launch(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, rank: int) -> None:

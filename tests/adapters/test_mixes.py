@@ -33,7 +33,7 @@ def mixed(model, folders, weights):
         ("llama", 1, {"target_modules": ["embed_tokens", "q_proj", "lm_head"], "use_rslora": True}),
         ("qwen2", 2, {"target_modules": ["q_proj", "v_proj"], "lora_bias": True}),
         ("gpt2", 1, {"target_modules": ["c_attn"]}),
-        ("deepseek_v3", 2, {"target_modules": ["kv_b_proj"]}),
+        pytest.param("deepseek_v3", 2, {"target_modules": ["kv_b_proj"]}, marks=pytest.mark.slow),
     ],
 )
 def test_a_mix_in_a_batch_with_its_parts(model_type, ranks, other, tmp_path):

@@ -46,7 +46,7 @@ def refused(llama, folder):
         ({"alpha_pattern": {"(.|..|.?)*(?<=!)": 1}}, "pattern"),
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING"),
         ({"peft_type": "ADALORA"}, "ADALORA"),
-        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"alora_invocation_tokens": ["a"]}, "alora_invocation_tokens"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"layer_replication": [[0, 2], [1, 3]]}, "layer_replication"),
         ({"init_lora_weights": "olora"}, "olora"),
@@ -193,15 +193,3 @@ def test_bad_names(llama, llama_folder, folder):
 def test_every_option_of_peft_has_been_considered():
     known = settings._IMPLEMENTED | settings._HARMLESS | set(settings._REFUSED)
     assert {each.name for each in dataclasses.fields(peft.LoraConfig)} <= known
-
-
-def test_adapters_on_experts_are_refused_as_such(tmp_path):
-    folder = save_adapter(tiny("mixtral"), tmp_path, target_modules=["w2"])
-    with compile_engine.load(tiny("mixtral"), compile=False) as engine:
-        with pytest.raises(AdapterError, match=r"target_parameters .*MoE experts"):
-            engine.add_adapter("it", folder)
-        edit_config(folder, target_modules=["w2"], target_parameters=None)
-        older = "base_model.model.model.layers.0.block_sparse_moe.experts.0.w2.lora_A.weight"
-        edit_tensors(folder, lambda _: {older: torch.ones(4, 112)})
-        with pytest.raises(AdapterError, match=r"fuses into model\.layers\.0\.mlp\.experts\.down_proj"):
-            engine.add_adapter("it", folder)

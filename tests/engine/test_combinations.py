@@ -85,7 +85,7 @@ def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets,
     assert_matches(with_peft(reference, tmp_path), *completions[1::2])
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
     """Forced calls after a budget of reasoning, with adapters, ranks, a salt and drafts, are as each would be alone."""
     chance, family = random.Random(model_type), FAMILIES["Qwen XML"]

@@ -13,7 +13,16 @@ from compile_engine.ops.linear import pack
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduler.block_pool import blocks_for
 from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
-from tests.ops.cases import CLOSE, QUANTIZED, check_attention, experts_case, lora_case, quantized_case, used_caches
+from tests.ops.cases import (
+    CLOSE,
+    QUANTIZED,
+    check_attention,
+    expert_lora_case,
+    experts_case,
+    lora_case,
+    quantized_case,
+    used_caches,
+)
 from tests.ops.recurrent_cases import SCANS, Convolution, Scan, check_recurrent
 
 OPS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
@@ -96,6 +105,14 @@ def test_adapters(seed):
     out = out.to(DEVICE)
     (ops.add_embedding_lora if embedding else ops.add_lora)(out, *(each.to(DEVICE) for each in arguments), counts)
     torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])
+
+
+@pytest.mark.parametrize("shares_input", [False, True])
+def test_adapters_on_experts(shares_input):
+    (*arguments, counts), expected = expert_lora_case(random.Random(0), 9, shares_input)
+    out, *others = (each.to(DEVICE) for each in arguments)
+    ops.add_expert_lora(out, *others, counts)
+    torch.testing.assert_close(out.cpu(), expected, **CLOSE[torch.float32])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

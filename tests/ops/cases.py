@@ -180,3 +180,25 @@ def quantized_case(seed, experts=None, parts=2):
         weight, values = weight.shard(values.dim() - 1, features), values[..., features]
     sizes = torch.tensor([size for matrix, size in made[0] for _ in range(matrix.out_features)])
     return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8)), values, sizes
+
+
+def expert_lora_case(chance, tokens, shares_input):
+    """The arguments of `add_expert_lora`, and its result, worked out one choice at a time."""
+    generator, experts, slots, depth, width = torch.Generator().manual_seed(chance.getrandbits(32)), 4, 3, 24, 40
+    arena, index = torch.randn(20_000, generator=generator) / 4, torch.zeros(experts, slots, 8, dtype=torch.int64)
+    for place, (expert, slot) in enumerate((expert, slot) for expert in range(experts) for slot in (1, 2)):
+        rank, start = chance.choice([0, 3, 16]), 16 + 2048 * place
+        index[expert, slot] = torch.tensor(Entry(0, width, rank, 0, start, start + 512)) * bool(rank)
+    out, x = (
+        torch.randn(tokens, *size, generator=generator) for size in ((2, width), (1 if shares_input else 2, depth))
+    )
+    ids, own = (
+        torch.randint(experts, (tokens, 2), generator=generator),
+        torch.randint(slots, (tokens,), generator=generator),
+    )
+    expected = out.clone()
+    for token, choice in ((token, choice) for token in range(tokens) for choice in range(2)):
+        entry = Entry(*index[ids[token, choice], own[token]].tolist())
+        down, up = arena[entry.down :][: entry.rank * depth], arena[entry.up :][: entry.rank * width]
+        expected[token, choice] += down.view(-1, depth) @ x[token, choice % x.shape[1]] @ up.view(-1, width)
+    return (out, x, ids, arena, index, own, torch.tensor([tokens, 0, 16])), expected

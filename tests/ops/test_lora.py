@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_engine.ops import add_embedding_lora, add_lora, select_by_slot
-from compile_engine.ops.lora import Entry, add_embedding_lora_reference, add_lora_reference
-from tests.ops.cases import lora_case
+from compile_engine.ops import add_embedding_lora, add_expert_lora, add_lora, select_by_slot
+from compile_engine.ops.lora import Entry, add_embedding_lora_reference, add_expert_lora_reference, add_lora_reference
+from tests.ops.cases import expert_lora_case, lora_case
 
 
 @given(st.integers(0, 2**32), st.sampled_from([1, 3, 40, 300]), st.booleans())
@@ -18,6 +18,14 @@ def test_values(seed, tokens, embedding):
     for op in (add_embedding_lora, add_embedding_lora_reference) if embedding else (add_lora, add_lora_reference):
         result = out.clone()
         op(result, *arguments)
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 7, 150]), st.booleans())
+def test_experts(seed, tokens, shares_input):
+    (out, *arguments), expected = expert_lora_case(random.Random(seed), tokens, shares_input)
+    for op in (add_expert_lora, add_expert_lora_reference):
+        op(result := out.clone(), *arguments)
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
 

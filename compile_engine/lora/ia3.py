@@ -1,0 +1,40 @@
+"""IA3: a learned vector scales a linear layer's output, or a feed-forward layer's input."""
+
+import re
+
+from compile_engine.errors import AdapterError
+from compile_engine.lora.checkpoint import LoRACheckpoint
+from compile_engine.lora.deltas import LoRADelta, checked_values
+from compile_engine.lora.key_mapping import Saved, checked_tensor, parse_key
+from compile_engine.lora.targets import LoRATargets
+
+
+def ia3_deltas(saved: LoRACheckpoint, base: LoRATargets) -> dict[str, LoRADelta]:
+    """A scaled input becomes a whole new matrix, since the kernels scale only outputs."""
+    deltas = {}
+    for file in saved.files:
+        for key, tensor in file.read().items():
+            entry, found = checked_tensor(Saved(tensor, key, file.label)), re.fullmatch(r"(.+)\.ia3_l(?:\.[^.]+)?", key)
+            name = found and base.names.find(parse_key(f"{found[1]}.weight")[1])
+            if name and not base.is_used(name):
+                continue
+            if not name or name not in base.parts or base.parts[name][0].kind == "embedding":
+                raise entry.error("is no IA3 vector of one of the model's linear layers")
+            deltas[name] = _delta(name, entry, base)
+    if not deltas:
+        raise AdapterError(f"{saved.files[0].label} holds no tensors that text meets.")
+    return deltas
+
+
+def _delta(name: str, entry: Saved, base: LoRATargets) -> LoRADelta:
+    part, shape = base.parts[name][0], base.names.shapes[name]
+    width, depth = shape if part.kind == "linear" else shape[::-1]
+    on_input = tuple(entry.tensor.shape) == (1, depth)
+    vector = checked_values(entry, (1, depth) if on_input else (width, 1))
+    bias_name = f"{name.removesuffix('weight')}bias"
+    # The model's bias is added after the adapter, and PEFT scales it with the output.
+    bias = base.read(bias_name).float() * (vector[:, 0] - 1) if base.is_used(bias_name) and not on_input else None
+    if not on_input and not part.head:
+        return LoRADelta(scale=vector[:, 0], bias=bias)
+    matrix = base.read(name).float()
+    return LoRADelta((matrix if part.kind == "linear" else matrix.t()) * vector, bias=bias)
