@@ -3,6 +3,7 @@
 `python -m tests.fuzz READER EXAMPLES [SEED]` runs one reader, in a process whose memory is capped.
 """
 
+import functools
 import gzip
 import json
 import random
@@ -25,7 +26,8 @@ from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.tokenizer import Tokenizer
 from tests.models import SMOL
 from tests.server.test_any_body import BODY, ODD, places
-from tests.text import templates
+from tests.text.speaking import Speaker, tokenizer_of, tool
+from tests.text.templates import FAMILIES
 
 MORE_BYTES, CPU_SECONDS = 1 << 30, 10  # beyond what the process has at the start; for one input
 PATTERNS = [
@@ -80,12 +82,30 @@ def read_schema(chance, tokenizer):
     given = schema(chance, names, 3) | {"$defs": {name: schema(chance, names, 2) for name in names}}
     response_format = {"type": "json_schema", "json_schema": {"schema": given}}
     formats = OutputFormats(response_format, tokenizer, len(tokenizer.inner), frozenset([2]))
-    grammar = formats.for_text().grammar.copy()
+    grammar = formats.for_text().grammars.start[0].copy()
     for _ in range(12):
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(grammar.allowed, np.uint8), bitorder="little"))
-        if grammar.is_complete or grammar.is_end(token := int(chance.choice(allowed))):
+        if grammar.is_complete or ((token := int(chance.choice(allowed))) == 2 and grammar.may_end):
             break
         grammar.accept(token)
+
+
+@functools.cache
+def speaker(name):
+    return Speaker(tokenizer_of(FAMILIES[name]), FAMILIES[name].ends.split())
+
+
+def read_tool(chance, _):
+    """In any notation, a forced call that ends is JSON, and a tool that may be called is never refused."""
+    names, own = [f"d{i}" for i in range(chance.choice([1, 3, 30]))], speaker(chance.choice([*FAMILIES]))
+    given = {"properties": {key: schema(chance, names, 3) for key in "ab"}, "required": ["a"]}
+    tools = [tool("f", given | {"$defs": {name: schema(chance, names, 2) for name in names}})]
+    try:
+        own.babble(chance, tools=tools, max_tokens=1)
+    except RequestError as error:
+        assert "surrogate" in str(error)
+    out = own.babble(chance, tools=tools, tool_choice="required", parallel=False, budget=0, max_tokens=150)
+    assert out.finish_reason == "length" or "a" in json.loads(out.calls[0].arguments), out
 
 
 def mutated(chance, body):
@@ -107,8 +127,7 @@ def mutated(chance, body):
 
 
 def read_chat(chance, tokenizer):
-    names = ("HERMES", "LLAMA", "MISTRAL", "XML", "THINKS_FIRST")
-    tokenizer.inner.chat_template = getattr(templates, chance.choice(names))
+    tokenizer.inner.chat_template = chance.choice([family.template for family in FAMILIES.values()])
     body = mutated(chance, BODY)
     chat = Conversation(*map(body.get, ("messages", "tools", "chat_template_kwargs", "tool_choice")))
     formats = OutputFormats(body["response_format"], tokenizer, len(tokenizer.inner), frozenset([2]))
@@ -133,7 +152,7 @@ def read_batch(chance, _):
     raise RequestError
 
 
-READERS = {"schema": read_schema, "chat": read_chat, "batch": read_batch}
+READERS = {"schema": read_schema, "tool": read_tool, "chat": read_chat, "batch": read_batch}
 
 
 def main(reader, examples, seed=0):

@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reader", ["schema", "chat", "batch"])
+@pytest.mark.parametrize("reader", ["schema", "tool", "chat", "batch"])
 def test_any_input_is_served_or_refused_within_the_caps(reader):
     command = [sys.executable, "-m", "tests.fuzz", reader, "2000"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
