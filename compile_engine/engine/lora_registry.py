@@ -133,7 +133,10 @@ class LoRARegistry:
     def add(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         with self._reading, without_callers_modes():
             try:
-                self._entries[name] = self._read(name, source, rope_parameters)
+                entry = self._read(name, source, rope_parameters)
+                if name in self._entries:
+                    self._recent_mixes.clear()
+                self._entries[name] = entry
             except (OSError, HubUnavailableError) as error:
                 raise AdapterError(f"Cannot read the adapter {name!r}: {first_line(error)}") from None
             finally:

@@ -33,11 +33,13 @@ def split_classifier(saved: LoRACheckpoint, meta_model: Any) -> tuple[LoRACheckp
     """The adapter without its head, and that. A model that is a classifier itself keeps its own kind of head."""
     if saved.config.get("task_type") != "SEQ_CLS" or type(meta_model).__name__.endswith("ForSequenceClassification"):
         return saved, None
-    file, shapes = saved.files[0], classification_parameters(meta_model)
+    file, tensors = saved.files[0], dict(saved.files[0].read())
+    if not any(parse_key(key)[1].startswith(("score.", "classifier.")) for key in tensors):
+        return saved, None  # it was saved without its head
+    shapes = classification_parameters(meta_model)
     if list(shapes) != ["score.weight"] or not meta_model.can_generate():
         problem = "a classifier's head can be added only to a language model whose head is one matrix"
         raise AdapterError(f"{saved.config_label}: {problem}. Load the model as a sequence classifier.")
-    tensors = dict(file.read())
     keys = [key for key in tensors if parse_key(key)[1].startswith("score.") and ".original_module." not in key]
     if len(keys) != 1 or parse_key(keys[0])[0] not in ("bare", "copy"):
         raise AdapterError(f"{file.label} is of a sequence classifier, and must have its head, score.weight, whole.")

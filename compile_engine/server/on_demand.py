@@ -18,6 +18,7 @@ from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.metrics import Metrics
 
 logger = logging.getLogger("compile_engine.server")
+_MAX_READS = 3
 
 
 @dataclass
@@ -103,7 +104,7 @@ class OnDemandAdapters:
             await self._make_room()
         started, self._reading = time.monotonic(), name
         try:
-            await asyncio.to_thread(self._read, root, name, version[0])
+            version = await asyncio.to_thread(self._read_settled, root, name, version)
         except AdapterError as error:
             if self.is_resident(name):
                 self._residents[name].version = version
@@ -118,6 +119,21 @@ class OnDemandAdapters:
         resident = self._residents.setdefault(name, _Resident(self._client.adapters[name], version))
         resident.info, resident.version = self._client.adapters[name], version
         return None
+
+    def _read_settled(self, root: AdapterRoot, name: str, version: Any) -> Any:
+        """Reads again if the files changed meanwhile, as when an upload replaces them. Returns the version read."""
+        for _ in range(_MAX_READS - 1):
+            try:
+                self._read(root, name, version[0])
+            except AdapterError:
+                if root.version(name) in (version, None):
+                    raise
+            else:
+                if root.version(name) in (version, None):
+                    return version
+            version = root.version(name) or version
+        self._read(root, name, version[0])
+        return version
 
     def _read(self, root: AdapterRoot, name: str, folder: Path) -> None:
         with suppress(OSError):  # which reading it will name

@@ -1,5 +1,7 @@
 """Weighted mixes and state dicts, against PEFT."""
 
+import warnings
+
 import peft
 import pytest
 import torch
@@ -16,7 +18,8 @@ def mixed(model, folders, weights):
     """PEFT with all of them active, and each one's scaling times its weight."""
     reference = with_peft(model, folders[0])
     for i, folder in enumerate(folders[1:], 1):
-        reference.load_adapter(folder, str(i))
+        with warnings.catch_warnings(action="ignore"):  # that the first adapter's keys are not in this file
+            reference.load_adapter(folder, str(i))
     names = ["default", *map(str, range(1, len(folders)))]
     reference.base_model.set_adapter(names)
     for module in reference.modules():

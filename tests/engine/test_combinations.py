@@ -57,9 +57,9 @@ def test_a_mixed_batch_under_preemption(weights, kv_dtype, tmp_path):
     [
         ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]),
         ("lfm3", ["in_proj", "out_proj", "v_proj"]),  # with sliding windows
-        ("granitemoehybrid", ["in_proj", "q_proj"]),
-        ("jamba", ["in_proj", "x_proj"]),
-        ("kimi_linear", ["q_proj", "b_proj", "kv_b_proj"]),  # with latent attention
+        pytest.param("granitemoehybrid", ["in_proj", "q_proj"], marks=pytest.mark.slow),
+        pytest.param("jamba", ["in_proj", "x_proj"], marks=pytest.mark.slow),
+        pytest.param("kimi_linear", ["q_proj", "b_proj", "kv_b_proj"], marks=pytest.mark.slow),  # with latent attention
     ],
 )
 def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets, tmp_path):

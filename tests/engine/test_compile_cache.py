@@ -75,6 +75,7 @@ def test_one_trace_and_no_compilation_after_load(options, tmp_path, monkeypatch)
         assert (engine.stats().compiles, len(exports)) == (loaded.compiles, 1)
 
 
+@pytest.mark.slow
 def test_two_first_starts_at_once_and_then_a_second_process(llama, llama_folder, tmp_path):
     both = [start(llama_folder, COMPILE_ENGINE_CACHE=str(tmp_path)) for _ in range(2)]
     first, second = map(outcome, both)
@@ -85,6 +86,7 @@ def test_two_first_starts_at_once_and_then_a_second_process(llama, llama_folder,
     assert stat.S_IMODE(next(tmp_path.iterdir()).stat().st_mode) == 0o700
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_a_miss_with_one_warning(own_cache, llama_folder):
     for path in own_cache.glob("spec-*/spec.pickle"):
         path.write_bytes(path.read_bytes()[:100])

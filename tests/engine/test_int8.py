@@ -12,6 +12,7 @@ from tests.models import SMOL, prompts, rounded, tiny
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 
 
+@pytest.mark.slow
 def test_compiled_with_adapters_on_top(llama, llama_folder, tmp_path):
     with compile_engine.load(llama_folder, quantization="int8") as engine:
         assert all(ops.count("int8_linear") == 4 and "packed_linear" not in ops for ops in ops_by_layer(engine))

@@ -96,6 +96,7 @@ def test_an_indexer_is_exact_up_to_its_budget_and_refused_past_it(model_type, ca
         compile_engine.load(model, max_model_len=97)
 
 
+@pytest.mark.slow
 def test_an_indexer_that_leaves_tokens_out_within_its_budget_is_refused():
     model = tiny_of("glm5_next", index_kpool=4, index_kpool_always_select_tail=False)
     with pytest.raises(compile_engine.UnsupportedModelError, match="indexer leaves tokens out"):

@@ -98,6 +98,7 @@ def test_appending_to_attention_sees_the_decodes_too(llama_folder):
     check(model, llama_folder, extra_passes=[double])
 
 
+@pytest.mark.slow
 def test_the_pass_is_part_of_the_cache_key(llama, llama_folder, tmp_path):
     """Compiled. The two passes differ only in a value that they close over."""
     compiles = [

@@ -58,6 +58,7 @@ def test_each_type_is_decoded_to_the_bit(kind, tmp_path):
     assert weight.nbytes - 512 < stored * {Type.Q2_K: 2, Type.Q3_K: 1.35}.get(kind, 1.04)
 
 
+@pytest.mark.slow
 def test_layers_of_different_types_share_a_compiled_subgraph_with_adapters(mixed, tmp_path):
     path, reference = mixed
     with compile_engine.load(path, matmul_dtype="float32") as engine:

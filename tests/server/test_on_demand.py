@@ -159,3 +159,11 @@ def test_uploads(engine, http, root, saved, expected, monkeypatch):
         httpx2.Client(base_url=server.url) as again,
     ):
         assert ask(again, "team/new") == expected["b"] and ask(again, "a")[0] == 404
+
+
+def test_requests_during_uploads_get_one_version_or_the_other(http, saved, expected):
+    assert upload(http, "new", saved / "a").is_success
+    with ThreadPoolExecutor(4) as pool:
+        uploads = pool.submit(lambda: [upload(http, "new", saved / source).status_code for source in "ba" * 8])
+        answers = list(pool.map(lambda _: ask(http, "new"), range(60)))
+    assert uploads.result() == [200] * 16 and all(answer in (expected["a"], expected["b"]) for answer in answers)
