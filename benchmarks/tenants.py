@@ -1,4 +1,4 @@
-"""Many adapters on disk, served on demand: throughput over the base model's, the first use of one, and memory."""
+"""Many adapters on disk, served on demand: throughput over the base model's, and the first use of one."""
 
 import argparse
 import asyncio
@@ -11,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import peft
-import psutil
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
@@ -24,16 +23,15 @@ from benchmarks.workload import MODEL, NEW_TOKENS, RANK, REQUESTS, THREADS, rand
 _ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS = 1000, 32, 96
 
 
-def save_adapters(model: str, root: Path, names: set[str]) -> int:
-    """In bfloat16, and only those that the traffic names. Returns the size of one."""
+def save_adapters(model: str, root: Path, names: set[str]) -> None:
+    """In bfloat16, and only those that the traffic names."""
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
     shapes = {key: tensor.shape for key, tensor in peft.get_peft_model_state_dict(adapted).items()}
     for name in names:
         adapted.peft_config["default"].save_pretrained(str(root / name))
         tensors = {key: (torch.randn(shape) / 100).bfloat16() for key, shape in shapes.items()}
-        save_file(tensors, file := root / name / "adapter_model.safetensors")
-    return file.stat().st_size
+        save_file(tensors, root / name / "adapter_model.safetensors")
 
 
 async def job(port: int, models: list[str], seed: int, max_tokens: int = NEW_TOKENS) -> float:
@@ -63,7 +61,7 @@ def main() -> None:
     fresh = [f"fresh{i}" for i in range(arguments.rounds)]
     found: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
-        size = save_adapters(arguments.model, Path(root), {*names[:REQUESTS], *fresh}.union(*zipf))
+        save_adapters(arguments.model, Path(root), {*names[:REQUESTS], *fresh}.union(*zipf))
         engine = compile_engine.load(arguments.model, max_cpu_loras=_IN_MEMORY)
         with engine, engine.serve(port=0, block=False, adapter_root=root, adapters_on_demand=True) as server:
 
@@ -71,7 +69,6 @@ def main() -> None:
                 return clients.submit(run, job, server.port, models, next(seeds), *more).result()
 
             seconds([arguments.model] * REQUESTS)
-            before = psutil.Process().memory_info().rss
             for traffic, new in zip(zipf, fresh, strict=True):
                 seconds(names[:REQUESTS], 1)
                 base = seconds([arguments.model] * REQUESTS)
@@ -80,9 +77,6 @@ def main() -> None:
                     "Each with its own adapter, of base": base / seconds(names[:REQUESTS]),
                     f"Zipf traffic over {_ON_DISK:,}, of base": base * len(traffic) / REQUESTS / seconds(traffic),
                     "First use, added to the first token (s)": seconds([new], 1) - seconds([new], 1),
-                    "Memory for each in memory, over its file": (psutil.Process().memory_info().rss - before)
-                    / _IN_MEMORY
-                    / size,
                 }.items():
                     found.setdefault(title, []).append(value)
     print(table(["", ""], [(title, spread(values, 2)) for title, values in found.items()]))

@@ -45,7 +45,6 @@ def test_experts(model_type, settings, ranks, options, tmp_path):
         assert_matches(reference, *engine.generate(prompts(9), {"it": 0.25, "again": 0.75}, max_tokens=3, **SCORED))
 
 
-@pytest.mark.slow
 def test_experts_in_a_compiled_program(tmp_path):
     folder = save_adapter(tiny("mixtral"), tmp_path)
     with compile_engine.load(tiny("mixtral"), adapters={"it": folder}) as engine:

@@ -21,7 +21,10 @@ WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer"
 ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1}
 
 
-@pytest.mark.parametrize(("model_type", "compiled"), [*((each, False) for each in RIGHT), ("gpt_oss", True)])
+@pytest.mark.parametrize(
+    ("model_type", "compiled"),
+    [*((each, False) for each in RIGHT), pytest.param("gpt_oss", True, marks=pytest.mark.slow)],
+)
 def test_right(model_type, compiled, caplog):
     verdict = try_type(model_type, compiled)
     assert verdict.outcome == "right", verdict.detail
