@@ -163,8 +163,11 @@ class LoRARegistry:
             packed = pack_deltas(ia3_deltas(checkpoint, self._targets), {}, {}, self._targets)
         else:
             packed = pack_adapter(checkpoint, config, self._targets)
-            if config.invocation and (why_not_additive(packed) or base.task != Task.GENERATE):
-                raise config.error("alora_invocation_tokens needs a language model, and plain LoRA on it")
+            is_causal = checkpoint.config.get("task_type") == "CAUSAL_LM" and base.task == Task.GENERATE
+            if config.invocation and (why_not_additive(packed) or not is_causal):
+                raise config.error("alora_invocation_tokens needs plain LoRA, and the task_type CAUSAL_LM")
+            if not all(0 <= token < base.vocab_size for token in config.invocation):
+                raise config.error("alora_invocation_tokens has an id that is not in the model's vocabulary")
         tokenizer = self._tokenizers.open(checkpoint.location)
         defaults, ends = self._generation_defaults(checkpoint.location, tokenizer)
         processor = dataclasses.replace(

@@ -151,7 +151,7 @@ def _from_memory(model: Any, name: str) -> LoRACheckpoint:
         state = peft.get_peft_model_state_dict(model, adapter_name=own, save_embedding_layers=False)
         # PEFT would not save the weights of the model itself that are being trained.
         for key, tensor in inner.named_parameters(remove_duplicate=False):
-            ours = "lora_" in key or ".modules_to_save." in key or "trainable_tokens" in key
+            ours = any(part in key for part in ("lora_", ".ia3_l.", ".modules_to_save.", "trainable_tokens"))
             if not ours and tensor.requires_grad and not _is_merged(inner, key):
                 state.setdefault(f"base_model.model.{key}", tensor)
         return {key: tensor.detach().cpu() for key, tensor in state.items()}

@@ -13,7 +13,7 @@ from compile_engine.hf.private import concatenated_with
 from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import FUSED, PeftConfig
 from compile_engine.lora.deltas import LoRADelta, checked_values
-from compile_engine.lora.key_mapping import Saved, checked_tensor, parse_key
+from compile_engine.lora.key_mapping import Saved, add_once, checked_tensor, parse_key
 from compile_engine.lora.targets import LoRATargets
 
 ExpertDeltas = dict[str, dict[int, LoRADelta]]  # by the stack's name and the expert
@@ -23,6 +23,7 @@ _Pair = dict[str, Saved]  # "down" and "up"
 def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -> tuple[LoRACheckpoint, ExpertDeltas]:
     """The adapter without its matrices for experts, and those."""
     file, rest = saved.files[0], dict[str, Tensor]()
+    scalings: dict[str, float | None] = {}  # of a model in memory
     stacked: dict[str, _Pair] = defaultdict(dict)
     single: dict[tuple[str, int], dict[tuple[str, str], _Pair]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in file.read().items() if base.expert_parts else ():
@@ -31,12 +32,13 @@ def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) 
         if role not in ("down", "up") or base.names.find(spelled):
             rest[key] = tensor
         elif name := _stack_of(module, config, base):
-            stacked[name][role] = checked_tensor(entry)
+            add_once(stacked[name], role, checked_tensor(entry))
+            scalings[name] = saved.scalings.get(module)
         elif (number := re.search(r"\.(\d+)\.\w+$", module)) and (fused := base.names.fused_into(spelled)):
-            single[fused[0], int(number[1])][fused[1], module][role] = checked_tensor(entry)
+            add_once(single[fused[0], int(number[1])][fused[1], module], role, checked_tensor(entry))
         else:
             rest[key] = tensor
-    deltas = {name: _from_stack(name, pair, config, base) for name, pair in stacked.items()}
+    deltas = {name: _from_stack(name, pair, scalings[name], config, base) for name, pair in stacked.items()}
     order = cache(partial(concatenated_with, base.meta_model))
     for (name, expert), pairs in single.items():
         patterns = order(next(iter(pairs))[0])
@@ -66,13 +68,16 @@ def _matrices(pair: _Pair, down: tuple[int, int], up: tuple[int, int]) -> tuple[
     return checked_values(pair["down"], down), checked_values(pair["up"], up)
 
 
-def _from_stack(name: str, pair: _Pair, config: PeftConfig, base: LoRATargets) -> dict[int, LoRADelta]:
+def _from_stack(
+    name: str, pair: _Pair, scaling: float | None, config: PeftConfig, base: LoRATargets
+) -> dict[int, LoRADelta]:
     experts, rows, columns = base.names.shapes[name]
     # PEFT goes by this attribute, and so takes a module that lacks it for one that stores [out, in].
     is_told = getattr(base.meta_model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
     rank, (width, depth) = config.rank([name]), (columns, rows) if is_told else (rows, columns)
     a, b = _matrices(pair, (experts * rank, depth), (width, rank * experts))
-    downs, ups = a.view(experts, rank, depth), b.view(width, rank, experts).permute(2, 1, 0) * config.scaling([name])
+    scaling = config.scaling([name]) if scaling is None else scaling
+    downs, ups = a.reshape(experts, rank, depth), b.reshape(width, rank, experts).permute(2, 1, 0) * scaling
     if is_told != (base.expert_parts[name][0].kind == "transposed experts"):
         downs, ups = ups, downs
     return {expert: LoRADelta(None, down, up) for expert, (down, up) in enumerate(zip(downs, ups, strict=True))}

@@ -4,26 +4,38 @@ import re
 
 from compile_engine.errors import AdapterError
 from compile_engine.lora.checkpoint import LoRACheckpoint
+from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, checked_values
-from compile_engine.lora.key_mapping import Saved, checked_tensor, parse_key
+from compile_engine.lora.key_mapping import Saved, add_once, checked_tensor, parse_key
 from compile_engine.lora.targets import LoRATargets
 
 
 def ia3_deltas(saved: LoRACheckpoint, base: LoRATargets) -> dict[str, LoRADelta]:
     """A scaled input becomes a whole new matrix, since the kernels scale only outputs."""
-    deltas = {}
+    selection = {name: saved.config.get(name) for name in ("target_modules", "exclude_modules")}
+    config, vectors = PeftConfig({"peft_type": "LORA", **selection}, saved.config_label, max_rank=8), dict[str, Saved]()
     for file in saved.files:
         for key, tensor in file.read().items():
-            entry, found = checked_tensor(Saved(tensor, key, file.label)), re.fullmatch(r"(.+)\.ia3_l(?:\.[^.]+)?", key)
-            name = found and base.names.find(parse_key(f"{found[1]}.weight")[1])
-            if name and not base.is_used(name):
+            entry = checked_tensor(Saved(tensor, key, file.label))
+            found = re.fullmatch(r"(.+)\.ia3_l(?:\.[^.]+)?", key)
+            spelled = parse_key(f"{found[1]}.weight" if found else key)[1]
+            name = base.names.find(spelled)
+            if name and (not base.is_used(name) or (not found and _is_the_models(name, entry, base))):
                 continue
-            if not name or name not in base.parts or base.parts[name][0].kind == "embedding":
+            if not found or not name or name not in base.parts or base.parts[name][0].kind == "embedding":
                 raise entry.error("is no IA3 vector of one of the model's linear layers")
-            deltas[name] = _delta(name, entry, base)
+            if not config.targets([path.removesuffix(".weight") for path in (spelled, name)]):
+                raise entry.error("is for a module that the config does not target, so PEFT would ignore it")
+            add_once(vectors, name, entry)
+    deltas = {name: _delta(name, entry, base) for name, entry in vectors.items()}
     if not deltas:
         raise AdapterError(f"{saved.files[0].label} holds no tensors that text meets.")
     return deltas
+
+
+def _is_the_models(name: str, entry: Saved, base: LoRATargets) -> bool:
+    """PEFT saves the LM head beside its vector."""
+    return tuple(entry.tensor.shape) == base.names.shapes[name] and base.has(name, entry.tensor.float())
 
 
 def _delta(name: str, entry: Saved, base: LoRATargets) -> LoRADelta:

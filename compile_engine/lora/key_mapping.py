@@ -108,7 +108,7 @@ def read_changes(saved: LoRACheckpoint, config: PeftConfig, model: ModelNames) -
             change = changes.setdefault(name, Change((spelled.rpartition(".")[0], name.rpartition(".")[0])))
             if role == "bare":
                 role = "copy" if file.are_copies or config.copies(change.names) else "in_place"
-            _add(change, role, checked_tensor(Saved(tensor, key, file.label)))
+            add_once(change.tensors, role, checked_tensor(Saved(tensor, key, file.label)))
         if unmatched:
             problem = f"{len(unmatched)} keys match no module of the model: {_some(unmatched)}"
             raise AdapterError(f"{file.label}: {problem}. Was the adapter trained on another model?")
@@ -146,8 +146,8 @@ def checked_tensor(saved: Saved) -> Saved:
     return saved._replace(tensor=tensor.detach())
 
 
-def _add(change: Change, role: str, saved: Saved) -> None:
-    first = change.tensors.setdefault(role, saved)
+def add_once(tensors: dict[str, Saved], role: str, saved: Saved) -> None:
+    first = tensors.setdefault(role, saved)
     if first is not saved and not torch.equal(first.tensor.float(), saved.tensor.float()):
         raise saved.error(f"gives other values than {first.key} to the same weight")
 

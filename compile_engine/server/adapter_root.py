@@ -65,10 +65,15 @@ class AdapterRoot:
             problem = "is letters, digits and any of _.+- with at most one slash, and no part of it begins with a dot"
             raise AdapterError(f"The name of an upload {problem}: {reprlib.repr(name)}.")
         link, parent = self.path / name, (self.path / name).parent
-        is_taken = os.path.lexists(link) and not Path(os.path.realpath(link)).is_relative_to(self.path / _UPLOADS)
+        is_taken = os.path.lexists(link) and not self._upload_at(link)
         is_plain = parent == self.path or not os.path.lexists(parent) or (parent.is_dir() and not parent.is_symlink())
         if is_taken or not is_plain or (parent != self.path and (parent / CONFIG).exists()):
             raise AdapterError(f"{name!r} is, or is inside, something in the adapter root that was not uploaded as it.")
+
+    def _upload_at(self, link: Path) -> Path | None:
+        """The folder of the upload that has this name. A link to another name is not one."""
+        target = Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else None
+        return target if target and target.parent == self.path / _UPLOADS else None
 
     def stage(self, files: Mapping[str, BinaryIO]) -> Path:
         """Writes them to a folder that has no name yet."""
@@ -88,7 +93,7 @@ class AdapterRoot:
     def publish(self, folder: Path, name: str) -> None:
         """One rename gives the name to the new folder, so a reader or a crash finds the old files or the new."""
         link, new = self.path / name, folder.with_suffix(".link")
-        old = Path(os.path.realpath(link)) if link.is_symlink() else None
+        old = self._upload_at(link)
         link.parent.mkdir(exist_ok=True)
         new.symlink_to(os.path.relpath(folder, link.parent))
         os.replace(new, link)

@@ -51,6 +51,10 @@ class LoRARoutes:
 
     async def unload(self, body: UnloadRequest) -> Response:
         self._enabled()
+        if self._on_demand.manages(body.lora_name):
+            raise HTTPException(
+                404, f"{body.lora_name!r} is served on demand, and is evicted when its place is needed."
+            )
         try:
             await asyncio.to_thread(self._client.remove_adapter, body.lora_name)
         except AdapterError as error:
@@ -91,7 +95,7 @@ class LoRARoutes:
             raise CompileEngineError(f"The upload cannot be written to the adapter root: {error.strerror}.") from None
 
     def _is_loaded_by_name(self, name: str) -> bool:
-        return name in self._client.adapters and not self._on_demand.is_resident(name)
+        return name in self._client.adapters and not self._on_demand.manages(name)
 
     def _enabled(self) -> AdapterRoot:
         if self._root is None:

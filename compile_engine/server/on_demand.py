@@ -40,6 +40,9 @@ class OnDemandAdapters:
         self._released = asyncio.Event()
         self._reading: str | None = None  # the engine may have this one's new weights before we have recorded them
 
+    def manages(self, name: str) -> bool:
+        return name == self._reading or self.is_resident(name)
+
     def is_resident(self, name: str) -> bool:
         if (
             name in self._residents
@@ -63,9 +66,7 @@ class OnDemandAdapters:
                 self._released.set()
 
     def _is_ours(self, name: str) -> bool:
-        return name != self._client.info.name and (
-            name == self._reading or self.is_resident(name) or name not in self._client.adapters
-        )
+        return name != self._client.info.name and (self.manages(name) or name not in self._client.adapters)
 
     async def _hold(self, root: AdapterRoot, names: list[str], held: list[_Resident]) -> None:
         """All are taken at once or under the lock, so two mixes never wait for each other's places."""
@@ -116,8 +117,9 @@ class OnDemandAdapters:
         finally:
             self._reading = None
         self._metrics.count_load(time.monotonic() - started)
-        resident = self._residents.setdefault(name, _Resident(self._client.adapters[name], version))
-        resident.info, resident.version = self._client.adapters[name], version
+        if info := self._client.adapters.get(name):  # unless a call in Python has just removed it
+            resident = self._residents.setdefault(name, _Resident(info, version))
+            resident.info, resident.version = info, version
         return None
 
     def _read_settled(self, root: AdapterRoot, name: str, version: Any) -> Any:

@@ -47,20 +47,24 @@ class PreparedRequest(NamedTuple):
 
 
 def resolve_model(client: EngineClient, body: Body) -> tuple[str | None, Tokenizer | None]:
-    """The adapter that a body names, or None for the base model, and its tokenizer. Of a mix, all have the same."""
+    """The adapter that a body names, or None for the base model, and its tokenizer. A mix has its first part's."""
     adapter = None if body.model in ("", client.info.name) else body.model
     with blaming("adapters" if body.adapters else "model"):
         if body.adapters and adapter is not None:
             raise RequestError("With adapters, model must be the base model, or absent.")
         names: Iterable[str | None] = body.adapters or (adapter,)
-        for name in names:
-            try:
-                tokenizer = client.tokenizer(name)
-            except ModelNotFoundError:
-                client.check_open()
-                message = f"The model {reprlib.repr(name)} does not exist. The base model is {client.info.name!r}."
-                raise ModelNotFoundError(message) from None
-    return name, tokenizer
+        tokenizers = {name: _tokenizer(client, name) for name in names}
+    name = next((name for name, weight in body.adapters.items() if weight), None) if body.adapters else adapter
+    return name, tokenizers[name] if name in tokenizers else client.tokenizer(None)
+
+
+def _tokenizer(client: EngineClient, adapter: str | None) -> Tokenizer | None:
+    try:
+        return client.tokenizer(adapter)
+    except ModelNotFoundError:
+        client.check_open()
+        message = f"The model {reprlib.repr(adapter)} does not exist. The base model is {client.info.name!r}."
+        raise ModelNotFoundError(message) from None
 
 
 async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:

@@ -165,3 +165,32 @@ def test_classifiers_as_adapters_and_as_a_model(tmp_path):
     assert (over_http["label"], over_http["probs"]) == (results[0].label, pytest.approx(results[0].probs, abs=1e-5))
     score = float(logits_of(reward, tokenizer("Why?", texts[0])["input_ids"]).sigmoid())
     assert [each["score"] for each in pairs] == pytest.approx([score] * 2, abs=1e-4)
+
+
+def test_models_in_memory_with_their_own_scale_or_several_adapters(tmp_path):
+    scaled = trained(
+        tiny("mixtral"), target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    )
+    wrappers = [module for module in scaled.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
+    for number, module in enumerate(wrappers):
+        module.set_scale("default", 0.5 + number)
+    settings = {"target_modules": ["q_proj", "lm_head"], "feedforward_modules": []}
+    two = peft.get_peft_model(tiny("mixtral"), peft.IA3Config(**settings), adapter_name="x").eval()
+    for parameter in two.parameters():
+        parameter.data += torch.linspace(-1, 1, len(parameter)).view(-1, 1) if parameter.requires_grad else 0
+    two.save_pretrained(tmp_path)
+    two.add_adapter("y", peft.IA3Config(**settings))
+    two.set_adapter("y")
+    with load_on_threads(tiny("mixtral"), 1, adapters={"scaled": scaled, "x": two, "saved": tmp_path / "x"}) as engine:
+        two.set_adapter("x")
+        for name, reference in (("scaled", scaled), ("x", two), ("saved", two)):
+            assert_serves(engine, name, reference, tiny("mixtral"))
+        state = {key: tensor for key, tensor in scaled.state_dict().items() if "lora_" in key}
+        state |= {key.replace("default", "other"): tensor + 1 for key, tensor in state.items()}
+        with pytest.raises(AdapterError, match="gives other values"):
+            engine.add_adapter("both", state, config=scaled.peft_config["default"])
+        edit_config(tmp_path / "x", target_modules=["lm_head"])
+        with pytest.raises(AdapterError, match="does not target"):
+            engine.add_adapter("saved", tmp_path / "x")
+        with pytest.raises(AdapterError, match="CAUSAL_LM"):
+            engine.add_adapter("it", trained(tiny("mixtral"), target_modules=["q_proj"], alora_invocation_tokens=[6]))

@@ -138,7 +138,10 @@ def upload(http, name, folder, **changed):
 def test_uploads(engine, http, root, saved, expected, monkeypatch):
     for source in "ab":
         assert upload(http, "team/new", saved / source).is_success and ask(http, "team/new") == expected[source]
+    (root / "alias").symlink_to("team/new")
+    assert http.post("/v1/unload_lora_adapter", json={"lora_name": "team/new"}).status_code == 404
     for name, changed, cause in (
+        ("alias", {}, "not uploaded"),
         ("team/new", {WEIGHTS: b"half"}, "team/new/adapter_model.safetensors is truncated"),
         ("team/new", {WEIGHTS: b"", "adapter_model.bin": b"pickle"}, "safetensors"),
         ("team/new", {CONFIG: b""}, CONFIG),
