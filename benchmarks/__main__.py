@@ -6,6 +6,7 @@ See docs/performance.md.
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,8 @@ from benchmarks.contenders import CONTENDERS, FILE_TYPES, OURS, OpenVino
 from benchmarks.measure import WORKS
 from benchmarks.running import run, spread
 from benchmarks.workload import MODEL, THREADS
+
+_WORKS = (*WORKS, "tenants")
 
 
 def available() -> list[str]:
@@ -49,7 +52,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="; ".join(CONTENDERS))
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--works", nargs="+", choices=_WORKS, default=_WORKS)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the converted models here, for the next run")
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
@@ -76,6 +79,10 @@ def main() -> None:
             shares = [100 * speed * sizes[name] / (limit * 1e9) for speed, limit in pairs]
             print(f"\n{name} decodes its {sizes[name] / 1e6:.0f} MB at {spread(shares)} per cent of the bandwidth.")
     plot(rounds, title, arguments.plot)
+    if "tenants" in arguments.works:
+        print(flush=True)
+        flags = [f"--model={arguments.model}", f"--rounds={arguments.rounds}"]
+        subprocess.run([sys.executable, "-m", "benchmarks.tenants", *flags], check=True)
 
 
 if __name__ == "__main__":

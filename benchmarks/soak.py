@@ -27,17 +27,21 @@ from urllib.request import urlopen
 import psutil
 
 from benchmarks.wire import events, request, run, send
-from benchmarks.workload import MODEL, random_prompts
+from benchmarks.workload import ADAPTERS, MODEL, random_prompts
 
 CLIENTS, PARTS, FULL_DISK_PARTS = 64, 8, (2, 5)
 NAMES, PROMPTS, TOKENS = ("a", "b", "c"), 100, 16
+# The folders of all are served on demand, a few at a time. An upload has the weights of one of those that have no name.
+ON_DEMAND, UPLOADS, MAX_CPU_LORAS = [f"adapter{number}" for number in range(ADAPTERS)], ("up/0", "up/1"), 4
+MIXES = {"mix 0": {"a": 0.7, "adapter3": 0.3}, "mix 1": {"adapter1": -1, "adapter4": 2}}  # of equal RoPE scalings
 MOST_GROWTH_MB, SLOWEST_HEALTH_MS = 30, 100
 ROUTE = "/v1/completions"
 Expected = dict[tuple[str | None, int], list[str]]
 
 
 def greedy(model: str | None, prompt: int, count: int = TOKENS, **more: Any) -> dict[str, Any]:
-    body = {"model": model, "prompt": random_prompts(1, prompt, 24)[0], "max_tokens": count, "temperature": 0}
+    body = {"adapters": MIXES[model]} if model in MIXES else {"model": model}
+    body |= {"prompt": random_prompts(1, prompt, 24)[0], "max_tokens": count, "temperature": 0}
     return body | {"ignore_eos": True, "logprobs": 0, **more}
 
 
@@ -46,7 +50,7 @@ def tokens_in(content: bytes, stream: bool) -> list[str]:
 
 
 async def answers_when_alone(port: int) -> Expected:
-    keys = [(model, prompt) for model in (None, *NAMES) for prompt in range(PROMPTS)]
+    keys = [(model, prompt) for model in (None, *NAMES, *ON_DEMAND, *MIXES) for prompt in range(PROMPTS)]
     return {key: tokens_in((await send(port, request(ROUTE, greedy(*key))))[1], False) for key in keys}
 
 
@@ -62,9 +66,21 @@ def oversized() -> list[bytes]:
     return [*(request(ROUTE, body) for body in bodies), b"POST / HTTP/1.0\r\nContent-Length: 99999999\r\n\r\n"]
 
 
-async def one_request(port: int, chance: random.Random, expected: Expected) -> str:
+def upload(name: str, folder: Path) -> bytes:
+    files = ("adapter_config.json", "adapter_model.safetensors", "config.json")
+    head = '--cut\r\nContent-Disposition: form-data; name="f"; filename="{}"\r\n\r\n'
+    data = b"".join(head.format(file).encode() + (folder / file).read_bytes() + b"\r\n" for file in files) + b"--cut--"
+    headers = f"Content-Type: multipart/form-data; boundary=cut\r\nContent-Length: {len(data)}"
+    return f"PUT /v1/adapters/{name} HTTP/1.0\r\n{headers}\r\n\r\n".encode() + data
+
+
+async def one_request(port: int, chance: random.Random, expected: Expected, uploads: dict[str, list[str]]) -> str:
+    """`uploads` has each one's sources so far. The last may be under way, or else it repeats the one before."""
     kind = chance.choices(("valid", "left", "invalid", "oversized"), (900, 30, 68, 2))[0]
-    key, count, stream = chance.choice(list(expected)), chance.randint(1, TOKENS), chance.random() < 0.5
+    model, prompt = chance.choice([None, *NAMES, *ON_DEMAND, *MIXES, *uploads]), chance.randrange(PROMPTS)
+    key, count, stream = (model, prompt), chance.randint(1, TOKENS), chance.random() < 0.5
+    sources = uploads.get(model, [model])
+    first = max(len(sources) - 2, 0)
     body: Any = greedy(*key, count, stream=stream)
     if kind == "invalid":
         body = chance.choice([b"{", body | {"prompt": [-1]}, body | {"model": "absent"}, body | {"guided_regex": "("}])
@@ -77,7 +93,8 @@ async def one_request(port: int, chance: random.Random, expected: Expected) -> s
         return "left" if kind == "left" else "lost"
     if status not in ((200,) if kind == "valid" else (400, 404, 413)):
         return "lost"
-    return "wrong" if kind == "valid" and tokens_in(content, stream) != expected[key][:count] else kind
+    right = [expected[source, prompt][:count] for source in sources[first:]]
+    return "wrong" if kind == "valid" and tokens_in(content, stream) not in right else kind
 
 
 async def slow_peer(port: int, chance: random.Random) -> str:
@@ -95,8 +112,19 @@ async def slow_peer(port: int, chance: random.Random) -> str:
 
 
 class Clients:
-    def __init__(self, port: int, expected: Expected) -> None:
+    def __init__(self, port: int, root: Path, expected: Expected) -> None:
         self.port, self.expected, self.outcomes, self.chance = port, expected, Counter[str](), random.Random(0)
+        self.root, self.uploads, self.uploading, self.disk_is_full = root, dict[str, list[str]](), asyncio.Lock(), False
+
+    async def replace_upload(self) -> str:
+        async with self.uploading:
+            name, source = self.chance.choice(UPLOADS), self.chance.choice(ON_DEMAND[len(NAMES) :])
+            sources, is_full = self.uploads.get(name, [source]), self.disk_is_full
+            sources.append(source)
+            status, _ = await send(self.port, upload(name, self.root / source))
+            sources += [sources[-1 if status == 200 else -2]] * 2
+            self.uploads |= {name: sources} if status == 200 else {}
+            return "uploads" if status == 200 else "uploads to a full disk" if is_full and status else "lost"
 
     async def ordinary(self, tickets: Iterator[int]) -> None:
         for ticket in tickets:
@@ -105,7 +133,10 @@ class Clients:
                 swap = {"lora_name": NAMES[number], "lora_path": f"adapter{number}", "load_inplace": True}
                 status, _ = await send(self.port, request("/v1/load_lora_adapter", swap))
                 self.outcomes["adapter swaps" if status == 200 else "lost"] += 1
-            outcome = await one_request(self.port, self.chance, self.expected)
+            elif ticket % 125 == 0:
+                outcome = await self.replace_upload()
+                self.outcomes[outcome] += 1
+            outcome = await one_request(self.port, self.chance, self.expected, self.uploads)
             self.outcomes[outcome] += 1
 
     async def slow(self, done: asyncio.Event) -> None:
@@ -117,14 +148,15 @@ class Clients:
             self.outcomes[outcome] += 1
 
 
-async def rough_use(port: int, server: int, requests: int) -> tuple[Counter[str], list[float]]:
+async def rough_use(port: int, server: int, root: Path, requests: int) -> tuple[Counter[str], list[float]]:
     """The outcomes, and the server's memory after each part."""
-    clients, done, sizes = Clients(port, await answers_when_alone(port)), asyncio.Event(), []
+    clients, done, sizes = Clients(port, root, await answers_when_alone(port)), asyncio.Event(), []
     slow = asyncio.gather(*(clients.slow(done) for _ in range(4)))
     limit = resource.prlimit(server, resource.RLIMIT_FSIZE)
     for part in range(PARTS):
         # No file can grow, as on a full disk.
         resource.prlimit(server, resource.RLIMIT_FSIZE, (0, limit[1]) if part in FULL_DISK_PARTS else limit)
+        clients.disk_is_full = part in FULL_DISK_PARTS
         tickets = iter(range(requests // PARTS))
         await asyncio.gather(*(clients.ordinary(tickets) for _ in range(CLIENTS)))
         sizes.append(psutil.Process(server).memory_info().rss / 1e6)
@@ -155,6 +187,7 @@ def save_model(model: str | None, root: Path) -> str:
 def serving(model: str, root: Path) -> Iterator[tuple[int, int]]:
     """Its port and its process. The prefix cache soon fills the pool, until which memory grows by design."""
     flags = ["--port=0", "--kv-cache-tokens=65536", f"--adapter-root={root}"]
+    flags += ["--adapters-on-demand", "--adapter-uploads", f"--max-cpu-loras={MAX_CPU_LORAS}"]
     flags += [f"--adapter={name}={root}/adapter{number}" for number, name in enumerate(NAMES)]
     command, log = [sys.executable, "-m", "compile_engine", "serve", model, *flags], root / "log"
     environment = os.environ | {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) - 1, 1))}  # a core is the clients'
@@ -176,7 +209,7 @@ def main() -> None:
     arguments, spawn, health = parser.parse_args(), multiprocessing.get_context("spawn"), []
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as other:
         with serving(other.submit(save_model, arguments.model, Path(root)).result(), Path(root)) as (port, server):
-            job, started = other.submit(run, rough_use, port, server, arguments.requests), time.monotonic()
+            job, started = other.submit(run, rough_use, port, server, Path(root), arguments.requests), time.monotonic()
             while not job.done():
                 asked = time.perf_counter()
                 urlopen(f"http://127.0.0.1:{port}/health").read()

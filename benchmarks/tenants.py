@@ -1,16 +1,19 @@
-"""Many adapters on disk, served on demand: throughput over the base model's, and the first use of one."""
+"""Many adapters on disk, served on demand: throughput over the base model's, the first use of one, and memory."""
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import random
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import peft
+import psutil
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
@@ -20,7 +23,7 @@ from benchmarks.running import spread, table
 from benchmarks.wire import request, run, send
 from benchmarks.workload import MODEL, NEW_TOKENS, RANK, REQUESTS, THREADS, random_prompts
 
-_ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS = 1000, 32, 96
+_ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS, _STEPS_BEFORE = 1000, 32, 3 * REQUESTS, 12
 
 
 def save_adapters(model: str, root: Path, names: set[str]) -> None:
@@ -49,6 +52,28 @@ async def job(port: int, models: list[str], seed: int, max_tokens: int = NEW_TOK
     return time.perf_counter() - start
 
 
+async def longest_gap(port: int, base: str, new: str) -> float:
+    """Between two tokens of a stream, in its median steps, while an adapter is first used."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    body = {"model": base, "prompt": [5], "max_tokens": 2000, "ignore_eos": True, "logprobs": 0, "stream": True}
+    writer.write(request("/v1/completions", body))
+    times, first_use = [], None
+    while not (first_use and first_use.done()):
+        await reader.readuntil(b"data: ")
+        times.append(time.perf_counter())
+        if len(times) == _STEPS_BEFORE:
+            body = {"model": new, "prompt": [6], "max_tokens": 1}
+            first_use = asyncio.ensure_future(send(port, request("/v1/completions", body)))
+    writer.transport.abort()
+    assert first_use.result()[0] == 200
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    return max(gaps[_STEPS_BEFORE - 1 :]) / statistics.median(gaps[: _STEPS_BEFORE - 1])
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tenants", description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -61,14 +86,20 @@ def main() -> None:
     fresh = [f"fresh{i}" for i in range(arguments.rounds)]
     found: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
-        save_adapters(arguments.model, Path(root), {*names[:REQUESTS], *fresh}.union(*zipf))
-        engine = compile_engine.load(arguments.model, max_cpu_loras=_IN_MEMORY)
+        save_adapters(
+            arguments.model, Path(root), {*names[:REQUESTS], *fresh, *(f"{name}b" for name in fresh)}.union(*zipf)
+        )
+        engine = compile_engine.load(arguments.model, max_cpu_loras=_IN_MEMORY, enable_prefix_caching=False)
         with engine, engine.serve(port=0, block=False, adapter_root=root, adapters_on_demand=True) as server:
 
             def seconds(models: list[str], *more: int) -> float:
                 return clients.submit(run, job, server.port, models, next(seeds), *more).result()
 
             seconds([arguments.model] * REQUESTS)
+            seconds(names[:1], 1)
+            before, size = resident_bytes(), Path(root, names[0], "adapter_model.safetensors").stat().st_size
+            seconds(names[:REQUESTS], 1)
+            found["Memory for each loaded adapter, of its file"] = [(resident_bytes() - before) / (REQUESTS - 1) / size]
             for traffic, new in zip(zipf, fresh, strict=True):
                 seconds(names[:REQUESTS], 1)
                 base = seconds([arguments.model] * REQUESTS)
@@ -77,6 +108,10 @@ def main() -> None:
                     "Each with its own adapter, of base": base / seconds(names[:REQUESTS]),
                     f"Zipf traffic over {_ON_DISK:,}, of base": base * len(traffic) / REQUESTS / seconds(traffic),
                     "First use, added to the first token (s)": seconds([new], 1) - seconds([new], 1),
+                    "Another stream's longest gap meanwhile (steps)": clients.submit(
+                        run, longest_gap, server.port, arguments.model, f"{new}b"
+                    ).result(),
+                    "The server's memory after the round (GB)": resident_bytes() / 1e9,
                 }.items():
                     found.setdefault(title, []).append(value)
     print(table(["", ""], [(title, spread(values, 2)) for title, values in found.items()]))

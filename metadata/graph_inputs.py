@@ -89,16 +89,17 @@ class RopeCacheInput:
 
 @dataclass(frozen=True)
 class AdapterArena:
-    """The matrices of all adapters that have a slot. See ops/lora.py."""
+    """On a GPU, the matrices of all adapters that have a slot. See ops/lora.py."""
 
 
 @dataclass(frozen=True)
 class AdapterIndex:
-    """Where in the arena each slot's changes to these weights are."""
+    """Where each slot's changes to these weights are."""
 
     names: tuple[str, ...]
     kind: str  # "linear", "transposed" (stored as [in, out]), "embedding", "experts" or "transposed experts"
     heads: HeadRows | None = None  # then `names` has the one name once for each head
+    by_token_id: bool = False  # an embedding that the token ids index as they are
 
     @property
     def of_experts(self) -> bool:

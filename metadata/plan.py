@@ -55,6 +55,10 @@ class AdapterWeights(Protocol):
     def rank(self) -> int: ...
 
     @property
+    def vocab_size(self) -> int:
+        """0 if it is the model's."""
+
+    @property
     def nbytes(self) -> int: ...
 
 

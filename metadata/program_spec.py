@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
-from compile_engine.metadata.graph_inputs import Input, Shard, StateCache, Task, Weight
+from compile_engine.metadata.graph_inputs import AdapterIndex, Input, Shard, StateCache, Task, Weight
 from compile_engine.metadata.plan import MaskSpec
 
 
@@ -123,3 +123,9 @@ class ProgramSpec:
     @property
     def weights(self) -> dict[Weight, TensorSpec]:
         return {source: spec for source, spec in self.inputs if isinstance(source, Weight)}
+
+    @property
+    def head_site(self) -> AdapterIndex | None:
+        """The adapted matmul that comes last."""
+        sources = [self.inputs[number][0] for number in self.calls[-1].inputs if number < len(self.inputs)]
+        return next((source for source in reversed(sources) if isinstance(source, AdapterIndex)), None)

@@ -1,11 +1,13 @@
 """Multi-LoRA: each token's own adapter, applied to the result of a linear layer or an embedding.
 
-The matrices of all resident adapters lie in one flat `arena`. A site's `index`, `[parts, slots, len(Entry._fields)]`,
-says where: a part is one of the projections that were merged into the site. So an adapter of any rank and any choice of
-modules is only data, and takes only the memory that it needs. From `counts`, on the host, a kernel learns whether the
-step has any adapter at all.
+A site's `index`, `[parts, slots, len(Entry._fields)]`, says where each slot's matrices are: a part is one of the
+projections that were merged into the site. So an adapter of any rank and any choice of modules is only data, and takes
+only the memory that it needs. On a GPU, all lie in one flat `arena`. A CPU reads them where they were loaded, in the
+dtype they were saved in. From `counts`, on the host, a kernel learns whether the step has any adapter at all.
 """
 
+import ctypes
+import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,11 +16,21 @@ from torch import Tensor
 
 from compile_engine.ops.registry import define, define_composite
 
+STORED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def float_bits(number: float) -> int:
+    return struct.unpack("i", struct.pack("f", number))[0]
+
+
+def bits_float(bits: int) -> float:
+    return struct.unpack("f", struct.pack("i", bits))[0]
+
 
 class Entry(NamedTuple):
     """What one adapter does to the columns [start, start + width) of a site. The steps apply in the fields' order.
 
-    From `whole` on, the fields are offsets into the arena, and 0 means that there is none. `whole` and `down` are
+    From `whole` on, a field is 0 for none, an offset into the arena, or a `host_place`. `whole` and `down` are
     `[n, in]` for a linear layer, and `[vocabulary, n]` for an embedding.
     """
 
@@ -27,12 +39,25 @@ class Entry(NamedTuple):
     rank: int = 0
     whole: int = 0  # a matrix that replaces the base model's
     down: int = 0  # LoRA's A, for the shrink
-    up: int = 0  # [rank, width]: LoRA's B, transposed and scaled, for the expand
-    scale: int = 0  # [width]: DoRA's magnitude over the norm
+    up: int = 0  # [rank, width]: LoRA's B, transposed, for the expand
+    scale: int = 0  # [width]: DoRA's magnitude over the norm. At a host place it is float32, as the bias is
     bias: int = 0  # [width]
+    scaling: int = float_bits(1)  # of the shrink's result. Folded into a 16-bit B, it would round
 
 
-FIRST_OFFSET_FIELD = Entry._fields.index("whole")
+PLACE_FIELDS = slice(Entry._fields.index("whole"), Entry._fields.index("scaling"))
+
+
+def host_place(flat: Tensor, offsets: Tensor) -> Tensor:
+    """Negated addresses, with the dtype in the lowest two bits. The caller keeps `flat` alive."""
+    return -(flat.data_ptr() + offsets * flat.itemsize + STORED_DTYPES.index(flat.dtype))
+
+
+def _stored(arena: Tensor, place: int, count: int) -> Tensor:
+    if place > 0:
+        return arena[place : place + count]
+    dtype = STORED_DTYPES[-place & 3]
+    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(-place & ~3), dtype=dtype)
 
 
 def _apply(
@@ -44,20 +69,20 @@ def _apply(
             columns, width = slice(entry.start, entry.start + entry.width), entry.width
             result = project(x[rows], entry.whole, width) if entry.whole else out[rows, columns].float()
             if entry.rank:
-                up = arena[entry.up :][: entry.rank * width].view(entry.rank, width)
-                result += project(x[rows], entry.down, entry.rank) @ up.float()
+                up = _stored(arena, entry.up, entry.rank * width).view(entry.rank, width)
+                result += project(x[rows], entry.down, entry.rank) * bits_float(entry.scaling) @ up.float()
             if entry.scale:
-                result *= arena[entry.scale :][:width]
+                result *= _stored(arena, entry.scale, width)
             if entry.bias:
-                result += arena[entry.bias :][:width]
+                result += _stored(arena, entry.bias, width)
             out[rows, columns] = result.to(out.dtype)
 
 
 def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor) -> None:
     """`out [tokens, columns]` holds the base model's matmul of `x [tokens, in]`. Rows of slot 0 are left alone."""
 
-    def project(rows: Tensor, offset: int, count: int) -> Tensor:
-        return rows.float() @ arena[offset:][: count * x.shape[1]].view(count, -1).float().t()
+    def project(rows: Tensor, place: int, count: int) -> Tensor:
+        return rows.float() @ _stored(arena, place, count * x.shape[1]).view(count, -1).float().t()
 
     _apply(out, x, arena, index, slots, project)
 
@@ -67,8 +92,8 @@ def add_embedding_lora_reference(
 ) -> None:
     """The same for `out` that was looked up by `ids [tokens]`."""
 
-    def project(rows: Tensor, offset: int, count: int) -> Tensor:
-        return arena[offset + rows[:, None] * count + torch.arange(count, device=rows.device)].float()
+    def project(rows: Tensor, place: int, count: int) -> Tensor:
+        return _stored(arena, place, (int(rows.max()) + 1) * count).view(-1, count)[rows].float()
 
     _apply(out, ids, arena, index, slots, project)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex
+from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex, MetadataInput
 from compile_engine.ops import (
     add_embedding_lora,
     add_expert_lora,
@@ -20,8 +20,19 @@ from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
 from compile_engine.passes.editing import Builder, graph_input, size, step_input
 from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import arguments, aten, calls, dynamic_dims, is_call, placeholders, shape, value
+from compile_engine.passes.nodes import (
+    arguments,
+    aten,
+    calls,
+    dynamic_dims,
+    input_of,
+    is_call,
+    placeholders,
+    shape,
+    value,
+)
 from compile_engine.passes.projections import projections, weight_of
+from compile_engine.passes.shard_rules import RESHAPES
 
 _ELEMENTWISE = (aten.mul, aten.add, aten.sub, aten.rsub, aten.div, aten.to, aten._to_copy)
 
@@ -44,10 +55,14 @@ def adapt_matrices(graph: GraphModule) -> int:
         if (weight := weight_of(matrix)) and count == _tokens(graph) and value(ids).dtype == torch.int64:
             emit = Builder(graph, node)
             flat = emit.reshape(ids, (count,))
-            rows = emit(aten.embedding.default, matrix, flat)
+            by_token_id = _is_token_ids(ids)
+            # An adapter may add tokens. It replaces the whole lookup then, and the model's own must only stay in range.
+            grows = by_token_id and not any(source.by_token_id for _, _, source in sites)
+            in_range = emit(aten.clamp.default, flat, None, shape(matrix)[0] - 1) if grows else flat
+            rows = emit(aten.embedding.default, matrix, in_range)
             node.replace_all_uses_with(emit.reshape(rows, shape(node)))
             graph.graph.erase_node(node)
-            sites.append((rows, flat, AdapterIndex(weight.names, "embedding")))
+            sites.append((rows, flat, AdapterIndex(weight.names, "embedding", by_token_id=by_token_id)))
     adapted = {node for node, _, _ in sites}
     for node in calls(graph, expert_linear):
         if (weight := weight_of(node.args[1])) and weight.heads:
@@ -72,6 +87,12 @@ def adapt_matrices(graph: GraphModule) -> int:
         op, inputs = (add_expert_lora, (x, node.args[2])) if source.of_experts else (op, (x,))
         emit(op, node, *inputs, arena, index, slots, step_input(graph, "counts"))
     return len(sites)
+
+
+def _is_token_ids(node: Node) -> bool:
+    while is_call(node, *RESHAPES):
+        node = node.all_input_nodes[0]
+    return input_of(node) == MetadataInput("token_ids")
 
 
 def _as_rows(graph: GraphModule, node: Node) -> tuple[Node, Node]:

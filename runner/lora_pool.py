@@ -10,7 +10,7 @@ from torch import Tensor
 from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex, Weight
 from compile_engine.metadata.lora_weights import ALIGNMENT, LoRAShard, PackedAdapter
 from compile_engine.metadata.step import own_storage
-from compile_engine.ops.lora import FIRST_OFFSET_FIELD, Entry
+from compile_engine.ops.lora import PLACE_FIELDS, Entry, host_place
 from compile_engine.runner.memory import first_gap, zeros_on
 from compile_engine.runner.program import CompiledProgram
 
@@ -21,19 +21,22 @@ class _Resident(NamedTuple):
     key: bytes
     place: range  # in the arena
     vectors: tuple[str, ...]
+    matrices: tuple[Tensor, ...]  # those that are read in place
 
 
 class LoRAPool:
-    """Keeps no reference to an adapter. Its memory is taken at first use, and goes back when adapters are dropped."""
+    """Its memory is taken at first use, and goes back when adapters are dropped."""
 
-    def __init__(self, program: CompiledProgram, max_loras: int) -> None:
-        self._program = program
+    def __init__(self, program: CompiledProgram, max_loras: int, in_place: bool) -> None:
+        """`in_place`: the kernels read an adapter where it is, and the arena stays empty."""
+        self._program, self._in_place = program, in_place
         specs = dict(program.spec.inputs)
         sites = [source for source in specs if isinstance(source, AdapterIndex)]
-        counts = [len(site.names) for site in sites]
+        counts = [*(len(site.names) for site in sites), 1]
         shape = (sum(counts), max_loras + 1, len(Entry._fields))
         self._index = torch.zeros(shape, dtype=torch.int64, device=program.device)
-        program.bind(dict(zip(sites, map(own_storage, self._index.split(counts) if sites else ()), strict=True)))
+        *indices, program.added_tokens_index = map(own_storage, self._index.split(counts))
+        program.bind(dict(zip(sites, indices, strict=True)))
         self._stacks = {source.names[0]: source for source in specs if isinstance(source, Weight) and source.stacked}
         self._residents: dict[int, _Resident] = {}
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
@@ -55,7 +58,7 @@ class LoRAPool:
     def idle_adapter(self) -> PackedAdapter:
         """It changes nothing, but makes the adapter kernels run."""
         entries = torch.zeros_like(self._index[:, 0], device="cpu")
-        return PackedAdapter(b"idle", (LoRAShard(torch.zeros(ALIGNMENT), entries, {}),), 0)
+        return PackedAdapter(b"idle", (LoRAShard((torch.zeros(ALIGNMENT),), entries, {}),), 0)
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""
@@ -63,7 +66,7 @@ class LoRAPool:
             return self._hold(adapters)
         # There is no room for two arenas at once, or for adapters that are idle. The host has copies of all.
         self.keep_only(())
-        self._resize_arena(sum(len(adapter.shards[0].matrices) for adapter in adapters.values()), headroom=1)
+        self._resize_arena(sum(adapter.shards[0].numel for adapter in adapters.values()), headroom=1)
         return self._hold(adapters)
 
     def _hold(self, adapters: Mapping[int, Any]) -> None:
@@ -92,18 +95,24 @@ class LoRAPool:
 
     def _fill(self, slot: int, key: bytes, adapter: LoRAShard) -> None:
         """All that can run out of memory comes before the first write."""
-        count = len(adapter.matrices)
+        count = 0 if self._in_place else adapter.numel
         start = first_gap([resident.place for resident in self._residents.values()], count)
         if start + count > len(self._arena):
             self._resize_arena(count)
             start = self._numbers_in_use()
         if adapter.vectors:
             self._resize_stacks(self._index.shape[1])
-        self._arena[start : start + count].copy_(adapter.matrices)
-        self._index[:, slot].copy_(_moved(adapter.entries, start))
+        if self._in_place:
+            self._index[:, slot] = _at_host_places(adapter)
+        else:
+            pieces = self._arena[start : start + count].split([len(flat) for flat in adapter.matrices])
+            for piece, flat in zip(pieces, adapter.matrices, strict=True):
+                piece.copy_(flat)
+            self._index[:, slot].copy_(_moved(adapter.entries, start))
         for name, vector in adapter.vectors.items():
             self._program.bound(self._stacks[name])[slot].copy_(vector)
-        self._residents[slot] = _Resident(key, range(start, start + count), tuple(adapter.vectors))
+        held = adapter.matrices if self._in_place else ()
+        self._residents[slot] = _Resident(key, range(start, start + count), tuple(adapter.vectors), held)
 
     def _resize_arena(self, room: int, headroom: float = _HEADROOM) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""
@@ -125,5 +134,14 @@ class LoRAPool:
 
 def _moved(entries: Tensor, distance: int) -> Tensor:
     moved = entries.clone()
-    moved[:, FIRST_OFFSET_FIELD:] += distance * (entries[:, FIRST_OFFSET_FIELD:] != 0)
+    moved[:, PLACE_FIELDS] += distance * (entries[:, PLACE_FIELDS] > 0)
     return moved
+
+
+def _at_host_places(adapter: LoRAShard) -> Tensor:
+    entries, offsets, start = adapter.entries.clone(), adapter.entries[:, PLACE_FIELDS], 0
+    for flat in adapter.matrices:
+        is_here = offsets >= max(start, 1)
+        entries[:, PLACE_FIELDS] = torch.where(is_here, host_place(flat, offsets - start), entries[:, PLACE_FIELDS])
+        start += len(flat)
+    return entries

@@ -1,7 +1,7 @@
 """One step: plan in, results out."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPla
 from compile_engine.ops.torch_private import copy_each
 from compile_engine.runner.cuda_graphs import Capture, DecodeGraphs
 from compile_engine.runner.memory import keep_freed_activations
-from compile_engine.runner.program import CompiledProgram, rows_at_once
+from compile_engine.runner.program import CompiledProgram, Outputs, rows_at_once
 from compile_engine.runner.sampler import KnownToken, Sampled, fetch, sample
 
 
@@ -53,14 +53,30 @@ class ModelRunner:
         hidden_states: list[Tensor] = []
         for source, destination in plan.state_copies:
             copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
-        if self.graphs and (replayed := self.graphs.run(plan)) is not None:
+        is_resized = any(adapter.vocab_size for adapter in plan.adapters.values())
+        if self.graphs and not is_resized and (replayed := self.graphs.run(plan)) is not None:
             batches = iter(replayed.split(rows_at_once(self._program.num_logits)))
         else:
             plan = self._shapes.padded(plan) if self._shapes else plan
             outputs = self._program(self._builder.build(plan), self._caches)
             pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(plan.chunks) if chunk.pooling_rows}
-            batches, hidden_states = outputs.logits(), list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
+            hidden_states = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
+            batches = _by_vocabulary(outputs, plan, self._program.num_logits) if is_resized else outputs.logits()
         return [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)], hidden_states
+
+
+def _by_vocabulary(outputs: Outputs, plan: StepPlan, own_size: int) -> Iterator[Tensor]:
+    """Runs of rows with just the columns of their own vocabulary, so that no request can sample another's token."""
+    by_slot = {slot: adapter.vocab_size for slot, adapter in plan.adapters.items()}
+    sizes = [by_slot.get(chunk.adapter_slot) or own_size for chunk in plan.chunks for _ in _rows(chunk)]
+    grown, left = [row for row, size in enumerate(sizes) if size > own_size], iter(sizes)
+    added = outputs.added_logits(grown, max(sizes) - own_size) if grown else torch.empty(0)
+    for logits in outputs.logits():
+        runs = [(size, len(list(run))) for size, run in groupby(islice(left, len(logits)))]
+        for (size, count), rows in zip(runs, logits.split([count for _, count in runs]), strict=True):
+            if size > own_size:
+                rows, added = torch.cat((rows, added[:count, : size - own_size]), 1), added[count:]
+            yield rows[:, :size].contiguous()
 
 
 def _accepted(chunk: Chunk, sampled: list[tuple[int, TokenLogprob | None]]) -> list[tuple[int, TokenLogprob | None]]:

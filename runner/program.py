@@ -54,6 +54,7 @@ class CompiledProgram:
         self.micro_batches = micro_batches
         self.seconds = 0.0  # spent in it so far
         self.version = 0
+        self.added_tokens_index: Tensor | None = None  # the LoRA pool's; see `Outputs.added_logits`
         self._fixed_shapes = fixed_shapes
         self._numbers = {source: number for number, (source, _) in enumerate(spec.inputs)}
         self._values: list[Any] = [None] * (spec.calls[-1].outputs[-1] + 1)
@@ -90,6 +91,9 @@ class CompiledProgram:
                 self._values[self._numbers[source]] = tensor
                 self.version += 1
                 self._chained = None
+
+    def number(self, source: Input) -> int:
+        return self._numbers[source]
 
     def bound(self, source: Input) -> Tensor:
         return self._values[self._numbers[source]]
@@ -201,6 +205,19 @@ class Outputs:
 
     def logits(self) -> Iterator[Tensor]:
         return self._program.tails(self._values, self._metadata.logit_rows, self._metadata.num_tokens, hidden=False)
+
+    def added_logits(self, which: Sequence[int], count: int) -> Tensor:
+        """Of the first `count` tokens that adapters add, for some of the rows that `logits` has.
+
+        The LM head runs again, with the added rows in the place of its first. So whatever the model does around its
+        matmul, such as scaling or soft-capping, applies to them too.
+        """
+        program, values = self._program, self._values.copy()
+        assert program.spec.head_site
+        values[program.number(program.spec.head_site)] = program.added_tokens_index
+        rows = upload([self._metadata.host_logit_rows[i] for i in which], torch.int64, program.device)
+        batches = program.tails(values, rows, self._metadata.num_tokens, hidden=False)
+        return torch.cat([logits[:, :count].clone() for logits in batches])
 
     def hidden_states(self, pooling_rows: Mapping[int, range]) -> Sequence[Tensor]:
         program, scores = self._program, self._program.spec.task == Task.SCORE

@@ -59,7 +59,7 @@ def locate(
     with on_device(torch.device(bundle.target.device)):
         for stage, program in _programs(bundle, config, client, variant):
             program.bind({RopeCacheInput(index): table for index, table in enumerate(tables)})
-            LoRAPool(program, 1).hold({1: variant.adapter} if variant.adapter else {})
+            LoRAPool(program, 1, in_place=False).hold({1: variant.adapter} if variant.adapter else {})
             errors = replay(program, sequences, expected, variant)
             if errors.logprobs > tolerance:
                 return Culprit(stage, _place(errors, usual, program.spec))

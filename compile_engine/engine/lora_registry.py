@@ -38,6 +38,7 @@ from compile_engine.lora.packing import pack_adapter, pack_deltas
 from compile_engine.lora.rope import LoRARope, rope_of
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.lora.tokenizer import LoRATokenizers
+from compile_engine.lora.vocabulary import with_resized_embeddings
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.lora_weights import PackedAdapter
 from compile_engine.ops.torch_private import without_callers_modes
@@ -154,7 +155,7 @@ class LoRARegistry:
 
     def _read(self, name: str, source: Any, rope_parameters: Any) -> _Entry:
         base, meta_model = self._base, self._targets.meta_model
-        checkpoint = for_model(open_any_adapter(source, name), meta_model)
+        checkpoint = with_resized_embeddings(for_model(open_any_adapter(source, name), meta_model), self._targets)
         checkpoint, classifier = split_classifier(checkpoint, meta_model)
         is_ia3 = checkpoint.config.get("peft_type") == "IA3"
         config = None if is_ia3 else PeftConfig(checkpoint.config, checkpoint.config_label, self._max_rank)
@@ -162,17 +163,19 @@ class LoRARegistry:
         if config is None:
             packed = pack_deltas(ia3_deltas(checkpoint, self._targets), {}, {}, self._targets)
         else:
-            packed = pack_adapter(checkpoint, config, self._targets)
+            packed = pack_adapter(checkpoint, config, self._targets, base.task == Task.GENERATE and not classifier)
             is_causal = checkpoint.config.get("task_type") == "CAUSAL_LM" and base.task == Task.GENERATE
             if config.invocation and (why_not_additive(packed) or not is_causal):
                 raise config.error("alora_invocation_tokens needs plain LoRA, and the task_type CAUSAL_LM")
             if not all(0 <= token < base.vocab_size for token in config.invocation):
                 raise config.error("alora_invocation_tokens has an id that is not in the model's vocabulary")
         tokenizer = self._tokenizers.open(checkpoint.location)
-        defaults, ends = self._generation_defaults(checkpoint.location, tokenizer)
+        vocab_size = packed.vocab_size or base.vocab_size
+        defaults, ends = self._generation_defaults(checkpoint.location, tokenizer, vocab_size)
         processor = dataclasses.replace(
             base,
             tokenizer=tokenizer,
+            vocab_size=vocab_size,
             variant=self._core.call(partial(self._new_variant, name, self._rope_tables(rope) if rope else (), packed)),
             defaults=defaults,
             has_own_length=rope is not None,
@@ -187,14 +190,14 @@ class LoRARegistry:
         return _Entry(processor, info, hf_config)
 
     def _generation_defaults(
-        self, location: str, tokenizer: Tokenizer | None
+        self, location: str, tokenizer: Tokenizer | None, vocab_size: int
     ) -> tuple[GenerationDefaults, frozenset[int]]:
         base, file = self._base, find_file(location, "generation_config.json") if location else None
         fields, enabled = json_in(file) if file else {}, self._config.generation_config == "auto"
         try:
             own = honored_fields(fields, str(file), tokenizer is not None, enabled)
             ends = base.end_tokens | end_tokens(own.get("eos_token_id"), tokenizer and tokenizer.inner.eos_token_id)
-            return GenerationDefaults.of(base.defaults.under(own), str(file), base.vocab_size, ends), ends
+            return GenerationDefaults.of(base.defaults.under(own), str(file), vocab_size, ends), ends
         except CompileEngineError as error:
             raise AdapterError(str(error)) from None
 

@@ -28,6 +28,7 @@ class _ResidentAdapter(NamedTuple):
 
     key: bytes
     rank: int
+    vocab_size: int
     nbytes: int = 0
 
 
@@ -95,7 +96,7 @@ class RemoteExecutor(Executor):
         """An adapter's weights are sent only when it enters a slot, and then only each rank's shard."""
         chunks, calls = tuple(map(_without_history, plan.chunks)), []
         fresh: dict[int, Any] = {slot: new for slot, new in plan.adapters.items() if self._slots.get(slot) != new.key}
-        resident = {slot: _ResidentAdapter(adapter.key, adapter.rank) for slot, adapter in plan.adapters.items()}
+        resident = {slot: _ResidentAdapter(old.key, old.rank, old.vocab_size) for slot, old in plan.adapters.items()}
         for rank in range(self.ranks):
             adapters = resident | {slot: adapter.of_rank(rank) for slot, adapter in fresh.items()}
             own = dataclasses.replace(plan, chunks=chunks, adapters=adapters)

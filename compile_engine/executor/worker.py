@@ -110,7 +110,7 @@ class Worker:
         self.runner = ModelRunner(self.program, num_blocks=2)
         self.rope_cache = RopeCache(self.program.device)
         with on_device(self.program.device):
-            self.lora_pool = LoRAPool(self.program, config.max_loras)
+            self.lora_pool = LoRAPool(self.program, config.max_loras, in_place=not config.target.triton)
 
     def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
         if timed:

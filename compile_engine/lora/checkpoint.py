@@ -40,7 +40,9 @@ class LoRACheckpoint:
     model_config_label: str
     model_config: Mapping[str, Any]  # of the model that it was trained on, if that is known
     scalings: Mapping[str, float] = field(default_factory=dict)  # by module, where they need not follow the config
-    head_rows: int = 0  # of a model in memory, whose LM head may have grown without being trained
+    # Of a model in memory, whose embeddings may have been resized without being trained.
+    embedding_rows: int = 0
+    with_embeddings: TensorFile | None = None
 
 
 def open_adapter(source: Any, name: str) -> LoRACheckpoint:
@@ -147,8 +149,8 @@ def _from_memory(model: Any, name: str) -> LoRACheckpoint:
     own = name if name in model.peft_config else active[0]
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
 
-    def read() -> dict[str, Tensor]:
-        state = peft.get_peft_model_state_dict(model, adapter_name=own, save_embedding_layers=False)
+    def read(embeddings: bool = False) -> dict[str, Tensor]:
+        state = peft.get_peft_model_state_dict(model, adapter_name=own, save_embedding_layers=embeddings)
         # PEFT would not save the weights of the model itself that are being trained.
         for key, tensor in inner.named_parameters(remove_duplicate=False):
             ours = any(part in key for part in ("lora_", ".ia3_l.", ".modules_to_save.", "trainable_tokens"))
@@ -160,9 +162,9 @@ def _from_memory(model: Any, name: str) -> LoRACheckpoint:
     scalings = {path: scaling[own] for path, scaling in by_path.items() if isinstance(scaling, dict) and own in scaling}
     label = f"the PEFT model's adapter {own!r}"
     settings = model.peft_config[own].to_dict()
-    files = (TensorFile(label, read),)
-    rows = len(getattr(inner.get_output_embeddings(), "weight", ()))
-    return LoRACheckpoint("", label, settings, files, "the PEFT model's config", inner.config.to_dict(), scalings, rows)
+    files, whole = (TensorFile(label, read),), TensorFile(label, lambda: read(embeddings=True))
+    config, rows = inner.config.to_dict(), len(getattr(inner.get_input_embeddings(), "weight", ()))
+    return LoRACheckpoint("", label, settings, files, "the PEFT model's config", config, scalings, rows, whole)
 
 
 def _is_merged(model: Any, key: str) -> bool:

@@ -45,7 +45,7 @@ def split_classifier(saved: LoRACheckpoint, meta_model: Any) -> tuple[LoRACheckp
         raise AdapterError(f"{file.label} is of a sequence classifier, and must have its head, score.weight, whole.")
     entry = checked_tensor(Saved(tensors[keys[0]], keys[0], file.label))
     count = len(entry.tensor) if entry.tensor.dim() == 2 else 0
-    weight = checked_values(entry, (count or 1, shapes["score.weight"][1])).clone()
+    weight = checked_values(entry, (count or 1, shapes["score.weight"][1])).float().clone()
     rest = {key: tensor for key, tensor in tensors.items() if not parse_key(key)[1].startswith("score.")}
     pad = {"pad_token_id": getattr(meta_model.config.get_text_config(), "pad_token_id", None)}
     classifier = Classifier.of({**pad, **saved.model_config, **saved.config}, count, weight)

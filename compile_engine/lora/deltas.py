@@ -11,20 +11,26 @@ from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.key_mapping import Change, Saved
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.graph_inputs import HeadRows
+from compile_engine.ops.lora import STORED_DTYPES
 
 _LORA = {"down", "up", "up_bias", "embedding_down", "embedding_up", "magnitude"}
+_LARGEST = torch.finfo(torch.float32).max
 _FIXED = "changes a weight that cannot differ from token to token: no adapter pass has rewritten its use"
-NEW_TOKENS = "An adapter that predicts new tokens needs a model whose embeddings were resized to match"
 
 
 class LoRADelta(NamedTuple):
-    """Float32 tensors, by the names and in the layouts of `ops.lora.Entry`."""
+    """By the names and in the layouts of `ops.lora.Entry`. Matrices keep the dtype that they were saved in."""
 
     whole: Tensor | None = None
     down: Tensor | None = None
     up: Tensor | None = None
     scale: Tensor | None = None
     bias: Tensor | None = None
+    scaling: float = 1
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in zip(self._fields, self, strict=True) if isinstance(value, Tensor)}
 
 
 def replacements(changes: Mapping[str, Change], config: PeftConfig, base: LoRATargets) -> dict[str, Tensor]:
@@ -40,7 +46,7 @@ def replacements(changes: Mapping[str, Change], config: PeftConfig, base: LoRATa
         if base.is_used(name):
             tensor = _fitted(entry, name, base)
             # PEFT often saves the embeddings although they were never trained.
-            if not base.has(name, tensor):
+            if not base.has(name, tensor.float()):
                 new[name] = _replaceable(entry, name, base, tensor)
     trained = {name: change for name, change in changes.items() if "tokens" in change.tensors}
     for name, change in trained.items():
@@ -61,23 +67,23 @@ def _replaceable(saved: Saved, name: str, base: LoRATargets, tensor: Tensor) -> 
 
 def _fitted(saved: Saved, name: str, base: LoRATargets) -> Tensor:
     shape, tensor = base.names.shapes[name], saved.tensor
-    if len(shape) == tensor.dim() == 2 and tensor.shape[1] == shape[1] and len(tensor) > shape[0]:
-        # Rows past the vocabulary, such as LongLoRA's for padding, are never looked up: no prompt may have such ids.
-        if {part.kind for part in base.parts.get(name, ())} == {"embedding"}:
-            return checked_values(saved._replace(tensor=tensor[: shape[0]]), shape)
-        if shape[0] == base.meta_model.get_input_embeddings().weight.shape[0]:
-            raise saved.error(f"has {len(tensor)} rows, and the model has {shape[0]} tokens. {NEW_TOKENS}")
+    is_longer = len(shape) == tensor.dim() == 2 and len(tensor) > shape[0]
+    # Rows that the LM head lacks, such as LongLoRA's for padding, are never looked up: no prompt may have such ids.
+    if is_longer and {part.kind for part in base.parts.get(name, ())} == {"embedding"}:
+        return checked_values(saved._replace(tensor=tensor[: shape[0]]), shape)
     return checked_values(saved, shape)
 
 
-def checked_values(saved: Saved, shape: tuple[int, ...]) -> Tensor:
+def checked_values(saved: Saved, shape: tuple[int, ...], scaling: float = 1) -> Tensor:
     if (actual := tuple(saved.tensor.shape)) != shape:
         raise saved.error(f"has the shape {list(actual)}, where the model and the config give {list(shape)}")
-    return _finite(saved, saved.tensor.float())
+    return _finite(saved, saved.tensor if saved.tensor.dtype in STORED_DTYPES else saved.tensor.float(), scaling)
 
 
-def _finite(saved: Saved, tensor: Tensor) -> Tensor:
-    if not tensor.isfinite().all():
+def _finite(saved: Saved, tensor: Tensor, scaling: float = 1) -> Tensor:
+    if not all(
+        abs(float(end)) * max(abs(scaling), 1) <= _LARGEST for end in (tensor.aminmax() if tensor.numel() else ())
+    ):
         raise saved.error("has or leads to values that are not finite")
     return tensor
 
@@ -89,7 +95,8 @@ def _with_tokens(matrix: Tensor, change: Change, config: PeftConfig) -> Tensor:
     if not isinstance(rows, list | tuple) or not all(type(row) is int and 0 <= row < len(matrix) for row in rows):
         raise config.error(f"trainable_token_indices must list tokens of the model, from 0 to {len(matrix) - 1}")
     values = checked_values(change.tensors["tokens"], (len(rows), matrix.shape[1]))
-    return matrix.float().index_copy(0, torch.tensor(rows, dtype=torch.int64), values)
+    dtype = torch.promote_types(matrix.dtype, values.dtype)
+    return matrix.to(dtype).index_copy(0, torch.tensor(rows, dtype=torch.int64), values.to(dtype))
 
 
 def delta_of(
@@ -113,17 +120,18 @@ def delta_of(
     rank = config.rank(names)
     scaling = config.scaling(names) if scaling is None else scaling
     down = checked_values(tensors[roles[0]], (rank, depth))
-    up = _finite(tensors[roles[1]], checked_values(tensors[roles[1]], (width, rank)) * scaling)
-    bias = checked_values(tensors["up_bias"], (width,)) * scaling if "up_bias" in tensors else None
+    up = checked_values(tensors[roles[1]], (width, rank), scaling)
+    bias = checked_values(tensors["up_bias"], (width,)).float() * scaling if "up_bias" in tensors else None
     head, scale = base.parts[name][0].head, None
     if head and bias is not None and not head[0].takes_bias:
         raise tensors["up_bias"].error("needs expanded keys and values: load with disable_passes=['latent_attention']")
     if saved := tensors.get("magnitude"):
-        own = base.read(name).float() if whole is None else whole
+        own = (base.read(name) if whole is None else whole).float()
         as_linear = own if kind == "linear" or (kind == "transposed" and whole is not None) else own.t()
-        scale = _finite(saved, checked_values(saved, (width,)) / torch.addmm(as_linear, up, down).norm(dim=1))
+        norms = torch.addmm(as_linear, up.float(), down.float(), alpha=scaling).norm(dim=1)
+        scale = _finite(saved, checked_values(saved, (width,)) / norms)
         whole = own if head else whole  # see `of_head`
-    return LoRADelta(whole, down.t() if kind == "embedding" else down, up.t(), scale, bias)
+    return LoRADelta(whole, down.t() if kind == "embedding" else down, up.t(), scale, bias, scaling)
 
 
 def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
@@ -131,10 +139,11 @@ def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
     whole, scale, bias = (None if tensor is None else tensor[rows] for tensor in (delta.whole, delta.scale, delta.bias))
     up = None if delta.up is None else delta.up[:, rows]
     if not side.of_keys:
-        return LoRADelta(whole, delta.down, up, scale, bias)
+        return LoRADelta(whole, delta.down, up, scale, bias, delta.scaling)
     # Transposed, DoRA's scale comes first, and so is folded in. A bias shifts all scores alike, which changes nothing.
     factor = 1 if scale is None else scale
-    return LoRADelta(None if whole is None else whole.t() * factor, None if up is None else up * factor, delta.down)
+    whole, down = None if whole is None else whole.t() * factor, None if up is None else up * factor
+    return LoRADelta(whole, down, delta.down, scaling=delta.scaling)
 
 
 def _adapts_weight(name: str, kind: str | None, change: Change, config: PeftConfig, base: LoRATargets) -> bool:

@@ -77,10 +77,11 @@ def _from_stack(
     rank, (width, depth) = config.rank([name]), (columns, rows) if is_told else (rows, columns)
     a, b = _matrices(pair, (experts * rank, depth), (width, rank * experts))
     scaling = config.scaling([name]) if scaling is None else scaling
-    downs, ups = a.reshape(experts, rank, depth), b.reshape(width, rank, experts).permute(2, 1, 0) * scaling
+    downs, ups = a.reshape(experts, rank, depth), b.reshape(width, rank, experts).permute(2, 1, 0)
     if is_told != (base.expert_parts[name][0].kind == "transposed experts"):
         downs, ups = ups, downs
-    return {expert: LoRADelta(None, down, up) for expert, (down, up) in enumerate(zip(downs, ups, strict=True))}
+    pairs = enumerate(zip(downs, ups, strict=True))
+    return {expert: LoRADelta(None, down, up, scaling=scaling) for expert, (down, up) in pairs}
 
 
 def _from_modules(
@@ -89,6 +90,8 @@ def _from_modules(
     """The matrices that are now joined, such as gate and up, each add to their own columns."""
     _, rows, depth = base.names.shapes[name]
     width, downs, ups = rows // len(patterns), [], []
+    scalings = {config.scaling([module]) for _, module in pairs}
+    common = scalings.pop() if len(scalings) == 1 else None
     for (pattern, module), pair in sorted(pairs.items()):
         if config.use_dora or config.lora_bias or not config.targets([module]):
             raise next(iter(pair.values())).error(
@@ -97,5 +100,6 @@ def _from_modules(
         rank, start = config.rank([module]), patterns.index(pattern) * width
         down, up = _matrices(pair, (rank, depth), (width, rank))
         downs.append(down)
-        ups.append(torch.nn.functional.pad(up.t() * config.scaling([module]), (start, rows - start - width)))
-    return LoRADelta(None, torch.cat(downs), torch.cat(ups))
+        up = up.float() * config.scaling([module]) if common is None else up
+        ups.append(torch.nn.functional.pad(up.t(), (start, rows - start - width)))
+    return LoRADelta(None, torch.cat(downs), torch.cat(ups), scaling=1 if common is None else common)

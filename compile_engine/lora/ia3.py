@@ -42,7 +42,7 @@ def _delta(name: str, entry: Saved, base: LoRATargets) -> LoRADelta:
     part, shape = base.parts[name][0], base.names.shapes[name]
     width, depth = shape if part.kind == "linear" else shape[::-1]
     on_input = tuple(entry.tensor.shape) == (1, depth)
-    vector = checked_values(entry, (1, depth) if on_input else (width, 1))
+    vector = checked_values(entry, (1, depth) if on_input else (width, 1)).float()
     bias_name = f"{name.removesuffix('weight')}bias"
     # The model's bias is added after the adapter, and PEFT scales it with the output.
     bias = base.read(bias_name).float() * (vector[:, 0] - 1) if base.is_used(bias_name) and not on_input else None

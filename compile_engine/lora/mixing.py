@@ -15,7 +15,7 @@ from compile_engine.lora.deltas import LoRADelta
 from compile_engine.lora.packing import largest_rank, lay_out
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter
-from compile_engine.ops.lora import Entry
+from compile_engine.ops.lora import Entry, bits_float
 
 MAX_MIXED = 16
 _MAX_WEIGHT = 1e4
@@ -35,6 +35,8 @@ def checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
 
 def why_not_additive(adapter: PackedAdapter) -> str | None:
     entries = adapter.shards[0].entries
+    if adapter.vocab_size:
+        return "has a vocabulary of its own"
     if entries[:, Entry._fields.index("scale")].any():
         return "is a DoRA or IA3 adapter, whose scales do not add"
     if entries[:, Entry._fields.index("whole")].any() or adapter.shards[0].vectors:
@@ -69,11 +71,17 @@ def _mixed(weighted: Sequence[tuple[LoRAShard, float]], parts: Sequence[Part]) -
         if (places := tuple(table[part.row].down for table in tables)) not in joined:
             downs = [_view(shard, entry.down, shard.down_shapes[part.row]) for shard, _, entry in used]
             joined[places] = torch.cat(downs, dim=int(part.kind == "embedding"))
-        up = torch.cat([weight * _view(shard, entry.up, (entry.rank, entry.width)) for shard, weight, entry in used])
+        ups = [_view(shard, entry.up, (entry.rank, entry.width)).float() for shard, _, entry in used]
+        factors = [weight * bits_float(entry.scaling) for _, weight, entry in used]
+        up = torch.cat([factor * matrix for factor, matrix in zip(factors, ups, strict=True)])
         biases = [weight * _view(shard, entry.bias, (entry.width,)) for shard, weight, entry in used if entry.bias]
         deltas.append((part, LoRADelta(None, joined[places], up, None, torch.stack(biases).sum(0) if biases else None)))
     return deltas
 
 
 def _view(shard: LoRAShard, offset: int, shape: Sequence[int]) -> Tensor:
-    return shard.matrices[offset : offset + math.prod(shape)].view(*shape)
+    for flat in shard.matrices:
+        if offset < len(flat):
+            break
+        offset -= len(flat)
+    return flat[offset : offset + math.prod(shape)].view(*shape)

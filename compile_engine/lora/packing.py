@@ -1,8 +1,10 @@
-"""Shards an adapter's deltas for the ranks, and packs each shard into one flat tensor."""
+"""Shards an adapter's deltas for the ranks, and packs each shard into one flat tensor for each dtype."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,47 +12,54 @@ from torch import Tensor
 from compile_engine.errors import AdapterError
 from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
-from compile_engine.lora.deltas import NEW_TOKENS, LoRADelta, delta_of, of_head, replacements
+from compile_engine.lora.deltas import LoRADelta, delta_of, of_head, replacements
 from compile_engine.lora.experts import ExpertDeltas, split_experts
 from compile_engine.lora.key_mapping import read_changes
 from compile_engine.lora.targets import LoRATargets, Part
+from compile_engine.lora.vocabulary import Vocabulary, split_vocabulary, vocabulary_size
 from compile_engine.metadata.graph_inputs import Shard
 from compile_engine.metadata.lora_weights import ALIGNMENT, LoRAShard, PackedAdapter
-from compile_engine.ops.lora import Entry
+from compile_engine.ops.lora import STORED_DTYPES, Entry, float_bits
 from compile_engine.runner.memory import untouched
 
 
 @torch.no_grad()
-def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -> PackedAdapter:
-    head = getattr(base.meta_model.get_output_embeddings(), "weight", None)
-    if head is not None and saved.head_rows > len(head):
-        raise AdapterError(f"{saved.config_label} has {saved.head_rows} tokens, not {len(head)}. {NEW_TOKENS}.")
+def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets, generates: bool) -> PackedAdapter:
     saved, experts = split_experts(saved, config, base)
     changes = read_changes(saved, config, base.names)
     if not changes and not experts:
         raise AdapterError(f"{saved.files[0].label} holds no tensors.")
     if not experts and not any(base.is_used(tied) for name in changes for tied in base.names.tied[name]):
         raise AdapterError(f"{saved.files[0].label} changes only weights that text never meets, like {min(changes)}.")
-    new = replacements(changes, config, base)
+    size = vocabulary_size(saved, changes, config, base, generates)
+    resized = base.resized(size)
+    new = replacements(changes, config, resized)
     deltas = {}
     for name in sorted({*changes, *new}):
         scaling = saved.scalings.get(name.rpartition(".")[0])
-        if delta := delta_of(name, changes.get(name), new.get(name), scaling, config, base):
+        if delta := delta_of(name, changes.get(name), new.get(name), scaling, config, resized):
             deltas[name] = delta
     vectors = {name: new[name] for name in sorted(new) if name in base.vectors}
-    return pack_deltas(deltas, vectors, experts, base)
+    vocabulary = split_vocabulary(size, deltas, vectors, base, generates, saved.config_label) if size else None
+    return pack_deltas(deltas, vectors, experts, base, vocabulary)
 
 
 @torch.no_grad()
 def pack_deltas(
-    deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], experts: ExpertDeltas, base: LoRATargets
+    deltas: Mapping[str, LoRADelta],
+    vectors: Mapping[str, Tensor],
+    experts: ExpertDeltas,
+    base: LoRATargets,
+    vocabulary: Vocabulary | None = None,
 ) -> PackedAdapter:
-    shards = tuple(_shard(deltas, vectors, experts, base, rank) for rank in range(base.ranks))
-    digest = hashlib.sha256(repr(list(vectors)).encode())
+    size, added = vocabulary or (0, None)
+    shards = tuple(_shard(deltas, vectors, experts, added, base, rank) for rank in range(base.ranks))
+    digest = hashlib.sha256(repr((list(vectors), size)).encode())
     for shard in shards:
-        for tensor in (shard.matrices, shard.entries, *shard.vectors.values()):
-            digest.update(tensor.numpy().data)
-    return PackedAdapter(digest.digest(), shards, largest_rank(shards[0]))
+        for tensor in (*shard.matrices, shard.entries, *shard.vectors.values()):
+            digest.update(str(tensor.dtype).encode())
+            digest.update(tensor.view(torch.uint8).numpy().data)
+    return PackedAdapter(digest.digest(), shards, largest_rank(shards[0]), size)
 
 
 def largest_rank(shard: LoRAShard) -> int:
@@ -58,7 +67,12 @@ def largest_rank(shard: LoRAShard) -> int:
 
 
 def _shard(
-    deltas: Mapping[str, LoRADelta], vectors: Mapping[str, Tensor], experts: ExpertDeltas, base: LoRATargets, rank: int
+    deltas: Mapping[str, LoRADelta],
+    vectors: Mapping[str, Tensor],
+    experts: ExpertDeltas,
+    added: LoRADelta | None,
+    base: LoRATargets,
+    rank: int,
 ) -> LoRAShard:
     own = {name: _split(delta, base.shards.get(name), base.parts[name][0].kind, rank) for name, delta in deltas.items()}
     taken = {name: base.shards[name].take(v, rank) if name in base.shards else v for name, v in vectors.items()}
@@ -69,6 +83,8 @@ def _shard(
         shard = shard and replace(shard, dim=shard.dim - 1)  # of one expert's matrix
         kind = "linear" if stack[0].kind == "experts" else "transposed"
         by_part += [(stack[expert], _split(delta, shard, kind, rank)) for expert, delta in by_expert.items()]
+    if added and added.whole is not None:
+        by_part.append((Part(base.num_parts, 0, len(added.whole), "linear"), added))
     return lay_out(by_part, base.num_parts)._replace(vectors={name: vector.clone() for name, vector in taken.items()})
 
 
@@ -81,33 +97,40 @@ def _split(delta: LoRADelta, shard: Shard | None, kind: str, rank: int) -> LoRAD
     else:
         dims = dict.fromkeys(("whole", "down"), 0 if kind == "embedding" else 1)
         delta = delta._replace(bias=None) if rank else delta
-    given = {field: tensor for field in dims if (tensor := getattr(delta, field)) is not None}
-    return delta._replace(**{field: shard.take(tensor, rank, dims[field]) for field, tensor in given.items()})
+    given: dict[str, Any] = {field: tensor for field in dims if (tensor := getattr(delta, field)) is not None}
+    given |= {field: shard.take(tensor, rank, dims[field]) for field, tensor in given.items()}
+    return delta._replace(**given)
 
 
 def lay_out(deltas: Sequence[tuple[Part, LoRADelta]], num_parts: int) -> LoRAShard:
     """In the order of use, with each `up` just after its `down`."""
-    entries = [Entry()] * num_parts
-    placed: dict[int, Tensor] = {}
-    end = ALIGNMENT
-    known: dict[int, int] = {}  # by a tensor's id: the parts of one matrix share theirs
-    wholes: list[int] = []
-    for part, delta in sorted(deltas, key=lambda pair: pair[0].row):
-        offsets = {}
-        for field, tensor in delta._asdict().items():
-            if tensor is None:
-                continue
-            # An LM head and the embedding that is tied to it.
-            may_be_tied = field == "whole" and not part.head
-            twins = (at for at in wholes if may_be_tied and torch.equal(placed[at], tensor))
-            offsets[field] = known.get(id(tensor)) or next(twins, end)
-            if offsets[field] == end:
-                placed[end], known[id(tensor)] = tensor, end
-                wholes += [end] * may_be_tied
-                end += -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
-        entries[part.row] = Entry(part.start, part.width, 0 if delta.up is None else len(delta.up), **offsets)
-    matrices = untouched([end], torch.float32)
-    for offset, tensor in placed.items():
-        matrices[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
+    deltas = sorted(deltas, key=lambda pair: pair[0].row)
+    ends = dict.fromkeys(STORED_DTYPES, ALIGNMENT)
+    placed: list[tuple[Tensor, int]] = []
+    places: dict[int, tuple[torch.dtype, int]] = {}  # by a tensor's id: the parts of one matrix share theirs
+    wholes: list[Tensor] = []
+    for part, delta in deltas:
+        for field, tensor in delta.tensors.items():
+            # An LM head and the embedding that is tied to it, which also has the rows of added tokens.
+            may_be_tied = field == "whole" and not part.head and id(tensor) not in places
+            twins = (whole for whole in wholes if may_be_tied and torch.equal(whole[: len(tensor)], tensor))
+            if (twin := next(twins, None)) is not None:
+                places[id(tensor)] = places[id(twin)]
+            elif id(tensor) not in places:
+                dtype = torch.float32 if tensor.dim() == 1 else tensor.dtype
+                places[id(tensor)] = dtype, ends[dtype]
+                placed.append((tensor, ends[dtype]))
+                wholes += [tensor] * may_be_tied
+                ends[dtype] += -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
+    flats = {dtype: untouched([end], dtype, huge_pages=True) for dtype, end in ends.items() if end > ALIGNMENT}
+    for tensor, offset in placed:
+        flats[places[id(tensor)][0]][offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
+    starts = dict(zip(flats, accumulate(map(len, flats.values()), initial=0), strict=False))
+    entries = [Entry()] * (num_parts + 1)
+    for part, delta in deltas:
+        own = {field: places[id(tensor)] for field, tensor in delta.tensors.items()}
+        offsets = {field: starts[dtype] + offset for field, (dtype, offset) in own.items()}
+        rank = 0 if delta.up is None else len(delta.up)
+        entries[part.row] = Entry(part.start, part.width, rank, **offsets, scaling=float_bits(delta.scaling))
     shapes = {part.row: tuple(delta.down.shape) for part, delta in deltas if delta.down is not None}
-    return LoRAShard(matrices, torch.tensor(entries, dtype=torch.int64).view(-1, len(Entry._fields)), {}, shapes)
+    return LoRAShard(tuple(flats.values()), torch.tensor(entries, dtype=torch.int64), {}, shapes)

@@ -1,5 +1,7 @@
 """What an adapter needs to know of the model: which weights it may change, and what they are now."""
 
+import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.lora.key_mapping import ModelNames
-from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Weight
+from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Task, Weight
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.int8 import scales_of
 from compile_engine.ops.linear import unpack
@@ -26,6 +28,13 @@ class Part(NamedTuple):
     head: tuple[HeadRows, slice] | None = None  # under MLA: its side, and its rows of a rank's matrix
 
 
+def _input_embedding(model: Any) -> str | None:
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        own = model.get_input_embeddings().weight
+        return next((name for name, weight in model.named_parameters() if weight is own), None)
+    return None
+
+
 class LoRATargets:
     """Holds no weights. `fetch` gets each rank's from the engine's thread."""
 
@@ -40,7 +49,12 @@ class LoRATargets:
         self.expert_parts: dict[str, list[Part]] = {}  # one for each expert
         self.num_parts = 0
         self._tied: dict[str, list[str]] = {}
-        for site in (source for source, _ in spec.inputs if isinstance(source, AdapterIndex)):
+        sites = [source for source, _ in spec.inputs if isinstance(source, AdapterIndex)]
+        self.token_embeddings = [site.names[0] for site in sites if site.by_token_id]
+        self.input_embedding = next(iter(self.token_embeddings), None) or _input_embedding(meta_model)
+        self.head = spec.head_site.names[0] if spec.head_site and spec.task == Task.GENERATE else None
+        self._own: LoRATargets | None = None  # what this is a resized view of
+        for site in sites:
             if site.of_experts:
                 width, first = self._own_shape(site.names[0])[1 if site.kind == "experts" else 2], self.num_parts
                 self.num_parts += len(site.names)
@@ -60,6 +74,21 @@ class LoRATargets:
                 start += width
                 self.num_parts += 1
 
+    @property
+    def vocabulary_weights(self) -> list[str]:
+        """Those that have a row for each token."""
+        head = (self.head, f"{self.head.removesuffix('weight')}bias") if self.head else ()
+        return [name for name in (*self.token_embeddings[:1], *head) if self.is_used(name)]
+
+    def resized(self, vocab_size: int) -> "LoRATargets":
+        """As after `resize_token_embeddings`, with NaN in any new rows."""
+        if not vocab_size:
+            return self
+        other = copy.copy(self)
+        other.names, other._own, shapes = copy.copy(self.names), self, self.names.shapes
+        other.names.shapes = shapes | {name: (vocab_size, *shapes[name][1:]) for name in self.vocabulary_weights}
+        return other
+
     def _shape(self, name: str) -> torch.Size:
         module, _, leaf = name.rpartition(".")
         return getattr(self.meta_model.get_submodule(module), leaf).shape
@@ -75,6 +104,8 @@ class LoRATargets:
 
     def tied(self, name: str) -> list[str]:
         """The weights that are one with it. transformers unties those that have different values in the checkpoint."""
+        if self._own:
+            return self._own.tied(name)
         group = self.names.tied[name]
         if name not in self._tied:
             used = [member for member in group if self.is_used(member)]
@@ -84,6 +115,9 @@ class LoRATargets:
 
     def read(self, name: str) -> Tensor:
         """The model's own values, in the checkpoint's shape and in the program's dtype, on the host."""
+        if self._own:
+            own, shape = self._own.read(name), self.names.shapes[name]
+            return torch.cat((own[: shape[0]], own.new_full((max(shape[0] - len(own), 0), *shape[1:]), torch.nan)))
         source = self._weights[name]
         scales = self._fetch(dataclasses.replace(source, int8="scales", packed=False)) if source.int8 else ()
         if source.heads:
@@ -116,8 +150,8 @@ class LoRATargets:
         return (rows.mT if source.transposed else rows).cpu()
 
     def has(self, name: str, values: Tensor) -> bool:
-        """Whether the model's weight is these values, or what quantization made of them."""
-        own, source = self.read(name).float(), self._weights[name]
+        """Whether the model's weight is these values, or what quantization made of them. They may lack last rows."""
+        own, source = self.read(name)[: len(values)].float(), self._weights[name]
         if not source.int8:
             return torch.equal(values, own)
         half_steps = scales_of(values.mT if source.transposed else values)[..., None] * 0.501

@@ -141,7 +141,10 @@ class OnDemandAdapters:
         with suppress(OSError):  # which reading it will name
             if not root.holds(folder):
                 raise AdapterError(f"The adapter {name!r} has a link that leads outside the adapter root.")
-        self._client.add_adapter(name, folder, None)
+        try:
+            self._client.add_adapter(name, folder, None)
+        except AdapterError as error:  # a client knows the name, and not the server's paths
+            raise AdapterError(str(error).replace(str(folder), name)) from None
 
     async def _make_room(self) -> None:
         while len(names := [*filter(self.is_resident, list(self._residents))]) >= self._client.info.max_cpu_loras:

@@ -1,4 +1,6 @@
 // add_lora, add_expert_lora and add_embedding_lora. See lora.py for their meaning.
+#include <bit>
+
 #include "lora_tile.h"
 #include "threads.h"
 
@@ -8,7 +10,26 @@ namespace {
 constexpr int64_t kTaskRows = 64, kTaskColumns = 4096;
 
 struct Entry {
-  int64_t start, width, rank, whole, down, up, scale, bias;
+  int64_t start, width, rank, whole, down, up, scale, bias, scaling;
+};
+
+// What a field of an Entry points to: floats in the arena, or numbers at a host place.
+struct Stored {
+  const char* data;
+  int dtype;
+
+  Stored(const float* arena, int64_t place)
+      : data(place < 0 ? reinterpret_cast<const char*>(-place & ~3) : reinterpret_cast<const char*>(arena + place)),
+        dtype(place < 0 ? -place & 3 : 0) {}
+
+  const char* at(int64_t index) const { return data + index * (dtype ? 2 : 4); }
+  const float* floats() const { return reinterpret_cast<const float*>(data); }
+
+  template <class F>
+  void visit(F&& f) const {
+    if (dtype == 0) return f(floats());
+    dtype == 1 ? f(reinterpret_cast<const BFloat16*>(data)) : f(reinterpret_cast<const Half*>(data));
+  }
 };
 
 // Some tokens of one adapter, by the columns [first, end) of one part.
@@ -26,11 +47,11 @@ struct Linear {
   int64_t rows() const { return depth; }
 
   template <int Rows>
-  void project(const int64_t* tokens, const float* matrix, int64_t, int64_t first, int64_t end, float* const* out,
+  void project(const int64_t* tokens, Stored matrix, int64_t, int64_t first, int64_t end, float* const* out,
                Prefetcher& prefetcher) const {
     const float* inputs[Rows];
     for (int r = 0; r < Rows; ++r) inputs[r] = x + (repeats == 1 ? tokens[r] : tokens[r] / repeats) * stride;
-    dots<Rows>(inputs, matrix, depth, first, end, out, prefetcher);
+    matrix.visit([&](auto* values) { dots<Rows>(inputs, values, depth, first, end, out, prefetcher); });
   }
 };
 
@@ -41,9 +62,11 @@ struct Lookup {
   int64_t rows() const { return highest + 1; }
 
   template <int Rows>
-  void project(const int64_t* tokens, const float* matrix, int64_t width, int64_t first, int64_t end,
+  void project(const int64_t* tokens, Stored matrix, int64_t width, int64_t first, int64_t end,
                float* const* out, Prefetcher&) const {
-    for (int r = 0; r < Rows; ++r) std::copy_n(matrix + ids[tokens[r]] * width + first, end - first, out[r] + first);
+    matrix.visit([&](auto* values) {
+      for (int r = 0; r < Rows; ++r) std::copy_n(values + ids[tokens[r]] * width + first, end - first, out[r] + first);
+    });
   }
 };
 
@@ -51,23 +74,27 @@ template <class Input>
 void run(const Task& task, const Input& input, const float* arena, float* out, int64_t out_stride) {
   const Entry& e = *task.entry;
   float* shrunk_rows = scratch<struct Shrunk>(kLoraRows * e.rank);
-  // `up` follows `down` in the arena, so one walk prefetches both.
+  const Stored whole(arena, e.whole), down(arena, e.down), up(arena, e.up);
+  const float scaling = std::bit_cast<float>(int32_t(e.scaling));
+  // `up` follows `down` if they have one dtype, so one walk prefetches both.
   Prefetcher prefetcher{}, idle{};
-  if (std::is_same_v<Input, Linear> && e.rank && e.width <= kTaskColumns) {
-    prefetcher = {arena + e.down + kDotColumns * input.rows(), arena + e.up + e.rank * e.width};
+  if (std::is_same_v<Input, Linear> && e.rank && e.width <= kTaskColumns && down.dtype == up.dtype) {
+    prefetcher = {down.at(kDotColumns * input.rows()), up.at(e.rank * e.width)};
   }
   for (int64_t row = 0; row < task.count; row += kLoraRows) {
     with_rows<kLoraRows>(std::min<int64_t>(kLoraRows, task.count - row), [&](auto height) {
+      constexpr int kRows = height;
       const int64_t* tokens = task.tokens + row;
-      float *to[height], *shrunk[height];
+      float *to[kRows], *shrunk[kRows];
       for (int r = 0; r < height; ++r) to[r] = out + tokens[r] * out_stride + e.start, shrunk[r] = shrunk_rows + r * e.rank;
-      if (e.whole) input.template project<height>(tokens, arena + e.whole, e.width, task.first, task.end, to, idle);
+      if (e.whole) input.template project<height>(tokens, whole, e.width, task.first, task.end, to, idle);
       if (e.rank) {
-        input.template project<height>(tokens, arena + e.down, e.rank, 0, e.rank, shrunk, prefetcher);
-        expand<height>(shrunk, e.rank, arena + e.up, e.width, task.first, task.end, to, prefetcher);
+        input.template project<height>(tokens, down, e.rank, 0, e.rank, shrunk, prefetcher);
+        for (int64_t i = 0; i < height * e.rank; ++i) shrunk_rows[i] *= scaling;
+        up.visit([&](auto* values) { expand<kRows>(shrunk, e.rank, values, e.width, task.first, task.end, to, prefetcher); });
       }
       for (int r = 0; (e.scale || e.bias) && r < height; ++r) {
-        const float *scale = arena + e.scale, *bias = arena + e.bias;
+        const float *scale = Stored(arena, e.scale).floats(), *bias = Stored(arena, e.bias).floats();
         int64_t c = task.first;
         for (; c + kLanes <= task.end; c += kLanes) {
           store(to[r] + c, load(to[r] + c) * (e.scale ? load(scale + c) : splat(1)) + (e.bias ? load(bias + c) : Vec{}));
@@ -101,7 +128,7 @@ void apply(const Site& site, const Input& input, const Tensor& arena, const Tens
     if (slots[t]) tokens.push_back(t);
   }
   std::stable_sort(tokens.begin(), tokens.end(), [&](int64_t a, int64_t b) { return slots[a] < slots[b]; });
-  auto fits = [&](int64_t offset, int64_t size) { return !offset || (offset > 0 && offset + size <= arena.size(0)); };
+  auto fits = [&](int64_t place, int64_t size) { return place <= 0 || place + size <= arena.size(0); };
   std::vector<Task> tasks;
   for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end) {
     const int64_t slot = slots[tokens[begin]];

@@ -13,25 +13,25 @@ constexpr int kExpandVecs = kDotColumns;
 
 // Walks through memory that will be needed soon, a cache line a call.
 struct Prefetcher {
-  const float *at, *end;
+  const char *at, *end;
 
   CE_INLINE void advance(int lines) {
     if (at >= end) return;
     CE_UNROLL
-    for (int i = 0; i < lines; ++i) __builtin_prefetch(at + 16 * i, 0, 2);
-    at += 16 * lines;
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(at + 64 * i, 0, 2);
+    at += 64 * lines;
   }
 };
 
 // out[r][column + c] = x[r] . matrix[column + c], for c < Columns.
-template <int Rows, int Columns>
-CE_INLINE void dot_tile(const float* const* x, const float* matrix, int64_t depth, int64_t column, float* const* out,
+template <int Rows, int Columns, class T>
+CE_INLINE void dot_tile(const float* const* x, const T* matrix, int64_t depth, int64_t column, float* const* out,
                         Prefetcher& prefetcher) {
   matrix += column * depth;
   Vec sums[Rows][Columns] = {};
   int64_t k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
-    prefetcher.advance(ceil_div(Columns * kLanes, 16));
+    prefetcher.advance(ceil_div(Columns * kLanes * sizeof(T), 64));
     Vec weights[Columns];
     CE_UNROLL
     for (int c = 0; c < Columns; ++c) weights[c] = load(matrix + c * depth + k);
@@ -49,14 +49,14 @@ CE_INLINE void dot_tile(const float* const* x, const float* matrix, int64_t dept
   }
   for (; k < depth; ++k) {
     for (int r = 0; r < Rows; ++r) {
-      for (int c = 0; c < Columns; ++c) out[r][column + c] += x[r][k] * matrix[c * depth + k];
+      for (int c = 0; c < Columns; ++c) out[r][column + c] += x[r][k] * float(matrix[c * depth + k]);
     }
   }
 }
 
 // out[r][c] = x[r] . matrix[c], for c in [first, end).
-template <int Rows>
-__attribute__((noinline)) void dots(const float* const* x, const float* matrix, int64_t depth, int64_t first,
+template <int Rows, class T>
+__attribute__((noinline)) void dots(const float* const* x, const T* matrix, int64_t depth, int64_t first,
                                     int64_t end, float* const* out, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   for (; first + kDotColumns <= end; first += kDotColumns) {
@@ -66,12 +66,12 @@ __attribute__((noinline)) void dots(const float* const* x, const float* matrix, 
   shared = prefetcher;
 }
 
-template <int Rows, int Vecs>
-CE_INLINE void expand_tile(const float* const* shrunk, int64_t rank, const float* up, int64_t width, int64_t column,
+template <int Rows, int Vecs, class T>
+CE_INLINE void expand_tile(const float* const* shrunk, int64_t rank, const T* up, int64_t width, int64_t column,
                            float* const* out, Prefetcher& prefetcher) {
   Vec sums[Rows][Vecs] = {};
   for (int64_t k = 0; k < rank; ++k) {
-    prefetcher.advance(ceil_div(Vecs * kLanes, 16));
+    prefetcher.advance(ceil_div(Vecs * kLanes * sizeof(T), 64));
     CE_UNROLL
     for (int v = 0; v < Vecs; ++v) {
       const Vec weights = load(up + k * width + column + v * kLanes);
@@ -90,8 +90,8 @@ CE_INLINE void expand_tile(const float* const* shrunk, int64_t rank, const float
 }
 
 // out[r][c] += shrunk[r] . up[:, c], for c in [first, end).
-template <int Rows>
-__attribute__((noinline)) void expand(const float* const* shrunk, int64_t rank, const float* up, int64_t width,
+template <int Rows, class T>
+__attribute__((noinline)) void expand(const float* const* shrunk, int64_t rank, const T* up, int64_t width,
                                       int64_t first, int64_t end, float* const* out, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   for (; first + kExpandVecs * kLanes <= end; first += kExpandVecs * kLanes) {
@@ -101,7 +101,7 @@ __attribute__((noinline)) void expand(const float* const* shrunk, int64_t rank, 
   for (; first < end; ++first) {
     for (int r = 0; r < Rows; ++r) {
       float sum = 0;
-      for (int64_t k = 0; k < rank; ++k) sum += shrunk[r][k] * up[k * width + first];
+      for (int64_t k = 0; k < rank; ++k) sum += shrunk[r][k] * float(up[k * width + first]);
       out[r][first] += sum;
     }
   }

@@ -13,7 +13,7 @@ from compile_engine.ops.lora import Entry
 ROWS, RANKS, DEPTH, COLUMNS = 16, 16, 64, 128
 _ROWS, _RANKS, _DEPTH, _COLUMNS = (tl.constexpr(size) for size in (ROWS, RANKS, DEPTH, COLUMNS))
 _FIELDS = tl.constexpr(len(Entry._fields))
-_START, _WIDTH, _RANK, _WHOLE, _DOWN, _UP, _SCALE, _BIAS = (tl.constexpr(i) for i in range(len(Entry._fields)))
+_START, _WIDTH, _RANK, _WHOLE, _DOWN, _UP, _SCALE, _BIAS, _SCALING = map(tl.constexpr, range(len(Entry._fields)))
 _NO_SLOT = tl.constexpr(2**30)
 _VARYING = ["tokens", "lanes", "num_slots", "max_rank", "splits"]
 
@@ -105,9 +105,10 @@ def expand_kernel(
                     for split in range(splits):
                         at = shrunk + ((split * tokens + token) * PARTS + part) * max_rank
                         low += tl.load(at[:, None] + r[None, :], held, 0.0)
+                scaled = low * tl.load(entry + _SCALING).to(tl.int32).to(tl.float32, bitcast=True)
                 up = arena + tl.load(entry + _UP) + r[:, None] * width + c[None, :]
                 weights = tl.load(up, (r < rank)[:, None] & wanted[None, :], 0.0)
-                result = tl.dot(low.to(weights.dtype), weights, result, input_precision="ieee")
+                result = tl.dot(scaled.to(weights.dtype), weights, result, input_precision="ieee")
             scale, bias = tl.load(entry + _SCALE), tl.load(entry + _BIAS)
             result *= tl.load(arena + scale + c, c < tl.where(scale != 0, width, 0), 1.0).to(tl.float32)[None, :]
             result += tl.load(arena + bias + c, c < tl.where(bias != 0, width, 0), 0.0).to(tl.float32)[None, :]

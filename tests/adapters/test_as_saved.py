@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 import compile_engine
+from tests.inside import worker_of
 from tests.lora import CONFIG, WEIGHTS, assert_serves, edit_config, edit_tensors, save_adapter, trained, with_peft
 from tests.models import VOCAB, prompts, tiny
 from tests.reference import SCORED, assert_matches
@@ -300,3 +301,14 @@ def test_older_names_in_a_multimodal_model(tmp_path):
             renamed(folder, now, older)
             engine.add_adapter("it", folder)
             assert_serves(engine, "it", reference, base)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_an_adapter_is_held_in_the_dtype_of_its_file(engine, tmp_path, dtype):
+    """Its scaling is no power of two, so B would round if it were folded in."""
+    folder = save_adapter(tiny("llama"), tmp_path, r=24, lora_alpha=7, use_dora=True, modules_to_save=["lm_head"])
+    edit_tensors(folder, lambda saved: {key: x if "q_proj.lora_A" in key else x.to(dtype) for key, x in saved.items()})
+    engine.add_adapter("it", folder)
+    assert_serves(engine, "it", with_peft(tiny("llama"), folder), tiny("llama"))
+    held = engine._client.registry.processor("it").variant.adapter.nbytes + worker_of(engine).lora_pool.nbytes
+    assert held < 1.05 * (folder / WEIGHTS).stat().st_size

@@ -48,7 +48,7 @@ def test_running_requests_finish_on_their_weights_and_then_memory_returns(engine
     gc.disable()
     try:
         engine.add_adapter("it", folder, X2)
-        weights = weakref.ref(engine._client.registry.processor("it").variant.adapter.shards[0].matrices)
+        weights = weakref.ref(engine._client.registry.processor("it").variant.adapter.shards[0].matrices[0])
         engine.generate(prompts(20), "it", n=3, max_tokens=2)
         next(engine.stream([1], "it", max_tokens=500, ignore_eos=True))  # dropped, and so cancelled
         assert worker_of(engine).lora_pool.nbytes > empty
@@ -112,7 +112,7 @@ def test_dropping_the_engine_frees_its_adapters(llama, llama_folder, folder):
         engine = compile_engine.load(llama_folder, adapters={"it": folder})
         engine.generate([1], "it", max_tokens=2)
         tensors = [
-            engine._client.registry.processor("it").variant.adapter.shards[0].matrices,
+            engine._client.registry.processor("it").variant.adapter.shards[0].matrices[0],
             *program_of(engine)._values,
         ]
         memory = [weakref.ref(each) for each in tensors if each is not None]
@@ -165,6 +165,7 @@ def test_idle_adapters_make_way_when_the_device_is_full(engine, folder, tmp_path
     folders = {"a": folder, "b": save_adapter(tiny("llama"), tmp_path / "other", seed=1)}
     for name, each in folders.items():
         engine.add_adapter(name, each)
+    monkeypatch.setattr(worker_of(engine).lora_pool, "_in_place", False)
     engine.generate([5], "a", max_tokens=1)
     adapters, allocate = worker_of(engine).lora_pool, lora_pool.zeros_on
     room = len(adapters._arena) * 1.1

@@ -9,8 +9,8 @@ import torch
 import compile_engine
 from compile_engine import AdapterError, RequestError
 from compile_engine.lora import config as settings
-from tests.lora import CONFIG, WEIGHTS, edit_config, edit_tensors, save_adapter, trained
-from tests.models import VOCAB, prompts, tiny
+from tests.lora import CONFIG, WEIGHTS, edit_config, edit_tensors, save_adapter
+from tests.models import prompts, tiny
 from tests.reference import SCORED
 
 A = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
@@ -102,7 +102,6 @@ def test_a_config_that_does_not_fit_the_tensors(refused, folder, changes, cause)
         (lambda t: t | {"base_model.model.score.weight": torch.ones(2, 64)}, r"score\.weight"),
         (lambda t: t | {A.replace("lora_A", "lora_E"): t[A].clone()}, "lora_E"),
         (lambda t: t | {A.replace(".weight", ".other.weight"): t[A] + 1}, "other values"),
-        (lambda t: t | {"base_model.model.lm_head.weight": torch.ones(VOCAB + 2, 64)}, "new tokens"),
         (lambda t: t | {"base_model.model.model.norm.lora_A.weight": t[A].clone()}, "not a plain linear"),
         (lambda t: {}, "no tensors"),
     ],
@@ -137,12 +136,6 @@ def test_what_is_no_adapter(refused, folder, tmp_path):
         compile_engine.load(folder)
     (folder / WEIGHTS).unlink()
     refused(f"has no {WEIGHTS}")
-
-
-def test_a_model_in_memory_that_has_new_tokens(refused):
-    model = tiny("llama")
-    model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
-    refused("new tokens", trained(model))
 
 
 @pytest.mark.parametrize(

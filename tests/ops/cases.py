@@ -9,7 +9,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
 from compile_engine.metadata.step import Counts
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.int8_kv import hadamard, quantized_heads, scale_features
-from compile_engine.ops.lora import Entry
+from compile_engine.ops.lora import Entry, float_bits
 from compile_engine.ops.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat, as_integers
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 from compile_engine.scheduler.block_pool import blocks_for
@@ -48,7 +48,8 @@ def lora_case(rng, tokens, embedding, widths=(1, 16, 70, 200, 4200), slots=4, dt
         if rank:
             fields["down"], shrunk = project(rank)
             fields["up"], up = stored(rank, width)
-            result = result + shrunk @ up
+            fields["scaling"] = float_bits(scaling := rng.choice([1, 0.3]))
+            result = result + shrunk @ up * scaling
         for name, op in (("scale", torch.mul), ("bias", torch.add)):
             if rng.random() < 0.3:
                 fields[name], vector = stored(width)
@@ -185,7 +186,7 @@ def quantized_case(seed, experts=None, parts=2):
 def expert_lora_case(chance, tokens, shares_input):
     """The arguments of `add_expert_lora`, and its result, worked out one choice at a time."""
     generator, experts, slots, depth, width = torch.Generator().manual_seed(chance.getrandbits(32)), 4, 3, 24, 40
-    arena, index = torch.randn(20_000, generator=generator) / 4, torch.zeros(experts, slots, 8, dtype=torch.int64)
+    arena, index = torch.randn(20_000, generator=generator) / 4, torch.tensor([[Entry()] * slots] * experts)
     for place, (expert, slot) in enumerate((expert, slot) for expert in range(experts) for slot in (1, 2)):
         rank, start = chance.choice([0, 3, 16]), 16 + 2048 * place
         index[expert, slot] = torch.tensor(Entry(0, width, rank, 0, start, start + 512)) * bool(rank)

@@ -8,7 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_engine.ops import add_embedding_lora, add_expert_lora, add_lora, select_by_slot
-from compile_engine.ops.lora import Entry, add_embedding_lora_reference, add_expert_lora_reference, add_lora_reference
+from compile_engine.ops.lora import (
+    PLACE_FIELDS,
+    Entry,
+    add_embedding_lora_reference,
+    add_expert_lora_reference,
+    add_lora_reference,
+    host_place,
+)
 from tests.ops.cases import expert_lora_case, lora_case
 
 
@@ -41,3 +48,18 @@ def test_a_stack_of_one_row_serves_every_slot():
     stack, slots = torch.arange(6.0).view(3, 2), torch.tensor([2, 0, 1])
     assert torch.equal(select_by_slot(stack, slots), stack[slots])
     assert torch.equal(select_by_slot(stack[:1], slots), stack[[0, 0, 0]])
+
+
+@given(st.integers(0, 2**32), st.sampled_from([torch.bfloat16, torch.float16]), st.booleans())
+def test_matrices_at_host_places(seed, dtype, embedding):
+    (out, x, arena, index, *rest), _ = lora_case(random.Random(seed), 9, embedding)
+    narrow, placed, expected = arena.to(dtype), index.clone(), out.clone()
+    wide = narrow.float()
+    for field in range(PLACE_FIELDS.start, PLACE_FIELDS.stop):
+        flat = wide if Entry._fields[field] in ("scale", "bias") else narrow
+        placed[..., field] = host_place(flat, index[..., field]) * (index[..., field] > 0)
+    ops = (add_embedding_lora, add_embedding_lora_reference) if embedding else (add_lora, add_lora_reference)
+    ops[1](expected, x, wide, index, *rest)
+    for op in ops:
+        op(result := out.clone(), x, arena[:16], placed, *rest)
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
