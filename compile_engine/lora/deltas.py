@@ -148,7 +148,7 @@ def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
 
 def _adapts_weight(name: str, kind: str | None, change: Change, config: PeftConfig, base: LoRATargets) -> bool:
     """Whether PEFT adds the delta to the weight itself. It does for MoE routers, which were once linear layers."""
-    is_layer = isinstance(base.meta_model.get_submodule(name.rpartition(".")[0]), nn.Linear | nn.Embedding)
+    is_layer = isinstance(base.modules[name.rpartition(".")[0]], nn.Linear | nn.Embedding)
     return kind == "linear" and (config.targets_weight(change.names) or not is_layer)
 
 
@@ -165,7 +165,7 @@ def _check_roles(
     first = next(iter(tensors.values()))
     if config.targets_weight(change.names) and not on_weight:
         raise first.error("is for one of target_parameters that the model does not use as a linear layer's weight")
-    if not on_weight and not takes_lora(base.meta_model.get_submodule(name.rpartition(".")[0])):
+    if not on_weight and not takes_lora(base.modules[name.rpartition(".")[0]]):
         raise first.error(f"adapts {change.names[1]}, which is not a plain linear layer or embedding")
     if on_weight and (config.use_dora or config.lora_bias):
         raise first.error(f"adapts the bare weight of {change.names[1]}, where PEFT has no use_dora or lora_bias")

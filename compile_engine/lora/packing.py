@@ -123,8 +123,10 @@ def lay_out(deltas: Sequence[tuple[Part, LoRADelta]], num_parts: int) -> LoRASha
                 wholes += [tensor] * may_be_tied
                 ends[dtype] += -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
     flats = {dtype: untouched([end], dtype, huge_pages=True) for dtype, end in ends.items() if end > ALIGNMENT}
+    bits = {dtype: _bits(flat) for dtype, flat in flats.items()}
     for tensor, offset in placed:
-        flats[places[id(tensor)][0]][offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
+        dtype, _ = places[id(tensor)]  # numpy transposes several times as fast as torch
+        bits[dtype][offset : offset + tensor.numel()].reshape(tensor.shape)[...] = _bits(tensor.to(dtype))
     starts = dict(zip(flats, accumulate(map(len, flats.values()), initial=0), strict=False))
     entries = [Entry()] * (num_parts + 1)
     for part, delta in deltas:
@@ -134,3 +136,7 @@ def lay_out(deltas: Sequence[tuple[Part, LoRADelta]], num_parts: int) -> LoRASha
         entries[part.row] = Entry(part.start, part.width, rank, **offsets, scaling=float_bits(delta.scaling))
     shapes = {part.row: tuple(delta.down.shape) for part, delta in deltas if delta.down is not None}
     return LoRAShard(tuple(flats.values()), torch.tensor(entries, dtype=torch.int64), {}, shapes)
+
+
+def _bits(tensor: Tensor) -> Any:
+    return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).numpy()

@@ -40,6 +40,7 @@ class LoRATargets:
 
     def __init__(self, meta_model: Any, spec: ProgramSpec, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
         self.meta_model, self.names, self._fetch = meta_model, ModelNames(meta_model), fetch
+        self.modules = dict(meta_model.named_modules(remove_duplicate=False))
         self.ranks, self.shards = spec.ranks, spec.shards
         self._weights = {name: weight for weight in spec.weights if weight.int8 != "scales" for name in weight.names}
         self._absorbed = [weight for weight in spec.weights if weight.heads]
