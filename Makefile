@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: env serve lint test test-slow test-gpu bench soak zoo
+.PHONY: env serve wheel lint test test-slow test-gpu bench soak zoo
 
 env: $(READY)
 
@@ -17,6 +17,14 @@ $(READY): pyproject.toml constraints.txt
 
 serve: $(READY)
 	$(BIN)/compile-engine serve $(MODEL) $(ARGS)
+
+# With the CPU kernels for each x86 instruction set, in dist/.
+wheel: $(READY)
+	$(BIN)/python -c 'from compile_engine.compiler.cache import source_digest; from compile_engine.ops import prebuilt; \
+		prebuilt.build_all(source_digest("ops"))'
+	rm -rf build
+	$(BIN)/python -m build --wheel --config-setting=--build-option=--plat-name=linux_x86_64
+	rm -rf build ops/prebuilt_kernels
 
 lint: $(READY)
 	$(BIN)/ruff check .

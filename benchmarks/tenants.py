@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 import compile_engine
 from benchmarks.running import spread, table
 from benchmarks.wire import request, run, send
-from benchmarks.workload import MODEL, NEW_TOKENS, RANK, REQUESTS, THREADS, random_prompts
+from benchmarks.workload import MODEL, NEW_TOKENS, PROMPT_TOKENS, RANK, REQUESTS, THREADS, random_prompts
 
 _ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS, _STEPS_BEFORE = 1000, 32, 3 * REQUESTS, 12
 
@@ -55,7 +55,7 @@ async def job(port: int, models: list[str], seed: int, max_tokens: int = NEW_TOK
 async def longest_gap(port: int, base: str, new: str) -> float:
     """Between two tokens of a stream, in its median steps, while an adapter is first used."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    body = {"model": base, "prompt": [5], "max_tokens": 2000, "ignore_eos": True, "logprobs": 0, "stream": True}
+    body = {"model": base, "prompt": [5], "max_tokens": 1000, "ignore_eos": True, "logprobs": 0, "stream": True}
     writer.write(request("/v1/completions", body))
     times, first_use = [], None
     while not (first_use and first_use.done()):
@@ -89,7 +89,9 @@ def main() -> None:
         save_adapters(
             arguments.model, Path(root), {*names[:REQUESTS], *fresh, *(f"{name}b" for name in fresh)}.union(*zipf)
         )
-        engine = compile_engine.load(arguments.model, max_cpu_loras=_IN_MEMORY, enable_prefix_caching=False)
+        # The first job touches all of this KV pool, so that only adapters change the memory after it.
+        pool = REQUESTS * (PROMPT_TOKENS + NEW_TOKENS)
+        engine = compile_engine.load(arguments.model, max_cpu_loras=_IN_MEMORY, kv_cache_tokens=pool)
         with engine, engine.serve(port=0, block=False, adapter_root=root, adapters_on_demand=True) as server:
 
             def seconds(models: list[str], *more: int) -> float:

@@ -10,6 +10,7 @@ from compile_engine.outputs import Completion
 if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine, load
 
+__version__ = "0.2.0"
 __all__ = [
     "AdapterError",
     "CompileEngineError",

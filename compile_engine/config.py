@@ -13,6 +13,7 @@ from compile_engine.errors import RequestError
 from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.validation import POSITIVE, Range, check_bool
 
+BACKGROUND = "background"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
@@ -53,7 +54,7 @@ class PassConfig:
 
 @dataclass(frozen=True)
 class CompileConfig:
-    compile: bool = _option(True, bool, "compile the rewritten graph")
+    compile: bool | str = _option(True, bool, "compile the rewritten graph, and wait for that")  # or BACKGROUND
     backend: Any = _option(None, str, "a torch.compile back end to use in place of AOTInductor")
     warmup_shapes: Sequence[int] = _option((), list, "the token counts that steps are padded to")
     dump_dir: Path | None = _option(None, Path, "write the graphs and a report here; or COMPILE_ENGINE_DUMP")
@@ -154,6 +155,10 @@ def _checked(name: str, value: Any) -> Any:
     kind, allowed = OPTIONS[name].metadata["kind"], OPTIONS[name].metadata["allowed"]
     if kind is int:
         return (allowed or POSITIVE).check(name, value)
+    if name == "compile" and isinstance(value, str):
+        if value != BACKGROUND:
+            raise RequestError(f"compile must be True, False or {BACKGROUND!r}, not {reprlib.repr(value)}.")
+        return value
     if kind is bool:
         return check_bool(name, value)
     if kind is dict and not isinstance(value, Mapping):

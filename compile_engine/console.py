@@ -7,13 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from compile_engine.errors import logger
+
 _DELAY_S = 0.5
 
 
-def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
+def progress(items: Iterable[Any] | None, label: str, logged: bool = True, **options: Any) -> Any:
     with warnings.catch_warnings(action="ignore"):  # a notebook without ipywidgets gets text bars, and a warning
         from tqdm.auto import tqdm
 
+    if logged and not (sys.stderr and sys.stderr.isatty()):  # where no bar shows
+        logger.info("%s...", label)
     return tqdm(items, desc=label, **{"disable": None, "leave": False, "delay": _DELAY_S, **options})
 
 

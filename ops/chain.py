@@ -73,6 +73,12 @@ class Chain:
             values[number] = None
 
 
+def limit_worker_threads(count: int) -> None:
+    """For the calling thread alone, where `torch.set_num_threads` would change the user's threads too."""
+    if limit := getattr(native.library, "omp_set_num_threads", None):
+        limit(count)
+
+
 def release_worker_threads() -> None:
     """Ends the OpenMP workers of the calling thread. They come back when it next needs them.
 

@@ -35,6 +35,7 @@ _HEADER = """
 #include "tensor.h"
 #include "timer.h"
 using Stable = torch::stable::Tensor;
+extern "C" { const char* compile_engine_instruction_set = ce::kInstructionSet; }
 extern "C" void compile_engine_time_into(double* totals) { ce::Timer::totals = totals; }
 """
 

@@ -17,6 +17,7 @@ from compile_engine.errors import CompileEngineError
 from compile_engine.ops.glue import glue_source
 
 LIBRARY_NAME = "kernels.so"
+FLAGS_VARIABLE = "COMPILE_ENGINE_CPU_FLAGS"
 SOURCES = Path(__file__).parent / "csrc"
 _TORCH = Path(torch.__file__).parent
 
@@ -29,17 +30,17 @@ def find_compiler() -> str | None:
     return shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
 
 
-def build_flags() -> list[str]:
+def build_flags(target_flags: str | None = None) -> list[str]:
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     # Apple's compiler ships without OpenMP, so the kernels run on one thread there.
     threads = [] if sys.platform == "darwin" else ["-fopenmp"]
-    target = shlex.split(os.environ.get("COMPILE_ENGINE_CPU_FLAGS", native))
+    target = shlex.split(target_flags or os.environ.get(FLAGS_VARIABLE, native))
     return ["-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", *threads, *target]
 
 
-def build(folder: Path) -> None:
+def build(folder: Path, target_flags: str | None = None) -> None:
     """Leaves LIBRARY_NAME in `folder`."""
-    command = [find_compiler() or "g++", *build_flags()]
+    command = [find_compiler() or "g++", *build_flags(target_flags)]
     glue = folder / "glue.cpp"
     glue.write_text(glue_source())
     objects = {source: folder / f"{source.stem}.o" for source in [*sorted(SOURCES.glob("*.cpp")), glue]}
@@ -83,6 +84,11 @@ def load(folder: Path) -> None:
     global library
     if library is None:
         library = ctypes.CDLL(str(folder / LIBRARY_NAME), mode=ctypes.RTLD_GLOBAL)
+
+
+def instruction_set() -> str:
+    """What the loaded kernels were built for."""
+    return ctypes.c_char_p.in_dll(library, "compile_engine_instruction_set").value.decode() if library else "none"  # type: ignore[union-attr]
 
 
 def time_into(totals: ctypes.Array[ctypes.c_double] | None) -> None:

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 logger = logging.getLogger("compile_engine")
 OpOverload = torch._ops.OpOverload
@@ -283,3 +283,9 @@ def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """On a GPU, in one launch."""
     torch._foreach_copy_(destinations, sources)
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    """What tuples, lists and dicts hold, after a text that shows how they are nested."""
+    leaves, structure = _pytree.tree_flatten(nested)
+    return [str(structure), *leaves]

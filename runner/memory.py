@@ -64,11 +64,7 @@ def free_device_bytes(device: torch.device, trial: Callable[[], object]) -> int:
 def free_host_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each enclosing control group still allows."""
     free = psutil.virtual_memory().available
-    try:
-        groups = [line.split(":", 2)[2].lstrip("/") for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return free
-    for folder in {path for group in groups for path in (Path(group), *Path(group).parents)}:
+    for folder in control_groups(root):
         for mount, limit, use, droppable in (_CGROUP_V2, _CGROUP_V1):
             files = root / "sys/fs/cgroup" / mount / folder
             with contextlib.suppress(OSError, ValueError):  # no such group, or a limit of "max"
@@ -76,3 +72,12 @@ def free_host_bytes(root: Path = Path("/")) -> int:
                 room = int((files / limit).read_text()) - int((files / use).read_text()) + int(stat.get(droppable, 0))
                 free = min(free, room)
     return max(free, 0)
+
+
+def control_groups(root: Path) -> set[Path]:
+    """Those that enclose this process, relative to their mounts."""
+    try:
+        groups = [line.split(":", 2)[2].lstrip("/") for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return set()
+    return {path for group in groups for path in (Path(group), *Path(group).parents)}

@@ -49,7 +49,7 @@ class CompiledProgram:
         communicator: Communicator = _ALONE,
         micro_batches: int = 1,
     ) -> None:
-        self.spec, self.functions, self.device, self.communicator = spec, functions, device, communicator
+        self.spec, self.device, self.communicator = spec, device, communicator
         self.num_logits, self.num_groups = spec.num_logits, len(spec.kv_groups)
         self.micro_batches = micro_batches
         self.seconds = 0.0  # spent in it so far
@@ -60,10 +60,16 @@ class CompiledProgram:
         self._values: list[Any] = [None] * (spec.calls[-1].outputs[-1] + 1)
         self._fields = [(i, source.field) for source, i in self._numbers.items() if isinstance(source, MetadataInput)]
         self._caches = [*self._numbers_of(KVCache), *self._numbers_of(StateCache)]
+        self.use(functions)
+
+    def use(self, functions: Sequence[SubgraphFunction]) -> None:
+        """One for each subgraph."""
+        spec, self.functions = self.spec, functions
         last_use = {number: call for call in spec.calls for number in call.inputs if number >= len(spec.inputs)}
         dead = [[number for number in call.inputs if last_use.get(number) is call] for call in spec.calls]
         self._calls = [(functions[call.subgraph], call, dead[i]) for i, call in enumerate(spec.calls)]
         self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the caches that it holds, and the route
+        vars(self).pop("_pooling", None)
 
     @property
     def builder(self) -> MetadataBuilder:

@@ -1,5 +1,6 @@
 """The stacked RoPE tables. Each scaling has a range of rows, at the same place in every RoPE module's table."""
 
+import hashlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from torch import Tensor
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.runner.memory import first_gap
 
+# Angles are computed in float32, which tells no larger positions apart.
+MAX_LENGTH = 2**24
+
 
 class RopeTable(NamedTuple):
     """Rows that have no place in the tables yet, for sequences of up to `length` tokens."""
@@ -17,6 +21,13 @@ class RopeTable(NamedTuple):
     rows: Sequence[Tensor]  # for each RoPE module
     length: int
     label: str
+
+    @classmethod
+    def of(cls, rows: Sequence[Tensor], length: int, label: str) -> "RopeTable":
+        digest = hashlib.sha256()
+        for part in rows:
+            digest.update(part.numpy().data)
+        return cls(digest.digest(), rows, length, label)
 
 
 class RopeCache:

@@ -8,7 +8,7 @@ from unittest import mock
 import psutil
 
 import compile_engine
-from compile_engine.engine import startup
+from compile_engine.engine import cold_start, startup
 
 
 def executor_of(engine):
@@ -47,11 +47,12 @@ def is_idle(engine):
 
 def load_as_for_a_gpu(model, capture, triton=False, **options):
     """On the CPU, with `capture` in place of CUDA graphs, and with the Triton kernels if asked."""
-    target = startup.compile_target
-    with mock.patch.multiple(
-        startup,
-        graph_capture=lambda *_: capture,
-        compile_target=lambda *args: dataclasses.replace(target(*args), triton=triton),
+    target = cold_start.compile_target
+    with (
+        mock.patch.object(startup, "graph_capture", lambda *_: capture),
+        mock.patch.object(
+            cold_start, "compile_target", lambda *args: dataclasses.replace(target(*args), triton=triton)
+        ),
     ):
         return compile_engine.load(model, **options)
 

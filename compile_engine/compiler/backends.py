@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.compiler.cache import Cache, machine, source_digest
-from compile_engine.compiler.compile_info import GeneratedCode
+from compile_engine.compiler.compile_info import UNCOMPILED, GeneratedCode
 from compile_engine.errors import RequestError, first_line
-from compile_engine.metadata.program_spec import Subgraph, TensorSpec
+from compile_engine.metadata.program_spec import ProgramSpec, Subgraph, TensorSpec
 from compile_engine.ops import torch_private
 from compile_engine.ops.chain import Library
 from compile_engine.ops.glue import c_declaration
@@ -44,7 +44,7 @@ class Compiler:
 
 
 class NoCompiler(Compiler):
-    description = culprit = "torch, op by op"
+    description = culprit = UNCOMPILED
 
     def compile(self, subgraph: Subgraph) -> SubgraphFunction:
         return eager(subgraph, self._device)
@@ -62,8 +62,7 @@ class AOTInductorCompiler(Compiler):
     def compile(self, subgraph: Subgraph) -> SubgraphFunction:
         if not has_work_to_fuse(subgraph):
             return eager(subgraph, self._device)
-        key = [subgraph.identity, self._device, machine(), source_digest("metadata", "ops", "compiler")]
-        with self._cache.entry("block", key, lambda folder: self._build(subgraph, folder)) as folder:
+        with self._cache.entry("block", _key(subgraph), lambda folder: self._build(subgraph, folder)) as folder:
             code = {ending: file.read_text() for ending in _SOURCES for file in folder.glob(f"*.{ending}")}
             self.generated[subgraph.identity] = GeneratedCode(code, json.loads((folder / "fusions.json").read_text()))
             if any(torch_private.PROXY_CALL in source for source in code.values()):
@@ -123,6 +122,15 @@ class TorchCompiler(Compiler):
         if modules:
             self.generated.setdefault(subgraph.identity, GeneratedCode({"inductor.py": modules[0]}))
         return outputs
+
+
+def is_compiled(spec: ProgramSpec, cache: Cache) -> bool:
+    """Whether AOTInductor's libraries for it are in the cache."""
+    return all(cache.has("block", _key(subgraph)) for subgraph in spec.subgraphs if has_work_to_fuse(subgraph))
+
+
+def _key(subgraph: Subgraph) -> list[object]:
+    return [subgraph.identity, machine(), source_digest("metadata", "ops", "compiler")]
 
 
 def by_value(fusions: Mapping[str, set[str]], subgraph: Subgraph) -> dict[str, list[int]]:

@@ -10,15 +10,17 @@ from typing import Any
 from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.partition import partition
+from compile_engine.compiler.repeats import with_repeats
 from compile_engine.config import PassConfig
 from compile_engine.console import stage
-from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
+from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line, logger
 from compile_engine.hf.export import trace
 from compile_engine.hf.fingerprint import fingerprint
 from compile_engine.hf.generation_check import check_generation
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
 from compile_engine.hf.recurrent import has_recurrent_layers
+from compile_engine.hf.repeats import LayerRepeats
 from compile_engine.hf.rope import RopeModule, find_rope_modules
 from compile_engine.hf.source import ModelSource
 from compile_engine.hf.wrappers import ExportSignature
@@ -51,6 +53,14 @@ class ModelBundle:
         padded = self.source.task != Task.GENERATE and not (has_attention_hook(model) or has_recurrent_layers(model))
         return ExportSignature(self.source.task, self.numbering.offset, padded)
 
+    @cached_property
+    def spec_key(self) -> list[Any] | None:
+        """None if only a trace can tell. What a user's pass does may depend on anything that it can reach."""
+        if self.pass_config.extra_passes or (model := fingerprint(self.source.meta_model)) is None:
+            return None
+        ours = source_digest("metadata", "ops", "passes", "hf", "compiler")
+        return [model, repr(self.target), [function.__name__ for function in self.passes], machine(), ours]
+
     @property
     def passes(self) -> list[Pass]:
         config = self.pass_config
@@ -58,31 +68,48 @@ class ModelBundle:
 
 
 def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
-    model: Any = fingerprint(bundle.source.meta_model)
-    # What a user's pass does may depend on anything that it can reach, so it is run. Its result keys the subgraphs.
-    if model is None or bundle.pass_config.extra_passes:
+    if bundle.spec_key is None:  # the result keys the subgraphs
         return _build(bundle)
-    ours, built = source_digest("metadata", "ops", "passes", "hf", "compiler"), list[CompileInfo]()
+    built = list[CompileInfo]()
 
     def build(folder: Path) -> None:
         built[:] = built or [_build(bundle)]  # it is called again if the folder had no room
         (folder / _FILE).write_bytes(pickle.dumps(built[0]))
 
-    key = [model, repr(bundle.target), [function.__name__ for function in bundle.passes], machine(), ours]
-    with cache.entry("spec", key, build) as folder:  # the cache is private, and holds code anyway
+    with cache.entry("spec", bundle.spec_key, build) as folder:  # the cache is private, and holds code anyway
         return pickle.loads((folder / _FILE).read_bytes())._replace(traces=len(built))
 
 
-def _build(bundle: ModelBundle) -> CompileInfo:
+def cached_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo | None:
+    files = cache.read("spec", bundle.spec_key) if bundle.spec_key else None
+    return pickle.loads(files[_FILE])._replace(traces=0) if files else None
+
+
+def spec_by_repeats(bundle: ModelBundle) -> CompileInfo | None:
+    """From a trace of two layers of each kind, whose time does not grow with the depth. None if that may differ.
+
+    Its history shows only those layers.
+    """
+    if bundle.spec_key is None or bundle.source.task != Task.GENERATE or bundle.target.ranks > 1:
+        return None
+    try:
+        return _build(bundle, LayerRepeats())
+    except Exception as error:  # a whole trace says more, if anything is wrong
+        logger.debug("Every layer must be traced: %s", first_line(error))
+        return None
+
+
+def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None) -> CompileInfo:
     history, passes, started = History(), bundle.passes, time.perf_counter()
     with stage("Tracing"):
-        graph = trace(bundle.source.meta_model, bundle.rope_modules, bundle.target, bundle.signature)
+        graph = trace(bundle.source.meta_model, bundle.rope_modules, bundle.target, bundle.signature, repeats)
         history.record(graph, trace, None, time.perf_counter() - started)
         try:
             run_passes(graph, passes, history)
             if not bundle.signature.padded:  # after the passes, whose refusals say more about layers of other kinds
                 check_generation(bundle.source.meta_model, bundle.source.task)
-            return CompileInfo(partition(graph), history.to_bytes(), traces=1)
+            spec = with_repeats(partition(graph), repeats.twins) if repeats else partition(graph)
+            return CompileInfo(spec, history.to_bytes(), traces=1)
         except CompileEngineError as error:
             error.graphs = history.stages
             raise

@@ -3,21 +3,22 @@
 import errno
 import functools
 import hashlib
-import importlib
 import json
 import os
 import platform
+import shutil
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import torch
 from filelock import FileLock
 
+from compile_engine.compiler.eviction import LABEL, evict, size_limit
 from compile_engine.compiler.scratch import remove_abandoned, scratch_folder
 from compile_engine.errors import CompileEngineError, first_line
 
@@ -26,10 +27,15 @@ _CHECKSUMS = "checksums.json"
 Files = dict[str, bytes]
 
 
+def digest(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+@functools.cache
 def source_digest(*folders: str) -> str:
     """A hash of our own source in the packages at `folders`, such as "ops" or "compiler"."""
-    # Imported by name, since an editable install keeps the root folders outside the package.
-    roots = [Path(importlib.import_module(f"compile_engine.{name}").__path__[0]) for name in folders]
+    # Found by name, since an editable install keeps the root folders outside the package.
+    roots = [Path(str(cast(Any, find_spec(f"compile_engine.{name}")).origin)).parent for name in folders]
     files = [path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".cpp", ".h")]
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 
@@ -37,6 +43,8 @@ def source_digest(*folders: str) -> str:
 @functools.cache
 def machine() -> list[str]:
     """What compiled code depends on: the CPU's features and torch's build."""
+    import torch
+
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
@@ -49,9 +57,8 @@ class Cache:
 
     def __init__(self) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "compile_engine"
-        self._root = (
-            Path(os.environ.get("COMPILE_ENGINE_CACHE") or home).expanduser().absolute() / f"user-{os.getuid()}"
-        )
+        self.root = Path(os.environ.get("COMPILE_ENGINE_CACHE") or home).expanduser().absolute() / f"user-{os.getuid()}"
+        self._limit = size_limit()
         self._warned: set[str] = set()
 
     @contextmanager
@@ -60,14 +67,55 @@ class Cache:
 
         It is a copy because libraries get mapped from it: if someone later damaged the file, the process would crash.
         """
-        folder = self._folder(kind, key)
+        folder = self.folder(kind, key)
         files = self._read(folder)
         if files is None:
             # Of two processes that miss at once, the second waits and then hits.
             with self._lock(folder):
                 files = self._read(folder, warns=True) or self._store(folder, self._build(build))
+        self.touch(folder)
         with ExitStack() as stack:
             yield self._copy(files, folder, stack)
+
+    def read(self, kind: str, key: Any) -> Files | None:
+        """None on a miss."""
+        if files := self._read(folder := self.folder(kind, key)):
+            self.touch(folder)
+        return files
+
+    def write(self, kind: str, key: Any, files: Files) -> None:
+        """Replaces the entry."""
+        self._store(self.folder(kind, key), files | {_CHECKSUMS: json.dumps(_checksums(files)).encode()})
+
+    @contextmanager
+    def replacing(self, kind: str, key: Any, label: str, size: int) -> Iterator[Path]:
+        """Yields the folder of a large entry, which must check itself. Raises OSError if there is no room for it."""
+        if size > min(self._limit, shutil.disk_usage(self._writable_root()).free // 2):
+            raise OSError(errno.ENOSPC, "it would pass the cache's limit, or take half of the disk's free space")
+        with self._new_entry(self.folder(kind, key)) as fresh:
+            (fresh / LABEL).write_bytes(os.fsencode(label))
+            yield fresh
+
+    def has(self, kind: str, key: Any) -> bool:
+        return self.trusted(self.folder(kind, key)) is not None
+
+    def trusted(self, path: Path) -> Path | None:
+        """The path, if it is there and nobody else could have written it."""
+        with suppress(OSError):
+            self._check_root()
+            return path if path.exists() else None
+        return None
+
+    @property
+    def is_writable(self) -> bool:
+        with suppress(OSError):
+            return os.access(self._writable_root(), os.W_OK)
+        return False
+
+    def touch(self, folder: Path) -> None:
+        """A folder's time is that of its last use."""
+        with suppress(OSError):
+            os.utime(folder)
 
     def fill_soon(self, kind: str, key: Any, build: Callable[[Path], None]) -> None:
         """Builds a missing entry in another thread. If that fails, `entry` tries again and raises the error."""
@@ -76,30 +124,29 @@ class Cache:
             with suppress(Exception), self.entry(kind, key, build):
                 pass
 
-        with suppress(OSError):
-            if not self._folder(kind, key).exists() and os.access(self._writable_root(), os.W_OK):
-                threading.Thread(target=fill, name=BUILDER_THREAD).start()
+        if not self.has(kind, key) and self.is_writable:
+            threading.Thread(target=fill, name=BUILDER_THREAD).start()
 
     def remove_litter(self) -> None:
         """The scratch folders of processes that were killed."""
-        for place in (self._root, *_temporary_folder()):
+        for place in (self.root, *_temporary_folder()):
             remove_abandoned(place)
 
-    def _folder(self, kind: str, key: Any) -> Path:
-        return self._root / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
+    def folder(self, kind: str, key: Any) -> Path:
+        return self.root / f"{kind}-{digest(key)}"
 
     def _check_root(self) -> None:
         """Code is loaded from it, so nobody else may write to it. An image's cache is often root's."""
-        status = self._root.stat()
+        status = self.root.stat()
         if status.st_uid not in (os.getuid(), 0):
             raise PermissionError(errno.EACCES, "it is another user's")
-        if status.st_mode & 0o022 and not os.statvfs(self._root).f_flag & os.ST_RDONLY:
-            self._root.chmod(status.st_mode & 0o700)
+        if status.st_mode & 0o022 and not os.statvfs(self.root).f_flag & os.ST_RDONLY:
+            self.root.chmod(status.st_mode & 0o700)
 
     def _writable_root(self) -> Path:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_root()
-        return self._root
+        return self.root
 
     @contextmanager
     def _lock(self, folder: Path) -> Iterator[None]:
@@ -119,7 +166,7 @@ class Cache:
             if json.loads(files[_CHECKSUMS]) == _checksums(files):
                 return files
         if warns and os.path.lexists(folder):
-            self._warn("damaged", f"The compile cache at {self._root} is damaged, and is being rebuilt.")
+            self._warn("damaged", f"The compile cache at {self.root} is damaged, and is being rebuilt.")
         return None
 
     def _build(self, build: Callable[[Path], None]) -> Files:
@@ -135,33 +182,44 @@ class Cache:
                 cause = cause or error
         assert cause
         raise CompileEngineError(
-            f"Cannot compile in the cache at {self._root}, or in the temporary folder: {first_line(cause)}. "
+            f"Cannot compile in the cache at {self.root}, or in the temporary folder: {first_line(cause)}. "
             "Free some space, or set COMPILE_ENGINE_CACHE to another folder."
         )
 
     def _store(self, folder: Path, files: Files) -> Files:
-        """A damaged entry goes only when its replacement is whole."""
         try:
-            with scratch_folder(self._writable_root()) as scratch:
-                fresh = _write(files, scratch / "fresh")
-                if os.path.lexists(folder):
-                    folder.rename(scratch / "damaged")
-                fresh.rename(folder)
+            with self._new_entry(folder) as fresh:
+                _write(files, fresh)
         except OSError as error:
-            problem = f"Cannot use the compile cache at {self._root.parent} for new entries ({error.strerror})"
+            problem = f"Cannot use the compile cache at {self.root.parent} for new entries ({error.strerror})"
             self._warn("unwritable", f"{problem}, so the next start will compile again.")
         return files
 
+    @contextmanager
+    def _new_entry(self, folder: Path) -> Iterator[Path]:
+        """An old or damaged entry goes only when its replacement is whole."""
+        with scratch_folder(self._writable_root()) as scratch:
+            (fresh := scratch / "fresh").mkdir()
+            yield fresh
+            with suppress(FileNotFoundError):
+                folder.rename(scratch / "old")
+            try:
+                fresh.rename(folder)
+            except OSError as error:
+                if error.errno != errno.ENOTEMPTY:  # or another process has just stored its own
+                    raise
+        evict(self.root, self._limit, spared=folder)
+
     def _copy(self, files: Files, folder: Path, stack: ExitStack) -> Path:
         """Outside the cache if possible, which may be emptied at any time. With no room anywhere, the entry itself."""
-        for place in (*_temporary_folder(), self._root):
+        for place in (*_temporary_folder(), self.root):
             with suppress(OSError), ExitStack() as attempt:
                 if not os.statvfs(place).f_flag & getattr(os, "ST_NOEXEC", 0):
                     copy = _write(files, attempt.enter_context(scratch_folder(place)) / "copy")
                     stack.push(attempt.pop_all())
                     return copy
         if self._read(folder) != files:
-            raise CompileEngineError(f"There is no room in the compile cache at {self._root}, or the temporary folder.")
+            raise CompileEngineError(f"There is no room in the compile cache at {self.root}, or the temporary folder.")
         return folder
 
     def _warn(self, kind: str, message: str) -> None:

@@ -9,6 +9,8 @@ from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.glue import op_name
 from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 
+UNCOMPILED = "torch, op by op"  # in the place of a compiler's name
+
 
 @dataclass(frozen=True)
 class GeneratedCode:
@@ -25,6 +27,10 @@ class CompileInfo(NamedTuple):
     compiler: str = ""
     generated: Sequence[GeneratedCode] = ()  # for each subgraph
     debug_files: Mapping[str, Path] = {}
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.compiler != UNCOMPILED
 
     @property
     def kernel_ops(self) -> list[str]:

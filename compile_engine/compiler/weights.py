@@ -4,7 +4,8 @@ import ctypes
 import math
 import mmap
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,16 @@ def _place(value: Tensor | QuantizedWeight) -> Any:
 
 
 def build_weights(
-    wanted: Mapping[Weight, TensorSpec], state: State, owned: bool, device: torch.device
+    wanted: Mapping[Weight, TensorSpec],
+    state: State,
+    owned: bool,
+    device: torch.device,
+    memory: Callable[[int], Tensor] | None = None,
 ) -> dict[Weight, Tensor]:
-    """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too."""
+    """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too.
+
+    On a CPU, `memory` may supply the zeroed bytes that hold them all.
+    """
     places = {name: _place(value) for name, value in state.items()}
     # Tied weights have two names and one place.
     keys = {
@@ -65,7 +73,7 @@ def build_weights(
     state.clear()
     uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
     release = _page_releaser() if owned else lambda tensor: None
-    built = dict(zip(distinct, _allocate(specs, device), strict=True))
+    built = dict(zip(distinct, _allocate(specs, device, memory), strict=True))
     for key, weight in progress(distinct.items(), "Loading weights"):
         if weight.quantized:
             staging = built[key] if device.type == "cpu" else torch.zeros_like(built[key], device="cpu")
@@ -115,7 +123,7 @@ def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
             rows.copy_(part)
 
 
-def _allocate(specs: list[TensorSpec], device: torch.device) -> list[Tensor]:
+def _allocate(specs: list[TensorSpec], device: torch.device, memory: Callable[[int], Tensor] | None) -> list[Tensor]:
     """On a CPU, in one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
     # A stack starts with the model's own row.
     layouts = [([1 if isinstance(size, str) else size for size in spec.shape], spec.torch_dtype) for spec in specs]
@@ -123,10 +131,15 @@ def _allocate(specs: list[TensorSpec], device: torch.device) -> list[Tensor]:
         return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
     spaces = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    pieces = untouched([sum(spaces)], torch.uint8, huge_pages=True).split(spaces)
-    # Each gets a storage of its own, since compilers guard on the offset in the storage and on aliasing.
-    buffers = [torch.from_numpy(piece[:size].numpy()) for piece, size in zip(pieces, sizes, strict=True)]
-    return [buffer.view(dtype).view(shape) for buffer, (shape, dtype) in zip(buffers, layouts, strict=True)]
+    flat = memory(sum(spaces)) if memory else untouched([sum(spaces)], torch.uint8, huge_pages=True)
+    starts = accumulate(spaces, initial=0)
+    return [tensor_in(flat, start, *layout) for start, layout in zip(starts, layouts, strict=False)]
+
+
+def tensor_in(flat: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """With a storage of its own, since compilers guard on the offset in the storage and on aliasing."""
+    own = torch.from_numpy(flat.numpy()[start : start + math.prod(shape) * dtype.itemsize])
+    return own.view(dtype).view(tuple(shape))
 
 
 def _page_releaser() -> Callable[[Tensor], Any]:

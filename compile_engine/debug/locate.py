@@ -13,8 +13,8 @@ from compile_engine.compiler.build import ModelBundle
 from compile_engine.compiler.loader import bound_program
 from compile_engine.compiler.partition import partition
 from compile_engine.config import EngineConfig
+from compile_engine.engine.cold_start import worker_config
 from compile_engine.engine.local import LocalClient
-from compile_engine.engine.startup import worker_config
 from compile_engine.executor.worker import Worker, on_device
 from compile_engine.hf.export import trace
 from compile_engine.hf.reference import Values

@@ -3,8 +3,8 @@
 from compile_engine.config import EngineConfig
 from compile_engine.console import in_notebook
 from compile_engine.errors import CompileEngineError, RequestError
-from compile_engine.hf.rope import MAX_LENGTH
 from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.runner.rope_cache import MAX_LENGTH
 from compile_engine.scheduler.block_pool import blocks_for
 
 # A CPU shares its memory with everything else. On a GPU, the rest is for adapters, rotary tables and graphs.

@@ -91,6 +91,8 @@ class ModelInfo(NamedTuple):
     replicas: int = 1
     end_tokens: frozenset[int] = frozenset()  # the base model's
     max_cpu_loras: int = 1
+    is_compiled: bool = True  # at the start
+    summary: str = ""  # for the log: dtypes, KV capacity, kernels and threads
 
 
 class Gauges(NamedTuple):
@@ -177,6 +179,19 @@ class EngineClient(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends all requests, and frees the weights whoever still refers to the client."""
+
+    @property
+    @abstractmethod
+    def compile_state(self) -> str:
+        """One of compiled, uncompiled, and compiling in the background."""
+
+    def stop_compiling(self) -> None:
+        """Ends a background compile, which would otherwise outlive the engine to fill the cache."""
+        return None
+
+    def prepare_for_adapters(self) -> None:
+        """Does now what the first adapter would wait for."""
+        return None
 
     def check_open(self) -> None:
         if self.stopped:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
 from compile_engine.engine.client import Gauges
 from compile_engine.engine.output_processor import OutputProcessor, RequestGroup, RequestState
 from compile_engine.engine.step_profiler import StepProfiler
@@ -19,7 +17,8 @@ from compile_engine.engine.watchdog import Watchdog
 from compile_engine.errors import CompileEngineError, ErrorInfo, capture_error, first_line, unwrap
 from compile_engine.executor.dummy_steps import decode_step
 from compile_engine.executor.worker import Executor
-from compile_engine.ops.chain import release_worker_threads
+from compile_engine.ops.chain import limit_worker_threads, release_worker_threads
+from compile_engine.runner.threads import thread_count
 from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
 
 T = TypeVar("T")
@@ -87,6 +86,10 @@ class EngineCore:
         """Like `call`, without waiting. Safe in a finalizer."""
         self._send(_Command(partial(capture_error, partial(function, self._executor), _CALL_FAILED)))
 
+    def fail(self, reason: str) -> None:
+        """Stops it for good."""
+        _stop_loop(self._commands, reason)
+
     def collective_rpc(self, function: Callable[..., T], *args: Any) -> list[T]:
         return self.call(lambda _, executor: executor.collective_rpc(function, *args))
 
@@ -143,7 +146,7 @@ class EngineCore:
     def _run(self) -> None:
         reason = CLOSED
         try:
-            torch.get_num_threads()  # gives this thread's OpenMP team torch's size
+            limit_worker_threads(thread_count())
             self._watch()
             while self._run_commands() and not self._stopped:
                 self._watchdog.work = object()

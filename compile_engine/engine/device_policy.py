@@ -3,16 +3,18 @@
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from compile_engine.config import CompileConfig, DeviceConfig, EngineConfig, ParallelConfig
 from compile_engine.errors import RequestError
-from compile_engine.hf.source import ModelSource
 from compile_engine.metadata.graph_inputs import CompileTarget, Quantized, Task
 from compile_engine.metadata.micro_batches import MIN_TOKENS
 from compile_engine.runner.cuda_graphs import Capture, CudaCapture
+
+if TYPE_CHECKING:
+    from compile_engine.hf.source import ModelSource
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -54,7 +56,7 @@ def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
     return torch.device("cpu")
 
 
-def compile_target(device: torch.device, source: ModelSource, options: DeviceConfig, ranks: int) -> CompileTarget:
+def compile_target(device: torch.device, source: "ModelSource", options: DeviceConfig, ranks: int) -> CompileTarget:
     def chosen(name: str, default: torch.dtype) -> torch.dtype:
         return default if name == "auto" else getattr(torch, name)
 
@@ -85,7 +87,7 @@ def compile_target(device: torch.device, source: ModelSource, options: DeviceCon
     )
 
 
-def _int8_matmuls(on_cpu: bool, source: ModelSource, options: DeviceConfig) -> bool:
+def _int8_matmuls(on_cpu: bool, source: "ModelSource", options: DeviceConfig) -> bool:
     asked = options.matmul_dtype
     if source.quantized and options.quantization:
         raise RequestError(f"{source.name} is quantized already, or has several dtypes: leave out quantization.")

@@ -15,7 +15,7 @@ from compile_engine.engine.logit_rules import request_rules
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
-from compile_engine.lora.classifier import Classifier
+from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
 from compile_engine.scheduler.scheduler import ModelVariant, Sequence

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from compile_engine.compiler.compile_info import CompileInfo
+from compile_engine.engine.background import BackgroundCompile
 from compile_engine.engine.client import (
     EngineClient,
     EngineSnapshot,
@@ -37,12 +38,31 @@ class LocalClient(EngineClient):
     """Validates and tokenizes in its callers' threads, and leaves the rest to the core's."""
 
     def __init__(
-        self, info: ModelInfo, core: EngineCore, registry: LoRARegistry, embedder: Embedder, compile_info: CompileInfo
+        self,
+        info: ModelInfo,
+        core: EngineCore,
+        registry: LoRARegistry,
+        embedder: Embedder,
+        compiling: BackgroundCompile,
     ) -> None:
-        self.info, self.core, self.registry, self.compile_info = info, core, registry, compile_info
+        self.info, self.core, self.registry, self.compiling = info, core, registry, compiling
         self._embedder = embedder
         # The embedder tokenizes for one request at a time. An event loop's others wait here, and not in its threads.
         self._pooling_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    @property
+    def compile_info(self) -> CompileInfo:
+        return self.compiling.info
+
+    @property
+    def compile_state(self) -> str:
+        return self.compiling.state
+
+    def stop_compiling(self) -> None:
+        self.compiling.cancel()
+
+    def prepare_for_adapters(self) -> None:
+        self.registry.reader()
 
     def submit(self, request: Request) -> Generator[Output, None, None]:
         states, core = self._prepare(request), self.core
@@ -102,6 +122,8 @@ class LocalClient(EngineClient):
         return self.core.gauges()
 
     def snapshot(self) -> EngineSnapshot:
+        self.compiling.wait()  # until then, the graphs may lack layers
+
         def read(scheduler: Scheduler, executor: Executor) -> EngineSnapshot:
             pool, states, variants = scheduler.caches.pool, scheduler.caches.states, list(self.registry.variants)
             return EngineSnapshot(

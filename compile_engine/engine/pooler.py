@@ -11,7 +11,7 @@ from compile_engine.engine.client import Output, PoolingOutput
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError, RequestError
 from compile_engine.hf.sentence_transformers import POOLINGS, SIMILARITIES, PoolerConfig
-from compile_engine.lora.classifier import Classifier
+from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.outputs import Classification
 from compile_engine.scheduler.scheduler import Sequence, SequenceUpdate

@@ -202,7 +202,10 @@ class Engine:
     def _collect(self, request: Request, label: str, choices: int = 1) -> list[Any]:
         with closing(self._client.submit(request)) as outputs:
             total = len(request.prompts) * choices if request.prompts else 0
-            return sorted(progress(outputs, label, total=total) if total > 1 else outputs, key=lambda item: item.index)
+            return sorted(
+                progress(outputs, label, logged=False, total=total) if total > 1 else outputs,
+                key=lambda item: item.index,
+            )
 
     def _keeping_alive(self, outputs: Iterator[Any]) -> Iterator[CompletionDelta]:
         """As a method, this generator holds the engine."""
@@ -233,13 +236,13 @@ def client_of(engine: Engine) -> EngineClient:
 def load(model: Any, **options: Any) -> Engine:
     """Loads a Hub id, a folder or a transformers model, which is left as it was.
 
-    When it returns, nothing is left to trace or compile. The options are listed in docs/python.md.
+    When it returns, nothing is left to trace or compile, unless `compile="background"`. See docs/python.md.
     """
     config = EngineConfig.parse(options)
     drop_from_history(Engine)
     with ending_compilers_on_signal(), contextlib.ExitStack() as undo:
         engine = undo.enter_context(Engine(client := _start_client(model, config)))
-        for name, source in progress((config.lora.adapters or {}).items(), "Loading adapters"):
+        for name, source in progress(config.lora.adapters.items(), "Loading adapters") if config.lora.adapters else ():
             engine.add_adapter(name, source)
         own, asked = client.info.max_model_len, config.model.max_model_len or 0
         if asked > max([own, *(adapter.max_model_len for adapter in engine.adapters.values())]):

@@ -47,7 +47,7 @@ def run_batch(source: Path, target: Path, job: str, load: Callable[[], AbstractC
             done = output.rows
             if done < total:
                 lines = islice(read_lines(source, job), done, None)
-                with load() as engine, progress(None, "Batch", total=total, initial=done) as bar:
+                with load() as engine, progress(None, "Batch", logged=False, total=total, initial=done) as bar:
                     asyncio.run(_run(client_of(engine), lines, output, bar))
     except OSError as error:
         raise CompileEngineError(f"{error.filename or target}: {error.strerror}.") from None

@@ -11,9 +11,9 @@ from compile_engine.compiler.build import ModelBundle
 from compile_engine.config import EngineConfig
 from compile_engine.debug.listing import printable
 from compile_engine.debug.locate import Culprit, largest, locate
+from compile_engine.engine.cold_start import open_bundle
 from compile_engine.engine.device_policy import choose_device
 from compile_engine.engine.local import LocalClient
-from compile_engine.engine.startup import open_bundle
 from compile_engine.entrypoints.api import client_of, load
 from compile_engine.errors import RequestError
 from compile_engine.hf.reference import Values, load_reference, values_of, with_adapter
@@ -28,6 +28,7 @@ def check(model: str, options: Mapping[str, Any], tokens: int, tolerance: float)
     config = EngineConfig.parse(options)
     budget, device = config.scheduler.max_num_batched_tokens or _STEP_TOKENS, config.device.device
     changes: dict[str, Any] = {"max_num_batched_tokens": budget, "data_parallel_size": 1}
+    changes["compile"] = bool(config.compile.compile)  # it is the compiled program that is checked
     if device.startswith("cuda") or choose_device(device, config.parallel).type == "cuda":
         # The reference is in float32, and locating a mismatch needs room for the weights a second time.
         pool = config.scheduler.kv_cache_tokens or (2 * tokens + 128) * (1 + len(config.lora.adapters or ()))

@@ -8,22 +8,23 @@ import math
 import os
 import runpy
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import compile_engine
-from compile_engine.config import OPTIONS, EngineConfig
+from compile_engine.config import BACKGROUND, OPTIONS, EngineConfig
+from compile_engine.entrypoints.flags import SAMPLING_FLAGS, Parser, add_load_flags, add_sampling_flags, with_config
 from compile_engine.errors import CompileEngineError, RequestError, first_line
 from compile_engine.files import decode_text
-from compile_engine.sampling_params import NUMERIC_OPTIONS, SamplingParams
+from compile_engine.sampling_params import SamplingParams
 from compile_engine.validation import POSITIVE, Range
 
 if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine
     from compile_engine.outputs import CompletionDelta
 
-_SAMPLING_FLAGS = [name for name in NUMERIC_OPTIONS if name not in ("n", "priority") and not name.endswith("logprobs")]
 # What a second run of a batch must repeat, or its rows would be another job's. Stored outputs hold its hash.
 _JOB = (
     "adapters chat_template dtype extra_passes long_context matmul_dtype quantization revision served_model_name "
@@ -31,24 +32,10 @@ _JOB = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
-
-
-class _AddAdapter(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, text: Any, flag: str | None = None) -> None:
-        name, _, source = text.partition("=")
-        if not name or not source:
-            parser.error(f"--adapter takes NAME=SOURCE, not {text!r}")
-        if name in (namespace.adapters or {}):
-            parser.error(f"--adapter names {name!r} twice")
-        namespace.adapters = {**(namespace.adapters or {}), name: source}
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
     try:
+        argv, model = with_config(sys.argv[1:] if argv is None else argv)
+        arguments = _parser(model).parse_args(argv)
         return arguments.run(arguments) or 0
     except CompileEngineError as error:
         print(f"compile-engine: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -60,15 +47,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="compile-engine", description="Runs and serves transformers models.")
+def _parser(default_model: str | None) -> argparse.ArgumentParser:
+    parser = Parser(prog="compile-engine", description="Runs and serves transformers models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {compile_engine.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Any) -> argparse.ArgumentParser:
         subparser = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
-        subparser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file or REPO:QUANT")
-        subparser.set_defaults(run=run)
-        _add_load_flags(subparser)
+        model = subparser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file or REPO:QUANT")
+        model.required = default_model is None
+        subparser.set_defaults(run=run, model=default_model)
+        add_load_flags(subparser)
         return subparser
 
     serve = command(_serve)
@@ -88,60 +77,23 @@ def _parser() -> argparse.ArgumentParser:
     prompts = generate.add_argument("prompts", nargs="+", default=[], metavar="PROMPT", help="or standard input")
     prompts.required = False
     generate.add_argument("--prompt", action="append", default=[], help="the same, as a flag")
-    _add_sampling_flags(generate)
+    add_sampling_flags(generate)
     generate.add_argument("--n", type=int, help="completions for each prompt")
     generate.add_argument("--json", action="store_true", help="print each completion as a line of JSON")
     chat = command(_chat)
     chat.add_argument("--system", help="a system message")
-    _add_sampling_flags(chat)
+    add_sampling_flags(chat)
     explain = command(_explain)
     explain.add_argument("--out", dest="dump_dir", metavar="DIR", help="write the graphs and index.html here")
     explain.add_argument("--target", metavar="cuda:90", help="show the Triton kernels for a GPU, without needing one")
     check = command(_check)
     check.add_argument("--tokens", type=int, default=150, help="the longest prompt; make it pass the model's window")
     check.add_argument("--tolerance", type=float, default=1e-3, help="on log-probabilities")
+    command(_compile)
+    cache = commands.add_parser("cache", help=_cache.__doc__, description=_cache.__doc__)
+    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    cache.set_defaults(run=_cache)
     return parser
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _add_load_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("loading")
-    for option in OPTIONS.values():
-        kind = option.metadata["kind"]
-        how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-        if option.name == "adapters":
-            how = {"action": _AddAdapter, "dest": "adapters", "metavar": "NAME=SOURCE"}
-        elif kind is dict:
-            how = {"type": _json, "metavar": "JSON"}
-        elif kind is list:
-            counts = {"action": "extend", "type": _counts, "metavar": "N,N"}
-            how = counts if option.name == "warmup_shapes" else {"action": "append", "metavar": "NAME"}
-        flag = "--adapter" if option.name == "adapters" else _flag(option.name)
-        choices = f": {', '.join(option.metadata['allowed'])}" if kind is str and option.metadata["allowed"] else ""
-        group.add_argument(flag, help=option.metadata["help"] + choices, **how)
-
-
-def _counts(text: str) -> list[int]:
-    return [int(count) for count in text.split(",")]
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
-
-
-def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling")
-    for name in _SAMPLING_FLAGS:
-        group.add_argument(_flag(name), type=NUMERIC_OPTIONS[name].kind)
-    group.add_argument("--stop", action="append", help="a stop string; may be repeated")
-    group.add_argument("--ignore-eos", action="store_true")
-    group.add_argument("--use", metavar="NAME", help="the adapter to use, if several are given")
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -163,13 +115,15 @@ def _function(text: str) -> Any:
         raise RequestError(f"Cannot get the pass {text}: {type(error).__name__}: {first_line(error)}") from None
 
 
-def _load(arguments: argparse.Namespace) -> "Engine":
+def _load(arguments: argparse.Namespace, in_a_hurry: bool = False) -> "Engine":
     options = _options(arguments)
+    if in_a_hurry and arguments.compile is None and not (arguments.debug or arguments.backend or arguments.dump_dir):
+        options["compile"] = BACKGROUND
     return compile_engine.load(arguments.model, **options)
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
-    sampling = {name: getattr(arguments, name, None) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos", "n")}
+    sampling = {name: getattr(arguments, name, None) for name in (*SAMPLING_FLAGS, "stop", "ignore_eos", "n")}
     SamplingParams.parse(sampling, vocab_size=1)
     names = list(arguments.adapters or ())
     if arguments.use not in names and (arguments.use or len(names) > 1):
@@ -179,12 +133,13 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _serve(arguments: argparse.Namespace) -> None:
     """Serve OpenAI's API."""
+    from compile_engine.server.logs import logging_to_stderr
     from compile_engine.server.settings import ServerSettings
 
     names = (field.name for field in dataclasses.fields(ServerSettings))
     settings = {name: getattr(arguments, name) for name in names}
     ServerSettings.parse(**settings)
-    with _load(arguments) as engine:
+    with logging_to_stderr(), _load(arguments, in_a_hurry=True) as engine:
         engine.serve(**settings, block=True)
 
 
@@ -220,11 +175,44 @@ def _check(arguments: argparse.Namespace) -> int:
     return 0 if check(arguments.model, options, arguments.tokens, arguments.tolerance) else 1
 
 
+def _compile(arguments: argparse.Namespace) -> None:
+    """Fill the compile cache, so that a start with the same options is a warm one."""
+    config = EngineConfig.parse(_options(arguments))
+    from compile_engine.compiler.interruption import ending_compilers_on_signal
+    from compile_engine.engine.precompile import fill_cache
+    from compile_engine.server.logs import logging_to_stderr
+
+    with logging_to_stderr(), ending_compilers_on_signal():
+        is_whole = fill_cache(arguments.model, config)
+    print(f"{arguments.model} is in the cache." + " Each start still imports transformers." * (not is_whole))
+
+
+def _cache(arguments: argparse.Namespace) -> None:
+    """List the compile cache's entries, or clear it."""
+    from compile_engine.compiler.cache import Cache
+    from compile_engine.compiler.eviction import list_entries, remove, size_limit
+
+    entries = list_entries(root := Cache().root)
+    total = f"{len(entries)} entries, {sum(entry.nbytes for entry in entries) / 1e9:.2f} GB"
+    for entry in reversed(entries):
+        if arguments.action == "list":
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+            print(f"{entry.kind:<9}{entry.nbytes / 1e6:>10.1f} MB  {used}  {ascii(entry.label)[1:-1]}".rstrip())
+            continue
+        try:
+            remove(entry)
+        except OSError as error:
+            raise CompileEngineError(f"Cannot clear the cache at {root}: {error.strerror}.") from None
+    print(
+        f"{total} of at most {size_limit() / 1e9:g}, in {root}" if arguments.action == "list" else f"Removed {total}."
+    )
+
+
 def _generate(arguments: argparse.Namespace) -> None:
     """Continue each prompt."""
     sampling = _sampling(arguments)
     prompts = [*arguments.prompts, *arguments.prompt] or [_read_input()]
-    with _load(arguments) as engine:
+    with _load(arguments, in_a_hurry=True) as engine:
         if len(prompts) == 1 and not arguments.n and not arguments.json:
             _print_stream(engine.stream(prompts[0], **sampling))
             return
@@ -246,7 +234,7 @@ def _chat(arguments: argparse.Namespace) -> None:
     """Talk to the model, a line a turn. Ctrl-D ends."""
     sampling = _sampling(arguments)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with _load(arguments) as engine:
+    with _load(arguments, in_a_hurry=True) as engine:
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")

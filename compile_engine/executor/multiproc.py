@@ -19,6 +19,7 @@ import torch
 from compile_engine.errors import RequestError
 from compile_engine.executor.remote import RankDiedError, RemoteExecutor
 from compile_engine.executor.worker_process import Placement, Rendezvous
+from compile_engine.runner.threads import thread_count
 
 _DYING_S = 0.5
 
@@ -39,7 +40,7 @@ class MultiprocExecutor(RemoteExecutor):
         devices = [f"cuda:{first.index + rank}" if first.type == "cuda" else "cpu" for rank in range(self.ranks)]
         if first.type == "cuda" and first.index + self.ranks > torch.cuda.device_count():
             raise RequestError(f"tensor_parallel_size={self.ranks} needs {devices[-1]}, which is not there.")
-        threads = max(torch.get_num_threads() // self.ranks, 1)
+        threads = max(thread_count() // self.ranks, 1)
         for _ in range(self.ranks):
             self._spawn(threads)
         rendezvous = Rendezvous(os.path.join(self._folder.name, "store"))

@@ -10,6 +10,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from compile_engine.compiler.backends import AOTInductorCompiler
 from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, build_program
@@ -18,6 +19,7 @@ from compile_engine.executor.dummy_steps import decode_step, fixed_step, largest
 from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
+from compile_engine.ops import native
 from compile_engine.ops.quantized_layout import DTYPES, read_header
 from compile_engine.ops.timing import OpTimer
 from compile_engine.runner.cuda_graphs import Capture
@@ -25,6 +27,7 @@ from compile_engine.runner.lora_pool import LoRAPool
 from compile_engine.runner.memory import free_device_bytes, free_host_bytes
 from compile_engine.runner.model_runner import ModelRunner
 from compile_engine.runner.rope_cache import RopeCache, RopeTable
+from compile_engine.runner.threads import thread_count
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -170,6 +173,20 @@ class Worker:
         compiler.warming = False
         generated = [compiler.generated.get(subgraph.identity, GeneratedCode()) for subgraph in spec.subgraphs]
         return compiler.description, generated, compiler.files
+
+    def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
+        """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
+        compiler = AOTInductorCompiler(str(self.program.device), Cache())
+        self.program.use([compiler.compile(subgraph) for subgraph in self.program.spec.subgraphs])
+        self.compiler, compiler.warming = compiler, False
+        return compiler.description, compiler.generated
+
+    def kernels(self) -> str:
+        """For people."""
+        if self.program.device.type == "cuda":
+            return f"Triton kernels on {torch.cuda.get_device_name(self.program.device)}"
+        kernels = f"{native.instruction_set()} kernels" if native.is_loaded() else "no kernels"
+        return f"{kernels}, {thread_count()} threads"
 
     def num_compiles(self) -> int:
         return self.compiler.compiles

@@ -15,6 +15,7 @@ from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
 from compile_engine.hf.meta_model import text_modules, traceable_copy
 from compile_engine.hf.recurrent import check_marked_call, mark_recurrent_layers
+from compile_engine.hf.repeats import LayerRepeats
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, MetadataInput, Task, Weight
@@ -31,10 +32,16 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+), in \S+\n *(.*)')
 
 
 def trace(
-    meta_model: nn.Module, rope_modules: Sequence[RopeModule], target: CompileTarget, signature: ExportSignature
+    meta_model: nn.Module,
+    rope_modules: Sequence[RopeModule],
+    target: CompileTarget,
+    signature: ExportSignature,
+    repeats: LayerRepeats | None = None,
 ) -> GraphModule:
     """A functional graph of ATen ops and markers, from the step's tensors to logits, hidden states or scores."""
     model = traceable_copy(meta_model, target.compute_dtype)
+    if repeats:
+        repeats.skip_in(model)
     marked_calls = [] if signature.padded else mark_recurrent_layers(model)
     if not signature.padded:
         install_markers(model, rope_modules)
@@ -54,6 +61,8 @@ def trace(
         check_marked_call(call)
     graph = _own_graph(exported, target, signature.task)
     _note_origins(graph, [torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
+    if repeats:
+        repeats.check(graph)
     info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}
     drop_selections(graph)
     info_of(graph).fixed_weights = _borrowed_matrices(graph)

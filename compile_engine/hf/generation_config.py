@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import GenerationConfig
-
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.sampling_params import BANNED, LogitBias, LogitRules, SamplingParams
 
@@ -70,12 +68,6 @@ _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def library_fields(model: Any) -> dict[str, Any]:
-    """Of a model's own generation config, without the other keys of its config, which transformers copies in."""
-    config = getattr(model, "generation_config", None) or GenerationConfig()
-    return {name: getattr(config, name, None) for name in vars(GenerationConfig())}
 
 
 def honored_fields(fields: Mapping[str, Any], label: str, has_tokenizer: bool, enabled: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The meta model: the right transformers class without its weights. It is traced, so refusals come before any read."""
 
 import copy
+import pickle
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -76,7 +77,16 @@ def classification_parameters(meta_model: Any) -> dict[str, tuple[int, ...]]:
 
 def meta_model_like(meta_model: Any, config: Any) -> Any:
     """Of the same class, for another config."""
-    return _build_on_meta(constructor_of(meta_model), config)
+    return _build_on_meta(constructor_of(type(meta_model)), config)
+
+
+def saved_structure(meta_model: Any) -> bytes:
+    """A pickled function that builds it again, whatever becomes of the checkpoint."""
+    return pickle.dumps(partial(_rebuilt, type(meta_model), meta_model.config))
+
+
+def _rebuilt(kind: type, config: Any) -> Any:
+    return _build_on_meta(constructor_of(kind), config)
 
 
 def _build_on_meta(build: Callable[..., Any], config: Any) -> Any:

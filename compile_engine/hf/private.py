@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import hub
 
 
@@ -24,9 +25,9 @@ def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Te
     return experts._apply_post_expert_norm(rows, expert_ids)
 
 
-def constructor_of(model: Any) -> Any:
-    """Builds its class from a config, with a dtype."""
-    return type(model)._from_config
+def constructor_of(kind: Any) -> Any:
+    """Builds a model of this class from a config, with a dtype."""
+    return kind._from_config
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
@@ -48,6 +49,13 @@ def pinned_revision(location: str, revision: str | None) -> str | None:
     """Tied to today's commit, so that all files are from one, and those on the disk need no call to the Hub."""
     resolve = getattr(hub, "resolve_revision", None)  # 5.17 lacks it, and `make test-gpu` must run there
     return resolve(location, revision) if resolve else revision
+
+
+def encodes_through_backend(tokenizer: Any) -> bool:
+    """Whether its class adds nothing to the tokenizers library's encoding, or to the rendering of chats."""
+    names = ("__call__", "_encode_plus", "apply_chat_template", "get_chat_template", "convert_tokens_to_ids")
+    stock = all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in names)
+    return isinstance(tokenizer, PreTrainedTokenizerFast) and stock
 
 
 def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:

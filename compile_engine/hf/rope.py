@@ -1,7 +1,6 @@
 """A model's RoPE modules, the tables that transformers' own code gives for them, and the lengths that those allow."""
 
 import copy
-import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +16,6 @@ from compile_engine.runner.rope_cache import RopeTable
 _PROBE_LENGTH = 8
 # For a model whose config names no length.
 _DEFAULT_LENGTH = 2048
-# Angles are computed in float32, which tells no larger positions apart.
-MAX_LENGTH = 2**24
 
 
 @dataclass(frozen=True)
@@ -91,10 +88,7 @@ def _columns(rows: Tensor) -> str:
 def build_rope_table(rope_modules: Sequence[RopeModule], length: int, max_rows: int) -> RopeTable:
     """No sequence that fits the KV pool needs more than `max_rows`."""
     rows = [rope.rows(min(length, max_rows), length).contiguous() for rope in rope_modules]
-    digest = hashlib.sha256()
-    for part in rows:
-        digest.update(part.numpy().data)
-    return RopeTable(digest.digest(), rows, length, "; ".join(map(_label, rope_modules)))
+    return RopeTable.of(rows, length, "; ".join(map(_label, rope_modules)))
 
 
 def _label(rope: RopeModule) -> str:

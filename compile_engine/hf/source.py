@@ -14,7 +14,6 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.files import plain_utf8, read_json
 from compile_engine.hf.checkpoint import Checkpoint, common_dtype, safetensors_files
-from compile_engine.hf.generation_config import library_fields
 from compile_engine.hf.gguf_config import config_of
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import generation_fields
@@ -181,6 +180,12 @@ def _meta_model(location: str, config: Any, trust_remote_code: bool) -> Any:
         return meta_model_from_config(config, trust_remote_code)
     except Exception as error:
         raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
+
+
+def library_fields(model: Any) -> dict[str, Any]:
+    """Of a model's own generation config, without the other keys of its config, which transformers copies in."""
+    config = getattr(model, "generation_config", None) or GenerationConfig()
+    return {name: getattr(config, name, None) for name in vars(GenerationConfig())}
 
 
 def _generation_fields(location: str, revision: str | None, meta_model: Any) -> dict[str, Any]:

@@ -2,7 +2,10 @@
 
 import copy
 import os
+import pickle
 import warnings
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ from compile_engine.files import decode_text, plain_utf8, read_json
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import tokenizer_of
 from compile_engine.hf.hub import find_file, is_gguf
+from compile_engine.hf.private import encodes_through_backend
+from compile_engine.text.saved_tokenizer import SavedTokenizer
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -61,6 +66,43 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
         raise CompileEngineError(f"The tokenizer of {location} has no vocabulary.")
     inner.chat_template = inner.chat_template or processor_template(location, revision)
     return Tokenizer(inner)
+
+
+def saved_form(tokenizer: Tokenizer) -> bytes:
+    """A pickled function that makes its `inner`: a SavedTokenizer if that gives the same results, or the real one."""
+    real = tokenizer.inner
+    if encodes_through_backend(real):
+        state = SavedTokenizer.state_of(real)
+        if _results(SavedTokenizer(state)) == _results(real):
+            return pickle.dumps(partial(SavedTokenizer, state))
+    return pickle.dumps(partial(pickle.loads, pickle.dumps(real)))
+
+
+def _results(inner: Any) -> list[Any]:
+    added = {token: (entry.content, entry.special) for token, entry in inner.added_tokens_decoder.items()}
+    text = " Ünï code,\r\n\t  1234 日本語🙂 " + " a".join(content for content, _ in added.values())
+    results = [
+        added,
+        len(inner),
+        *(inner(text, add_special_tokens=add, verbose=False)["input_ids"] for add in (True, False)),
+    ]
+    arguments = {"text": "é<", "count": [1, None]}
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "é", "parameters": {"properties": {}}}}]
+    turns: list[dict[str, Any]] = [
+        {"role": "system", "content": "s"},
+        {"role": "user", "content": " u\n", "name": None},
+        {"role": "assistant", "content": "a", "reasoning": "r", "tool_calls": [call]},
+        {"role": "tool", "content": "t", "tool_call_id": "call00001", "name": "f"},
+    ]
+    for start, end, given in product((0, 1), (2, 3, 4), (None, tools)) if inner.chat_template else ():
+        try:
+            results.append(
+                inner.apply_chat_template(turns[start:end], given, tokenize=False, add_generation_prompt=end != 3)
+            )
+        except Exception:  # a template can raise anything
+            results.append(None)
+    return results
 
 
 def processor_template(location: str, revision: str | None = None) -> Any:

@@ -1,32 +1,14 @@
 """The classification head of an adapter for a language model. It runs on the host, on one token's hidden state."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.meta_model import classification_parameters
 from compile_engine.lora.checkpoint import LoRACheckpoint
+from compile_engine.lora.classes import Classifier
 from compile_engine.lora.deltas import checked_values
 from compile_engine.lora.key_mapping import Saved, checked_tensor, parse_key
-
-
-class Classifier(NamedTuple):
-    labels: tuple[str, ...]
-    is_multi_label: bool
-    weight: Tensor | None = None  # [labels, hidden]; None if the model's own output is the logits
-    pad_token_id: int | None = None  # transformers classifies the last token that is not this one
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any], count: int, weight: Tensor | None = None) -> "Classifier":
-        """From a model's config."""
-        given = config.get("id2label")
-        names = {str(index): str(name) for index, name in given.items()} if isinstance(given, Mapping) else {}
-        labels = tuple(names.get(str(i), f"LABEL_{i}") if len(names) == count else f"LABEL_{i}" for i in range(count))
-        is_multi_label = config.get("problem_type") == "multi_label_classification"
-        return cls(labels, is_multi_label, weight, config.get("pad_token_id"))
 
 
 def split_classifier(saved: LoRACheckpoint, meta_model: Any) -> tuple[LoRACheckpoint, Classifier | None]:

@@ -2,35 +2,18 @@
 
 import hashlib
 import math
-import numbers
-import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from compile_engine.errors import RequestError
 from compile_engine.lora.deltas import LoRADelta
 from compile_engine.lora.packing import largest_rank, lay_out
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter
 from compile_engine.ops.lora import Entry, bits_float
 
-MAX_MIXED = 16
-_MAX_WEIGHT = 1e4
 Weighted = Sequence[tuple[PackedAdapter, float]]
-
-
-def checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
-    if not 0 < len(mix) <= MAX_MIXED:
-        raise RequestError(f"A mix has 1 to {MAX_MIXED} adapters, not {len(mix)}.")
-    for name, weight in mix.items():
-        is_number = isinstance(weight, numbers.Real) and not isinstance(weight, bool)
-        if not isinstance(name, str) or not is_number or not abs(weight) <= _MAX_WEIGHT:
-            found = f"{reprlib.repr(name)}: {reprlib.repr(weight)}"
-            raise RequestError(f"A mix maps adapters' names to weights within {_MAX_WEIGHT:g}, and has {found}.")
-    return {name: float(mix[name]) for name in sorted(mix)}
 
 
 def why_not_additive(adapter: PackedAdapter) -> str | None:

@@ -186,6 +186,10 @@ class ReplicaClient(EngineClient):
         raise RequestError("profile() follows the steps of one engine. Load without data_parallel_size to use it.")
 
     @property
+    def compile_state(self) -> str:
+        return "compiled" if self.info.is_compiled else "uncompiled"
+
+    @property
     def stopped(self) -> str | None:
         return CLOSED if self._closed else None if os.getpid() == self._process else FORKED
 

@@ -11,6 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 
+import compile_engine
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import ModelNotFoundError, ResponseNotFoundError, blaming
 from compile_engine.server import protocol
@@ -61,6 +62,7 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
     admission = AdmissionControl(client, metrics, on_demand, settings.max_queue)
     adapters = LoRARoutes(client, root, on_demand, settings.adapter_uploads)
     app.get("/health")(routes.health)
+    app.get("/version")(routes.version)
     app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.list_models)
     app.get("/v1/models/{name:path}")(routes.retrieve_model)
@@ -93,8 +95,12 @@ class _Routes:
         self._created, self.responses = int(time.time()), ResponseStore()
 
     async def health(self) -> Response:
-        reason = self._client.unhealthy
-        return error_response(503, reason) if reason else json_response({"status": "ok"})
+        if reason := self._client.unhealthy:
+            return error_response(503, reason)
+        return json_response({"status": "ok", "compile": self._client.compile_state})
+
+    async def version(self) -> Response:
+        return json_response({"version": compile_engine.__version__})
 
     async def metrics(self) -> Response:
         return Response(await self._metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -42,9 +42,11 @@ class Server:
         listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
-        self._name, self._owner = client.info.name, owner
+        self._name, self._owner, self._client = client.info.name, owner, client
         if client.info.replicas == 1 and (tokenizer := client.tokenizer(None)):
             prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
+        if settings.adapter_root:
+            client.prepare_for_adapters()
         app = create_app(client, settings)
         self._on_demand = app.state.on_demand
         config = uvicorn.Config(
@@ -102,16 +104,22 @@ class Server:
     def run_until_signal(self) -> None:
         """Ctrl-C stops at once. SIGTERM closes the port, and lets the requests that are under way finish."""
         terminated: list[float] = []
+        summary = f"{self._client.info.summary}, {self._client.compile_state}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(logging_to_stderr())
             stack.enter_context(_short_pauses())
+            stack.callback(self._client.stop_compiling)
             stack.callback(self.stop)
             if threading.current_thread() is threading.main_thread():
                 previous = signal.signal(signal.SIGTERM, lambda *_: terminated.append(time.monotonic()))
                 stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
             with contextlib.suppress(KeyboardInterrupt):
                 with contextlib.suppress(OSError):  # a log on a full disk
-                    print(f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop)", file=sys.stderr, flush=True)
+                    print(
+                        f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop): {summary}",
+                        file=sys.stderr,
+                        flush=True,
+                    )
                 while self._thread.is_alive() and len(terminated) < 2:
                     if terminated and time.monotonic() > terminated[0] + DRAIN_S:
                         break

@@ -7,8 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from compile_engine.server.middleware import logger
-
+logger = logging.getLogger("compile_engine.server")
 _MAX_RECORDS = 10_000
 _FLUSH_S = 2
 
@@ -68,8 +67,9 @@ def logging_to_stderr() -> Iterator[None]:
         if not logger.hasHandlers():
             handler = _StderrHandler()
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logger.level or logging.INFO)
+            ours = logging.getLogger("compile_engine")
+            stack.callback(ours.setLevel, ours.level)
+            ours.setLevel(ours.level or logging.INFO)
             for source in map(logging.getLogger, ("compile_engine", "uvicorn", "asyncio")):
                 if not source.hasHandlers():
                     source.addHandler(handler)

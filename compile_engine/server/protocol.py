@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from compile_engine.engine.client import ClassifyRequest, EmbedRequest, GenerationRequest, Request, ScoreRequest
 from compile_engine.engine.input_processor import as_prompts
+from compile_engine.engine.lora_registry import MAX_MIXED
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming
-from compile_engine.lora.mixing import MAX_MIXED
 from compile_engine.sampling_params import SAMPLING_OPTIONS
 from compile_engine.server import unsupported
 from compile_engine.server.limits import MAX_CHOICES, MAX_SEQUENCES, MAX_TOP_LOGPROBS

@@ -1,7 +1,6 @@
 """Renders a conversation through the model's chat template. Nothing in it is dropped silently."""
 
 import contextlib
-import inspect
 import json
 import re
 import reprlib
@@ -13,20 +12,18 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming, first_line
 from compile_engine.text.adaptation import REPAIRS, Repairs, Traits, adapt
 from compile_engine.text.conversation import Message, checked_messages
 from compile_engine.text.reply_format import ReplyFormat
 from compile_engine.text.reply_probing import Checkpoint, probe_reply
+from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS
 from compile_engine.text.template_probing import AGAIN, MARKER, USER, Prober, marker
 from compile_engine.text.tokenizer import Tokenizer, check_unicode
 from compile_engine.text.tool_formats import HERMES, tools_as_text
 
 _SWITCHES = {"add_generation_prompt", "continue_final_message"}
 _PROBED = {*_SWITCHES, "enable_thinking", "thinking", "reasoning_effort"}  # the probes set these themselves
-_RESERVED = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _SWITCHES
 _GUARD = "\ue005\u200b"  # breaks up a mark while the template is rendered
 _SWITCH_IN_A_WORD = re.compile(r"(?<=\w)/(?=(?:no_)?think)|/(?=(?:no_)?think(?:[\w/-]|\.\w))")
 _MAX_LEARNED = 16  # for one tokenizer
@@ -279,7 +276,7 @@ def _checked_options(options: Any) -> dict[str, Any]:
     """Variables for the template. transformers' own arguments are not among them: one would replace the template."""
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise RequestError(f"chat_template_kwargs must be a dict, not {reprlib.repr(options)}.")
-    if taken := sorted(options.keys() & {*_RESERVED, "messages", "conversations"}):
+    if taken := sorted(options.keys() & {*TEMPLATE_ARGUMENTS, "messages", "conversations"}):
         raise RequestError(f"chat_template_kwargs may not set {taken[0]}.")
     return {"add_generation_prompt": not options.get("continue_final_message"), **options}
 

@@ -34,6 +34,27 @@ constexpr int kLanes = 4, kTileRows = 8;
 constexpr int kLanes = 4, kTileRows = 4;
 #endif
 
+constexpr const char* kInstructionSet =
+#if defined(__AVX512F__)
+    "AVX-512"
+#elif defined(__AVX2__)
+    "AVX2"
+#elif defined(__aarch64__)
+    "NEON"
+#else
+    "baseline"
+#endif
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+    "+VNNI"
+#endif
+#if defined(__AVX512BF16__)
+    "+BF16"
+#endif
+#if defined(__ARM_FEATURE_DOTPROD)
+    "+DotProd"
+#endif
+    ;
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));

@@ -21,7 +21,7 @@ OTHERS = sorted({*COMPILED, "gpt_bigcode", "bitnet", "falcon", "stablelm", "pers
 
 def layer_share(engine):
     """How much of the layers' matrices a rank holds."""
-    spec, shapes = engine._client.compile_info.spec, engine._client.registry._targets.names.shapes
+    spec, shapes = engine._client.compile_info.spec, engine._client.registry.reader().targets.names.shapes
     names = {name for each in spec.weights for name in each.names if name.startswith(spec.layers)}
     sizes = {name: torch.Size(shapes[name]).numel() for name in names if len(shapes.get(name, ())) > 1}
     kept = {name: shard.count / shapes[name][shard.dim] for name, shard in spec.shards.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 import compile_engine
-from compile_engine.engine.startup import worker_config
+from compile_engine.engine.cold_start import worker_config
 from compile_engine.executor.worker import Executor, Worker
 
 
@@ -31,7 +31,8 @@ class GlooRanks:
 
 
 class Threads(Executor):
-    def __init__(self, bundle, spec, config, cache):
+    def __init__(self, manifest, config, cache):
+        bundle, spec = manifest.bundle(), manifest.compile_info.spec
         self._pool, store = ThreadPoolExecutor(spec.ranks, initializer=torch.get_num_threads), distributed.HashStore()
         groups = list(self._pool.map(lambda rank: GlooRanks(store, rank, spec.ranks), range(spec.ranks)))
         configs = [worker_config(bundle, spec, config, group.rank)._replace(communicator=group) for group in groups]

@@ -9,7 +9,7 @@ import compile_engine
 from compile_engine.compiler.build import build_spec
 from compile_engine.compiler.cache import Cache
 from compile_engine.config import EngineConfig
-from compile_engine.engine.startup import open_bundle, worker_config
+from compile_engine.engine.cold_start import open_bundle, worker_config
 from compile_engine.executor.dummy_steps import largest_step
 from compile_engine.executor.worker import Worker
 from compile_engine.hf.rope import build_rope_table

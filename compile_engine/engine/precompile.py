@@ -1,0 +1,56 @@
+"""Fills the compile cache without starting an engine: for a background compile, and for `compile-engine compile`."""
+
+import sys
+
+from compile_engine.compiler.backends import AOTInductorCompiler
+from compile_engine.compiler.cache import Cache
+from compile_engine.compiler.interruption import ending_compilers_on_signal
+from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.manifest import has_manifest, identify
+from compile_engine.config import EngineConfig
+from compile_engine.console import progress
+from compile_engine.engine import cold_start
+from compile_engine.engine.background import REFUSED, CompileJob
+from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError
+from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.ops import native
+
+
+def fill_cache(location: str, config: EngineConfig) -> bool:
+    """Says whether the next start needs no transformers either."""
+    if config.compile.backend or config.compile.warmup_shapes or config.compile.debug:
+        raise RequestError("backend, warmup_shapes and debug compile as the engine warms up. Start it once instead.")
+    cache, checkpoint = Cache(), identify(location, config)
+    if not cache.is_writable or (config.compile.compile and not native.find_compiler()):
+        lacking = "a C++ compiler, such as g++" if cache.is_writable else f"to write to {cache.root}"
+        raise CompileEngineError(f"Filling the compile cache needs {lacking}.")
+    manifest = cold_start.describe(location, config, cache)
+    if manifest.target.triton:
+        raise RequestError(
+            "A GPU's kernels are compiled as the engine warms up. To fill a CPU's cache, set device='cpu'."
+        )
+    load_kernels(cache)
+    if checkpoint and cold_start.is_storable(manifest):
+        checkpoint = cold_start.store(manifest, checkpoint, config, cache)
+    if config.compile.compile:
+        _compile(manifest.compile_info.spec, cache)
+    return checkpoint is not None and has_manifest(cache, checkpoint)
+
+
+def _compile(spec: ProgramSpec, cache: Cache) -> None:
+    load_kernels(cache)
+    for subgraph in progress(spec.subgraphs, "Compiling"):
+        AOTInductorCompiler("cpu", cache).compile(subgraph)
+
+
+def run(job: CompileJob) -> None:
+    """The whole of a background process."""
+    try:
+        with ending_compilers_on_signal():
+            if job.location:
+                fill_cache(job.location, job.config.replace(device="cpu"))
+            else:
+                _compile(job.spec, Cache())
+    except UnsupportedModelError as error:
+        print(" ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(REFUSED)

@@ -1,0 +1,131 @@
+"""The flags that the commands share: the options of `load` and of sampling, vLLM's spellings, and `--config`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from compile_engine.config import BACKGROUND, OPTIONS
+from compile_engine.errors import RequestError, first_line
+from compile_engine.files import decode_text
+from compile_engine.sampling_params import NUMERIC_OPTIONS
+
+SAMPLING_FLAGS = [name for name in NUMERIC_OPTIONS if name not in ("n", "priority") and not name.endswith("logprobs")]
+# vLLM's switches for what is always on here.
+_ALWAYS_ON = ("--enable-lora", "--enable-chunked-prefill", "--enable-auto-tool-choice")
+_SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+class _AddAdapter(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, given: Any, flag: str | None = None) -> None:
+        for text in [given] if isinstance(given, str) else given:
+            name, _, source = text.partition("=")
+            if flag == "--lora-modules" and text.startswith("{"):
+                name, source = _lora_module(text)
+            if not name or not source:
+                parser.error(f"{flag} takes NAME=SOURCE, not {text!r}")
+            if name in (namespace.adapters or {}):
+                parser.error(f"{flag} names {name!r} twice")
+            namespace.adapters = {**(namespace.adapters or {}), name: source}
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    """vLLM's other form. Both are empty if it is not valid."""
+    try:
+        fields = json.loads(text)
+        return str(fields["name"]), str(fields["path"])
+    except (ValueError, KeyError):
+        return "", ""
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("loading")
+    for option in OPTIONS.values():
+        kind = option.metadata["kind"]
+        how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+        if option.name == "adapters":
+            how = {"action": _AddAdapter, "dest": "adapters", "metavar": "NAME=SOURCE"}
+        elif kind is dict:
+            how = {"type": _json, "metavar": "JSON"}
+        elif kind is list:
+            counts = {"action": "extend", "type": _counts, "metavar": "N,N"}
+            how = counts if option.name == "warmup_shapes" else {"action": "append", "metavar": "NAME"}
+        flag = "--adapter" if option.name == "adapters" else _flag(option.name)
+        choices = f": {', '.join(option.metadata['allowed'])}" if kind is str and option.metadata["allowed"] else ""
+        group.add_argument(flag, *_SHORT.get(option.name, ()), help=option.metadata["help"] + choices, **how)
+    how = {"action": "store_const", "dest": "compile"}
+    group.add_argument("--compile-in-background", const=BACKGROUND, help="answer at once, and switch later", **how)
+    group.add_argument("--config", metavar="FILE", help="a YAML file of flags, which those given here overrule")
+    group = parser.add_argument_group("as vLLM spells them")
+    group.add_argument("--lora-modules", action=_AddAdapter, dest="adapters", nargs="+", metavar="NAME=SOURCE")
+    group.add_argument("--enforce-eager", const=False, help="--no-compile", **how)
+    group.add_argument(*_ALWAYS_ON, action="store_true", help="these are always on")
+
+
+def _counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    for name in SAMPLING_FLAGS:
+        group.add_argument(_flag(name), type=NUMERIC_OPTIONS[name].kind)
+    group.add_argument("--stop", action="append", help="a stop string; may be repeated")
+    group.add_argument("--ignore-eos", action="store_true")
+    group.add_argument("--use", metavar="NAME", help="the adapter to use, if several are given")
+
+
+def with_config(argv: Sequence[str]) -> tuple[list[str], str | None]:
+    """The arguments with the flags of a `--config` file before them, so that they overrule it, and the file's model."""
+    finder = Parser(prog="compile-engine", add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path)
+    if (file := finder.parse_known_args(argv)[0].config) is None:
+        return list(argv), None
+    import yaml
+
+    try:
+        text = decode_text(file.expanduser().read_bytes())
+        # As it is spelled too, where a flag takes text: YAML reads the key 0123 as the number 83.
+        typed, spelled = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
+        if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
+            raise ValueError("it must map the names of flags to their values")
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", None)
+        reason = first_line(error) if line is None else f"line {line + 1}: {vars(error).get('problem')}"
+        raise RequestError(f"Cannot read --config {file}: {reason}") from None
+    model = spelled["model"] if typed.pop("model", None) else None
+    flags = [flag for key, value in typed.items() for flag in _flags_for(key, value, spelled.get(key, value))]
+    return [*argv[:1], *flags, *argv[1:]], model
+
+
+def _flags_for(key: str, value: Any, spelled: Any) -> Iterator[str]:
+    name = key.strip().lstrip("-").replace("-", "_")
+    if name in ("adapter", "adapters") and isinstance(value, dict):
+        yield from (f"--adapter={adapter}={source}" for adapter, source in spelled.items())
+    elif name == "compile" and value == BACKGROUND:
+        yield "--compile-in-background"
+    elif isinstance(value, bool):
+        has_opposite = name in OPTIONS and OPTIONS[name].metadata["kind"] is bool
+        yield from [_flag(name)] if value else [_flag(f"no_{name}")] * has_opposite
+    elif isinstance(value, list):
+        for item, text in zip(value, spelled, strict=True):
+            yield from _flags_for(key, item, text)
+    elif value is not None:
+        yield f"{_flag(name)}={json.dumps(value, default=str) if isinstance(value, dict) else spelled}"
