@@ -44,6 +44,7 @@ class DeviceConfig:
     matmul_dtype: str = _option("auto", str, "the dtype of matmul inputs", ("auto", "float32", "bfloat16", "int8"))
     kv_cache_dtype: str = _option("auto", str, "the dtype of the KV cache", (*_DTYPES, "int8"))
     quantization: str | None = _option(None, str, "quantize the weights as they load", ("int8", "int4"))
+    compress_weights: bool = _option(True, bool, "hold bfloat16 weights in 12 bits on a CPU, losslessly")
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from compile_engine.ops.registry import define
-
-PANEL = 32
+from compile_engine.ops.twelve_bit import PANEL as PANEL
+from compile_engine.ops.twelve_bit import decoded
 
 
 def packed_shape(out_features: int, in_features: int) -> tuple[int, int, int]:
@@ -42,7 +42,7 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, out_features: int) -> Tensor:
-    return packed.mT.flatten(-3, -2)[..., :out_features, :]
+    return decoded(packed).mT.flatten(-3, -2)[..., :out_features, :]
 
 
 def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
@@ -50,12 +50,13 @@ def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Ten
 
     Where `x` too is in bfloat16, the kernel uses the CPU's bfloat16 instructions, if it has any.
     """
+    weight = decoded(weight)
     return torch.matmul(x.float(), weight.float()).transpose(0, 1).flatten(1)[:, :out_features].contiguous()
 
 
 def packed_embedding_reference(ids: Tensor, weight: Tensor, num_embeddings: int) -> Tensor:
     """Rows of the unpacked weight, in float32. It lets an embedding and a tied LM head share one copy."""
-    return weight[ids // PANEL, :, ids % PANEL].float()
+    return decoded(weight)[ids // PANEL, :, ids % PANEL].float()
 
 
 packed_linear = define(

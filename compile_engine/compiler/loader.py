@@ -41,6 +41,7 @@ class WorkerConfig(NamedTuple):
     communicator: Communicator
     read_state: Callable[[], State]  # this rank's shard, by the model's names
     owns_weights: bool  # False if they are the user's
+    twelve_bit: bool = False  # see ops/twelve_bit.py
     weights: Mapping[Weight, torch.Tensor] | None = None  # if they are packed already
 
 
@@ -65,7 +66,8 @@ def bound_program(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -
     """With its weights and constants."""
     spec, device, fixed = config.spec, torch.device(config.target.device), bool(config.compile.warmup_shapes)
     program = CompiledProgram(spec, functions, device, fixed, config.communicator, config.micro_batches)
-    program.bind(config.weights or build_weights(spec.weights, config.read_state(), config.owns_weights, device))
+    how = config.owns_weights, device, config.twelve_bit
+    program.bind(config.weights or build_weights(spec.weights, config.read_state(), *how))
     for source, _ in spec.inputs:
         if isinstance(source, Constant):
             whole = spec.constants[source.name]

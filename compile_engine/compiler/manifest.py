@@ -81,7 +81,9 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
     versions = [file_versions(places[0], own.revision), *map(file_versions, places[1:])]
     # The options that bear on the manifest. The others apply to it.
     options = dataclasses.replace(own, served_model_name=None, generation_config="auto", tokenizer=None)
-    settings = repr((options, dataclasses.replace(config.device, device="cpu"), config.passes))
+    guarded = config.compile.debug, config.compile.backend is not None, bool(config.compile.warmup_shapes)
+    checks = os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
+    settings = repr((options, dataclasses.replace(config.device, device="cpu"), config.passes, guarded, checks))
     key = [places, settings, machine(), [*map(version, _LIBRARIES)], source_digest(*_SOURCES), sys.version]
     found = [files for files in versions if files]
     return Checkpoint(os.path.expanduser(model), key, found) if len(found) == len(versions) else None

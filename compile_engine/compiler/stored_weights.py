@@ -11,7 +11,6 @@ import os
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
@@ -19,10 +18,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.compiler.cache import Cache
+from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import build_weights, tensor_in
 from compile_engine.metadata.graph_inputs import Weight
-from compile_engine.metadata.program_spec import ProgramSpec
-from compile_engine.quant.weight import State
 
 _KIND, _FILE, _UNTOUCHED_S = "weights", "weights.bin", 10**9
 _TRAILER_BYTES = 32 + 8
@@ -31,9 +29,7 @@ _MAP_FIXED, _MOVE_TO_FIXED = 0x10, 3
 _libc = ctypes.CDLL(None)
 
 
-def store_weights(
-    cache: Cache, key: Any, label: str, version: Any, spec: ProgramSpec, read_state: Callable[[], State]
-) -> None:
+def store_weights(cache: Cache, key: Any, label: str, version: Any, config: WorkerConfig) -> None:
     """Packs them straight into the file. `version` is the checkpoint's. Raises OSError if there is no room."""
     with ExitStack() as stack:
         opened: list[tuple[BinaryIO, Tensor]] = []
@@ -47,12 +43,14 @@ def store_weights(
             opened.append((file, torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)))
             return opened[0][1]
 
-        built = build_weights(spec.weights, read_state(), True, torch.device("cpu"), memory)
+        how = torch.device("cpu"), config.twelve_bit, memory
+        built = build_weights(config.spec.weights, config.read_state(), True, *how)
         file, flat = opened.pop()
         places = {source: (x.data_ptr() - flat.data_ptr(), tuple(x.shape), x.dtype) for source, x in built.items()}
         layout = pickle.dumps((version, places))
+        end = max(x.data_ptr() + x.nbytes for x in built.values()) - flat.data_ptr()
         del built, flat  # which unmaps them
-        file.seek(0, os.SEEK_END)
+        file.truncate(file.seek(end))
         file.write(layout + hashlib.sha256(layout).digest() + len(layout).to_bytes(8))
         file.flush()
         os.fsync(file.fileno())

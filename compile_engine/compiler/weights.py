@@ -5,7 +5,6 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from compile_engine.metadata.graph_inputs import Quantized, Shard, Weight
 from compile_engine.metadata.program_spec import ProgramSpec, TensorSpec
 from compile_engine.ops.int8 import quantized, scales_of
 from compile_engine.ops.linear import pack_into
+from compile_engine.ops.twelve_bit import encode_into
 from compile_engine.quant.rounding import rounded
 from compile_engine.quant.weight import QuantizedWeight, State, dense
 from compile_engine.runner.memory import untouched
@@ -55,11 +55,12 @@ def build_weights(
     state: State,
     owned: bool,
     device: torch.device,
+    twelve_bit: bool = False,
     memory: Callable[[int], Tensor] | None = None,
 ) -> dict[Weight, Tensor]:
     """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too.
 
-    On a CPU, `memory` may supply the zeroed bytes that hold them all.
+    On a CPU, `memory` may supply zeroed bytes to hold them all. With `twelve_bit`, the last of those stay unused.
     """
     places = {name: _place(value) for name, value in state.items()}
     # Tied weights have two names and one place.
@@ -69,13 +70,15 @@ def build_weights(
     distinct = {key: weight for weight, key in keys.items()}
     values = {places[name]: state[name] for weight in distinct.values() for name in weight.names}
     formats = {weight: _as_quantized(weight, state) for weight in distinct.values() if weight.quantized}
-    specs = [TensorSpec("uint8", (formats[w].nbytes,)) if w.quantized else wanted[w] for w in distinct.values()]
+    specs = {w: TensorSpec("uint8", (formats[w].nbytes,)) if w.quantized else wanted[w] for w in distinct.values()}
     state.clear()
     uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
     release = _page_releaser() if owned else lambda tensor: None
-    built = dict(zip(distinct, _allocate(specs, device, memory), strict=True))
+    arena, built = _Arena(list(specs.values()), device, memory), {}
     for key, weight in progress(distinct.items(), "Loading weights"):
+        spec = specs[weight]
         if weight.quantized:
+            built[key] = arena.take(spec)
             staging = built[key] if device.type == "cpu" else torch.zeros_like(built[key], device="cpu")
             built[key].copy_(formats.pop(weight).pack_into(staging))
         else:
@@ -83,7 +86,12 @@ def build_weights(
             if heads := weight.heads:
                 parts = [parts[0].unflatten(0, (heads.count, -1))[:, heads.start : heads.stop]]
             parts = [part.mT if weight.transposed else part for part in parts]
-            _fill(built[key], _quantize(parts, weight.int8) if weight.int8 else parts, weight.packed)
+            may_shrink = twelve_bit and weight.packed and (spec.dtype, len(spec.shape)) == ("bfloat16", 3)
+            if may_shrink and (encoded := arena.encode(parts, spec)) is not None:
+                built[key] = encoded
+            else:
+                built[key] = arena.take(spec)
+                _fill(built[key], _quantize(parts, weight.int8) if weight.int8 else parts, weight.packed)
         uses.subtract(places[name] for name in weight.names)
         for place in {places[name] for name in weight.names if not uses[places[name]]}:
             value = values.pop(place)
@@ -123,17 +131,37 @@ def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
             rows.copy_(part)
 
 
-def _allocate(specs: list[TensorSpec], device: torch.device, memory: Callable[[int], Tensor] | None) -> list[Tensor]:
-    """On a CPU, in one mapping of huge pages, in the order of use: a decode step reads it from end to end."""
-    # A stack starts with the model's own row.
-    layouts = [([1 if isinstance(size, str) else size for size in spec.shape], spec.torch_dtype) for spec in specs]
-    if device.type != "cpu":
-        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
-    spaces = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    flat = memory(sum(spaces)) if memory else untouched([sum(spaces)], torch.uint8, huge_pages=True)
-    starts = accumulate(spaces, initial=0)
-    return [tensor_in(flat, start, *layout) for start, layout in zip(starts, layouts, strict=False)]
+class _Arena:
+    """On a CPU, one mapping of huge pages, filled in the order of use: a decode step reads it from end to end."""
+
+    def __init__(self, specs: list[TensorSpec], device: torch.device, memory: Callable[[int], Tensor] | None) -> None:
+        size = sum(_aligned(_nbytes(spec)) for spec in specs) if device.type == "cpu" else 0
+        self._flat = memory(size) if memory else untouched([size], torch.uint8, huge_pages=True)
+        self._device, self._end = device, 0
+
+    def take(self, spec: TensorSpec) -> Tensor:
+        if self._device.type != "cpu":
+            return torch.empty(_shape(spec), dtype=spec.torch_dtype, device=self._device)
+        start, self._end = self._end, self._end + _aligned(_nbytes(spec))
+        return tensor_in(self._flat, start, _shape(spec), spec.torch_dtype)
+
+    def encode(self, parts: list[Tensor], spec: TensorSpec) -> Tensor | None:
+        """None if the matrix must keep its 16 bits, and is the next to be taken."""
+        size = encode_into(self._flat[self._end :][: _nbytes(spec)], parts)
+        return self.take(TensorSpec("uint8", (size,))) if size else None
+
+
+def _shape(spec: TensorSpec) -> list[int]:
+    """A stack starts with the model's own row."""
+    return [1 if isinstance(size, str) else size for size in spec.shape]
+
+
+def _nbytes(spec: TensorSpec) -> int:
+    return math.prod(_shape(spec)) * spec.torch_dtype.itemsize
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def tensor_in(flat: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

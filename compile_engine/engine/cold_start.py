@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from compile_engine.compiler.build import ModelBundle, build_spec, cached_spec, spec_by_repeats
 from compile_engine.compiler.cache import Cache, digest, source_digest
-from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon
+from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon, load_kernels
 from compile_engine.compiler.manifest import (
     STORED_ROPE_ROWS,
     Checkpoint,
@@ -21,7 +21,7 @@ from compile_engine.compiler.manifest import (
 from compile_engine.compiler.stored_weights import has_weights, map_weights, store_weights
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig, ModelConfig
-from compile_engine.engine.device_policy import choose_device, compile_target
+from compile_engine.engine.device_policy import choose_device, compile_target, takes_twelve_bits
 from compile_engine.errors import RequestError, first_line, logger
 from compile_engine.hf.generation_config import end_tokens
 from compile_engine.hf.indexers import indexer_budget
@@ -106,12 +106,11 @@ def store(manifest: Manifest, before: Checkpoint, config: EngineConfig, cache: C
     bundle, spec, now = manifest.bundle(), manifest.compile_info.spec, _unchanged(before, config)
     if now is None or has_manifest(cache, now):
         return now
-    key = _weights_key(manifest, now)
+    load_kernels(cache)  # which encode
+    key = _weights_key(manifest, now, config)
     if not has_weights(cache, key, now.versions[0]):
         try:
-            store_weights(
-                cache, key, now.location, now.versions[0], spec, worker_config(bundle, spec, config).read_state
-            )
+            store_weights(cache, key, now.location, now.versions[0], worker_config(bundle, spec, config))
         except OSError as error:
             logger.info("The packed weights are not cached, so each start packs them: %s", first_line(error))
             return None
@@ -125,8 +124,8 @@ def store(manifest: Manifest, before: Checkpoint, config: EngineConfig, cache: C
     return _unchanged(now, config)
 
 
-def with_stored_weights(manifest: Manifest, checkpoint: Checkpoint, cache: Cache) -> Manifest:
-    weights = map_weights(cache, _weights_key(manifest, checkpoint), checkpoint.versions[0], wait=True)
+def with_stored_weights(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig, cache: Cache) -> Manifest:
+    weights = map_weights(cache, _weights_key(manifest, checkpoint, config), checkpoint.versions[0], wait=True)
     return dataclasses.replace(manifest, weights=weights)
 
 
@@ -135,9 +134,9 @@ def _unchanged(before: Checkpoint, config: EngineConfig) -> Checkpoint | None:
     return now if now and all(a.grew_into(b) for a, b in zip(before.versions, now.versions, strict=True)) else None
 
 
-def _weights_key(manifest: Manifest, checkpoint: Checkpoint) -> str:
-    bundle = manifest.bundle()
-    return digest([checkpoint.key[0][0], bundle.source.revision, bundle.spec_key, source_digest("quant")])
+def _weights_key(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig) -> str:
+    bundle, shrinks = manifest.bundle(), takes_twelve_bits(manifest.target, config)
+    return digest([checkpoint.key[0][0], bundle.source.revision, bundle.spec_key, shrinks, source_digest("quant")])
 
 
 def _saved_bundle(bundle: ModelBundle) -> bytes:
@@ -199,4 +198,5 @@ def _rope_specs(bundle: ModelBundle, config: ModelConfig, warmup_shapes: Sequenc
 def worker_config(bundle: ModelBundle, spec: ProgramSpec, config: EngineConfig, rank: int = 0) -> WorkerConfig:
     source, counts = bundle.source, (config.lora.max_loras, config.parallel.micro_batches)
     read, communicator = partial(state_shard, source.read_weights, spec, rank), Communicator(rank, spec.ranks)
-    return WorkerConfig(spec, bundle.target, config.compile, *counts, communicator, read, source.owns_weights)
+    how = source.owns_weights, takes_twelve_bits(bundle.target, config)
+    return WorkerConfig(spec, bundle.target, config.compile, *counts, communicator, read, *how)

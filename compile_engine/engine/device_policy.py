@@ -1,6 +1,7 @@
 """What differs between a CPU and a GPU when a model is loaded."""
 
 import importlib.util
+import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -98,6 +99,13 @@ def _int8_matmuls(on_cpu: bool, source: "ModelSource", options: DeviceConfig) ->
         raise RequestError("matmul_dtype='int8' needs a CPU, and weights that are quantized to integer levels.")
     is_faster = on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return asked == "int8" or (asked == "auto" and is_faster and has_integers and options.quantization != "int8")
+
+
+def takes_twelve_bits(target: CompileTarget, config: EngineConfig) -> bool:
+    """Only our kernels read a packed weight, but some compilers check its size, which the values now decide."""
+    own = config.compile
+    checks = own.debug or own.warmup_shapes or own.backend is not None or os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
+    return config.device.compress_weights and not (target.triton or target.bf16_matmuls or checks)
 
 
 def step_limits(target: CompileTarget, config: EngineConfig) -> StepLimits:

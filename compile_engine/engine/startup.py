@@ -145,7 +145,7 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
     if checkpoint and not is_stored and not defers:
         checkpoint = cold_start.store(manifest, checkpoint, config, cache)
     if checkpoint:
-        manifest = cold_start.with_stored_weights(manifest, checkpoint, cache)
+        manifest = cold_start.with_stored_weights(manifest, checkpoint, config, cache)
     is_whole = is_stored and not manifest.compile_info.traces
     location = checkpoint.location if checkpoint and not is_whole else None
     return manifest, CompileJob(spec, config, location) if defers and (
@@ -197,8 +197,8 @@ def _start_executor(manifest: Manifest, config: EngineConfig, cache: Cache) -> E
     spec = manifest.compile_info.spec
     if manifest.weights:
         counts = config.lora.max_loras, config.parallel.micro_batches
-        own = WorkerConfig(spec, manifest.target, config.compile, *counts, Communicator(), dict, True, manifest.weights)
-        return UniProcExecutor(Worker(own, cache))
+        own = WorkerConfig(spec, manifest.target, config.compile, *counts, Communicator(), dict, True)
+        return UniProcExecutor(Worker(own._replace(weights=manifest.weights), cache))
     from compile_engine.engine.cold_start import worker_config
 
     bundle = manifest.bundle()

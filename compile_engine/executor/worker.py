@@ -22,6 +22,7 @@ from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
 from compile_engine.ops import native
 from compile_engine.ops.quantized_layout import DTYPES, read_header
 from compile_engine.ops.timing import OpTimer
+from compile_engine.ops.twelve_bit import is_encoded
 from compile_engine.runner.cuda_graphs import Capture
 from compile_engine.runner.lora_pool import LoRAPool
 from compile_engine.runner.memory import free_device_bytes, free_host_bytes
@@ -96,7 +97,8 @@ def _weight_dtype(weights: dict[Weight, torch.Tensor]) -> str:
             kind = f"{segment.bits} bits" if segment.bits else str(DTYPES[segment.dtype]).removeprefix("torch.")
             sizes[kind] += segment.end - segment.panels
     shares = ", ".join(f"{kind} ({size / sizes.total():.0%})" for kind, size in sizes.most_common())
-    return shares or str(max(weights.values(), key=lambda weight: weight.nbytes).dtype).removeprefix("torch.")
+    largest = max(weights.values(), key=lambda weight: weight.nbytes)
+    return shares or ("bfloat16 (12 bits each)" if is_encoded(largest) else str(largest.dtype).removeprefix("torch."))
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -1,6 +1,8 @@
 // packed_linear, int8_linear and packed_embedding. See linear.py and int8.py for their meaning.
-#include "matmul.h"
+#include <optional>
+
 #include "threads.h"
+#include "twelve_bit.h"
 
 namespace ce {
 namespace {
@@ -23,6 +25,9 @@ struct Matmul {
   const float* scales = nullptr;  // for each column
 
   const W* panel(int64_t p) const { return weights + p * depth * kPanel; }
+  SpinThreadPool::Span bytes() const {
+    return {reinterpret_cast<const char*>(weights), int64_t(ceil_div(columns, kPanel) * depth * kPanel * sizeof(W))};
+  }
 
   // Rows [row, row + rows), in tiles of nearly equal height.
   struct Rows {
@@ -42,12 +47,12 @@ struct Matmul {
     return block;
   }
 
-  void write_tile(const float* strips, int64_t row, int rows, int64_t p, Prefetch ahead) const {
+  void write_tile(const float* strips, int64_t row, int rows, int64_t p, const W* values, Prefetch ahead) const {
     float* to = out + row * columns + p * kPanel;
     const int64_t width = columns - p * kPanel;
-    if (width >= kPanel) return panel_matmul(strips, rows, panel(p), depth, to, columns, ahead);
+    if (width >= kPanel) return panel_matmul(strips, rows, values, depth, to, columns, ahead);
     float padded[kTileRows * kPanel];
-    panel_matmul(strips, rows, panel(p), depth, padded, kPanel, ahead);
+    panel_matmul(strips, rows, values, depth, padded, kPanel, ahead);
     for (int r = 0; r < rows; ++r) std::memcpy(to + r * columns, padded + r * kPanel, width * sizeof(float));
   }
 
@@ -67,7 +72,7 @@ struct Matmul {
     for (; p < last; ++p) {
       for (int64_t t = 0; t < block.tiles; ++t) {
         const Prefetch next{reinterpret_cast<const char*>(panel(p + 1)) + t * step * depth, step};
-        write_tile(block.of(t), block.row + block.start(t), block.height(t), p, next);
+        write_tile(block.of(t), block.row + block.start(t), block.height(t), p, panel(p), next);
       }
     }
     for (int64_t r = 0; scales && r < block.rows; ++r) scale(out + (block.row + r) * columns, first * kPanel, last * kPanel);
@@ -79,15 +84,57 @@ struct Matmul {
   }
 };
 
-template <class W>
-void multiply(const Matmul<W>& matmul, int64_t rows) {
+// A few rows decode in registers. More share a panel that is expanded once.
+struct TwelveBitMatmul : Matmul<BFloat16> {
+  static constexpr int kFewRows = kTileRows / 3 * 2;
+  TwelveBitMatrix matrix;
+
+  SpinThreadPool::Span bytes() const { return {matrix.codes, matrix.panels * matrix.panel_bytes()}; }
+
+  void run(const Rows& block, int64_t first, int64_t last) const {
+    const int64_t whole = std::min(last, columns / kPanel);
+    int64_t p = first;
+    auto to = [&] { return out + block.row * columns + p * kPanel; };
+    if constexpr (kStreams > 1) {
+      for (; block.rows <= kStreamRows && p + kStreams <= whole; p += kStreams) {
+        with_rows<kStreamRows>(block.rows, [&](auto height) {
+          twelve_bit_tile<height, kStreams * kPairsInPanel>(block.strips, matrix, p, 0, to(), columns, kLeadBytes);
+        });
+      }
+    }
+    for (; block.rows <= kFewRows && p < whole; ++p) {
+      with_rows<kFewRows>(block.rows, [&](auto height) {
+        constexpr int Pairs = height * kPairsInPanel <= kFewRows ? kPairsInPanel : 1;
+        for (int column = 0; column < kPanel; column += Pairs * kPair) {
+          const int64_t lead = column ? matrix.panel_bytes() : kStreams * kLeadBytes;
+          twelve_bit_tile<height, Pairs>(block.strips, matrix, p, column, to() + column, columns, lead);
+        }
+      });
+    }
+    // Expanding takes about half as long as a tile, and prefetches its share of the next panel.
+    const int64_t lead = std::min<int64_t>(kGroupBytes / kGroup / (2 * block.tiles + 1), 64 / kGroup);
+    const int64_t step = ceil_div(kGroupBytes / kGroup - lead, block.tiles);
+    for (; p < last; ++p) {
+      auto* expanded = reinterpret_cast<uint16_t*>(scratch<struct Expanded>(depth * kPanel / 2));
+      const Escape* escape = matrix.escapes + matrix.starts[p];
+      matrix.expand(p, 0, depth, escape, expanded, {matrix.panel(p + 1), lead});
+      for (int64_t t = 0; t < block.tiles; ++t) {
+        const Prefetch next{matrix.panel(p + 1) + (lead + t * step) * depth, step};
+        write_tile(block.of(t), block.row + block.start(t), block.height(t), p, reinterpret_cast<BFloat16*>(expanded), next);
+      }
+    }
+  }
+};
+
+template <class M>
+void multiply(const M& matmul, int64_t rows) {
   const int64_t panels = ceil_div(matmul.columns, kPanel), tiles = ceil_div(rows, kTileRows);
   const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kRowBlockBytes / (matmul.depth * 4 * kTileRows), 8));
   const int64_t group = rows <= kStreamRows ? kStreams : 1, groups = ceil_div(panels, group);
   auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
-  if (auto* pool = SpinThreadPool::current) pool->will_read(matmul.weights, panels * matmul.depth * kPanel * sizeof(W));
+  if (auto* pool = SpinThreadPool::current) pool->will_read(matmul.bytes().start, matmul.bytes().bytes);
   run_parallel(blocks * groups, rows * matmul.depth * matmul.columns > 1 << 15, [&](auto next) {
-    typename Matmul<W>::Rows copied{-1};
+    typename M::Rows copied{-1};
     for (int64_t task; (task = next()) >= 0;) {
       const int64_t block = task / groups, p = task % groups * group;
       if (copied.row != first_row(block)) copied = matmul.copy(first_row(block), first_row(block + 1) - first_row(block));
@@ -120,9 +167,20 @@ AtenTensorHandle linear(Tensor& x, const Tensor& weight, int64_t columns, const 
   return out.release();
 }
 
+bool is_twelve_bit(const Tensor& weight) { return weight.dtype() == aoti_torch_dtype_uint8(); }
+
+AtenTensorHandle twelve_bit_linear(Tensor& x, const TwelveBitMatrix& matrix, int64_t columns) {
+  require(matrix.depth == x.size(1) && matrix.panels == ceil_div(columns, kPanel), "linear: the weight does not fit the input");
+  x.make_dense(1), x.make_floats();
+  Tensor out = Tensor::empty({x.size(0), columns});
+  multiply(TwelveBitMatmul{{x.floats(), x.stride(0), nullptr, x.size(1), out.floats(), columns}, matrix}, x.size(0));
+  return out.release();
+}
+
 }  // namespace
 
 AtenTensorHandle packed_linear(Tensor x, Tensor weight, int64_t out_features) {
+  if (is_twelve_bit(weight)) return twelve_bit_linear(x, TwelveBitMatrix(weight.raw()), out_features);
   return linear(x, weight, out_features, nullptr);
 }
 
@@ -133,12 +191,18 @@ AtenTensorHandle int8_linear(Tensor x, Tensor weight, Tensor scales) {
 
 AtenTensorHandle packed_embedding(Tensor ids, Tensor weight, int64_t num_embeddings) {
   ids.make_dense();
-  const int64_t count = ids.size(0), width = weight.size(1), *id = ids.longs();
-  require(weight.is_dense() && weight.size(0) == ceil_div(num_embeddings, kPanel), "packed_embedding: wrong weight");
+  const auto matrix = is_twelve_bit(weight) ? std::optional(TwelveBitMatrix(weight.raw())) : std::nullopt;
+  const int64_t count = ids.size(0), width = matrix ? matrix->depth : weight.size(1), *id = ids.longs();
+  require(weight.is_dense() && (matrix ? matrix->panels : weight.size(0)) == ceil_div(num_embeddings, kPanel),
+          "packed_embedding: wrong weight");
   require(std::all_of(id, id + count, [&](int64_t i) { return 0 <= i && i < num_embeddings; }),
           "packed_embedding: index out of range");
   Tensor out = Tensor::empty({count, width});
   float* rows = out.floats();
+  if (matrix) {
+    for_each_task(count, count > 4, [&](int64_t t) { matrix->read_row(id[t], rows + t * width); });
+    return out.release();
+  }
   weight.visit([&](auto* weights) {
     for_each_task(count, count > 4, [&](int64_t t) {
       const auto* column = weights + id[t] / kPanel * width * kPanel + id[t] % kPanel;

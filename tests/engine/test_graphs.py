@@ -34,6 +34,7 @@ LONG = {"max_position_embeddings": 2048}
 def engine():
     options = {"compile": False, "max_num_seqs": 7, "max_num_batched_tokens": 64}
     with load_as_for_a_gpu(tiny("llama", **LONG), Replaying, **options) as each:
+        worker_of(each).lora_pool._in_place = False  # a GPU copies adapters into an arena
         yield each
 
 
