@@ -34,7 +34,7 @@ lint: $(READY)
 
 # Most of the time goes to the C++ compiler, so two files run at once. Idle OpenMP threads must then not spin.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive COMPILE_ENGINE_PRECOMPILE_HEADERS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray,slow-tests]'

@@ -2,9 +2,13 @@
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,7 +24,11 @@ def first_token(way: str, model: str) -> float:
     else:
         from compile_engine import load
 
-        load(model).generate("Hello", max_tokens=1)
+        engine = load(model, compile="background" if way == "cold" else True)
+        engine.generate("Hello", max_tokens=1)
+        seconds = time.time() - psutil.Process().create_time()
+        engine._client.stop_compiling()  # which would slow the next round
+        return seconds
     return time.time() - psutil.Process().create_time()
 
 
@@ -45,12 +53,17 @@ def stages(layers: str, model: str) -> tuple[float, float]:
     spec = build_spec(ModelBundle(source, target, PassConfig()), cache).spec
     traced = time.perf_counter()
     for block in spec.subgraphs:
-        AOTInductorCompiler("cpu", cache).compile(block)
+        AOTInductorCompiler("cpu", cache, whole=True).compile(block)
     return traced - start, time.perf_counter() - traced
 
 
-def cold(*arguments: object) -> object:
+def cold(*arguments: object) -> Any:
+    """With only the kernels in the cache, as a wheel has them."""
+    from compile_engine.compiler.cache import Cache
+
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as inductors:
+        for kernels in Cache().root.glob("kernels-*/"):
+            shutil.copytree(kernels, Path(ours, kernels.parent.name, kernels.name))
         return run("starting", *arguments, COMPILE_ENGINE_CACHE=ours, TORCHINDUCTOR_CACHE_DIR=inductors)
 
 
@@ -60,10 +73,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--depths", type=int, nargs="*", default=(8, 80))
     arguments = parser.parse_args()
-    model, ways = arguments.model, ("pipeline", "warm")
+    model, ways = (
+        arguments.model,
+        {"pipeline": partial(run, "starting"), "warm": partial(run, "starting"), "cold": cold},
+    )
     run("starting", "first_token", "warm", model)
-    rounds = [[run("starting", "first_token", way, model) for way in ways] for _ in range(arguments.rounds)]
-    times = dict(zip(ways, zip(*rounds, strict=True), strict=True)) | {"cold": [cold("first_token", "cold", model)]}
+    rounds = [[start("first_token", way, model) for way, start in ways.items()] for _ in range(arguments.rounds)]
+    times = dict(zip(ways, zip(*rounds, strict=True), strict=True))
+    times["cold, waiting for the compiler"] = (cold("first_token", "waiting", model),)
     rows = [
         (way, spread(each), spread([a / b for a, b in zip(each, times["pipeline"], strict=False)], 2))
         for way, each in times.items()

@@ -81,6 +81,11 @@ class SamplingParams:
             return True
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the sampler's kernel does all of it: no logits are edited, and no log-probabilities are wanted."""
+        return not (self.logprobs is not None or self.logit_bias or self.rules or self.needs_history)
+
     @classmethod
     def parse(cls, options: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
         """Checks users' options. One that is None keeps its default."""

@@ -85,12 +85,7 @@ def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     for chunk in plan.chunks:
         slots += [chunk.adapter_slot] * len(chunk.token_ids)
         offsets += [chunk.rotary_offset] * len(chunk.token_ids)
-    return {"adapter_slots": _array(slots), "rotary_offsets": _array(offsets), "adapter_rank": adapter_rank(plan)}
-
-
-def adapter_rank(plan: StepPlan) -> int:
-    """The largest in the step, and 0 only if the step has no adapters."""
-    return max((max(adapter.rank, 1) for adapter in plan.adapters.values()), default=0)
+    return {"adapter_slots": _array(slots), "rotary_offsets": _array(offsets), "adapter_rank": plan.adapter_rank}
 
 
 def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:

@@ -1,4 +1,4 @@
-"""What the scheduler asks of one step. Plain data, complete in itself: the runner keeps no state about requests."""
+"""What the scheduler asks of one step. Plain data, complete in itself: the runner needs no state about requests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,10 +106,16 @@ class StepPlan:
     table_width: int = 0  # the least that the block tables are padded to
     min_sequences: int = 0  # the same for the record's sequences, with empty ones
     state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
+    steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
 
     @property
     def longest_table(self) -> int:
         return max(len(chunk.block_ids[0]) if chunk.block_ids else 0 for chunk in self.chunks)
+
+    @property
+    def adapter_rank(self) -> int:
+        """The largest in the step, and 0 only if the step has no adapters."""
+        return max((max(adapter.rank, 1) for adapter in self.adapters.values()), default=0)
 
     @property
     def num_tokens(self) -> int:
@@ -122,7 +128,7 @@ class TokenLogprob(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    # The sampled token, and one more after each accepted draft token. An id of -1 means that logits were not finite.
+    # The sampled token, and one more for each accepted draft or further step. -1 means that logits were not finite.
     sampled: Sequence[tuple[int, TokenLogprob | None]] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
     hidden: Any = None  # of `pooling_rows`: a float32 tensor on the host, with a cross-encoder's scores as its one row

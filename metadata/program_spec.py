@@ -112,6 +112,11 @@ class ProgramSpec:
         return self.task != Task.GENERATE or self.pooling is not None
 
     @property
+    def decodes_alone(self) -> bool:
+        """Whether a decode step needs no collective, and so can run in C++ from end to end."""
+        return self.task == Task.GENERATE and self.ranks == 1 and all(call.all_reduced is None for call in self.calls)
+
+    @property
     def recurrent(self) -> bool:
         return any(isinstance(source, StateCache) for source, _ in self.inputs)
 

@@ -45,6 +45,13 @@ class Link(NamedTuple):
     dead: Sequence[int]  # the inputs that nothing reads afterwards
 
 
+class DecodeBatch(NamedTuple):
+    given: list[Tensor]  # the values that `Chain.given` numbers
+    advancing: list[Tensor]  # token_ids, positions and seq_lens; then slot_mapping and block_tables of each group
+    block_size: int
+    is_small: bool
+
+
 class Chain:
     """For one thread at a time."""
 
@@ -53,24 +60,41 @@ class Chain:
         made = {number for link in links for number in link.outputs}
         self._dead = {number for link in links for number in link.dead}
         kept = sorted(read & {*persistent})
-        self._given, self._results = sorted(read - made - {*persistent}), sorted(made - self._dead)
+        self.given, self._results = sorted(read - made - {*persistent}), sorted(made - self._dead)
         self._dead -= made
         self._libraries = [link.library for link in links]
         self._suits_spin_pool = all(library.own_matmuls for library in self._libraries)
-        lists: list[Sequence[int]] = [[max(read | made) + 1], kept, self._given, self._results, [*self._given, *made]]
+        lists: list[Sequence[int]] = [[max(read | made) + 1], kept, self.given, self._results, [*self.given, *made]]
         lists += [part for library, *numbers in links for part in (library.addresses, *numbers)]
         plan = [number for part in lists for number in (len(part), *part)]
         ops = torch.ops.compile_engine_chain
+        self._decode = ops.decode.default
         self._run, self._address = ops.run.default, ops.make(plan, [persistent[number] for number in kept])
         weakref.finalize(self, ops.drop, self._address).atexit = False
 
     def run(self, values: list[Tensor | None], small: bool) -> None:
         """Reads and writes `values` as the calls would. A `small` step has too little work for OpenMP."""
-        results = self._run(self._address, [values[number] for number in self._given], small and self._suits_spin_pool)
+        results = self._run(self._address, [values[number] for number in self.given], small and self._suits_spin_pool)
         for number, result in zip(self._results, results, strict=True):
             values[number] = result
         for number in self._dead:
             values[number] = None
+
+    def decode(
+        self,
+        batch: DecodeBatch,
+        settings: list[float],
+        stop_tokens: list[int],
+        interrupt: ctypes.c_int64,
+    ) -> tuple[list[int], float]:
+        """For a chain that ends in logits: a step for each batch of sampler settings, advancing `batch` in place.
+
+        It ends early after a stop token, or once `interrupt` is set. Returns the tokens, and the chain's seconds.
+        """
+        small, address = batch.is_small and self._suits_spin_pool, ctypes.addressof(interrupt)
+        arguments = batch.given, small, batch.advancing, batch.block_size, settings, stop_tokens, address
+        tokens = self._decode(self._address, *arguments)
+        return tokens, tokens.pop() / 1e9
 
 
 def limit_worker_threads(count: int) -> None:

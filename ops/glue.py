@@ -31,7 +31,7 @@ _HEADER = """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
-#include "chain.h"
+#include "decode_loop.h"
 #include "tensor.h"
 #include "timer.h"
 using Stable = torch::stable::Tensor;

@@ -4,6 +4,7 @@ The heavy modules are imported where they are used: a start from the cache needs
 """
 
 import logging
+import os
 import platform
 import threading
 import warnings
@@ -28,7 +29,8 @@ AOT_OPTIONS = {
     # Any compiler that builds our kernels knows x86's vector units. Probing each would take seconds.
     "cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None,
     "aot_inductor.enable_line_tables": False,
-    "aot_inductor.precompile_headers": False,
+    # They take 14 s and 600 MB once, and then halve the time of each subgraph: for those who compile many models.
+    "aot_inductor.precompile_headers": os.environ.get("COMPILE_ENGINE_PRECOMPILE_HEADERS") == "1",
 }
 # How AOTInductor's code calls an op that has no C function. Only torch's own runner can serve it.
 PROXY_CALL = "aoti_torch_proxy_executor_call_function"

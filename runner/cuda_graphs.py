@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.builder import adapter_rank, arrays_in, record_of
+from compile_engine.metadata.builder import arrays_in, record_of
 from compile_engine.metadata.padding import next_size, with_decodes
 from compile_engine.metadata.plan import PromptLogprobsSpec, StepPlan
 from compile_engine.metadata.step import StepBuffer, upload
@@ -75,7 +75,7 @@ class DecodeGraphs:
             self._graphs.clear()
             self._capture, self._version = self._new_capture(), self._program.version
         width = next_size(_TABLE_WIDTHS, plan.longest_table)
-        rank = next_size(_RANKS, adapter_rank(plan))
+        rank = next_size(_RANKS, plan.adapter_rank)
         assert width is not None and rank is not None
         if (size, width, rank) not in self._graphs:
             # On dummy chunks: a capture runs the step, which would advance a recurrent state once more.

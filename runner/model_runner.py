@@ -1,5 +1,6 @@
 """One step: plan in, results out."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 
@@ -11,6 +12,7 @@ from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
 from compile_engine.ops.torch_private import copy_each
 from compile_engine.runner.cuda_graphs import Capture, DecodeGraphs
+from compile_engine.runner.decode_loop import DecodeLoop
 from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.program import CompiledProgram, Outputs, rows_at_once
 from compile_engine.runner.sampler import KnownToken, Sampled, fetch, sample
@@ -33,8 +35,18 @@ class ModelRunner:
         self._states = self._caches[len(program.entries(KVCache)) :]
         keep_freed_activations()
         self.graphs = DecodeGraphs(program, self._caches, max_sequences, capture) if capture else None
+        self.interrupt = ctypes.c_int64()  # any thread may set it, to end a plan of several steps early
+        self._loop = None if capture or shapes else DecodeLoop(program, self._caches, self.interrupt)
+
+    @property
+    def takes_several_steps(self) -> bool:
+        return self._loop is not None and self._program.is_one_chain
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
+        for source, destination in plan.state_copies:
+            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
+        if self._loop and not _is_resized(plan) and (decoded := self._loop.run(plan)) is not None:
+            return decoded
         sampled, hidden = self.launch(plan)
         tokens = iter(fetch(sampled))
         states = iter(torch.cat(hidden).float().cpu().split([len(rows) for rows in hidden]) if hidden else ())
@@ -51,9 +63,7 @@ class ModelRunner:
         """Queues the whole step, sampling included, and never waits for the device."""
         rows = (row for chunk in plan.chunks for row in _rows(chunk))
         hidden_states: list[Tensor] = []
-        for source, destination in plan.state_copies:
-            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
-        is_resized = any(adapter.vocab_size for adapter in plan.adapters.values())
+        is_resized = _is_resized(plan)
         if self.graphs and not is_resized and (replayed := self.graphs.run(plan)) is not None:
             batches = iter(replayed.split(rows_at_once(self._program.num_logits)))
         else:
@@ -63,6 +73,10 @@ class ModelRunner:
             hidden_states = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
             batches = _by_vocabulary(outputs, plan, self._program.num_logits) if is_resized else outputs.logits()
         return [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)], hidden_states
+
+
+def _is_resized(plan: StepPlan) -> bool:
+    return any(adapter.vocab_size for adapter in plan.adapters.values())
 
 
 def _by_vocabulary(outputs: Outputs, plan: StepPlan, own_size: int) -> Iterator[Tensor]:

@@ -1,10 +1,10 @@
 """A program spec whose subgraphs are compiled and whose inputs are bound."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, zip_longest
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from compile_engine.runner.memory import zeros_on
 _FIXED_ROWS = 32
 _ALONE = Communicator()
 # Up to this many tokens, a fused kernel takes less time than starting threads for it.
-_SMALL_STEP = 4
+SMALL_STEP = 4
 
 # Is given each layer's number, or -1 for what comes before them, and the outputs of its subgraph.
 Observer = Callable[[int, Sequence[Tensor]], Any]
@@ -69,6 +69,8 @@ class CompiledProgram:
         dead = [[number for number in call.inputs if last_use.get(number) is call] for call in spec.calls]
         self._calls = [(functions[call.subgraph], call, dead[i]) for i, call in enumerate(spec.calls)]
         self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the caches that it holds, and the route
+        self._whole: tuple[Sequence[Tensor], Chain] | None = None
+        self.is_one_chain = spec.decodes_alone and all(isinstance(function, Library) for function in functions)
         vars(self).pop("_pooling", None)
 
     @property
@@ -96,7 +98,7 @@ class CompiledProgram:
             if source in self._numbers and self.bound(source) is not tensor:
                 self._values[self._numbers[source]] = tensor
                 self.version += 1
-                self._chained = None
+                self._chained = self._whole = None
 
     def number(self, source: Input) -> int:
         return self._numbers[source]
@@ -105,11 +107,11 @@ class CompiledProgram:
         return self._values[self._numbers[source]]
 
     def __call__(self, metadata: StepMetadata, caches: Sequence[Tensor], observer: Observer | None = None) -> "Outputs":
-        started, values = time.perf_counter(), self._inputs(metadata, caches)
+        started, values = time.perf_counter(), self.inputs(metadata, caches)
         batches = [values]
         if self.micro_batches > 1 and not self.spec.padded:
             sizes = plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.spec.bidirectional)
-            batches = [self._inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else batches
+            batches = [self.inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else batches
         # Micro-batches overlap one batch's all-reduce with the next one's compute. Each is always ahead of the next,
         # which finds the earlier keys and state in the caches.
         route = self._calls[:-1] if observer else self._route(caches)
@@ -120,7 +122,7 @@ class CompiledProgram:
         self.seconds += time.perf_counter() - started
         return Outputs(self, metadata, values)
 
-    def _inputs(self, metadata: StepMetadata, caches: Sequence[Tensor]) -> list[Any]:
+    def inputs(self, metadata: StepMetadata, caches: Sequence[Tensor]) -> list[Any]:
         values = self._values.copy()
         for number, field in self._fields:
             values[number] = metadata.tensor(field)
@@ -131,24 +133,29 @@ class CompiledProgram:
     def _route(self, caches: Sequence[Tensor]) -> list[Any]:
         """The calls before the LM head, with each run of AOTInductor's as one chain."""
         if self._chained is None or self._chained[0] is not caches:
-            lasting = {number: value for number, value in enumerate(self._values) if value is not None}
-            lasting |= zip(self._caches, caches, strict=True)
             route: list[Any] = []
             runs = groupby(self._calls[:-1], lambda item: isinstance(item[0], Library) and item[1].all_reduced is None)
             for chainable, calls in runs:
-                if chainable:
-                    links = [Link(cast(Library, code), call.inputs, call.outputs, dead) for code, call, dead in calls]
-                    route.append(Chain(links, lasting))
-                else:
-                    route += calls
+                route += [self._chain(calls, caches)] if chainable else calls
             self._chained = caches, route
         return self._chained[1]
+
+    def whole_chain(self, caches: Sequence[Tensor]) -> Chain:
+        """From token ids to logits, if `is_one_chain`. Any `bind` makes a new one."""
+        if self._whole is None or self._whole[0] is not caches:
+            self._whole = caches, self._chain(self._calls, caches)
+        return self._whole[1]
+
+    def _chain(self, calls: Iterable[Any], caches: Sequence[Tensor]) -> Chain:
+        lasting = {number: value for number, value in enumerate(self._values) if value is not None}
+        lasting |= zip(self._caches, caches, strict=True)
+        return Chain([Link(code, call.inputs, call.outputs, dead) for code, call, dead in calls], lasting)
 
     def _layers(self, route: list[Any], values: list[Any], tokens: int, observer: Observer | None) -> Iterator[None]:
         """Pauses wherever it would wait for the other ranks."""
         for entry in route:
             if isinstance(entry, Chain):
-                entry.run(values, tokens <= _SMALL_STEP)
+                entry.run(values, tokens <= SMALL_STEP)
                 continue
             function, call, dead = entry
             outputs = function([values[number] for number in call.inputs])

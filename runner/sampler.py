@@ -87,17 +87,19 @@ def _sample_rows(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
         edit_logits(logits[i], specs[i])
     if masks:
         _apply_token_masks(logits, masks)
-    settings = [_settings(spec) for spec in specs]
+    settings = [sampler_settings(spec) for spec in specs]
     mode = max(_mode(*row[:3]) for row in settings)
     return sample_tokens(logits, upload(settings, torch.float64, logits.device), mode)
 
 
-def _settings(spec: SampleSpec) -> tuple[float, ...]:
+def sampler_settings(spec: SampleSpec, ahead: int = 0) -> tuple[float, ...]:
+    """For the token that comes so many after the spec's own."""
     params = spec.params
     if params.temperature < _LOWEST_TEMPERATURE or params.top_p == 0:
         return (0, 0, 1, 0, 0, 0)
     # A counter-based RNG, keyed by seed and position: there is no state for load or preemption to upset.
-    digest = hashlib.blake2b(b"%d %d" % (spec.seed, len(spec.token_ids) - spec.prompt_len), digest_size=16).digest()
+    position = len(spec.token_ids) - spec.prompt_len + ahead
+    digest = hashlib.blake2b(b"%d %d" % (spec.seed, position), digest_size=16).digest()
     first, second = ((bits >> 11) / 2**53 for bits in struct.unpack("<QQ", digest))
     return (params.temperature, params.top_k, params.top_p, params.min_p, first, second)
 

@@ -58,9 +58,9 @@ def test_a_signal_during_the_first_start(llama_folder, compile_cache, tmp_path, 
     cache, temporary = tmp_path / "cache", tmp_path / "tmp"
     temporary.mkdir()
     if has_kernels:
-        others = shutil.ignore_patterns("block-*", "spec-*", "scratch-*", "*.lock")
+        others = shutil.ignore_patterns("block-*", "spec-*", "weights-*", "manifest-*", "scratch-*", "*.lock")
         shutil.copytree(compile_cache, cache, ignore=others)
-    with command(llama_folder, *flags, COMPILE_ENGINE_CACHE=str(cache), TMPDIR=str(temporary)) as process:
+    with command(llama_folder, "--compile", *flags, COMPILE_ENGINE_CACHE=str(cache), TMPDIR=str(temporary)) as process:
         wait_until(lambda: any(cache.glob("*/scratch-*/**/*.cpp")) and descendants(process, "cc1plus"), 240)
         started = descendants(process)
         process.send_signal(number)

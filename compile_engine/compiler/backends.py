@@ -55,12 +55,13 @@ class AOTInductorCompiler(Compiler):
 
     description, culprit = "AOTInductor", "Inductor"
 
-    def __init__(self, device: str, cache: Cache) -> None:
+    def __init__(self, device: str, cache: Cache, whole: bool = False) -> None:
+        """If `whole`, it also builds what has no work to fuse, so that a chain can run the whole step."""
         super().__init__(device)
-        self._cache = cache
+        self._cache, self._whole = cache, whole
 
     def compile(self, subgraph: Subgraph) -> SubgraphFunction:
-        if not has_work_to_fuse(subgraph):
+        if not (self._whole or has_work_to_fuse(subgraph)):
             return eager(subgraph, self._device)
         with self._cache.entry("block", _key(subgraph), lambda folder: self._build(subgraph, folder)) as folder:
             code = {ending: file.read_text() for ending in _SOURCES for file in folder.glob(f"*.{ending}")}
@@ -126,7 +127,8 @@ class TorchCompiler(Compiler):
 
 def is_compiled(spec: ProgramSpec, cache: Cache) -> bool:
     """Whether AOTInductor's libraries for it are in the cache."""
-    return all(cache.has("block", _key(subgraph)) for subgraph in spec.subgraphs if has_work_to_fuse(subgraph))
+    built = (subgraph for subgraph in spec.subgraphs if spec.decodes_alone or has_work_to_fuse(subgraph))
+    return all(cache.has("block", _key(subgraph)) for subgraph in built)
 
 
 def _key(subgraph: Subgraph) -> list[object]:

@@ -95,7 +95,7 @@ def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
     # Python out of the decode steps instead.
     if options.backend is not None or target.triton:
         return TorchCompiler(target.device, options.backend)
-    return AOTInductorCompiler(target.device, cache)
+    return AOTInductorCompiler(target.device, cache, config.spec.decodes_alone and not options.warmup_shapes)
 
 
 def build_kernels_soon(cache: Cache) -> None:

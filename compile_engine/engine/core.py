@@ -112,6 +112,7 @@ class EngineCore:
     def close(self) -> None:
         # No lock here or in _send: a finalizer may call them in the middle of anything. SimpleQueue allows that.
         self._commands.put(None)
+        self._executor.return_soon()
         while threading.current_thread() is not self._thread and self._thread.is_alive():
             if self._watchdog.stalled:
                 return self._abandon(CLOSED)
@@ -138,6 +139,7 @@ class EngineCore:
             return command.refuse(ErrorInfo(FORKED))
         release_worker_threads()
         self._commands.put(command)
+        self._executor.return_soon()
         if self.stopped:
             self._refuse_commands()
 
@@ -162,7 +164,7 @@ class EngineCore:
 
     def _step(self) -> None:
         started = time.perf_counter()
-        step = self._scheduler.schedule()
+        step = self._scheduler.schedule(self._executor.takes_several_steps and self._profiler is None)
         if not step.sequences:
             return
         scheduled = time.perf_counter()

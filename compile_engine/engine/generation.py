@@ -18,6 +18,11 @@ from compile_engine.text.parsing import Parsed, Phase, ReplyParser, StopScanner
 from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 
 
+def check_finite(scored: Items[TokenLogprob] = (), token_id: int = 0) -> None:
+    if token_id == -1 or (scored and any(math.isnan(entry.logprob) for entry in scored)):
+        raise NotFiniteError("The request failed: the model's logits are not finite.")
+
+
 class GenerationState(RequestState):
     def __init__(
         self,
@@ -50,6 +55,11 @@ class GenerationState(RequestState):
         self._prompt_logprobs: list[TokenLogprob] | None = None if self._params.prompt_logprobs is None else []
 
     @property
+    def can_be_deferred(self) -> bool:
+        """Whether its token ids alone tell when it ends, and what may be sampled."""
+        return not self._stops and not self._constraint and self._params.max_tokens != 0
+
+    @property
     def matchers(self) -> Items[GrammarMatcher]:
         return self._constraint.matchers if self._constraint else ()
 
@@ -57,8 +67,7 @@ class GenerationState(RequestState):
         return self._constraint.mask() if self._constraint else None
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
-        if any(math.isnan(entry.logprob) for entry in result.prompt_logprobs):
-            raise NotFiniteError("The request failed: the model's logits are not finite.")
+        check_finite(result.prompt_logprobs)
         if self._prompt_logprobs is not None:
             self._prompt_logprobs += result.prompt_logprobs
         if self._params.max_tokens == 0 and chunk.context_len + len(chunk.token_ids) == len(self._prompt):
@@ -72,8 +81,7 @@ class GenerationState(RequestState):
 
     def _accept(self, token_id: int, logprob: TokenLogprob | None) -> bool:
         """Says if the step's next token counts too. It does not if it was sampled under another grammar's mask."""
-        if token_id == -1:
-            raise NotFiniteError("The request failed: the model's logits are not finite.")
+        check_finite(token_id=token_id)
         self._token_ids.append(token_id)
         self.stats.token_times.append(time.monotonic())
         if logprob:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_engine.engine.client import GenerationRequest
+from compile_engine.engine.deferred_text import DeferredTextState
 from compile_engine.engine.generation import GenerationState
 from compile_engine.engine.logit_rules import request_rules
+from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
@@ -36,9 +38,9 @@ def as_prompts(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
 
 
-def prepare_generation(request: GenerationRequest, processors: Items["InputProcessor"]) -> list[GenerationState]:
+def prepare_generation(request: GenerationRequest, processors: Items["InputProcessor"]) -> list[RequestState]:
     """`n` states for each prompt, or a RequestError."""
-    indices, states = request.indices or range(len(processors)), []
+    indices, states = request.indices or range(len(processors)), list[RequestState]()
     parsed: dict[Any, tuple[SamplingParams, OutputFormats]] = {}
     for index, processor, prompt in zip(indices, processors, request.prompts, strict=True):
         label = f"Prompt {index}" if request.indices or len(indices) > 1 else "The prompt"
@@ -71,8 +73,10 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
             sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
             sequence.shared_len, sequence.adapter_start = shared, adapter_start
             number, tokenizer = index * params.n + choice, processor.tokenizer
-            states.append(GenerationState(sequence, number, users_copy, tokenizer, output_format, request))
-            sequence.token_mask, sequence.draft_masks = states[-1].token_mask(), states[-1].draft_masks
+            text = GenerationState(sequence, number, users_copy, tokenizer, output_format, request)
+            sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
+            sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
+            states.append(DeferredTextState(text, request.stream) if text.can_be_deferred else text)
     return states
 
 

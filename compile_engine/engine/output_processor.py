@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
 from compile_engine.engine.client import Output, SequenceStats
-from compile_engine.engine.streams import Deliver
+from compile_engine.engine.streams import Deferred, Deliver
 from compile_engine.errors import ErrorInfo
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.scheduler.scheduler import SchedulerOutput, Sequence, SequenceUpdate
@@ -24,7 +24,7 @@ class RequestState(ABC):
         """Sets `stats.finish_reason` when it is done. Raises NotFiniteError if the model's output was not finite."""
 
     @abstractmethod
-    def take_outputs(self) -> Items[Output]:
+    def take_outputs(self) -> Items[Output | Deferred]:
         """Those that are ready."""
 
     @property
@@ -69,10 +69,10 @@ class OutputProcessor:
 
     def process(
         self, step: SchedulerOutput, results: Items[ChunkResult]
-    ) -> tuple[list[SequenceUpdate], dict[RequestGroup, list[Output]], dict[RequestGroup, ErrorInfo]]:
+    ) -> tuple[list[SequenceUpdate], dict[RequestGroup, list[Output | Deferred]], dict[RequestGroup, ErrorInfo]]:
         """An update for each sequence of the step, and each request's outputs or else its error."""
         updates: list[SequenceUpdate] = []
-        outputs: dict[RequestGroup, list[Output]] = {}
+        outputs: dict[RequestGroup, list[Output | Deferred]] = {}
         failures: dict[RequestGroup, ErrorInfo] = {}
         live = [self._live[sequence] for sequence in step.sequences]
         for (state, group), chunk, result in zip(live, step.plan.chunks, results, strict=True):
@@ -98,7 +98,7 @@ class OutputProcessor:
                 self.remove(sequence)
         return updates, {group: new for group, new in outputs.items() if group not in failures}, failures
 
-    def deliver(self, outputs: dict[RequestGroup, list[Output]]) -> None:
+    def deliver(self, outputs: dict[RequestGroup, list[Output | Deferred]]) -> None:
         for group, new in outputs.items():
             if new:
                 group.deliver(new)

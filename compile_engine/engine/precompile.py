@@ -40,7 +40,7 @@ def fill_cache(location: str, config: EngineConfig) -> bool:
 def _compile(spec: ProgramSpec, cache: Cache) -> None:
     load_kernels(cache)
     for subgraph in progress(spec.subgraphs, "Compiling"):
-        AOTInductorCompiler("cpu", cache).compile(subgraph)
+        AOTInductorCompiler("cpu", cache, spec.decodes_alone).compile(subgraph)
 
 
 def run(job: CompileJob) -> None:

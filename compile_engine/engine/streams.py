@@ -2,15 +2,26 @@
 
 import asyncio
 import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from compile_engine.errors import ErrorInfo
+from compile_engine.errors import ErrorInfo, capture_error, unwrap
 
 # Some outputs. A request's last event is an error, or else None.
 Event = Sequence[Any] | ErrorInfo | None
 # Runs in the engine's thread, and must not block or raise.
 Deliver = Callable[[Event], None]
+
+
+class Deferred(NamedTuple):
+    """In an event, it stands for the outputs that the receiver's thread gets by calling `make`."""
+
+    make: Callable[[], Sequence[Any]]
+
+
+def _outputs(event: Sequence[Any]) -> Iterator[Any]:
+    for item in event:
+        yield from unwrap(capture_error(item.make, "The request failed")) if isinstance(item, Deferred) else (item,)
 
 
 def receive(
@@ -26,7 +37,7 @@ def receive(
         while (event := wait(events)) is not None:
             if isinstance(event, ErrorInfo):
                 raise event.exception()
-            yield from event
+            yield from _outputs(event)
     finally:
         if event is not None:
             cancel()
@@ -48,7 +59,7 @@ async def areceive(start: Callable[[Deliver], None], cancel: Callable[[], None])
         while (event := await events.get()) is not None:
             if isinstance(event, ErrorInfo):
                 raise event.exception()
-            for output in event:
+            for output in _outputs(event):
                 yield output
     finally:
         if event is not None:

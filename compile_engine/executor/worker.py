@@ -5,12 +5,13 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from compile_engine.compiler.backends import AOTInductorCompiler
+from compile_engine.compiler.backends import AOTInductorCompiler, NoCompiler
 from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, build_program
@@ -62,6 +63,15 @@ class Executor(ABC):
     @abstractmethod
     def watch(self, on_death: Callable[[str], None]) -> None:
         """If a worker dies, even between two calls, some thread calls this with the reason."""
+
+    @property
+    def takes_several_steps(self) -> bool:
+        """See `StepPlan.steps`."""
+        return False
+
+    def return_soon(self) -> None:
+        """For any thread. A plan of several steps ends after the current one."""
+        return None
 
     def activity(self) -> object:
         """For any thread. It changes while a worker computes, and is None for one in the caller's own process."""
@@ -160,7 +170,8 @@ class Worker:
     ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
         """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
         idle, spec, compiler = self.lora_pool.idle_adapter(), self.program.spec, self.compiler
-        for plan in () if shapes else small_steps(idle, spec.task):
+        is_ready = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.program.device.type == "cpu"
+        for plan in () if shapes else islice(small_steps(idle, spec.task), 1 if is_ready else None):
             self.execute(plan)
         self.keep_only(set(self.rope_cache.places))
         with on_device(self.program.device):
@@ -178,7 +189,7 @@ class Worker:
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
         """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
-        compiler = AOTInductorCompiler(str(self.program.device), Cache())
+        compiler = AOTInductorCompiler(str(self.program.device), Cache(), self.program.spec.decodes_alone)
         self.program.use([compiler.compile(subgraph) for subgraph in self.program.spec.subgraphs])
         self.compiler, compiler.warming = compiler, False
         return compiler.description, compiler.generated
@@ -224,6 +235,14 @@ class UniProcExecutor(Executor):
 
     def __init__(self, worker: Worker) -> None:
         self.worker, self._device = worker, worker.program.device
+
+    @property
+    def takes_several_steps(self) -> bool:
+        return self.worker.runner.takes_several_steps
+
+    def return_soon(self) -> None:
+        if worker := vars(self).get("worker"):  # until it is closed
+            worker.runner.interrupt.value = 1
 
     def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
         return self.worker.execute(plan, timed)

@@ -105,6 +105,10 @@ class CacheCoordinator:
                 blocks += [self.pool.take() for _ in range(missing)]
         return True
 
+    def has_spare_blocks(self, sequences: int) -> bool:
+        """Whether so many could each take another block, and leave as many for others."""
+        return self.pool.num_free >= 2 * sequences * len(self._kv)
+
     def publish(self, cache: SequenceCache, token_ids: Sequence[int], start: int, end: int) -> None:
         """Offers the KV blocks that the tokens [start, end) fill to the prefix cache.
 

@@ -21,7 +21,7 @@ from compile_engine.metadata.plan import (
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
-from compile_engine.scheduler.ngram_proposer import NgramProposer
+from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
@@ -56,6 +56,7 @@ class Sequence:
     draft_masks: Callable[[Items[int]], Items[bytes | None]] | None = None
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
+    runs_ahead: bool = False  # nobody needs to see a token before the next is sampled
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
     whole: bool = False  # an encoder's, whose prefill cannot be chunked
@@ -74,7 +75,7 @@ class Sequence:
 class SequenceUpdate(NamedTuple):
     """What a step came to, for one sequence."""
 
-    token_ids: Items[int] = ()  # the sampled token, and one more for each accepted draft token
+    token_ids: Items[int] = ()  # the sampled token, and one more for each accepted draft token or further step
     finished: bool = False
     token_mask: bytes | None = None
 
@@ -115,6 +116,7 @@ class Scheduler:
         self.caches, self._padded, self._draft_budget = caches, padded, min(draft_budget, max_tokens)
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._slots = LoRASlots(max_loras)
+        self._corpus = OutputCorpus()
         self._arrivals = 0
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
         # Oldest first, and those that wait by priority.
@@ -135,7 +137,7 @@ class Scheduler:
                 self._slots.release(sequence.variant.adapter_key)
         self._stalled = False
 
-    def schedule(self) -> SchedulerOutput:
+    def schedule(self, several_steps: bool = False) -> SchedulerOutput:
         """Hands out blocks and slots, and changes no sequence. Call `update` before the next step."""
         preemptions = self.preemptions
         for sequence in list(self.running):
@@ -165,7 +167,9 @@ class Scheduler:
             slot: weights for each in order if (slot := chunks[each].adapter_slot) and (weights := each.variant.adapter)
         }
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
-        return SchedulerOutput(order, StepPlan(tuple(map(chunks.__getitem__, order)), adapters, state_copies=copies))
+        steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
+        plan = StepPlan(tuple(map(chunks.__getitem__, order)), adapters, state_copies=copies, steps=steps)
+        return SchedulerOutput(order, plan)
 
     def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate]) -> None:
         """Advances the step's sequences, and removes those that are finished."""
@@ -180,10 +184,12 @@ class Scheduler:
                 sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
             cache = self.running[sequence].cache
             cache.num_computed = end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
-            if len(token_ids) > 1:  # the KV of accepted draft tokens is in the cache already
+            if len(token_ids) > 1:  # the KV of all but the last is in the cache already
                 cache.num_computed += len(token_ids) - 1
                 self.caches.publish(cache, sequence.token_ids, end, cache.num_computed)
             self.caches.checkpoint(cache)
+            if finished and self._draft_budget and sequence.params:
+                self._corpus.add(sequence.params.cache_salt, sequence.token_ids, sequence.prompt_len)
             if finished:
                 self.remove(sequence)
 
@@ -294,6 +300,20 @@ class Scheduler:
         self.caches.publish(allocation.cache, sequence.token_ids, start, end)
         return end - start
 
+    def _steps_ahead(self, chunks: dict[Sequence, Chunk]) -> int:
+        """How many decode steps can run with no decision between them. It reserves their blocks, if they are spare."""
+        steps = BLOCK_SIZE if len(chunks) == len(self.running) and self.caches.has_spare_blocks(len(chunks)) else 1
+        for sequence, chunk in chunks.items():
+            known = len(sequence.token_ids)
+            if not (sequence.runs_ahead and chunk.sample and len(chunk.token_ids) == 1 and known > sequence.prompt_len):
+                return 1
+            last = sequence.prompt_len + (chunk.sample.params.max_tokens or 0)
+            steps = min(steps, last - known, self.running[sequence].rope.length + 1 - known)
+            if self.caches.states:  # a checkpoint may be due at the end of each block
+                steps = min(steps, BLOCK_SIZE - chunk.context_len % BLOCK_SIZE)
+        wanted = ((self.running[sequence].cache, len(sequence.token_ids) + steps - 1) for sequence in chunks)
+        return steps if all(self.caches.reserve(cache, tokens) for cache, tokens in wanted) else 1
+
     def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
         """Speculative decoding. Draft tokens use only spare budget, and nobody is preempted for them."""
         room = self._draft_budget - sum(len(chunk.token_ids) for chunk in chunks.values())
@@ -303,7 +323,8 @@ class Scheduler:
             allocation, params, known = self.running[sequence], chunk.sample.params, sequence.token_ids
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
             count = min(limit - len(known), -(-room // others))
-            drafts = allocation.proposer.propose(known, count) if count > 0 else ()
+            earlier = self._corpus.lookup(params.cache_salt, known)
+            drafts = allocation.proposer.propose(known, count, earlier) if count > 0 else ()
             masks = sequence.draft_masks(drafts) if drafts and sequence.draft_masks else [None] * len(drafts)
             drafts = drafts[: len(masks)]
             if drafts and self.caches.reserve(allocation.cache, len(known) + len(drafts)):

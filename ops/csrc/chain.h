@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "spin_pool.h"
+#include "threads.h"
 
 namespace ce {
 
@@ -80,7 +80,7 @@ class Chain {
     set(given_, given);
     bool ok = false;
     auto calls = [&] { ok = call_all(); };
-    with_spin_pool && omp_get_max_threads() > 1 ? SpinThreadPool::lead(weights_, calls) : calls();
+    with_spin_pool && threads() > 1 ? SpinThreadPool::lead(weights_, calls) : calls();
     std::vector<Stable> results;
     for (size_t i = 0; ok && i < results_.size(); ++i) results.emplace_back(values_[results_[i]].release());
     for (const int64_t number : temporaries_) values_[number].reset();
@@ -101,7 +101,7 @@ class Chain {
 STABLE_TORCH_LIBRARY(compile_engine_chain, m) {
   m.def("make(int[] plan, Tensor[] lasting) -> int");
   m.def("drop(int chain) -> ()");
-  m.def("run(int chain, Tensor[] given, bool with_crew) -> Tensor[]");  // with_crew: on a SpinThreadPool
+  m.def("run(int chain, Tensor[] given, bool with_spin_pool) -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(compile_engine_chain, CompositeExplicitAutograd, m) {

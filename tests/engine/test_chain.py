@@ -12,9 +12,9 @@ from tests.reference import SCORED, assert_matches
 
 
 def test_all_layers_are_one_chain(llama):
-    llama.generate(prompts(3), max_tokens=2)
+    llama.generate(prompts(3), max_tokens=1)
     _, route = program_of(llama)._chained
-    assert [isinstance(each, Chain) for each in route] == [False, True]
+    assert [isinstance(each, Chain) for each in route] == [True]
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])

@@ -8,8 +8,9 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import torch
 import compile_engine
 from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.scratch import remove_abandoned, scratch_folder
+from compile_engine.entrypoints.cli import main
 from tests.models import prompts, save_tiny, tiny
 from tests.reference import SCORED, assert_matches, pretrained
 
@@ -48,9 +50,17 @@ def expected_logprobs(engine):
 
 
 @pytest.fixture
-def own_cache(llama, compile_cache, tmp_path, monkeypatch):
+def own_cache(llama, llama_folder, compile_cache, tmp_path, monkeypatch):
     """A copy of the shared cache, which holds the tiny Llama."""
-    shutil.copytree(compile_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("scratch-*", "*.lock"))
+
+    def others(folder, names):
+        """The other models' weights are large."""
+        labels = {name: Path(folder, name, "label.txt") for name in names}
+        foreign = [name for name, label in labels.items() if label.exists() and label.read_text() != llama_folder]
+        return [*foreign, *shutil.ignore_patterns("scratch-*", "*.lock")(folder, names)]
+
+    with suppress(shutil.Error):  # another process of the run has replaced an entry of its own
+        shutil.copytree(compile_cache, tmp_path / "cache", ignore=others)
     monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "cache"))
     return next((tmp_path / "cache").iterdir())
 
@@ -65,8 +75,8 @@ def test_one_trace_and_no_compilation_after_load(options, tmp_path, monkeypatch)
     with compile_engine.load(model, max_num_batched_tokens=40, enable_prefix_caching=False, **options) as engine:
         loaded = engine.stats()
         assert loaded.traces == len(exports) == 1
-        # One subgraph for all six layers, and the LM head. A back end also gets the embedding, and the one-token layer.
-        assert loaded.compiles == (4 if options else 2)
+        # The embedding, one subgraph for all six layers, and the LM head. A back end also gets the one-token layer.
+        assert loaded.compiles == (4 if options else 3)
         with torch.compiler.set_stance("fail_on_recompile"):
             for count in range(1, 41):
                 engine.generate(prompts(count), max_tokens=2, prompt_logprobs=0)
@@ -80,7 +90,7 @@ def test_two_first_starts_at_once_and_then_a_second_process(llama, llama_folder,
     both = [start(llama_folder, COMPILE_ENGINE_CACHE=str(tmp_path)) for _ in range(2)]
     first, second = map(outcome, both)
     assert first[0] + second[0] == 1
-    assert first[1] + second[1] == 2
+    assert first[1] + second[1] == 3
     assert first[3] == second[3] == expected_logprobs(llama)
     assert outcome(start(llama_folder, COMPILE_ENGINE_CACHE=str(tmp_path)))[:4] == [0, 0, False, first[3]]
     assert stat.S_IMODE(next(tmp_path.iterdir()).stat().st_mode) == 0o700
@@ -88,12 +98,12 @@ def test_two_first_starts_at_once_and_then_a_second_process(llama, llama_folder,
 
 @pytest.mark.slow
 def test_a_damaged_cache_is_a_miss_with_one_warning(own_cache, llama_folder):
-    for path in own_cache.glob("spec-*/spec.pickle"):
+    for path in [*own_cache.glob("spec-*/spec.pickle"), *own_cache.glob("manifest-*/*.pickle")]:
         path.write_bytes(path.read_bytes()[:100])
     for path in own_cache.glob("block-*/block.so"):
         path.write_bytes(bytes(path.stat().st_size))
     with pytest.warns(UserWarning, match="damaged") as caught, compile_engine.load(llama_folder) as engine:
-        assert (engine.stats().traces, engine.stats().compiles) == (1, 2)
+        assert (engine.stats().traces, engine.stats().compiles) == (1, 3)
         assert_matches(pretrained(llama_folder), *engine.generate(prompts(9), max_tokens=3, **SCORED))
     assert sum("damaged" in str(each.message) for each in caught) == 1
     with warnings.catch_warnings(action="error"), compile_engine.load(llama_folder) as engine:
@@ -224,3 +234,21 @@ def test_only_the_scratch_folders_of_the_dead_are_removed(tmp_path):
         dead = shutil.copytree(live, f"{live}-dead")
         remove_abandoned(tmp_path)
         assert (live.exists(), os.path.exists(dead)) == (True, False)
+
+
+def test_the_cache_keeps_its_limit_and_the_command_lists_and_clears_it(tmp_path, monkeypatch, capsys):
+    def use(name):
+        with Cache().entry("kind", name, lambda folder: (folder / "file").write_bytes(bytes(10**6))):
+            time.sleep(0.02)
+
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path))
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE_GB", "0.0025")
+    for name in "abac":
+        use(name)
+    assert [Cache().has("kind", name) for name in "abc"] == [True, False, True]
+    (own := Cache().root / "my notes.txt").touch()
+    assert main(["cache"]) == 0 and capsys.readouterr().out.count("1.0 MB") == 2
+    assert main(["cache", "clear"]) == 0 and capsys.readouterr().out.startswith("Removed 2 entries")
+    assert not Cache().has("kind", "a") and own.exists()
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE_GB", "lots")
+    assert main(["cache"]) == 1 and "COMPILE_ENGINE_CACHE_GB must be" in capsys.readouterr().err

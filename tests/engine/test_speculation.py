@@ -3,7 +3,7 @@
 import pytest
 
 import compile_engine
-from compile_engine.scheduler.ngram_proposer import NgramProposer
+from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
 from tests.inside import is_idle
 from tests.lora import trained
 from tests.models import LENGTH, SMOL, prompts, tiny
@@ -119,3 +119,25 @@ def test_drafts_that_run_into_a_call_or_past_a_budget(name):
         results.append(([out.token_ids for out in outs], len(profile.steps)))
         assert "Cork" in outs[0].tool_calls[0].arguments and outs[1].num_reasoning_tokens == 9
     assert results[0][0] == results[1][0] and results[0][1] < results[1][1] - 50
+
+
+def test_an_earlier_output_is_drafted_only_within_its_salt(engines):
+    def run(salt):
+        with engines[0].profile() as profile:
+            (completion,) = engines[0].generate(
+                prompts(9, seed=7), max_tokens=40, seed=1, ignore_eos=True, cache_salt=salt
+            )
+        return completion.token_ids, len(profile.steps)
+
+    (tokens, first), (again, second), (other, third) = map(run, "aab")
+    assert tokens == again == other and second < first / 4 and third == first
+
+
+def test_the_corpus_forgets_its_oldest_outputs_and_never_drafts_a_prompt():
+    corpus = OutputCorpus()
+    for start in range(0, 100_000, 1000):
+        corpus.add(None, [*range(start, start + 1000)], 100)
+    assert corpus.lookup(None, range(500, 504)) is corpus.lookup(None, range(99_080, 99_084)) is None
+    own = [*range(99_090, 99_100)]
+    assert NgramProposer().propose(own, 3, corpus.lookup(None, own)) == [99_100, 99_101, 99_102]
+    assert len(corpus._latest) <= 2**16

@@ -1,0 +1,191 @@
+"""Warm starts from a manifest, compiling in the background, and tracing only some layers."""
+
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+import compile_engine
+from compile_engine.compiler import manifest
+from compile_engine.compiler.backends import _key
+from compile_engine.compiler.build import _build, build_spec, spec_by_repeats
+from compile_engine.compiler.cache import Cache
+from compile_engine.compiler.repeats import computes_the_same
+from compile_engine.config import EngineConfig
+from compile_engine.engine import background
+from compile_engine.engine.cold_start import open_bundle
+from compile_engine.entrypoints.cli import main
+from compile_engine.hf.repeats import LayerRepeats
+from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS, SavedTokenizer
+from tests.inside import is_gone, wait_until
+from tests.lora import save_adapter, with_peft
+from tests.models import SMOL, prompts, save_tiny, tiny
+from tests.reference import SCORED, assert_matches, pretrained
+from tests.server.wire import fetch
+from tests.text.speaking import ASK, TOOLS, tokenizer_of
+from tests.text.templates import FAMILIES
+from tests.zoo.shrinking import tiny_of
+
+WARM = """
+import json, sys, compile_engine
+engine, request = compile_engine.load(sys.argv[1]), {"max_tokens": 8, "seed": 0, "logprobs": 1}
+answers = [*engine.generate("Café ☕", **request), *engine.chat([{"role": "user", "content": "Hi"}], **request)]
+heavy = [name for name in ("transformers", "torch._dynamo", "torch._inductor", "sympy") if name in sys.modules]
+engine.add_adapter("it", sys.argv[2])
+answers += engine.generate("Hi", "it", **request)
+print(json.dumps([heavy, [[answer.text, answer.logprobs] for answer in answers]]))
+"""
+
+
+def test_a_warm_start_imports_nothing_heavy_and_equals_a_cold_one(smol, tmp_path):
+    adapter, request = save_adapter(pretrained.__wrapped__(SMOL), tmp_path), {"max_tokens": 8, "seed": 0, "logprobs": 1}
+    with compile_engine.load(SMOL, adapters={"it": adapter}) as cold:
+        answers = [*cold.generate("Café ☕", **request), *cold.chat([{"role": "user", "content": "Hi"}], **request)]
+        answers += cold.generate("Hi", "it", **request)
+    done = subprocess.run([sys.executable, "-c", WARM, SMOL, adapter], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == [[], [[answer.text, answer.logprobs] for answer in answers]]
+
+
+def has_manifest(folder, **options):
+    return manifest.has_manifest(Cache(), manifest.identify(folder, EngineConfig.parse(options)))
+
+
+def rewrite(file):
+    """With the same size and time of modification, as a copy may have."""
+    status = file.stat()
+    file.write_bytes(file.read_bytes())
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_any_change_is_a_miss(tmp_path, monkeypatch):
+    folder = save_tiny("llama", tmp_path)
+    tokenizer_of(FAMILIES["Qwen XML"]).save_pretrained(folder)
+    changes = [lambda name=name: rewrite(tmp_path / name) for name in ("model.safetensors", "config.json")]
+    changes += [lambda: rewrite(tmp_path / "tokenizer.json"), (tmp_path / "chat_template.jinja").unlink]
+    for change in changes:
+        assert main(["compile", folder, "--no-compile"]) == 0 and has_manifest(folder)
+        change()
+        assert not has_manifest(folder)
+    assert main(["compile", folder, "--no-compile"]) == 0 and has_manifest(folder, max_num_seqs=3)
+    for name, value in {"dtype": "float16", "max_model_len": 64, "compress_weights": False, "pooling": "cls"}.items():
+        assert not has_manifest(folder, **{name: value})
+    monkeypatch.setattr(manifest, "version", lambda name: "0")
+    assert not has_manifest(folder)
+
+
+def test_damaged_weights_in_the_cache_are_packed_again(tmp_path):
+    compile_engine.load(folder := save_tiny("llama", tmp_path), compile=False).close()
+    (label,) = (file for file in Cache().root.glob("weights-*/label.txt") if file.read_text() == folder)
+    with open(label.with_name("weights.bin"), "r+b") as file:
+        file.write(bytes(5000))
+    assert not has_manifest(folder)
+    with compile_engine.load(folder, compile=False) as engine:
+        assert_matches(pretrained(folder), *engine.generate(prompts(9), max_tokens=3, **SCORED))
+    assert has_manifest(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_saved_tokenizer_renders_as_transformers_does(family):
+    real = tokenizer_of(FAMILIES[family])
+    saved = SavedTokenizer(SavedTokenizer.state_of(real))
+    for tools in (None, TOOLS):
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        assert saved.apply_chat_template(ASK, tools, **options) == real.apply_chat_template(ASK, tools, **options)
+    assert "_real" not in vars(saved)
+
+
+def test_a_saved_tokenizer_knows_transformers_arguments_and_falls_back_on_it():
+    names = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys()
+    assert names - {"add_generation_prompt", "continue_final_message"} <= TEMPLATE_ARGUMENTS
+    real = AutoTokenizer.from_pretrained(SMOL)
+    assert SavedTokenizer(SavedTokenizer.state_of(real)).tokenize("a b") == real.tokenize("a b")
+
+
+def traces(model):
+    bundle = open_bundle(model, EngineConfig())
+    return spec_by_repeats(bundle), lambda: build_spec(bundle, Cache())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: tiny("llama", num_hidden_layers=6), id="llama"),
+        pytest.param(lambda: tiny("gemma2", num_hidden_layers=7), id="gemma2", marks=pytest.mark.slow),
+        pytest.param(lambda: tiny("qwen3", num_hidden_layers=5), id="qwen3", marks=pytest.mark.slow),
+        pytest.param(lambda: tiny("mixtral", num_hidden_layers=4), id="mixtral", marks=pytest.mark.slow),
+        pytest.param(lambda: tiny_of("qwen3_5_text"), id="qwen3_5", marks=pytest.mark.slow),
+    ],
+)
+def test_a_trace_of_some_layers_equals_that_of_all(make):
+    quick, whole = traces(make())
+    assert computes_the_same(quick.spec, whole().spec)
+    assert set(quick.spec.fixed_weights) == set(whole().spec.fixed_weights)
+
+
+def test_a_layer_that_differs_is_not_taken_for_its_neighbors():
+    model = tiny("llama", num_hidden_layers=5)
+    model.model.layers[2].input_layernorm.variance_epsilon = 0.5
+    quick, whole = traces(model)
+    assert computes_the_same(quick.spec, whole().spec)
+    assert not computes_the_same(quick.spec, traces(tiny("llama", num_hidden_layers=5))[0].spec)
+
+
+def test_a_layer_that_uses_its_number_needs_a_whole_trace(monkeypatch):
+    def scaled(self, *args, **kwargs):
+        output, weights = forward(self, *args, **kwargs)
+        return output * (2 if self.layer_idx == 2 else 1), weights
+
+    forward = LlamaAttention.forward
+    monkeypatch.setattr(LlamaAttention, "forward", scaled)
+    with pytest.raises(compile_engine.UnsupportedModelError, match="own number"):
+        _build(open_bundle(tiny("llama", num_hidden_layers=5), EngineConfig()), LayerRepeats())
+
+
+@pytest.fixture
+def lacking_the_head(llama, llama_folder, compile_cache, tmp_path, monkeypatch):
+    """A cache with the tiny Llama's other subgraphs, so that little is left to compile."""
+    root, subgraphs = Cache().root, llama._client.compile_info.spec.subgraphs
+    kept = [*root.glob("kernels-*/"), *(Cache().folder("block", _key(subgraph)) for subgraph in subgraphs[:-1])]
+    for folder in kept:
+        shutil.copytree(folder, tmp_path / "cache" / root.name / folder.name)
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "cache"))
+
+
+def test_it_answers_at_once_and_switches_when_the_compiler_is_done(lacking_the_head, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        background, "_PROGRAM", background._PROGRAM.replace("nice(19)", "nice(0)")
+    )  # beside other tests
+    folder, reference = save_tiny("llama", tmp_path / "model", num_hidden_layers=5), tiny("llama", num_hidden_layers=5)
+    adapter = save_adapter(tiny("llama", num_hidden_layers=5), tmp_path / "it")
+    with compile_engine.load(folder, compile="background", adapters={"it": adapter}) as engine:
+        server, answers = engine.serve(port=0, block=False), []
+        for state in ("compiling", "compiled"):
+            assert fetch(server, "/health")[1]["compile"] == state
+            answers.append(engine.generate(prompts(20, 3), [None, "it"], max_tokens=5, **SCORED))
+            report = repr(engine.explain())  # which waits
+        assert "AOTInductor" in report and engine._client.core._executor.takes_several_steps
+    assert_matches(reference, *(plain for plain, _ in answers))
+    assert_matches(with_peft(reference, adapter), *(tuned for _, tuned in answers))
+    assert has_manifest(folder)
+
+
+@pytest.mark.slow
+def test_a_short_command_does_not_wait_and_its_compiler_fills_the_cache(lacking_the_head, tmp_path):
+    folder = save_tiny("llama", tmp_path / "model", vocab_size=300)
+    tokenizer_of(FAMILIES["Qwen XML"]).save_pretrained(folder)
+    command = [sys.executable, "-m", "compile_engine", "generate", folder, "Hi", "--max-tokens=2"]
+    subprocess.run(command, capture_output=True, check=True)
+    (compiler,) = (p for p in psutil.process_iter(["cmdline"]) if background._PROGRAM in (p.info["cmdline"] or ()))
+    assert compiler.nice() == 19
+    wait_until(lambda: is_gone(compiler), 400)
+    assert has_manifest(folder) and not any(Path(os.environ["COMPILE_ENGINE_CACHE"]).glob("*/scratch-*"))
+    with compile_engine.load(folder) as engine:
+        assert (engine.stats().traces, engine.stats().compiles) == (0, 0)
