@@ -29,14 +29,14 @@ class DecodeLoop:
         if not program.is_one_chain or not len(specs) == rows <= self._most_rows:
             return None
         chain, described, self._described = program.whole_chain(self._caches), self._described, []
-        if self._batch is None or described != [chain, plan.adapter_rank, *map(_description, chunks)]:
+        if self._batch is None or described != [chain.given, plan.adapter_rank, *map(_description, chunks)]:
             self._batch = self._new_batch(plan, chain)
         settings = [x for ahead in range(plan.steps) for spec in specs for x in sampler_settings(spec, ahead)]
         stops = [*{token for spec in specs for token in spec.params.stop_token_ids}] if plan.steps > 1 else []
         tokens, seconds = chain.decode(self._batch, settings, stops, self._interrupt)
         program.seconds += seconds
         following = (_description(c, len(tokens) // rows, t) for c, t in zip(chunks, tokens[-rows:], strict=True))
-        self._described = [chain, plan.adapter_rank, *following]
+        self._described = [chain.given, plan.adapter_rank, *following]
         return [ChunkResult([(token, None) for token in tokens[row::rows]]) for row in range(rows)]
 
     def _new_batch(self, plan: StepPlan, chain: Chain) -> DecodeBatch:

@@ -14,6 +14,8 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
 # The files for the limit and the use, and the line of memory.stat that counts file pages which can be dropped.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# By address: mapped weights that a thread has yet to move to memory of their own. The system counts them as free.
+promised_bytes: dict[int, int] = {}
 
 
 def untouched(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
@@ -71,7 +73,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
                 stat = dict(line.split() for line in (files / "memory.stat").read_text().splitlines())
                 room = int((files / limit).read_text()) - int((files / use).read_text()) + int(stat.get(droppable, 0))
                 free = min(free, room)
-    return max(free, 0)
+    return max(free - sum(list(promised_bytes.values())), 0)
 
 
 def control_groups(root: Path) -> set[Path]:

@@ -48,12 +48,23 @@ def test_a_config_file_equals_its_flags_which_overrule_it(parsed, tmp_path, enco
     assert (overruled["model"], overruled["max_model_len"]) == ("other", 64)
 
 
-@pytest.mark.parametrize(("text", "cause"), [("a: [1\nb: 2", "line 2"), ("- a", "must map"), (None, "No such file")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("a: [1\nb: 2", "line 2"), ("- a", "must map"), (None, "No such file"), ("api-key:", "api_key")]
+)
 def test_a_bad_config_file(tmp_path, capsys, text, cause):
     if text:
         (tmp_path / "serve.yaml").write_text(text)
     assert cli.main(["serve", "model", "--config", str(tmp_path / "serve.yaml")]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_no_setting_of_a_config_file_is_dropped(parsed, tmp_path, capsys):
+    (file := tmp_path / "serve.yaml").write_text("api-key: off\nno-compile: true\nadapter-uploads: no")
+    assert parsed("m", "--conf", file) == parsed("m", "--api-key=off", "--no-compile")
+    file.write_text("enable-prefix-cache: false")
+    with pytest.raises(SystemExit):
+        parsed("m", "--config", file)
+    assert "--enable-prefix-cache" in capsys.readouterr().err
 
 
 def test_vllms_spellings(parsed):

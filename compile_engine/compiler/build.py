@@ -1,5 +1,6 @@
 """From a model to its program spec: export, passes and partition, through the compile cache."""
 
+import dataclasses
 import pickle
 import time
 from dataclasses import dataclass
@@ -60,6 +61,10 @@ class ModelBundle:
             return None
         ours = source_digest("metadata", "ops", "passes", "hf", "compiler")
         return [model, repr(self.target), [function.__name__ for function in self.passes], machine(), ours]
+
+    def without_weights(self) -> "ModelBundle":
+        source = dataclasses.replace(self.source, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
+        return dataclasses.replace(self, source=source)
 
     @property
     def passes(self) -> list[Pass]:

@@ -71,7 +71,7 @@ class Cache:
         files = self._read(folder)
         if files is None:
             # Of two processes that miss at once, the second waits and then hits.
-            with self._lock(folder):
+            with self.lock(folder):
                 files = self._read(folder, warns=True) or self._store(folder, self._build(build))
         self.touch(folder)
         with ExitStack() as stack:
@@ -149,7 +149,8 @@ class Cache:
         return self.root
 
     @contextmanager
-    def _lock(self, folder: Path) -> Iterator[None]:
+    def lock(self, folder: Path) -> Iterator[None]:
+        """Against other processes that would build the same entry."""
         with ExitStack() as stack:
             with suppress(OSError):  # then nothing can be stored either
                 self._writable_root()

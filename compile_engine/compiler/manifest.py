@@ -50,6 +50,7 @@ class Manifest:
     bundle: Callable[[], "ModelBundle"]  # for adapters and embeddings. After a warm start, it cannot read weights
     rope_tables: Sequence[RopeTable] = ()  # up to STORED_ROPE_ROWS
     weights: Mapping[Weight, Tensor] | None = None  # from the cache
+    is_warm: bool = False  # whether it was itself read from there
 
 
 class Checkpoint(NamedTuple):
@@ -112,8 +113,7 @@ def has_manifest(cache: Cache, checkpoint: Checkpoint) -> bool:
 
 def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
     stored = _stored(cache, checkpoint)
-    # Once the model's code is imported, the user may have patched it, and only a cold start would see that.
-    if stored is None or not sys.modules.keys().isdisjoint(stored.code):
+    if stored is None:
         return None
     if (weights := map_weights(cache, stored.weights_key, checkpoint.versions[0])) is None:
         return None
@@ -121,7 +121,7 @@ def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
     names = dict.fromkeys(("location", "name"), checkpoint.location)  # as it is spelled now
     bundle = cache_once(lambda: pickle.loads(saved)())
     return dataclasses.replace(
-        pickle.loads(stored.manifest), **names, tokenizer=tokenizer, bundle=bundle, weights=weights
+        pickle.loads(stored.manifest), **names, tokenizer=tokenizer, bundle=bundle, weights=weights, is_warm=True
     )
 
 

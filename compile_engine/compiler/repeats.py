@@ -150,9 +150,7 @@ def computes_the_same(a: ProgramSpec, b: ProgramSpec) -> bool:
     def computation(spec: ProgramSpec) -> list[Any]:
         inputs = len(spec.inputs)
         values = [[spec.inputs[n][0] if n < inputs else n - inputs for n in call.inputs] for call in spec.calls]
-        return [
-            (spec.subgraphs[call.subgraph].identity, _general(spec, own))
-            for call, own in zip(spec.calls, values, strict=True)
-        ]
+        named = [[_general(spec, [x]) if isinstance(x, Constant) else x for x in own] for own in values]
+        return [spec.kv_groups, [spec.subgraphs[call.subgraph].identity for call in spec.calls], named]
 
     return computation(a) == computation(b)

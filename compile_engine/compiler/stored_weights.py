@@ -21,6 +21,7 @@ from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import build_weights, tensor_in
 from compile_engine.metadata.graph_inputs import Weight
+from compile_engine.runner.memory import promised_bytes
 
 _KIND, _FILE, _UNTOUCHED_S = "weights", "weights.bin", 10**9
 _TRAILER_BYTES = 32 + 8
@@ -30,8 +31,10 @@ _libc = ctypes.CDLL(None)
 
 
 def store_weights(cache: Cache, key: Any, label: str, version: Any, config: WorkerConfig) -> None:
-    """Packs them straight into the file. `version` is the checkpoint's. Raises OSError if there is no room."""
-    with ExitStack() as stack:
+    """Packs them into the file, unless it has this `version` of the checkpoint. Raises OSError if there is no room."""
+    with cache.lock(cache.folder(_KIND, key)), ExitStack() as stack:
+        if has_weights(cache, key, version):
+            return
         opened: list[tuple[BinaryIO, Tensor]] = []
 
         def memory(size: int) -> Tensor:
@@ -68,6 +71,8 @@ def map_weights(cache: Cache, key: Any, version: Any, wait: bool = False) -> dic
             return None
         cache.touch(folder)
         region, flat = _mapped(file, size)
+        promised_bytes[flat.data_ptr()] = size
+        stack.callback(promised_bytes.pop, flat.data_ptr(), None)
         moving = weakref.ref(region), flat.data_ptr(), size, stack.pop_all(), file
         if wait or size <= _CHUNK:
             _move_to_huge_pages(*moving)
@@ -152,4 +157,5 @@ def _move_to_huge_pages(
             for edge, length in ((fresh, before), (fresh + before + span, _HUGE_PAGE - before)):
                 if length:
                     _call("munmap", edge, length)
+            promised_bytes[address] = size - start - count
             del alive

@@ -18,7 +18,7 @@ from compile_engine.compiler.manifest import (
     identify,
     write_manifest,
 )
-from compile_engine.compiler.stored_weights import has_weights, map_weights, store_weights
+from compile_engine.compiler.stored_weights import map_weights, store_weights
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.engine.device_policy import choose_device, compile_target, takes_twelve_bits
@@ -101,19 +101,22 @@ def is_storable(manifest: Manifest) -> bool:
     return bundle.spec_key is not None and bundle.source.task == Task.GENERATE and not manifest.target.triton
 
 
-def store(manifest: Manifest, before: Checkpoint, config: EngineConfig, cache: Cache) -> Checkpoint | None:
+def store(
+    manifest: Manifest, before: Checkpoint, config: EngineConfig, cache: Cache, only_weights: bool = False
+) -> Checkpoint | None:
     """Stores its weights and itself, unless the files have changed since `before`. Returns them as they now are."""
     bundle, spec, now = manifest.bundle(), manifest.compile_info.spec, _unchanged(before, config)
     if now is None or has_manifest(cache, now):
         return now
     load_kernels(cache)  # which encode
     key = _weights_key(manifest, now, config)
-    if not has_weights(cache, key, now.versions[0]):
-        try:
-            store_weights(cache, key, now.location, now.versions[0], worker_config(bundle, spec, config))
-        except OSError as error:
-            logger.info("The packed weights are not cached, so each start packs them: %s", first_line(error))
-            return None
+    try:
+        store_weights(cache, key, now.location, now.versions[0], worker_config(bundle, spec, config))
+    except OSError as error:
+        logger.info("The packed weights are not cached, so each start packs them: %s", first_line(error))
+        return None
+    if only_weights:
+        return _unchanged(now, config)
     own = config.replace(max_model_len=manifest.max_model_len, warmup_shapes=())
     manifest = dataclasses.replace(manifest, rope_tables=rope_tables(bundle, own, STORED_ROPE_ROWS))
     kinds = {type(module).__module__ for module in bundle.source.meta_model.modules()}
@@ -140,7 +143,7 @@ def _weights_key(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfi
 
 
 def _saved_bundle(bundle: ModelBundle) -> bytes:
-    source = dataclasses.replace(bundle.source, meta_model=None, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
+    source = dataclasses.replace(bundle.without_weights().source, meta_model=None)
     return pickle.dumps(
         partial(
             _restored, ModelBundle(source, bundle.target, bundle.pass_config), saved_structure(bundle.source.meta_model)

@@ -5,6 +5,7 @@ A warm start imports no transformers, so `cold_start` is imported where it is ne
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -76,6 +77,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         # The workers compile the subgraphs and load the weights.
         executor = _start_executor(manifest, config, cache)
         undo.callback(executor.close)
+        manifest = _without_checkpoint(manifest)
 
         # The KV pool and the state slots are sized by the memory that is left.
         caches = _caches(executor, manifest, limits, config)
@@ -134,7 +136,9 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
         logger.info("The start waits for any compiling: %s.", reason)
         defers = False
     checkpoint = identify(model, config) if on_cpu else None
-    if checkpoint and (manifest := read_manifest(cache, checkpoint)):
+    # Once transformers is imported, the user may have patched it. A manifest must neither miss that nor keep it.
+    is_pristine = "transformers" not in sys.modules
+    if checkpoint and is_pristine and (manifest := read_manifest(cache, checkpoint)):
         spec = manifest.compile_info.spec
         return manifest, CompileJob(spec, config) if defers and not is_compiled(spec, cache) else None
     from compile_engine.engine import cold_start
@@ -143,14 +147,21 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
     spec, checkpoint = manifest.compile_info.spec, checkpoint if cold_start.is_storable(manifest) else None
     is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
     if checkpoint and not is_stored and not defers:
-        checkpoint = cold_start.store(manifest, checkpoint, config, cache)
+        checkpoint = cold_start.store(manifest, checkpoint, config, cache, only_weights=not is_pristine)
     if checkpoint:
         manifest = cold_start.with_stored_weights(manifest, checkpoint, config, cache)
     is_whole = is_stored and not manifest.compile_info.traces
     location = checkpoint.location if checkpoint and not is_whole else None
-    return manifest, CompileJob(spec, config, location) if defers and (
-        location or not is_compiled(spec, cache)
-    ) else None
+    has_job = defers and (location or not is_compiled(spec, cache))
+    return manifest, CompileJob(spec, config, location) if has_job else None
+
+
+def _without_checkpoint(manifest: Manifest) -> Manifest:
+    """Once the weights are loaded. It would keep the user's model alive."""
+    if manifest.is_warm:
+        return manifest
+    bundle = manifest.bundle().without_weights()
+    return dataclasses.replace(manifest, bundle=lambda: bundle)
 
 
 def _check_options(manifest: Manifest, config: EngineConfig) -> None:

@@ -14,6 +14,15 @@ from compile_engine.sampling_params import NUMERIC_OPTIONS
 SAMPLING_FLAGS = [name for name in NUMERIC_OPTIONS if name not in ("n", "priority") and not name.endswith("logprobs")]
 # vLLM's switches for what is always on here.
 _ALWAYS_ON = ("--enable-lora", "--enable-chunked-prefill", "--enable-auto-tool-choice")
+_SWITCHES = (
+    *_ALWAYS_ON,
+    "--enforce-eager",
+    "--compile-in-background",
+    "--adapters-on-demand",
+    "--adapter-uploads",
+    "--ignore-eos",
+    "--json",
+)
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 
 
@@ -95,7 +104,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 def with_config(argv: Sequence[str]) -> tuple[list[str], str | None]:
     """The arguments with the flags of a `--config` file before them, so that they overrule it, and the file's model."""
     finder = Parser(prog="compile-engine", add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path)
+    finder.add_argument("--config", "--confi", "--conf", "--con", type=Path)  # as the commands let it be shortened
     if (file := finder.parse_known_args(argv)[0].config) is None:
         return list(argv), None
     import yaml
@@ -117,15 +126,16 @@ def with_config(argv: Sequence[str]) -> tuple[list[str], str | None]:
 
 def _flags_for(key: str, value: Any, spelled: Any) -> Iterator[str]:
     name = key.strip().lstrip("-").replace("-", "_")
+    is_paired = name.removeprefix("no_") in OPTIONS and OPTIONS[name.removeprefix("no_")].metadata["kind"] is bool
     if name in ("adapter", "adapters") and isinstance(value, dict):
         yield from (f"--adapter={adapter}={source}" for adapter, source in spelled.items())
     elif name == "compile" and value == BACKGROUND:
         yield "--compile-in-background"
-    elif isinstance(value, bool):
-        has_opposite = name in OPTIONS and OPTIONS[name].metadata["kind"] is bool
-        yield from [_flag(name)] if value else [_flag(f"no_{name}")] * has_opposite
+    elif isinstance(value, bool) and (is_paired or _flag(name) in _SWITCHES):  # elsewhere, YAML's "no" is text
+        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+        yield from [_flag(name)] if value else [_flag(opposite)] * is_paired
     elif isinstance(value, list):
         for item, text in zip(value, spelled, strict=True):
             yield from _flags_for(key, item, text)
-    elif value is not None:
+    elif value is not None or name == "api_key":  # left empty, it must not open the server to all
         yield f"{_flag(name)}={json.dumps(value, default=str) if isinstance(value, dict) else spelled}"

@@ -1,14 +1,14 @@
 """Speculative decoding by lookup: drafts what followed the last n-gram before, here or in an earlier output."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _LENGTHS = (4, 2)  # of the n-grams that are indexed, best first
 _LONGEST_MATCH = 32
 _CORPUS_TOKENS, _OUTPUT_TOKENS = 2**16, 2**12
-_Key = tuple[str | int | None, ...]
+_Key = tuple[Hashable, ...]
 
 
 class Occurrence(NamedTuple):
@@ -24,35 +24,35 @@ class Occurrence(NamedTuple):
 
 
 class OutputCorpus:
-    """The latest outputs. Right drafts show in a request's timing, so it sees only those of its own cache salt."""
+    """The latest outputs. Right drafts show in a request's timing, so it sees only those of its own scope."""
 
     def __init__(self) -> None:
         self._latest: dict[_Key, Occurrence] = {}
-        self._outputs: deque[tuple[str | None, Occurrence]] = deque()
+        self._outputs: deque[tuple[Hashable, Occurrence]] = deque()
         self._tokens = 0
 
-    def add(self, salt: str | None, token_ids: Sequence[int], prompt_len: int) -> None:
+    def add(self, scope: Hashable, token_ids: Sequence[int], prompt_len: int) -> None:
         """The prompt's last tokens are kept for matching, and are never drafted."""
         context = min(prompt_len, _LONGEST_MATCH)
         output = Occurrence(token_ids[prompt_len - context : prompt_len + _OUTPUT_TOKENS], context)
-        self._latest.update(_ngrams(salt, output))
-        self._outputs.append((salt, output))
+        self._latest.update(_ngrams(scope, output))
+        self._outputs.append((scope, output))
         self._tokens += len(output.token_ids)
         while self._tokens > _CORPUS_TOKENS:
-            salt, output = self._outputs.popleft()
+            scope, output = self._outputs.popleft()
             self._tokens -= len(output.token_ids)
-            for key, _ in _ngrams(salt, output):
+            for key, _ in _ngrams(scope, output):
                 if key in self._latest and self._latest[key].token_ids is output.token_ids:
                     del self._latest[key]
 
-    def lookup(self, salt: str | None, token_ids: Sequence[int]) -> Occurrence | None:
-        return self._latest.get((salt, *token_ids[-_LENGTHS[0] :]))
+    def lookup(self, scope: Hashable, token_ids: Sequence[int]) -> Occurrence | None:
+        return self._latest.get((scope, *token_ids[-_LENGTHS[0] :]))
 
 
-def _ngrams(salt: str | None, output: Occurrence) -> Iterator[tuple[_Key, Occurrence]]:
+def _ngrams(scope: Hashable, output: Occurrence) -> Iterator[tuple[_Key, Occurrence]]:
     tokens, length = output.token_ids, _LENGTHS[0]
     for end in range(max(output.start, length), len(tokens)):
-        yield (salt, *tokens[end - length : end]), Occurrence(tokens, end)
+        yield (scope, *tokens[end - length : end]), Occurrence(tokens, end)
 
 
 @dataclass

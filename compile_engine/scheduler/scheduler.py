@@ -67,6 +67,11 @@ class Sequence:
         return self.params.priority if self.params else 0
 
     @property
+    def draft_scope(self) -> tuple[str | None, bytes]:
+        """Whose earlier outputs it may draft from. Another adapter may have other tokens."""
+        return self.params.cache_salt if self.params else None, self.variant.adapter_key
+
+    @property
     def cache_salt(self) -> bytes:
         salt = self.params and self.params.cache_salt
         return b"salt" + hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
@@ -189,7 +194,7 @@ class Scheduler:
                 self.caches.publish(cache, sequence.token_ids, end, cache.num_computed)
             self.caches.checkpoint(cache)
             if finished and self._draft_budget and sequence.params:
-                self._corpus.add(sequence.params.cache_salt, sequence.token_ids, sequence.prompt_len)
+                self._corpus.add(sequence.draft_scope, sequence.token_ids, sequence.prompt_len)
             if finished:
                 self.remove(sequence)
 
@@ -323,7 +328,7 @@ class Scheduler:
             allocation, params, known = self.running[sequence], chunk.sample.params, sequence.token_ids
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
             count = min(limit - len(known), -(-room // others))
-            earlier = self._corpus.lookup(params.cache_salt, known)
+            earlier = self._corpus.lookup(sequence.draft_scope, known)
             drafts = allocation.proposer.propose(known, count, earlier) if count > 0 else ()
             masks = sequence.draft_masks(drafts) if drafts and sequence.draft_masks else [None] * len(drafts)
             drafts = drafts[: len(masks)]

@@ -122,15 +122,17 @@ def test_drafts_that_run_into_a_call_or_past_a_budget(name):
 
 
 def test_an_earlier_output_is_drafted_only_within_its_salt(engines):
-    def run(salt):
+    def run(salt, adapter=None):
         with engines[0].profile() as profile:
             (completion,) = engines[0].generate(
-                prompts(9, seed=7), max_tokens=40, seed=1, ignore_eos=True, cache_salt=salt
+                prompts(9, seed=7), adapter, max_tokens=40, seed=1, ignore_eos=True, cache_salt=salt
             )
         return completion.token_ids, len(profile.steps)
 
     (tokens, first), (again, second), (other, third) = map(run, "aab")
     assert tokens == again == other and second < first / 4 and third == first
+    engines[0].add_adapter("nearly the base", trained(tiny("llama"), spread=1e-6))
+    assert run("a", "nearly the base") == (tokens, first)
 
 
 def test_the_corpus_forgets_its_oldest_outputs_and_never_drafts_a_prompt():

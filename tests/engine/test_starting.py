@@ -1,20 +1,23 @@
 """Warm starts from a manifest, compiling in the background, and tracing only some layers."""
 
+import gc
 import inspect
 import json
 import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import compile_engine
-from compile_engine.compiler import manifest
+from compile_engine.compiler import manifest, stored_weights
 from compile_engine.compiler.backends import _key
 from compile_engine.compiler.build import _build, build_spec, spec_by_repeats
 from compile_engine.compiler.cache import Cache
@@ -24,6 +27,7 @@ from compile_engine.engine import background
 from compile_engine.engine.cold_start import open_bundle
 from compile_engine.entrypoints.cli import main
 from compile_engine.hf.repeats import LayerRepeats
+from compile_engine.runner.memory import free_host_bytes, promised_bytes
 from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS, SavedTokenizer
 from tests.inside import is_gone, wait_until
 from tests.lora import save_adapter, with_peft
@@ -50,6 +54,7 @@ def test_a_warm_start_imports_nothing_heavy_and_equals_a_cold_one(smol, tmp_path
     with compile_engine.load(SMOL, adapters={"it": adapter}) as cold:
         answers = [*cold.generate("Café ☕", **request), *cold.chat([{"role": "user", "content": "Hi"}], **request)]
         answers += cold.generate("Hi", "it", **request)
+    assert main(["compile", SMOL]) == 0
     done = subprocess.run([sys.executable, "-c", WARM, SMOL, adapter], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == [[], [[answer.text, answer.logprobs] for answer in answers]]
 
@@ -81,8 +86,41 @@ def test_any_change_is_a_miss(tmp_path, monkeypatch):
     assert not has_manifest(folder)
 
 
+def test_a_patch_to_transformers_is_neither_kept_in_a_manifest_nor_lost_to_one(tmp_path, monkeypatch):
+    settings = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}
+    folder, linear = save_tiny("llama", tmp_path, **settings), ROPE_INIT_FUNCTIONS["linear"]
+    for is_stored in (False, True):
+        with monkeypatch.context() as patch:
+            patch.setitem(ROPE_INIT_FUNCTIONS, "linear", lambda *args, **kwargs: (linear(*args, **kwargs)[0] / 4, 1.0))
+            with compile_engine.load(folder, compile=False) as engine:
+                assert_matches(tiny("llama", **settings), *engine.generate(prompts(30), max_tokens=3, **SCORED))
+        assert has_manifest(folder) == is_stored
+        assert main(["compile", folder, "--no-compile"]) == 0
+
+
+def test_an_engine_does_not_keep_the_users_model():
+    alive = weakref.ref(model := tiny("llama"))
+    with compile_engine.load(model, compile=False):
+        del model
+        gc.collect()
+        assert alive() is None
+
+
+def test_weights_that_are_still_mapped_do_not_count_as_free_memory(tmp_path, monkeypatch):
+    folder, promised, move = save_tiny("llama", tmp_path), [], stored_weights._move_to_huge_pages
+    monkeypatch.setattr(
+        stored_weights, "_move_to_huge_pages", lambda *args: promised.extend(promised_bytes.values()) or move(*args)
+    )
+    compile_engine.load(folder, compile=False).close()
+    assert sum(promised) > 0.9 * (tmp_path / "model.safetensors").stat().st_size and not promised_bytes
+    before = free_host_bytes()
+    monkeypatch.setitem(promised_bytes, 0, before // 2)
+    assert free_host_bytes() < 0.75 * before
+
+
 def test_damaged_weights_in_the_cache_are_packed_again(tmp_path):
-    compile_engine.load(folder := save_tiny("llama", tmp_path), compile=False).close()
+    folder = save_tiny("llama", tmp_path)
+    assert main(["compile", folder, "--no-compile"]) == 0
     (label,) = (file for file in Cache().root.glob("weights-*/label.txt") if file.read_text() == folder)
     with open(label.with_name("weights.bin"), "r+b") as file:
         file.write(bytes(5000))
