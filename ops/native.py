@@ -32,7 +32,7 @@ def find_compiler() -> str | None:
 
 def build_flags(target_flags: str | None = None) -> list[str]:
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    # Apple's compiler ships without OpenMP, so the kernels run on one thread there.
+    # Apple's compiler ships without OpenMP, so the kernels use csrc/thread_team.h there.
     threads = [] if sys.platform == "darwin" else ["-fopenmp"]
     target = shlex.split(target_flags or os.environ.get(FLAGS_VARIABLE, native))
     return ["-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", *threads, *target]

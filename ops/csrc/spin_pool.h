@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "tensor.h"
+#include "thread_team.h"
 
 namespace ce {
 
@@ -20,21 +21,25 @@ class SpinThreadPool {
   };
   static inline thread_local SpinThreadPool* current = nullptr;  // the pool that this thread leads
 
-  // Runs `step`, which must not throw. OpenMP regions inside it are nested, and so have one thread.
+  // Runs `step`, which must not throw. If OpenMP runs the pool, regions inside it are nested, and have one thread.
   // `weights` are those that the last step multiplied by, in order, and become those of this one.
   template <class Step>
   static void lead(std::vector<Span>& weights, Step step) {
     SpinThreadPool pool(weights);
-#pragma omp parallel
-    if (omp_get_thread_num()) {
-      pool.serve(omp_get_thread_num(), omp_get_num_threads());
-    } else {
-      pool.size_ = omp_get_num_threads();
+    auto take_part = [&](int worker, int workers) {
+      if (worker) return pool.serve(worker, workers);
+      pool.size_ = workers;
       current = &pool;
       step();
       current = nullptr;
       pool.state_ += kStop;
-    }
+    };
+#ifdef _OPENMP
+#pragma omp parallel
+    take_part(omp_get_thread_num(), omp_get_num_threads());
+#else
+    run_on_team(take_part);
+#endif
     weights = std::move(pool.seen_);
   }
 

@@ -40,3 +40,24 @@ def test_the_integer_tiles_compile_for_other_cpus(arch, instruction):
     include, source = Path(torch.__file__).parent / "include", native.SOURCES / "quantized.cpp"
     command = [native.find_compiler(), "-std=c++20", "-O2", f"-march={arch}", f"-I{include}", "-S", source, "-o", "-"]
     assert re.search(instruction, subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+@pytest.mark.slow
+def test_the_kernels_and_the_spin_pool_without_openmp():
+    tests = [Path(__file__).parent, Path(__file__).parents[1] / "engine/test_chain.py"]
+    flags = f"{native.build_flags()[-1]} -fno-openmp"
+    # MKL would lower torch's count to that of the cores.
+    settings = {native.FLAGS_VARIABLE: flags, "OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"}
+    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["-fsanitize=thread"]], ids=["plain", "ThreadSanitizer"])
+def test_the_thread_team_with_several_callers(flags, tmp_path):
+    includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{native.SOURCES}"]
+    sources = [Path(__file__).with_name("thread_team_check.cpp"), native.SOURCES / "thread_team.cpp"]
+    command = [native.find_compiler(), "-std=c++20", "-O1", "-pthread", *flags, *includes, *sources]
+    subprocess.run([*command, "-o", tmp_path / "check"], check=True)
+    subprocess.run([tmp_path / "check"], check=True, timeout=120)
