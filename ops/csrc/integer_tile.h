@@ -1,4 +1,4 @@
-// Tiles that multiply unsigned levels with int8 activations, by VNNI, by AVX2's 16-bit products, or portably.
+// Tiles that multiply unsigned levels with int8 activations, by VNNI, AVX2's 16-bit products, sdot, or portably.
 //
 // A group's integer sum is exact, and groups are added in one order, so a row's result does not depend on its batch.
 #pragma once
@@ -11,6 +11,8 @@
 #define CE_VNNI
 #elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
 #define CE_MADDUBS
+#elif defined(CE_NEON) && defined(__ARM_FEATURE_DOTPROD)
+#define CE_SDOT
 #endif
 
 #if defined(__AVX512BW__)
@@ -30,6 +32,9 @@ struct Int8Step {
   // For each of its one or two groups.
   int32_t starts[2];  // of the integer sums, which takes off a symmetric format's zero
   float sums[2];      // of the scaled values, for the offsets of any other
+#ifdef CE_SDOT
+  int32_t biases[2];  // 128 times the sum of the values, for levels that sdot sees less 128
+#endif
 
   void set(const float* x, int group, int zero) {
     Vec largest = {}, poison = {};
@@ -50,6 +55,9 @@ struct Int8Step {
     for (int i = 0; i < kStep / group; ++i) {
       const float sum = sum_of(halves[i]);
       starts[i] = -zero * static_cast<int32_t>(sum == sum ? sum : 0), sums[i] = sum * scale;
+#ifdef CE_SDOT
+      biases[i] = 128 * static_cast<int32_t>(sum == sum ? sum : 0);
+#endif
     }
   }
 
@@ -57,6 +65,9 @@ struct Int8Step {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     const __m256i bytes = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
     std::memcpy(to, &bytes, 4), std::memcpy(to + 4, reinterpret_cast<const char*>(&bytes) + 16, 4);
+#elif defined(CE_NEON)
+    const uint8x8_t bytes = vqtbl1_u8((uint8x16_t)v, vcreate_u8(0x0c080400));
+    std::memcpy(to, &bytes, 4);
 #else
     typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
     const ByteVec bytes = __builtin_convertvector(v, ByteVec);
@@ -69,6 +80,8 @@ struct Int8Step {
 CE_INLINE BitVec byte_levels(BitVec table, BitVec codes) {
 #ifdef CE_X86
   return (BitVec)CE_X86(shuffle_epi8)((CE_X86_VEC)table, (CE_X86_VEC)codes);
+#elif defined(CE_NEON)
+  return (BitVec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #else
   uint8_t entries[sizeof table], bytes[sizeof codes];
   std::memcpy(entries, &table, sizeof table), std::memcpy(bytes, &codes, sizeof codes);
@@ -101,6 +114,26 @@ struct DotProducts {
 };
 constexpr int width_class(int width) { return width; }
 constexpr bool kStartsLast = true;  // as a sum's first term, a start would hold a register that the products need
+#elif defined(CE_SDOT)
+// Both factors are signed. Up to seven bits a level is the same either way, and a whole byte goes less 128.
+template <int Width>
+struct DotProducts {
+  static constexpr int kParts = 1;
+  IntVec wide;
+
+  // `x` holds four quads, of which the instruction picks one. The switch folds, since the quads are unrolled.
+  CE_INLINE void add(int quad, int, BitVec levels, int8x16_t x) {
+    const int8x16_t own = (int8x16_t)(Width == 8 ? levels ^ 0x80808080 : levels);
+    switch (quad % 4) {
+      case 0: wide = (IntVec)vdotq_laneq_s32((int32x4_t)wide, own, x, 0); break;
+      case 1: wide = (IntVec)vdotq_laneq_s32((int32x4_t)wide, own, x, 1); break;
+      case 2: wide = (IntVec)vdotq_laneq_s32((int32x4_t)wide, own, x, 2); break;
+      default: wide = (IntVec)vdotq_laneq_s32((int32x4_t)wide, own, x, 3);
+    }
+  }
+};
+constexpr int width_class(int width) { return width < 8 ? 7 : 8; }
+constexpr bool kStartsLast = false;
 #else
 template <int Width>
 struct DotProducts {
@@ -143,7 +176,13 @@ __attribute__((noinline)) void integer_tile(const Int8Step* x, const char* codes
       CE_UNROLL
       for (int half = 0; half < kGroups; ++half) {
         const int group = s * kGroups + half;
-        auto start = [&](int r) CE_INLINED { return Offsets ? 0 : x[r * kChunkSteps + s].starts[half]; };
+        auto start = [&](int r) CE_INLINED {
+          const Int8Step& own = x[r * kChunkSteps + s];
+#ifdef CE_SDOT
+          if constexpr (Width == 8) return (Offsets ? 0 : own.starts[half]) + own.biases[half];
+#endif
+          return Offsets ? 0 : own.starts[half];
+        };
         DotProducts<Width> dots[Rows][Vecs];
         CE_UNROLL
         for (int i = 0; i < Rows * Vecs; ++i)
@@ -161,7 +200,11 @@ __attribute__((noinline)) void integer_tile(const Int8Step* x, const char* codes
           }
           CE_UNROLL
           for (int r = 0; r < Rows; ++r) {
+#ifdef CE_SDOT
+            const int8x16_t four = vld1q_s8(x[r * kChunkSteps + s].values + half * Group + quad / 4 * 16);
+#else
             const int32_t four = load_as<int32_t>(x[r * kChunkSteps + s].values + half * Group + 4 * quad);
+#endif
             CE_UNROLL
             for (int v = 0; v < Vecs; ++v) dots[r][v].add(quad, kQuads, levels[v], four);
           }

@@ -40,6 +40,9 @@ CE_INLINE IntVec widen_bytes(const void* from) {
   return (IntVec)_mm512_cvtepu8_epi32(load_as<__m128i>(from));
 #elif defined(__AVX2__)
   return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+#elif defined(CE_NEON)
+  const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(load_as<uint32_t>(from)));
+  return (IntVec)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
 #else
   typedef uint8_t ByteVec __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load_as<ByteVec>(from), IntVec);
@@ -161,7 +164,10 @@ CE_INLINE void with_bits(int64_t bits, F&& f) {
 
 // Entry `index % 16` of a table.
 CE_INLINE Vec float_level(const float* table, IntVec index) {
-#if !defined(__clang__)
+#if defined(CE_NEON)
+  const BitVec bytes = (BitVec)(index & 15) * 0x04040404 + 0x03020100;  // the places of each entry's four
+  return (Vec)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table)), (uint8x16_t)bytes);
+#elif !defined(__clang__)
   if constexpr (kLanes == 16) return __builtin_shuffle(load(table), index);
   if constexpr (kLanes == 8) return __builtin_shuffle(load(table), load(table + 8), index);
 #endif

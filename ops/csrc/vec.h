@@ -12,6 +12,9 @@
 
 #if defined(__AVX__)
 #include <immintrin.h>
+#elif defined(__aarch64__) && !defined(CE_WIDE)
+#include <arm_neon.h>
+#define CE_NEON
 #endif
 
 #define CE_INLINE inline __attribute__((always_inline))
@@ -73,13 +76,19 @@ CE_INLINE Vec splat(float x) { return x - Vec{}; }
 CE_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 CE_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 CE_INLINE Vec load(const BFloat16* from) {
+#ifdef CE_NEON
+  return (Vec)vshll_n_u16(load_as<uint16x4_t>(from), 16);
+#else
   return (Vec)(__builtin_convertvector(load_as<ShortVec>(from), BitVec) << 16);
+#endif
 }
 CE_INLINE Vec load(const Half* from) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(load_as<__m256i>(from));
 #elif defined(__AVX__) && defined(__F16C__)
   return _mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(CE_NEON)
+  return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(load_as<uint16x4_t>(from)));
 #else
   Vec v;
   for (int i = 0; i < kLanes; ++i) v[i] = from[i];
@@ -92,6 +101,9 @@ CE_INLINE Vec load(const int8_t* from) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
 #elif defined(__AVX2__)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#elif defined(CE_NEON)
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load_as<int32_t>(from)));
+  return (Vec)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 #else
   typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(__builtin_convertvector(load_as<ByteVec>(from), IntVec), Vec);
@@ -110,6 +122,14 @@ CE_INLINE void convert(const float* from, int64_t count, T* to) {
       std::memcpy(static_cast<void*>(to + i), &narrow, sizeof narrow);
     }
   }
+#ifdef CE_NEON
+  if constexpr (std::is_same_v<T, Half>) {
+    for (; i + kLanes <= count; i += kLanes) {
+      const float16x4_t narrow = vcvt_f16_f32(vld1q_f32(from + i));
+      std::memcpy(static_cast<void*>(to + i), &narrow, sizeof narrow);
+    }
+  }
+#endif
   std::copy(from + i, from + count, to + i);
 }
 
@@ -125,6 +145,8 @@ CE_INLINE uint32_t lanes_set(IntVec held) {
   return _mm512_test_epi32_mask((__m512i)held, (__m512i)held);
 #elif defined(__AVX__)
   return _mm256_movemask_ps((__m256)held);
+#elif defined(CE_NEON)
+  return vaddvq_s32((int32x4_t)(held & IntVec{1, 2, 4, 8}));
 #else
   uint32_t bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= (held[i] & 1) << i;
