@@ -18,10 +18,10 @@ $(READY): pyproject.toml constraints.txt
 serve: $(READY)
 	$(BIN)/compile-engine serve $(MODEL) $(ARGS)
 
-# With the CPU kernels for each x86 instruction set, in dist/.
+# With the CPU kernels for each x86 instruction set, or for those in VARIANTS, in dist/.
 wheel: $(READY)
 	$(BIN)/python -c 'from compile_engine.compiler.cache import source_digest; from compile_engine.ops import prebuilt; \
-		prebuilt.build_all(source_digest("ops"))'
+		prebuilt.build_all(source_digest("ops"), "$(VARIANTS)".split())'
 	rm -rf build
 	$(BIN)/python -m build --wheel --config-setting=--build-option=--plat-name=linux_x86_64
 	rm -rf build ops/prebuilt_kernels

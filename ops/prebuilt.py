@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from compile_engine.errors import CompileEngineError
 from compile_engine.ops import native
 
 FOLDER = Path(__file__).parent / "prebuilt_kernels"
@@ -30,9 +33,14 @@ def best_for_this_cpu(source_digest: str, cpuinfo: Path = Path("/proc/cpuinfo"))
     return next((folder for folder in folders if (folder / native.LIBRARY_NAME).exists()), None)
 
 
-def build_all(source_digest: str) -> None:
+def build_all(source_digest: str, names: Sequence[str] = ()) -> None:
+    """Of the variants with these names, or else of all."""
+    if unknown := [name for name in names if name not in VARIANTS]:
+        raise CompileEngineError(f"There is no variant {unknown[0]!r} of the kernels. Choose from {list(VARIANTS)}.")
     shutil.rmtree(FOLDER, ignore_errors=True)
-    for name, (flags, _) in VARIANTS.items():
-        (folder := FOLDER / f"{name}-{source_digest[:16]}").mkdir(parents=True)
-        native.build(folder, f"{flags} {_TUNING}")
-        (folder / "glue.cpp").unlink()
+    for name in names or VARIANTS:
+        # Elsewhere, since a glue.cpp that a failed build left in the package would change the next source digest.
+        with tempfile.TemporaryDirectory() as scratch:
+            native.build(Path(scratch), f"{VARIANTS[name][0]} {_TUNING}")
+            (folder := FOLDER / f"{name}-{source_digest[:16]}").mkdir(parents=True)
+            shutil.copy(Path(scratch) / native.LIBRARY_NAME, folder)
