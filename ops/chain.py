@@ -99,8 +99,8 @@ class Chain:
 
 def limit_worker_threads(count: int) -> None:
     """For the calling thread alone, where `torch.set_num_threads` would change the user's threads too."""
-    if limit := getattr(native.library, "omp_set_num_threads", None):
-        limit(count)
+    if native.library:
+        native.library.compile_engine_limit_threads(count)
 
 
 def release_worker_threads() -> None:

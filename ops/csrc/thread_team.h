@@ -14,7 +14,6 @@ inline int max_threads() { return omp_get_max_threads(); }
 #else
 // The calling thread's limit, or else torch's. One inside a job.
 int max_threads();
-inline int omp_get_max_threads() { return max_threads(); }
 
 void run_on_team(void (*job)(void* context, int worker, int workers), void* context);
 
