@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.contenders import FILE_TYPES, OURS, OURS_BFLOAT16, OURS_INT8
+from benchmarks.contenders import FILE_TYPES, OURS, OURS_16_BITS, OURS_BFLOAT16, OURS_INT8
 from benchmarks.running import spread, table
 from benchmarks.workload import ADAPTERS, LONG_TOKENS, REQUESTS
 
@@ -29,6 +29,8 @@ _MATCHES = (
     (OURS, "the best peer in bfloat16", _BFLOAT16_PEERS),
     (OURS, "transformers", ("transformers",)),
     (OURS, LIMIT, (LIMIT,)),
+    (OURS, OURS_16_BITS, (OURS_16_BITS,)),
+    (OURS_16_BITS, LIMIT, (LIMIT,)),
     (OURS_BFLOAT16, "the best peer in either", (*_PEERS, *_BFLOAT16_PEERS)),
     (OURS_INT8, OURS, (OURS,)),
     (OURS_INT8, "llama.cpp, q8_0", ("llama.cpp, q8_0",)),

@@ -176,7 +176,7 @@ class OpenVino:
 
 class Entry(NamedTuple):
     engine: Any
-    options: dict[str, str]
+    options: dict[str, Any]
     place: str = ""  # the environment variable that says where a peer is installed
     skips: tuple[str, ...] = ()  # works that take minutes, and that no comparison needs
     needs_bfloat16: bool = False  # units in the CPU
@@ -186,8 +186,10 @@ class Entry(NamedTuple):
 
 
 OURS, OURS_BFLOAT16, OURS_INT8 = "compile_engine", "compile_engine, bfloat16", "compile_engine, int8"
+OURS_16_BITS = "compile_engine, 16 bits held"
 CONTENDERS = {
     OURS: Entry(CompileEngine, {}),
+    OURS_16_BITS: Entry(CompileEngine, {"compress_weights": False}, skips=("long", "adapters")),
     "llama.cpp": Entry(LlamaCpp, {"dtype": "f16"}, "LLAMA_CPP"),
     # Slower over a long prompt, and faster after it.
     "llama.cpp, -fa off": Entry(

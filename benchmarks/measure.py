@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.running import seconds_since_start
 from benchmarks.workload import LONG_TOKENS, NEW_TOKENS, PROMPT_TOKENS, REQUESTS, random_prompts
 
 WORKS = ("one", "many", "long", "adapters")
@@ -43,7 +44,7 @@ def peak_mb() -> float:
 def measure(name: str, model: str, work: str, *works: str) -> dict[str, float]:
     contender = CONTENDERS[name].start(model, Path(work))
     seconds(contender, 1, 1, length=8)
-    figures = {"start": time.time() - psutil.Process().create_time()}
+    figures = {"start": seconds_since_start()}
     seconds(contender, 1, 8)
     if "one" in works:
         prefill, decode = map(

@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,11 +16,16 @@ def run(module: str, *arguments: Any, python: str = sys.executable, **environmen
     """The JSON on the last line that it prints."""
     print("Running", module, *arguments, file=sys.stderr)
     command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment
+    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS), "BENCH_STARTED": str(time.time())} | environment
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def seconds_since_start() -> float:
+    """Of a process that `run` began. The system's own record of that can be off by a second."""
+    return time.time() - float(os.environ["BENCH_STARTED"])
 
 
 def spread(values: Sequence[float], digits: int | None = None) -> str:

@@ -10,9 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from benchmarks.running import run, spread, table
+from benchmarks.running import run, seconds_since_start, spread, table
 from benchmarks.workload import MODEL
 
 
@@ -26,10 +24,10 @@ def first_token(way: str, model: str) -> float:
 
         engine = load(model, compile="background" if way == "cold" else True)
         engine.generate("Hello", max_tokens=1)
-        seconds = time.time() - psutil.Process().create_time()
+        seconds = seconds_since_start()
         engine._client.stop_compiling()  # which would slow the next round
         return seconds
-    return time.time() - psutil.Process().create_time()
+    return seconds_since_start()
 
 
 def stages(layers: str, model: str) -> tuple[float, float]:
