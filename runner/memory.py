@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+# Python names it from 3.13 on. Without it, fork fails once neighbouring KV pools exceed the machine's memory.
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 # The files for the limit and the use, and the line of memory.stat that counts file pages which can be dropped.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -21,7 +23,7 @@ promised_bytes: dict[int, int] = {}
 def untouched(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
     """Zeros, mapped straight from the system: pages appear when first written and go back with the tensor."""
     count = math.prod(shape)
-    pages = mmap.mmap(-1, max(count, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    pages = mmap.mmap(-1, max(count, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without them
             pages.madvise(mmap.MADV_HUGEPAGE)

@@ -21,7 +21,7 @@ from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import build_weights, tensor_in
 from compile_engine.metadata.graph_inputs import Weight
-from compile_engine.runner.memory import promised_bytes
+from compile_engine.runner.memory import MAP_NORESERVE, promised_bytes
 
 _KIND, _FILE, _UNTOUCHED_S = "weights", "weights.bin", 10**9
 _TRAILER_BYTES = 32 + 8
@@ -110,7 +110,7 @@ def _layout(file: BinaryIO) -> tuple[int, Any, dict[Weight, Any]]:
 
 def _mapped(file: BinaryIO, size: int) -> tuple[mmap.mmap, Tensor]:
     """Privately, at a huge page's boundary, within a region that is unmapped with the last tensor."""
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    flags = mmap.MAP_PRIVATE | MAP_NORESERVE
     region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=flags | mmap.MAP_ANONYMOUS)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     flat = whole[-whole.data_ptr() % _HUGE_PAGE :][:size]

@@ -48,7 +48,8 @@ def assert_keeps_apart(engine, references, base):
         (lambda: tiny("llama"), {"max_num_batched_tokens": 16}),
         (lambda: tiny("llama", tie_word_embeddings=True), {"speculative": "ngram"}),
         (lambda: tiny_of("gemma2", vocab_size=VOCAB, final_logit_softcapping=0.5), {}),
-        (lambda: tiny_of("phi", vocab_size=VOCAB), {"compile": True}),  # its LM head has a bias
+        (lambda: tiny_of("phi", vocab_size=VOCAB), {}),  # its LM head has a bias
+        pytest.param(lambda: tiny_of("phi", vocab_size=VOCAB), {"compile": True}, marks=pytest.mark.slow),
     ],
 )
 def test_added_and_dropped_tokens(build, options, tmp_path):

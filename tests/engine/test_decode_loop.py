@@ -69,7 +69,7 @@ def test_adapters_preemption_a_longer_rope_table_and_the_prefix_cache(llama_fold
     "make",
     [
         pytest.param(lambda: tiny_of("qwen3_5_text", vocab_size=VOCAB), id="recurrent"),
-        pytest.param(lambda: tiny("gemma2"), id="windows"),
+        pytest.param(lambda: tiny("gemma2"), id="windows", marks=pytest.mark.slow),
     ],
 )
 def test_several_cache_groups(make, calls):

@@ -6,11 +6,14 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+import torch
 
 import compile_engine
 from compile_engine import CompileEngineError
 from compile_engine.engine import watchdog
+from compile_engine.runner.memory import untouched
 from tests.inside import wait_until
 from tests.server.wire import fetch
 
@@ -106,6 +109,15 @@ def test_a_call_in_a_forked_child(llama):
             os._exit(refused)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
     assert len(list(begun)) == 250
+
+
+def test_the_program_can_fork_while_kv_pools_exceed_the_memory():
+    pools = [untouched([psutil.virtual_memory().total + psutil.swap_memory().total], torch.uint8) for _ in range(2)]
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        os._exit(len(pools))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
 
 
 def test_every_call_on_a_closed_engine(llama_folder):

@@ -12,6 +12,7 @@ from tests.models import GPT2, SMOL, prompts, save_tiny, tiny
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of, pretrained
 
 BUDGET = 48
+QWEN2 = pytest.param("qwen2", marks=pytest.mark.slow)
 
 
 class Pair(NamedTuple):
@@ -19,7 +20,7 @@ class Pair(NamedTuple):
     reference: Any
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2, "llama", "qwen2", "qwen3", "mistral"])
+@pytest.fixture(scope="module", params=[SMOL, GPT2, "llama", QWEN2, "qwen3", "mistral"])
 def pair(request, tmp_path_factory):
     location = request.param if "/" in request.param else save_tiny(request.param, tmp_path_factory.mktemp("model"))
     with compile_engine.load(location, max_num_batched_tokens=BUDGET, kv_cache_tokens=256) as engine:

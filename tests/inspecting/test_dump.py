@@ -29,7 +29,7 @@ def test_a_warm_cache_gives_a_full_dump(llama, llama_folder, tmp_path, monkeypat
     stages = ["00_trace", *(f"{i:02}_{each.__name__}" for i, each in enumerate(PASSES, 1))]
     blocks = [f"{len(stages) + i}_block_{name}" for i, name in enumerate(["embedding", "layers_0_to_2", "head"])]
     expected = {f"{each}.py" for each in stages + blocks} | {f"{each}.diff" for each in stages[1:]}
-    expected |= {f"{each}.{kind}.cpp" for each in blocks[1:] for kind in ("kernel", "wrapper")}
+    expected |= {f"{each}.{kind}.cpp" for each in blocks for kind in ("kernel", "wrapper")}
     assert set(files) == expected | {"index.html", ".compile_engine_dump.json"}
     for name in stages + blocks:
         scope = {}
