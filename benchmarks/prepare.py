@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.contenders import CONTENDERS, FILE_TYPES, CompileEngine, LlamaCpp, OpenVino
+from benchmarks.running import run
 from benchmarks.workload import ADAPTERS, RANK, SCALINGS
 
 _FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
@@ -68,7 +69,7 @@ def convert(name: str, model: str, work: Path) -> None:
             file, script = folder.with_suffix(".gguf"), tree / "convert_lora_to_gguf.py"
             make(file, sys.executable, script, folder, "--base", source, "--outtype", "f16", "--outfile", file)
     if entry.engine is CompileEngine:
-        entry.start(model, work)
+        run("measure", name, model, work)  # a process that has imported transformers writes no manifest
 
 
 def main(model: str, work: str, works: str, *names: str) -> None:

@@ -38,9 +38,10 @@ struct Matmul {
     float* of(int64_t t) const { return strips + start(t) * row_floats; }
   };
 
-  Rows copy(int64_t row, int64_t rows) const {
-    const int64_t row_floats = strip_floats(1, depth);
-    const Rows block{row, rows, ceil_div(rows, kTileRows), row_floats, scratch<struct Strips>(rows * row_floats)};
+  // The first tile stays `spare` rows below the full height.
+  Rows copy(int64_t row, int64_t rows, int spare = 0) const {
+    const int64_t row_floats = strip_floats(1, depth), tiles = ceil_div(rows + spare, kTileRows);
+    const Rows block{row, rows, tiles, row_floats, scratch<struct Strips>(rows * row_floats)};
     for (int64_t t = 0; t < block.tiles; ++t) {
       copy_to_strips(block.of(t), block.height(t), depth, [&](int r) { return x + (row + block.start(t) + r) * x_stride; });
     }
@@ -84,21 +85,26 @@ struct Matmul {
   }
 };
 
-// A few rows decode in registers. More share a panel that is expanded once.
+// A panel's first tile decodes it in registers, beside its FMAs, and keeps the result for any further tiles.
+// Decoding needs registers, so those tiles are shorter.
 struct TwelveBitMatmul : Matmul<BFloat16> {
-  static constexpr int kFewRows = kTileRows / 3 * 2;
+  static constexpr int kFewRows = kTileRows / 3 * 2, kFewStreamRows = std::max(kStreamRows - 1, 1);
+  static constexpr int kSpareRows = kLanes == 16;  // AVX2's tiles would become too short to hide the FMA's latency
+  static constexpr int64_t kLevelBytes = kGroupBytes / kGroup;
   TwelveBitMatrix matrix;
 
   SpinThreadPool::Span bytes() const { return {matrix.codes, matrix.panels * matrix.panel_bytes()}; }
+  Rows copy(int64_t row, int64_t rows) const { return Matmul::copy(row, rows, kSpareRows); }
 
   void run(const Rows& block, int64_t first, int64_t last) const {
     const int64_t whole = std::min(last, columns / kPanel);
     int64_t p = first;
     auto to = [&] { return out + block.row * columns + p * kPanel; };
+    auto ahead = [&](int64_t lead) { return Prefetch{matrix.panel(p) + lead, kLevelBytes}; };
     if constexpr (kStreams > 1) {
-      for (; block.rows <= kStreamRows && p + kStreams <= whole; p += kStreams) {
-        with_rows<kStreamRows>(block.rows, [&](auto height) {
-          twelve_bit_tile<height, kStreams * kPairsInPanel>(block.strips, matrix, p, 0, to(), columns, kLeadBytes);
+      for (; block.rows <= kFewStreamRows && p + kStreams <= whole; p += kStreams) {
+        with_rows<kFewStreamRows>(block.rows, [&](auto height) {
+          twelve_bit_tile<height, kStreams * kPairsInPanel>(block.strips, matrix, p, 0, to(), columns, ahead(kLeadBytes));
         });
       }
     }
@@ -107,19 +113,28 @@ struct TwelveBitMatmul : Matmul<BFloat16> {
         constexpr int Pairs = height * kPairsInPanel <= kFewRows ? kPairsInPanel : 1;
         for (int column = 0; column < kPanel; column += Pairs * kPair) {
           const int64_t lead = column ? matrix.panel_bytes() : kStreams * kLeadBytes;
-          twelve_bit_tile<height, Pairs>(block.strips, matrix, p, column, to() + column, columns, lead);
+          twelve_bit_tile<height, Pairs>(block.strips, matrix, p, column, to() + column, columns, ahead(column * 2 + lead));
         }
       });
     }
-    // Expanding takes about half as long as a tile, and prefetches its share of the next panel.
-    const int64_t lead = std::min<int64_t>(kGroupBytes / kGroup / (2 * block.tiles + 1), 64 / kGroup);
-    const int64_t step = ceil_div(kGroupBytes / kGroup - lead, block.tiles);
+    auto* expanded = reinterpret_cast<uint16_t*>(scratch<struct Expanded>(depth * kPanel / 2));
+    const int64_t step = ceil_div(kLevelBytes, block.tiles);
     for (; p < last; ++p) {
-      auto* expanded = reinterpret_cast<uint16_t*>(scratch<struct Expanded>(depth * kPanel / 2));
-      const Escape* escape = matrix.escapes + matrix.starts[p];
-      matrix.expand(p, 0, depth, escape, expanded, {matrix.panel(p + 1), lead});
-      for (int64_t t = 0; t < block.tiles; ++t) {
-        const Prefetch next{matrix.panel(p + 1) + (lead + t * step) * depth, step};
+      if (p < whole) {
+        with_rows<kTileRows - kSpareRows>(block.height(0), [&](auto height) {
+          const int64_t own = ceil_div(step, kPairsInPanel);
+          for (int pair = 0; pair < kPairsInPanel; ++pair) {
+            const Prefetch next{matrix.panel(p + 1) + pair * own * depth, own};
+            twelve_bit_tile<height, 1, true>(block.strips, matrix, p, pair * kPair, to() + pair * kPair, columns, next,
+                                             expanded);
+          }
+        });
+      } else {
+        const Escape* escape = matrix.escapes + matrix.starts[p];
+        matrix.expand(p, 0, depth, escape, expanded);
+      }
+      for (int64_t t = p < whole; t < block.tiles; ++t) {
+        const Prefetch next{matrix.panel(p + 1) + t * step * depth, step};
         write_tile(block.of(t), block.row + block.start(t), block.height(t), p, reinterpret_cast<BFloat16*>(expanded), next);
       }
     }

@@ -87,9 +87,11 @@ struct TwelveBitMatrix {
 };
 
 // As `tile`, to the bit, from the column `column` of the panel `p` on. It decodes in registers, but for escapes.
-template <int Rows, int Pairs>
+// With `Keep`, it leaves those columns in `expanded` as bfloat16, for the panel's other tiles.
+template <int Rows, int Pairs, bool Keep = false>
 __attribute__((noinline)) void twelve_bit_tile(const float* strips, const TwelveBitMatrix& matrix, int64_t p, int column,
-                                               float* out, int64_t out_stride, int64_t lead_bytes) {
+                                               float* out, int64_t out_stride, Prefetch ahead,
+                                               uint16_t* __restrict expanded = nullptr) {
   constexpr int kPanels = ceil_div(Pairs, kPairsInPanel);
   Vec sums[Rows][Pairs][2] = {};
   const int64_t depth = matrix.depth, panel_bytes = matrix.panel_bytes();
@@ -103,6 +105,7 @@ __attribute__((noinline)) void twelve_bit_tile(const float* strips, const Twelve
       CE_UNROLL
       for (int level = 0; level < kGroup; ++level) {
         const BitVec bits = weights(pair, level);
+        if constexpr (Keep) std::memcpy(expanded + (k + level) * kPanel + column + pair * kPair, &bits, sizeof bits);
         const Vec a = (Vec)(bits << 16), b = (Vec)(bits & 0xffff0000u);
         CE_UNROLL
         for (int r = 0; r < Rows; ++r) {
@@ -116,14 +119,16 @@ __attribute__((noinline)) void twelve_bit_tile(const float* strips, const Twelve
     int64_t stop = depth;
     for (int i = 0; i < kPanels; ++i) stop = std::min(stop, matrix.level_of(p + i, escapes[i]));
     const char* group = matrix.panel(p) + k / kGroup * kGroupBytes + 2 * column;
-    for (; k < stop; k += kGroup, group += kGroupBytes) {
+    for (; k < stop; k += kGroup, group += kGroupBytes, ahead.from += kGroup * ahead.step) {
       add_group(k, [&](int pair, int level) __attribute__((always_inline)) {
         const char* from = group + pair / kPairsInPanel * panel_bytes + pair % kPairsInPanel * kPair * 2;
-        if (pair % kPairsInPanel == 0 && level < 3) __builtin_prefetch(from + lead_bytes + 64 * level, 0, 2);
+        const char* next = ahead.from + pair / kPairsInPanel * panel_bytes + level * (Keep ? ahead.step * 4 / 3 : 64);
+        if (pair % kPairsInPanel == 0 && level < 3) __builtin_prefetch(next, 0, 2);
         return weights_of(level, from, offsets + pair * kPair);
       });
     }
     if (k == depth) break;
+    ahead.from += kGroup * ahead.step;
     alignas(64) uint16_t patched[kPanels][kGroup * kPanel];
     for (int i = 0; i < kPanels; ++i) matrix.expand(p + i, k, k + kGroup, escapes[i], patched[i]);
     add_group(k, [&](int pair, int level) __attribute__((always_inline)) {

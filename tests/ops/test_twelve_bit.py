@@ -24,21 +24,18 @@ def awkward(seed, rows, depth):
     return weight.bfloat16(), generator
 
 
-@settings(max_examples=25)
-@given(
-    st.integers(0, 2**32),
-    st.sampled_from([(700, 100), (1024, 64), (531, 512)]),
-    st.sampled_from([1, 2, 3, 4, 5, 8, 9, 40]),
-)
-def test_values(seed, shape, tokens):
+@settings(max_examples=10)
+@given(st.integers(0, 2**32), st.sampled_from([(700, 100), (1024, 64), (531, 512)]))
+def test_values(seed, shape):
     weight, generator = awkward(seed, *shape)
     packed = encoded(weight[:45], weight[45:50], weight[50:].t().contiguous().t())
     assert 0 < packed.nbytes < 0.82 * pack(weight).nbytes
     assert torch.equal(unpack(packed, len(weight)).view(torch.int16), weight.view(torch.int16))
     assert torch.equal(packed_embedding(torch.arange(len(weight)), packed, len(weight)), weight.float())
-    x = torch.randn(tokens, shape[1], generator=generator)
-    for op in (packed_linear, packed_linear_reference):
-        assert torch.equal(op(x, packed, len(weight)), op(x, pack(weight), len(weight)))
+    x, plain = torch.randn(200, shape[1], generator=generator), pack(weight)
+    for op, counts in ((packed_linear, [*range(1, 26), 96, 200]), (packed_linear_reference, [3])):
+        for count in counts:
+            assert torch.equal(op(x[:count], packed, len(weight)), op(x[:count], plain, len(weight)))
 
 
 def test_a_pruned_matrix_keeps_its_16_bits():
