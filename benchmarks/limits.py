@@ -18,7 +18,9 @@ def best_s(work: Callable[[], object]) -> float:
 
 def limits(model: str) -> dict[str, float]:
     big, square = torch.ones(2**28), torch.randn(2048, 2048)
-    bytes_per_s = big.nbytes / best_s(big.sum)
+    # A matrix-vector product reads several rows at once. On a Xeon that is half again as fast as a sum's one stream.
+    reads = big.sum, partial(torch.mv, big.view(-1, 4096), torch.ones(4096))
+    bytes_per_s = big.nbytes / min(map(best_s, reads))
     # MKL, which torch multiplies with by default, reaches under half of oneDNN's speed on Zen 5.
     squares = [square, square.to_mkldnn()] if torch.backends.mkldnn.is_available() else [square]
     flops = 2 * 2048**3 / min(best_s(partial(torch.nn.functional.linear, each, each)) for each in squares)
