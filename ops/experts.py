@@ -9,9 +9,14 @@ from compile_engine.ops.linear import unpack
 from compile_engine.ops.registry import define
 
 
+def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Sums over int8 weights are scaled later, and until then may be far beyond float16's range."""
+    return x.dtype if weight.is_floating_point() else torch.float32
+
+
 def expert_linear_reference(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     """`[tokens, k, out]`, from `x [tokens, k or 1, in]`, `weight [experts, out, in]` and `ids [tokens, k]`."""
-    return _by_expert(x, ids, weight.shape[1], weight.__getitem__)
+    return _by_expert(x.to(result_dtype(x, weight)), ids, weight.shape[1], weight.__getitem__)
 
 
 def packed_expert_linear_reference(x: Tensor, weight: Tensor, ids: Tensor, out_features: int) -> Tensor:
@@ -29,7 +34,7 @@ def _by_expert(x: Tensor, ids: Tensor, out_features: int, matrix_of: Callable[[i
 expert_linear = define(
     "expert_linear(Tensor x, Tensor weight, Tensor ids) -> Tensor",
     expert_linear_reference,
-    lambda x, weight, ids: x.new_empty(*ids.shape, weight.shape[1]),
+    lambda x, weight, ids: x.new_empty(*ids.shape, weight.shape[1], dtype=result_dtype(x, weight)),
     kernel=False,
 )
 packed_expert_linear = define(

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from compile_engine.ops.experts import result_dtype
 from compile_engine.ops.gpu.attention import dense_rows
 
 _ROWS, _COLUMNS, _DEPTH = 32, 64, 64
@@ -52,7 +53,8 @@ def experts_kernel(
 
 
 def expert_linear(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-    (experts, width, depth), out = weight.shape, x.new_empty(*ids.shape, weight.shape[1])
+    experts, width, depth = weight.shape
+    out = x.new_empty(*ids.shape, width, dtype=result_dtype(x, weight))
     rows = dense_rows(x).to(weight.dtype if weight.is_floating_point() else x.dtype)
     pairs, starts = sorted_by_expert(ids, experts)
     grid = (ids.numel() // _ROWS + min(experts, ids.numel()), triton.cdiv(width, _COLUMNS))

@@ -123,6 +123,12 @@ def test_experts(seed):
     torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])
 
 
+def test_int8_experts_whose_unscaled_sums_exceed_float16():
+    x, weight = torch.full((1, 1, 64), 1000.0).half(), torch.full((1, 16, 64), 127, dtype=torch.int8)
+    out = ops.expert_linear(*(each.to(DEVICE) for each in (x, weight, torch.zeros(1, 1, dtype=torch.int64))))
+    assert out.flatten().tolist() == [64 * 127 * 1000] * 16
+
+
 @pytest.mark.parametrize("seed", SEEDS[:6])
 def test_8_bit_weights(seed):
     chance, dtype = random.Random(seed), DTYPES[seed % len(DTYPES)]
