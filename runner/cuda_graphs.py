@@ -5,6 +5,7 @@ each shape has fixed buffers. Only `CudaCapture` knows the device.
 """
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from compile_engine.metadata.padding import next_size, with_decodes
 from compile_engine.metadata.plan import PromptLogprobsSpec, StepPlan
 from compile_engine.metadata.step import StepBuffer, upload
 from compile_engine.runner.program import CompiledProgram
+
+logger = logging.getLogger("compile_engine")
 
 # Takes a function that it may run any number of times. Returns one that repeats what it did.
 Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
@@ -60,7 +63,7 @@ class DecodeGraphs:
     ) -> None:
         self._program, self._caches, self._new_capture = program, caches, new_capture
         self.sizes = [size for size in _BATCH_SIZES if size <= (next_size(_BATCH_SIZES, max_sequences) or size)]
-        self.captures = 0
+        self.captures, self._has_failed = 0, False
         self._builder = program.builder
         self._logits = torch.empty(self.sizes[-1], program.num_logits, dtype=torch.float32, device=program.device)
         self._graphs: dict[tuple[int, int, int], _Graph] = {}
@@ -78,9 +81,16 @@ class DecodeGraphs:
         rank = next_size(_RANKS, plan.adapter_rank)
         assert width is not None and rank is not None
         if (size, width, rank) not in self._graphs:
+            if self._has_failed:
+                return None
             # On dummy chunks: a capture runs the step, which would advance a recurrent state once more.
             dummies = self._fields(with_decodes(StepPlan(()), size), width)
-            self._graphs[size, width, rank] = self._record(dummies | {"adapter_rank": rank})
+            try:
+                self._graphs[size, width, rank] = self._record(dummies | {"adapter_rank": rank})
+            except RuntimeError as error:  # a fault of the step itself is raised again when it runs without a graph
+                logger.warning("A CUDA graph could not be captured, so steps that lack one run slower: %s", error)
+                self._has_failed = True
+                return None
         graph = self._graphs[size, width, rank]
         graph.buffer.fill(arrays_in(self._fields(with_decodes(plan, size), width)))
         graph.replay()

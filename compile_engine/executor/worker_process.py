@@ -87,7 +87,9 @@ class WorkerProcess:
         return None if self.worker.program.communicator.rank else result
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return function(self.worker, *args, **kwargs)
+        """A tensor is unpickled on the device that it was pickled on, and the engine's process may have none."""
+        result = function(self.worker, *args, **kwargs)
+        return result.cpu() if isinstance(result, torch.Tensor) else result
 
 
 def main(channel: int, lifeline: int) -> None:

@@ -12,6 +12,7 @@ from compile_engine.config import EngineConfig
 from compile_engine.engine.cold_start import open_bundle, worker_config
 from compile_engine.executor.dummy_steps import largest_step
 from compile_engine.executor.worker import Worker
+from compile_engine.executor.worker_process import WorkerProcess
 from compile_engine.hf.rope import build_rope_table
 from compile_engine.metadata.builder import MetadataBuilder, arrays_in
 from compile_engine.metadata.graph_inputs import CompileTarget
@@ -70,6 +71,30 @@ def test_a_graph_is_captured_again_only_if_memory_has_moved(engine):
         engine.add_adapter(name, reference)
         assert (name, captures_for(name, reference)) == (name, expected)
     assert [captures_for(None, tiny("llama", **LONG)) for _ in range(2)] == [1, 0]
+
+
+def test_after_a_failed_capture_steps_run_without_a_graph(caplog):
+    tries = []
+
+    class FailsAtTheSecond(Replaying):
+        def __call__(self, function):
+            tries.append(super().__call__(function))
+            if len(tries) == 2:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return tries[-1]
+
+    with load_as_for_a_gpu(tiny("llama"), FailsAtTheSecond, compile=False, max_num_seqs=4) as engine:
+        for batch in (prompts(3, 9, 20), prompts(5, seed=1)):  # the first size has its graph
+            assert_matches(tiny("llama"), *engine.generate(batch, max_tokens=5, **SCORED))
+    assert len(tries) == 2
+    assert caplog.text.count("could not be captured") == 1 and "stream is capturing" in caplog.text
+
+
+def test_a_rank_copies_a_weight_to_the_host_before_it_sends_it():
+    process = WorkerProcess()
+    process.worker = None
+    with pytest.raises(NotImplementedError, match="copy out of meta"):
+        process.call(lambda worker: torch.empty(2, device="meta"), (), {})
 
 
 def test_padding_writes_nowhere_and_buffers_stay_in_place():
