@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ pytestmark = pytest.mark.triton
 ROOT = Path(__file__).parents[1]
 # The most that one block may have, in bytes. 86 stands for the consumer chips.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+# Bytes of spilled registers for each thread. The chunked scan holds a state and three float32 tiles at once.
+MAX_SPILL, MAX_SCAN_SPILL = 128, 400
 
 
 def interpreted(*arguments):
@@ -58,6 +61,11 @@ def compile_for(capability, kernel, signature, constants, options=None, aligned=
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_MEMORY[capability], kernel.__name__
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    limit = MAX_SCAN_SPILL if kernel.__name__ == "chunked_scan_kernel" else MAX_SPILL
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= limit, (kernel.__name__, constants)
 
 
 @pytest.fixture

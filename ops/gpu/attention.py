@@ -37,8 +37,11 @@ def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> dict[str, A
     """Wider rows get smaller tiles, which keeps shared memory within the 99 kB of the smallest chips since Ampere."""
     nbytes = _padded(max(_key_size(key_cache), value_size_of(value_cache))) * max(query.itemsize, key_cache.itemsize)
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
+    warps = 4 if nbytes <= 256 else 8
+    if query.dtype == torch.float32:  # its matmuls use no tensor cores, and larger tiles spill kilobytes of registers
+        rows, keys, warps = min(rows, 32), max(keys // 2, 16), 8
     tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}
-    return tiles | {"num_warps": 4 if nbytes <= 256 else 8, "num_stages": 2}
+    return tiles | {"num_warps": warps, "num_stages": 2}
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

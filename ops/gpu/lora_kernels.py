@@ -35,11 +35,13 @@ def _tile(adapter_slots, tokens, lanes):
 
 
 @triton.jit
-def _matmul(x, in_slot, matrix, columns, wanted, first, end, IN: tl.constexpr, WIDTH: tl.constexpr):
+def _matmul(
+    x, in_slot, matrix, columns, wanted, first, end, IN: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
     """The rows at `x` times the rows `columns` of a matrix `[n, IN]`, over the features [first, end)."""
     sums = tl.zeros([_ROWS, WIDTH], tl.float32)
-    for base in range(first, end, _DEPTH):
-        k = base + tl.arange(0, _DEPTH)
+    for base in range(first, end, STEP):
+        k = base + tl.arange(0, STEP)
         rows = tl.load(x[:, None] + k[None, :], in_slot[:, None] & (k < IN)[None, :], 0.0)
         weights = tl.load(
             matrix + columns.to(tl.int64)[None, :] * IN + k[:, None], wanted[None, :] & (k < IN)[:, None], 0.0
@@ -63,9 +65,8 @@ def shrink_kernel(
         in_slot, rank = slots == slot, tl.load(entry + _RANK)
         if tl.min(r, 0) < rank:
             down = arena + tl.multiple_of(tl.load(entry + _DOWN), 16)
-            sums = _matmul(
-                x + token * x_stride, in_slot, down, r, r < rank, first, tl.minimum(first + split_size, IN), IN, _RANKS
-            )
+            end = tl.minimum(first + split_size, IN)
+            sums = _matmul(x + token * x_stride, in_slot, down, r, r < rank, first, end, IN, _RANKS, _DEPTH)
             to = shrunk + ((tl.program_id(2) * tokens + token) * PARTS + part) * max_rank
             tl.store(to[:, None] + r[None, :], sums, in_slot[:, None])
         slot = _next_slot(slots, slot, lanes)
@@ -93,8 +94,8 @@ def expand_kernel(
                 result = tl.load(to, both, 0.0).to(tl.float32)
             elif shrunk is None:
                 result = tl.load(arena + whole + ids[:, None] * width + c[None, :], both, 0.0).to(tl.float32)
-            else:
-                result = _matmul(x + token * x_stride, in_slot, arena + whole, c, wanted, 0, IN, IN, _COLUMNS)
+            else:  # in the smallest steps, since this rare branch sets the whole kernel's registers
+                result = _matmul(x + token * x_stride, in_slot, arena + whole, c, wanted, 0, IN, IN, _COLUMNS, 16)
             for base in range(0, rank, _RANKS):
                 r = base + tl.arange(0, _RANKS)
                 held = in_slot[:, None] & (r < rank)[None, :]

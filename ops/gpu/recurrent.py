@@ -72,7 +72,7 @@ def state_scan(
     for first, sequences, longest in _phases(counts, len(seq_lens)):
         grid = (sequences, heads, panels)
         if longest > 1 and rates is None and log_decay.shape[2] == 1:
-            chunked_scan_kernel[grid](out, *inputs, *step, first, **sizes, ROWS=_TOKENS, num_stages=1)
+            chunked_scan_kernel[grid](out, *inputs, *step, first, **sizes, ROWS=_TOKENS, num_warps=8, num_stages=1)
         else:
             given = None if rates is None else rates.contiguous()
             scan_kernel[grid](out, *inputs, given, *step, first, **sizes, DECAYS=log_decay.shape[2])
