@@ -8,8 +8,8 @@ import re
 from itertools import takewhile
 from operator import eq
 
-# In a mark: the function's name, the call's id and its index, and the brackets of an optional part.
-NAME, ID, INDEX, MAYBE, END_MAYBE = "\ue000\ue001\ue002\ue003\ue004"
+# In a mark: the function's name, the call's id and its index, the brackets of an optional part, and a required space.
+NAME, ID, INDEX, MAYBE, END_MAYBE, BREAK = "\ue000\ue001\ue002\ue003\ue004\ue006"
 SPACE = r"\s*"  # a grammar bounds it
 TAG = re.compile(r"<[^<>\s\ue000-\ue004]+>|\[/?[A-Z][A-Z_ ]+\]")
 _ATOM = re.compile(rf'{TAG.pattern}|"[a-z_]+"|\w+|.', re.DOTALL)
@@ -19,6 +19,7 @@ _PATTERNS = {
     INDEX: "[0-9]{1,4}",
     MAYBE: "(?:",
     END_MAYBE: ")?",
+    BREAK: r"[ \n]",
     '"name"': rf'(?:"type":{SPACE}"function",{SPACE})?"name"',
     **dict.fromkeys(('"arguments"', '"parameters"'), '"(?:arguments|parameters)"'),
 }

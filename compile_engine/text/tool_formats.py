@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from compile_engine.text.marks import ID, INDEX, NAME, SPACE, TAG, escape, optional, pattern, written
+from compile_engine.text.marks import BREAK, ID, INDEX, NAME, SPACE, TAG, escape, optional, pattern, written
 
 
 class Notation(NamedTuple):
@@ -176,7 +176,9 @@ def _xml(first: str, after_name: str, end: str, members: Members) -> ToolCallFor
 
 
 def _harmony(first: str, channel: str) -> ToolCallFormat:
-    after_name = f"{channel} {optional('<|constrain|> ')}{optional('json')}{optional('code')}<|message|>"
+    # With nothing before it, a content type would be read as the end of the function's name.
+    types = "".join(optional(before + kind) for before in ("<|constrain|> ", BREAK) for kind in ("json", "code"))
+    after_name = f"{channel} {types}<|message|>"
     return ToolCallFormat(first, after_name, trigger=first, is_message=True)
 
 

@@ -181,6 +181,17 @@ def test_values_as_models_write_them(name, schema, source, value, is_last):
         assert calls_of(speaker(name).say(scripts[name].format(source), tools=tools)) == [("f", {"a": value, "b": 1})]
 
 
+@pytest.mark.parametrize("kind", ["json", "code"])
+def test_a_content_type_does_not_run_into_the_functions_name(kind):
+    def said(gap):
+        script = f"<|channel|>commentary to=functions.time{gap}{kind}<|message|>{{}}"
+        return calls_of(speaker("harmony").say(script, tool_choice="required"))
+
+    assert said(" ") == said("<|constrain|>") == said(" <|constrain|> ") == [("time", {})]
+    with pytest.raises(AssertionError, match="The mask forbids"):
+        said("")
+
+
 @pytest.mark.parametrize("text", ["Use **<tool_call>** tags.", "| a |<tool_call>|", "```xml\n<tool_call>\n...\n```"])
 def test_a_tag_that_is_only_mentioned_opens_no_call(text):
     assert speaker("Hermes").say(text).text == text
