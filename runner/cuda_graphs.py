@@ -5,7 +5,6 @@ each shape has fixed buffers. Only `CudaCapture` knows the device.
 """
 
 import dataclasses
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compile_engine.errors import logger
 from compile_engine.metadata.builder import arrays_in, record_of
 from compile_engine.metadata.padding import next_size, with_decodes
 from compile_engine.metadata.plan import PromptLogprobsSpec, StepPlan
 from compile_engine.metadata.step import StepBuffer, upload
 from compile_engine.runner.program import CompiledProgram
-
-logger = logging.getLogger("compile_engine")
 
 # Takes a function that it may run any number of times. Returns one that repeats what it did.
 Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
