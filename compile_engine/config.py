@@ -15,7 +15,7 @@ from compile_engine.validation import POSITIVE, Range, check_bool
 
 BACKGROUND = "background"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
 def _option(default: Any, kind: type, text: str, allowed: Range | tuple[str, ...] = ()) -> Any:
@@ -42,7 +42,7 @@ class DeviceConfig:
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
     dtype: str = _option("auto", str, "the dtype of the weights", _DTYPES)
     matmul_dtype: str = _option("auto", str, "the dtype of matmul inputs", ("auto", "float32", "bfloat16", "int8"))
-    kv_cache_dtype: str = _option("auto", str, "the dtype of the KV cache", (*_DTYPES, "int8"))
+    kv_cache_dtype: str = _option("auto", str, "the dtype of the KV cache", (*_DTYPES, "int8", "fp8"))
     quantization: str | None = _option(None, str, "quantize the weights as they load", ("int8", "int4"))
     compress_weights: bool = _option(True, bool, "hold bfloat16 weights in 12 bits on a CPU, losslessly")
 
@@ -68,8 +68,12 @@ class SchedulerConfig:
     max_num_batched_tokens: int | None = _option(None, int, "the most tokens in one step")
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV blocks of equal prefixes")
     kv_cache_tokens: int | None = _option(None, int, "the size of the KV pool", Range(int, BLOCK_SIZE))
+    gpu_memory_utilization: float | None = _option(
+        None, float, "the share of a GPU's memory to take, in all", Range(float, 0.01, 1)
+    )
     state_cache_slots: int | None = _option(None, int, "the recurrent states of sequences and checkpoints, together")
     speculative: str | None = _option(None, str, "speculative decoding by prompt lookup", ("ngram",))
+    async_scheduling: bool | None = _option(None, bool, "schedule a step while the last one runs (default on a GPU)")
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,9 @@ class EngineConfig:
             raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
         if compile.debug and (parallel.executor or parallel.data_parallel_size > 1):
             raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
+        if self.scheduler.async_scheduling and (self.scheduler.speculative or compile.debug):
+            other = "debug" if compile.debug else "speculative, whose drafts need each token on the host"
+            raise RequestError(f"async_scheduling is not supported with {other}: leave one of them out.")
         if parallel.micro_batches > 1 and compile.warmup_shapes:
             raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
         if device.matmul_dtype == "bfloat16" and (
@@ -154,7 +161,7 @@ OPTIONS = {option.name: option for section in vars(EngineConfig()).values() for 
 
 def _checked(name: str, value: Any) -> Any:
     kind, allowed = OPTIONS[name].metadata["kind"], OPTIONS[name].metadata["allowed"]
-    if kind is int:
+    if kind in (int, float):
         return (allowed or POSITIVE).check(name, value)
     if name == "compile" and isinstance(value, str):
         if value != BACKGROUND:

@@ -5,6 +5,7 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +75,7 @@ class SamplingParams:
     cache_salt: str | None = None
     rules: LogitRules | None = None  # not an option
 
-    @property
+    @cached_property
     def needs_history(self) -> bool:
         """Whether sampling needs the sequence's tokens, and not only their number."""
         if self.rules and (self.rules.no_repeat_ngram_size or any(self.rules.sequence_bias)):

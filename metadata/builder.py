@@ -1,5 +1,6 @@
 """Turns a plan into the step's record, as an ordered list of small steps that each add a few fields."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, chain
@@ -14,10 +15,6 @@ from compile_engine.metadata.step import StepBuffer, StepMetadata, of_group
 
 Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, anything else as it is
 BuildStep = Callable[[StepPlan, Mapping[str, Any]], Fields]
-
-
-# The steps work on lists. A model's weights flush every cache between two steps, and then each different numpy
-# function costs as much as some hundred items of a list.
 
 
 def _array(numbers: Sequence[int]) -> np.ndarray:
@@ -39,53 +36,43 @@ def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     }
 
 
+def _by_token(values: Sequence[int], fields: Mapping[str, Any]) -> np.ndarray:
+    """From one value for each chunk."""
+    return _array(values) if fields["num_decodes"] == len(values) else _array(values).repeat(fields["query_lens"])
+
+
 def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """A chunk's positions go on from its context, be that a prefix hit, an earlier chunk or earlier decodes."""
-    token_ids: list[int] = []
-    positions: list[int] = []
-    for chunk in plan.chunks:
-        token_ids += chunk.token_ids
-        positions += range(chunk.context_len, chunk.context_len + len(chunk.token_ids))
-    return {"token_ids": _array(token_ids), "positions": _array(positions)}
+    token_ids = _array([token_id for chunk in plan.chunks for token_id in chunk.token_ids])
+    shifts = _by_token(fields["seq_lens"] - fields["query_starts"][1:], fields)
+    return {"token_ids": token_ids, "positions": np.arange(len(token_ids)) + shifts}
 
 
 def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    ends = [*map(add, fields["context_lens"], fields["query_lens"])]
-    width = max(-(-max(ends) // BLOCK_SIZE), plan.table_width, plan.longest_table)
-    found = {}
+    index, place = np.divmod(fields["positions"], BLOCK_SIZE)
+    owners, found = _by_token(range(len(plan.chunks)), fields), {}
     for group in range(groups):
-        tables = np.zeros((len(ends), width), np.int64)
-        slots: list[int] = []
-        for row, (chunk, end) in enumerate(zip(plan.chunks, ends, strict=True)):
-            ids = chunk.block_ids[group] if chunk.block_ids else ()
-            slots += _slots(ids, chunk.context_len, end)
-            tables[row, : len(ids)] = [max(block, 0) for block in ids] if NO_BLOCK in ids else ids
-        found[of_group("slot_mapping", group)], found[of_group("block_tables", group)] = _array(slots), tables
+        rows, flat = [chunk.block_ids[group] if chunk.block_ids else () for chunk in plan.chunks], array("q")
+        for row in rows:
+            flat.extend(row)
+        lengths = _array([*map(len, rows)])
+        width = max(index.max() + 1, lengths.max(), plan.table_width)
+        tables = np.full((len(rows), width), NO_BLOCK, np.int64)
+        tables[np.arange(width) < lengths[:, None]] = flat
+        own = tables[owners, index]
+        found[of_group("slot_mapping", group)] = np.where(own == NO_BLOCK, -1, own * BLOCK_SIZE + place)
+        found[of_group("block_tables", group)] = np.maximum(tables, 0, out=tables)
     return found
-
-
-def _slots(block_ids: Sequence[int], start: int, end: int) -> list[int]:
-    """Of the positions [start, end)."""
-    slots: list[int] = []
-    while start < end:
-        index, place = divmod(start, BLOCK_SIZE)
-        count = min(BLOCK_SIZE - place, end - start)
-        if index < len(block_ids) and block_ids[index] != NO_BLOCK:
-            slots += range(first := block_ids[index] * BLOCK_SIZE + place, first + count)
-        else:
-            slots += [-1] * count
-        start += count
-    return slots
 
 
 def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """Each token's adapter and RoPE scaling."""
-    slots: list[int] = []
-    offsets: list[int] = []
-    for chunk in plan.chunks:
-        slots += [chunk.adapter_slot] * len(chunk.token_ids)
-        offsets += [chunk.rotary_offset] * len(chunk.token_ids)
-    return {"adapter_slots": _array(slots), "rotary_offsets": _array(offsets), "adapter_rank": plan.adapter_rank}
+    return {
+        "adapter_slots": _by_token([chunk.adapter_slot for chunk in plan.chunks], fields),
+        "rotary_offsets": _by_token([chunk.rotary_offset for chunk in plan.chunks], fields),
+        "adapter_rank": plan.adapter_rank,
+        "num_adapters": len(plan.adapters),
+    }
 
 
 def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
@@ -98,7 +85,7 @@ def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
             rows.extend(range(first, first + len(chunk.prompt_logprobs.token_ids)))
         start += len(chunk.token_ids)
         if chunk.sample:
-            rows.extend(range(start - 1 - len(chunk.drafts), start))
+            rows += range(start - 1 - len(chunk.drafts), start) if chunk.drafts else (start - 1,)
     return {"host_logit_rows": tuple(rows), "logit_rows": _array(rows)}
 
 

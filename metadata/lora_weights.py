@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 ALIGNMENT = 16  # numbers; also what keeps every offset above 0
+USUAL_RANK = 16  # what a GPU prepares for, if no adapter is given at load
 
 
 class LoRAShard(NamedTuple):

@@ -3,8 +3,13 @@
 import dataclasses
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
+import numpy as np
+
+from compile_engine.metadata.builder import Fields
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_SLOT, Chunk, StepPlan
+from compile_engine.metadata.step import PER_TOKEN
 
 
 def next_size(sizes: Sequence[int], needed: int) -> int | None:
@@ -18,9 +23,42 @@ def dummy_chunk(tokens: int) -> Chunk:
     return Chunk([0] * tokens, 0, ())
 
 
-def with_decodes(plan: StepPlan, count: int) -> StepPlan:
-    """For a step of decodes only. The real ones keep their rows."""
-    return dataclasses.replace(plan, chunks=(*plan.chunks, *[dummy_chunk(1)] * (count - len(plan.chunks))))
+class GraphShape(NamedTuple):
+    """All that a CUDA graph fixes of a step."""
+
+    tokens: int
+    sequences: int  # as many as tokens in a graph for decodes alone
+    rows: int  # of logits
+    mixed: bool
+    adapter_rank: int
+    adapters: int
+
+
+def padded_fields(fields: Fields, shape: GraphShape) -> Fields:
+    """The added tokens are dummy decodes, or in a mixed step one dummy chunk. The block tables stay as they are."""
+
+    def padded(name: str, size: int, value: Any) -> np.ndarray:
+        array = np.empty(size, np.int64)
+        array[: len(fields[name])], array[len(fields[name]) :] = fields[name], value
+        return array
+
+    tokens, sequences = len(fields["token_ids"]), len(fields["seq_lens"])
+    added = np.full(shape.sequences - sequences, 0 if shape.mixed else 1)
+    added[:1] = shape.tokens - tokens if shape.mixed else 1
+    per_token = [name for name in fields if name in PER_TOKEN or name.startswith("slot_mapping")]
+    return {
+        **fields,
+        **{name: padded(name, shape.tokens, -1 if name.startswith("slot_mapping") else 0) for name in per_token},
+        "query_starts": padded("query_starts", shape.sequences + 1, tokens + added.cumsum()),
+        "seq_lens": padded("seq_lens", shape.sequences, added),
+        "state_slots": padded("state_slots", shape.sequences, NO_SLOT),
+        "logit_rows": padded("logit_rows", shape.rows, 0),
+        # On the host, only what makes `counts`: in a mixed step, every sequence stands among the prefills.
+        "query_lens": (shape.tokens,) if shape.mixed else (1,) * shape.tokens,
+        "num_decodes": 0 if shape.mixed else shape.tokens,
+        "adapter_rank": shape.adapter_rank,
+        "num_adapters": shape.adapters,
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,9 +67,13 @@ class SampleSpec(NamedTuple):
 
     params: SamplingParams
     seed: int
-    token_ids: Sequence[int]  # the whole sequence so far, for penalties
+    token_ids: Sequence[int]  # the whole sequence so far if `params.needs_history`, and else anything as long
     prompt_len: int
     token_mask: bytes | None = None  # under a grammar: a bit for each token, lowest first
+
+
+# In the place of a spec that must wait for the results of the step before. See `ModelRunner.sample`.
+SAMPLED_LATER = SampleSpec(SamplingParams(temperature=0), 0, (), 0)
 
 
 class PromptLogprobsSpec(NamedTuple):
@@ -83,7 +87,7 @@ class PromptLogprobsSpec(NamedTuple):
 class Chunk(NamedTuple):
     """The tokens of one sequence that a step computes, after `context_len` tokens that are already in the cache."""
 
-    token_ids: Sequence[int]
+    token_ids: Sequence[int]  # ~n stands for the n-th token that the step before samples, which is still on the device
     context_len: int
     block_ids: Sequence[Sequence[int]]  # for each KV cache group. A dummy chunk has none
     rotary_offset: int = 0
@@ -109,17 +113,13 @@ class StepPlan:
     steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
 
     @property
-    def longest_table(self) -> int:
-        return max(len(chunk.block_ids[0]) if chunk.block_ids else 0 for chunk in self.chunks)
-
-    @property
     def adapter_rank(self) -> int:
         """The largest in the step, and 0 only if the step has no adapters."""
         return max((max(adapter.rank, 1) for adapter in self.adapters.values()), default=0)
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(chunk.token_ids) for chunk in self.chunks)
+        return sum([len(chunk.token_ids) for chunk in self.chunks])
 
 
 class TokenLogprob(NamedTuple):

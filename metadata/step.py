@@ -26,7 +26,7 @@ TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
     "state_slots": ("sequences",),
     "block_tables": ("sequences", "table_width"),
     "logit_rows": ("rows",),
-    "counts": (3,),
+    "counts": (4,),
 }
 PER_TOKEN = tuple(name for name, shape in TENSOR_SHAPES.items() if shape == ("tokens",))
 
@@ -37,9 +37,12 @@ def of_group(field: str, group: int) -> str:
 
 
 class Counts(NamedTuple):
+    """Bounds are enough, so one CUDA graph serves many steps: a decode may also stand among the prefills."""
+
     decodes: int
     longest_prefill: int  # chunk
     adapter_rank: int  # no adapter in the step has a larger one; 0 if there are none
+    adapters: int = 1  # about so many; it only sizes grids
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,7 @@ class StepMetadata:
     host_logit_rows: tuple[int, ...]
     num_decodes: int
     adapter_rank: int
+    num_adapters: int
     extra: Mapping[str, Tensor]  # those of further groups of layers, and whatever the builder's extra steps add
 
     def tensor(self, name: str) -> Tensor:
@@ -89,7 +93,8 @@ class StepMetadata:
         Ops learn from it where the batch divides. As a shape or a guard, that would need a program for each case.
         """
         longest = max(self.query_lens[self.num_decodes :], default=0)
-        return torch.from_numpy(np.array(Counts(self.num_decodes, longest, self.adapter_rank), np.int64))
+        counts = Counts(self.num_decodes, longest, self.adapter_rank, self.num_adapters)
+        return torch.from_numpy(np.array(counts, np.int64))
 
     @cached_property
     def decode(self) -> "StepMetadata":
@@ -126,6 +131,7 @@ class StepMetadata:
             host_logit_rows=tuple(row - start for row in self.host_logit_rows[rows]),
             num_decodes=max(min(end, self.num_decodes) - first, 0),
             adapter_rank=self.adapter_rank,
+            num_adapters=self.num_adapters,
             extra={name: own_storage(view) for name, view in extra.items()},
         )
 
@@ -136,6 +142,38 @@ def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch
     if device.type == "cpu":
         return host
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def upload_all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Arrays of any dtypes, in one copy. They come out flat."""
+    if device.type == "cpu":
+        return {name: torch.from_numpy(array.reshape(-1)) for name, array in arrays.items()}
+    *starts, size = accumulate((-(-array.nbytes // 16) * 16 for array in arrays.values()), initial=0)
+    staging = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    staged, bounds = staging.numpy(), list[int]()
+    for array, start in zip(arrays.values(), starts, strict=True):
+        staged[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        bounds += start, start + array.nbytes
+    sizes = [stop - start for start, stop in pairwise([*bounds, size])]
+    pieces = staging.to(device, non_blocking=True).split_with_sizes(sizes)[::2]
+    return {
+        name: piece.view(getattr(torch, arrays[name].dtype.name)) for name, piece in zip(arrays, pieces, strict=True)
+    }
+
+
+class Download:
+    """A copy to the host. Waiting for it does not wait for the work that is queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._done = tensor, None
+        if tensor.is_cuda:
+            self._tensor, self._done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._done.record()
+
+    def wait(self) -> Tensor:
+        if self._done:
+            self._done.synchronize()
+        return self._tensor.cpu()
 
 
 def own_storage(view: Tensor) -> Tensor:

@@ -8,7 +8,15 @@ from compile_engine.ops.collectives import all_reduce
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
 from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
-from compile_engine.ops.lora import add_embedding_lora, add_expert_lora, add_lora, select_by_slot, slots_by_head
+from compile_engine.ops.lora import (
+    add_embedding_lora,
+    add_expert_lora,
+    add_lora,
+    add_sorted_lora,
+    select_by_slot,
+    slots_by_head,
+    sort_by_slot,
+)
 from compile_engine.ops.quantized import quantized_embedding, quantized_expert_linear, quantized_linear
 from compile_engine.ops.recurrent import causal_conv, state_scan
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
@@ -18,6 +26,7 @@ __all__ = [
     "add_embedding_lora",
     "add_expert_lora",
     "add_lora",
+    "add_sorted_lora",
     "all_reduce",
     "batched_rotary",
     "causal_conv",
@@ -36,6 +45,7 @@ __all__ = [
     "sample_tokens",
     "select_by_slot",
     "slots_by_head",
+    "sort_by_slot",
     "state_scan",
     "write_kv",
 ]

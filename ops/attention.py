@@ -5,7 +5,7 @@ The other tensors are the step's metadata. Attention is causal; `window` is a sl
 query to the keys of its own chunk. `softcap` is logit soft-capping with tanh, and `sinks` are attention sinks: one more
 score for each head, with no value. A zero turns each of these off. A `chunk` of WHOLE is bidirectional, for encoders: a
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
-caches are all in bfloat16, a kernel may round the softmax's weights to it as well. For caches in int8, see int8_kv.py.
+caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantized_kv.py for 8 bits.
 
 A query that is `key_size + value_size` wide is multi-head latent attention's (MLA): its last features are scored
 against the value, which is the latent, and so is stored once.
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
-from compile_engine.ops.int8_kv import codes_and_scales, hadamard, quantized_heads, scale_features
+from compile_engine.ops.quantized_kv import codes_and_scales, hadamard, quantized_heads, scale_features
 from compile_engine.ops.registry import define
 
 
@@ -41,24 +41,25 @@ def write_kv_reference(key: Tensor, value: Tensor, key_cache: Tensor, value_cach
     live = slots >= 0
     block, offset = slots[live] // BLOCK_SIZE, slots[live] % BLOCK_SIZE
     key, value = key[live], value[live]
-    if key_cache.dtype == torch.int8:
+    if scale_features(dtype := key_cache.dtype):
         (key_cache, key_scales), (value_cache, value_scales) = (
             codes_and_scales(key_cache, 2),
             codes_and_scales(value_cache, 3),
         )
-        key, key_scales[block, :, offset] = quantized_heads(hadamard(key))
-        value, value_scales[block, :, offset] = quantized_heads(value)
+        key, key_scales[block, :, offset] = quantized_heads(hadamard(key) if dtype == torch.int8 else key, dtype)
+        value, value_scales[block, :, offset] = quantized_heads(value, dtype)
     key_cache[block, :, :, offset] = key.to(key_cache.dtype)
     value_cache[block, :, offset] = value.to(value_cache.dtype)
     return _token(key)
 
 
 def _read_kv(key_cache: Tensor, value_cache: Tensor, block: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-    if key_cache.dtype != torch.int8:
+    if not scale_features(key_cache.dtype):
         return key_cache[block, :, :, offset], value_cache[block, :, offset]
     (keys, key_scales), (values, value_scales) = codes_and_scales(key_cache, 2), codes_and_scales(value_cache, 3)
-    rotated = keys[block, :, :, offset] * key_scales[block, :, offset, None]
-    return hadamard(rotated), values[block, :, offset] * value_scales[block, :, offset, None]
+    keys = keys[block, :, :, offset].float() * key_scales[block, :, offset, None]
+    values = values[block, :, offset].float() * value_scales[block, :, offset, None]
+    return hadamard(keys) if key_cache.dtype == torch.int8 else keys, values
 
 
 def _token(key: Tensor, *_: Any) -> Tensor:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compile_engine.metadata.step import Counts
 from compile_engine.ops.registry import define, define_composite
 
 STORED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -114,6 +115,31 @@ def by_expert_and_slot(
     return out.view(-1, out.shape[2]), rows, arena, index.view(1, -1, index.shape[2]), own.flatten()
 
 
+def tile_rows(tokens: int) -> int:
+    """A decode step has few tokens for each adapter. A prefill's tiles are large enough for Hopper's wgmma."""
+    return 16 if tokens <= 256 else 64
+
+
+def sort_by_slot_reference(slots: Tensor, counts: Tensor) -> Tensor:
+    """`[tokens, 3]`: the tokens in the order of their slots, those slots, and where each tile begins in that order.
+
+    A tile has up to `tile_rows` tokens of one slot, which is never 0. After the last one comes the number of tokens.
+    """
+    if not Counts(*counts.tolist()).adapter_rank:
+        return slots.new_empty(len(slots), 3)
+    (ordered, tokens), places = slots.sort(stable=True), torch.arange(len(slots), device=slots.device)
+    begins = ((places - torch.searchsorted(ordered, ordered)) % tile_rows(len(slots)) == 0) & (ordered > 0)
+    return torch.stack((tokens, ordered, torch.searchsorted(begins.cumsum(0), places, right=True)), 1)
+
+
+def add_sorted_lora_reference(
+    out: Tensor, x: Tensor, arena: Tensor, index: Tensor, tiles: Tensor, counts: Tensor
+) -> None:
+    """`add_lora`, with what `sort_by_slot` has made of the slots."""
+    if Counts(*counts.tolist()).adapter_rank:
+        add_lora_reference(out, x, arena, index, tiles[tiles[:, 0].argsort(), 1], counts)
+
+
 def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
     """Each token's version of a norm's weight or a bias. Until an adapter replaces one, `stack` has a single row."""
     return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
@@ -136,6 +162,18 @@ add_expert_lora = define(
     f"add_expert_lora(Tensor(a!) out, Tensor x, Tensor ids, {_ARGUMENTS}) -> ()",
     add_expert_lora_reference,
     lambda *args: None,
+)
+sort_by_slot = define(
+    "sort_by_slot(Tensor adapter_slots, Tensor counts) -> Tensor",
+    sort_by_slot_reference,
+    lambda slots, counts: slots.new_empty(slots.shape[0], 3),
+    kernel=False,
+)
+add_sorted_lora = define(
+    "add_sorted_lora(Tensor(a!) out, Tensor x, Tensor arena, Tensor index, Tensor tiles, Tensor counts) -> ()",
+    add_sorted_lora_reference,
+    lambda *args: None,
+    kernel=False,
 )
 select_by_slot = define_composite(
     "select_by_slot(Tensor stack, Tensor adapter_slots) -> Tensor", select_by_slot_reference

@@ -1,5 +1,7 @@
 """Samples a token for each row of logits, from random numbers that the caller supplies."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,19 @@ from compile_engine.ops.registry import define
 # A token is sampled in two stages, a bucket and then an index in it. With one cumulative sum over the vocabulary,
 # rounding error in the logits would move every later boundary and change seeded results a hundred times as often.
 BUCKET = 256
+SMALL_TOP_K = 128
 
 
 class SamplerMode:
     """The most work that any row needs. The host knows it; reading it from the device would need a sync."""
 
-    GREEDY, RANDOM, SORT = range(3)
+    GREEDY, RANDOM, SORT, TOP_K = range(4)  # the last ranks only the best SMALL_TOP_K
+
+    @classmethod
+    def of(cls, settings: Iterable[Sequence[float]]) -> int:
+        filters = [(top_k, top_p) for temperature, top_k, top_p, *_ in settings if temperature]
+        ranked = [0 < top_k <= SMALL_TOP_K for top_k, top_p in filters if top_k > 0 or top_p < 1]
+        return (cls.TOP_K if all(ranked) else cls.SORT) if ranked else cls.RANDOM if filters else cls.GREEDY
 
 
 def sample_tokens_reference(logits: Tensor, settings: Tensor, effort: int = SamplerMode.SORT) -> Tensor:
@@ -28,7 +37,7 @@ def sample_tokens_reference(logits: Tensor, settings: Tensor, effort: int = Samp
         return best.where(top.isfinite(), -1)[:, 0]
     weights = ((logits - top) / temperature.where(temperature > 0, 1).float()).exp().nan_to_num(0)
     floor = min_p.float()
-    if effort == SamplerMode.SORT:
+    if effort != SamplerMode.RANDOM:
         ranked = weights.sort(1, descending=True).values
         kth = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
         mass = (ranked * (ranked >= kth)).cumsum(1, dtype=torch.float64)

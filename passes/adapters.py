@@ -12,9 +12,11 @@ from compile_engine.ops import (
     add_embedding_lora,
     add_expert_lora,
     add_lora,
+    add_sorted_lora,
     expert_linear,
     select_by_slot,
     slots_by_head,
+    sort_by_slot,
 )
 from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
@@ -86,6 +88,22 @@ def adapt_matrices(graph: GraphModule) -> int:
             slots, index = emit(slots_by_head, index, slots), emit(aten.reshape.default, index, [1, -1, sizes[2]])
         op, inputs = (add_expert_lora, (x, node.args[2])) if source.of_experts else (op, (x,))
         emit(op, node, *inputs, arena, index, slots, step_input(graph, "counts"))
+    return len(sites)
+
+
+def sort_by_adapter(graph: GraphModule) -> int:
+    """For the Triton kernels: sorts the step's tokens by adapter once, for all layers.
+
+    before:  add_lora(y, x, arena, index, adapter_slots)
+    after:   tiles = sort_by_slot(adapter_slots);  ...  add_sorted_lora(y, x, arena, index, tiles)
+    """
+    slots = step_input(graph, "adapter_slots")
+    sites = [node for node in calls(graph, add_lora) if node.args[4] is slots and node.meta["layer"] is not None]
+    first = next(node for node in graph.graph.nodes if node.op != "placeholder")
+    tiles = Builder(graph, first)(sort_by_slot, slots, step_input(graph, "counts"))
+    for node in sites:
+        node.target = add_sorted_lora
+        node.update_arg(4, tiles)
     return len(sites)
 
 

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.ops.torch_private import size_one_is_dynamic
-from compile_engine.passes.adapters import adapt_matrices, adapt_vectors
+from compile_engine.passes.adapters import adapt_matrices, adapt_vectors, sort_by_adapter
 from compile_engine.passes.attention import paged_attention
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.experts import sparse_experts
@@ -70,6 +70,7 @@ def build_pipeline(
         (round_products, target.bf16_matmuls),
         (select_logit_rows, flat),
         (check_flat_batch, flat),
+        (sort_by_adapter, flat and target.triton),
         (check_lengths, padded),
     ]
     passes = [function for function, applies in order if applies]

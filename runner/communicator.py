@@ -22,3 +22,10 @@ class Communicator:
         shards = [torch.empty_like(own) for _ in range(self.world_size)]
         distributed.all_gather(shards, own)
         return torch.cat(shards, -1)
+
+    def any(self, own: bool, device: torch.device) -> bool:
+        """Whether it holds on any rank."""
+        if self.world_size == 1:
+            return own
+        self.all_reduce(count := torch.full((1,), float(own), device=device))()
+        return bool(count)

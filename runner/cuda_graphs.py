@@ -1,32 +1,42 @@
-"""Decode steps as CUDA graphs. A step of a large model launches a thousand kernels, and a graph launches them at once.
+"""Whole steps as CUDA graphs. A step of a large model launches a thousand kernels, and a graph launches them at once.
 
 A graph repeats its kernels on the same addresses, with the same host values. So steps are padded to a few shapes, and
-each shape has fixed buffers. Only `CudaCapture` knows the device.
+each shape has fixed buffers. Our kernels read the sequences' lengths on the device, so a mixed or speculative step
+needs no piecewise graph that stops at attention. Only `CudaCapture` knows the device.
 """
 
-import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from compile_engine.errors import logger
-from compile_engine.metadata.builder import arrays_in, record_of
-from compile_engine.metadata.padding import next_size, with_decodes
-from compile_engine.metadata.plan import PromptLogprobsSpec, StepPlan
-from compile_engine.metadata.step import StepBuffer, upload
+from compile_engine.metadata.builder import Fields, arrays_in, record_of
+from compile_engine.metadata.padding import GraphShape, dummy_chunk, next_size, padded_fields
+from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
+from compile_engine.metadata.step import StepBuffer, of_group, own_storage, upload
 from compile_engine.runner.program import CompiledProgram
 
-# Takes a function that it may run any number of times. Returns one that repeats what it did.
+# Takes a function, which has run before. Returns one that repeats what it does.
 Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
-_BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), 256, 384, 512)
-_TABLE_WIDTHS = tuple(64 * 4**power for power in range(8))  # blocks
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), 256, 384, 512)
+# A larger step keeps a GPU busy for as long as its launches take.
+_MIXED_SIZES = (4, 8, 16, 32, 48, 64, 96, 128, *range(192, 512, 64), 512, 640, 768)
 _RANKS = (0, *(16 * 2**power for power in range(40)))
+_MANY_ADAPTERS = 16
+_WIDEST_AT_FIRST = 2**13  # blocks
 _ONE_CAPTURE = threading.Lock()  # in a process
-_EVERY_ROW = PromptLogprobsSpec(0, (0,), 0)
+
+
+class GraphConfig(NamedTuple):
+    new_capture: Callable[[], Capture]
+    sequences: int  # the most in a step, as the next two are
+    tokens: int
+    draft_tokens: int
+    length: int  # of the base model's longest sequence
 
 
 class CudaCapture:
@@ -37,7 +47,6 @@ class CudaCapture:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        function()  # whatever compiles or tunes must do so now
         graph = torch.cuda.CUDAGraph()
         # Other threads may be using the device, to read an adapter. A capture that fails would keep its stream current.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
@@ -51,60 +60,86 @@ class _Graph(NamedTuple):
     replay: Callable[[], Any]
 
 
-class DecodeGraphs:
-    def __init__(
-        self,
-        program: CompiledProgram,
-        caches: Sequence[Tensor],
-        max_sequences: int,
-        new_capture: Callable[[], Capture],
-    ) -> None:
-        self._program, self._caches, self._new_capture = program, caches, new_capture
-        self.sizes = [size for size in _BATCH_SIZES if size <= (next_size(_BATCH_SIZES, max_sequences) or size)]
+def _up_to(sizes: Sequence[int], most: int) -> list[int]:
+    return [size for size in sizes if size <= (next_size(sizes, most) or size)]
+
+
+class StepGraphs:
+    """With several ranks, each has the same plans, and so captures the same graphs at the same time."""
+
+    def __init__(self, program: CompiledProgram, caches: Sequence[Tensor], config: GraphConfig) -> None:
+        self._program, self._caches, self._config, self._builder = program, caches, config, program.builder
+        self._sizes = _up_to(_DECODE_SIZES, config.sequences), _up_to(_MIXED_SIZES, config.tokens)
         self.captures, self._has_failed = 0, False
-        self._builder = program.builder
-        self._logits = torch.empty(self.sizes[-1], program.num_logits, dtype=torch.float32, device=program.device)
-        self._graphs: dict[tuple[int, int, int], _Graph] = {}
-        self._capture, self._version = new_capture(), program.version
+        rows = max(self._sizes[0][-1], config.draft_tokens)
+        self._logits = torch.empty(rows, program.num_logits, dtype=torch.float32, device=program.device)
+        self._new_tables(min(-(-max(config.length, self._sizes[1][-1]) // BLOCK_SIZE), _WIDEST_AT_FIRST))
 
-    def run(self, plan: StepPlan) -> Tensor | None:
-        """The logits that the plan wants, or None if it is no step for a graph."""
-        size = next_size(self.sizes, len(plan.chunks))
-        if size is None or plan.num_tokens > len(plan.chunks) or any(chunk.pooling_rows for chunk in plan.chunks):
+    def shapes(self, ranks: Collection[int], adapters: int) -> list[GraphShape]:
+        """All that steps with up to so many adapters of these ranks can have. Others fit the memory of the first."""
+        uses = [(0, 0), *((rank, count) for rank in ranks for count in range(1, adapters + 1))]
+        sizes = [(size, bool(mixed)) for mixed, own in enumerate(self._sizes) for size in own]
+        return sorted({self._shape(*size, *use) for size in sizes for use in uses if use[1] <= size[0]}, reverse=True)
+
+    def run(self, plan: StepPlan, fill_in: Callable[[Tensor], None]) -> Tensor | None:
+        """The logits that the plan wants, or None if it is no step for a graph. `fill_in` completes the token ids."""
+        tokens, sequences = plan.num_tokens, len(plan.chunks)
+        size = next_size(self._sizes[tokens > sequences], tokens)
+        if size is None or any(chunk.pooling_rows for chunk in plan.chunks):
             return None
-        if self._version != self._program.version:  # a table or the adapters' memory has moved
-            self._graphs.clear()
-            self._capture, self._version = self._new_capture(), self._program.version
-        width = next_size(_TABLE_WIDTHS, plan.longest_table)
-        rank = next_size(_RANKS, plan.adapter_rank)
-        assert width is not None and rank is not None
-        if (size, width, rank) not in self._graphs:
-            if self._has_failed:
-                return None
-            # On dummy chunks: a capture runs the step, which would advance a recurrent state once more.
-            dummies = self._fields(with_decodes(StepPlan(()), size), width)
-            try:
-                self._graphs[size, width, rank] = self._record(dummies | {"adapter_rank": rank})
-            except RuntimeError as error:  # a fault of the step itself is raised again when it runs without a graph
-                logger.warning("A CUDA graph could not be captured, so steps that lack one run slower: %s", error)
-                self._has_failed = True
-                return None
-        graph = self._graphs[size, width, rank]
-        graph.buffer.fill(arrays_in(self._fields(with_decodes(plan, size), width)))
+        shape = self._shape(size, tokens > sequences, plan.adapter_rank, len(plan.adapters))
+        fields = self._builder.fields(plan)
+        rows, width = len(fields["logit_rows"]), fields["block_tables"].shape[1]
+        if rows > shape.rows or sequences + shape.mixed > shape.sequences:
+            return None
+        if width > self._tables.shape[2]:
+            self._new_tables(2 * width)
+        if (graph := self.graph(shape)) is None:
+            return None
+        arrays, tables = self._apart(padded_fields(fields, shape))
+        graph.buffer.fill(arrays)
+        # What earlier steps left in the rest of the tables are valid blocks, which only padding reads.
+        self._tables[:, :sequences, :width] = upload(tables, torch.int64, self._tables.device)
+        fill_in(graph.buffer.tensors["token_ids"])
         graph.replay()
-        rows = [row for row, chunk in enumerate(plan.chunks) for spec in (chunk.prompt_logprobs, chunk.sample) if spec]
-        if rows == list(range(len(rows))):
-            return self._logits[: len(rows)]
-        return self._logits[upload(rows, torch.int64, self._logits.device)]
+        return self._logits[:rows]
 
-    def _fields(self, plan: StepPlan, width: int) -> dict[str, Any]:
-        chunks = tuple(chunk._replace(sample=None, prompt_logprobs=_EVERY_ROW) for chunk in plan.chunks)
-        return self._builder.fields(dataclasses.replace(plan, chunks=chunks, table_width=width))
+    def graph(self, shape: GraphShape) -> _Graph | None:
+        """Captures it, if that has not been done."""
+        if self._version != self._program.version:  # a RoPE table or the adapters' memory has moved
+            self._drop_graphs()
+        if shape not in self._graphs and not self._has_failed and (graph := self._record(shape)):
+            self._graphs[shape] = graph
+        return self._graphs.get(shape)
 
-    def _record(self, fields: dict[str, Any]) -> _Graph:
-        buffer = StepBuffer(arrays_in(fields), self._program.device)
-        metadata = record_of(fields, buffer.tensors)
+    def _shape(self, tokens: int, mixed: bool, rank: int, adapters: int) -> GraphShape:
+        """The adapters count as the nearest power of four, which the LoRA kernels' grids follow."""
+        count = 0 if not adapters else _MANY_ADAPTERS if mixed else 4 ** ((adapters - 1).bit_length() // 2)
+        sequences = min(tokens, self._sizes[0][-1]) + mixed
+        return GraphShape(tokens, sequences, min(tokens, len(self._logits)), mixed, next_size(_RANKS, rank) or 0, count)
+
+    def _new_tables(self, width: int) -> None:
+        """All graphs share one set of block tables, of which a step uploads only the part that it uses."""
+        shape = (self._program.num_groups, self._sizes[0][-1] + 1, -(-width // 8) * 8)
+        self._tables = torch.zeros(shape, dtype=torch.int64, device=self._program.device)
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        self._graphs: dict[GraphShape, _Graph] = {}
+        self._capture, self._version = self._config.new_capture(), self._program.version
+
+    def _apart(self, fields: Fields) -> tuple[dict[str, Any], list[Any]]:
+        """The arrays for a graph's own buffer, and the block tables."""
+        arrays = arrays_in(fields)
+        return arrays, [arrays.pop(of_group("block_tables", group)) for group in range(len(self._tables))]
+
+    def _record(self, shape: GraphShape) -> _Graph | None:
+        """On padding alone: a capture runs the step, which would advance a recurrent state once more."""
         program, caches, out = self._program, self._caches, self._logits
+        fields = padded_fields(self._builder.fields(StepPlan((dummy_chunk(1),))), shape)
+        buffer = StepBuffer(self._apart(fields)[0], program.device)
+        tables = {of_group("block_tables", i): own_storage(x[: shape.sequences]) for i, x in enumerate(self._tables)}
+        metadata = record_of(fields, buffer.tensors | tables)
 
         def step() -> None:
             row = 0
@@ -112,5 +147,16 @@ class DecodeGraphs:
                 out[row : row + len(logits)].copy_(logits)
                 row += len(logits)
 
+        step()  # whatever compiles or tunes must do so now
+        graph, reason = None, "another rank's capture failed"
+        try:
+            graph = _Graph(buffer, self._capture(step))
+        except RuntimeError as error:
+            reason = str(error)
+        # A rank without the graph would not pad, and so all-reduce other sizes than its peers.
+        self._has_failed = program.communicator.any(graph is None, program.device)
+        if self._has_failed:
+            logger.warning("A CUDA graph could not be captured, so steps that lack one run slower: %s", reason)
+            return None
         self.captures += 1
-        return _Graph(buffer, self._capture(step))
+        return graph

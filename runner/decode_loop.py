@@ -18,7 +18,7 @@ class DecodeLoop:
 
     def __init__(self, program: CompiledProgram, caches: Sequence[Tensor], interrupt: ctypes.c_int64) -> None:
         self._program, self._caches, self._interrupt = program, caches, interrupt
-        self._builder, self._most_rows = program.builder, rows_at_once(program.num_logits)
+        self._builder, self._most_rows = program.builder, rows_at_once(program.num_logits, program.device)
         self._batch: DecodeBatch | None = None
         self._described: list[Any] = []  # what the batch's record now stands for
 

@@ -1,8 +1,12 @@
-"""Changes a row of logits before sampling: biases, penalties and banned tokens, in transformers' order."""
+"""Changes a batch's logits before sampling: biases, penalties and grammar masks, in transformers' order.
 
+The host gathers each kind of edit of all rows in arrays, so the number of ops does not grow with the batch.
+"""
+
+import functools
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,28 +16,76 @@ from compile_engine.metadata.plan import SampleSpec
 from compile_engine.metadata.step import upload
 from compile_engine.sampling_params import BANNED, LogitBias, LogitRules
 
-# From this share of the vocabulary on, adding a whole row is faster than indexing.
+# From this share of the vocabulary on, a bias stays on the device as a whole row, for as long as a request has it.
 _DENSE_FROM = 1 / 16
-# For as long as a request has the bias: its token ids, or None for a dense one, and its values.
-_uploaded: weakref.WeakKeyDictionary[LogitBias, dict[torch.device, tuple[Tensor | None, Tensor]]]
-_uploaded = weakref.WeakKeyDictionary()
+_dense_rows: weakref.WeakKeyDictionary[LogitBias, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
 
 
-def edit_logits(logits: Tensor, spec: SampleSpec) -> None:
+class LogitEdits:
     """As in vLLM: the repetition penalty counts the prompt too, and OpenAI's two penalties count only the output."""
-    params, token_ids = spec.params, spec.token_ids
-    if params.logit_bias:
-        _add(logits, params.logit_bias)
-    for bias in _biases(params.rules, token_ids, spec.prompt_len) if params.rules else ():
-        _add(logits, bias)
-    if params.repetition_penalty != 1:
-        seen = upload([*set(token_ids)], torch.int64, logits.device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-    if params.presence_penalty or params.frequency_penalty:
-        counts = Counter(token_ids[spec.prompt_len :])
-        changes = {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
-        _add(logits, LogitBias.of(changes))
+
+    def __init__(self, specs: Sequence[SampleSpec], vocab_size: int) -> None:
+        """In `arrays`, tokens are places in the flattened logits."""
+        self.arrays: dict[str, np.ndarray] = {}
+        self._vocab_size = vocab_size
+        edited = {row: spec for row, spec in enumerate(specs) if not spec.params.is_plain}
+        biases = [(row, bias) for row, spec in edited.items() for bias in _biases_of(spec)]
+        self._dense = [(row, bias) for row, bias in biases if len(bias.values) > _DENSE_FROM * vocab_size]
+        if self._dense:
+            self.arrays["dense_rows"] = np.array([row for row, _ in self._dense])
+        if sparse := [(row, bias) for row, bias in biases if 0 < len(bias.values) <= _DENSE_FROM * vocab_size]:
+            self.arrays["biased"] = np.concatenate([bias.token_ids + row * vocab_size for row, bias in sparse])
+            self.arrays["biases"] = np.concatenate([bias.values for _, bias in sparse])
+        repeating = {row: spec for row, spec in edited.items() if spec.params.repetition_penalty != 1}
+        self._add_penalties("seen", ["repetition_penalty"], repeating, with_prompt=True)
+        penalized = {row: x for row, x in edited.items() if x.params.presence_penalty or x.params.frequency_penalty}
+        self._add_penalties("generated", ["presence_penalty", "frequency_penalty"], penalized, with_prompt=False)
+        if masks := {row: spec.token_mask[: -(-vocab_size // 8)] for row, spec in enumerate(specs) if spec.token_mask}:
+            self.arrays["masks"] = np.frombuffer(bytearray().join(masks.values()), np.uint8)
+            self.arrays["masked_rows"] = np.array([*masks])
+
+    def _add_penalties(self, name: str, options: list[str], specs: Mapping[int, SampleSpec], with_prompt: bool) -> None:
+        """Every occurrence of a token, with its row's value of each option."""
+        histories = [spec.token_ids if with_prompt else spec.token_ids[spec.prompt_len :] for spec in specs.values()]
+        tokens, counts = array("q"), [*map(len, histories)]
+        for history in histories:
+            tokens.extend(history)
+        if tokens:
+            self.arrays[name] = np.repeat(np.array([*specs]) * self._vocab_size, counts) + tokens
+            for option in options:
+                values = [getattr(spec.params, option) for spec in specs.values()]
+                self.arrays[option] = np.array(values, np.float32).repeat(counts)
+
+    def apply(self, logits: Tensor, given: Mapping[str, Tensor]) -> Tensor:
+        """In float32, and on a copy if there are edits. `given` has `arrays`, on the device."""
+        if not self.arrays:
+            return logits.float()
+        logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        flat = logits.view(-1)
+        if self._dense:
+            logits.index_add_(0, given["dense_rows"], torch.stack([_dense(bias, logits) for _, bias in self._dense]))
+        if "biased" in given:
+            flat.index_add_(0, given["biased"], given["biases"])
+        # Each occurrence of a token writes the same value, so these two penalties apply once.
+        if "seen" in given:
+            values, penalty = flat[given["seen"]], given["repetition_penalty"]
+            flat[given["seen"]] = torch.where(values > 0, values / penalty, values * penalty)
+        if "generated" in given:
+            flat[given["generated"]] -= given["presence_penalty"]
+            flat.index_add_(0, given["generated"], given["frequency_penalty"], alpha=-1)
+        if "masks" in given:
+            rows = given["masked_rows"]
+            biases = _byte_biases(logits.device).index_select(0, given["masks"].int()).view(len(rows), -1)
+            biases = biases[:, : logits.shape[1]]
+            logits.add_(biases) if len(rows) == len(logits) else logits.index_add_(0, rows, biases)
+        return logits
+
+
+def _biases_of(spec: SampleSpec) -> Iterator[LogitBias]:
+    if spec.params.logit_bias:
+        yield spec.params.logit_bias
+    if spec.params.rules:
+        yield from _biases(spec.params.rules, spec.token_ids, spec.prompt_len)
 
 
 def _biases(rules: LogitRules, token_ids: Sequence[int], prompt_len: int) -> Iterator[LogitBias]:
@@ -47,21 +99,20 @@ def _biases(rules: LogitRules, token_ids: Sequence[int], prompt_len: int) -> Ite
         yield rules.banned_early
     if 0 < size <= length:
         ngrams = np.lib.stride_tricks.sliding_window_view(np.array(token_ids), size)
-        repeats = ngrams[(ngrams[:, :-1] == token_ids[length - size + 1 :]).all(1), -1]
+        repeats = ngrams[(ngrams[:, :-1] == list(token_ids[length - size + 1 :])).all(1), -1]
         yield LogitBias.of(dict.fromkeys(repeats.tolist(), BANNED))
 
 
-def _add(logits: Tensor, bias: LogitBias) -> None:
-    by_device = _uploaded.setdefault(bias, {})
+def _dense(bias: LogitBias, logits: Tensor) -> Tensor:
+    by_device = _dense_rows.setdefault(bias, {})
     if logits.device not in by_device:
-        indices = upload(bias.token_ids, torch.int64, logits.device)
-        values = upload(bias.values, torch.float32, logits.device)
-        dense = len(indices) > _DENSE_FROM * len(logits)
-        by_device[logits.device] = (
-            (None, torch.zeros_like(logits).index_add_(0, indices, values)) if dense else (indices, values)
-        )
-    ids, values = by_device[logits.device]
-    if ids is None:
-        logits.add_(values)
-    else:
-        logits.index_add_(0, ids, values)
+        row = np.zeros(logits.shape[1], np.float32)
+        row[bias.token_ids] = bias.values
+        by_device[logits.device] = upload(row, torch.float32, logits.device)
+    return by_device[logits.device]
+
+
+@functools.cache
+def _byte_biases(device: torch.device) -> Tensor:
+    """A byte of a mask looks up the biases of its eight tokens, several times as fast as unpacking its bits."""
+    return upload(np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf), torch.float32, device)

@@ -1,6 +1,7 @@
 """The adapters that have a slot, in the tensors that the program reads."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from compile_engine.metadata.graph_inputs import AdapterArena, AdapterIndex, Weight
 from compile_engine.metadata.lora_weights import ALIGNMENT, LoRAShard, PackedAdapter
-from compile_engine.metadata.step import own_storage
+from compile_engine.metadata.step import own_storage, upload
 from compile_engine.ops.lora import PLACE_FIELDS, Entry, host_place
 from compile_engine.runner.memory import first_gap, zeros_on
 from compile_engine.runner.program import CompiledProgram
 
 _HEADROOM = 1.5
+_MOST_RESERVED_STACK_ROWS = 257
 
 
 class _Resident(NamedTuple):
@@ -25,7 +27,7 @@ class _Resident(NamedTuple):
 
 
 class LoRAPool:
-    """Its memory is taken at first use, and goes back when adapters are dropped."""
+    """Beyond what is reserved, its memory is taken at first use, and goes back when adapters are dropped."""
 
     def __init__(self, program: CompiledProgram, max_loras: int, in_place: bool) -> None:
         """`in_place`: the kernels read an adapter where it is, and the arena stays empty."""
@@ -39,6 +41,7 @@ class LoRAPool:
         program.bind(dict(zip(sites, indices, strict=True)))
         self._stacks = {source.names[0]: source for source in specs if isinstance(source, Weight) and source.stacked}
         self._residents: dict[int, _Resident] = {}
+        self._reserved, self._least_stack_rows, self._step_bytes = ALIGNMENT, 1, 0
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
         self._resize_arena(0)
 
@@ -55,6 +58,14 @@ class LoRAPool:
     def num_residents(self) -> int:
         return len(self._residents)
 
+    def reserve(self, nbytes: int, step_bytes: int) -> None:
+        """While adapters fit into `nbytes`, nothing moves, so CUDA graphs hold. Growing leaves `step_bytes` free."""
+        self._reserved = max(nbytes // self._arena.itemsize, ALIGNMENT)
+        self._least_stack_rows = self._index.shape[1] if self._index.shape[1] <= _MOST_RESERVED_STACK_ROWS else 1
+        self._resize_arena(0)
+        self._resize_stacks(self._least_stack_rows)
+        self._step_bytes = step_bytes
+
     def idle_adapter(self) -> PackedAdapter:
         """It changes nothing, but makes the adapter kernels run."""
         entries = torch.zeros_like(self._index[:, 0], device="cpu")
@@ -66,7 +77,14 @@ class LoRAPool:
             return self._hold(adapters)
         # There is no room for two arenas at once, or for adapters that are idle. The host has copies of all.
         self.keep_only(())
-        self._resize_arena(sum(adapter.shards[0].numel for adapter in adapters.values()), headroom=1)
+        if (needed := sum(adapter.shards[0].numel for adapter in adapters.values())) > len(self._arena):
+            self._arena = self._arena.new_empty(0)
+            self._program.bind({AdapterArena(): self._arena})
+            try:
+                self._resize_arena(needed, headroom=1)
+            except torch.OutOfMemoryError:
+                self._resize_arena(0)
+                raise
         return self._hold(adapters)
 
     def _hold(self, adapters: Mapping[int, Any]) -> None:
@@ -78,10 +96,10 @@ class LoRAPool:
     def keep_only(self, keys: Collection[bytes]) -> None:
         for slot in [slot for slot, resident in self._residents.items() if resident.key not in keys]:
             self._vacate(slot)
-        if len(self._arena) > 2 * _HEADROOM * max(self._numbers_in_use(), ALIGNMENT):
+        if len(self._arena) > max(2 * _HEADROOM * self._numbers_in_use(), self._reserved):
             self._resize_arena(0)
         if not any(resident.vectors for resident in self._residents.values()):
-            self._resize_stacks(1)
+            self._resize_stacks(self._least_stack_rows)
 
     def _numbers_in_use(self) -> int:
         return sum(len(resident.place) for resident in self._residents.values())
@@ -107,20 +125,26 @@ class LoRAPool:
         else:
             pieces = self._arena[start : start + count].split([len(flat) for flat in adapter.matrices])
             for piece, flat in zip(pieces, adapter.matrices, strict=True):
-                piece.copy_(flat)
-            self._index[:, slot].copy_(_moved(adapter.entries, start))
+                piece.copy_(flat, non_blocking=True)
+            self._index[:, slot] = upload(_moved(adapter.entries, start).numpy(), torch.int64, self._index.device)
         for name, vector in adapter.vectors.items():
-            self._program.bound(self._stacks[name])[slot].copy_(vector)
+            self._program.bound(self._stacks[name])[slot].copy_(vector, non_blocking=True)
         held = adapter.matrices if self._in_place else ()
         self._residents[slot] = _Resident(key, range(start, start + count), tuple(adapter.vectors), held)
 
     def _resize_arena(self, room: int, headroom: float = _HEADROOM) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""
-        size = max(int((self._numbers_in_use() + room) * headroom), ALIGNMENT)
-        arena, end = zeros_on(self._program.device, [size], self._arena.dtype, huge_pages=True), 0
-        for slot, resident in self._residents.items():
+        needed, arena, end = self._numbers_in_use() + room, self._arena, 0
+        size = self._reserved if needed <= self._reserved else int(needed * headroom)
+        if size != len(arena):
+            # It must not take the memory that the largest step needs, and fails here if it would.
+            for_steps = torch.empty(self._step_bytes * (size > self._reserved), dtype=torch.uint8, device=arena.device)
+            arena = zeros_on(self._program.device, [size], arena.dtype, huge_pages=True)
+            del for_steps
+        for slot, resident in sorted(self._residents.items(), key=lambda item: item[1].place.start):
             old, place = resident.place, range(end, end + len(resident.place))
-            arena[place.start : place.stop] = self._arena[old.start : old.stop]
+            numbers = self._arena[old.start : old.stop]
+            arena[place.start : place.stop] = numbers.clone() if arena is self._arena else numbers
             self._index[:, slot] = _moved(self._index[:, slot], place.start - old.start)
             self._residents[slot], end = resident._replace(place=place), place.stop
         self._arena = arena
@@ -145,3 +169,19 @@ def _at_host_places(adapter: LoRAShard) -> Tensor:
         entries[:, PLACE_FIELDS] = torch.where(is_here, host_place(flat, offsets - start), entries[:, PLACE_FIELDS])
         start += len(flat)
     return entries
+
+
+def staged(adapter: PackedAdapter, dtype: torch.dtype, pinned: bool) -> PackedAdapter:
+    """In the arena's dtype, so that filling a slot is one copy, which from pinned memory is asynchronous."""
+
+    def joined(*tensors: Tensor) -> Tensor:
+        whole = torch.empty(sum(map(len, tensors)), dtype=dtype, pin_memory=pinned)
+        for piece, tensor in zip(whole.split([*map(len, tensors)]), tensors, strict=True):
+            piece.copy_(tensor)
+        return whole
+
+    def stage(shard: LoRAShard) -> LoRAShard:
+        vectors = {name: vector.pin_memory() if pinned else vector for name, vector in shard.vectors.items()}
+        return shard._replace(matrices=(joined(*shard.matrices),) if shard.matrices else (), vectors=vectors)
+
+    return dataclasses.replace(adapter, shards=tuple(map(stage, adapter.shards)))

@@ -6,6 +6,7 @@ import mmap
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -54,15 +55,23 @@ def first_gap(taken: Iterable[range], count: int) -> int:
     return start
 
 
-def free_device_bytes(device: torch.device, trial: Callable[[], object]) -> int:
-    """What a GPU has free while `trial` is at its peak."""
+class FreeMemory(NamedTuple):
+    """In bytes. Only a GPU has the last two."""
+
+    free: int  # while the largest step is at its peak
+    step: int = 0  # what that step takes
+    total: int = 0
+
+
+def free_device_memory(device: torch.device, trial: Callable[[], object]) -> FreeMemory:
     trial()  # the first run also compiles and tunes, which takes memory that no later one needs
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     trial()
     torch.cuda.empty_cache()
-    passing = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    return max(torch.cuda.mem_get_info(device)[0] - passing, 0)
+    step = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return FreeMemory(max(free - step, 0), step, total)
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

@@ -1,8 +1,9 @@
 """One step: plan in, results out."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,46 +11,88 @@ from torch import Tensor
 from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
+from compile_engine.metadata.step import Download, upload
 from compile_engine.ops.torch_private import copy_each
-from compile_engine.runner.cuda_graphs import Capture, DecodeGraphs
+from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
 from compile_engine.runner.decode_loop import DecodeLoop
 from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.program import CompiledProgram, Outputs, rows_at_once
-from compile_engine.runner.sampler import KnownToken, Sampled, fetch, sample
+from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
+
+
+class _Forwarded(NamedTuple):
+    plan: StepPlan
+    logits: Iterator[Tensor]  # the LM head may run only as they are taken
+    hidden: list[Tensor]
+
+
+class _InFlight(NamedTuple):
+    """A step whose results are on their way to the host."""
+
+    plan: StepPlan
+    sampled: list[Sampled]
+    numbers: Download | None
+    hidden: Download | None
+    hidden_rows: list[int]
 
 
 class ModelRunner:
+    """A step is `forward`, `sample` and `results`, of which only the last waits for the device.
+
+    The next step's `forward` may come before that wait, and then takes its tokens from this step, on the device.
+    """
+
     def __init__(
         self,
         program: CompiledProgram,
         num_blocks: int,
         num_state_slots: int = 0,
-        max_sequences: int = 1,
-        capture: Callable[[], Capture] | None = None,
+        graphs: GraphConfig | None = None,
         shapes: FixedShapes | None = None,
     ) -> None:
-        """With `capture`, decode steps run as graphs."""
         self._program, self._shapes = program, shapes
         self._builder = program.builder
         self._caches = program.new_caches(num_blocks, num_state_slots)
         self._states = self._caches[len(program.entries(KVCache)) :]
         keep_freed_activations()
-        self.graphs = DecodeGraphs(program, self._caches, max_sequences, capture) if capture else None
+        self.graphs = StepGraphs(program, self._caches, graphs) if graphs else None
         self.interrupt = ctypes.c_int64()  # any thread may set it, to end a plan of several steps early
-        self._loop = None if capture or shapes else DecodeLoop(program, self._caches, self.interrupt)
+        self._loop = None if graphs or shapes else DecodeLoop(program, self._caches, self.interrupt)
+        self._forwarded: _Forwarded | None = None
+        self._in_flight: _InFlight | None = None
 
     @property
     def takes_several_steps(self) -> bool:
         return self._loop is not None and self._program.is_one_chain
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
-        for source, destination in plan.state_copies:
-            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
+        self._in_flight = None  # what a failed step has left
+        self._copy_states(plan)
         if self._loop and not _is_resized(plan) and (decoded := self._loop.run(plan)) is not None:
             return decoded
-        sampled, hidden = self.launch(plan)
-        tokens = iter(fetch(sampled))
-        states = iter(torch.cat(hidden).float().cpu().split([len(rows) for rows in hidden]) if hidden else ())
+        self._forward(plan)
+        self.sample([chunk.sample for chunk in plan.chunks])
+        return self.results()
+
+    def forward(self, plan: StepPlan) -> None:
+        self._copy_states(plan)
+        self._forward(plan)
+
+    @torch.no_grad()
+    def sample(self, specs: Sequence[SampleSpec | None]) -> None:
+        """These replace the chunks' own. So penalties and grammars see the token before, and need no device state."""
+        assert self._forwarded
+        (plan, batches, hidden), self._forwarded = self._forwarded, None
+        rows = (row for chunk, spec in zip(plan.chunks, specs, strict=True) for row in _rows(chunk, spec))
+        sampled = [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)]
+        states = Download(torch.cat(hidden).float()) if hidden else None
+        self._in_flight = _InFlight(plan, sampled, download(sampled), states, [*map(len, hidden)])
+
+    def results(self) -> list[ChunkResult]:
+        assert self._in_flight
+        (plan, sampled, numbers, hidden, hidden_rows), self._in_flight = self._in_flight, None
+        tokens = iter(unpack(sampled, numbers) if numbers else ())
+        states = iter(hidden.wait().clone().split(hidden_rows) if hidden else ())  # out of pinned memory
         results = []
         for chunk in plan.chunks:
             scored = islice(tokens, len(chunk.prompt_logprobs.token_ids)) if chunk.prompt_logprobs else ()
@@ -58,21 +101,40 @@ class ModelRunner:
             results.append(ChunkResult(new, prompt_logprobs, next(states) if chunk.pooling_rows else None))
         return results
 
+    def _copy_states(self, plan: StepPlan) -> None:
+        for source, destination in plan.state_copies:
+            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
+
     @torch.no_grad()
-    def launch(self, plan: StepPlan) -> tuple[list[Sampled], list[Tensor]]:
-        """Queues the whole step, sampling included, and never waits for the device."""
-        rows = (row for chunk in plan.chunks for row in _rows(chunk))
-        hidden_states: list[Tensor] = []
-        is_resized = _is_resized(plan)
-        if self.graphs and not is_resized and (replayed := self.graphs.run(plan)) is not None:
-            batches = iter(replayed.split(rows_at_once(self._program.num_logits)))
-        else:
-            plan = self._shapes.padded(plan) if self._shapes else plan
-            outputs = self._program(self._builder.build(plan), self._caches)
-            pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(plan.chunks) if chunk.pooling_rows}
-            hidden_states = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
-            batches = _by_vocabulary(outputs, plan, self._program.num_logits) if is_resized else outputs.logits()
-        return [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)], hidden_states
+    def _forward(self, plan: StepPlan) -> None:
+        program, is_resized = self._program, _is_resized(plan)
+        if self.graphs and not is_resized and (replayed := self.graphs.run(plan, self._fill_in)) is not None:
+            batches = replayed.split(rows_at_once(program.num_logits, program.device))
+            self._forwarded = _Forwarded(plan, iter(batches), [])
+            return
+        padded = self._shapes.padded(plan) if self._shapes else plan
+        metadata = self._builder.build(padded)
+        self._fill_in(metadata.token_ids)
+        outputs = program(metadata, self._caches)
+        pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(padded.chunks) if chunk.pooling_rows}
+        hidden = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
+        logits = _by_vocabulary(outputs, plan, program.num_logits) if is_resized else outputs.logits()
+        self._forwarded = _Forwarded(plan, logits, hidden)
+
+    def _fill_in(self, token_ids: Tensor) -> None:
+        """Gives the decodes the tokens that the step before has sampled. See `Chunk.token_ids`."""
+        if not self._in_flight or not self._in_flight.sampled:
+            return
+        chunks, tokens = self._in_flight.plan.chunks, torch.cat([batch.token_ids for batch in self._in_flight.sampled])
+        if any(chunk.prompt_logprobs for chunk in chunks):
+            rows = (row for chunk in chunks for row in _rows(chunk, chunk.sample))
+            tokens = tokens[
+                upload(
+                    [i for i, row in enumerate(rows) if isinstance(row, SampleSpec)] or [0], torch.int64, tokens.device
+                )
+            ]
+        # A token of -1 ends its request, which must not read outside the embedding meanwhile.
+        token_ids.copy_(torch.where(token_ids < 0, tokens[(~token_ids).clamp(min=0)].clamp(min=0), token_ids))
 
 
 def _is_resized(plan: StepPlan) -> bool:
@@ -82,7 +144,7 @@ def _is_resized(plan: StepPlan) -> bool:
 def _by_vocabulary(outputs: Outputs, plan: StepPlan, own_size: int) -> Iterator[Tensor]:
     """Runs of rows with just the columns of their own vocabulary, so that no request can sample another's token."""
     by_slot = {slot: adapter.vocab_size for slot, adapter in plan.adapters.items()}
-    sizes = [by_slot.get(chunk.adapter_slot) or own_size for chunk in plan.chunks for _ in _rows(chunk)]
+    sizes = [by_slot.get(chunk.adapter_slot) or own_size for chunk in plan.chunks for _ in _rows(chunk, chunk.sample)]
     grown, left = [row for row, size in enumerate(sizes) if size > own_size], iter(sizes)
     added = outputs.added_logits(grown, max(sizes) - own_size) if grown else torch.empty(0)
     for logits in outputs.logits():
@@ -104,10 +166,10 @@ def _accepted(chunk: Chunk, sampled: list[tuple[int, TokenLogprob | None]]) -> l
     return sampled
 
 
-def _rows(chunk: Chunk) -> Iterator[SampleSpec | KnownToken]:
+def _rows(chunk: Chunk, spec: SampleSpec | None) -> Iterator[SampleSpec | KnownToken]:
     """In the order of the metadata's `logit_rows`."""
     if chunk.prompt_logprobs:
         yield from (KnownToken(token_id, chunk.prompt_logprobs.num_top) for token_id in chunk.prompt_logprobs.token_ids)
-    if chunk.sample:
-        yield chunk.sample
+    if spec:
+        yield spec
         yield from chunk.drafts

@@ -34,9 +34,12 @@ def eager(subgraph: Subgraph, device: str) -> SubgraphFunction:
     return lambda inputs: forward(*inputs)
 
 
-def rows_at_once(num_logits: int) -> int:
-    """A long prompt's logprobs need rows x vocabulary logits, so the LM head and the sampler take them in slices."""
-    return max((1 << 24) // num_logits, 1)
+def rows_at_once(num_logits: int, device: torch.device) -> int:
+    """A long prompt's logprobs need rows x vocabulary logits, so the LM head and the sampler take them in slices.
+
+    On a GPU, one slice holds a full batch, which so reads the head once.
+    """
+    return max((1 << 24 if device.type == "cpu" else 1 << 26) // num_logits, 1)
 
 
 class CompiledProgram:
@@ -201,7 +204,7 @@ class CompiledProgram:
         return result if selects or rows is None else result[rows]
 
     def tails(self, values: list[Any], rows: Tensor, tokens: int, hidden: bool) -> Iterator[Tensor]:
-        count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else rows_at_once(self.spec.num_logits)
+        count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else rows_at_once(self.num_logits, self.device)
         for start in range(0, len(rows), count):
             some = rows if len(rows) <= count else rows[start : start + count].clone()
             if self._fixed_shapes:

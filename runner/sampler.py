@@ -1,4 +1,4 @@
-"""From rows of logits to tokens and log-probabilities. `sample` stays on the device, and `fetch` waits for it once."""
+"""From rows of logits to tokens and log-probabilities. Only `unpack` waits for the device."""
 
 import hashlib
 import struct
@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.plan import SampleSpec, TokenLogprob
-from compile_engine.metadata.step import upload
+from compile_engine.metadata.step import Download, upload, upload_all
 from compile_engine.ops import sample_tokens
 from compile_engine.ops.sample import SamplerMode
-from compile_engine.runner.logit_edits import edit_logits
+from compile_engine.runner.logit_edits import LogitEdits
 
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-6
-_BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf)
 
 
 class KnownToken(NamedTuple):
@@ -55,13 +54,17 @@ def sample(logits: Tensor, rows: Sequence[SampleSpec | KnownToken]) -> Sampled:
     return Sampled(token_ids, num_tops, torch.cat([tensor.double() for tensor in (chosen, *best)], 1))
 
 
-def fetch(batches: Sequence[Sampled]) -> list[tuple[int, TokenLogprob | None]]:
-    """Each row's token, and its log-probabilities if it wants them."""
+def download(batches: Sequence[Sampled]) -> Download | None:
+    """All their numbers, in one copy."""
     tensors = [tensor for batch in batches for tensor in (batch.token_ids, batch.logprobs) if tensor is not None]
     if not tensors:
-        return []
-    flat = torch.cat([tensor.flatten().double() for tensor in tensors]) if tensors[1:] else tensors[0]
-    numbers = iter(flat.tolist())
+        return None
+    return Download(torch.cat([tensor.flatten().double() for tensor in tensors]) if tensors[1:] else tensors[0])
+
+
+def unpack(batches: Sequence[Sampled], downloaded: Download) -> list[tuple[int, TokenLogprob | None]]:
+    """Each row's token, and its log-probabilities if it wants them."""
+    numbers = iter(downloaded.wait().tolist())
     results: list[tuple[int, TokenLogprob | None]] = []
     for batch in batches:
         most = 0 if batch.logprobs is None else batch.logprobs.shape[1] // 2
@@ -79,17 +82,9 @@ def _indices(values: Sequence[int], beside: Tensor) -> Tensor:
 
 
 def _sample_rows(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
-    edited = [i for i, row in enumerate(specs) if row.params.logit_bias or row.params.rules or row.params.needs_history]
-    masks = {i: row.token_mask for i, row in enumerate(specs) if row.token_mask}
-    if edited or masks or logits.dtype != torch.float32:
-        logits = logits.to(torch.float32, copy=True)
-    for i in edited:
-        edit_logits(logits[i], specs[i])
-    if masks:
-        _apply_token_masks(logits, masks)
-    settings = [sampler_settings(spec) for spec in specs]
-    mode = max(_mode(*row[:3]) for row in settings)
-    return sample_tokens(logits, upload(settings, torch.float64, logits.device), mode)
+    settings, edits = [sampler_settings(spec) for spec in specs], LogitEdits(specs, logits.shape[1])
+    uploaded = upload_all(edits.arrays | {"settings": np.array(settings, np.float64)}, logits.device)
+    return sample_tokens(edits.apply(logits, uploaded), uploaded["settings"].view(-1, 6), SamplerMode.of(settings))
 
 
 def sampler_settings(spec: SampleSpec, ahead: int = 0) -> tuple[float, ...]:
@@ -102,22 +97,3 @@ def sampler_settings(spec: SampleSpec, ahead: int = 0) -> tuple[float, ...]:
     digest = hashlib.blake2b(b"%d %d" % (spec.seed, position), digest_size=16).digest()
     first, second = ((bits >> 11) / 2**53 for bits in struct.unpack("<QQ", digest))
     return (params.temperature, params.top_k, params.top_p, params.min_p, first, second)
-
-
-def _apply_token_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
-    """All rows at once, from llguidance's packed bits. Its own function for this would compile at its first call."""
-    width = -(-logits.shape[1] // 8)
-    packed = upload([np.frombuffer(mask, np.uint8, width) for mask in masks.values()], torch.uint8, logits.device)
-    # A byte looks up the biases of its eight tokens, which is several times as fast as unpacking its bits.
-    table = upload(_BYTE_BIASES, torch.float32, logits.device)
-    biases = table.index_select(0, packed.flatten().int()).view(len(masks), -1)[:, : logits.shape[1]]
-    if len(masks) == len(logits):
-        logits.add_(biases)
-    else:
-        logits.index_add_(0, _indices([*masks], logits), biases)
-
-
-def _mode(temperature: float, top_k: float, top_p: float) -> int:
-    if not temperature:
-        return SamplerMode.GREEDY
-    return SamplerMode.SORT if top_k > 0 or top_p < 1 else SamplerMode.RANDOM

@@ -6,9 +6,12 @@ import time
 from unittest import mock
 
 import psutil
+import torch
 
 import compile_engine
 from compile_engine.engine import cold_start, startup
+from compile_engine.executor.worker import Worker
+from compile_engine.runner.memory import FreeMemory
 
 
 def executor_of(engine):
@@ -45,16 +48,32 @@ def is_idle(engine):
     return (stats.running, stats.waiting, stats.kv_tokens_in_use) == (0, 0, 0)
 
 
-def load_as_for_a_gpu(model, capture, triton=False, **options):
-    """On the CPU, with `capture` in place of CUDA graphs, and with the Triton kernels if asked."""
+def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **options):
+    """On the CPU, with `capture` in place of CUDA graphs, and with the Triton kernels if asked.
+
+    The interpreter is slow, so it captures each graph at its first use.
+    """
     target = cold_start.compile_target
+
+    def as_for_a_gpu(device, source, options, ranks):
+        kv_dtype = target(torch.device("cuda"), source, options, ranks).kv_dtype
+        own = target(device, source, dataclasses.replace(options, kv_cache_dtype="auto"), ranks)
+        return dataclasses.replace(
+            own, triton=True, kv_dtype=own.kv_dtype if options.kv_cache_dtype == "auto" else kv_dtype
+        )
+
+    def memory(device, trial):
+        if options.get("compile", True):  # which the trial is the first to do
+            trial()
+        return FreeMemory(2**30)
+
     with (
+        mock.patch("compile_engine.executor.worker.free_device_memory", memory),
         mock.patch.object(startup, "graph_capture", lambda *_: capture),
-        mock.patch.object(
-            cold_start, "compile_target", lambda *args: dataclasses.replace(target(*args), triton=triton)
-        ),
+        mock.patch.object(Worker, "capture_graphs", (lambda *_: None) if triton else Worker.capture_graphs),
+        mock.patch.object(cold_start, "compile_target", as_for_a_gpu if triton else target),
     ):
-        return compile_engine.load(model, **options)
+        return load(model, **{"async_scheduling": "speculative" not in options} | options)
 
 
 def is_gone(process):

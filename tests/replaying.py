@@ -1,11 +1,17 @@
 """Captures as a CUDA graph does, on any device."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 
-class _Tape(TorchDispatchMode):
+def also_on_replay(function):
+    """For a collective of a bare gloo back end, which torch's dispatcher does not see."""
+    if isinstance(tape := _get_current_dispatch_mode(), Tape):
+        tape.calls.append((function, (), {}, True))
+
+
+class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -20,7 +26,7 @@ class Replaying:
     """A replay runs no Python of the function: only the same ops, on the same memory, with the same numbers."""
 
     def __call__(self, function):
-        with _Tape() as tape:
+        with Tape() as tape:
             function()
 
         def replay():

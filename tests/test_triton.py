@@ -1,30 +1,32 @@
 """The GPU path, as far as it can be checked without a GPU."""
 
+import itertools
+import math
 import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+import triton
 from transformers import AutoConfig
 
-from benchmarks.gpu import LLAMA_3_8B
+from benchmarks.gpu import all_rows, supervised
+from benchmarks.gpu_setup import LLAMA_3_8B, SMOKE
+from compile_engine import ops
 from compile_engine.debug.offline import MODULE, explain_for
 from compile_engine.entrypoints.cli import main
 from compile_engine.metadata.plan import WHOLE
 from compile_engine.metadata.step import Counts
+from compile_engine.ops.sample import SamplerMode
+from compile_engine.runner.kernel_times import OTHER_KERNELS, by_op
+from tests.cross_compiling import SHARED_MEMORY, assert_fit, launching_for, registers_and_stack
 from tests.ops.cases import quantized_case, used_caches
 
-triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 ROOT = Path(__file__).parents[1]
-# The most that one block may have, in bytes. 86 stands for the consumer chips.
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-# Bytes of spilled registers for each thread. The chunked scan holds a state and three float32 tiles at once.
-MAX_SPILL, MAX_SCAN_SPILL = 128, 400
 
 
 def interpreted(*arguments):
@@ -48,56 +50,21 @@ def test_the_slow_ones_in_the_interpreter():
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs():
-    assert "Decode attention" in interpreted("-m", "benchmarks.gpu", "--smoke")
+def test_the_gpu_benchmark_runs(tmp_path):
+    printed = interpreted("-m", "benchmarks.gpu", "--smoke", "--out", str(tmp_path / "rows.md"))
+    assert printed == (tmp_path / "rows.md").read_text() and "failed" not in printed
+    assert printed.count("\n| ") == 1 + len(all_rows(SMOKE))
 
 
-def compile_for(capability, kernel, signature, constants, options=None, aligned=()):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    hints = {(number,): [["tt.divisibility", 16]] for number in aligned}
-    source = ASTSource(kernel, signature, constants, hints)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY[capability], kernel.__name__
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    limit = MAX_SCAN_SPILL if kernel.__name__ == "chunked_scan_kernel" else MAX_SPILL
-    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= limit, (kernel.__name__, constants)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """What the ops would launch: for each kernel, its signature, constants, options and aligned arguments."""
-    from triton.runtime.jit import JITFunction, mangle_type
-
-    seen = []
-
-    def run(kernel, *args, grid, warmup, **named):
-        given = dict(zip(kernel.arg_names, args, strict=False)) | named
-        constants = {
-            each.name: given[each.name] for each in kernel.params if each.is_constexpr or given[each.name] is None
-        }
-        signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
-        signature = {
-            name: "i32" if type(given[name]) is int and name not in constants else each
-            for name, each in signature.items()
-        }
-        # As at a real launch, where this lets Triton stage its loads in shared memory.
-        aligned = [
-            each.num
-            for each in kernel.params
-            if each.name not in constants
-            and not each.do_not_specialize
-            and (isinstance(given[each.name], torch.Tensor) or given[each.name] % 16 == 0)
-        ]
-        options = {name: each for name, each in named.items() if name not in kernel.arg_names}
-        seen.append((kernel, signature, constants, options, aligned))
-
-    monkeypatch.setattr(JITFunction, "run", run)
-    return seen
+def test_a_row_that_crashes_loses_no_other():
+    script = (
+        "import os, sys; first = int(sys.argv[1]); print('a' if first < 1 else 'c', flush=True); first or os.abort()"
+    )
+    assert list(supervised([sys.executable, "-c", script], ["A", "B", "C"], 60)) == [
+        "| A | a |",
+        "| B | failed: status -6 |",
+        "| C | c |",
+    ]
 
 
 def launch_attention(dtype, heads, key_size, value_size, sinks, *options, kv_dtype=None, latent=False):
@@ -110,43 +77,34 @@ def launch_attention(dtype, heads, key_size, value_size, sinks, *options, kv_dty
     caches = used_caches(4, 8, key_size, value_size, kv_dtype or dtype)
     ids, tables = torch.zeros(8, dtype=torch.int64), torch.zeros(8, 64, dtype=torch.int64)
     written = attention.write_kv(key, value, *caches, ids)
-    step = (tables, ids, ids, torch.tensor(Counts(2, 4, 0)), torch.empty(heads, dtype=dtype) if sinks else None)
+    step = (tables, ids, ids, torch.tensor(Counts(2, 400, 0)), torch.empty(heads, dtype=dtype) if sinks else None)
     arguments = (query, *caches, written, *step, 0.1, *options)
     attention.decode_attention(attention.prefill_attention(*arguments), *arguments)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_in_bfloat16(launches, capability):
-    from compile_engine.ops.gpu import attention_kernels, experts, int8, lora, lora_kernels
+def launch_adapters(tokens, dtype=torch.bfloat16, adapters=1):
+    """On Llama-3-8B's gate_up_proj, and on an embedding."""
+    from compile_engine.ops.gpu import lora
 
-    launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0)
-    launch_attention(torch.bfloat16, 8, 32, 32, False, 65, WHOLE, 0.0)
-    launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0, kv_dtype=torch.int8)
-    launch_attention(torch.bfloat16, 24, 192, 80, True, 4096, 8192, 50.0)
-    rows, ids = torch.empty(8, 4096, dtype=torch.bfloat16), torch.zeros(8, dtype=torch.int64)
-    rest = (rows[0], torch.zeros(3, 33, 8, dtype=torch.int64), ids, torch.tensor(Counts(8, 0, 16)))
-    lora.add_lora(rows, rows, *rest)
-    lora.add_embedding_lora(rows, ids, *rest)
-    for dtype in (torch.bfloat16, torch.int8):
-        experts.expert_linear(rows[:, None], torch.empty(8, 128, 4096, dtype=dtype), ids[:, None].repeat(1, 2))
-    for x in (rows, rows.repeat(8, 1)):
-        int8.int8_linear(x, torch.empty(4, 4096, 32, dtype=torch.int8), torch.empty(128))
-    ours = {
-        name
-        for module in (attention_kernels, experts, int8, lora_kernels)
-        for name in vars(module)
-        if name.endswith("_kernel")
-    }
-    assert {kernel.__name__ for kernel, *_ in launches} == ours
-    for launch in launches:
-        compile_for(capability, *launch)
+    out, x, ids = torch.empty(tokens, 28672, dtype=dtype), torch.empty(tokens, 4096, dtype=dtype), torch.arange(tokens)
+    index, counts = torch.zeros(2, 33, 9, dtype=torch.int64), torch.tensor(Counts(tokens, 0, 16, adapters))
+    tiles = ops.sort_by_slot(ids % adapters + 1, counts)
+    lora.add_sorted_lora(out, x, x[0], index, tiles, counts)
+    lora.add_lora(x, ids, x[0], index[:1], ids, counts)
+    return int((tiles[:, 2] < tokens).sum())
 
 
-@pytest.mark.parametrize(
-    "capability", [pytest.param(80, marks=pytest.mark.slow), 86, pytest.param(90, marks=pytest.mark.slow)]
-)
-def test_the_kernels_of_recurrent_layers_and_latent_attention_compile(launches, capability):
-    from compile_engine.ops.gpu import recurrent, recurrent_kernels
+def launch_matmuls(tokens, dtype=torch.bfloat16):
+    from compile_engine.ops.gpu import experts, int8
+
+    x, ids = torch.empty(tokens, 4096, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.int64)
+    for stored in (dtype, torch.int8):
+        experts.expert_linear(x[:, None], torch.empty(2, 128, 4096, dtype=stored), ids)
+    int8.int8_linear(x, torch.empty(4, 4096, 32, dtype=torch.int8), torch.empty(128))
+
+
+def launch_recurrent():
+    from compile_engine.ops.gpu import recurrent
 
     ids, x = torch.zeros(8, dtype=torch.int64), torch.empty(8, 16, 128, dtype=torch.bfloat16)
     step, floats = (ids, ids, ids, torch.tensor(Counts(2, 4, 0))), x.float()
@@ -159,22 +117,99 @@ def test_the_kernels_of_recurrent_layers_and_latent_attention_compile(launches, 
         (floats, None, rates),
     ):
         recurrent.state_scan(floats, floats, x, *kind, state, *step)
-    assert {kernel.__name__ for kernel, *_ in launches} == {
-        name for name in vars(recurrent_kernels) if name.endswith("_kernel")
-    }
-    launch_attention(torch.bfloat16, 128, 64, 512, False, 0, 0, 0.0, latent=True)
-    for launch in launches:
-        compile_for(capability, *launch)
+
+
+def launch_quantized(seeds):
+    from compile_engine.ops.gpu import quantized
+
+    for seed in seeds:
+        (packed, values, _), ids = quantized_case(seed, parts=1), torch.zeros(8, 2, dtype=torch.int64)
+        x = torch.empty(8, values.shape[1], dtype=torch.bfloat16)
+        quantized.quantized_linear(x.repeat([1, 9, 40][seed % 3], 1), packed, len(values), 0)
+        quantized.quantized_embedding(ids[0], packed, values.shape[1])
+    quantized.quantized_expert_linear(x[:, None], quantized_case(seed, 3, 1)[0], ids, len(values), 0)
+
+
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+def test_every_kernel_compiles_and_none_spills(capability):
+    from compile_engine.ops.gpu import sample
+
+    with launching_for(capability) as launches:
+        launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0)
+        launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0, kv_dtype=torch.float8_e4m3fn)
+        launch_recurrent()
+        launch_quantized([1, 11])
+        for tokens in (8, 600):
+            launch_adapters(tokens)
+            launch_matmuls(tokens)
+        sample.sample_tokens(torch.zeros(1, 128256), torch.zeros(1, 6).double(), SamplerMode.TOP_K)
+    sources = "".join(file.read_text() for file in (ROOT / "ops/gpu").glob("*.py"))
+    names = set(re.findall(r"^def (\w+_kernel)\(", sources, re.M))
+    assert {launch.name for launch in launches} == names
+    assert OTHER_KERNELS not in by_op((name, 1.0, 1) for name in names), "a profile knows each one's op"
+    assert_fit(launches, capability)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("size", [64, 128, 256, 512])
-def test_each_tile_size_fits_each_chip(launches, dtype, size):
-    launch_attention(dtype, 32, size, size, True, 128, 0, 30.0)
-    for capability in SHARED_MEMORY:
-        for launch in launches:
-            compile_for(capability, *launch)
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_no_variant_spills(capability):
+    from compile_engine.ops.gpu import sample
+
+    with launching_for(capability) as launches:
+        launch_attention(torch.bfloat16, 8, 32, 32, False, 65, WHOLE, 0.0)
+        launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0, kv_dtype=torch.int8)
+        launch_attention(torch.bfloat16, 32, 128, 128, True, 4096, 0, 0.0)
+        launch_attention(torch.bfloat16, 24, 192, 80, True, 4096, 8192, 50.0)
+        launch_attention(torch.bfloat16, 128, 64, 512, False, 0, 0, 0.0, latent=True)
+        for dtype, size in itertools.product((torch.bfloat16, torch.float32), (64, 128, 256, 512)):
+            launch_attention(dtype, 32, size, size, True, 128, 0, 30.0)
+        for tokens in (8, 600):
+            launch_adapters(tokens, torch.float32)
+            launch_matmuls(tokens, torch.float32)
+        launch_quantized(range(15))
+        for mode in range(3):
+            sample.sample_tokens(torch.zeros(1, 262144), torch.zeros(1, 6).double(), mode)
+    assert_fit(launches, capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_no_candidate_of_the_autotuner_spills(capability, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    forget_tuning()
+    with launching_for(capability, lambda launch: launch() or 0.0) as launches:
+        for tokens in (8, 100, 600):
+            launch_matmuls(tokens)
+        launch_quantized([0, 1, 2])
+    assert_fit(launches, capability)
+
+
+def forget_tuning():
+    from compile_engine.ops.gpu import experts, int8, quantized
+
+    for kernel in (experts.experts_kernel, int8.int8_kernel, quantized.quantized_kernel):
+        kernel.cache.clear()
+
+
+def test_tiles_are_tuned_once_and_a_decode_is_split_along_its_depth(monkeypatch, tmp_path):
+    from compile_engine.ops.gpu import int8
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    times, x = [1.0, 2.0, 3.0], torch.empty(1, 14336, dtype=torch.bfloat16)
+    for _ in range(2):  # as two processes
+        forget_tuning()
+        with launching_for(90, lambda launch: times.pop()) as launches:
+            int8.int8_linear(x, torch.empty(128, 14336, 32, dtype=torch.int8), torch.empty(4096))
+        assert (times, launches[0].constants["COLUMNS"], launches[0].grid) == ([], 128, (1, 32, 8))
+
+
+@pytest.mark.parametrize("adapters", [1, 3, 8, 32])
+def test_the_expand_kernel_is_lean_vectorized_and_busy(adapters):
+    with launching_for(90) as launches:
+        tiles = launch_adapters(32, adapters=adapters)
+    expand = launches[1]
+    assert registers_and_stack(expand.compiled)[0] <= 128 and "st.global.v4" in expand.compiled.asm["ptx"]
+    assert tiles * 28672 / 128 >= math.prod(expand.grid) / 2
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +234,9 @@ def test_inductors_kernels_compile_and_rotate_from_the_table(config_only, capabi
         scope = {"__name__": name}
         exec(compile(file.read_text(), file, "exec"), scope)
         blocks = {each: 8 if each == "XBLOCK" else 512 for each, kind in signature.items() if kind == "constexpr"}
-        compile_for(capability, scope[name], signature, blocks)
+        source = triton.compiler.ASTSource(scope[name], signature, blocks)
+        compiled = triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", capability, 32))
+        assert registers_and_stack(compiled)[1] == 0
     rotating = [
         dict(sources)[name]
         for name, lines in layer.kernels.items()
@@ -226,7 +263,7 @@ def test_explain_for_a_gpu(config_only, tmp_path, capsys):
 @pytest.mark.slow
 def test_the_gpu_path_runs_on_older_libraries_and_without_the_servers(tmp_path):
     """`make test-gpu` takes the machine's own packages. torch's older build is too large to install here."""
-    older = ["transformers==5.17.0", "huggingface_hub==1.33.0", "httpx", "httpcore"]
+    older = ["transformers==5.17.0", "huggingface_hub==1.33.0", "httpx", "httpcore", "triton==3.6.0", "numpy<2.4"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, *older], check=True
     )
@@ -235,24 +272,6 @@ def test_the_gpu_path_runs_on_older_libraries_and_without_the_servers(tmp_path):
         "sys.modules.update(dict.fromkeys(['pydantic', 'fastapi', 'uvicorn', 'llguidance', 'depyf', 'ray']))\n"
         "import os; os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'\n"  # the newer huggingface_hub names one
         "import pytest, transformers; assert transformers.__version__ == '5.17.0'\n"
-        "sys.exit(pytest.main(['-q', '--tb=short', '--confcutdir=tests/gpu', 'tests/gpu/test_engine.py']))"
+        "sys.exit(pytest.main(['-q', '--tb=short', '--confcutdir=tests/gpu', 'tests/gpu']))"
     )
     assert " passed" in interpreted("-c", script)
-
-
-@pytest.mark.parametrize(
-    ("capability", "seeds"),
-    [(80, [1, 11]), *(pytest.param(each, range(15), marks=pytest.mark.slow) for each in (80, 90))],
-)
-def test_the_kernels_for_quantized_weights_compile(launches, capability, seeds):
-    from compile_engine.ops.gpu import quantized
-
-    for seed in seeds:
-        (packed, values, _), ids = quantized_case(seed, parts=1), torch.zeros(8, 2, dtype=torch.int64)
-        x = torch.empty(8, values.shape[1], dtype=torch.bfloat16)
-        quantized.quantized_linear(x.repeat(1 + seed % 2 * 8, 1), packed, len(values), 0)
-        quantized.quantized_embedding(ids[0], packed, values.shape[1])
-    quantized.quantized_expert_linear(x[:, None], quantized_case(seed, 3, 1)[0], ids, len(values), 0)
-    assert len(launches) == 2 * len(seeds) + 1
-    for launch in launches:
-        compile_for(capability, *launch)

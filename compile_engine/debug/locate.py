@@ -27,7 +27,7 @@ from compile_engine.passes.pipeline import run_passes
 from compile_engine.runner.lora_pool import LoRAPool
 from compile_engine.runner.program import CompiledProgram
 from compile_engine.scheduler.block_pool import blocks_for
-from compile_engine.scheduler.scheduler import ModelVariant
+from compile_engine.scheduler.sequence import ModelVariant
 
 # A layer has diverged once its error is this many times what it was in the last stage that was right.
 _GROWTH, _NOISE = 20, 1e-6

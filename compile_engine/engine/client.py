@@ -193,6 +193,10 @@ class EngineClient(ABC):
         """Does now what the first adapter would wait for."""
         return None
 
+    def capture_graphs(self) -> None:
+        """On a GPU, once the adapters of `load` are there. A replica does so as it starts."""
+        return None
+
     def check_open(self) -> None:
         if self.stopped:
             raise CompileEngineError(self.stopped)

@@ -16,7 +16,8 @@ from compile_engine.engine.streams import Deliver, Event
 from compile_engine.engine.watchdog import Watchdog
 from compile_engine.errors import CompileEngineError, ErrorInfo, capture_error, first_line, unwrap
 from compile_engine.executor.dummy_steps import decode_step
-from compile_engine.executor.worker import Executor
+from compile_engine.executor.worker import Executor, Worker
+from compile_engine.metadata.plan import ChunkResult
 from compile_engine.ops.chain import limit_worker_threads, release_worker_threads
 from compile_engine.runner.threads import thread_count
 from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
@@ -94,11 +95,14 @@ class EngineCore:
         return self.call(lambda _, executor: executor.collective_rpc(function, *args))
 
     def set_profiler(self, profiler: StepProfiler | None) -> None:
-        def switch(scheduler: Scheduler, _: Executor) -> None:
+        def switch(scheduler: Scheduler, executor: Executor) -> None:
             if profiler and self._profiler:
                 raise CompileEngineError("Another profile of this engine is still open.")
+            kernels = executor.collective_rpc(Worker.time_kernels, profiler is not None)[0]
             if profiler:
                 profiler.start(scheduler)
+            elif self._profiler and kernels:
+                self._profiler.use_kernel_times(kernels)
             self._profiler = profiler
 
         self.call(switch)
@@ -171,14 +175,17 @@ class EngineCore:
         try:
             results, cost = self._executor.execute(step.plan, timed=self._profiler is not None)
         except BaseException as error:
-            return self._fail_step(step, error)
+            return self._fail_step(step.sequences, error)
         executed = time.perf_counter()
-        updates, outputs, failures = self._outputs.process(step, results)
-        self._scheduler.update(step, updates)
-        self._fail(failures.items())
-        self._outputs.deliver(outputs)
+        self._finish(step, results)
         if self._profiler and cost:
             self._profiler.record(self._scheduler, step, cost, started, scheduled, executed)
+
+    def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool = False) -> None:
+        updates, outputs, failures = self._outputs.process(step, results)
+        self._scheduler.update(step, updates, launched)
+        self._fail(failures.items())
+        self._outputs.deliver(outputs)
 
     def _run_commands(self) -> bool:
         """Until there are none and there is work. False means stop."""
@@ -215,10 +222,10 @@ class EngineCore:
             self._abort(group.states)
             group.deliver(error)
 
-    def _fail_step(self, step: SchedulerOutput, error: BaseException) -> None:
+    def _fail_step(self, sequences: Iterable[Any], error: BaseException) -> None:
         # The step's blocks are already in the prefix cache, and may be half written.
         self._scheduler.caches.forget_prefixes()
-        groups = dict.fromkeys(map(self._outputs.group_of, step.sequences))
+        groups = dict.fromkeys(map(self._outputs.group_of, sequences))
         if threading.current_thread() is not self._thread:  # a caller is stepping through it
             self._fail((group, ErrorInfo(f"A step failed: {first_line(error)}")) for group in groups)
             raise error

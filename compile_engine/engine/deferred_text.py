@@ -9,7 +9,7 @@ from compile_engine.engine.generation import GenerationState, check_finite
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.engine.streams import Deferred
 from compile_engine.metadata.plan import Chunk, ChunkResult
-from compile_engine.scheduler.scheduler import SequenceUpdate
+from compile_engine.scheduler.sequence import SequenceUpdate
 
 # Without a stream, tokens still go over in batches, so that no long output holds up the caller's event loop.
 _BATCH_TOKENS = 64

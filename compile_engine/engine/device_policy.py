@@ -59,9 +59,11 @@ def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
 
 def compile_target(device: torch.device, source: "ModelSource", options: DeviceConfig, ranks: int) -> CompileTarget:
     def chosen(name: str, default: torch.dtype) -> torch.dtype:
-        return default if name == "auto" else getattr(torch, name)
+        return default if name == "auto" else torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
 
     on_cpu, asked = device.type == "cpu", options.matmul_dtype
+    if on_cpu and options.kv_cache_dtype == "fp8":
+        raise RequestError("kv_cache_dtype='fp8' needs a GPU. On a CPU, 'int8' takes as little memory.")
     int8_matmuls = _int8_matmuls(on_cpu, source, options)
     # What is left of a quantized checkpoint for these to apply to is small, and has several dtypes.
     weights = chosen(options.dtype, torch.float32 if source.quantized and on_cpu else source.weight_dtype)
@@ -119,7 +121,13 @@ def step_limits(target: CompileTarget, config: EngineConfig) -> StepLimits:
 
 
 def graph_capture(target: CompileTarget, task: Task, config: CompileConfig) -> Callable[[], Capture] | None:
-    """How decode steps are captured, if they are."""
+    """How steps are captured, if they are."""
     own_compiler = config.compile and not config.debug and config.backend is None and not config.warmup_shapes
-    applies = target.device_type == "cuda" and target.ranks == 1 and task == Task.GENERATE
+    applies = target.device_type == "cuda" and task == Task.GENERATE
     return CudaCapture if own_compiler and applies else None
+
+
+def schedules_ahead(target: CompileTarget, config: EngineConfig) -> bool:
+    """A CPU's step takes the cores that scheduling would need."""
+    asked = config.scheduler.async_scheduling
+    return target.device_type == "cuda" and not config.scheduler.speculative if asked is None else asked

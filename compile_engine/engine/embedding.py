@@ -28,7 +28,7 @@ from compile_engine.engine.pooler import (
 from compile_engine.errors import ContextLengthError, RequestError, unwrap
 from compile_engine.hf.sentence_transformers import PoolerConfig, lowercase
 from compile_engine.metadata.graph_inputs import Task
-from compile_engine.scheduler.scheduler import Sequence
+from compile_engine.scheduler.sequence import Sequence
 from compile_engine.text.tokenizer import Tokenizer, check_unicode, require_tokenizer
 from compile_engine.validation import POSITIVE
 

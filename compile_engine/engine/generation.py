@@ -10,7 +10,7 @@ from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError
 from compile_engine.metadata.plan import Chunk, ChunkResult, TokenLogprob
 from compile_engine.outputs import Completion, CompletionDelta
-from compile_engine.scheduler.scheduler import Sequence, SequenceUpdate
+from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 from compile_engine.text.constraint import Constraint
 from compile_engine.text.matcher import GrammarMatcher
 from compile_engine.text.output_format import OutputFormat

@@ -20,7 +20,7 @@ from compile_engine.hf.sentence_transformers import PoolerConfig
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
-from compile_engine.scheduler.scheduler import ModelVariant, Sequence
+from compile_engine.scheduler.sequence import ModelVariant, Sequence
 from compile_engine.text.chat import RenderedChat
 from compile_engine.text.conversation import Conversation
 from compile_engine.text.output_format import OutputFormat, OutputFormats

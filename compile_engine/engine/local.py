@@ -64,6 +64,9 @@ class LocalClient(EngineClient):
     def prepare_for_adapters(self) -> None:
         self.registry.reader()
 
+    def capture_graphs(self) -> None:
+        self.registry.capture_graphs()
+
     def submit(self, request: Request) -> Generator[Output, None, None]:
         states, core = self._prepare(request), self.core
         return receive(partial(core.add, states, caller_waits=True), partial(core.abort, states), core.next_event)

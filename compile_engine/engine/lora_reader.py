@@ -34,7 +34,7 @@ from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.lora_weights import PackedAdapter
 from compile_engine.outputs import AdapterInfo
 from compile_engine.runner.rope_cache import RopeTable
-from compile_engine.scheduler.scheduler import ModelVariant
+from compile_engine.scheduler.sequence import ModelVariant
 from compile_engine.text.tokenizer import Tokenizer
 
 NewVariant = Callable[[str, Sequence[RopeTable], PackedAdapter], ModelVariant]  # without tables, it has the model's

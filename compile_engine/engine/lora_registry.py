@@ -15,13 +15,14 @@ from compile_engine.engine.core import EngineCore
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.errors import AdapterError, HubUnavailableError, ModelNotFoundError, RequestError, first_line
 from compile_engine.executor.worker import Executor, Worker
-from compile_engine.metadata.lora_weights import PackedAdapter
+from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.outputs import AdapterInfo
+from compile_engine.runner.lora_pool import staged
 from compile_engine.runner.rope_cache import RopeTable
-from compile_engine.scheduler.scheduler import ModelVariant
+from compile_engine.scheduler.sequence import ModelVariant
 
 if TYPE_CHECKING:
     from compile_engine.compiler.build import ModelBundle
@@ -66,11 +67,23 @@ class LoRARegistry:
 
                 bundle, core, config = self._bundle(), self._core, self._config
                 targets = LoRATargets(bundle.source.meta_model, self._spec, partial(core.collective_rpc, Worker.weight))
-                new_variant = partial(_new_variant, core, self.variants, self._base.variant.ropes)
+                new_variant = partial(_new_variant, core, self.variants, self._stage(), self._base.variant.ropes)
                 self._reader = self._reader or LoRAReader(
                     self._base, targets, bundle.rope_modules, new_variant, config.lora.max_lora_rank, config.model
                 )
         return self._reader
+
+    def _stage(self) -> Callable[[PackedAdapter], PackedAdapter] | None:
+        """A CPU reads adapters in place. For ranks in other processes, pinning would not survive the pickle."""
+        target, is_local = self._bundle().target, self._config.parallel.executor is None
+        pinned = is_local and target.device_type == "cuda"
+        return partial(staged, dtype=target.compute_dtype, pinned=pinned) if target.triton else None
+
+    def capture_graphs(self) -> None:
+        """For the adapters that it has, or else for those that memory is reserved for."""
+        ranks = {entry.info.rank or 1 for entry in self._entries.values()} or {USUAL_RANK}
+        most = self._config.lora.max_loras
+        self._core.collective_rpc(Worker.capture_graphs, ranks, min(len(self._entries) or most, most))
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:
@@ -104,7 +117,8 @@ class LoRARegistry:
         with self._mixing, without_callers_modes():
             if (variant := self._mixes.get((key, ropes))) is None:
                 name = " + ".join(f"{mix[part]:g} {part}" for part in named)
-                variant = self._mixes[key, ropes] = _new_variant(self._core, self.variants, ropes, name, (), pack())
+                variant = _new_variant(self._core, self.variants, self._stage(), ropes, name, (), pack())
+                self._mixes[key, ropes] = variant
             if variant not in self._recent_mixes.copy():
                 self._recent_mixes.append(variant)
         agrees = all(other.defaults.fields == first.defaults.fields for other in others)
@@ -143,12 +157,14 @@ class LoRARegistry:
 def _new_variant(
     core: EngineCore,
     variants: weakref.WeakSet[ModelVariant],
+    stage: Callable[[PackedAdapter], PackedAdapter] | None,
     ropes: tuple[RopeSlice, ...],
     name: str,
     tables: Sequence[RopeTable],
     packed: PackedAdapter,
 ) -> ModelVariant:
     """With `ropes`, unless it has `tables` of its own."""
+    packed = stage(packed) if stage else packed
 
     def register(_: object, executor: Executor) -> ModelVariant:
         own = executor.collective_rpc(Worker.add_rope_tables, tables)[0] if tables else ropes

@@ -9,7 +9,8 @@ from compile_engine.engine.client import Output, SequenceStats
 from compile_engine.engine.streams import Deferred, Deliver
 from compile_engine.errors import ErrorInfo
 from compile_engine.metadata.plan import Chunk, ChunkResult
-from compile_engine.scheduler.scheduler import SchedulerOutput, Sequence, SequenceUpdate
+from compile_engine.scheduler.scheduler import SchedulerOutput
+from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 from compile_engine.text.matcher import GrammarMatcher, fill_masks
 
 
@@ -63,6 +64,9 @@ class OutputProcessor:
             self.groups[group] -= 1
             if not self.groups[group]:
                 del self.groups[group]
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._live
 
     def group_of(self, sequence: Sequence) -> RequestGroup:
         return self._live[sequence][1]

@@ -14,7 +14,7 @@ from compile_engine.hf.sentence_transformers import POOLINGS, SIMILARITIES, Pool
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.outputs import Classification
-from compile_engine.scheduler.scheduler import Sequence, SequenceUpdate
+from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 
 # From a text's index and its pooled vector to the outputs that are now ready.
 Head = Callable[[int, Tensor], Items[PoolingOutput]]

@@ -17,12 +17,13 @@ from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.manifest import STORED_ROPE_ROWS, Manifest, has_manifest, identify, read_manifest
 from compile_engine.config import BACKGROUND, EngineConfig, ModelConfig
+from compile_engine.engine.async_core import AsyncCore
 from compile_engine.engine.background import BackgroundCompile, CompileJob, why_it_must_wait
-from compile_engine.engine.cache_sizing import cache_sizes
+from compile_engine.engine.cache_sizing import cache_sizes, lora_bytes, within_utilization
 from compile_engine.engine.client import ModelInfo
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.debug_core import DebugCore
-from compile_engine.engine.device_policy import StepLimits, choose_device, graph_capture, step_limits
+from compile_engine.engine.device_policy import StepLimits, choose_device, graph_capture, schedules_ahead, step_limits
 from compile_engine.engine.embedding import Embedder
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.local import LocalClient
@@ -36,10 +37,12 @@ from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.runner.communicator import Communicator
+from compile_engine.runner.cuda_graphs import GraphConfig
 from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
-from compile_engine.scheduler.scheduler import ModelVariant, Scheduler
+from compile_engine.scheduler.scheduler import Scheduler
+from compile_engine.scheduler.sequence import ModelVariant
 
 _POOLING_SLOTS = 32  # so many texts fill a step
 
@@ -85,19 +88,23 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         tables = _rope_tables(manifest, config, kv_tokens)
         variant = ModelVariant(executor.collective_rpc(Worker.add_rope_tables, tables)[0])
 
-        # Warm-up, and CUDA graph capture.
+        # Warm-up.
         sizes, capture = config.compile.warmup_shapes, graph_capture(target, spec.task, config.compile)
         shapes = FixedShapes(sizes, limits.sequences, caches.longest(manifest.rope_lengths[0])) if sizes else None
+        graphs = capture and GraphConfig(
+            capture, limits.sequences, limits.tokens, limits.draft_tokens, tables[-1].length
+        )
         num_slots = caches.states.pool.num_blocks if caches.states else 0
         compiler, code, files = executor.collective_rpc(
-            Worker.warm_up, caches.pool.num_blocks, num_slots, limits.sequences, capture, shapes
+            Worker.warm_up, caches.pool.num_blocks, num_slots, graphs, shapes
         )[0]
         compile_info = manifest.compile_info._replace(compiler=compiler, generated=code, debug_files=files)
 
         # The engine's thread, and the input side.
         max_num_seqs, lora = config.scheduler.max_num_seqs, config.lora
         scheduler = Scheduler(caches, max_num_seqs, limits.tokens, lora.max_loras, spec.padded, limits.draft_tokens)
-        core = (DebugCore if config.compile.debug else EngineCore)(scheduler, executor, target.device_type == "cuda")
+        kind = DebugCore if config.compile.debug else AsyncCore if schedules_ahead(target, config) else EngineCore
+        core = kind(scheduler, executor, target.device_type == "cuda")
         undo.callback(core.close)
         base = InputProcessor(
             tokenizer, manifest.vocab_size, variant, kv_tokens, defaults, ends, manifest.uncounted, spec.task
@@ -170,6 +177,8 @@ def _check_options(manifest: Manifest, config: EngineConfig) -> None:
             f"Speculative decoding is not supported for {manifest.name}: its recurrent layers cannot take back a "
             "rejected draft token. Leave out speculative."
         )
+    if config.scheduler.gpu_memory_utilization and manifest.target.device_type != "cuda":
+        raise RequestError("gpu_memory_utilization needs a GPU. On a CPU, kv_cache_tokens sizes the KV pool.")
     if manifest.is_capped:
         logger.warning(
             "%s is capped at max_model_len=%d.%s", manifest.name, manifest.max_model_len, manifest.limit_note
@@ -232,11 +241,26 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
         tokens = max(limits.tokens, manifest.rope_lengths[-1])
         slots = min(config.scheduler.state_cache_slots or _POOLING_SLOTS, limits.sequences)
         return CacheCoordinator(specs, (blocks_for(tokens) + limits.sequences) * groups, False, tokens, slots)
-    table = _rope_tables(manifest, config, limits.tokens)[0] if target.device_type == "cuda" else None
+    table = _rope_tables(manifest, config, limits.tokens)[0] if target.triton else None
     memory = executor.collective_rpc(Worker.memory)[0]
-    free = min(executor.collective_rpc(Worker.free_bytes, table, limits.tokens, limits.sequences))
-    blocks, slots = cache_sizes(target.device_type, free, memory.kv_block * groups, memory.state_slot, config)
+    found = min(executor.collective_rpc(Worker.free_memory, table, limits.tokens, limits.sequences))
+    share, entries = config.scheduler.gpu_memory_utilization, (memory.kv_block * groups, memory.state_slot)
+    free = within_utilization(found, memory.weights, share) if share else found.free
+    if target.triton:
+        reserved = lora_bytes(_lora_numbers(manifest, config) * target.compute_dtype.itemsize, free, *entries, config)
+        executor.collective_rpc(Worker.reserve_lora_memory, reserved, found.step)
+        free -= reserved
+    blocks, slots = cache_sizes(target.device_type, free, *entries, config)
     return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)
+
+
+def _lora_numbers(manifest: Manifest, config: EngineConfig) -> int:
+    from compile_engine.lora import sizing, targets
+
+    if config.lora.adapters:
+        return sizing.numbers_of_given(config.lora.adapters, config.lora.max_loras)
+    base = targets.LoRATargets(manifest.bundle().source.meta_model, manifest.compile_info.spec, lambda _: ())
+    return sizing.numbers_of_usual(base, config.lora.max_loras)
 
 
 def _summary(executor: Executor, manifest: Manifest, caches: CacheCoordinator) -> str:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from compile_engine.executor.worker import StepCost
+from compile_engine.runner.kernel_times import OTHER_KERNELS
 from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
 
 
@@ -46,11 +47,17 @@ class StepProfiler:
         times, self._preemptions = (started - self._origin, ended - started), scheduler.preemptions
         self.steps.append(StepRecord(*times, step.plan.num_tokens - decodes, decodes, adapters, *counts))
 
+    def use_kernel_times(self, ops: dict[str, tuple[float, int]]) -> None:
+        """A GPU's, for all steps. What the host has timed there are only the launches."""
+        self._op_seconds = {name: seconds for name, (seconds, _) in ops.items() if name != OTHER_KERNELS}
+        self.calls = Counter({name: calls for name, (_, calls) in ops.items() if calls})
+        self._program_s = sum(seconds for name, (seconds, _) in ops.items() if name != "sample_tokens")
+
     def seconds(self) -> dict[str, float]:
         ops = dict(self._op_seconds)
         sampling = ops.get("sample_tokens", 0)
         return ops | {
-            "fused kernels and other ops": self._program_s - (sum(ops.values()) - sampling),
+            OTHER_KERNELS: self._program_s - (sum(ops.values()) - sampling),
             "metadata and logprobs": self._executor_s - self._program_s - sampling,
             "scheduler": self._scheduler_s,
             "text and delivery": self._outputs_s,

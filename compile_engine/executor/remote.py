@@ -11,10 +11,10 @@ from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import state_shard
 from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, ErrorInfo, RequestError, first_line
-from compile_engine.executor.worker import Executor, P, StepResult, T, Worker, WorkerCall
+from compile_engine.executor.worker import Executor, P, T, Worker, WorkerCall
 from compile_engine.executor.worker_process import Placement, WorkerProcess
 from compile_engine.hf.source import ModelSource, open_model
-from compile_engine.metadata.plan import Chunk, StepPlan
+from compile_engine.metadata.plan import StepPlan
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.quant.weight import State, dense
 
@@ -92,25 +92,19 @@ class RemoteExecutor(Executor):
         self._slots = {slot: key for slot, key in self._slots.items() if key in keys}
         self.collective_rpc(Worker.keep_only, keys)
 
-    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
         """An adapter's weights are sent only when it enters a slot, and then only each rank's shard."""
-        chunks, calls = tuple(map(_without_history, plan.chunks)), []
         fresh: dict[int, Any] = {slot: new for slot, new in plan.adapters.items() if self._slots.get(slot) != new.key}
         resident = {slot: _ResidentAdapter(old.key, old.rank, old.vocab_size) for slot, old in plan.adapters.items()}
-        for rank in range(self.ranks):
-            adapters = resident | {slot: adapter.of_rank(rank) for slot, adapter in fresh.items()}
-            own = dataclasses.replace(plan, chunks=chunks, adapters=adapters)
-            calls.append(partial(WorkerProcess.execute, plan=own, timed=timed))
-        result = self.call(calls)[0]
+        calls = []
+        for rank in range(self.ranks if fresh else 1):  # one message for all is pickled once
+            own = dataclasses.replace(
+                plan, adapters=resident | {slot: new.of_rank(rank) for slot, new in fresh.items()}
+            )
+            calls.append(partial(WorkerProcess.step, function=function, args=(own, *args)))
+        result = self.call(calls if fresh else calls * self.ranks)[0]
         self._slots |= {slot: adapter.key for slot, adapter in fresh.items()}
         return result
-
-
-def _without_history(chunk: Chunk) -> Chunk:
-    """Sampling mostly needs only the length of the sequence."""
-    if chunk.sample is None or chunk.sample.params.needs_history:
-        return chunk
-    return chunk._replace(sample=chunk.sample._replace(token_ids=range(len(chunk.sample.token_ids))))
 
 
 def _portable(config: WorkerConfig, placement: Placement, source: ModelSource) -> WorkerConfig:

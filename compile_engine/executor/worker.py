@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -16,17 +16,18 @@ from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, build_program
 from compile_engine.console import progress
-from compile_engine.executor.dummy_steps import decode_step, fixed_step, largest_step, small_steps
+from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
 from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
 from compile_engine.metadata.padding import FixedShapes
-from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
+from compile_engine.metadata.plan import ChunkResult, RopeSlice, SampleSpec, StepPlan
 from compile_engine.ops import native
 from compile_engine.ops.quantized_layout import DTYPES, read_header
 from compile_engine.ops.timing import OpTimer
 from compile_engine.ops.twelve_bit import is_encoded
-from compile_engine.runner.cuda_graphs import Capture
+from compile_engine.runner.cuda_graphs import GraphConfig
+from compile_engine.runner.kernel_times import KernelTimer
 from compile_engine.runner.lora_pool import LoRAPool
-from compile_engine.runner.memory import free_device_bytes, free_host_bytes
+from compile_engine.runner.memory import FreeMemory, free_device_memory, free_host_bytes
 from compile_engine.runner.model_runner import ModelRunner
 from compile_engine.runner.rope_cache import RopeCache, RopeTable
 from compile_engine.runner.threads import thread_count
@@ -49,8 +50,12 @@ class StepResult(NamedTuple):
 class Executor(ABC):
     """Used by one thread at a time."""
 
+    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
+        return self.with_plan(Worker.execute, plan, timed)
+
     @abstractmethod
-    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult: ...
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
+        """Calls it on every worker, with the plan as that rank needs it. Returns the first one's result."""
 
     @abstractmethod
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -124,6 +129,7 @@ class Worker:
         self.program, self.compiler = build_program(config, cache)
         self.runner = ModelRunner(self.program, num_blocks=2)
         self.rope_cache = RopeCache(self.program.device)
+        self._kernel_timer: KernelTimer | None = None
         with on_device(self.program.device):
             self.lora_pool = LoRAPool(self.program, config.max_loras, in_place=not config.target.triton)
 
@@ -138,6 +144,28 @@ class Worker:
                 self.lora_pool.hold(plan.adapters)
             return StepResult(self.runner.run(plan), None)
 
+    def forward(self, plan: StepPlan) -> None:
+        """This and the next two are `execute` in parts. See `ModelRunner`."""
+        with on_device(self.program.device):
+            self.lora_pool.hold(plan.adapters)
+            self.runner.forward(plan)
+
+    def sample(self, specs: Sequence[SampleSpec | None]) -> None:
+        with on_device(self.program.device):
+            self.runner.sample(specs)
+
+    def results(self) -> list[ChunkResult]:
+        """All ranks have the same, and the first returns them."""
+        results = self.runner.results()
+        return [] if self.program.communicator.rank else results
+
+    def time_kernels(self, on: bool) -> dict[str, tuple[float, int]]:
+        """On a GPU. Switching it off returns each op's seconds and calls."""
+        timer, self._kernel_timer = self._kernel_timer, None
+        if on and self.program.device.type == "cuda" and not self.program.communicator.rank:
+            self._kernel_timer = KernelTimer()
+        return timer.stop() if timer else {}
+
     def add_rope_tables(self, tables: Sequence[RopeTable]) -> tuple[RopeSlice, ...]:
         try:
             return tuple(map(self.rope_cache.add, tables))
@@ -149,11 +177,14 @@ class Worker:
         self.rope_cache.keep_only(keys)
         self._bind_rope_cache()
 
-    def free_bytes(self, table: RopeTable | None, tokens: int, sequences: int) -> int:
+    def free_memory(self, table: RopeTable | None, tokens: int, sequences: int) -> FreeMemory:
         """For the caches. A GPU profiles the largest step, under `table`, to see what must be left."""
         if table is None:  # the ranks may well share the host
-            return free_host_bytes() // self.program.communicator.world_size
-        return free_device_bytes(self.program.device, lambda: self.profile_run(table, tokens, sequences))
+            return FreeMemory(free_host_bytes() // self.program.communicator.world_size)
+        return free_device_memory(self.program.device, lambda: self.profile_run(table, tokens, sequences))
+
+    def reserve_lora_memory(self, nbytes: int, step_bytes: int) -> None:
+        self.lora_pool.reserve(nbytes, step_bytes)
 
     def profile_run(self, table: RopeTable, tokens: int, sequences: int) -> None:
         self.add_rope_tables([table])
@@ -161,12 +192,7 @@ class Worker:
         self.keep_only(())
 
     def warm_up(
-        self,
-        num_blocks: int,
-        num_slots: int,
-        sequences: int,
-        capture: Callable[[], Capture] | None,
-        shapes: FixedShapes | None,
+        self, num_blocks: int, num_slots: int, graphs: GraphConfig | None, shapes: FixedShapes | None
     ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
         """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
         idle, spec, compiler = self.lora_pool.idle_adapter(), self.program.spec, self.compiler
@@ -175,17 +201,21 @@ class Worker:
             self.execute(plan)
         self.keep_only(set(self.rope_cache.places))
         with on_device(self.program.device):
-            self.runner = ModelRunner(self.program, num_blocks, num_slots, sequences, capture, shapes)
+            self.runner = ModelRunner(self.program, num_blocks, num_slots, graphs, shapes)
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
                 self.execute(fixed_step(size, shapes.max_length, idle, spec.task))
             self.keep_only(set(self.rope_cache.places))
-        # The largest first, so that the others fit into its memory.
-        for size in progress(self.runner.graphs.sizes[::-1], "Capturing graphs") if self.runner.graphs else ():
-            self.execute(decode_step(size))
         compiler.warming = False
         generated = [compiler.generated.get(subgraph.identity, GeneratedCode()) for subgraph in spec.subgraphs]
         return compiler.description, generated, compiler.files
+
+    def capture_graphs(self, ranks: Collection[int], adapters: int) -> None:
+        """For steps with up to so many adapters, of these ranks."""
+        if graphs := self.runner.graphs:
+            with on_device(self.program.device), torch.no_grad():
+                for shape in progress(graphs.shapes(ranks, adapters), "Capturing graphs"):
+                    graphs.graph(shape)
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
         """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
@@ -244,8 +274,8 @@ class UniProcExecutor(Executor):
         if worker := vars(self).get("worker"):  # until it is closed
             worker.runner.interrupt.value = 1
 
-    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
-        return self.worker.execute(plan, timed)
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
+        return function(self.worker, plan, *args)
 
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return [function(self.worker, *args, **kwargs)]

@@ -18,8 +18,7 @@ from torch import distributed
 from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.errors import capture_error
-from compile_engine.executor.worker import StepResult, Worker
-from compile_engine.metadata.plan import StepPlan
+from compile_engine.executor.worker import Worker
 from compile_engine.runner.communicator import Communicator
 
 # The ranks read their weights at different speeds before the rendezvous. A rank that dies is noticed at once.
@@ -81,9 +80,9 @@ class WorkerProcess:
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
 
-    def execute(self, plan: StepPlan, timed: bool) -> StepResult | None:
+    def step(self, function: Callable[..., Any], args: Any) -> Any:
         """All ranks have the same result, and the first sends it."""
-        result = self.worker.execute(plan, timed)
+        result = function(self.worker, *args)
         return None if self.worker.program.communicator.rank else result
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

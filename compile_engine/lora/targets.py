@@ -57,7 +57,7 @@ class LoRATargets:
         self._own: LoRATargets | None = None  # what this is a resized view of
         for site in sites:
             if site.of_experts:
-                width, first = self._own_shape(site.names[0])[1 if site.kind == "experts" else 2], self.num_parts
+                width, first = self.own_shape(site.names[0])[1 if site.kind == "experts" else 2], self.num_parts
                 self.num_parts += len(site.names)
                 self.expert_parts[site.names[0]] = [
                     Part(row, 0, width, site.kind) for row in range(first, self.num_parts)
@@ -65,7 +65,7 @@ class LoRATargets:
                 continue
             start = 0
             for number, name in enumerate(site.names):
-                width = self._own_shape(name)[0 if site.kind == "linear" else 1]
+                width = self.own_shape(name)[0 if site.kind == "linear" else 1]
                 part = Part(self.num_parts, start, width, site.kind)
                 if heads := site.heads:
                     columns = self._shape(name)[1] if heads.of_keys else heads.stop - heads.start
@@ -94,7 +94,7 @@ class LoRATargets:
         module, _, leaf = name.rpartition(".")
         return getattr(self.meta_model.get_submodule(module), leaf).shape
 
-    def _own_shape(self, name: str) -> list[int]:
+    def own_shape(self, name: str) -> list[int]:
         """On each rank."""
         shard = self.shards.get(name)
         return [shard.count if shard and dim == shard.dim else size for dim, size in enumerate(self._shape(name))]
@@ -145,7 +145,7 @@ class LoRATargets:
             tensor = dequantize(tensor.cpu())
         if not source.packed and not source.transposed and not source.int8 and len(source.names) == 1:
             return tensor.cpu()
-        widths = [self._own_shape(member)[source.transposed - 2] for member in source.names]
+        widths = [self.own_shape(member)[source.transposed - 2] for member in source.names]
         rows = unpack(tensor, sum(widths)) if source.packed else tensor
         rows = (rows if scales is None else rows * scales[..., None]).split(widths, -2)[source.names.index(name)]
         return (rows.mT if source.transposed else rows).cpu()

@@ -46,6 +46,7 @@ class Replica:
             torch.set_num_threads(threads)
             with _noting_warnings() as warned:
                 self._client = start_engine(model, config)
+                self._client.capture_graphs()
             return self._client.info, warned
 
         return await asyncio.to_thread(capture_error, start, "A replica failed")

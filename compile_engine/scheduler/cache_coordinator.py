@@ -21,7 +21,8 @@ class SequenceCache:
 
     salt: bytes  # everything but the tokens that they depend on
     late_salts: dict[int, bytes] = field(default_factory=dict, kw_only=True)  # more of that, from these blocks on
-    block_ids: list[list[int]] = field(default_factory=list)  # for each KV cache group, equally many
+    # For each KV cache group, equally many. In arrays, which are copied to a block table or a rank as bytes.
+    block_ids: list["array[int]"] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     num_computed: int = 0  # tokens
     state: StateLease = field(default_factory=StateLease)
@@ -80,7 +81,7 @@ class CacheCoordinator:
         for block in chain(*blocks):
             if block != NO_BLOCK:
                 self.pool.hold(block)
-        cache.block_ids, cache.num_computed = blocks, hit.blocks * BLOCK_SIZE
+        cache.block_ids, cache.num_computed = [array("q", ids) for ids in blocks], hit.blocks * BLOCK_SIZE
         if self.states:
             hashes, branches = self._hashes(cache, token_ids, len(token_ids) - 1), (hit.kv_blocks, shared // BLOCK_SIZE)
             cache.state = self.states.admit(hashes, hit.blocks, branches, len(token_ids))
@@ -102,7 +103,7 @@ class CacheCoordinator:
             if missing * len(self._kv) > self.pool.num_free:
                 return False
             for blocks in cache.block_ids:
-                blocks += [self.pool.take() for _ in range(missing)]
+                blocks.extend([self.pool.take() for _ in range(missing)])
         return True
 
     def has_spare_blocks(self, sequences: int) -> bool:

@@ -1,6 +1,6 @@
 """The managers of paged and of windowed KV cache groups. All of a model's take their blocks from one pool."""
 
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from itertools import takewhile
 
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, MaskSpec
@@ -54,7 +54,7 @@ class WindowedManager(PagedManager):
         unseen = self._unseen(len(hashes) * BLOCK_SIZE)
         return [NO_BLOCK] * unseen + super().cached_blocks(hashes[unseen:])
 
-    def free_unseen(self, blocks: list[int], position: int) -> None:
+    def free_unseen(self, blocks: MutableSequence[int], position: int) -> None:
         at = self._unseen(position) - 1
         while at >= 0 and blocks[at] != NO_BLOCK:
             self._pool.release(blocks[at])

@@ -1,88 +1,28 @@
 """Continuous batching with chunked prefill: each step spends a token budget on tokens that are not yet computed."""
 
-import hashlib
+from array import array
 from collections import OrderedDict
-from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
 from compile_engine.metadata.plan import (
     BLOCK_SIZE,
-    AdapterWeights,
+    SAMPLED_LATER,
     Chunk,
     PromptLogprobsSpec,
     RopeSlice,
     SampleSpec,
     StepPlan,
 )
-from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
 from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
+from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
-
-
-@dataclass(frozen=True, eq=False)
-class ModelVariant:
-    """The base model, or one of its fine-tunes."""
-
-    ropes: tuple[RopeSlice, ...]  # by length; the first that is long enough applies
-    adapter: AdapterWeights | None = None
-    name: str | None = None  # for profiles and reports
-
-    @cached_property
-    def adapter_key(self) -> bytes:
-        return self.adapter.key if self.adapter else b""
-
-
-@dataclass(eq=False)
-class Sequence:
-    """There are no phases: some tokens are known, and some of those are computed. Only `Scheduler.update` writes it."""
-
-    token_ids: list[int]  # a prompt's choices share one list, until each has a token of its own
-    prompt_len: int
-    variant: ModelVariant
-    adapter_start: int = field(default=0, kw_only=True)  # the tokens before it are the base model's: activated LoRA
-    # For generation.
-    params: SamplingParams | None = None
-    seed: int = 0
-    token_mask: bytes | None = None  # under a grammar; see SampleSpec
-    # Under a grammar: the mask after each of the first so many draft tokens, which it allows.
-    draft_masks: Callable[[Items[int]], Items[bytes | None]] | None = None
-    num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
-    shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
-    runs_ahead: bool = False  # nobody needs to see a token before the next is sampled
-    # For pooling.
-    pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
-    whole: bool = False  # an encoder's, whose prefill cannot be chunked
-    token_types: Items[int] = ()
-
-    @property
-    def priority(self) -> int:
-        return self.params.priority if self.params else 0
-
-    @property
-    def draft_scope(self) -> tuple[str | None, bytes]:
-        """Whose earlier outputs it may draft from. Another adapter may have other tokens."""
-        return self.params.cache_salt if self.params else None, self.variant.adapter_key
-
-    @property
-    def cache_salt(self) -> bytes:
-        salt = self.params and self.params.cache_salt
-        return b"salt" + hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
-
-
-class SequenceUpdate(NamedTuple):
-    """What a step came to, for one sequence."""
-
-    token_ids: Items[int] = ()  # the sampled token, and one more for each accepted draft token or further step
-    finished: bool = False
-    token_mask: bytes | None = None
 
 
 class SchedulerOutput(NamedTuple):
@@ -99,6 +39,10 @@ class Allocation:
     cache: SequenceCache
     preempted: bool = False
     adapter_slot: int = 0
+    # Positions. A decode below the first needs no decision, and one below the second may run before its token is known.
+    reserved_end: int = 0
+    decodes_end: int = 0
+    history: "array[int]" = field(default_factory=lambda: array("q"))  # its tokens, in a form that uploads quickly
     proposer: NgramProposer = field(default_factory=NgramProposer)
 
 
@@ -123,6 +67,7 @@ class Scheduler:
         self._slots = LoRASlots(max_loras)
         self._corpus = OutputCorpus()
         self._arrivals = 0
+        self._in_flight: dict[Sequence, int] = {}  # those whose next token is being sampled, with what stands for it
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
         # Oldest first, and those that wait by priority.
         self.waiting: OrderedDict[Sequence, Allocation] = OrderedDict()
@@ -143,9 +88,9 @@ class Scheduler:
         self._stalled = False
 
     def schedule(self, several_steps: bool = False) -> SchedulerOutput:
-        """Hands out blocks and slots, and changes no sequence. Call `update` before the next step."""
-        preemptions = self.preemptions
-        for sequence in list(self.running):
+        """Hands out blocks and slots, and changes no sequence. Call `update` or `launched` before the next step."""
+        preemptions, in_flight = self.preemptions, self._in_flight
+        for sequence in [key for key, own in self.running.items() if own.cache.num_computed >= own.reserved_end]:
             if sequence in self.running:
                 self._keep_running(sequence)
         # After a preemption there is no room, and whoever entered would be the next to leave.
@@ -154,9 +99,16 @@ class Scheduler:
         prefills: dict[Sequence, int] = {}  # with the tokens that are left of each
         budget = self._max_tokens
         for sequence, allocation in self.running.items():
-            if (left := len(sequence.token_ids) - allocation.cache.num_computed) > 1:
+            cache, token_id = allocation.cache, in_flight.get(sequence)
+            if token_id is not None:
+                if budget and (start := cache.num_computed) < allocation.decodes_end:
+                    slot = allocation.adapter_slot if start >= sequence.adapter_start else 0
+                    blocks, offset, state = cache.block_ids, allocation.rope.offset, cache.state.slot
+                    chunks[sequence] = Chunk((token_id,), start, blocks, offset, slot, SAMPLED_LATER, state_slot=state)
+                    budget -= 1
+            elif (left := len(sequence.token_ids) - cache.num_computed) > 1:
                 prefills[sequence] = left
-            elif budget:
+            elif budget and left:
                 budget -= self._add_chunk(sequence, budget, chunks)
         if prefills and next(iter(prefills.values())) > budget:
             budget -= self._overtake(prefills, budget // 2, admits, chunks)
@@ -167,39 +119,66 @@ class Scheduler:
             self._admit(budget, chunks)
         if len(chunks) < self._draft_budget:
             self._add_drafts(chunks)
-        order = tuple(sorted(chunks, key=lambda sequence: len(chunks[sequence].token_ids) > 1))
-        adapters = {
-            slot: weights for each in order if (slot := chunks[each].adapter_slot) and (weights := each.variant.adapter)
-        }
+        if any(len(chunk.token_ids) > 1 for chunk in chunks.values()):
+            chunks = dict(sorted(chunks.items(), key=lambda item: len(item[1].token_ids) > 1))
+        order, slots = tuple(chunks), {chunk.adapter_slot: sequence for sequence, chunk in chunks.items()}
+        adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.adapter)}
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
         steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
-        plan = StepPlan(tuple(map(chunks.__getitem__, order)), adapters, state_copies=copies, steps=steps)
+        plan = StepPlan(tuple(chunks.values()), adapters, state_copies=copies, steps=steps)
         return SchedulerOutput(order, plan)
 
-    def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate]) -> None:
-        """Advances the step's sequences, and removes those that are finished."""
+    def launched(self, step: SchedulerOutput) -> list[SampleSpec | None]:
+        """For a step that runs while the next is scheduled, once the one before it is updated. Returns its samples."""
+        samples: list[SampleSpec | None] = []
+        number = 0
+        for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            if allocation := self.running.get(sequence):  # or else it has just ended
+                self._advance(sequence, chunk, 0)
+                if chunk.sample:
+                    self._in_flight[sequence] = ~number
+            samples.append(self._sample_spec(sequence, allocation) if allocation and chunk.sample else chunk.sample)
+            number += chunk.sample is not None
+        return samples
+
+    def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate], launched: bool = False) -> None:
+        """Gives the step's sequences their tokens, and removes those that are finished."""
+        self._in_flight.clear()
         for sequence, chunk, (token_ids, finished, mask) in zip(step.sequences, step.plan.chunks, updates, strict=True):
             if token_ids and len(sequence.token_ids) == sequence.prompt_len:
                 sequence.token_ids = sequence.token_ids.copy()
             sequence.token_ids += token_ids
             sequence.token_mask = mask
-            if chunk.prompt_logprobs:
-                sequence.num_scored += len(chunk.prompt_logprobs.token_ids)
-            if chunk.pooling_rows:
-                sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
-            cache = self.running[sequence].cache
-            cache.num_computed = end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
-            if len(token_ids) > 1:  # the KV of all but the last is in the cache already
-                cache.num_computed += len(token_ids) - 1
-                self.caches.publish(cache, sequence.token_ids, end, cache.num_computed)
-            self.caches.checkpoint(cache)
+            if not launched:
+                self._advance(sequence, chunk, max(len(token_ids) - 1, 0))
             if finished and self._draft_budget and sequence.params:
                 self._corpus.add(sequence.draft_scope, sequence.token_ids, sequence.prompt_len)
             if finished:
                 self.remove(sequence)
 
+    def _advance(self, sequence: Sequence, chunk: Chunk, further: int) -> None:
+        """Counts the chunk as computed, and so many accepted drafts or further steps."""
+        if chunk.prompt_logprobs:
+            sequence.num_scored += len(chunk.prompt_logprobs.token_ids)
+        if chunk.pooling_rows:
+            sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
+        cache, end = self.running[sequence].cache, chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
+        cache.num_computed = end + further
+        if further or end % BLOCK_SIZE == 0:  # the last tokens may have been unknown when it was scheduled
+            self.caches.publish(cache, sequence.token_ids, end - 1, cache.num_computed)
+            self.caches.checkpoint(cache)
+
+    def _sample_spec(self, sequence: Sequence, allocation: Allocation) -> SampleSpec:
+        assert sequence.params
+        known: Items[int] = range(len(sequence.token_ids))
+        if sequence.params.needs_history:
+            known = allocation.history
+            known.extend(sequence.token_ids[len(known) :])
+        return SampleSpec(sequence.params, sequence.seed, known, sequence.prompt_len, sequence.token_mask)
+
     def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
-        rope = next(rope for rope in sequence.variant.ropes if len(sequence.token_ids) <= rope.length)
+        length = len(sequence.token_ids) + (sequence in self._in_flight)
+        rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
         key, start = sequence.variant.adapter_key, sequence.adapter_start
         cache = SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt)
         cache.late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
@@ -208,7 +187,8 @@ class Scheduler:
             passed = [sequence, *reversed([*takewhile(lambda other: other.priority < sequence.priority, self.waiting)])]
         else:
             passed = [*takewhile(lambda other: other.priority > sequence.priority, reversed(self.waiting))][::-1]
-        self.waiting[sequence] = Allocation(ticket, rope, cache, preempted)
+        last = sequence.prompt_len + ((sequence.params and sequence.params.max_tokens) or 0) - 1  # is never computed
+        self.waiting[sequence] = Allocation(ticket, rope, cache, preempted, decodes_end=min(last, rope.length))
         for other in passed:
             self.waiting.move_to_end(other, last=not preempted)
         self._stalled = False
@@ -223,12 +203,16 @@ class Scheduler:
         if len(sequence.token_ids) > allocation.rope.length:
             # Keys from two RoPE tables must never meet, so all of them are recomputed.
             return self._preempt(sequence)
-        while not self.caches.grow(allocation.cache, len(sequence.token_ids), self._max_tokens):
+        cache = allocation.cache
+        length = len(sequence.token_ids) + (sequence in self._in_flight and cache.num_computed < allocation.decodes_end)
+        while not self.caches.grow(cache, length, self._max_tokens):
             victim = max(reversed(self.running), key=lambda other: other.priority)  # the newest of those
             self._preempt(victim)
             self.preemptions += 1
             if victim is sequence:
                 return
+        if length == cache.num_computed + 1:
+            allocation.reserved_end = min(len(cache.block_ids[0]) * BLOCK_SIZE, allocation.rope.length)
 
     def _overtake(self, prefills: dict[Sequence, int], share: int, admits: bool, chunks: dict[Sequence, Chunk]) -> int:
         """Spends up to `share` on those that are much shorter than the oldest prefill. Returns what it spent."""
@@ -289,7 +273,7 @@ class Scheduler:
             targets = sequence.token_ids[sequence.num_scored : min(end + 1, sequence.prompt_len)]
             scoring = PromptLogprobsSpec(sequence.num_scored - 1 - start, targets, params.prompt_logprobs or 0)
         if params and params.max_tokens != 0 and end == len(sequence.token_ids):
-            sample = SampleSpec(params, sequence.seed, sequence.token_ids, sequence.prompt_len, sequence.token_mask)
+            sample = self._sample_spec(sequence, allocation)
         chunks[sequence] = Chunk(
             sequence.token_ids[start:end],
             start,

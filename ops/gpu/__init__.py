@@ -1,14 +1,14 @@
 """The Triton kernels, behind the same op names as the CPU's. Importing this package imports Triton.
 
-They share three rules. Addresses are 64-bit. What varies from step to step is never a compile-time constant, so a
-warm-up compiles all that will run. And a launch reads only shapes and `counts` on the host, so it never waits for the
-device and a CUDA graph can capture it.
+They share three rules. Addresses are 64-bit. Of what varies from step to step, only the choice among a few tile sizes
+is a compile-time constant, so the warm-up compiles all that will run. And a launch reads only shapes and `counts` on
+the host, so it never waits for the device and a CUDA graph can capture it.
 """
 
 from typing import Any
 
 from compile_engine import ops
-from compile_engine.ops.gpu import attention, experts, int8, lora, quantized, recurrent
+from compile_engine.ops.gpu import attention, experts, int8, lora, quantized, recurrent, sample
 from compile_engine.ops.registry import implement
 
 KERNELS: dict[Any, Any] = {
@@ -24,7 +24,9 @@ KERNELS: dict[Any, Any] = {
     ops.quantized_embedding: quantized.quantized_embedding,
     ops.add_lora: lora.add_lora,
     ops.add_expert_lora: lora.add_expert_lora,
-    ops.add_embedding_lora: lora.add_embedding_lora,
+    ops.add_embedding_lora: lora.add_lora,
+    ops.add_sorted_lora: lora.add_sorted_lora,
+    ops.sample_tokens: sample.sample_tokens,
 }
 
 

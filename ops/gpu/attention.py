@@ -6,16 +6,18 @@ import torch
 import triton
 from torch import Tensor
 
-from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.metadata.step import Counts
 from compile_engine.ops.attention import value_size_of
-from compile_engine.ops.gpu.attention_kernels import decode_kernel, merge_kernel, prefill_kernel, write_kv_kernel
-from compile_engine.ops.int8_kv import hadamard, scale_features
+from compile_engine.ops.gpu import split_kv_kernels as split_kv
+from compile_engine.ops.gpu.attention_kernels import prefill_kernel, write_kv_kernel
+from compile_engine.ops.gpu.ragged import num_tiles
+from compile_engine.ops.quantized_kv import hadamard, scale_features
 
 # Split-KV (flash-decoding) aims at about this many programs, which is four for each SM of an H100.
 _PROGRAMS = 512
-_MAX_SPLITS = 32
-_KEYS_PER_SPLIT = 128
+# A chunk with no more rows for each KV head has too few tiles to fill a GPU, and is split along its keys.
+_SHORT_ROWS = 128
 
 
 def _padded(size: int) -> int:
@@ -33,15 +35,18 @@ def _sizes(key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
     return {"KV_HEADS": heads, "KEY": key, "VALUE": value, "KEY_PAD": _padded(key), "VALUE_PAD": _padded(value)}
 
 
-def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
+def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor, softcap: float) -> dict[str, Any]:
     """Wider rows get smaller tiles, which keeps shared memory within the 99 kB of the smallest chips since Ampere."""
     nbytes = _padded(max(_key_size(key_cache), value_size_of(value_cache))) * max(query.itemsize, key_cache.itemsize)
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
     warps = 4 if nbytes <= 256 else 8
     if query.dtype == torch.float32:  # its matmuls use no tensor cores, and larger tiles spill kilobytes of registers
         rows, keys, warps = min(rows, 32), max(keys // 2, 16), 8
+    elif key_cache.itemsize == 1 or softcap:  # dequantizing and tanh take registers too
+        keys = max(keys // 2, 16)
     tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}
-    return tiles | {"num_warps": warps, "num_stages": 2}
+    # Without a stated limit, ptxas spills a few registers to gain occupancy.
+    return tiles | {"num_warps": warps, "num_stages": 2, "maxnreg": 255}
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
@@ -56,43 +61,30 @@ def _rotated(heads: Tensor, key_cache: Tensor) -> Tensor:
     return torch.cat((hadamard(heads[..., :size]).to(heads.dtype), heads[..., size:]), -1)
 
 
+def _as_bytes(*caches: Tensor) -> list[Tensor]:
+    return [cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache for cache in caches]
+
+
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> Tensor:
     key, value = _rotated(key, key_cache), dense_rows(value)
     strides = (*key.stride()[:2], *value.stride()[:2])
-    write_kv_kernel[key.shape[:2]](
-        key, value, key_cache, value_cache, slot_mapping.contiguous(), *strides, **_sizes(key_cache, value_cache)
-    )
+    caches, sizes = _as_bytes(key_cache, value_cache), _sizes(key_cache, value_cache)
+    write_kv_kernel[key.shape[:2]](key, value, *caches, slot_mapping.contiguous(), *strides, **sizes)
     return key.new_empty(1, dtype=torch.float32)
 
 
-def prefill_attention(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    written: Tensor,
-    block_tables: Tensor,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    counts: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    chunk: int,
-    softcap: float,
-) -> Tensor:
-    step, out = Counts(*counts.tolist()), query.new_empty(*query.shape[:2], value_size_of(value_cache))
-    if prefills := len(seq_lens) - step.decodes:
-        query, tables = _rotated(query, key_cache), dense_rows(block_tables)
-        kv_heads, tiles = key_cache.shape[1], _tiles(query, key_cache, value_cache)
-        group = query.shape[1] // kv_heads
-        tensors = (out, query, key_cache, value_cache, tables, query_starts.contiguous(), seq_lens.contiguous(), sinks)
-        numbers = (*query.stride()[:2], tables.stride(0), step.decodes, scale, window, chunk, softcap, group)
-        grid = (triton.cdiv(step.longest_prefill * group, tiles["ROWS"]), prefills, kv_heads)
-        prefill_kernel[grid](*tensors, *numbers, **_sizes(key_cache, value_cache), **tiles)
+def prefill_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *arguments: Any) -> Tensor:
+    out = query.new_empty(*query.shape[:2], value_size_of(value_cache))
+    _attend(False, out, query, key_cache, value_cache, *arguments)
     return out
 
 
-def decode_attention(
+def decode_attention(*arguments: Any) -> None:
+    _attend(True, *arguments)
+
+
+def _attend(
+    decodes: bool,
     out: Tensor,
     query: Tensor,
     key_cache: Tensor,
@@ -108,18 +100,40 @@ def decode_attention(
     chunk: int,
     softcap: float,
 ) -> None:
-    decodes = Counts(*counts.tolist()).decodes
-    if not decodes:
+    step = Counts(*counts.tolist())
+    first, end = (0, step.decodes) if decodes else (step.decodes, len(seq_lens))
+    if first == end:
         return
     assert out.is_contiguous()
-    query, tables, sizes = _rotated(query, key_cache), dense_rows(block_tables), _sizes(key_cache, value_cache)
-    heads, kv_heads, tiles = query.shape[1], key_cache.shape[1], _tiles(query, key_cache, value_cache) | {"ROWS": 16}
-    columns = kv_heads * triton.cdiv(heads // kv_heads, tiles["ROWS"])
-    # From the table's width, not from the lengths: any number is right, and this one holds for a whole CUDA graph.
-    keys = min(limit for limit in (tables.shape[1] * BLOCK_SIZE, window, chunk) if limit > 0)
-    splits = min(triton.cdiv(_PROGRAMS, decodes * columns), triton.cdiv(keys, _KEYS_PER_SPLIT), _MAX_SPLITS)
-    partials = query.new_empty(decodes, heads, splits, sizes["VALUE"] + 2, dtype=torch.float32)
-    tensors = (partials, query, key_cache, value_cache, tables, seq_lens.contiguous())
-    numbers = (*query.stride()[:2], tables.stride(0), scale, window, chunk, softcap, heads // kv_heads)
-    decode_kernel[decodes, columns, splits](*tensors, *numbers, **sizes, **tiles)
-    merge_kernel[decodes, heads](out, partials, sinks, splits, sizes["VALUE"], sizes["VALUE_PAD"], _MAX_SPLITS)
+    query, tables = _rotated(query, key_cache), dense_rows(block_tables)
+    starts, lengths, kv_heads = query_starts.contiguous(), seq_lens.contiguous(), key_cache.shape[1]
+    group, sizes, tiles = (
+        query.shape[1] // kv_heads,
+        _sizes(key_cache, value_cache),
+        _tiles(query, key_cache, value_cache, softcap),
+    )
+    short = 1 if chunk == WHOLE else max(_SHORT_ROWS // group, 1)
+    rows, longest = (end * group, 1) if decodes else ((len(query) - first) * group, step.longest_prefill)
+    tensors = (out, query, *_as_bytes(key_cache, value_cache), tables, starts, lengths, sinks)
+    numbers = (*query.stride()[:2], tables.stride(0), first, end, scale, window, chunk, softcap, group)
+    if longest > short:
+        grid = (num_tiles(rows, end - first, tiles["ROWS"]), kv_heads)
+        prefill_kernel[grid](*tensors, *numbers, short, **sizes, **tiles)
+    # These are bounds, from shapes alone, and so hold for every replay of a CUDA graph.
+    each = triton.cdiv(min(longest, short) * group, split_kv.ROWS)
+    row_tiles, budget = (
+        min((end - first) * each, num_tiles(rows, end - first, split_kv.ROWS)),
+        -(-_PROGRAMS // kv_heads),
+    )
+    splits = min(triton.cdiv(tables.shape[1] * BLOCK_SIZE, split_kv.KEYS_PER_SPLIT), split_kv.MAX_SPLITS)
+    items, merged = min(row_tiles + budget, row_tiles * splits), min(2 * budget, row_tiles * splits)
+    plan = query.new_empty(end - first, split_kv.PLAN_COLUMNS, dtype=torch.int32)
+    partials = query.new_empty(merged, kv_heads, split_kv.ROWS, sizes["VALUE"] + 2, dtype=torch.float32)
+    del tiles["ROWS"]
+    split_kv.plan_kernel[(1,)](plan, starts, lengths, first, end, budget, window, chunk, group, short)
+    split_kv.split_kernel[items, kv_heads](partials, plan, *tensors, *numbers, **sizes, **tiles)
+    if splits > 1:
+        widths = (sizes["VALUE"], sizes["VALUE_PAD"])
+        split_kv.merge_kernel[merged, kv_heads](
+            partials, plan, out, starts, sinks, first, end, group, kv_heads, *widths
+        )

@@ -8,14 +8,15 @@ import triton
 import triton.language as tl
 
 from compile_engine.metadata.plan import BLOCK_SIZE
+from compile_engine.ops.gpu.ragged import find_tile
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 @triton.jit
 def _page(cache, page, SIZE: tl.constexpr):
-    """Where one head of a block begins. In int8, its scales follow its codes: see ops/int8_kv.py."""
-    return cache + page * ((SIZE + (4 if cache.dtype.element_ty == tl.int8 else 0)) * _BLOCK)
+    """Where one head of a block begins. In 8 bits, its scales follow its codes: see ops/quantized_kv.py."""
+    return cache + page * ((SIZE + (4 if cache.dtype.element_ty.primitive_bitwidth == 8 else 0)) * _BLOCK)
 
 
 @triton.jit
@@ -24,12 +25,38 @@ def _scales(start, SIZE: tl.constexpr):
 
 
 @triton.jit
+def _to_fp8(x):
+    """E4M3 is converted by its bits, and arrives as uint8: sm_80 has no instructions for it."""
+    bits = tl.abs(x).to(tl.int32, bitcast=True)
+    normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+    return tl.where(tl.abs(x) < 1 / 64, tl.floor(tl.abs(x) * 512 + 0.5).to(tl.int32), normal) | tl.where(x < 0, 128, 0)
+
+
+@triton.jit
+def _levels(codes):
+    """Read as float16, the bits of an E4M3 number are 1/256 of it. `_load_scales` makes up for that."""
+    if codes.dtype == tl.uint8:
+        wide = codes.to(tl.int32)
+        levels = ((wide & 127) << 7 | (wide & 128) << 8).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        levels = codes
+    return levels
+
+
+@triton.jit
+def _load_scales(start, at, live, SIZE: tl.constexpr):
+    return tl.load(_scales(start, SIZE) + at % _BLOCK, live, 0.0) * (256 if start.dtype.element_ty == tl.uint8 else 1)
+
+
+@triton.jit
 def _store_head(start, offset, at, row, real, SIZE: tl.constexpr):
-    if start.dtype.element_ty == tl.int8:
+    if start.dtype.element_ty.primitive_bitwidth == 8:
+        MOST: tl.constexpr = 127 if start.dtype.element_ty == tl.int8 else 448
         row = row.to(tl.float32)
         largest = tl.max(tl.abs(row), 0)
-        tl.store(_scales(start, SIZE) + offset, largest / 127 + tl.sum(row * 0, 0))  # what is not finite stays so
-        row = tl.floor(row * (127 / tl.maximum(largest, 1e-30)) + 0.5)
+        tl.store(_scales(start, SIZE) + offset, largest / MOST + tl.sum(row * 0, 0))  # what is not finite stays so
+        row *= MOST / tl.maximum(largest, 1e-30)
+        row = tl.floor(row + 0.5) if start.dtype.element_ty == tl.int8 else _to_fp8(row)
     tl.store(start + at, row.to(start.dtype.element_ty), real)
 
 
@@ -51,7 +78,7 @@ def write_kv_kernel(
 
 
 @triton.jit
-def _first_visible(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+def first_visible(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
     first = position * 0
     if WINDOW > 0:
         first = tl.maximum(first, position - WINDOW + 1)
@@ -69,7 +96,7 @@ def _tanh(x):
 
 
 @triton.jit
-def _attend(
+def attend(
     queries, real, lowest, highest, first, end, key_cache, value_cache, table, kv_head, scale,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr,
     VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
@@ -92,15 +119,15 @@ def _attend(
         page = tl.load(table + at // _BLOCK, in_table, 0) * KV_HEADS + kv_head
         key_page, value_page = _page(key_cache, page, KEY), _page(value_cache, page, VALUE)
         addresses = (key_page + at % _BLOCK)[None, :] + d[:, None] * _BLOCK
-        keys = tl.load(addresses, in_table[None, :] & (d < KEY)[:, None], 0.0)
+        keys = _levels(tl.load(addresses, in_table[None, :] & (d < KEY)[:, None], 0.0))
         scores = tl.dot(query, keys.to(query.dtype), input_precision="ieee") * scale
         live = (at >= first) & (at < end)
-        if key_cache.dtype.element_ty == tl.int8:
-            scores *= tl.load(_scales(key_page, KEY) + at % _BLOCK, live, 0.0)[None, :]
+        if key_cache.dtype.element_ty.primitive_bitwidth == 8:
+            scores *= _load_scales(key_page, at, live, KEY)[None, :]
         rows = (value_page + at % _BLOCK * VALUE)[:, None] + e[None, :]
         values = tl.load(rows, live[:, None] & (e < VALUE)[None, :], 0.0)
-        if value_cache.dtype.element_ty == tl.int8:
-            values = values.to(tl.float32) * tl.load(_scales(value_page, VALUE) + at % _BLOCK, live, 0.0)[:, None]
+        if value_cache.dtype.element_ty.primitive_bitwidth == 8:
+            values = _levels(values).to(tl.float32) * _load_scales(value_page, at, live, VALUE)[:, None]
         if LATENT:
             scores += tl.dot(absorbed, tl.trans(values.to(query.dtype)), input_precision="ieee") * scale
         if SOFTCAP > 0:
@@ -115,83 +142,40 @@ def _attend(
     return top, total, sums
 
 
-@triton.jit(do_not_specialize=["table_stride", "num_decodes"])
+@triton.jit
+def store_rows(out, token, head, real, top, total, sums, sinks, HEADS: tl.constexpr, VALUE: tl.constexpr):
+    """Normalizes what `attend` returned, with the attention sinks."""
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))
+    e, result = tl.arange(0, sums.shape[1]), sums / tl.where(real, total, 1.0)[:, None]
+    to = out + ((token * HEADS + head) * VALUE)[:, None] + e[None, :]
+    tl.store(to, result.to(out.dtype.element_ty), real[:, None] & (e < VALUE)[None, :])
+
+
+@triton.jit(do_not_specialize=["table_stride", "first_sequence", "end_sequence"])
 def prefill_kernel(
     out, query, key_cache, value_cache, tables, starts, lengths, sinks, token_stride, head_stride, table_stride,
-    num_decodes, scale, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
+    first_sequence, end_sequence, scale, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
+    GROUP: tl.constexpr, SHORT: tl.constexpr, KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles of the longest chunk, prefills, KV heads). Late tiles see the most keys, and start first."""
-    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
-    sequence, kv_head = (num_decodes + tl.program_id(1)).to(tl.int64), tl.program_id(2)
+    """Chunks of more than SHORT tokens. The grid is (tiles, KV heads). Late tiles see the most keys, and go first."""
+    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    sequence, first_row = find_tile(starts, first_sequence, end_sequence, tile, GROUP, ROWS)
     start = tl.load(starts + sequence)
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-    if first_row < count * GROUP:
+    if (first_row < count * GROUP) & (count > SHORT):
         context = tl.load(lengths + sequence).to(tl.int32) - count
         row = first_row + tl.arange(0, ROWS)
         own, head, real = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
-        e, queries = tl.arange(0, VALUE_PAD), query + (start + own) * token_stride + head * head_stride
-        first = _first_visible(context + first_row // GROUP, WINDOW, CHUNK)
+        queries = query + (start + own) * token_stride + head * head_stride
+        first = first_visible(context + first_row // GROUP, WINDOW, CHUNK)
         # An encoder's rows see ahead too.
         ahead = 0 if CHUNK >= 0 else WINDOW - 1 if WINDOW > 0 else 2**30
         end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1 + ahead, count)
-        top, total, sums = _attend(
-            queries, real, _first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
+        top, total, sums = attend(
+            queries, real, first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
             value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD,
             VALUE_PAD, ROWS, KEYS, LATENT,
         )  # fmt: skip
-        if sinks is not None:
-            total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))
-        result = sums / tl.where(real, total, 1.0)[:, None]
-        to = out + (((start + own) * (KV_HEADS * GROUP) + head) * VALUE)[:, None] + e[None, :]
-        tl.store(to, result.to(out.dtype.element_ty), real[:, None] & (e < VALUE)[None, :])
-
-
-@triton.jit(do_not_specialize=["table_stride"])
-def decode_kernel(
-    partials, query, key_cache, value_cache, tables, lengths, token_stride, head_stride, table_stride, scale,
-    WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
-    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, LATENT: tl.constexpr,
-):  # fmt: skip
-    """Split-KV (flash-decoding). The grid is (decodes, KV heads * tiles of a GQA group, splits of the keys).
-
-    `partials` is `[decodes, heads, splits, VALUE + 2]`: the weighted values, the largest score and the sum of weights.
-    """
-    sequence, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    kv_head, member = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * ROWS + tl.arange(0, ROWS)
-    head, real = kv_head * GROUP + member, member < GROUP
-    length = tl.load(lengths + sequence).to(tl.int32)
-    lowest = _first_visible(length - 1, WINDOW, CHUNK)
-    split_size = tl.cdiv(tl.cdiv(length, KEYS) - lowest // KEYS, splits) * KEYS
-    begin = lowest // KEYS * KEYS + split * split_size
-    e, queries = tl.arange(0, VALUE_PAD), query + sequence * token_stride + head * head_stride
-    first, end = tl.maximum(begin, lowest), tl.minimum(begin + split_size, length)
-    top, total, sums = _attend(
-        queries, real, member * 0, member * 0 + length, first, end, key_cache, value_cache,
-        tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD, VALUE_PAD, ROWS, KEYS,
-        LATENT,
-    )  # fmt: skip
-    to = partials + ((sequence * (KV_HEADS * GROUP) + head) * splits + split) * (VALUE + 2)
-    tl.store(to[:, None] + e[None, :], sums, real[:, None] & (e < VALUE)[None, :])
-    tl.store(to + VALUE, top, real)
-    tl.store(to + VALUE + 1, total, real)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(out, partials, sinks, splits, VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """Merges the splits' partial softmaxes and adds the attention sinks. The grid is (decodes, heads)."""
-    head = tl.program_id(1)
-    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + head
-    split, e = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_PAD)
-    at = partials + (row * splits + split) * (VALUE + 2)
-    tops = tl.load(at + VALUE, split < splits, float("-inf"))
-    top = tl.max(tops, 0)
-    weights = tl.exp(tops - top)
-    total = tl.sum(weights * tl.load(at + VALUE + 1, split < splits, 0.0), 0)
-    if sinks is not None:
-        total += tl.exp(tl.load(sinks + head).to(tl.float32) - top)
-    sums = tl.load(at[:, None] + e[None, :], (split < splits)[:, None] & (e < VALUE)[None, :], 0.0)
-    result = tl.sum(sums * weights[:, None], 0) / total
-    tl.store(out + row * VALUE + e, result.to(out.dtype.element_ty), e < VALUE)
+        store_rows(out, start + own, head, real, top, total, sums, sinks, KV_HEADS * GROUP, VALUE)

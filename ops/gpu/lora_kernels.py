@@ -1,117 +1,146 @@
 # mypy: disable-error-code="no-untyped-def"
 """LoRA shrink and expand in Triton. Triton reads annotations as its own types, so tensors have none.
 
-Tokens stay in their order, in tiles. The `lanes` programs of a tile take its distinct slots round-robin, and each
-multiplies all rows of its slot at once. So grouping by adapter needs no sort, and nothing from the host.
+Both work on the tiles of `sort_by_slot`, each of which has one adapter, as Punica's SGMV does. A program takes every
+so many of them, so a grid of any size is right.
 """
 
 import triton
 import triton.language as tl
 
+from compile_engine.metadata.lora_weights import ALIGNMENT
 from compile_engine.ops.lora import Entry
 
-ROWS, RANKS, DEPTH, COLUMNS = 16, 16, 64, 128
-_ROWS, _RANKS, _DEPTH, _COLUMNS = (tl.constexpr(size) for size in (ROWS, RANKS, DEPTH, COLUMNS))
+RANKS, COLUMNS = 16, 128
+_RANKS, _COLUMNS, _ALIGNMENT, _DEPTH, _NARROW = map(tl.constexpr, (RANKS, COLUMNS, ALIGNMENT, 128, 16))
 _FIELDS = tl.constexpr(len(Entry._fields))
 _START, _WIDTH, _RANK, _WHOLE, _DOWN, _UP, _SCALE, _BIAS, _SCALING = map(tl.constexpr, range(len(Entry._fields)))
-_NO_SLOT = tl.constexpr(2**30)
-_VARYING = ["tokens", "lanes", "num_slots", "max_rank", "splits"]
+_VARYING = ["tokens", "num_slots", "max_rank", "splits"]
 
 
 @triton.jit
-def _next_slot(slots, slot, skip):
-    """The `skip`-th of the distinct `slots` above `slot`."""
-    for _ in range(skip):
-        slot = tl.min(tl.where(slots > slot, slots, _NO_SLOT), 0)
-    return slot
+def _first_place(tiles, tile, tokens):
+    return tl.load(tiles + tile * 3 + 2, tile < tokens, tokens).to(tl.int32)
 
 
 @triton.jit
-def _tile(adapter_slots, tokens, lanes):
-    """The tile's tokens, their slots, and the first slot of this program."""
-    token = (tl.program_id(0) // lanes).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
-    slots = tl.load(adapter_slots + token, token < tokens, 0).to(tl.int32)
-    return token, slots, _next_slot(slots, tl.min(slots * 0, 0), tl.program_id(0) % lanes + 1)
+def _tile(tiles, first, tokens, ROWS: tl.constexpr):
+    """Its tokens, which of them are real, and its slot."""
+    place, slot = first + tl.arange(0, ROWS), tl.load(tiles + first * 3 + 1)
+    real = tl.load(tiles + place * 3 + 1, place < tokens, 0) == slot
+    return tl.load(tiles + place * 3, place < tokens, 0), real, slot
 
 
 @triton.jit
-def _matmul(
-    x, in_slot, matrix, columns, wanted, first, end, IN: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+def _multiple(number, OF: tl.constexpr):
+    """The same number, in a form from which Triton sees that it may use vector loads."""
+    return number // OF * OF
+
+
+@triton.jit
+def _matmul(x, real, matrix, columns, wanted, first, end, IN: tl.constexpr, STEP: tl.constexpr):
     """The rows at `x` times the rows `columns` of a matrix `[n, IN]`, over the features [first, end)."""
-    sums = tl.zeros([_ROWS, WIDTH], tl.float32)
+    sums = tl.zeros([x.shape[0], columns.shape[0]], tl.float32)
     for base in range(first, end, STEP):
         k = base + tl.arange(0, STEP)
-        rows = tl.load(x[:, None] + k[None, :], in_slot[:, None] & (k < IN)[None, :], 0.0)
-        weights = tl.load(
-            matrix + columns.to(tl.int64)[None, :] * IN + k[:, None], wanted[None, :] & (k < IN)[:, None], 0.0
-        )
-        sums = tl.dot(rows, weights, sums, input_precision="ieee")
+        rows = tl.load(x[:, None] + k[None, :], real[:, None] & (k < IN)[None, :], 0.0)
+        at = matrix + columns.to(tl.int64)[None, :] * IN + k[:, None]
+        sums = tl.dot(rows, tl.load(at, wanted[None, :] & (k < IN)[:, None], 0.0), sums, input_precision="ieee")
     return sums
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def shrink_kernel(
-    shrunk, x, arena, index, adapter_slots, x_stride, tokens, lanes, num_slots, max_rank, splits,
-    PARTS: tl.constexpr, IN: tl.constexpr,
+    shrunk, x, arena, index, tiles, x_stride, tokens, num_slots, max_rank, splits,
+    PARTS: tl.constexpr, IN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles * lanes, parts * tiles of the rank, splits). `shrunk` is `[splits, tokens, parts, rank]`."""
-    part, r = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS * _RANKS + tl.arange(0, _RANKS)
-    split_size = tl.cdiv(tl.cdiv(IN, _DEPTH), splits) * _DEPTH
-    first = tl.program_id(2) * split_size
-    token, slots, slot = _tile(adapter_slots, tokens, lanes)
-    while slot < _NO_SLOT:
+    """The grid is (tiles, parts * tiles of the rank, splits). `shrunk` is `[splits, tokens, parts, rank]`."""
+    STEP: tl.constexpr = 32 if arena.dtype.element_ty == tl.float32 else _DEPTH
+    part, first_rank = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS * _RANKS
+    r, split_size = first_rank + tl.arange(0, _RANKS), tl.cdiv(tl.cdiv(IN, STEP), splits) * STEP
+    tile, begin = tl.program_id(0), tl.program_id(2) * split_size
+    first = _first_place(tiles, tile, tokens)
+    while first < tokens:
+        token, real, slot = _tile(tiles, first, tokens, ROWS)
         entry = index + (part * num_slots + slot) * _FIELDS
-        in_slot, rank = slots == slot, tl.load(entry + _RANK)
-        if tl.min(r, 0) < rank:
-            down = arena + tl.multiple_of(tl.load(entry + _DOWN), 16)
-            end = tl.minimum(first + split_size, IN)
-            sums = _matmul(x + token * x_stride, in_slot, down, r, r < rank, first, end, IN, _RANKS, _DEPTH)
-            to = shrunk + ((tl.program_id(2) * tokens + token) * PARTS + part) * max_rank
-            tl.store(to[:, None] + r[None, :], sums, in_slot[:, None])
-        slot = _next_slot(slots, slot, lanes)
+        rank = tl.load(entry + _RANK)
+        if first_rank < rank:
+            down, end = arena + _multiple(tl.load(entry + _DOWN), _ALIGNMENT), tl.minimum(begin + split_size, IN)
+            sums = _matmul(x + token * x_stride, real, down, r, r < rank, begin, end, IN, STEP)
+            to = shrunk + ((tl.program_id(2) * tokens + token) * PARTS + part) * _multiple(max_rank, _RANKS)
+            tl.store(to[:, None] + r[None, :], sums, real[:, None])
+        tile += tl.num_programs(0)
+        first = _first_place(tiles, tile, tokens)
+
+
+@triton.jit
+def _expand(
+    out, shrunk, x, real, arena, entry, c, split_stride, splits, IN: tl.constexpr, ALIGNED: tl.constexpr,
+):  # fmt: skip
+    """The columns `c` of one part. `out`, `shrunk` and `x` point to the tile's rows. ALIGNED rules out a `whole`."""
+    start, width = tl.load(entry + _START).to(tl.int32), tl.load(entry + _WIDTH).to(tl.int32)
+    if ALIGNED:
+        start, width = _multiple(start, 8), _multiple(width, 8)
+    rank, both = tl.load(entry + _RANK).to(tl.int32), real[:, None] & (c < width)[None, :]
+    to = (out + start)[:, None] + c[None, :]
+    if shrunk is None:
+        ids = tl.load(x, real, 0)
+    result = tl.zeros(both.shape, tl.float32)
+    for base in range(0, rank, _RANKS):
+        r = base + tl.arange(0, _RANKS)
+        if shrunk is None:
+            at = arena + tl.load(entry + _DOWN) + ids[:, None] * rank + r[None, :]
+            low = tl.load(at, real[:, None] & (r < rank)[None, :], 0.0)
+        else:
+            low = tl.zeros([real.shape[0], _RANKS], tl.float32)
+            for split in range(splits):
+                low += tl.load((shrunk + split * split_stride)[:, None] + r[None, :], real[:, None], 0.0)
+        scaled = low * tl.load(entry + _SCALING).to(tl.int32).to(tl.float32, bitcast=True)
+        up = arena + _multiple(tl.load(entry + _UP), _ALIGNMENT) + r[:, None] * width + c[None, :]
+        weights = tl.load(up, (r < rank)[:, None] & (c < width)[None, :], 0.0)
+        result = tl.dot(scaled.to(weights.dtype), weights, result, input_precision="ieee")
+    if ALIGNED:
+        result += tl.load(to, both, 0.0).to(tl.float32)
+    else:
+        whole = _multiple(tl.load(entry + _WHOLE), _ALIGNMENT)
+        if whole == 0:
+            result += tl.load(to, both, 0.0).to(tl.float32)
+        elif shrunk is None:
+            result += tl.load(arena + whole + ids[:, None] * width + c[None, :], both, 0.0).to(tl.float32)
+        else:
+            result += _matmul(x, real, arena + whole, c, c < width, 0, IN, IN, 32)
+    scale, bias = _multiple(tl.load(entry + _SCALE), _ALIGNMENT), _multiple(tl.load(entry + _BIAS), _ALIGNMENT)
+    if scale != 0:
+        result *= tl.load(arena + scale + c, c < width, 1.0).to(tl.float32)[None, :]
+    if bias != 0:
+        result += tl.load(arena + bias + c, c < width, 0.0).to(tl.float32)[None, :]
+    tl.store(to, result.to(out.dtype.element_ty), both)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def expand_kernel(
-    out, shrunk, x, arena, index, adapter_slots, out_stride, x_stride, tokens, lanes, num_slots, max_rank, splits,
-    PARTS: tl.constexpr, IN: tl.constexpr,
+    out, out_stride, shrunk, x, arena, index, tiles, x_stride, tokens, num_slots, max_rank, splits,
+    PARTS: tl.constexpr, IN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles * lanes, tiles of the columns, parts). For an embedding, `x` holds ids, `shrunk` is None."""
-    part, c = tl.program_id(2), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    token, slots, slot = _tile(adapter_slots, tokens, lanes)
-    while slot < _NO_SLOT:
+    """The grid is (tiles, tiles of the columns of all parts). For an embedding, `x` holds ids and `shrunk` is None."""
+    tile, row_size = tl.program_id(0), _multiple(max_rank, _RANKS)
+    first = _first_place(tiles, tile, tokens)
+    while first < tokens:
+        token, real, slot = _tile(tiles, first, tokens, ROWS)
+        part, column = tile * 0, tl.program_id(1) * _COLUMNS
+        for earlier in tl.static_range(PARTS - 1):
+            padded = tl.cdiv(tl.load(index + (earlier * num_slots + slot) * _FIELDS + _WIDTH), _COLUMNS).to(tl.int32)
+            is_past = ((part == earlier) & (column >= padded * _COLUMNS)).to(tl.int32)
+            part, column = part + is_past, column - is_past * padded * _COLUMNS
         entry = index + (part * num_slots + slot) * _FIELDS
-        width = tl.load(entry + _WIDTH)
-        if tl.program_id(1) * _COLUMNS < width:
-            in_slot, wanted, rank = slots == slot, c < width, tl.load(entry + _RANK).to(tl.int32)
-            both = in_slot[:, None] & wanted[None, :]
-            to = out + (token * out_stride + tl.load(entry + _START))[:, None] + c[None, :]
-            whole = tl.load(entry + _WHOLE)
-            if shrunk is None:
-                ids = tl.load(x + token * x_stride, in_slot, 0)
-            if whole == 0:
-                result = tl.load(to, both, 0.0).to(tl.float32)
-            elif shrunk is None:
-                result = tl.load(arena + whole + ids[:, None] * width + c[None, :], both, 0.0).to(tl.float32)
-            else:  # in the smallest steps, since this rare branch sets the whole kernel's registers
-                result = _matmul(x + token * x_stride, in_slot, arena + whole, c, wanted, 0, IN, IN, _COLUMNS, 16)
-            for base in range(0, rank, _RANKS):
-                r = base + tl.arange(0, _RANKS)
-                held = in_slot[:, None] & (r < rank)[None, :]
-                if shrunk is None:
-                    low = tl.load(arena + tl.load(entry + _DOWN) + ids[:, None] * rank + r[None, :], held, 0.0)
-                else:
-                    low = tl.zeros([_ROWS, _RANKS], tl.float32)
-                    for split in range(splits):
-                        at = shrunk + ((split * tokens + token) * PARTS + part) * max_rank
-                        low += tl.load(at[:, None] + r[None, :], held, 0.0)
-                scaled = low * tl.load(entry + _SCALING).to(tl.int32).to(tl.float32, bitcast=True)
-                up = arena + tl.load(entry + _UP) + r[:, None] * width + c[None, :]
-                weights = tl.load(up, (r < rank)[:, None] & wanted[None, :], 0.0)
-                result = tl.dot(scaled.to(weights.dtype), weights, result, input_precision="ieee")
-            scale, bias = tl.load(entry + _SCALE), tl.load(entry + _BIAS)
-            result *= tl.load(arena + scale + c, c < tl.where(scale != 0, width, 0), 1.0).to(tl.float32)[None, :]
-            result += tl.load(arena + bias + c, c < tl.where(bias != 0, width, 0), 0.0).to(tl.float32)[None, :]
-            tl.store(to, result.to(out.dtype.element_ty), both)
-        slot = _next_slot(slots, slot, lanes)
+        width = tl.load(entry + _WIDTH).to(tl.int32)
+        if column < width:
+            to, rows, stride = out + token * out_stride, x + token * x_stride, tokens * PARTS * row_size
+            low = None if shrunk is None else shrunk + (token * PARTS + part) * row_size
+            if ((tl.load(entry + _START) | width) % 8 == 0) & (tl.load(entry + _WHOLE) == 0):
+                _expand(to, low, rows, real, arena, entry, column + tl.arange(0, _COLUMNS), stride, splits, IN, True)
+            else:  # in narrow tiles, since this rare branch would set the whole kernel's registers
+                for base in range(column, tl.minimum(column + _COLUMNS, width), _NARROW):
+                    _expand(to, low, rows, real, arena, entry, base + tl.arange(0, _NARROW), stride, splits, IN, False)
+        tile += tl.num_programs(0)
+        first = _first_place(tiles, tile, tokens)

@@ -14,10 +14,15 @@ from torch import Tensor
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.ops.gpu.attention import dense_rows
-from compile_engine.ops.gpu.experts import sorted_by_expert, tile_of_experts
+from compile_engine.ops.gpu.experts import num_expert_tiles, sorted_by_expert, tile_of_experts
+from compile_engine.ops.gpu.matmul import own_depth, split_result, sum_splits, tile_rows, tiles, tuned
 from compile_engine.ops.quantized_layout import STEP, Header, Segment, read_header
 
-_FEW_ROWS, _MANY_ROWS, _EXPERT_ROWS, _COLUMNS = 16, 64, 32, 64
+_TILES = {
+    16: [tiles(64, 4, 3), tiles(32, 2, 3), tiles(128, 8, 3)],
+    64: [tiles(64, 4, 3), tiles(128, 8, 3)],
+    128: [tiles(64, 8, 3), tiles(128, 8, 3)],
+}
 _headers: dict[tuple[Any, int], tuple[Header, list[Segment]]] = {}
 
 
@@ -89,6 +94,7 @@ def features_of_step(order, k, ORDERED: tl.constexpr):
     return tl.load(order.to(tl.pointer_type(tl.int32)) + features) if ORDERED else features
 
 
+@tuned(_TILES, tiles(64, 8, 2), ["EXPERTS", "WIDTH", "DEPTH", "F"])
 @triton.jit(do_not_specialize=["count", "levels", "order", "panels", "expert_bytes", "start"])
 def quantized_kernel(
     out, x, weight, pairs, starts, count, levels: tl.int64, order: tl.int64, panels: tl.int64, expert_bytes: tl.int64,
@@ -97,7 +103,7 @@ def quantized_kernel(
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, PANEL_BYTES: tl.constexpr, ORDERED: tl.constexpr, F: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One segment. The grid is (tiles of the rows, tiles of the columns). Without experts, EXPERTS is 0."""
+    """One segment. The grid is (tiles of the rows, tiles of the columns, splits). Without experts, EXPERTS is 0."""
     if EXPERTS:
         expert, at = tile_of_experts(starts, EXPERTS, EXPERTS_PAD, ROWS)
         real = at < tl.load(starts + expert + 1, expert < EXPERTS, 0)
@@ -114,12 +120,13 @@ def quantized_kernel(
             x + pair // CHOICES * token_stride + pair % CHOICES * choice_stride,
         )
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for k in range(0, DEPTH, 32):
+        begin, end = own_depth(DEPTH, 32)
+        for k in range(begin, end, 32):
             features = features_of_step(weight + order, k, ORDERED)[None, :]
             left = tl.load(rows[:, None] + features, real[:, None] & (features >= 0) & (features < IN), 0.0)
             right = weights_of_step(weight + levels, panel, inside % 32, k, F)
             sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
-        to = out + pair[:, None] * OUT + start + c[None, :]
+        to = out + (tl.program_id(2) * count + pair)[:, None] * OUT + start + c[None, :]
         tl.store(to, sums.to(out.dtype.element_ty), real[:, None] & (c < WIDTH)[None, :])
 
 
@@ -159,20 +166,20 @@ def _header(weight: Tensor) -> tuple[Header, list[Segment]]:
 def _multiply(out: Tensor, x: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
     """`x` is [tokens, choices or 1, in]."""
     (header, segments), count = _header(weight), out.shape[:-1].numel()
-    if ids is None:
-        routing, experts, rows = (out, out), 0, _FEW_ROWS if count <= 2 * _FEW_ROWS else _MANY_ROWS
-    else:
-        routing, experts, rows = sorted_by_expert(ids, header.experts), header.experts, _EXPERT_ROWS
-    tiles = count // rows + min(experts, count) if experts else triton.cdiv(count, rows)
+    routing, experts = ((out, out), 0) if ids is None else (sorted_by_expert(ids, header.experts), header.experts)
+    rows = tile_rows(count / (experts or 1), x, [*_TILES])
+    row_tiles = num_expert_tiles(count, experts, rows) if experts else triton.cdiv(count, rows)
+    result = split_result(out, row_tiles, header.in_features)
     strides, choices = (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0), 1 if ids is None else ids.shape[1]
     expert_bytes = segments[header.segments].panels - segments[0].panels if header.experts > 1 else 0
     for one in segments[: header.segments]:
-        quantized_kernel[tiles, triton.cdiv(one.width, _COLUMNS)](
-            *(out, x, weight, *routing, count, one.levels, one.order, one.panels, expert_bytes, one.start, *strides),
+        quantized_kernel[lambda tile: (row_tiles, triton.cdiv(tile["WIDTH"], tile["COLUMNS"]), len(result))](
+            *(result, x, weight, *routing, count, one.levels, one.order, one.panels, expert_bytes, one.start, *strides),
             *(experts, triton.next_power_of_2(experts or 1), choices, header.in_features, header.out_features),
-            *(one.width, one.depth, one.panel_bytes, one.order > 0, _format(one), rows, _COLUMNS),
+            *(one.width, one.depth, one.panel_bytes, one.order > 0, _format(one)),
+            ROWS=rows,
         )
-    return out
+    return sum_splits(out, result)
 
 
 def quantized_linear(x: Tensor, weight: Tensor, out_features: int, int8: int) -> Tensor:

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from compile_engine.ops.gpu.ragged import find_tile
 from compile_engine.ops.recurrent import STATE_PANEL
 
 _PANEL = tl.constexpr(STATE_PANEL)
@@ -26,15 +27,19 @@ def _inputs(rows, past, stride, t, c, count, has_past, CHANNELS: tl.constexpr, K
     return new.to(tl.float32) + old
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["first", "end"])
 def conv_kernel(
-    out, weight, x, state, slots, starts, lengths, stride, first, WIDTH: tl.constexpr, DILATION: tl.constexpr,
+    out, weight, x, state, slots, starts, lengths, stride, first, end, WIDTH: tl.constexpr, DILATION: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles of the longest chunk, sequences, tiles of the channels)."""
-    slot, start, count, has_past = _sequence(slots, starts, lengths, first + tl.program_id(1))
-    if tl.program_id(0) * ROWS < count:
-        t, c = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    """The grid is (tiles of the tokens, tiles of the channels). With ROWS of 1, all sequences are decodes."""
+    if ROWS == 1:
+        sequence, first_token = tl.program_id(0), 0
+    else:
+        sequence, first_token = find_tile(starts, first, end, tl.program_id(0), 1, ROWS)
+    slot, start, count, has_past = _sequence(slots, starts, lengths, sequence)
+    if first_token < count:
+        t, c = first_token + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         rows, past = x + start * stride, state + slot * (KEPT * CHANNELS)
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         for tap in tl.static_range(WIDTH):
@@ -60,21 +65,28 @@ def conv_state_kernel(
 
 
 @triton.jit
-def _panel(state, slot, HEADS: tl.constexpr, KEY: tl.constexpr, KEY_PAD: tl.constexpr):
-    """The addresses of this program's panel."""
-    number = (slot * HEADS + tl.program_id(1)) * tl.num_programs(2) + tl.program_id(2)
-    return state + (number * KEY + tl.arange(0, KEY_PAD))[:, None] * _PANEL + tl.arange(0, _PANEL)[None, :]
+def _panel(state, slot, HEADS: tl.constexpr, KEY: tl.constexpr):
+    """Where this program's panel begins."""
+    return state + ((slot * HEADS + tl.program_id(1)) * tl.num_programs(2) + tl.program_id(2)) * (KEY * _PANEL)
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit
+def _sliced_dot(left, right):
+    """A matmul whose depth is cut into slices, which come first. Whole, its operands would spill registers."""
+    return tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+
+
+@triton.jit(do_not_specialize=["longest"])
 def scan_kernel(
-    out, query, key, value, log_decay, beta, rates, state, slots, starts, lengths, first, HEADS: tl.constexpr,
+    out, query, key, value, log_decay, beta, rates, state, slots, starts, lengths, longest, HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, DECAYS: tl.constexpr,
 ):  # fmt: skip
-    """Token by token: decodes, and prefills with several decays a head. The grid is (sequences, heads, panels)."""
-    slot, start, count, has_past = _sequence(slots, starts, lengths, first + tl.program_id(0))
+    """Token by token, for chunks of up to `longest`. The grid is (sequences, heads, panels)."""
+    slot, start, count, has_past = _sequence(slots, starts, lengths, tl.program_id(0))
+    if (count == 0) | (count > longest):
+        return
     head, d, e = tl.program_id(1), tl.arange(0, KEY_PAD), tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
-    panel = _panel(state, slot, HEADS, KEY, KEY_PAD)
+    panel = _panel(state, slot, HEADS, KEY) + d[:, None] * _PANEL + tl.arange(0, _PANEL)[None, :]
     matrix = tl.load(panel, (d < KEY)[:, None] & has_past, 0.0)
     if rates is not None:
         at = rates + (head * KEY + d)[:, None] * VALUE + e[None, :]
@@ -99,19 +111,23 @@ def scan_kernel(
 def chunked_scan_kernel(
     out, query, key, value, log_decay, beta, state, slots, starts, lengths, first, HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, ROWS: tl.constexpr,
+    SLICE: tl.constexpr,
 ):  # fmt: skip
     """ROWS tokens at a time, as matmuls: within a chunk it is attention, and between chunks a recurrence."""
     slot, start, count, has_past = _sequence(slots, starts, lengths, first + tl.program_id(0))
-    head, d, e = tl.program_id(1), tl.arange(0, KEY_PAD), tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
-    panel, i = _panel(state, slot, HEADS, KEY, KEY_PAD), tl.arange(0, ROWS)
-    matrix = tl.load(panel, (d < KEY)[:, None] & has_past, 0.0)
+    if count <= 1:  # the other kernel's
+        return
+    head, e, i = tl.program_id(1), tl.program_id(2) * _PANEL + tl.arange(0, _PANEL), tl.arange(0, ROWS)
+    d = tl.arange(0, KEY_PAD // SLICE)[:, None] * SLICE + tl.arange(0, SLICE)[None, :]
+    panel = _panel(state, slot, HEADS, KEY) + d[:, :, None] * _PANEL + tl.arange(0, _PANEL)[None, None, :]
+    matrix = tl.load(panel, (d < KEY)[:, :, None] & has_past, 0.0)
     earlier, last = i[None, :] < i[:, None], i == ROWS - 1
     for base in range(0, count, ROWS):
         real, token = base + i < count, start + base + i
         row, key_row = token * HEADS + head, token * KEY_HEADS + head // (HEADS // KEY_HEADS)
-        features, columns = real[:, None] & (d < KEY)[None, :], real[:, None] & (e < VALUE)[None, :]
-        q = tl.load(query + key_row[:, None] * KEY + d[None, :], features, 0.0).to(tl.float32)
-        k = tl.load(key + key_row[:, None] * KEY + d[None, :], features, 0.0).to(tl.float32)
+        features, columns = real[None, :, None] & (d < KEY)[:, None, :], real[:, None] & (e < VALUE)[None, :]
+        at = key_row[None, :, None] * KEY + d[:, None, :]
+        k = tl.load(key + at, features, 0.0).to(tl.float32)
         added = tl.load(value + row[:, None] * VALUE + e[None, :], columns, 0.0).to(tl.float32)
         logs = tl.load(log_decay + row, real, 0.0).to(tl.float32)
         # From the chunk's start to each token, and from token j to token i. Differences of the first would cancel.
@@ -120,14 +136,16 @@ def chunked_scan_kernel(
         between = tl.where(i[None, :] <= i[:, None], between, 0.0)
         if beta is not None:
             betas = tl.load(beta + row, real, 0.0).to(tl.float32)[:, None]
-            added = betas * (added - since_start[:, None] * tl.dot(k, matrix, input_precision="ieee"))
-            overlap = tl.where(earlier, betas * between * tl.dot(k, tl.trans(k), input_precision="ieee"), 0.0)
+            added = betas * (added - since_start[:, None] * _sliced_dot(k, matrix))
+            overlap = tl.where(earlier, betas * between * _sliced_dot(k, tl.trans(k, 0, 2, 1)), 0.0)
             for j in range(ROWS - 1):  # forward substitution: later keys retrieve some of what token j adds
                 settled = tl.sum(tl.where((i == j)[:, None], added, 0.0), 0)
                 added -= tl.sum(tl.where((i == j)[None, :], overlap, 0.0), 1)[:, None] * settled[None, :]
-        scores = between * tl.dot(q, tl.trans(k), input_precision="ieee")
-        result = tl.dot(scores, added, since_start[:, None] * tl.dot(q, matrix, input_precision="ieee"), "ieee")
+        q = tl.load(query + at, features, 0.0).to(tl.float32)
+        scores = between * _sliced_dot(q, tl.trans(k, 0, 2, 1))
+        result = tl.dot(scores, added, since_start[:, None] * _sliced_dot(q, matrix), "ieee")
         tl.store(out + row[:, None] * VALUE + e[None, :], result.to(out.dtype.element_ty), columns)
         to_end = tl.sum(tl.where(last[:, None], between, 0.0), 0)
-        matrix = tl.dot(tl.trans(k * to_end[:, None]), added, matrix * tl.exp(tl.sum(logs, 0)), "ieee")
-    tl.store(panel, matrix, (d < KEY)[:, None] & (slot >= 0))
+        kept = tl.broadcast_to((added * to_end[:, None])[None, :, :], KEY_PAD // SLICE, ROWS, _PANEL)
+        matrix = tl.dot(tl.trans(k, 0, 2, 1), kept, matrix * tl.exp(tl.sum(logs, 0)), "ieee")
+    tl.store(panel, matrix, (d < KEY)[:, :, None] & (slot >= 0))

@@ -104,4 +104,4 @@ def test_splitting_waits_for_no_device():
     plan = StepPlan((Chunk([0] * 1100, 32, [range(71)], sample=SampleSpec(SamplingParams(), 0, [0], 1)),))
     first, second = MetadataBuilder(torch.device("meta")).build(plan).split((550, 550))
     assert (first.context_lens, second.context_lens, second.host_logit_rows) == ((32,), (582,), (549,))
-    assert second.seq_lens.is_meta and second.counts.tolist() == [0, 550, 0]
+    assert second.seq_lens.is_meta and second.counts.tolist() == [0, 550, 0, 0]

@@ -11,9 +11,13 @@ from torch import distributed
 import compile_engine
 from compile_engine.engine.cold_start import worker_config
 from compile_engine.executor.worker import Executor, Worker
+from compile_engine.runner.communicator import Communicator
+from tests.replaying import also_on_replay
 
 
 class GlooRanks:
+    any = Communicator.any
+
     def __init__(self, store, own, count):
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
@@ -22,11 +26,13 @@ class GlooRanks:
         self._group = distributed.ProcessGroupGloo(store, own, count, options)
 
     def all_reduce(self, tensor):
+        also_on_replay(lambda: self._group.allreduce([tensor]).wait())
         return self._group.allreduce([tensor]).wait
 
     def all_gather(self, own):
         parts = [torch.empty_like(own) for _ in range(self.world_size)]
         self._group.allgather([parts], [own]).wait()
+        also_on_replay(lambda: self._group.allgather([parts], [own]).wait())
         return torch.cat(parts, -1)
 
 
@@ -41,10 +47,10 @@ class Threads(Executor):
     def collective_rpc(self, function, *args, **kwargs):
         return list(self._pool.map(lambda worker: function(worker, *args, **kwargs), self.workers))
 
-    def execute(self, plan, timed=False):
+    def with_plan(self, function, plan, *args):
         def step(worker):
             own = {slot: each.of_rank(worker.program.communicator.rank) for slot, each in plan.adapters.items()}
-            return worker.execute(dataclasses.replace(plan, adapters=own), timed)
+            return function(worker, dataclasses.replace(plan, adapters=own), *args)
 
         return self.collective_rpc(step)[0]
 

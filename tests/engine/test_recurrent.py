@@ -125,8 +125,10 @@ def test_a_graph_that_is_captured_under_way_does_not_advance_the_state():
     model = tiny_of("falcon_h1", max_position_embeddings=2048)
     with load_as_for_a_gpu(model, Replaying, max_num_seqs=4, **SMALL) as engine:
         graphs = worker_of(engine).runner.graphs
-        assert_matches(model, *engine.generate(prompts(1020, 17, 1), max_tokens=20, **SCORED))
-        assert graphs.captures > len(graphs.sizes)
+        graphs._drop_graphs()
+        before = graphs.captures
+        assert_matches(model, *engine.generate(prompts(90, 17, 1), max_tokens=20, logprobs=3, temperature=0))
+        assert graphs.captures >= before + 3
 
 
 def test_padding_to_fixed_shapes_does_not_advance_the_state(qwen):

@@ -18,4 +18,6 @@ def load(model, **options):
     """Interpreted, it is a GPU's program on CPU tensors: its passes, its kernels, its compiler and its graphs."""
     if not INTERPRETED:
         return compile_engine.load(model, device="cuda", **options)
-    return load_as_for_a_gpu(model, None if options.get("compile", True) else Replaying, triton=True, **options)
+    # A tape would keep torch.compile out, so then the function runs again, on the graph's buffers.
+    capture = (lambda: lambda function: function) if options.get("compile", True) else Replaying
+    return load_as_for_a_gpu(model, capture, triton=True, **options)

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from tests.gpu.device import DTYPES, INTERPRETED, load, needs_gpu
-from tests.inside import ops_by_layer, worker_of
+from tests.inside import ops_by_layer, program_of, worker_of
 from tests.models import prompts, rounded, tiny, with_weights_in_groups
-from tests.reference import SCORED, assert_matches, error_of, logprobs_of
+from tests.reference import SCORED, TOLERANCE, assert_matches, error_of, logprobs_of
 from tests.zoo.shrinking import VOCAB, tiny_of
 
 X2 = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
@@ -32,10 +32,15 @@ def test_mixed_adapters(compiled):
         "long": trained(llama(rope_parameters=X2), 2, use_dora=True, modules_to_save=["input_layernorm", "lm_head"]),
     }
     with load(llama(), compile=compiled, **SMALL) as engine, torch.compiler.set_stance("fail_on_recompile"):
-        assert all("linear" in ops and "packed_linear" not in ops for ops in ops_by_layer(engine))
+        assert all(
+            {"linear", "add_sorted_lora"} <= {*ops} and "packed_linear" not in ops for ops in ops_by_layer(engine)
+        )
         assert_matches(llama(), *engine.generate(prompts(2), max_tokens=2, **SCORED))
-        for name in ("plain", "long"):
-            engine.add_adapter(name, references[name])
+        version = program_of(engine).version
+        engine.add_adapter("plain", references["plain"])
+        engine.generate(prompts(1), "plain", max_tokens=1)
+        assert program_of(engine).version == version, "it fits the reserved memory, so the graphs hold"
+        engine.add_adapter("long", references["long"])
         completions = engine.generate(prompts(3, 1, 50), [*references], max_tokens=4, **SCORED)
     for reference, completion in zip(references.values(), completions, strict=True):
         assert_matches(reference, completion)
@@ -96,18 +101,45 @@ def test_16_bits_are_no_further_from_float32_than_transformers_is(dtype):
 
 
 @needs_gpu
-def test_decoding_replays_graphs_and_waits_once_a_step():
+def test_steps_replay_graphs_and_never_wait_for_the_whole_stream():
     with load(tiny("llama"), max_num_seqs=16) as engine:
         graphs = worker_of(engine).runner.graphs
-        assert graphs.captures == len(graphs.sizes)
-        with warnings.catch_warnings(record=True, action="always") as caught, engine.profile() as profile:
+        captures = graphs.captures
+        with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
-            engine.generate(
-                prompts(3, 20, 9), max_tokens=12, top_p=0.9, logprobs=2, presence_penalty=1, ignore_eos=True
-            )
+            engine.generate(prompts(3, 20, 9), max_tokens=12, top_k=9, logprobs=2, presence_penalty=1, ignore_eos=True)
             torch.cuda.set_sync_debug_mode("default")
-        assert sum("called a synchronizing" in str(each.message) for each in caught) == len(profile.steps) == 12
-        assert graphs.captures == len(graphs.sizes)
+        assert not any("called a synchronizing" in str(each.message) for each in caught)
+        assert graphs.captures == captures > 0
+
+
+@needs_gpu
+def test_a_profile_has_the_time_per_op():
+    with load(tiny("llama"), **SMALL) as engine, engine.profile() as profile:
+        engine.generate(prompts(3), max_tokens=4, ignore_eos=True)
+    assert min(profile.ops[name] for name in ("decode_attention", "write_kv", "linear", "sample_tokens")) > 0
+
+
+@needs_gpu
+def test_gpu_memory_utilization():
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    with load(tiny("llama", max_position_embeddings=2**20), gpu_memory_utilization=0.2):
+        assert 0.15 < (free - torch.cuda.mem_get_info()[0]) / total < 0.21
+
+
+@needs_gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensor_parallelism():
+    with load(tiny("llama"), tensor_parallel_size=2, **SMALL) as engine:
+        assert_matches(tiny("llama"), *engine.generate(prompts(3, 50), max_tokens=8, logprobs=3, temperature=0))
+
+
+def test_an_fp8_cache():
+    model = tiny("llama", num_hidden_layers=1)
+    with load(model, compile=False, kv_cache_dtype="fp8", **SMALL) as engine:
+        assert TOLERANCE < error_of(model, *engine.generate(prompts(9), max_tokens=2, **SCORED)) < 0.15
 
 
 @needs_gpu

@@ -7,9 +7,12 @@ import torch
 
 from compile_engine import ops
 from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
+from compile_engine.metadata.step import Counts
 from compile_engine.ops import attention, gpu
 from compile_engine.ops.int8 import quantized, scales_of
 from compile_engine.ops.linear import pack
+from compile_engine.ops.quantized_kv import codes_and_scales
+from compile_engine.ops.sample import SamplerMode, sample_tokens_reference
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduler.block_pool import blocks_for
 from tests.gpu.device import DEVICE, DTYPES, INTERPRETED
@@ -40,7 +43,9 @@ def test_attention(seed):
     chance, dtype = random.Random(seed), DTYPES[seed // 3 % len(DTYPES)]
     torch.manual_seed(seed)
     decodes = [(chance.choice([0, 15, 16, chance.randrange(130, 700)]), 1) for _ in range(chance.randint(1, 3))]
-    prefills = [(chance.choice([0, 5, 150]), chance.randint(2, 90)) for _ in range(chance.randint(1, 2))]
+    prefills = [
+        (chance.choice([0, 5, 150]), chance.randint(2, chance.choice([9, 150]))) for _ in range(chance.randint(1, 2))
+    ]
     lengths = [decodes + prefills, decodes, prefills][seed % 3]
     kv_heads, group = chance.choice([(1, 18), (2, 1), (2, 3), (1, 4)])
     key_size, value_size = chance.choice([(64, 64), (8, 8), (24, 40), (80, 19), (192, 128)])
@@ -54,10 +59,55 @@ def test_attention(seed):
 
 
 @pytest.mark.parametrize(("sizes", "window"), [((64, 64), 0), ((24, 19), 24)], ids=str)
-def test_an_int8_cache(sizes, window):
+@pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_an_8_bit_cache(sizes, window, stored):
     torch.manual_seed(0)
-    caches, options = used_caches(16, 2, *sizes, torch.int8, DEVICE), (None, 0.2, window, 0, 2.0)
-    check_attention(OPS, [(140, 1), (5, 40)], caches, list(range(16)), 3, options)
+    caches, options = used_caches(16, 2, *sizes, stored, DEVICE), (None, 0.2, window, 0, 2.0)
+    check_attention(OPS, [(140, 1), (5, 50)], caches, list(range(16)), 3, options)
+
+
+def test_fp8_rounds_as_torch_does():
+    torch.manual_seed(0)
+    heads = torch.randn(16, 1, 64) * torch.logspace(-6, 0, 64)
+    ours, theirs = (used_caches(1, 1, 64, 64, torch.float8_e4m3fn, device) for device in (DEVICE, "cpu"))
+    ops.write_kv(heads.to(DEVICE), heads.to(DEVICE), *ours, torch.arange(16, device=DEVICE))
+    attention.write_kv_reference(heads, heads, *theirs, torch.arange(16))
+    assert torch.equal(*(codes_and_scales(caches[1].cpu(), 3)[0].float() for caches in (ours, theirs)))
+
+
+def test_attention_needs_only_bounds_from_the_host():
+    """As a mixed step's graph launches it. The long sequence gets most of the splits."""
+    torch.manual_seed(0)
+    caches, options = used_caches(90, 2, 16, 16, torch.float32, DEVICE), (torch.randn(8), 0.25, 0, 0, 0.0)
+    lengths = [(3, 1), (700, 1), (0, 40), (300, 6), (0, 2)]
+    check_attention(OPS, lengths, caches, list(range(90)), 4, options, counts=Counts(0, 64, 0))
+
+
+@pytest.mark.parametrize("seed", range(4 if INTERPRETED else 24))
+def test_the_sampler(seed):
+    chance, mode = random.Random(seed), seed % 4
+    torch.manual_seed(seed)
+    logits = torch.randn(12, chance.choice([300, 5000])) * 3
+    logits = logits.round() if seed // 2 % 3 == 1 else logits
+    logits[:, 3::7], logits[0, 9], logits[1, 9] = -torch.inf, torch.nan, torch.inf
+    filters = [
+        [(0, 1)],
+        [(0, 1)],
+        [(0, 0.99), (2000, 0.9), (10**9, 0.3), (3, 1)],
+        [(1, 1), (128, 0.9), (9, 0.5), (0, 1)],
+    ]
+    rows = [
+        (
+            chance.choice([0, 0.5, 3, 3]) if mode else 0,
+            *filters[mode][row % len(filters[mode])],
+            chance.choice([0, 0.05]),
+        )
+        for row in range(12)
+    ]
+    settings = torch.cat((torch.tensor(rows).double(), torch.rand(12, 2).double()), 1)
+    assert SamplerMode.of(rows) == mode
+    sampled = ops.sample_tokens(logits.to(DEVICE), settings.to(DEVICE), mode)
+    assert sampled.tolist() == sample_tokens_reference(logits, settings).tolist()
 
 
 @pytest.mark.parametrize(("sizes", "stored"), [((64, 512), torch.float32), ((8, 19), torch.int8)], ids=str)
@@ -103,7 +153,11 @@ def test_adapters(seed):
     tokens, slots = (530, 4) if seed == 0 else chance.choice([(1, 2), (3, 4), (40, 4), (20, 20)])
     (out, *arguments, counts), expected = lora_case(chance, tokens, embedding, (1, 16, 70, 200), slots, dtype)
     out = out.to(DEVICE)
-    (ops.add_embedding_lora if embedding else ops.add_lora)(out, *(each.to(DEVICE) for each in arguments), counts)
+    *arguments, slots = (each.to(DEVICE) for each in arguments)
+    if seed % 2 or embedding:
+        (ops.add_embedding_lora if embedding else ops.add_lora)(out, *arguments, slots, counts)
+    else:  # `counts` says one adapter, so each program takes several tiles
+        ops.add_sorted_lora(out, *arguments, ops.sort_by_slot(slots, counts), counts)
     torch.testing.assert_close(out.float().cpu(), expected, **CLOSE[dtype])
 
 
@@ -133,7 +187,7 @@ def test_int8_experts_whose_unscaled_sums_exceed_float16():
 def test_8_bit_weights(seed):
     chance, dtype = random.Random(seed), DTYPES[seed % len(DTYPES)]
     torch.manual_seed(seed)
-    rows, depth, columns = [1, 20, 70][seed % 3], chance.randint(1, 150), chance.randint(1, 200)
+    rows, depth, columns = [1, 70, 300][seed % 3], chance.randint(1, 150) if seed % 3 else 700, chance.randint(1, 200)
     x, matrix = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth) / depth**0.5
     values, scales = quantized(matrix), scales_of(matrix)
     out = ops.int8_linear(*(each.to(DEVICE) for each in (x, pack(values), scales)))

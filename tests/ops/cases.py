@@ -8,8 +8,8 @@ from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
 from compile_engine.metadata.step import Counts
 from compile_engine.ops.attention import key_block_shape, value_block_shape
-from compile_engine.ops.int8_kv import hadamard, quantized_heads, scale_features
 from compile_engine.ops.lora import Entry, float_bits
+from compile_engine.ops.quantized_kv import hadamard, quantized_heads, scale_features
 from compile_engine.ops.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat, as_integers
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 from compile_engine.scheduler.block_pool import blocks_for
@@ -75,18 +75,22 @@ def dense_attention(query, keys, values, sinks, scale, window, chunk, softcap):
 def used_caches(count, kv_heads, key_size, value_size, dtype, device="cpu"):
     """What an earlier request left in a block must not leak, even if it is not finite. Four bytes of -1 are a NaN."""
     shapes = key_block_shape(kv_heads, key_size, dtype), value_block_shape(kv_heads, value_size, dtype)
-    left = -1 if dtype == torch.int8 else torch.nan
-    return [torch.full((count, *shape), left, dtype=dtype, device=device) for shape in shapes]
+    left, stored = (-1, torch.int8) if dtype.itemsize == 1 else (torch.nan, dtype)
+    return [torch.full((count, *shape), left, dtype=stored, device=device).view(dtype) for shape in shapes]
 
 
 def representable(keys, values, dtype):
-    if dtype != torch.int8:
+    if dtype.itemsize > 1:
         return keys.to(dtype), values.to(dtype)
-    keys, values = (codes * scales[..., None] for codes, scales in map(quantized_heads, (keys, values)))
-    return hadamard(keys), values
+    keys, values = (
+        codes.float() * scales[..., None] for x in (keys, values) for codes, scales in [quantized_heads(x, dtype)]
+    )
+    return hadamard(keys) if dtype == torch.int8 else keys, values
 
 
-def check_attention(functions, lengths, caches, free_blocks, group, options, dtype=torch.float32, latent=False):
+def check_attention(
+    functions, lengths, caches, free_blocks, group, options, dtype=torch.float32, latent=False, counts=None
+):
     """`lengths` has a (context, query) for each sequence."""
     (write, prefill, decode), device = functions, caches[0].device
     lengths = sorted(lengths, key=lambda pair: pair[1] > 1)
@@ -108,7 +112,8 @@ def check_attention(functions, lengths, caches, free_blocks, group, options, dty
     query, keys, values = (torch.cat(column).to(device) for column in zip(*parts, strict=True))
     written = write(keys, values, *caches, step.slot_mapping)
     options = [option.to(device) if isinstance(option, torch.Tensor) else option for option in options]
-    arguments = (query, *caches, written, step.block_tables, step.query_starts, step.seq_lens, step.counts, *options)
+    counts = step.counts if counts is None else torch.tensor(counts)
+    arguments = (query, *caches, written, step.block_tables, step.query_starts, step.seq_lens, counts, *options)
     out = prefill(*arguments)
     decode(out, *arguments)
     torch.testing.assert_close(out.float().cpu(), torch.cat(expected), **CLOSE[dtype])

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from compile_engine.ops import sample_tokens
-from compile_engine.ops.sample import sample_tokens_reference
-from compile_engine.runner.sampler import _mode
+from compile_engine.ops.sample import SamplerMode, sample_tokens_reference
 
 both = pytest.mark.parametrize("function", [sample_tokens, sample_tokens_reference], ids=["kernel", "reference"])
 
@@ -45,7 +44,7 @@ def test_the_kernel_samples_the_same_tokens_as_the_reference(vocab, temperature,
     logits[:, 3::7] = -torch.inf
     chosen = settings(20, temperature, top_k, top_p, min_p)
     assert torch.equal(sample_tokens(logits, chosen), sample_tokens_reference(logits, chosen))
-    modes = torch.tensor([_mode(*row[:3]) for row in chosen.tolist()])
+    modes = torch.tensor([SamplerMode.of([row]) for row in chosen.tolist()])
     for mode in modes.unique().tolist():
         rows = logits[modes == mode], chosen[modes == mode]
         assert torch.equal(sample_tokens_reference(*rows, mode), sample_tokens_reference(*rows))

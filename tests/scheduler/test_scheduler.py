@@ -1,6 +1,7 @@
 """Random workloads, against a simulated cache in which a slot holds all that its keys would depend on."""
 
 import copy
+import dataclasses
 import random
 from collections import Counter
 from itertools import chain
@@ -12,12 +13,13 @@ from hypothesis import strategies as st
 
 from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
-from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, MaskSpec, RopeSlice
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, MaskSpec, RopeSlice, StepPlan
 from compile_engine.metadata.step import PER_TOKEN, of_group
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
-from compile_engine.scheduler.scheduler import ModelVariant, Scheduler, Sequence, SequenceUpdate
+from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
+from compile_engine.scheduler.sequence import ModelVariant, Sequence, SequenceUpdate
 
 SPANS = (RopeSlice(b"short", 0, 40), RopeSlice(b"long", 40, 200))
 GROUPS = [[MaskSpec()], [MaskSpec(window=5)], [MaskSpec(window=20), MaskSpec(), MaskSpec(chunk=24)]]
@@ -324,3 +326,42 @@ def test_a_shared_prefix_keeps_its_checkpoint_when_slots_are_scarce():
     scheduler = recurrent_scheduler(slots=16, step_tokens=512)
     computed_for(scheduler, *batch)
     assert scheduler.prefix_hit_tokens == 78 * 96
+
+
+@given(st.integers(0, 2**32), st.integers(8, 20), st.sampled_from([7, 200]), st.sampled_from(GROUPS), st.booleans())
+def test_scheduling_ahead_loses_no_block_and_reads_only_its_own(seed, num_blocks, budget, groups, recurrent):
+    chance, caches = random.Random(seed), caches_of(num_blocks * len(groups), True, groups, budget, 9 * recurrent)
+    scheduler, builder = Scheduler(caches, 6, budget, 2), MetadataBuilder(torch.device("cpu"), len(groups))
+    live, cache, states, previous, updates = [random_sequence(chance) for _ in range(8)], {}, {}, None, []
+    for each in live:
+        scheduler.add(each)
+    for _ in range(5000):
+        if not live:
+            break
+        step, sampled = scheduler.schedule(), [token for update in updates for token in update.token_ids]
+        chunks = [x._replace(token_ids=[sampled[~t] if t < 0 else t for t in x.token_ids]) for x in step.plan.chunks]
+        if chunks:
+            plan = dataclasses.replace(step.plan, chunks=tuple(chunks))
+            metadata, owners = builder.build(plan), guessing(scheduler, step._replace(plan=plan))
+            for group, kind in enumerate(groups):
+                check_cache(cache, metadata, owners, plan.adapters, group, kind)
+            if recurrent:
+                check_states(states, plan, metadata, owners)
+        if previous:
+            kept = [i for i, each in enumerate(previous.sequences) if each in live]
+            own = StepPlan(tuple(previous.plan.chunks[i] for i in kept))
+            sequences = tuple(previous.sequences[i] for i in kept)
+            scheduler.update(SchedulerOutput(sequences, own), [updates[i] for i in kept], launched=True)
+            live = [each for each in live if each in scheduler.running or each in scheduler.waiting]
+        scheduler.launched(previous := step)
+        updates = []
+        for each, chunk in zip(step.sequences, chunks, strict=True):
+            length = chunk.context_len + len(chunk.token_ids) + bool(chunk.sample)
+            assert length <= each.prompt_len + each.params.max_tokens
+            is_last = length == each.prompt_len + each.params.max_tokens and (
+                chunk.sample or not each.params.max_tokens
+            )
+            updates.append(
+                SequenceUpdate([chance.randrange(2)] * bool(chunk.sample), is_last or chance.random() < 0.02)
+            )
+    assert not live and caches.pool.num_held == 0

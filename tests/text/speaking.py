@@ -12,7 +12,7 @@ from compile_engine.engine.client import GenerationRequest
 from compile_engine.engine.generation import GenerationState
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.sampling_params import SamplingParams
-from compile_engine.scheduler.scheduler import ModelVariant, Sequence
+from compile_engine.scheduler.sequence import ModelVariant, Sequence
 from compile_engine.text.conversation import Conversation
 from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.parsing import Parsed

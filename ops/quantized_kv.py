@@ -1,8 +1,8 @@
-"""The int8 KV cache, in which each head of each token has one scale for its key and one for its value.
+"""The int8 and FP8 KV caches, in which each head of each token has one scale for its key and one for its value.
 
 One head of a block holds its codes, laid out as floats would be, and then the scales in float32. Its shape counts those
-as four more features. Keys and queries are Hadamard-rotated, which keeps their dot products and spreads the keys'
-outlier channels over the head.
+as four more features. For int8, keys and queries are Hadamard-rotated, which keeps their dot products and spreads the
+keys' outlier channels over the head. FP8 (E4M3) has exponents for those.
 """
 
 import functools
@@ -14,7 +14,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 
 
 def scale_features(dtype: torch.dtype) -> int:
-    return torch.float32.itemsize if dtype == torch.int8 else 0
+    return torch.float32.itemsize if dtype.itemsize == 1 else 0
 
 
 def codes_and_scales(cache: Tensor, features_dim: int) -> tuple[Tensor, Tensor]:
@@ -25,9 +25,10 @@ def codes_and_scales(cache: Tensor, features_dim: int) -> tuple[Tensor, Tensor]:
     return codes.view(shape), scales.view(torch.float32)
 
 
-def quantized_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
-    largest = heads.float().abs().amax(-1)
-    return (heads.float() * (127 / largest.clamp(min=1e-30))[..., None]).round().to(torch.int8), largest / 127
+def quantized_heads(heads: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
+    largest, most = heads.float().abs().amax(-1), 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    levels = heads.float() * (most / largest.clamp(min=1e-30))[..., None]
+    return (levels.round() if dtype == torch.int8 else levels).to(dtype), largest / most
 
 
 def hadamard(heads: Tensor) -> Tensor:
