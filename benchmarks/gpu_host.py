@@ -15,13 +15,14 @@ from compile_engine.metadata.plan import MaskSpec, RopeSlice
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
 from compile_engine.runner.logit_edits import LogitEdits
+from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.sampler import sampler_settings
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import ModelVariant, Sequence, SequenceUpdate
 
-_CONTEXT, _PROMPT, _STEPS, _ADAPTERS = 1100, 256, 200, 32
+_CONTEXT, _PROMPT, _STEPS, _ADAPTERS = 1100, 256, 400, 32
 _VOCAB = LLAMA_3_8B["vocab_size"]
 
 
@@ -45,7 +46,7 @@ def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[tuple[float
     caches = CacheCoordinator([CacheSpec.of_attention(MaskSpec())], 10**5, True)
     scheduler, program = Scheduler(caches, 512, 10**6, _ADAPTERS), _NoProgram()
     graphs = StepGraphs(program, (), GraphConfig(lambda: lambda _: tuple, 256, 8192, 0, 8192))  # type: ignore[arg-type]
-    adapters: Any = [SimpleNamespace(key=b"%d" % number, rank=16) for number in range(_ADAPTERS)]
+    adapters: Any = [SimpleNamespace(key=b"%d" % number, rank=16, vocab_size=0) for number in range(_ADAPTERS)]
     variants = [ModelVariant((RopeSlice(b"", 0, 8192),), adapter) for adapter in adapters]
 
     def add(number: int, length: int, max_tokens: int) -> None:
@@ -69,6 +70,8 @@ def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[tuple[float
 
 
 def main() -> None:
+    keep_freed_activations()  # as the runner does
+    torch.set_num_threads(1)  # for the copies that stand for uploads
     print(f"Milliseconds a step, the median of {_STEPS}, with {_ADAPTERS} adapters and about {_CONTEXT} tokens each.\n")
     print("| Step | Scheduling | Metadata | Update | Sampling |\n" + "|---" * 5 + "|")
     for title, steps in {

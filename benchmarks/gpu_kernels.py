@@ -45,8 +45,8 @@ def attention(setup: Setup, sequences: int, queries: int, fp8: bool = False) -> 
         return out
 
     theirs = partial(functional.scaled_dot_product_attention, query, is_causal=queries > 1, enable_gqa=True)
-    close = 0.1 if fp8 else 0.03
-    torch.testing.assert_close(ours(*caches), theirs(*kv).transpose(1, 2).flatten(0, 1), atol=close, rtol=close)
+    expected = theirs(*kv).transpose(1, 2).flatten(0, 1).float()
+    assert (ours(*caches) - expected).norm() < (0.08 if fp8 else 0.02) * expected.norm()
     nbytes = sum(cache.nbytes for cache in caches) * (queries == 1)
     return Figures(kernel_seconds(setup, ours, caches), kernel_seconds(setup, theirs, kv), "SDPA", nbytes)
 

@@ -1,10 +1,9 @@
 """Turns a plan into the step's record, as an ordered list of small steps that each add a few fields."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, chain
-from operator import add
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,59 +16,60 @@ Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, an
 BuildStep = Callable[[StepPlan, Mapping[str, Any]], Fields]
 
 
-def _array(numbers: Sequence[int]) -> np.ndarray:
-    return np.array(numbers, np.int64)
+# The steps take the plan by columns, and so run no Python for each decode of a large batch.
+
+
+def _array(numbers: Iterable[int]) -> np.ndarray:
+    return np.fromiter(numbers, np.int64)
 
 
 def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    query_lens = tuple([len(chunk.token_ids) for chunk in plan.chunks])
-    context_lens = tuple([chunk.context_len for chunk in plan.chunks])
+    query_lens, context_lens = tuple(map(len, plan.columns.token_ids)), plan.columns.context_len
     num_decodes = query_lens.count(1)
     assert min(query_lens[num_decodes:], default=2) > 1, "decodes come first, and no chunk is empty"
+    lengths = _array((0, *query_lens))
     return {
         "query_lens": query_lens,
         "context_lens": context_lens,
         "num_decodes": num_decodes,
-        "query_starts": _array([0, *accumulate(query_lens)]),
-        "seq_lens": _array([*map(add, context_lens, query_lens)]),
-        "state_slots": _array([chunk.state_slot for chunk in plan.chunks]),
+        "query_starts": lengths.cumsum(),
+        "seq_lens": _array(context_lens) + lengths[1:],
+        "state_slots": _array(plan.columns.state_slot),
     }
 
 
-def _by_token(values: Sequence[int], fields: Mapping[str, Any]) -> np.ndarray:
+def _by_token(values: np.ndarray, fields: Mapping[str, Any]) -> np.ndarray:
     """From one value for each chunk."""
-    return _array(values) if fields["num_decodes"] == len(values) else _array(values).repeat(fields["query_lens"])
+    return values if fields["num_decodes"] == len(values) else values.repeat(np.diff(fields["query_starts"]))
 
 
 def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """A chunk's positions go on from its context, be that a prefix hit, an earlier chunk or earlier decodes."""
-    token_ids = _array([token_id for chunk in plan.chunks for token_id in chunk.token_ids])
+    token_ids = _array(chain.from_iterable(plan.columns.token_ids))
     shifts = _by_token(fields["seq_lens"] - fields["query_starts"][1:], fields)
     return {"token_ids": token_ids, "positions": np.arange(len(token_ids)) + shifts}
 
 
 def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     index, place = np.divmod(fields["positions"], BLOCK_SIZE)
-    owners, found = _by_token(range(len(plan.chunks)), fields), {}
+    owners, found = _by_token(np.arange(len(plan.chunks)), fields), {}
     for group in range(groups):
-        rows, flat = [chunk.block_ids[group] if chunk.block_ids else () for chunk in plan.chunks], array("q")
-        for row in rows:
-            flat.extend(row)
-        lengths = _array([*map(len, rows)])
-        width = max(index.max() + 1, lengths.max(), plan.table_width)
-        tables = np.full((len(rows), width), NO_BLOCK, np.int64)
-        tables[np.arange(width) < lengths[:, None]] = flat
+        rows = [own[group] if own else () for own in plan.columns.block_ids]
+        width = max(int(index.max()) + 1, plan.table_width, max(map(len, rows)))
+        # The scheduler's rows are arrays, which are copied as bytes. Bytes of 255 make NO_BLOCK.
+        padded = [(row if type(row) is array else array("q", row)).tobytes().ljust(8 * width, b"\xff") for row in rows]
+        tables = np.frombuffer(b"".join(padded), np.int64).reshape(-1, width)
         own = tables[owners, index]
         found[of_group("slot_mapping", group)] = np.where(own == NO_BLOCK, -1, own * BLOCK_SIZE + place)
-        found[of_group("block_tables", group)] = np.maximum(tables, 0, out=tables)
+        found[of_group("block_tables", group)] = np.maximum(tables, 0)
     return found
 
 
 def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """Each token's adapter and RoPE scaling."""
     return {
-        "adapter_slots": _by_token([chunk.adapter_slot for chunk in plan.chunks], fields),
-        "rotary_offsets": _by_token([chunk.rotary_offset for chunk in plan.chunks], fields),
+        "adapter_slots": _by_token(_array(plan.columns.adapter_slot), fields),
+        "rotary_offsets": _by_token(_array(plan.columns.rotary_offset), fields),
         "adapter_rank": plan.adapter_rank,
         "num_adapters": len(plan.adapters),
     }
@@ -77,6 +77,9 @@ def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """For each chunk in turn: the rows that it scores, then those that it samples from."""
+    if all(plan.columns.sample) and not any(plan.columns.prompt_logprobs) and not any(plan.columns.drafts):
+        last = fields["query_starts"][1:] - 1
+        return {"host_logit_rows": tuple(last.tolist()), "logit_rows": last}
     rows: list[int] = []
     start = 0
     for chunk in plan.chunks:
@@ -85,7 +88,7 @@ def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
             rows.extend(range(first, first + len(chunk.prompt_logprobs.token_ids)))
         start += len(chunk.token_ids)
         if chunk.sample:
-            rows += range(start - 1 - len(chunk.drafts), start) if chunk.drafts else (start - 1,)
+            rows.extend(range(start - 1 - len(chunk.drafts), start))
     return {"host_logit_rows": tuple(rows), "logit_rows": _array(rows)}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from compile_engine.sampling_params import SamplingParams
@@ -92,13 +93,13 @@ class Chunk(NamedTuple):
     block_ids: Sequence[Sequence[int]]  # for each KV cache group. A dummy chunk has none
     rotary_offset: int = 0
     adapter_slot: int = 0
+    state_slot: int = NO_SLOT  # of the recurrent layers. Its content counts only if `context_len` is not 0
     sample: SampleSpec | None = None
     prompt_logprobs: PromptLogprobsSpec | None = None
     pooling_rows: range = range(0)  # the rows whose hidden states are wanted
     token_types: Sequence[int] = ()  # zeros if there are none
     # Speculative decoding: one for each of the last tokens, which are drafts. `sample` comes before them.
     drafts: Sequence[SampleSpec] = ()
-    state_slot: int = NO_SLOT  # of the recurrent layers. Its content counts only if `context_len` is not 0
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,23 @@ class StepPlan:
     state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
     steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
 
-    @property
+    @cached_property
+    def columns(self) -> Any:
+        """A Chunk in which each field is a tuple of all chunks' values."""
+        return Chunk._make(zip(*self.chunks, strict=True))
+
+    @cached_property
     def adapter_rank(self) -> int:
         """The largest in the step, and 0 only if the step has no adapters."""
         return max((max(adapter.rank, 1) for adapter in self.adapters.values()), default=0)
 
     @property
+    def has_other_vocabulary(self) -> bool:
+        return any(adapter.vocab_size for adapter in self.adapters.values())
+
+    @property
     def num_tokens(self) -> int:
-        return sum([len(chunk.token_ids) for chunk in self.chunks])
+        return sum(map(len, self.columns.token_ids))
 
 
 class TokenLogprob(NamedTuple):

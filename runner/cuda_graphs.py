@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from compile_engine.errors import logger
 from compile_engine.metadata.builder import Fields, arrays_in, record_of
 from compile_engine.metadata.padding import GraphShape, dummy_chunk, next_size, padded_fields
+from compile_engine.metadata.persistent_batch import advance, follows
 from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
 from compile_engine.metadata.step import StepBuffer, of_group, own_storage, upload
 from compile_engine.runner.program import CompiledProgram
@@ -60,6 +62,15 @@ class _Graph(NamedTuple):
     replay: Callable[[], Any]
 
 
+class _Batch(NamedTuple):
+    """It persists for as long as the same sequences decode."""
+
+    plan: StepPlan
+    shape: GraphShape
+    arrays: dict[str, np.ndarray]
+    rows: int  # of logits
+
+
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:
     return [size for size in sizes if size <= (next_size(sizes, most) or size)]
 
@@ -71,6 +82,7 @@ class StepGraphs:
         self._program, self._caches, self._config, self._builder = program, caches, config, program.builder
         self._sizes = _up_to(_DECODE_SIZES, config.sequences), _up_to(_MIXED_SIZES, config.tokens)
         self.captures, self._has_failed = 0, False
+        self._last: _Batch | None = None
         rows = max(self._sizes[0][-1], config.draft_tokens)
         self._logits = torch.empty(rows, program.num_logits, dtype=torch.float32, device=program.device)
         self._new_tables(min(-(-max(config.length, self._sizes[1][-1]) // BLOCK_SIZE), _WIDEST_AT_FIRST))
@@ -83,9 +95,29 @@ class StepGraphs:
 
     def run(self, plan: StepPlan, fill_in: Callable[[Tensor], None]) -> Tensor | None:
         """The logits that the plan wants, or None if it is no step for a graph. `fill_in` completes the token ids."""
+        last, self._last = self._last, None
+        if last and follows(plan, last.plan) and max(plan.columns.context_len) < self._tables.shape[2] * BLOCK_SIZE:
+            batch, new = last._replace(plan=plan), advance(last.arrays, plan, len(self._tables))
+            if len(new.rows):
+                entries = upload(np.vstack(new), torch.int64, self._tables.device)
+                self._tables[:, entries[0], entries[1]] = entries[2:]
+        elif (built := self._new_batch(plan)) is None:
+            return None
+        else:
+            batch = built
+        if (graph := self.graph(batch.shape)) is None:
+            return None
+        graph.buffer.fill(batch.arrays)
+        fill_in(graph.buffer.tensors["token_ids"])
+        graph.replay()
+        self._last = batch
+        return self._logits[: batch.rows]
+
+    def _new_batch(self, plan: StepPlan) -> _Batch | None:
+        """Uploads its block tables."""
         tokens, sequences = plan.num_tokens, len(plan.chunks)
         size = next_size(self._sizes[tokens > sequences], tokens)
-        if size is None or any(chunk.pooling_rows for chunk in plan.chunks):
+        if size is None or any(plan.columns.pooling_rows) or plan.has_other_vocabulary:
             return None
         shape = self._shape(size, tokens > sequences, plan.adapter_rank, len(plan.adapters))
         fields = self._builder.fields(plan)
@@ -94,15 +126,10 @@ class StepGraphs:
             return None
         if width > self._tables.shape[2]:
             self._new_tables(2 * width)
-        if (graph := self.graph(shape)) is None:
-            return None
         arrays, tables = self._apart(padded_fields(fields, shape))
-        graph.buffer.fill(arrays)
         # What earlier steps left in the rest of the tables are valid blocks, which only padding reads.
         self._tables[:, :sequences, :width] = upload(tables, torch.int64, self._tables.device)
-        fill_in(graph.buffer.tensors["token_ids"])
-        graph.replay()
-        return self._logits[:rows]
+        return _Batch(plan, shape, arrays, rows)
 
     def graph(self, shape: GraphShape) -> _Graph | None:
         """Captures it, if that has not been done."""

@@ -68,10 +68,10 @@ class ModelRunner:
     def run(self, plan: StepPlan) -> list[ChunkResult]:
         self._in_flight = None  # what a failed step has left
         self._copy_states(plan)
-        if self._loop and not _is_resized(plan) and (decoded := self._loop.run(plan)) is not None:
+        if self._loop and not plan.has_other_vocabulary and (decoded := self._loop.run(plan)) is not None:
             return decoded
         self._forward(plan)
-        self.sample([chunk.sample for chunk in plan.chunks])
+        self.sample(plan.columns.sample)
         return self.results()
 
     def forward(self, plan: StepPlan) -> None:
@@ -107,8 +107,8 @@ class ModelRunner:
 
     @torch.no_grad()
     def _forward(self, plan: StepPlan) -> None:
-        program, is_resized = self._program, _is_resized(plan)
-        if self.graphs and not is_resized and (replayed := self.graphs.run(plan, self._fill_in)) is not None:
+        program, is_resized = self._program, plan.has_other_vocabulary
+        if self.graphs and (replayed := self.graphs.run(plan, self._fill_in)) is not None:
             batches = replayed.split(rows_at_once(program.num_logits, program.device))
             self._forwarded = _Forwarded(plan, iter(batches), [])
             return
@@ -126,7 +126,7 @@ class ModelRunner:
         if not self._in_flight or not self._in_flight.sampled:
             return
         chunks, tokens = self._in_flight.plan.chunks, torch.cat([batch.token_ids for batch in self._in_flight.sampled])
-        if any(chunk.prompt_logprobs for chunk in chunks):
+        if any(self._in_flight.plan.columns.prompt_logprobs):
             rows = (row for chunk in chunks for row in _rows(chunk, chunk.sample))
             tokens = tokens[
                 upload(
@@ -135,10 +135,6 @@ class ModelRunner:
             ]
         # A token of -1 ends its request, which must not read outside the embedding meanwhile.
         token_ids.copy_(torch.where(token_ids < 0, tokens[(~token_ids).clamp(min=0)].clamp(min=0), token_ids))
-
-
-def _is_resized(plan: StepPlan) -> bool:
-    return any(adapter.vocab_size for adapter in plan.adapters.values())
 
 
 def _by_vocabulary(outputs: Outputs, plan: StepPlan, own_size: int) -> Iterator[Tensor]:

@@ -251,6 +251,16 @@ def test_inductors_kernels_compile_and_rotate_from_the_table(config_only, capabi
         assert {kind for name, kind in kinds.items() if "out_" in name} == {"*bf16"}
 
 
+@pytest.mark.slow
+def test_a_layer_on_fake_cuda_tensors_copies_neither_results_nor_caches(config_only):
+    code = subprocess.check_output([sys.executable, "-m", "tests.fake_cuda", config_only], cwd=ROOT, text=True)
+    call = code[code.index("def call(") : code.index("runner = ")]
+    kernels = re.findall(r"(triton_\w+)\.run\(", call)
+    assert 0 < len(kernels) <= 6 and all("add" in name or "mul" in name for name in kernels) and ".copy_(" not in call
+    products = re.findall(r"extern_kernels\.mm\(.*out=(\w+)\)", call)
+    assert len(products) == 4 and re.findall(r"add_sorted_lora\.default\((\w+),", call) == products
+
+
 def test_explain_for_a_gpu(config_only, tmp_path, capsys):
     assert main(["explain", config_only, "--target", "cuda:90", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out

@@ -23,6 +23,7 @@ from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
+_REST_OF_A_DECODE = Chunk((), 0, (), sample=SAMPLED_LATER)[Chunk._fields.index("state_slot") + 1 :]
 
 
 class SchedulerOutput(NamedTuple):
@@ -103,8 +104,8 @@ class Scheduler:
             if token_id is not None:
                 if budget and (start := cache.num_computed) < allocation.decodes_end:
                     slot = allocation.adapter_slot if start >= sequence.adapter_start else 0
-                    blocks, offset, state = cache.block_ids, allocation.rope.offset, cache.state.slot
-                    chunks[sequence] = Chunk((token_id,), start, blocks, offset, slot, SAMPLED_LATER, state_slot=state)
+                    own = ((token_id,), start, cache.block_ids, allocation.rope.offset, slot, cache.state.slot)
+                    chunks[sequence] = tuple.__new__(Chunk, own + _REST_OF_A_DECODE)  # twice as fast as Chunk(...)
                     budget -= 1
             elif (left := len(sequence.token_ids) - cache.num_computed) > 1:
                 prefills[sequence] = left
@@ -119,8 +120,8 @@ class Scheduler:
             self._admit(budget, chunks)
         if len(chunks) < self._draft_budget:
             self._add_drafts(chunks)
-        if any(len(chunk.token_ids) > 1 for chunk in chunks.values()):
-            chunks = dict(sorted(chunks.items(), key=lambda item: len(item[1].token_ids) > 1))
+        for sequence in [sequence for sequence, chunk in chunks.items() if len(chunk.token_ids) > 1]:
+            chunks[sequence] = chunks.pop(sequence)  # to the end
         order, slots = tuple(chunks), {chunk.adapter_slot: sequence for sequence, chunk in chunks.items()}
         adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.adapter)}
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
@@ -280,11 +281,11 @@ class Scheduler:
             allocation.cache.block_ids,
             allocation.rope.offset,
             allocation.adapter_slot if is_adapted else 0,
+            allocation.cache.state.slot,
             sample,
             scoring,
             range(rows.start - start, min(rows.stop, end) - start),
             sequence.token_types,
-            state_slot=allocation.cache.state.slot,
         )
         self.caches.publish(allocation.cache, sequence.token_ids, start, end)
         return end - start

@@ -41,7 +41,7 @@ def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor, softcap: float
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
     warps = 4 if nbytes <= 256 else 8
     if query.dtype == torch.float32:  # its matmuls use no tensor cores, and larger tiles spill kilobytes of registers
-        rows, keys, warps = min(rows, 32), max(keys // 2, 16), 8
+        rows, keys, warps = 32 if nbytes <= 512 else 16, max(keys // 2, 16), 8
     elif key_cache.itemsize == 1 or softcap:  # dequantizing and tanh take registers too
         keys = max(keys // 2, 16)
     tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}

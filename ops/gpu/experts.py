@@ -14,7 +14,7 @@ from compile_engine.ops.gpu.matmul import tile_rows, tiles, tuned
 _TILES = {
     16: [tiles(64, 4, 3, STEP=128), tiles(32, 4, 4, STEP=128), tiles(128, 4, 4, STEP=64)],
     64: [tiles(128, 4, 3, STEP=64), tiles(64, 4, 4, STEP=64)],
-    128: [tiles(128, 8, 3, STEP=64), tiles(256, 8, 3, STEP=64)],
+    128: [tiles(128, 8, 3, STEP=64), tiles(128, 8, 4, STEP=32)],
 }
 
 

@@ -34,10 +34,10 @@ def random_step(lengths, seed):
                 context,
                 [blocks[::2], blocks[1::2]],
                 *variant,
+                len(chunks),
                 sample_spec,
                 prompt_logprobs,
                 token_types=types,
-                state_slot=len(chunks),
             )
         )
     return BUILDER.build(StepPlan(tuple(chunks)))

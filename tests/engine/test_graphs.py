@@ -24,6 +24,7 @@ from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.padding import GraphShape, padded_fields
 from compile_engine.metadata.plan import SAMPLED_LATER, Chunk, PromptLogprobsSpec, SampleSpec, StepPlan
 from compile_engine.metadata.step import StepBuffer
+from compile_engine.runner import cuda_graphs
 from compile_engine.runner.memory import FreeMemory
 from compile_engine.runner.program import CompiledProgram
 from compile_engine.runner.sampler import sample
@@ -46,7 +47,7 @@ def new_engine(**options):
 
 
 @contextlib.contextmanager
-def only_replays(engine):
+def only_replays():
     with mock.patch.object(CompiledProgram, "__call__", side_effect=AssertionError("a step ran from Python")):
         yield
 
@@ -55,7 +56,7 @@ def only_replays(engine):
 def test_decode_mixed_and_speculative_steps_are_replayed(ranks):
     reference, adapted = tiny("llama", **LONG), trained(tiny("llama", **LONG))
     options = {"adapters": {"it": adapted}, "speculative": "ngram", "load": partial(load_on_threads, ranks=ranks)}
-    with new_engine(**options) as engine, only_replays(engine), engine.profile() as profile:
+    with new_engine(**options) as engine, only_replays(), engine.profile() as profile:
         # The first holds block 0, which padding would overwrite.
         for batch in (prompts(3, 9, 20), [ids * 4 for ids in prompts(1, 2, 3, 30, 5, seed=1)], prompts(1100, 65)):
             names = [None, "it"] * 3
@@ -65,6 +66,14 @@ def test_decode_mixed_and_speculative_steps_are_replayed(ranks):
                 assert_matches(adapted if name else reference, completion)
     assert any(step.prefill_tokens and step.decode_tokens for step in profile.steps)
     assert any(step.decode_tokens > step.running + 1 for step in profile.steps), "some had drafts"
+
+
+def test_the_persistent_batch_follows_sequences_across_blocks_and_windows():
+    model, lengths = tiny("gemma2"), [70, 45, 20, 60]
+    with load_as_for_a_gpu(model, Replaying, compile=False, max_num_seqs=3, max_num_batched_tokens=16) as engine:
+        with mock.patch.object(cuda_graphs, "advance", wraps=cuda_graphs.advance) as advance, only_replays():
+            assert_matches(model, *engine.generate(prompts(3, 30, 17, 9), max_tokens=lengths, **SCORED))
+        assert advance.call_count > 60
 
 
 def test_graphs_are_captured_again_only_if_memory_has_moved():
@@ -196,7 +205,7 @@ def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
     sample_specs = SampleSpec(params, 0, [1, 2, 3], 2), SampleSpec(SamplingParams(), 0, [1], 1)
     chunks = (
         Chunk([3], 2, [[0]], sample=sample_specs[0]),
-        Chunk([1, 2, 3], 0, [[1]], 0, 1, sample_specs[1], PromptLogprobsSpec(0, [2, 3], 1)),
+        Chunk([1, 2, 3], 0, [[1]], 0, 1, -1, sample_specs[1], PromptLogprobsSpec(0, [2, 3], 1)),
     )
     worker.forward(StepPlan(chunks))
     worker.sample(sample_specs)
