@@ -170,4 +170,4 @@ def test_a_bias_over_the_whole_vocabulary_is_uploaded_once(llama, monkeypatch):
     monkeypatch.setattr(logit_edits, "upload", lambda *given: uploads.append(1) or upload(*given))
     output = tokens(llama, logit_bias=bias, **GREEDY)
     rows = logprobs_of(tiny("llama"), PROMPT + output[:-1])[len(PROMPT) - 1 :]
-    assert output == (rows + torch.tensor([*bias.values()])).argmax(-1).tolist() and len(uploads) == 2
+    assert output == (rows + torch.tensor([*bias.values()])).argmax(-1).tolist() and len(uploads) == 1
