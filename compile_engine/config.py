@@ -90,14 +90,22 @@ class LoRAConfig:
 class ParallelConfig:
     tensor_parallel_size: int = _option(1, int, "the ranks that shard one copy of the model", Range(int, 1, 1024))
     data_parallel_size: int = _option(1, int, "the replicas that share the requests, on Ray", Range(int, 1, 1024))
-    micro_batches: int = _option(1, int, "split large prefills, to overlap all-reduce with compute", Range(int, 1, 64))
+    attention_data_parallel_size: int = _option(
+        1, int, "the ranks that run attention for their own requests, and split an MoE's experts", Range(int, 1, 1024)
+    )
+    micro_batches: int = _option(1, int, "split large prefills, to overlap collectives with compute", Range(int, 1, 64))
     distributed_executor_backend: str | None = _option(None, str, "how ranks are started", ("mp", "ray"))
     ray_address: str | None = _option(None, str, "a Ray cluster to join, in place of a local one")
 
     @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.attention_data_parallel_size
+
+    @property
     def executor(self) -> str | None:
         """None for a worker in this process."""
-        default = "ray" if self.ray_address else "mp" if self.tensor_parallel_size > 1 else None
+        default = "ray" if self.ray_address else "mp" if self.ranks > 1 else None
         return self.distributed_executor_backend or default
 
 
@@ -145,6 +153,13 @@ class EngineConfig:
         if self.scheduler.async_scheduling and (self.scheduler.speculative or compile.debug):
             other = "debug" if compile.debug else "speculative, whose drafts need each token on the host"
             raise RequestError(f"async_scheduling is not supported with {other}: leave one of them out.")
+        unfit = {
+            "tensor_parallel_size": parallel.tensor_parallel_size > 1,
+            "warmup_shapes": compile.warmup_shapes,
+            "async_scheduling": self.scheduler.async_scheduling,
+        }
+        if parallel.attention_data_parallel_size > 1 and (other := next(filter(unfit.get, unfit), "")):
+            raise RequestError(f"attention_data_parallel_size is not supported with {other}: leave one of them out.")
         if parallel.micro_batches > 1 and compile.warmup_shapes:
             raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
         if device.matmul_dtype == "bfloat16" and (

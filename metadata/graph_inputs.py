@@ -158,6 +158,7 @@ class CompileTarget:
     bf16_matmuls: bool = False  # whether matmul inputs are cast to bfloat16
     quantized: Quantized | None = None
     int8_matmuls: bool = False  # whether quantized matrices multiply int8 activations
+    splits_experts: bool = False  # the ranks do that, with data-parallel attention, in place of tensor parallelism
 
     @property
     def device_type(self) -> str:

@@ -1,6 +1,7 @@
 """Where a large prefill step divides into micro-batches.
 
-The plan depends on the step's lengths alone. Every rank has the same ones, and so runs the same micro-batches.
+The plan depends on the step's lengths alone. Under tensor parallelism every rank has the same ones. Under data-parallel
+attention, the engine's loop makes one plan for all ranks.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,18 @@ def plan_split(query_lens: Sequence[int], count: int, along_sequence: bool = Tru
     if len(query_lens) == 1:
         return near_equal(total, min(count, total // 2))  # a micro-batch of one token would be a decode
     return _by_request(query_lens, min(count, len(query_lens)))
+
+
+def plan_lockstep(query_lens: Sequence[Sequence[int]], count: int) -> list[tuple[int, ...]]:
+    """From each rank's lengths to its micro-batches. All get equally many, with 0 where one has too little."""
+    totals, most_requests = [*map(sum, query_lens)], max(map(len, query_lens))
+    if max(totals) < MIN_TOKENS or any(1 in own for own in query_lens):
+        return [(total,) for total in totals]
+    if most_requests > 1:
+        sizes = [_by_request(own, min(count, len(own))) if own else () for own in query_lens]
+    else:
+        sizes = [near_equal(total, min(count, total // 2)) if total else () for total in totals]
+    return [(*own, *[0] * (max(map(len, sizes)) - len(own))) for own in sizes]
 
 
 def near_equal(total: int, count: int) -> tuple[int, ...]:

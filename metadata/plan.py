@@ -112,6 +112,10 @@ class StepPlan:
     min_sequences: int = 0  # the same for the record's sequences, with empty ones
     state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
     steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
+    # Under data-parallel attention, the chunks are those of each rank's plan in turn. Each of those plans lists every
+    # rank's token count in every micro-batch, where 0 is a dummy. Without the list, all ranks have this same plan.
+    by_rank: Sequence["StepPlan"] = ()
+    rank_tokens: Sequence[Sequence[int]] = ()
 
     @cached_property
     def columns(self) -> Any:

@@ -4,8 +4,9 @@ import json
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +77,20 @@ def _decode(argument: Any, nodes: Sequence[Node], device: str) -> Any:
     return getattr(torch, argument["torch"]) if "torch" in argument else torch.device(device)
 
 
+class CollectiveKind(StrEnum):
+    ALL_REDUCE = "all_reduce"
+    DISPATCH = "expert_dispatch"
+    COMBINE = "expert_combine"
+
+
+class Collective(NamedTuple):
+    """It follows a call, and replaces some of its outputs."""
+
+    kind: CollectiveKind
+    values: tuple[int, ...]  # for a dispatch, the experts' ids come first
+    experts_per_rank: int = 0
+
+
 @dataclass(frozen=True)
 class Call:
     """Values are numbered across the program: its inputs, then the outputs of each call."""
@@ -84,7 +99,7 @@ class Call:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     layer: int | None
-    all_reduced: int | None = None  # the output that is then all-reduced
+    collective: Collective | None = None
 
 
 @dataclass(frozen=True)
@@ -104,8 +119,18 @@ class ProgramSpec:
     bidirectional: bool
     pooling: Subgraph | None = None  # beside an LM head that gives logits, one that gives the hidden states
     pooling_inputs: tuple[int, ...] = ()
-    ranks: int = 1  # with several, the LM head gives only this rank's columns of the logits
+    ranks: int = 1
     shards: Mapping[str, Shard] = field(default_factory=dict)
+
+    @cached_property
+    def splits_experts(self) -> bool:
+        """Whether each rank has requests of its own, and some of the experts."""
+        return any(call.collective and call.collective.kind == CollectiveKind.DISPATCH for call in self.calls)
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        """Then the LM head gives only a rank's columns of the logits."""
+        return self.ranks > 1 and not self.splits_experts
 
     @property
     def embeds(self) -> bool:
@@ -114,7 +139,7 @@ class ProgramSpec:
     @property
     def decodes_alone(self) -> bool:
         """Whether a decode step needs no collective, and so can run in C++ from end to end."""
-        return self.task == Task.GENERATE and self.ranks == 1 and all(call.all_reduced is None for call in self.calls)
+        return self.task == Task.GENERATE and self.ranks == 1 and all(call.collective is None for call in self.calls)
 
     @property
     def recurrent(self) -> bool:

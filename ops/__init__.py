@@ -4,7 +4,7 @@ Each has a schema, a fake for tracing and a plain-torch reference, which runs wh
 """
 
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
-from compile_engine.ops.collectives import all_reduce
+from compile_engine.ops.collectives import all_reduce, expert_combine, expert_dispatch
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
 from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
@@ -31,6 +31,8 @@ __all__ = [
     "batched_rotary",
     "causal_conv",
     "decode_attention",
+    "expert_combine",
+    "expert_dispatch",
     "expert_linear",
     "int8_embedding",
     "int8_linear",

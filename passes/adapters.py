@@ -13,6 +13,7 @@ from compile_engine.ops import (
     add_expert_lora,
     add_lora,
     add_sorted_lora,
+    expert_dispatch,
     expert_linear,
     select_by_slot,
     slots_by_head,
@@ -21,6 +22,7 @@ from compile_engine.ops import (
 from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
 from compile_engine.passes.editing import Builder, graph_input, size, step_input
+from compile_engine.passes.expert_parallel import dispatched
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import (
     arguments,
@@ -72,12 +74,13 @@ def adapt_matrices(graph: GraphModule) -> int:
             sites.append(
                 (*_as_rows(graph, node), AdapterIndex(weight.names * weight.heads.count, "linear", weight.heads))
             )
-        elif weight and shape(node)[0] == _tokens(graph):  # which takes LoRA, and cannot be replaced
+        elif weight and (shape(node)[0] == _tokens(graph) or _dispatch_of(node)):  # it takes LoRA, and no replacement
             kind = "transposed experts" if weight.transposed else "experts"
             sites.append((node, node.args[0], AdapterIndex(weight.names * shape(node.all_input_nodes[1])[0], kind)))
     for node in placeholders(graph):
         if (weight := weight_of(node)) and len(shape(node)) > 1 and not adapted.issuperset(node.users):
             info_of(graph).fixed_weights.update(weight.names)
+    travelling: dict[Node, Node] = {}
     for node, x, source in sites:
         arena = graph_input(graph, AdapterArena(), "adapter_arena", ("arena",), info_of(graph).target.compute_dtype)
         sizes = (len(source.names), "slots", len(Entry._fields))
@@ -86,6 +89,11 @@ def adapt_matrices(graph: GraphModule) -> int:
         emit, slots = Builder(graph, node.next, like=node), step_input(graph, "adapter_slots")
         if source.heads:
             slots, index = emit(slots_by_head, index, slots), emit(aten.reshape.default, index, [1, -1, sizes[2]])
+        if source.of_experts and (dispatch := _dispatch_of(node)):  # each row's slot travels with it
+            beside = Builder(graph, dispatch.next, like=dispatch)
+            travelling[dispatch] = slots = travelling.get(dispatch) or dispatched(
+                graph, beside, slots, dispatch.args[1]
+            )
         op, inputs = (add_expert_lora, (x, node.args[2])) if source.of_experts else (op, (x,))
         emit(op, node, *inputs, arena, index, slots, step_input(graph, "counts"))
     return len(sites)
@@ -105,6 +113,12 @@ def sort_by_adapter(graph: GraphModule) -> int:
         node.target = add_sorted_lora
         node.update_arg(4, tiles)
     return len(sites)
+
+
+def _dispatch_of(node: Any) -> Node | None:
+    """That of an expert matmul's ids, if the experts are split between ranks."""
+    sources = node.args[2].all_input_nodes
+    return sources[0] if sources and is_call(sources[0], expert_dispatch) else None
 
 
 def _is_token_ids(node: Node) -> bool:

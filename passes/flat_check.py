@@ -17,6 +17,8 @@ from compile_engine.metadata.graph_inputs import MetadataInput, Task
 from compile_engine.ops import (
     all_reduce,
     batched_rotary,
+    expert_combine,
+    expert_dispatch,
     expert_linear,
     int8_embedding,
     rotary_lookup,
@@ -30,7 +32,7 @@ from compile_engine.passes.nodes import arguments, aten, input_of, is_call, shap
 
 _CUSTOM_OPS = (
     *(*KERNEL_OPS, all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup),
-    *(select_by_slot, slots_by_head),
+    *(select_by_slot, slots_by_head, expert_dispatch, expert_combine),
 )
 _RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as)
 # These may take the token count as a size.
@@ -60,7 +62,7 @@ _LENGTHS = (2, 3, 8, 61, 1001, 2**20)
 def check_flat_batch(graph: GraphModule) -> int:
     """Changes nothing. Raises UnsupportedModelError at the first node that mixes tokens or reads the batch's length."""
     sizes = info_of(graph).sizes
-    check = _Check({expression(sizes[name]) for name in ("tokens", "rows") if name in sizes})
+    check = _Check({expression(sizes[name]) for name in ("tokens", "rows", "pairs") if name in sizes})
     nodes = list(graph.graph.nodes)
     if info_of(graph).task == Task.SCORE:  # its classification head gets one sequence at a time
         del nodes[max(i for i, node in enumerate(nodes) if node.meta.get("layer") is not None) + 1 :]

@@ -11,6 +11,7 @@ from compile_engine.ops.torch_private import size_one_is_dynamic
 from compile_engine.passes.adapters import adapt_matrices, adapt_vectors, sort_by_adapter
 from compile_engine.passes.attention import paged_attention
 from compile_engine.passes.editing import remove_dead_nodes
+from compile_engine.passes.expert_parallel import expert_parallel
 from compile_engine.passes.experts import sparse_experts
 from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
@@ -48,7 +49,8 @@ def build_pipeline(
 ) -> list[Pass]:
     """The passes in their order. `padded` is for an encoder that runs as it is, without the flattened batch."""
     if padded and target.ranks > 1:
-        raise RequestError("tensor_parallel_size is not supported for an encoder that runs padded.")
+        option = "attention_data_parallel_size" if target.splits_experts else "tensor_parallel_size"
+        raise RequestError(f"{option} is not supported for an encoder that runs padded.")
     flat, users = not padded, [user_pass(function) for function in extra]
     order: list[tuple[Pass, bool]] = [
         (tidy, True),
@@ -59,7 +61,8 @@ def build_pipeline(
         *((function, True) for function in users),
         (sparse_experts, flat),
         (plain_projections, True),
-        (tensor_parallel, target.ranks > 1),
+        (tensor_parallel, target.ranks > 1 and not target.splits_experts),
+        (expert_parallel, target.ranks > 1 and target.splits_experts),
         (recurrent_state, flat),
         (latent_attention, flat),
         (merge_projections, True),

@@ -72,7 +72,7 @@ def _rank_input(graph: GraphModule, values: Tensor) -> Node:
     return graph_input(graph, Constant(name, per_rank=True), name, values.shape[1:], values.dtype)
 
 
-def _shard_input(graph: GraphModule, node: Node, shard: ShardSpec) -> None:
+def shard_input(graph: GraphModule, node: Node, shard: ShardSpec) -> None:
     sizes = list(value(node).shape)
     sizes[shard.dim] = shard.count
     with info_of(graph).fake_mode:
@@ -96,7 +96,7 @@ class _Rewriter:
             shard, needs = self._plan.shards.get(node), self._plan.needs[node]
             if node.op == "placeholder":
                 if shard:
-                    _shard_input(self._graph, node, shard)
+                    shard_input(self._graph, node, shard)
                 continue
             emit, inputs = Builder(self._graph, node, node.prev if node.op == "output" else node), node.all_input_nodes
             sliced = self._slices[node]
@@ -170,7 +170,7 @@ def _shard_embedding(graph: GraphModule, node: Node, ranks: int) -> None:
         return
     emit, vocabulary = Builder(graph, node), shape(matrix)[0]
     shard = even_shard(0, vocabulary, ranks)
-    _shard_input(graph, matrix, shard)
+    shard_input(graph, matrix, shard)
     local = emit(aten.sub.Tensor, ids, _rank_input(graph, torch.arange(ranks)[:, None] * shard.count))
     inside = emit(aten.clamp.default, local, 0, shard.count - 1)
     is_own = emit(aten.unsqueeze.default, emit(aten.eq.Tensor, local, inside), -1)

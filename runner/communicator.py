@@ -23,6 +23,10 @@ class Communicator:
         distributed.all_gather(shards, own)
         return torch.cat(shards, -1)
 
+    def all_to_all(self, out: Tensor, given: Tensor, received: list[int], sent: list[int]) -> Callable[[], object]:
+        """So many rows from each rank, and to each. It ends as `all_reduce` does."""
+        return distributed.all_to_all_single(out, given, received, sent, async_op=True).wait
+
     def any(self, own: bool, device: torch.device) -> bool:
         """Whether it holds on any rank."""
         if self.world_size == 1:

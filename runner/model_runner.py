@@ -115,7 +115,7 @@ class ModelRunner:
         padded = self._shapes.padded(plan) if self._shapes else plan
         metadata = self._builder.build(padded)
         self._fill_in(metadata.token_ids)
-        outputs = program(metadata, self._caches)
+        outputs = program(metadata, self._caches, rank_tokens=plan.rank_tokens)
         pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(padded.chunks) if chunk.pooling_rows}
         hidden = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
         logits = _by_vocabulary(outputs, plan, program.num_logits) if is_resized else outputs.logits()

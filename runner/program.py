@@ -1,5 +1,6 @@
 """A program spec whose subgraphs are compiled and whose inputs are bound."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,10 +13,13 @@ from torch import Tensor
 from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token_types
 from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, StateCache, Task
 from compile_engine.metadata.micro_batches import plan_split
-from compile_engine.metadata.program_spec import ProgramSpec, Subgraph
+from compile_engine.metadata.padding import dummy_chunk
+from compile_engine.metadata.plan import StepPlan
+from compile_engine.metadata.program_spec import Collective, CollectiveKind, ProgramSpec, Subgraph
 from compile_engine.metadata.step import StepMetadata, upload
 from compile_engine.ops.chain import Chain, Library, Link
 from compile_engine.runner.communicator import Communicator
+from compile_engine.runner.expert_exchange import ExpertExchange, Pending
 from compile_engine.runner.memory import zeros_on
 
 _FIXED_ROWS = 32
@@ -109,21 +113,40 @@ class CompiledProgram:
     def bound(self, source: Input) -> Tensor:
         return self._values[self._numbers[source]]
 
-    def __call__(self, metadata: StepMetadata, caches: Sequence[Tensor], observer: Observer | None = None) -> "Outputs":
+    def __call__(
+        self,
+        metadata: StepMetadata,
+        caches: Sequence[Tensor],
+        observer: Observer | None = None,
+        rank_tokens: Sequence[Sequence[int]] = (),
+    ) -> "Outputs":
+        """See `StepPlan.rank_tokens`."""
         started, values = time.perf_counter(), self.inputs(metadata, caches)
-        batches = [values]
-        if self.micro_batches > 1 and not self.spec.padded:
-            sizes = plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.spec.bidirectional)
-            batches = [self.inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else batches
-        # Micro-batches overlap one batch's all-reduce with the next one's compute. Each is always ahead of the next,
+        by_rank = rank_tokens or [self._split(metadata)] * self.communicator.world_size
+        sizes = [size for size in by_rank[self.communicator.rank] if size]
+        batches = [self.inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else [values]
+        dummies = [self.inputs(self._dummy(metadata), caches) for _ in by_rank[0][len(sizes) :]]
+        # Micro-batches overlap one batch's collective with the next one's compute. Each is always ahead of the next,
         # which finds the earlier keys and state in the caches.
         route = self._calls[:-1] if observer else self._route(caches)
-        for _ in zip_longest(*(self._layers(route, batch, metadata.num_tokens, observer) for batch in batches)):
+        parts = zip((*batches, *dummies), zip(*by_rank, strict=True), strict=True)
+        for _ in zip_longest(*(self._layers(route, batch, tokens, observer) for batch, tokens in parts)):
             pass
         if batches[1:]:
             self._join(batches, values)
         self.seconds += time.perf_counter() - started
         return Outputs(self, metadata, values)
+
+    def _split(self, metadata: StepMetadata) -> Sequence[int]:
+        """Where all ranks have the same step."""
+        if self.micro_batches == 1 or self.spec.padded:
+            return (metadata.num_tokens,)
+        return plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.spec.bidirectional)
+
+    def _dummy(self, metadata: StepMetadata) -> StepMetadata:
+        """Its experts still compute the other ranks' tokens, with their adapters."""
+        record = self.builder.build(StepPlan((dummy_chunk(1),)))
+        return dataclasses.replace(record, adapter_rank=metadata.adapter_rank, num_adapters=metadata.num_adapters)
 
     def inputs(self, metadata: StepMetadata, caches: Sequence[Tensor]) -> list[Any]:
         values = self._values.copy()
@@ -137,7 +160,7 @@ class CompiledProgram:
         """The calls before the LM head, with each run of AOTInductor's as one chain."""
         if self._chained is None or self._chained[0] is not caches:
             route: list[Any] = []
-            runs = groupby(self._calls[:-1], lambda item: isinstance(item[0], Library) and item[1].all_reduced is None)
+            runs = groupby(self._calls[:-1], lambda item: isinstance(item[0], Library) and not item[1].collective)
             for chainable, calls in runs:
                 route += [self._chain(calls, caches)] if chainable else calls
             self._chained = caches, route
@@ -154,11 +177,14 @@ class CompiledProgram:
         lasting |= zip(self._caches, caches, strict=True)
         return Chain([Link(code, call.inputs, call.outputs, dead) for code, call, dead in calls], lasting)
 
-    def _layers(self, route: list[Any], values: list[Any], tokens: int, observer: Observer | None) -> Iterator[None]:
-        """Pauses wherever it would wait for the other ranks."""
+    def _layers(
+        self, route: list[Any], values: list[Any], tokens: Sequence[int], observer: Observer | None
+    ) -> Iterator[None]:
+        """Pauses wherever it would wait for the other ranks. `tokens` has each one's count in this micro-batch."""
+        exchange = ExpertExchange(self.communicator, [max(count, 1) for count in tokens])
         for entry in route:
             if isinstance(entry, Chain):
-                entry.run(values, tokens <= SMALL_STEP)
+                entry.run(values, max(tokens) <= SMALL_STEP)
                 continue
             function, call, dead = entry
             outputs = function([values[number] for number in call.inputs])
@@ -166,12 +192,21 @@ class CompiledProgram:
                 values[number] = output
             for number in dead:
                 values[number] = None
-            if call.all_reduced is not None:
-                wait = self.communicator.all_reduce(values[call.all_reduced])
+            if call.collective:
+                wait = self._start(call.collective, [values[number] for number in call.collective.values], exchange)
                 yield
-                wait()
+                for number, result in zip(call.collective.values, wait(), strict=True):
+                    values[number] = result
             if observer:
                 observer(-1 if call.layer is None else call.layer, outputs)
+
+    def _start(self, collective: Collective, tensors: list[Tensor], exchange: ExpertExchange) -> Pending:
+        if collective.kind == CollectiveKind.DISPATCH:
+            return exchange.dispatch(tensors, collective.experts_per_rank)
+        if collective.kind == CollectiveKind.COMBINE:
+            return exchange.combine(*tensors)
+        wait = self.communicator.all_reduce(*tensors)
+        return lambda: (wait(), tensors)[1]
 
     def _join(self, batches: Sequence[list[Any]], values: list[Any]) -> None:
         """Gives `values` what the layers have left for the LM head."""
@@ -198,7 +233,7 @@ class CompiledProgram:
         if selects:
             values[self._numbers[MetadataInput("logit_rows")]] = rows
         result = function([values[number] for number in inputs])[0]
-        if self.communicator.world_size > 1 and self.spec.task == Task.GENERATE and not hidden:
+        if self.spec.is_tensor_parallel and self.spec.task == Task.GENERATE and not hidden:
             result = self.communicator.all_gather(result)[:, : self.num_logits]
         self.seconds += time.perf_counter() - started
         return result if selects or rows is None else result[rows]

@@ -55,9 +55,9 @@ def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **
     """
     target = cold_start.compile_target
 
-    def as_for_a_gpu(device, source, options, ranks):
-        kv_dtype = target(torch.device("cuda"), source, options, ranks).kv_dtype
-        own = target(device, source, dataclasses.replace(options, kv_cache_dtype="auto"), ranks)
+    def as_for_a_gpu(device, source, options, parallel):
+        kv_dtype = target(torch.device("cuda"), source, options, parallel).kv_dtype
+        own = target(device, source, dataclasses.replace(options, kv_cache_dtype="auto"), parallel)
         return dataclasses.replace(
             own, triton=True, kv_dtype=own.kv_dtype if options.kv_cache_dtype == "auto" else kv_dtype
         )

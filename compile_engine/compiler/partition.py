@@ -1,4 +1,4 @@
-"""Partitions the rewritten graph at its layers and its all-reduces, and deduplicates the subgraphs."""
+"""Partitions the rewritten graph at its layers and its collectives, and deduplicates the subgraphs."""
 
 import operator
 from collections.abc import Mapping
@@ -10,11 +10,21 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.metadata.graph_inputs import Constant
-from compile_engine.metadata.program_spec import Call, ProgramSpec, Subgraph, TensorSpec, layer_numbers
-from compile_engine.ops import all_reduce
+from compile_engine.metadata.program_spec import (
+    Call,
+    Collective,
+    CollectiveKind,
+    ProgramSpec,
+    Subgraph,
+    TensorSpec,
+    layer_numbers,
+)
+from compile_engine.ops import all_reduce, expert_combine, expert_dispatch
 from compile_engine.ops.torch_private import OpOverload, expression
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import ancestors, input_of, is_call, placeholders, shape, unsupported, value
+
+_COLLECTIVES = (all_reduce, expert_dispatch, expert_combine)
 
 
 def partition(graph: GraphModule) -> ProgramSpec:
@@ -32,8 +42,9 @@ def partition(graph: GraphModule) -> ProgramSpec:
             subgraphs.setdefault(subgraph.identity, subgraph)
             outputs = tuple(numbers.setdefault(node, len(numbers)) for node in given)
             number = list(subgraphs).index(subgraph.identity)
-            all_reduced = outputs[-1] if is_call(nodes[-1], all_reduce) else None
-            calls.append(Call(number, tuple(numbers[node] for node in taken), outputs, layer, all_reduced))
+            calls.append(
+                Call(number, tuple(numbers[node] for node in taken), outputs, layer, _collective(nodes, numbers))
+            )
     used = {source.name for source, _ in inputs if isinstance(source, Constant)}
     pooling, taken, _ = _subgraph(_needed_for(others[0], tail), size_names, others[0]) if others else (None, [], [])
     return ProgramSpec(
@@ -53,6 +64,14 @@ def partition(graph: GraphModule) -> ProgramSpec:
         ranks=info.target.ranks,
         shards=info.shards,
     )
+
+
+def _collective(nodes: list[Node], numbers: Mapping[Node, int]) -> Collective | None:
+    last: Any = nodes[-1]
+    if not is_call(last, *_COLLECTIVES):
+        return None
+    values = tuple(numbers[node] for node in nodes if node.target is last.target)
+    return Collective(CollectiveKind(last.target.overloadpacket.__name__), values, *last.args[1:])
 
 
 def _title(subgraph: int, calls: list[Call]) -> str:
@@ -76,14 +95,14 @@ def _is_size(node: Node) -> bool:
 
 
 def _pieces(graph: GraphModule) -> list[tuple[int | None, list[Node]]]:
-    """What comes before the layers, each layer with whatever follows it, and the LM head. An all-reduce ends one."""
+    """What comes before the layers, each layer with whatever follows it, and the LM head. A collective ends one."""
     nodes = [node for node in graph.graph.nodes if node.op == "call_function" and not _is_size(node)]
     last = max(i for i, node in enumerate(nodes) if node.meta["layer"] is not None)
     places, layer, collectives = {}, None, 0
     for node in nodes[: last + 1]:
         layer = layer if node.meta["layer"] is None else node.meta["layer"]
         places[node] = (layer, collectives)
-        collectives += is_call(node, all_reduce)
+        collectives += is_call(node, *_COLLECTIVES) and not (node.target is node.next.target is expert_dispatch)
     body = [(layer, list(group)) for (layer, _), group in groupby(nodes[: last + 1], places.__getitem__)]
     return [*body, (None, nodes[last + 1 :])]
 

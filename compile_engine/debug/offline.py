@@ -32,7 +32,7 @@ def explain_for(model: str, target: str, options: Mapping[str, Any]) -> Report:
         raise RequestError("--target needs Triton: pip install triton")
     source = open_structure(model, config.model.revision, config.model.trust_remote_code)
     device = torch.device("cuda", 0)
-    target_device = compile_target(device, source, config.device, config.parallel.tensor_parallel_size)
+    target_device = compile_target(device, source, config.device, config.parallel)
     with dumping_on_failure(config.compile.dump_dir):
         info = build_spec(ModelBundle(source, target_device, config.passes), Cache())
     generated = [_generate(subgraph, int(match[1])) for subgraph in info.spec.subgraphs]

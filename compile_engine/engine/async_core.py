@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from compile_engine.engine.core import EngineCore
 from compile_engine.executor.worker import Worker
 from compile_engine.metadata.plan import ChunkResult, StepPlan
-from compile_engine.scheduler.scheduler import SchedulerOutput
+from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
 
 _NO_STEP = SchedulerOutput((), StepPlan(()))
 
 
 class AsyncCore(EngineCore):
+    _scheduler: Scheduler
     _in_flight = _NO_STEP
 
     def _has_work(self) -> bool:

@@ -22,7 +22,7 @@ from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops import native
-from compile_engine.scheduler.scheduler import Scheduler
+from compile_engine.scheduler.data_parallel import AnyScheduler
 
 if TYPE_CHECKING:
     from compile_engine.compiler.build import ModelBundle
@@ -154,13 +154,14 @@ class BackgroundCompile:
             raise CompileEngineError(reason or f"its process ended with the status {status}.")
         was_compiled, deadline = self.info.is_compiled, time.monotonic() + _LONGEST_WAIT_S
 
-        def switch(scheduler: Scheduler, executor: Executor) -> bool:
+        def switch(scheduler: AnyScheduler, executor: Executor) -> bool:
             """Between requests, since rounding changes. A server that is never idle switches between two steps."""
-            if scheduler.running and not was_compiled and time.monotonic() < deadline:
+            is_running = any(rank.running for rank in scheduler.ranks)
+            if is_running and not was_compiled and time.monotonic() < deadline:
                 return False
             compiler, code = executor.collective_rpc(Worker.use_compiled)[0]
-            if not scheduler.running and not was_compiled:
-                scheduler.caches.forget_prefixes()
+            for rank in () if is_running or was_compiled else scheduler.ranks:
+                rank.caches.forget_prefixes()
             generated = [code.get(subgraph.identity, GeneratedCode()) for subgraph in whole.spec.subgraphs]
             self.info = whole._replace(traces=self.info.traces, compiler=compiler, generated=generated)
             return True

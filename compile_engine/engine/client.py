@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from compile_engine.compiler.compile_info import CompileInfo
+from compile_engine.engine.gauges import Gauges
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.errors import CompileEngineError
 from compile_engine.executor.worker import WorkerMemory
@@ -93,14 +94,6 @@ class ModelInfo(NamedTuple):
     max_cpu_loras: int = 1
     is_compiled: bool = True  # at the start
     summary: str = ""  # for the log: dtypes, KV capacity, kernels and threads
-
-
-class Gauges(NamedTuple):
-    running: int = 0
-    waiting: int = 0
-    kv_tokens_in_use: int = 0
-    kv_tokens: int = 0
-    preemptions: int = 0
 
 
 class EngineSnapshot(NamedTuple):

@@ -158,7 +158,7 @@ def _restored(bundle: ModelBundle, structure: bytes) -> ModelBundle:
 def open_bundle(model: Any, config: EngineConfig) -> ModelBundle:
     device = choose_device(config.device.device, config.parallel)
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
-    target = compile_target(device, source, config.device, config.parallel.tensor_parallel_size)
+    target = compile_target(device, source, config.device, config.parallel)
     return ModelBundle(source, target, config.passes)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from compile_engine.engine.client import Gauges
+from compile_engine.engine.gauges import Gauges, gauges_of
 from compile_engine.engine.output_processor import OutputProcessor, RequestGroup, RequestState
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import Deliver, Event
@@ -20,7 +20,8 @@ from compile_engine.executor.worker import Executor, Worker
 from compile_engine.metadata.plan import ChunkResult
 from compile_engine.ops.chain import limit_worker_threads, release_worker_threads
 from compile_engine.runner.threads import thread_count
-from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
+from compile_engine.scheduler.data_parallel import AnyScheduler
+from compile_engine.scheduler.scheduler import SchedulerOutput
 
 T = TypeVar("T")
 CLOSED = "The engine is closed."
@@ -35,11 +36,11 @@ class _Command(NamedTuple):
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, executor: Executor, on_gpu: bool = False) -> None:
+    def __init__(self, scheduler: AnyScheduler, executor: Executor, on_gpu: bool = False) -> None:
         self._scheduler, self._executor, self._outputs = scheduler, executor, OutputProcessor()
         self._stopped: str | None = None
         self._process = os.getpid()
-        self._watchdog = Watchdog(self._activity, on_gpu, self._abandon)
+        self._watchdog = Watchdog(self._activity, on_gpu, self._abandon, patient=len(scheduler.ranks) == 1)
         self._profiler: StepProfiler | None = None
         self._command: _Command | None = None  # the one that is running
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
@@ -75,7 +76,7 @@ class EngineCore:
             self.check_can_answer()
         return events.get()
 
-    def call(self, function: Callable[[Scheduler, Executor], T]) -> T:
+    def call(self, function: Callable[[AnyScheduler, Executor], T]) -> T:
         """Runs `function` in the engine's thread, between two steps."""
         self.check_can_answer()
         result: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -95,7 +96,7 @@ class EngineCore:
         return self.call(lambda _, executor: executor.collective_rpc(function, *args))
 
     def set_profiler(self, profiler: StepProfiler | None) -> None:
-        def switch(scheduler: Scheduler, executor: Executor) -> None:
+        def switch(scheduler: AnyScheduler, executor: Executor) -> None:
             if profiler and self._profiler:
                 raise CompileEngineError("Another profile of this engine is still open.")
             kernels = executor.collective_rpc(Worker.time_kernels, profiler is not None)[0]
@@ -108,10 +109,7 @@ class EngineCore:
         self.call(switch)
 
     def gauges(self) -> Gauges:
-        """Reads only counts, which is safe during a step."""
-        scheduler, caches = self._scheduler, self._scheduler.caches
-        tokens = (caches.tokens_in(caches.pool.num_held), caches.tokens_in(caches.pool.num_blocks))
-        return Gauges(len(scheduler.running), len(scheduler.waiting), *tokens, scheduler.preemptions)
+        return gauges_of(self._scheduler)
 
     def close(self) -> None:
         # No lock here or in _send: a finalizer may call them in the middle of anything. SimpleQueue allows that.
@@ -224,7 +222,8 @@ class EngineCore:
 
     def _fail_step(self, sequences: Iterable[Any], error: BaseException) -> None:
         # The step's blocks are already in the prefix cache, and may be half written.
-        self._scheduler.caches.forget_prefixes()
+        for rank in self._scheduler.ranks:
+            rank.caches.forget_prefixes()
         groups = dict.fromkeys(map(self._outputs.group_of, sequences))
         if threading.current_thread() is not self._thread:  # a caller is stepping through it
             self._fail((group, ErrorInfo(f"A step failed: {first_line(error)}")) for group in groups)

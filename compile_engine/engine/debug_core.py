@@ -9,7 +9,7 @@ from compile_engine.engine.core import EngineCore
 from compile_engine.engine.streams import Event
 from compile_engine.errors import CompileEngineError
 from compile_engine.executor.worker import Executor
-from compile_engine.scheduler.scheduler import Scheduler
+from compile_engine.scheduler.data_parallel import AnyScheduler
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 class DebugCore(EngineCore):
     """The engine's thread still runs commands, and the steps that an event loop waits for."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, on_gpu: bool = False) -> None:
+    def __init__(self, scheduler: AnyScheduler, executor: Executor, on_gpu: bool = False) -> None:
         self._lock = threading.RLock()
         self._stepping: int | None = None  # the thread
         super().__init__(scheduler, executor, on_gpu)
@@ -31,7 +31,7 @@ class DebugCore(EngineCore):
             self._step()
         return super().next_event(events)
 
-    def call(self, function: Callable[[Scheduler, Executor], T]) -> T:
+    def call(self, function: Callable[[AnyScheduler, Executor], T]) -> T:
         if self._stepping == threading.get_ident():  # from a debugger's prompt, in the middle of a step
             return function(self._scheduler, self._executor)
         return super().call(function)

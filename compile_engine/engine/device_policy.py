@@ -57,7 +57,9 @@ def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
     return torch.device("cpu")
 
 
-def compile_target(device: torch.device, source: "ModelSource", options: DeviceConfig, ranks: int) -> CompileTarget:
+def compile_target(
+    device: torch.device, source: "ModelSource", options: DeviceConfig, parallel: ParallelConfig
+) -> CompileTarget:
     def chosen(name: str, default: torch.dtype) -> torch.dtype:
         return default if name == "auto" else torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
 
@@ -78,7 +80,8 @@ def compile_target(device: torch.device, source: "ModelSource", options: DeviceC
         weights,
         chosen(options.kv_cache_dtype, torch.float16 if int8_matmuls else matmuls),
         triton=not on_cpu,
-        ranks=ranks,
+        ranks=parallel.ranks,
+        splits_experts=parallel.attention_data_parallel_size > 1,
         int8=per_channel,
         bf16_matmuls=matmuls != compute,
         quantized=Quantized.AS_STORED
@@ -123,11 +126,12 @@ def step_limits(target: CompileTarget, config: EngineConfig) -> StepLimits:
 def graph_capture(target: CompileTarget, task: Task, config: CompileConfig) -> Callable[[], Capture] | None:
     """How steps are captured, if they are."""
     own_compiler = config.compile and not config.debug and config.backend is None and not config.warmup_shapes
-    applies = target.device_type == "cuda" and task == Task.GENERATE
+    applies = target.device_type == "cuda" and not target.splits_experts and task == Task.GENERATE
     return CudaCapture if own_compiler and applies else None
 
 
 def schedules_ahead(target: CompileTarget, config: EngineConfig) -> bool:
     """A CPU's step takes the cores that scheduling would need."""
     asked = config.scheduler.async_scheduling
-    return target.device_type == "cuda" and not config.scheduler.speculative if asked is None else asked
+    applies = target.device_type == "cuda" and not config.scheduler.speculative and not target.splits_experts
+    return applies if asked is None else asked

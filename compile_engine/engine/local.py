@@ -22,6 +22,7 @@ from compile_engine.engine.client import (
 )
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.embedding import Embedder
+from compile_engine.engine.gauges import gauges_of
 from compile_engine.engine.input_processor import prepare_generation
 from compile_engine.engine.lora_registry import LoRARegistry, check_adapter_name
 from compile_engine.engine.output_processor import RequestState
@@ -30,7 +31,7 @@ from compile_engine.engine.streams import areceive, receive
 from compile_engine.errors import blaming
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.outputs import AdapterInfo, Stats
-from compile_engine.scheduler.scheduler import Scheduler
+from compile_engine.scheduler.data_parallel import AnyScheduler
 from compile_engine.text.tokenizer import Tokenizer
 
 
@@ -107,13 +108,13 @@ class LocalClient(EngineClient):
         return self.registry.processor(adapter).tokenizer
 
     def stats(self) -> Stats:
-        def read(scheduler: Scheduler, executor: Executor) -> Stats:
+        def read(scheduler: AnyScheduler, executor: Executor) -> Stats:
             gauges = self.gauges()
             return Stats(
                 traces=self.compile_info.traces,
                 compiles=sum(executor.collective_rpc(Worker.num_compiles)),
                 preemptions=gauges.preemptions,
-                prefix_hit_tokens=scheduler.prefix_hit_tokens,
+                prefix_hit_tokens=sum(rank.prefix_hit_tokens for rank in scheduler.ranks),
                 kv_tokens_in_use=gauges.kv_tokens_in_use,
                 running=gauges.running,
                 waiting=gauges.waiting,
@@ -127,12 +128,13 @@ class LocalClient(EngineClient):
     def snapshot(self) -> EngineSnapshot:
         self.compiling.wait()  # until then, the graphs may lack layers
 
-        def read(scheduler: Scheduler, executor: Executor) -> EngineSnapshot:
-            pool, states, variants = scheduler.caches.pool, scheduler.caches.states, list(self.registry.variants)
+        def read(scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
+            first = scheduler.ranks[0]
+            pool, states, variants = first.caches.pool, first.caches.states, list(self.registry.variants)
             return EngineSnapshot(
                 self.compile_info,
                 executor.collective_rpc(Worker.memory)[0],
-                self.gauges(),
+                gauges_of(first),
                 pool.num_blocks,
                 pool.num_touched,
                 [(variant.name, variant.ropes) for variant in variants],

@@ -4,6 +4,7 @@ A warm start imports no transformers, so `cold_start` is imported where it is ne
 """
 
 import contextlib
+import copy
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -35,12 +36,14 @@ from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_co
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.padding import FixedShapes
+from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.cuda_graphs import GraphConfig
 from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.data_parallel import AnyScheduler, DataParallelScheduler
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import ModelVariant
 
@@ -101,8 +104,8 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         compile_info = manifest.compile_info._replace(compiler=compiler, generated=code, debug_files=files)
 
         # The engine's thread, and the input side.
-        max_num_seqs, lora = config.scheduler.max_num_seqs, config.lora
-        scheduler = Scheduler(caches, max_num_seqs, limits.tokens, lora.max_loras, spec.padded, limits.draft_tokens)
+        lora = config.lora
+        scheduler = _scheduler(caches, spec, limits, config)
         kind = DebugCore if config.compile.debug else AsyncCore if schedules_ahead(target, config) else EngineCore
         core = kind(scheduler, executor, target.device_type == "cuda")
         undo.callback(core.close)
@@ -124,7 +127,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
             name,
             base.vocab_size,
             base.max_model_len,
-            max_num_seqs,
+            config.scheduler.max_num_seqs * len(scheduler.ranks),
             1,
             ends,
             cpu_loras,
@@ -252,6 +255,14 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
         free -= reserved
     blocks, slots = cache_sizes(target.device_type, free, *entries, config)
     return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)
+
+
+def _scheduler(caches: CacheCoordinator, spec: ProgramSpec, limits: StepLimits, config: EngineConfig) -> AnyScheduler:
+    sizes = (config.scheduler.max_num_seqs, limits.tokens, config.lora.max_loras, spec.padded, limits.draft_tokens)
+    if not spec.splits_experts:
+        return Scheduler(caches, *sizes)
+    ranks = [Scheduler(copy.deepcopy(caches), *sizes) for _ in range(spec.ranks)]
+    return DataParallelScheduler(ranks, config.parallel.micro_batches)
 
 
 def _lora_numbers(manifest: Manifest, config: EngineConfig) -> int:

@@ -4,9 +4,11 @@ import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from compile_engine.engine.gauges import gauges_of
 from compile_engine.executor.worker import StepCost
 from compile_engine.runner.kernel_times import OTHER_KERNELS
-from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
+from compile_engine.scheduler.data_parallel import AnyScheduler
+from compile_engine.scheduler.scheduler import SchedulerOutput
 
 
 class StepRecord(NamedTuple):
@@ -27,11 +29,17 @@ class StepProfiler:
         self._op_seconds: dict[str, float] = defaultdict(float)
         self._scheduler_s = self._executor_s = self._program_s = self._outputs_s = 0.0
 
-    def start(self, scheduler: Scheduler) -> None:
-        self._origin, self._preemptions = time.perf_counter(), scheduler.preemptions
+    def start(self, scheduler: AnyScheduler) -> None:
+        self._origin, self._preemptions = time.perf_counter(), gauges_of(scheduler).preemptions
 
     def record(
-        self, scheduler: Scheduler, step: SchedulerOutput, cost: StepCost, started: float, scheduled: float, ran: float
+        self,
+        scheduler: AnyScheduler,
+        step: SchedulerOutput,
+        cost: StepCost,
+        started: float,
+        scheduled: float,
+        ran: float,
     ) -> None:
         ended = time.perf_counter()
         self._scheduler_s += scheduled - started
@@ -43,8 +51,9 @@ class StepProfiler:
             self.calls[name] += calls
         decodes = sum(len(each.token_ids) for each in step.plan.chunks if len(each.token_ids) == 1 + len(each.drafts))
         adapters = tuple(sorted({sequence.variant.name for sequence in step.sequences if sequence.variant.name}))
-        counts = (scheduler.preemptions - self._preemptions, len(scheduler.running), len(scheduler.waiting))
-        times, self._preemptions = (started - self._origin, ended - started), scheduler.preemptions
+        gauges = gauges_of(scheduler)
+        counts = (gauges.preemptions - self._preemptions, gauges.running, gauges.waiting)
+        times, self._preemptions = (started - self._origin, ended - started), gauges.preemptions
         self.steps.append(StepRecord(*times, step.plan.num_tokens - decodes, decodes, adapters, *counts))
 
     def use_kernel_times(self, ops: dict[str, tuple[float, int]]) -> None:

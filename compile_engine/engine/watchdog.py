@@ -8,12 +8,19 @@ from typing import Any
 STALLED_AFTER = 20
 STALLED_ON_GPU_AFTER = 120  # waiting for a GPU spins, so there only the end of a step counts
 DEAD_AFTER = 300
+DEAD_IN_LOCKSTEP_AFTER = 8
 SAMPLE_S = 1.0
 
 
 class Watchdog:
-    def __init__(self, activity: Callable[[], Any], on_gpu: bool, on_dead: Callable[[str], None]) -> None:
-        """`activity` gives a value that changes for as long as the workers compute."""
+    def __init__(
+        self, activity: Callable[[], Any], on_gpu: bool, on_dead: Callable[[str], None], patient: bool = True
+    ) -> None:
+        """`activity` gives a value that changes for as long as the workers compute.
+
+        Ranks in lockstep get no time to recover, since one holds up the requests of all.
+        """
+        self._dead_after = DEAD_AFTER if patient else DEAD_IN_LOCKSTEP_AFTER
         self._activity, self._on_gpu, self._on_dead = activity, on_gpu, on_dead
         self.work: object = None  # the engine's thread sets a new object for each step or command, and None when idle
         self._stalled: tuple[object, str] | None = None
@@ -44,5 +51,5 @@ class Watchdog:
             samples = same_work if self._on_gpu and same_work >= STALLED_ON_GPU_AFTER else still
             reason = f"A step has made no progress for {samples * SAMPLE_S:.0f} s. A rank or a device may hang."
             self._stalled = (work, reason) if samples >= STALLED_AFTER else None
-            if samples >= DEAD_AFTER:
+            if samples >= self._dead_after:
                 return self._on_dead(reason)

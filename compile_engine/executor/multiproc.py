@@ -39,7 +39,7 @@ class MultiprocExecutor(RemoteExecutor):
         first = torch.device(device)
         devices = [f"cuda:{first.index + rank}" if first.type == "cuda" else "cpu" for rank in range(self.ranks)]
         if first.type == "cuda" and first.index + self.ranks > torch.cuda.device_count():
-            raise RequestError(f"tensor_parallel_size={self.ranks} needs {devices[-1]}, which is not there.")
+            raise RequestError(f"{self.ranks} ranks need {devices[-1]}, which is not there.")
         threads = max(thread_count() // self.ranks, 1)
         for _ in range(self.ranks):
             self._spawn(threads)

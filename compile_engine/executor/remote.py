@@ -92,17 +92,16 @@ class RemoteExecutor(Executor):
         self._slots = {slot: key for slot, key in self._slots.items() if key in keys}
         self.collective_rpc(Worker.keep_only, keys)
 
-    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
         """An adapter's weights are sent only when it enters a slot, and then only each rank's shard."""
         fresh: dict[int, Any] = {slot: new for slot, new in plan.adapters.items() if self._slots.get(slot) != new.key}
         resident = {slot: _ResidentAdapter(old.key, old.rank, old.vocab_size) for slot, old in plan.adapters.items()}
         calls = []
-        for rank in range(self.ranks if fresh else 1):  # one message for all is pickled once
-            own = dataclasses.replace(
-                plan, adapters=resident | {slot: new.of_rank(rank) for slot, new in fresh.items()}
-            )
+        for rank in range(self.ranks if fresh or plan.by_rank else 1):  # one message for all is pickled once
+            adapters = resident | {slot: new.of_rank(rank) for slot, new in fresh.items()}
+            own = dataclasses.replace(plan.by_rank[rank] if plan.by_rank else plan, adapters=adapters)
             calls.append(partial(WorkerProcess.step, function=function, args=(own, *args)))
-        result = self.call(calls if fresh else calls * self.ranks)[0]
+        result = self.call(calls * (self.ranks // len(calls)))
         self._slots |= {slot: adapter.key for slot, adapter in fresh.items()}
         return result
 

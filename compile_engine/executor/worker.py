@@ -51,11 +51,15 @@ class Executor(ABC):
     """Used by one thread at a time."""
 
     def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
-        return self.with_plan(Worker.execute, plan, timed)
+        first, *others = self.with_plan(Worker.execute, plan, timed)
+        if not plan.by_rank:
+            return first
+        owns = zip(plan.by_rank, (first, *others), strict=True)
+        return first._replace(chunks=[x for own, result in owns if own.chunks[0].block_ids for x in result.chunks])
 
     @abstractmethod
-    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
-        """Calls it on every worker, with the plan as that rank needs it. Returns the first one's result."""
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
+        """Calls it on every worker, with the plan as that rank needs it. Equal results may be None but the first."""
 
     @abstractmethod
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -274,8 +278,8 @@ class UniProcExecutor(Executor):
         if worker := vars(self).get("worker"):  # until it is closed
             worker.runner.interrupt.value = 1
 
-    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> T:
-        return function(self.worker, plan, *args)
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
+        return [function(self.worker, plan, *args)]
 
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return [function(self.worker, *args, **kwargs)]

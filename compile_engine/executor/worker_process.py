@@ -81,9 +81,10 @@ class WorkerProcess:
         distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
 
     def step(self, function: Callable[..., Any], args: Any) -> Any:
-        """All ranks have the same result, and the first sends it."""
+        """Under tensor parallelism all ranks have the same result, and the first sends it."""
         result = function(self.worker, *args)
-        return None if self.worker.program.communicator.rank else result
+        program = self.worker.program
+        return None if program.communicator.rank and program.spec.is_tensor_parallel else result
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A tensor is unpickled on the device that it was pickled on, and the engine's process may have none."""

@@ -1,5 +1,7 @@
 """A checkpoint on disk or on the Hub."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,7 +16,9 @@ from transformers.utils import logging as transformers_logging
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.files import plain_utf8, read_json
 from compile_engine.hf.hub import find_file
-from compile_engine.hf.private import key_converter
+from compile_engine.hf.private import fusion_places, key_converter
+from compile_engine.hf.quantized_checkpoint import stacked_experts
+from compile_engine.quant.weight import QuantizedWeight, State
 
 _FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -75,26 +79,49 @@ class Checkpoint:
         convert = key_converter(meta_model)
         return not any(f".{convert(name)[0]}".endswith(head) for name in self._entries)
 
-    def read(self, meta_model: Any, config: Any, needed: set[str]) -> dict[str, Tensor]:
-        """The model's state, by the meta model's names. Tensors that need no conversion are mapped, not read."""
+    def read(self, meta_model: Any, config: Any, needed: set[str]) -> State:
+        """The model's state, by the meta model's names. Experts, and tensors that need no conversion, are mapped."""
         wider = {name: entry for name, entry in self._entries.items() if entry.dtype != self.dtype}
         names = {name: _name_in(meta_model, name) for name in wider}
         # transformers casts everything to one dtype. Vectors of another dtype are read again below; if one of them
         # cannot be found by name, the whole checkpoint goes through float32. That would be too costly for the biases
         # of a large MoE model's routers, which are found by their values.
         lost = any(own is None and not name.endswith(("inv_freq", "bias")) for name, own in names.items())
-        state = self._load(meta_model, config, needed, torch.float32 if lost else self.dtype)
+        dtype, (stacks, others) = torch.float32 if lost else self.dtype, self._single_experts(meta_model)
+        # transformers would read all experts to stack them, even for a rank that has only some. It gets stand-ins.
+        stand_ins = {name: torch.zeros((), dtype=dtype).expand(stack.shape) for name, stack in stacks.items()}
+        state = self._load(meta_model, config, needed, dtype, others | stand_ins if stacks else None)
         for name, own in names.items():
             if own is not None or (not lost and len(wider[name].shape) == 1):
                 with safe_open(wider[name].file, "pt") as tensors:
                     exact = tensors.get_tensor(name)
                 state |= dict.fromkeys([own] if own else _cast_from(exact, state), exact)
-        return state
+        return {**state, **stacks}
 
-    def _load(self, meta_model: Any, config: Any, needed: set[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    def _single_experts(self, meta_model: Any) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor]]:
+        """The stacks of those that are saved one by one. If there are any, also the other tensors, as saved."""
+        if not any(re.search(r"experts\.\d+\.", name) for name in self._entries):
+            return {}, {}
+        place, others = fusion_places(meta_model), {}
+        found: dict[str, dict[tuple[int, int], Tensor]] = defaultdict(dict)
+        for file in safetensors_files(self._location, self._revision):
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    (target, part, expert), tensor = place(name), tensors.get_tensor(name)
+                    if expert >= 0 and tensor.dim() == 2 and (own := _name_in(meta_model, target)):
+                        found[own][part, expert] = tensor
+                    else:
+                        others[name] = tensor
+        return {name: stacked_experts(self._location, name, parts) for name, parts in found.items()}, others
+
+    def _load(
+        self, meta_model: Any, config: Any, needed: set[str], dtype: torch.dtype, tensors: dict[str, Tensor] | None
+    ) -> dict[str, Tensor]:
+        """From `tensors`, or else from the files."""
         with quiet_transformers(), plain_utf8(self._location) as location:
             model, report = type(meta_model).from_pretrained(
-                location,
+                None if tensors else location,
+                state_dict=tensors,
                 revision=self._revision,
                 config=meta_model.config if type(config) is not type(meta_model.config) else config,
                 dtype=dtype,

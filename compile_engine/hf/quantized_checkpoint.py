@@ -109,13 +109,18 @@ class QuantizedCheckpoint:
             return QuantizedWeight.concat(
                 [QuantizedWeight.of_floats(target, p) if isinstance(p, Tensor) else p for p in pieces]
             )
-        counts = [max(numbers) + 1 for numbers in zip(*found, strict=True)]
-        if len(found) != counts[0] * counts[1] or any(len(weight.shape) != 2 for weight in found.values()):
-            raise CompileEngineError(f"{self._location} lacks some of the experts of {target}.")
-        for key, weight in found.items():
-            found[key] = QuantizedWeight.of_floats(target, weight) if isinstance(weight, Tensor) else weight
-        experts = [[found[part, expert].matrices[0] for part in range(counts[0])] for expert in range(counts[1])]
-        return QuantizedWeight(experts, is_stack=True)
+        return stacked_experts(self._location, target, found)
+
+
+def stacked_experts(location: str, target: str, found: dict[tuple[int, int], Any]) -> QuantizedWeight:
+    """From matrices by their part of the fusion and their expert. Nothing is read."""
+    counts = [max(numbers) + 1 for numbers in zip(*found, strict=True)]
+    if len(found) != counts[0] * counts[1] or any(len(weight.shape) != 2 for weight in found.values()):
+        raise CompileEngineError(f"{location} lacks some of the experts of {target}.")
+    for key, weight in found.items():
+        found[key] = QuantizedWeight.of_floats(target, weight) if isinstance(weight, Tensor) else weight
+    experts = [[found[part, expert].matrices[0] for part in range(counts[0])] for expert in range(counts[1])]
+    return QuantizedWeight(experts, is_stack=True)
 
 
 def completed(state: State, meta_model: Any, needed: set[str], location: str) -> State:

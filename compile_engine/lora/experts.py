@@ -42,7 +42,7 @@ def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) 
     order = cache(partial(concatenated_with, base.meta_model))
     for (name, expert), pairs in single.items():
         patterns = order(next(iter(pairs))[0])
-        if not patterns or name in stacked or not expert < len(base.expert_parts.get(name, ())):
+        if not patterns or name in stacked or name not in base.expert_parts or expert >= base.names.shapes[name][0]:
             raise next(iter(next(iter(pairs.values())).values())).error(f"is for no expert of {name}. {FUSED}")
         deltas.setdefault(name, {})[expert] = _from_modules(name, pairs, patterns, config, base)
     config.check_parameters(deltas)

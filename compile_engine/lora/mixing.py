@@ -40,7 +40,7 @@ def mix_adapters(weighted: Weighted, base: LoRATargets) -> PackedAdapter:
         lay_out(_mixed([(adapter.shards[rank], weight) for adapter, weight in weighted], parts), base.num_parts)
         for rank in range(base.ranks)
     )
-    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards[0]))
+    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards))
 
 
 def _mixed(weighted: Sequence[tuple[LoRAShard, float]], parts: Sequence[Part]) -> list[tuple[Part, LoRADelta]]:

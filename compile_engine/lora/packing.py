@@ -59,11 +59,11 @@ def pack_deltas(
         for tensor in (*shard.matrices, shard.entries, *shard.vectors.values()):
             digest.update(str(tensor.dtype).encode())
             digest.update(tensor.view(torch.uint8).numpy().data)
-    return PackedAdapter(digest.digest(), shards, largest_rank(shards[0]), size)
+    return PackedAdapter(digest.digest(), shards, largest_rank(shards), size)
 
 
-def largest_rank(shard: LoRAShard) -> int:
-    return max(shard.entries[:, Entry._fields.index("rank")].tolist(), default=0)
+def largest_rank(shards: Sequence[LoRAShard]) -> int:
+    return max(int(shard.entries[:, Entry._fields.index("rank")].max()) for shard in shards)
 
 
 def _shard(
@@ -80,6 +80,11 @@ def _shard(
     by_part = [(part, of_head(own[name], *part.head) if part.head else own[name]) for part, name in parts]
     for name, by_expert in experts.items():
         stack, shard = base.expert_parts[name], base.shards.get(name)
+        if shard and shard.dim == 0:  # the experts are split between the ranks
+            first, shard = shard.runs[rank][0][0], None
+            by_expert = {
+                expert - first: delta for expert, delta in by_expert.items() if 0 <= expert - first < len(stack)
+            }
         shard = shard and replace(shard, dim=shard.dim - 1)  # of one expert's matrix
         kind = "linear" if stack[0].kind == "experts" else "transposed"
         by_part += [(stack[expert], _split(delta, shard, kind, rank)) for expert, delta in by_expert.items()]

@@ -41,13 +41,13 @@ class LoRATargets:
     def __init__(self, meta_model: Any, spec: ProgramSpec, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
         self.meta_model, self.names, self._fetch = meta_model, ModelNames(meta_model), fetch
         self.modules = dict(meta_model.named_modules(remove_duplicate=False))
-        self.ranks, self.shards = spec.ranks, spec.shards
+        self.ranks, self.shards, self.is_tensor_parallel = spec.ranks, spec.shards, spec.is_tensor_parallel
         self._weights = {name: weight for weight in spec.weights if weight.int8 != "scales" for name in weight.names}
         self._absorbed = [weight for weight in spec.weights if weight.heads]
         self.fixed = set(spec.fixed_weights)
         self.vectors = {name for name, weight in self._weights.items() if weight.stacked} - self.fixed
         self.parts: dict[str, list[Part]] = {}
-        self.expert_parts: dict[str, list[Part]] = {}  # one for each expert
+        self.expert_parts: dict[str, list[Part]] = {}  # one for each of a rank's experts
         self.num_parts = 0
         self._tied: dict[str, list[str]] = {}
         sites = [source for source, _ in spec.inputs if isinstance(source, AdapterIndex)]

@@ -50,7 +50,7 @@ def vocabulary_size(
         return 0
     names = base.vocabulary_weights
     found = f"{saved.config_label} has {size} tokens where the model has {own}"
-    if base.ranks > 1:
+    if base.is_tensor_parallel:
         raise AdapterError(f"{found}, which is not supported with tensor parallelism. Resize the model instead.")
     is_plain = all(base.names.shapes[other][0] == own and other not in base.fixed for other in names)
     if len(base.token_embeddings) != 1 or not is_plain or (generates and base.parts[name][0].kind != "linear"):

@@ -261,9 +261,9 @@ async def _all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 def _resources(config: EngineConfig) -> tuple[dict[str, float], int]:
     """What each replica reserves, and its threads. Ranks on Ray reserve their own devices."""
     parallel = config.parallel
-    ranks = 0 if parallel.distributed_executor_backend == "ray" else parallel.tensor_parallel_size
+    ranks = 0 if parallel.distributed_executor_backend == "ray" else parallel.ranks
     needs = resources(parallel.data_parallel_size, ranks * wants_gpus(config.device.device))
-    threads = max(int(needs["CPU"]) // (1 if ranks else parallel.tensor_parallel_size), 1)
+    threads = max(int(needs["CPU"]) // (1 if ranks else parallel.ranks), 1)
     return needs | {"CPU": needs["CPU"] * bool(ranks)}, threads
 
 

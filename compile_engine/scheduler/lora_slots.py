@@ -13,6 +13,7 @@ class LoRASlots:
         self._slots: dict[bytes, int] = {}  # in the order in which they got their slots
         self._users: Counter[bytes] = Counter()
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        self.arrivals = 0  # of sequences, with an adapter or without
 
     def can_hold(self, key: bytes) -> bool:
         return key in self._slots or bool(self._unused or self._idle)
@@ -53,7 +54,6 @@ class LoRAAdmission:
     """
 
     slots: LoRASlots
-    arrivals: int
     _waiting: set[bytes] = field(default_factory=set)
     _closed_from: dict[bytes, int] = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class LoRAAdmission:
             return ticket.arrival < self._closed_from.get(key, math.inf)
         if key not in self._waiting:
             self._waiting.add(key)
-            ticket.blocked_at = ticket.blocked_at or self.arrivals
+            ticket.blocked_at = ticket.blocked_at or self.slots.arrivals
             for resident in self.slots.residents()[len(self._closed_from) :][:1]:
                 self._closed_from[resident] = ticket.blocked_at
         return False

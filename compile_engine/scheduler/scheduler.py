@@ -65,9 +65,9 @@ class Scheduler:
         """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step to `draft_budget`."""
         self.caches, self._padded, self._draft_budget = caches, padded, min(draft_budget, max_tokens)
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
-        self._slots = LoRASlots(max_loras)
+        self.slots = LoRASlots(max_loras)
         self._corpus = OutputCorpus()
-        self._arrivals = 0
+        self._admission: LoRAAdmission | None = None  # one that several ranks share
         self._in_flight: dict[Sequence, int] = {}  # those whose next token is being sampled, with what stands for it
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
         # Oldest first, and those that wait by priority.
@@ -75,9 +75,14 @@ class Scheduler:
         self.running: dict[Sequence, Allocation] = {}
         self.preemptions = self.prefix_hit_tokens = 0
 
+    @property
+    def ranks(self) -> Items["Scheduler"]:
+        """As a DataParallelScheduler has several."""
+        return (self,)
+
     def add(self, sequence: Sequence) -> None:
-        self._enqueue(sequence, Ticket(self._arrivals))
-        self._arrivals += 1
+        self._enqueue(sequence, Ticket(self.slots.arrivals))
+        self.slots.arrivals += 1
 
     def remove(self, sequence: Sequence) -> None:
         """For a sequence that is finished or cancelled, wherever it is."""
@@ -85,7 +90,7 @@ class Scheduler:
         if allocation := self.running.pop(sequence, None):
             self.caches.release(allocation.cache)
             if allocation.adapter_slot:
-                self._slots.release(sequence.variant.adapter_key)
+                self.slots.release(sequence.variant.adapter_key)
         self._stalled = False
 
     def schedule(self, several_steps: bool = False) -> SchedulerOutput:
@@ -128,6 +133,15 @@ class Scheduler:
         steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
         plan = StepPlan(tuple(chunks.values()), adapters, state_copies=copies, steps=steps)
         return SchedulerOutput(order, plan)
+
+    def schedule_among_ranks(self, admission: LoRAAdmission) -> SchedulerOutput:
+        """They share the LoRA slots, so another may have freed one."""
+        self._admission, self._stalled = admission, False
+        return self.schedule()
+
+    def cached_blocks(self, sequence: Sequence, cache: SequenceCache) -> int:
+        """Of a new sequence's prefix."""
+        return self.caches.lookup(cache, sequence.token_ids, _cacheable(sequence)).blocks
 
     def launched(self, step: SchedulerOutput) -> list[SampleSpec | None]:
         """For a step that runs while the next is scheduled, once the one before it is updated. Returns its samples."""
@@ -178,11 +192,7 @@ class Scheduler:
         return SampleSpec(sequence.params, sequence.seed, known, sequence.prompt_len, sequence.token_mask)
 
     def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
-        length = len(sequence.token_ids) + (sequence in self._in_flight)
-        rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
-        key, start = sequence.variant.adapter_key, sequence.adapter_start
-        cache = SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt)
-        cache.late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
+        rope, cache = new_cache(sequence, len(sequence.token_ids) + (sequence in self._in_flight))
         # A preempted sequence goes before the others of its priority, and a new one after them.
         if preempted:
             passed = [sequence, *reversed([*takewhile(lambda other: other.priority < sequence.priority, self.waiting)])]
@@ -227,7 +237,7 @@ class Scheduler:
 
     def _admit(self, budget: int, chunks: dict[Sequence, Chunk], longest: int | None = None) -> int:
         """Passes over those that await a checkpoint or have more than `longest` to compute. Returns the budget left."""
-        admission, admitted, passed = LoRAAdmission(self._slots, self._arrivals), [], None
+        admission, admitted, passed = self._admission or LoRAAdmission(self.slots), [], None
         for sequence, allocation in self.waiting.items():
             key, tokens = sequence.variant.adapter_key, sequence.token_ids
             if key and not admission.allows(key, allocation.ticket):
@@ -248,7 +258,7 @@ class Scheduler:
                 break
             admitted.append(sequence)
             self.running[sequence] = allocation
-            allocation.adapter_slot = self._slots.hold(key) if key else 0
+            allocation.adapter_slot = self.slots.hold(key) if key else 0
             self.prefix_hit_tokens += 0 if allocation.preempted else allocation.cache.num_computed
             budget -= self._add_chunk(sequence, budget, chunks)
         else:
@@ -327,6 +337,14 @@ class Scheduler:
                 ]
                 chunks[sequence] = chunk._replace(token_ids=[*chunk.token_ids, *drafts], drafts=samples)
                 room -= len(drafts)
+
+
+def new_cache(sequence: Sequence, length: int) -> tuple[RopeSlice, SequenceCache]:
+    """The RoPE table for so many tokens, and a cache without blocks."""
+    rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
+    key, start = sequence.variant.adapter_key, sequence.adapter_start
+    late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
+    return rope, SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt, late_salts=late_salts)
 
 
 def _awaits_prompt_logprobs(sequence: Sequence) -> bool:

@@ -45,7 +45,7 @@ def test_each_layer_has_two_all_reduces_and_a_rank_holds_its_shard_of_the_weight
         (whole,) = weight_bytes_of(alone)
         assert all(0.25 <= each / whole < 0.29 for each in weight_bytes_of(engine))
         spec = engine._client.compile_info.spec
-        assert [each.layer for each in spec.calls if each.all_reduced] == [None, 0, 0, 1, 1, 2, 2]
+        assert [each.layer for each in spec.calls if each.collective] == [None, 0, 0, 1, 1, 2, 2]
         assert "all_reduce" not in ops_by_layer(alone)[0]
         assert torch.allclose(engine.embed(prompts(5, 9)), alone.embed(prompts(5, 9)), atol=1e-4)
         assert "Memory of each of 4 ranks" in str(engine.explain()) and "tensor_parallel" in engine.explain().html()

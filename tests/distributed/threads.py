@@ -22,12 +22,16 @@ class GlooRanks:
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=60)
-        self.rank, self.world_size = own, count
+        self.rank, self.world_size, self.exchanges = own, count, []
         self._group = distributed.ProcessGroupGloo(store, own, count, options)
 
     def all_reduce(self, tensor):
         also_on_replay(lambda: self._group.allreduce([tensor]).wait())
         return self._group.allreduce([tensor]).wait
+
+    def all_to_all(self, out, given, received, sent):
+        self.exchanges.append((given.dtype, given.shape[1:], tuple(received), tuple(sent)))
+        return self._group.alltoall_base(out, given, received, sent, distributed.AllToAllOptions()).wait
 
     def all_gather(self, own):
         parts = [torch.empty_like(own) for _ in range(self.world_size)]
@@ -49,10 +53,13 @@ class Threads(Executor):
 
     def with_plan(self, function, plan, *args):
         def step(worker):
-            own = {slot: each.of_rank(worker.program.communicator.rank) for slot, each in plan.adapters.items()}
-            return function(worker, dataclasses.replace(plan, adapters=own), *args)
+            rank = worker.program.communicator.rank
+            adapters = {slot: each.of_rank(rank) for slot, each in plan.adapters.items()}
+            return function(
+                worker, dataclasses.replace(plan.by_rank[rank] if plan.by_rank else plan, adapters=adapters), *args
+            )
 
-        return self.collective_rpc(step)[0]
+        return self.collective_rpc(step)
 
     def keep_only(self, keys):
         self.collective_rpc(Worker.keep_only, keys)
@@ -64,9 +71,9 @@ class Threads(Executor):
         pass
 
 
-def load_on_threads(model, ranks, **options):
+def load_on_threads(model, ranks, option="tensor_parallel_size", **options):
     with mock.patch("compile_engine.engine.startup._start_executor", Threads):
-        return compile_engine.load(model, tensor_parallel_size=ranks, **{"compile": False, **options})
+        return compile_engine.load(model, **{option: ranks, "compile": False, **options})
 
 
 def weight_bytes_of(engine):
