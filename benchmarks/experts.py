@@ -61,8 +61,9 @@ def memory(folder: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--links", type=int, nargs="+", default=(0, 2000, 1000, 500), help="in Mbit/s; 0 for no limit")
+    parser.add_argument("--links", type=int, nargs="+", default=(0, 500, 150), help="in Mbit/s; 0 for no limit")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     if os.environ.get(INSIDE) != str(os.getpid()):
         in_own_network("benchmarks.experts", *sys.argv[1:])
@@ -71,7 +72,7 @@ def main() -> None:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         options = {"attention_data_parallel_size": 2, "compile": False}
         print(compare(folder, arguments.links, arguments.rounds, prompts=8, **options), flush=True)
-        print(memory(folder))
+        print(memory(folder) if arguments.memory else "")
 
 
 if __name__ == "__main__":

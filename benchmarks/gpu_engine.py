@@ -88,8 +88,10 @@ def _mixed(loaded: _Loaded) -> Figures:
 def engine_rows(setup: Setup) -> Iterator[Row]:
     loaded = _Loaded(setup)
     for batch in setup.batches:
-        yield Row(f"Decode step, batch of {batch}", partial(_decode, loaded, batch))
+        yield Row(f"Engine: a decode step, batch of {batch}", partial(_decode, loaded, batch))
     for batch in setup.batches:
         count = min(batch, setup.adapters)
-        yield Row(f"Decode step, batch of {batch} on {count} adapters", partial(_with_adapters, loaded, batch))
-    yield Row(f"A job of mixed steps on {setup.adapters} adapters", partial(_mixed, loaded))
+        yield Row(
+            f"Engine: a decode step, batch of {batch} on {count} adapters", partial(_with_adapters, loaded, batch)
+        )
+    yield Row(f"Engine: a job of mixed steps on {setup.adapters} adapters", partial(_mixed, loaded))

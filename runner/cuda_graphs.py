@@ -81,7 +81,7 @@ class StepGraphs:
     def __init__(self, program: CompiledProgram, caches: Sequence[Tensor], config: GraphConfig) -> None:
         self._program, self._caches, self._config, self._builder = program, caches, config, program.builder
         self._sizes = _up_to(_DECODE_SIZES, config.sequences), _up_to(_MIXED_SIZES, config.tokens)
-        self.captures, self._has_failed = 0, False
+        self.captures, self._has_warned = 0, False
         self._last: _Batch | None = None
         rows = max(self._sizes[0][-1], config.draft_tokens)
         self._logits = torch.empty(rows, program.num_logits, dtype=torch.float32, device=program.device)
@@ -153,6 +153,7 @@ class StepGraphs:
 
     def _drop_graphs(self) -> None:
         self._graphs: dict[GraphShape, _Graph] = {}
+        self._has_failed = False
         self._capture, self._version = self._config.new_capture(), self._program.version
 
     def _apart(self, fields: Fields) -> tuple[dict[str, Any], list[Any]]:
@@ -183,7 +184,9 @@ class StepGraphs:
         # A rank without the graph would not pad, and so all-reduce other sizes than its peers.
         self._has_failed = program.communicator.any(graph is None, program.device)
         if self._has_failed:
-            logger.warning("A CUDA graph could not be captured, so steps that lack one run slower: %s", reason)
+            if not self._has_warned:
+                logger.warning("A CUDA graph could not be captured, so steps that lack one run slower: %s", reason)
+            self._has_warned = True
             return None
         self.captures += 1
         return graph

@@ -41,6 +41,7 @@ class LoRAPool:
         program.bind(dict(zip(sites, indices, strict=True)))
         self._stacks = {source.names[0]: source for source in specs if isinstance(source, Weight) and source.stacked}
         self._residents: dict[int, _Resident] = {}
+        self._on_host: dict[int, PackedAdapter] = {}  # each slot's latest
         self._reserved, self._least_stack_rows, self._step_bytes = ALIGNMENT, 1, 0
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
         self._resize_arena(0)
@@ -73,10 +74,14 @@ class LoRAPool:
 
     def hold(self, adapters: Mapping[int, Any]) -> None:
         """Makes sure that each of these slots has its adapter."""
+        for slot, adapter in adapters.items():  # a rank is sent only the key of one that it has had
+            if slot not in self._on_host or self._on_host[slot].key != adapter.key:
+                self._on_host[slot] = adapter
+        adapters = {slot: self._on_host[slot] for slot in adapters}
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._hold(adapters)
-        # There is no room for two arenas at once, or for adapters that are idle. The host has copies of all.
-        self.keep_only(())
+        # There is no room for two arenas at once, or for adapters that are idle.
+        self._evict(())
         if (needed := sum(adapter.shards[0].numel for adapter in adapters.values())) > len(self._arena):
             self._arena = self._arena.new_empty(0)
             self._program.bind({AdapterArena(): self._arena})
@@ -94,6 +99,11 @@ class LoRAPool:
                 self._fill(slot, adapter.key, *adapter.shards)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
+        self._on_host = {slot: adapter for slot, adapter in self._on_host.items() if adapter.key in keys}
+        self._evict(keys)
+
+    def _evict(self, keys: Collection[bytes]) -> None:
+        """All but these."""
         for slot in [slot for slot, resident in self._residents.items() if resident.key not in keys]:
             self._vacate(slot)
         if len(self._arena) > max(2 * _HEADROOM * self._numbers_in_use(), self._reserved):
@@ -137,10 +147,7 @@ class LoRAPool:
         needed, arena, end = self._numbers_in_use() + room, self._arena, 0
         size = self._reserved if needed <= self._reserved else int(needed * headroom)
         if size != len(arena):
-            # It must not take the memory that the largest step needs, and fails here if it would.
-            for_steps = torch.empty(self._step_bytes * (size > self._reserved), dtype=torch.uint8, device=arena.device)
-            arena = zeros_on(self._program.device, [size], arena.dtype, huge_pages=True)
-            del for_steps
+            arena = self._new_arena(size)
         for slot, resident in sorted(self._residents.items(), key=lambda item: item[1].place.start):
             old, place = resident.place, range(end, end + len(resident.place))
             numbers = self._arena[old.start : old.stop]
@@ -149,6 +156,18 @@ class LoRAPool:
             self._residents[slot], end = resident._replace(place=place), place.stop
         self._arena = arena
         self._program.bind({AdapterArena(): arena})
+
+    def _new_arena(self, size: int) -> Tensor:
+        """Beyond the reserve, it must leave what the largest step needs. All ranks move theirs, or none does."""
+        device, arena = self._program.device, None
+        if size <= self._reserved:
+            return zeros_on(device, [size], self._arena.dtype, huge_pages=True)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            _for_steps = torch.empty(self._step_bytes, dtype=torch.uint8, device=device)
+            arena = zeros_on(device, [size], self._arena.dtype, huge_pages=True)
+        if self._program.communicator.any(arena is None, device) or arena is None:
+            raise torch.OutOfMemoryError("The step's adapters do not fit the GPU. Lower kv_cache_tokens or max_loras.")
+        return arena
 
     def _resize_stacks(self, rows: int) -> None:
         """All at once, since they share one dynamic size."""
@@ -172,16 +191,20 @@ def _at_host_places(adapter: LoRAShard) -> Tensor:
 
 
 def staged(adapter: PackedAdapter, dtype: torch.dtype, pinned: bool) -> PackedAdapter:
-    """In the arena's dtype, so that filling a slot is one copy, which from pinned memory is asynchronous."""
+    """In the arena's dtype, so that filling a slot is one copy, which from pinned memory is asynchronous.
+
+    All shards get one size. So the ranks' arenas move together, and they capture their graphs again together.
+    """
+    size = max(shard.numel for shard in adapter.shards)
 
     def joined(*tensors: Tensor) -> Tensor:
-        whole = torch.empty(sum(map(len, tensors)), dtype=dtype, pin_memory=pinned)
-        for piece, tensor in zip(whole.split([*map(len, tensors)]), tensors, strict=True):
+        whole, sizes = torch.empty(size, dtype=dtype, pin_memory=pinned), [*map(len, tensors)]
+        for piece, tensor in zip(whole.split([*sizes, size - sum(sizes)]), tensors, strict=False):
             piece.copy_(tensor)
         return whole
 
     def stage(shard: LoRAShard) -> LoRAShard:
         vectors = {name: vector.pin_memory() if pinned else vector for name, vector in shard.vectors.items()}
-        return shard._replace(matrices=(joined(*shard.matrices),) if shard.matrices else (), vectors=vectors)
+        return shard._replace(matrices=(joined(*shard.matrices),), vectors=vectors)
 
     return dataclasses.replace(adapter, shards=tuple(map(stage, adapter.shards)))

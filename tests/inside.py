@@ -70,7 +70,7 @@ def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **
     with (
         mock.patch("compile_engine.executor.worker.free_device_memory", memory),
         mock.patch.object(startup, "graph_capture", lambda *_: capture),
-        mock.patch.object(Worker, "capture_graphs", (lambda *_: None) if triton else Worker.capture_graphs),
+        mock.patch.object(Worker, "graph_shapes", (lambda *_: []) if triton else Worker.graph_shapes),
         mock.patch.object(cold_start, "compile_target", as_for_a_gpu if triton else target),
     ):
         return load(model, **{"async_scheduling": "speculative" not in options} | options)

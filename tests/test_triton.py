@@ -56,14 +56,18 @@ def test_the_gpu_benchmark_runs(tmp_path):
     assert printed.count("\n| ") == 1 + len(all_rows(SMOKE))
 
 
-def test_a_row_that_crashes_loses_no_other():
+def test_a_row_that_crashes_or_hangs_loses_no_other():
     script = (
-        "import os, sys; first = int(sys.argv[1]); print('a' if first < 1 else 'c', flush=True); first or os.abort()"
+        "import os, sys, time\n"
+        "for n in sys.argv[1:]:\n"
+        "    print('noise'); {'0': os.abort, '3': lambda: time.sleep(60)}.get(n, int)()\n"
+        "    print(f'row {n}: done', flush=True)"
     )
-    assert list(supervised([sys.executable, "-c", script], ["A", "B", "C"], 60)) == [
-        "| A | a |",
-        "| B | failed: status -6 |",
-        "| C | c |",
+    assert list(supervised([sys.executable, "-c", script], ["A 0", "A 1", "B", "C"], 60, 2)) == [
+        "| A 0 | failed: status -6 |",
+        "| B | done |",
+        "| C | failed: status -9 |",
+        "| A 1 | done |",
     ]
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from compile_engine.config import EngineConfig
+from compile_engine.console import progress
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.errors import AdapterError, HubUnavailableError, ModelNotFoundError, RequestError, first_line
@@ -83,7 +84,9 @@ class LoRARegistry:
         """For the adapters that it has, or else for those that memory is reserved for."""
         ranks = {entry.info.rank or 1 for entry in self._entries.values()} or {USUAL_RANK}
         most = self._config.lora.max_loras
-        self._core.collective_rpc(Worker.capture_graphs, ranks, min(len(self._entries) or most, most))
+        shapes = self._core.collective_rpc(Worker.graph_shapes, ranks, min(len(self._entries) or most, most))[0]
+        for shape in progress(shapes, "Capturing graphs") if shapes else ():  # all in one call would look like a hang
+            self._core.collective_rpc(Worker.capture_graph, shape)
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:

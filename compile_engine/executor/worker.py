@@ -1,6 +1,7 @@
 """A worker is all that lives on one device. An executor is the engine's way to its workers, one for each rank."""
 
 import contextlib
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -18,7 +19,7 @@ from compile_engine.compiler.loader import WorkerConfig, build_program
 from compile_engine.console import progress
 from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
 from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
-from compile_engine.metadata.padding import FixedShapes
+from compile_engine.metadata.padding import FixedShapes, GraphShape
 from compile_engine.metadata.plan import ChunkResult, RopeSlice, SampleSpec, StepPlan
 from compile_engine.ops import native
 from compile_engine.ops.quantized_layout import DTYPES, read_header
@@ -192,7 +193,8 @@ class Worker:
 
     def profile_run(self, table: RopeTable, tokens: int, sequences: int) -> None:
         self.add_rope_tables([table])
-        self.execute(largest_step(tokens, sequences, table.length))
+        plan = largest_step(tokens, sequences, table.length)
+        self.execute(dataclasses.replace(plan, adapters={1: self.lora_pool.idle_adapter()}))
         self.keep_only(())
 
     def warm_up(
@@ -214,12 +216,13 @@ class Worker:
         generated = [compiler.generated.get(subgraph.identity, GeneratedCode()) for subgraph in spec.subgraphs]
         return compiler.description, generated, compiler.files
 
-    def capture_graphs(self, ranks: Collection[int], adapters: int) -> None:
-        """For steps with up to so many adapters, of these ranks."""
-        if graphs := self.runner.graphs:
-            with on_device(self.program.device), torch.no_grad():
-                for shape in progress(graphs.shapes(ranks, adapters), "Capturing graphs"):
-                    graphs.graph(shape)
+    def graph_shapes(self, ranks: Collection[int], adapters: int) -> list[GraphShape]:
+        return self.runner.graphs.shapes(ranks, adapters) if self.runner.graphs else []
+
+    def capture_graph(self, shape: GraphShape) -> None:
+        assert self.runner.graphs
+        with on_device(self.program.device), torch.no_grad():
+            self.runner.graphs.graph(shape)
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
         """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -25,12 +26,13 @@ from compile_engine.metadata.padding import GraphShape, padded_fields
 from compile_engine.metadata.plan import SAMPLED_LATER, Chunk, PromptLogprobsSpec, SampleSpec, StepPlan
 from compile_engine.metadata.step import StepBuffer
 from compile_engine.runner import cuda_graphs
+from compile_engine.runner.lora_pool import staged
 from compile_engine.runner.memory import FreeMemory
 from compile_engine.runner.program import CompiledProgram
 from compile_engine.runner.sampler import sample
 from compile_engine.sampling_params import LogitBias, SamplingParams
 from tests.distributed.threads import load_on_threads
-from tests.inside import load_as_for_a_gpu, worker_of
+from tests.inside import executor_of, load_as_for_a_gpu, worker_of
 from tests.lora import trained
 from tests.models import LENGTH, prompts, tiny
 from tests.reference import assert_matches
@@ -116,10 +118,24 @@ def test_adapters_leave_a_steps_memory_free_and_idle_ones_make_room():
         with mock.patch.object(torch, "empty", full_device):
             for name in "abca":
                 assert_matches(references[name], *engine.generate(prompts(5), name, max_tokens=3, **SCORED))
-            with pytest.raises(compile_engine.CompileEngineError, match="planted"):
+            with pytest.raises(compile_engine.CompileEngineError, match="do not fit the GPU"):
                 engine.generate(prompts(5, 6, 7), [*"abc"], max_tokens=3)
             assert_matches(references["b"], *engine.generate(prompts(5), "b", max_tokens=3, **SCORED))
         assert len(pool._arena) == 2 * size
+
+
+def test_ranks_fill_their_arenas_alike_and_refill_them_from_a_key():
+    with load_on_threads(tiny("llama"), 2, adapters={"it": trained(tiny("llama"), lora_bias=True)}) as engine:
+        adapter, pool = (
+            engine._client.registry.processor("it").variant.adapter,
+            executor_of(engine).workers[0].lora_pool,
+        )
+        before, after = ({shard.numel for shard in x.shards} for x in (adapter, staged(adapter, torch.half, False)))
+        assert (len(before), len(after)) == (2, 1)
+        pool.hold({1: adapter.of_rank(0)})
+        pool._evict(())
+        pool.hold({1: SimpleNamespace(key=adapter.key)})
+        assert pool.num_residents == 1
 
 
 def test_a_gpus_memory_is_divided():
