@@ -30,10 +30,10 @@ class _NoProgram:
     """A replay runs none of the program's Python, so none is needed. The buffers are in host memory, and are filled."""
 
     device, num_logits, num_groups, version, communicator = torch.device("cpu"), 1, 1, 0, Communicator()
-    builder = MetadataBuilder(device)
+    builder, spec = MetadataBuilder(device), SimpleNamespace(hook_points=())
 
     def __call__(self, *_: Any) -> Any:
-        return SimpleNamespace(logits=tuple)
+        return SimpleNamespace(logits=tuple, activations=tuple)
 
 
 def _timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:

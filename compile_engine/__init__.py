@@ -9,6 +9,7 @@ from compile_engine.outputs import Completion
 
 if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine, load
+    from compile_engine.entrypoints.check import check
 
 __version__ = "0.2.0"
 __all__ = [
@@ -18,11 +19,12 @@ __all__ = [
     "Engine",
     "RequestError",
     "UnsupportedModelError",
+    "check",
     "load",
 ]
 
 # These import torch and transformers, which takes seconds that `--help` and the scheduler should not pay.
-_LAZY = ("Engine", "load")
+_LAZY = {"Engine": "api", "load": "api", "check": "check"}
 
 
 def __getattr__(name: str) -> Any:
@@ -32,7 +34,7 @@ def __getattr__(name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return globals().setdefault(name, getattr(import_module("compile_engine.entrypoints.api"), name))
+        return globals().setdefault(name, getattr(import_module(f"compile_engine.entrypoints.{_LAZY[name]}"), name))
     finally:
         if not gc.get_freeze_count():  # these two make them old, which spares them two scans
             gc.freeze()

@@ -32,6 +32,7 @@ class ModelConfig:
     max_model_len: int | None = _option(None, int, "the most tokens of a prompt and its output", Range(int, 2))
     long_context: Mapping[str, Any] | None = _option(None, dict, "RoPE parameters for requests that are too long")
     generation_config: str = _option("auto", str, "none ignores the files' sampling defaults", ("auto", "none"))
+    max_capture_bytes: int = _option(2**31, int, "the most that one call may capture")
     pooling: str | None = _option(
         None, str, "for a model without sentence-transformers' files", ("mean", "cls", "last")
     )
@@ -51,6 +52,7 @@ class DeviceConfig:
 class PassConfig:
     extra_passes: Sequence[Any] = _option((), list, "a pass of your own, as FILE.py:FUNCTION or MODULE:FUNCTION")
     disable_passes: Sequence[str] = _option((), list, "an optional pass to skip")
+    hook_points: Sequence[str] = _option((), list, "a pattern of modules whose outputs requests may capture or steer")
 
 
 @dataclass(frozen=True)

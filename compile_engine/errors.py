@@ -1,8 +1,9 @@
 """The exceptions that users catch, and an error as plain data. A leaf module: every layer may import it."""
 
+import difflib
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -101,3 +102,8 @@ def unwrap(result: T | ErrorInfo) -> T:
     if isinstance(result, ErrorInfo):
         raise result.exception()
     return result
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """For a message: the names that are most like one that is not known."""
+    return ", ".join(difflib.get_close_matches(name[:200], list(known), 3, cutoff=0))

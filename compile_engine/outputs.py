@@ -36,6 +36,7 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     num_reasoning_tokens: int = 0  # those of `token_ids` between the reasoning's marks
     stop_reason: str | None = None  # the stop string that ended it
+    activations: dict[str, Any] = field(default_factory=dict, compare=False)  # float32 tensors, by the module's path
 
     def __repr__(self) -> str:
         """Without the long lists."""
@@ -71,6 +72,15 @@ def _table(completions: Sequence[Completion]) -> str:
 @dataclass(frozen=True, repr=False)
 class CompletionDelta(Completion):
     """What is new in a completion. The first has the prompt's log-probabilities; only the last, a `finish_reason`."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of a continuation, after its context."""
+
+    logprob: float  # the sum
+    logprobs: list[float]
+    token_ids: list[int]
 
 
 @dataclass(frozen=True)

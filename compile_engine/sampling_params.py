@@ -73,11 +73,14 @@ class SamplingParams:
     thinking_token_budget: int | None = None
     priority: int = 0  # the lowest goes first
     cache_salt: str | None = None
-    rules: LogitRules | None = None  # not an option
+    rules: LogitRules | None = None  # not an option, nor is the next
+    processors: Any = None  # see engine/logits_processors.py
 
     @cached_property
     def needs_history(self) -> bool:
         """Whether sampling needs the sequence's tokens, and not only their number."""
+        if self.processors:
+            return True
         if self.rules and (self.rules.no_repeat_ngram_size or any(self.rules.sequence_bias)):
             return True
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
@@ -93,7 +96,7 @@ class SamplingParams:
         values: dict[str, Any] = {}
         for name, value in options.items():
             if name not in SAMPLING_OPTIONS:
-                listed = ", ".join([*SAMPLING_OPTIONS, "response_format"])
+                listed = ", ".join([*SAMPLING_OPTIONS, "response_format", "logits_processors", "capture", "steer"])
                 raise RequestError(f"Unknown sampling option {name!r}. The options are: {listed}.")
             if value is not None:
                 with blaming(name):
@@ -104,7 +107,9 @@ class SamplingParams:
         return cls(**values)
 
 
-SAMPLING_OPTIONS = tuple(option.name for option in dataclasses.fields(SamplingParams) if option.name != "rules")
+SAMPLING_OPTIONS = tuple(
+    option.name for option in dataclasses.fields(SamplingParams) if option.name not in ("rules", "processors")
+)
 NUMERIC_OPTIONS = {
     "max_tokens": Range(int, 0),
     "temperature": Range(float, 0, 1e6),

@@ -109,6 +109,11 @@ def token_types(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     return {"token_types": np.fromiter(chain.from_iterable(types), np.int64)}
 
 
+def steering_slots(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    """An extra step, for hook points."""
+    return {"steering_slots": _by_token(_array(plan.columns.steering_slot), fields)}
+
+
 def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """An extra step, after `token_types`, for an encoder that cannot run on a flattened batch."""
     mask = np.arange(max(fields["query_lens"])) < np.array(fields["query_lens"])[:, None]

@@ -88,6 +88,13 @@ class RopeCacheInput:
 
 
 @dataclass(frozen=True)
+class SteeringTable:
+    """A hook point's vector for each steering slot. That of slot 0 is zero."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class AdapterArena:
     """On a GPU, the matrices of all adapters that have a slot. See ops/lora.py."""
 
@@ -141,7 +148,17 @@ class Shard:
         return whole
 
 
-Input = MetadataInput | Weight | Constant | KVCache | StateCache | RopeCacheInput | AdapterArena | AdapterIndex
+Input = (
+    MetadataInput
+    | Weight
+    | Constant
+    | KVCache
+    | StateCache
+    | RopeCacheInput
+    | SteeringTable
+    | AdapterArena
+    | AdapterIndex
+)
 
 
 @dataclass(frozen=True)

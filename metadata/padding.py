@@ -45,7 +45,7 @@ def padded_fields(fields: Fields, shape: GraphShape) -> Fields:
     tokens, sequences = len(fields["token_ids"]), len(fields["seq_lens"])
     added = np.full(shape.sequences - sequences, 0 if shape.mixed else 1)
     added[:1] = shape.tokens - tokens if shape.mixed else 1
-    per_token = [name for name in fields if name in PER_TOKEN or name.startswith("slot_mapping")]
+    per_token = [name for name in fields if name in PER_TOKEN or name.startswith(("slot_mapping", "steering_slots"))]
     return {
         **fields,
         **{name: padded(name, shape.tokens, -1 if name.startswith("slot_mapping") else 0) for name in per_token},

@@ -63,6 +63,11 @@ class AdapterWeights(Protocol):
     def nbytes(self) -> int: ...
 
 
+class Steering(NamedTuple):
+    key: bytes  # equal for equal vectors
+    vectors: Mapping[int, Any]  # float32 arrays, by the hook point's number
+
+
 class SampleSpec(NamedTuple):
     """Sample the token that follows a chunk."""
 
@@ -100,6 +105,8 @@ class Chunk(NamedTuple):
     token_types: Sequence[int] = ()  # zeros if there are none
     # Speculative decoding: one for each of the last tokens, which are drafts. `sample` comes before them.
     drafts: Sequence[SampleSpec] = ()
+    steering_slot: int = 0
+    captures: Sequence[int] = ()  # the hook points whose rows are wanted
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,7 @@ class StepPlan:
     table_width: int = 0  # the least that the block tables are padded to
     min_sequences: int = 0  # the same for the record's sequences, with empty ones
     state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
+    steering: Sequence[tuple[int, Steering]] = ()  # the slots to fill before the step
     steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
     # Under data-parallel attention, the chunks are those of each rank's plan in turn. Each of those plans lists every
     # rank's token count in every micro-batch, where 0 is a dummy. Without the list, all ranks have this same plan.
@@ -146,3 +154,4 @@ class ChunkResult(NamedTuple):
     sampled: Sequence[tuple[int, TokenLogprob | None]] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
     hidden: Any = None  # of `pooling_rows`: a float32 tensor on the host, with a cross-encoder's scores as its one row
+    activations: Sequence[Any] = ()  # for each of `captures`, a float32 array with a row for each of the chunk's tokens

@@ -31,7 +31,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Values are numbered: the inputs, then the result of each op. The last three fields are only for people."""
+    """Values are numbered: the inputs, then the result of each op. Names, origins and title are only for people."""
 
     inputs: tuple[TensorSpec, ...]
     ops: Sequence[Any]  # [target, args, kwargs]
@@ -39,21 +39,18 @@ class Subgraph:
     names: tuple[str, ...]  # for each value
     origins: tuple[str, ...]  # for each value: its module and its line of transformers
     title: str = ""
+    custom_ops: tuple[str, ...] = ()  # the schema and the result of each call of a user's own op
 
     @cached_property
     def identity(self) -> str:
         """Equal for subgraphs that compute the same."""
-        return json.dumps([[(spec.dtype, spec.shape) for spec in self.inputs], self.ops, self.outputs])
+        return json.dumps([[(spec.dtype, spec.shape) for spec in self.inputs], self.ops, self.outputs, self.custom_ops])
 
     def to_graph(self, device: str) -> GraphModule:
         graph = Graph()
         nodes = [graph.placeholder(name) for name in self.names[: len(self.inputs)]]
-        for (target, args, kwargs), name in zip(self.ops, self.names[len(self.inputs) :], strict=True):
-            root, *path = target.split(".")
-            function: Any = reduce(getattr, path, {"operator": operator, "torch": torch}[root])
-            positional = tuple(_decode(args, nodes, device))
-            keywords = {key: _decode(argument, nodes, device) for key, argument in kwargs.items()}
-            nodes.append(graph.create_node("call_function", function, positional, keywords, name))
+        for op, name in zip(self.ops, self.names[len(self.inputs) :], strict=True):
+            nodes.append(graph.create_node("call_function", *decode_op(op, nodes, device), name))
         graph.output(tuple(nodes[number] for number in self.outputs))
         return GraphModule(torch.nn.Module(), graph)
 
@@ -65,6 +62,18 @@ def layer_numbers(numbers: Sequence[int]) -> str:
     if list(numbers) == list(range(first, last + 1)):
         return f"layers {first} to {last}"
     return "layers " + ", ".join(map(str, numbers if len(numbers) < 6 else [*numbers[:3], "...", last]))
+
+
+def decode_op(op: Any, nodes: Sequence[Node], device: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Its function, and its arguments."""
+    target, args, kwargs = op
+    root, *path = target.split(".")
+    keywords = {key: _decode(argument, nodes, device) for key, argument in kwargs.items()}
+    return (
+        reduce(getattr, path, {"operator": operator, "torch": torch}[root]),
+        (*_decode(args, nodes, device),),
+        keywords,
+    )
 
 
 def _decode(argument: Any, nodes: Sequence[Node], device: str) -> Any:
@@ -102,6 +111,12 @@ class Call:
     collective: Collective | None = None
 
 
+class HookPoint(NamedTuple):
+    path: str
+    value: int
+    shape: tuple[int, ...]  # of a token's row
+
+
 @dataclass(frozen=True)
 class ProgramSpec:
     """The last call is the LM head. Its one output is the logits of `logit_rows`, or the task's equivalent."""
@@ -121,6 +136,7 @@ class ProgramSpec:
     pooling_inputs: tuple[int, ...] = ()
     ranks: int = 1
     shards: Mapping[str, Shard] = field(default_factory=dict)
+    hook_points: tuple[HookPoint, ...] = ()  # numbered as their steering tables are
 
     @cached_property
     def splits_experts(self) -> bool:
@@ -131,6 +147,11 @@ class ProgramSpec:
     def is_tensor_parallel(self) -> bool:
         """Then the LM head gives only a rank's columns of the logits."""
         return self.ranks > 1 and not self.splits_experts
+
+    @property
+    def custom_ops(self) -> list[str]:
+        """Only a process that has defined them can run the program."""
+        return sorted({call.partition("(")[0] for subgraph in self.subgraphs for call in subgraph.custom_ops})
 
     @property
     def embeds(self) -> bool:

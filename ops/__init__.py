@@ -6,6 +6,7 @@ Each has a schema, a fake for tracing and a plain-torch reference, which runs wh
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.collectives import all_reduce, expert_combine, expert_dispatch
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
+from compile_engine.ops.hooks import hook_output
 from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
 from compile_engine.ops.lora import (
@@ -34,6 +35,7 @@ __all__ = [
     "expert_combine",
     "expert_dispatch",
     "expert_linear",
+    "hook_output",
     "int8_embedding",
     "int8_linear",
     "packed_embedding",

@@ -115,5 +115,13 @@ scan_marker = define(
     kernel=False,
 )
 
+# A module's output, as a forward hook sees it.
+hook_marker = define(
+    "hook_marker(Tensor x, str path) -> Tensor",
+    lambda x, _: x.clone(memory_format=torch.contiguous_format),
+    lambda x, _: x.new_empty(x.shape),
+    kernel=False,
+)
+
 # All that may mix tokens.
 MIXER_MARKERS = (attention_marker, conv_marker, scan_marker)

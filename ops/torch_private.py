@@ -44,6 +44,14 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def qualified_name(op: Any) -> str:
+    """Of an op, one of its overloads, or what `torch.library.custom_op` returns."""
+    name = getattr(op, "_qualname", None) or getattr(getattr(op, "overloadpacket", op), "_qualified_op_name", None)
+    if not isinstance(name, str):
+        raise TypeError(f"op must be one of torch.ops, or made by torch.library.custom_op, not {op!r}")
+    return name
+
+
 @contextmanager
 def size_one_is_dynamic() -> Iterator[None]:
     """By default torch takes a dynamic size to be at least 2, and a decode of one token would need its own graph."""
@@ -96,11 +104,11 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
-def new_fake_mode() -> Any:
+def new_fake_mode(takes_real_tensors: bool = False) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=False))
+    return FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=False), allow_non_fake_inputs=takes_real_tensors)
 
 
 def new_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
@@ -119,6 +127,11 @@ def expression(size: Any) -> Any:
     if isinstance(size, int):
         return size
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def hint_of(size: Any) -> Any:
+    """Its value in the example."""
+    return size.node.hint
 
 
 def assume(condition: Any) -> None:
@@ -165,6 +178,8 @@ def aot_compile(
     shims = config.patch({"aot_inductor.custom_ops_to_c_shims": {op: [c] for op, c in c_functions.items()}})
     with _PATCHING, shims, _objects_built_at_once(), size_one_is_dynamic(), torch.no_grad():
         aot_compile(graph, tuple(inputs), options=settings)
+    for calls in library.parent.glob("*.wrapper.json"):  # the proxy executor looks for them under the library's name
+        calls.rename(library.with_suffix(".json"))
 
 
 @contextmanager

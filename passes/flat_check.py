@@ -7,6 +7,7 @@ unknown op is not assumed to be harmless.
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from compile_engine.ops import (
     expert_combine,
     expert_dispatch,
     expert_linear,
+    hook_output,
     int8_embedding,
     rotary_lookup,
     select_by_slot,
@@ -27,12 +29,13 @@ from compile_engine.ops import (
 )
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.ops.torch_private import OpOverload, expression
+from compile_engine.passes.custom_ops import CustomOpCheck, is_custom
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import arguments, aten, input_of, is_call, shape, unsupported, value
 
 _CUSTOM_OPS = (
     *(*KERNEL_OPS, all_reduce, batched_rotary, expert_linear, int8_embedding, rotary_lookup),
-    *(select_by_slot, slots_by_head, expert_dispatch, expert_combine),
+    *(select_by_slot, slots_by_head, expert_dispatch, expert_combine, hook_output),
 )
 _RESHAPES = (aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as)
 # These may take the token count as a size.
@@ -62,7 +65,9 @@ _LENGTHS = (2, 3, 8, 61, 1001, 2**20)
 def check_flat_batch(graph: GraphModule) -> int:
     """Changes nothing. Raises UnsupportedModelError at the first node that mixes tokens or reads the batch's length."""
     sizes = info_of(graph).sizes
-    check = _Check({expression(sizes[name]) for name in ("tokens", "rows", "pairs") if name in sizes})
+    check = _Check(
+        {expression(sizes[name]) for name in ("tokens", "rows", "pairs") if name in sizes}, info_of(graph).constants
+    )
     nodes = list(graph.graph.nodes)
     if info_of(graph).task == Task.SCORE:  # its classification head gets one sequence at a time
         del nodes[max(i for i, node in enumerate(nodes) if node.meta.get("layer") is not None) + 1 :]
@@ -83,8 +88,8 @@ def check_lengths(graph: GraphModule) -> int:
 
 
 class _Check:
-    def __init__(self, symbols: set[Any]) -> None:
-        self._symbols = symbols
+    def __init__(self, symbols: set[Any], constants: Mapping[str, torch.Tensor]) -> None:
+        self._symbols, self._custom_ops = symbols, CustomOpCheck(constants)
 
     def _counts_tokens(self, size: Any) -> bool:
         size = expression(size) if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
@@ -112,6 +117,8 @@ class _Check:
             return None
         if not self._token_dims(result):
             return "reduces over the tokens"
+        if is_custom(node):
+            return self._custom_ops.problem(node)
         verdict = self._keeps_tokens_apart(node, token_inputs)
         return None if verdict else "mixes tokens" if verdict is False else "is not known to keep tokens apart"
 

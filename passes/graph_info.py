@@ -23,6 +23,7 @@ class GraphInfo:
     # From the trace and any pass.
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the values of the `Constant` inputs
     fixed_weights: set[str] = field(default_factory=set)  # those that an adapter cannot change
+    misses: list[str] = field(default_factory=list)  # what the running pass of the user's has looked for in vain
     # From paged_attention.
     kv_groups: list[MaskSpec] = field(default_factory=lambda: [MaskSpec()])
     bidirectional: bool = False

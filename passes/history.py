@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     description: str
     sites: int | None  # None for the trace
     seconds: float
+    note: str  # on a pass of the user's that has matched nothing
     lines: list[Line]
 
 
@@ -51,7 +52,9 @@ class History:
             if not known or any(a is not b for a, b in zip(known[0], state, strict=True)):
                 known = self._known[node] = (state, _line(node, names))
             lines.append(known[1])
-        self.stages.append(Stage(step.__name__, inspect.getdoc(step) or "", sites, seconds, lines))
+        self.stages.append(
+            Stage(step.__name__, inspect.getdoc(step) or "", sites, seconds, getattr(step, "note", ""), lines)
+        )
 
     def to_bytes(self) -> bytes:
         numbers: dict[Line, int] = {}
@@ -74,7 +77,7 @@ def _line(node: Node, size_names: dict[str, str]) -> Line:
         arguments = ", ".join(given)
     inputs = tuple(source.name for source in node.all_input_nodes)
     origin = (node.meta.get(key) for key in ("module", "source", "layer"))
-    return Line._make((node.name, op, arguments, _type(node.meta.get("val"), size_names), inputs, *origin))
+    return Line._make((node.name, op, arguments, type_text(node.meta.get("val"), size_names), inputs, *origin))
 
 
 def _op_name(target: Any) -> str:
@@ -89,7 +92,7 @@ def _show(argument: Any) -> str:
     return f"torch.{argument!r}" if isinstance(argument, torch.device) else repr(argument)
 
 
-def _type(fake: Any, size_names: dict[str, str]) -> str:
+def type_text(fake: Any, size_names: dict[str, str]) -> str:
     def size(dim: Any) -> str:
         text = str(expression(dim))
         for symbol in sorted(size_names, key=len, reverse=True) if not text.isdigit() else ():
@@ -101,5 +104,5 @@ def _type(fake: Any, size_names: dict[str, str]) -> str:
         kind = dtype.rstrip("0123456789")
         return f"{dtype.replace(kind, _SHORT.get(kind, kind))}[{', '.join(map(size, fake.shape))}]"
     if isinstance(fake, list | tuple):
-        return f"({', '.join(_type(item, size_names) for item in fake)})"
+        return f"({', '.join(type_text(item, size_names) for item in fake)})"
     return size(fake) if isinstance(fake, torch.SymInt) else ""

@@ -15,6 +15,7 @@ from compile_engine.passes.expert_parallel import expert_parallel
 from compile_engine.passes.experts import sparse_experts
 from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
+from compile_engine.passes.hooks import hook_points
 from compile_engine.passes.latent_attention import latent_attention
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
@@ -42,10 +43,16 @@ OPTIONAL = (
     pack_weights,
     select_logit_rows,
 )
+# Those that run before the user's.
+EARLY = (tidy, real_positions, rotary_table, rotation, paged_attention)
 
 
 def build_pipeline(
-    target: CompileTarget, padded: bool = False, extra: Sequence[Pass] = (), disabled: Sequence[str] = ()
+    target: CompileTarget,
+    padded: bool = False,
+    extra: Sequence[Pass] = (),
+    disabled: Sequence[str] = (),
+    hooked: bool = False,
 ) -> list[Pass]:
     """The passes in their order. `padded` is for an encoder that runs as it is, without the flattened batch."""
     if padded and target.ranks > 1:
@@ -59,6 +66,7 @@ def build_pipeline(
         (rotation, flat),
         (paged_attention, flat),
         *((function, True) for function in users),
+        (hook_points, hooked),
         (sparse_experts, flat),
         (plain_projections, True),
         (tensor_parallel, target.ranks > 1 and not target.splits_experts),

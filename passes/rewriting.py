@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compile_engine.errors import nearest
 from compile_engine.passes.editing import Builder
+from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.inlining import inline, substitute
 from compile_engine.passes.nodes import is_call, value
 
@@ -16,7 +18,10 @@ def find(graph: GraphModule, op: Any, module: str = "*") -> list[Node]:
     """The calls of `op`, such as `torch.ops.aten.silu`, inside the modules whose path matches the pattern."""
     if not hasattr(op, "overloads") and not hasattr(op, "overloadpacket"):
         raise TypeError(f"op must be one of torch.ops, such as torch.ops.aten.silu, not {op!r}")
-    return [node for node in graph.graph.nodes if is_call(node, op) and _owner(node, module) is not None]
+    found = [node for node in graph.graph.nodes if is_call(node, op) and _owner(node, module) is not None]
+    if not found:
+        _note_miss(graph, module, op)
+    return found
 
 
 def find_outputs(graph: GraphModule, module: str) -> list[Node]:
@@ -27,6 +32,8 @@ def find_outputs(graph: GraphModule, module: str) -> list[Node]:
             continue
         if any(_owner(user, module) != owner for user in node.users):
             outputs[owner] = node
+    if not outputs:
+        _note_miss(graph, module)
     return list(outputs.values())
 
 
@@ -49,6 +56,18 @@ def append(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., An
         for user in users:
             user.replace_input_with(node, result)
     return len(nodes)
+
+
+def _note_miss(graph: GraphModule, module: str, op: Any = None) -> None:
+    """For the warning, if the whole pass matches nothing."""
+    nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
+    if not (inside := [node for node in nodes if _owner(node, module) is not None]):
+        near = nearest(module, info_of(graph).module_classes)
+        info_of(graph).misses.append(f"No op is in a module that matches {module!r}. The nearest paths are {near}.")
+    if op is not None and not any(is_call(node, op) for node in inside or nodes):
+        names = {str(getattr(node.target, "overloadpacket", "")) for node in inside or nodes} - {""}
+        place = f" in {module!r}" if inside and module != "*" else ""
+        info_of(graph).misses.append(f"{op} is not called{place}. The nearest ops are {nearest(str(op), names)}.")
 
 
 def _owner(node: Node, pattern: str) -> str | None:

@@ -1,6 +1,7 @@
 """Runs a pass of the user's, which may edit the graph with any of FX's tools, and restores what our passes rely on."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -20,6 +21,7 @@ def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule],
     def run(graph: GraphModule) -> int:
         before = {node: _signature(node) for node in graph.graph.nodes}
         logits, known = _result_shape(graph), len(assumptions(info_of(graph).fake_mode))
+        info_of(graph).misses.clear()
         try:
             sites = function(graph)
             if type(sites) is not int or sites < 0:
@@ -32,6 +34,10 @@ def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule],
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise CompileEngineError(f"The pass {run.__name__} failed: {cause}") from error
         info_of(graph).assumptions += assumptions(info_of(graph).fake_mode)[known:]
+        if before == {node: _signature(node) for node in graph.graph.nodes}:
+            note = " ".join([f"The pass {run.__name__} matched nothing.", *dict.fromkeys(info_of(graph).misses[:3])])
+            warnings.warn(note, stacklevel=2)
+            vars(run)["note"] = note
         return sites
 
     run.__name__ = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from compile_engine.errors import logger
 from compile_engine.metadata.builder import Fields, arrays_in, record_of
+from compile_engine.metadata.graph_inputs import SteeringTable
 from compile_engine.metadata.padding import GraphShape, dummy_chunk, next_size, padded_fields
 from compile_engine.metadata.persistent_batch import advance, follows
 from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
@@ -85,6 +86,11 @@ class StepGraphs:
         self._last: _Batch | None = None
         rows = max(self._sizes[0][-1], config.draft_tokens)
         self._logits = torch.empty(rows, program.num_logits, dtype=torch.float32, device=program.device)
+        tokens = max(sizes[-1] for sizes in self._sizes)
+        self.activations = [  # of the last replay
+            program.bound(SteeringTable(number)).new_empty(tokens, *point.shape)
+            for number, point in enumerate(program.spec.hook_points)
+        ]
         self._new_tables(min(-(-max(config.length, self._sizes[1][-1]) // BLOCK_SIZE), _WIDEST_AT_FIRST))
 
     def shapes(self, ranks: Collection[int], adapters: int) -> list[GraphShape]:
@@ -163,15 +169,17 @@ class StepGraphs:
 
     def _record(self, shape: GraphShape) -> _Graph | None:
         """On padding alone: a capture runs the step, which would advance a recurrent state once more."""
-        program, caches, out = self._program, self._caches, self._logits
+        program, caches, out, activations = self._program, self._caches, self._logits, self.activations
         fields = padded_fields(self._builder.fields(StepPlan((dummy_chunk(1),))), shape)
         buffer = StepBuffer(self._apart(fields)[0], program.device)
         tables = {of_group("block_tables", i): own_storage(x[: shape.sequences]) for i, x in enumerate(self._tables)}
         metadata = record_of(fields, buffer.tensors | tables)
 
         def step() -> None:
-            row = 0
-            for logits in program(metadata, caches).logits():
+            row, outputs = 0, program(metadata, caches)
+            for kept, rows in zip(activations, outputs.activations(), strict=True):
+                kept[: len(rows)].copy_(rows)
+            for logits in outputs.logits():
                 out[row : row + len(logits)].copy_(logits)
                 row += len(logits)
 

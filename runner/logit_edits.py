@@ -29,6 +29,7 @@ class LogitEdits:
         self.arrays: dict[str, np.ndarray] = {}
         self._vocab_size = vocab_size
         edited = {row: spec for row, spec in enumerate(specs) if not spec.params.is_plain}
+        self._processed = {row: spec for row, spec in edited.items() if spec.params.processors}
         biases = [(row, bias) for row, spec in edited.items() for bias in _biases_of(spec)]
         self._dense = [(row, bias) for row, bias in biases if len(bias.values) > _DENSE_FROM * vocab_size]
         if self._dense:
@@ -58,7 +59,7 @@ class LogitEdits:
 
     def apply(self, logits: Tensor, given: Mapping[str, Tensor]) -> Tensor:
         """In float32, and on a copy if there are edits. `given` has `arrays`, on the device."""
-        if not self.arrays:
+        if not self.arrays and not self._processed:
             return logits.float()
         logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         flat = logits.view(-1)
@@ -73,6 +74,8 @@ class LogitEdits:
         if "generated" in given:
             flat[given["generated"]] -= given["presence_penalty"]
             flat.index_add_(0, given["generated"], given["frequency_penalty"], alpha=-1)
+        for row, spec in self._processed.items():
+            spec.params.processors.apply(spec.token_ids, logits[row])
         if "masks" in given:
             rows = given["masked_rows"]
             biases = _byte_biases(logits.device).index_select(0, given["masks"].int()).view(len(rows), -1)

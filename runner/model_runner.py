@@ -13,6 +13,7 @@ from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
 from compile_engine.metadata.step import Download, upload
 from compile_engine.ops.torch_private import copy_each
+from compile_engine.runner.activations import Captured
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
 from compile_engine.runner.decode_loop import DecodeLoop
 from compile_engine.runner.memory import keep_freed_activations
@@ -24,6 +25,7 @@ class _Forwarded(NamedTuple):
     plan: StepPlan
     logits: Iterator[Tensor]  # the LM head may run only as they are taken
     hidden: list[Tensor]
+    captured: Captured | None
 
 
 class _InFlight(NamedTuple):
@@ -34,6 +36,7 @@ class _InFlight(NamedTuple):
     numbers: Download | None
     hidden: Download | None
     hidden_rows: list[int]
+    captured: Captured | None
 
 
 class ModelRunner:
@@ -47,6 +50,7 @@ class ModelRunner:
         program: CompiledProgram,
         num_blocks: int,
         num_state_slots: int = 0,
+        num_steering_slots: int = 1,
         graphs: GraphConfig | None = None,
         shapes: FixedShapes | None = None,
     ) -> None:
@@ -54,6 +58,7 @@ class ModelRunner:
         self._builder = program.builder
         self._caches = program.new_caches(num_blocks, num_state_slots)
         self._states = self._caches[len(program.entries(KVCache)) :]
+        self._steering_tables = program.new_steering_tables(num_steering_slots)
         keep_freed_activations()
         self.graphs = StepGraphs(program, self._caches, graphs) if graphs else None
         self.interrupt = ctypes.c_int64()  # any thread may set it, to end a plan of several steps early
@@ -67,7 +72,7 @@ class ModelRunner:
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
         self._in_flight = None  # what a failed step has left
-        self._copy_states(plan)
+        self._fill_slots(plan)
         if self._loop and not plan.has_other_vocabulary and (decoded := self._loop.run(plan)) is not None:
             return decoded
         self._forward(plan)
@@ -75,42 +80,50 @@ class ModelRunner:
         return self.results()
 
     def forward(self, plan: StepPlan) -> None:
-        self._copy_states(plan)
+        self._fill_slots(plan)
         self._forward(plan)
 
     @torch.no_grad()
     def sample(self, specs: Sequence[SampleSpec | None]) -> None:
         """These replace the chunks' own. So penalties and grammars see the token before, and need no device state."""
         assert self._forwarded
-        (plan, batches, hidden), self._forwarded = self._forwarded, None
+        (plan, batches, hidden, captured), self._forwarded = self._forwarded, None
         rows = (row for chunk, spec in zip(plan.chunks, specs, strict=True) for row in _rows(chunk, spec))
         sampled = [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)]
         states = Download(torch.cat(hidden).float()) if hidden else None
-        self._in_flight = _InFlight(plan, sampled, download(sampled), states, [*map(len, hidden)])
+        self._in_flight = _InFlight(plan, sampled, download(sampled), states, [*map(len, hidden)], captured)
 
     def results(self) -> list[ChunkResult]:
         assert self._in_flight
-        (plan, sampled, numbers, hidden, hidden_rows), self._in_flight = self._in_flight, None
+        (plan, sampled, numbers, hidden, hidden_rows, captured), self._in_flight = self._in_flight, None
         tokens = iter(unpack(sampled, numbers) if numbers else ())
         states = iter(hidden.wait().clone().split(hidden_rows) if hidden else ())  # out of pinned memory
-        results = []
+        activations, results = iter(captured.by_chunk() if captured else ()), []
         for chunk in plan.chunks:
             scored = islice(tokens, len(chunk.prompt_logprobs.token_ids)) if chunk.prompt_logprobs else ()
             prompt_logprobs = [logprob for _, logprob in scored if logprob]
             new = _accepted(chunk, list(islice(tokens, 1 + len(chunk.drafts)))) if chunk.sample else ()
-            results.append(ChunkResult(new, prompt_logprobs, next(states) if chunk.pooling_rows else None))
+            rows = (next(states) if chunk.pooling_rows else None, next(activations) if chunk.captures else ())
+            results.append(ChunkResult(new, prompt_logprobs, *rows))
         return results
 
-    def _copy_states(self, plan: StepPlan) -> None:
+    def _fill_slots(self, plan: StepPlan) -> None:
         for source, destination in plan.state_copies:
             copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
+        for slot, steering in plan.steering:
+            for number, table in enumerate(self._steering_tables):
+                vector = steering.vectors.get(number)
+                table[slot].zero_() if vector is None else table[slot].copy_(
+                    upload(vector, torch.float32, table.device)
+                )
 
     @torch.no_grad()
     def _forward(self, plan: StepPlan) -> None:
-        program, is_resized = self._program, plan.has_other_vocabulary
+        program, is_resized, captures = self._program, plan.has_other_vocabulary, any(plan.columns.captures)
         if self.graphs and (replayed := self.graphs.run(plan, self._fill_in)) is not None:
             batches = replayed.split(rows_at_once(program.num_logits, program.device))
-            self._forwarded = _Forwarded(plan, iter(batches), [])
+            captured = Captured(plan, self.graphs.activations) if captures else None
+            self._forwarded = _Forwarded(plan, iter(batches), [], captured)
             return
         padded = self._shapes.padded(plan) if self._shapes else plan
         metadata = self._builder.build(padded)
@@ -119,7 +132,9 @@ class ModelRunner:
         pooling_rows = {i: chunk.pooling_rows for i, chunk in enumerate(padded.chunks) if chunk.pooling_rows}
         hidden = list(outputs.hidden_states(pooling_rows) if pooling_rows else ())
         logits = _by_vocabulary(outputs, plan, program.num_logits) if is_resized else outputs.logits()
-        self._forwarded = _Forwarded(plan, logits, hidden)
+        self._forwarded = _Forwarded(
+            plan, logits, hidden, Captured(padded, outputs.activations()) if captures else None
+        )
 
     def _fill_in(self, token_ids: Tensor) -> None:
         """Gives the decodes the tokens that the step before has sampled. See `Chunk.token_ids`."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.builder import MetadataBuilder, padded_batch, token_types
-from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, StateCache, Task
+from compile_engine.metadata.builder import MetadataBuilder, padded_batch, steering_slots, token_types
+from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, StateCache, SteeringTable, Task
 from compile_engine.metadata.micro_batches import plan_split
 from compile_engine.metadata.padding import dummy_chunk
 from compile_engine.metadata.plan import StepPlan
@@ -73,6 +73,8 @@ class CompiledProgram:
         """One for each subgraph."""
         spec, self.functions = self.spec, functions
         last_use = {number: call for call in spec.calls for number in call.inputs if number >= len(spec.inputs)}
+        for hook_point in spec.hook_points:
+            last_use.pop(hook_point.value, None)
         dead = [[number for number in call.inputs if last_use.get(number) is call] for call in spec.calls]
         self._calls = [(functions[call.subgraph], call, dead[i]) for i, call in enumerate(spec.calls)]
         self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the caches that it holds, and the route
@@ -82,8 +84,8 @@ class CompiledProgram:
 
     @property
     def builder(self) -> MetadataBuilder:
-        typed = [token_types] if MetadataInput("token_types") in self._numbers else []
-        return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.spec.padded else typed)
+        used = [step for step in (token_types, steering_slots) if MetadataInput(step.__name__) in self._numbers]
+        return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.spec.padded else used)
 
     def _numbers_of(self, kind: type[KVCache | StateCache]) -> list[int]:
         return [number for source, number in self._numbers.items() if isinstance(source, kind)]
@@ -98,6 +100,13 @@ class CompiledProgram:
         kv = [zeros_on(self.device, (num_blocks, *shape), dtype) for shape, dtype in self.entries(KVCache)]
         slots = max(num_slots, 2)  # torch.compile would compile again for a size of 1
         return kv + [zeros_on(self.device, (slots, *shape), dtype, True) for shape, dtype in self.entries(StateCache)]
+
+    def new_steering_tables(self, slots: int) -> list[Tensor]:
+        """One for each hook point, for so many steered sequences."""
+        specs = {source: spec for source, spec in self.spec.inputs if isinstance(source, SteeringTable)}
+        tables = {key: zeros_on(self.device, (slots + 1, int(x.shape[1])), x.torch_dtype) for key, x in specs.items()}
+        self.bind(tables)
+        return list(tables.values())
 
     def bind(self, tensors: Mapping[Any, Tensor]) -> None:
         """Sets inputs that last from step to step. Those that the program does not have are skipped."""
@@ -213,6 +222,9 @@ class CompiledProgram:
         head = self.spec.calls[-1]
         specs = dict(zip(head.inputs, self.spec.subgraphs[head.subgraph].inputs, strict=True))
         specs |= zip(self.spec.pooling_inputs, self.spec.pooling.inputs if self.spec.pooling else (), strict=True)
+        for _, number, shape in self.spec.hook_points:
+            if number not in specs:
+                values[number] = torch.cat([batch[number].reshape(-1, *shape) for batch in batches])
         for number, spec in specs.items():
             if number >= len(self.spec.inputs):
                 pieces = [batch[number] for batch in batches]
@@ -256,6 +268,10 @@ class Outputs:
 
     def logits(self) -> Iterator[Tensor]:
         return self._program.tails(self._values, self._metadata.logit_rows, self._metadata.num_tokens, hidden=False)
+
+    def activations(self) -> list[Tensor]:
+        """Each hook point's, with a row for each token."""
+        return [self._values[number].reshape(-1, *shape) for _, number, shape in self._program.spec.hook_points]
 
     def added_logits(self, which: Sequence[int], count: int) -> Tensor:
         """Of the first `count` tokens that adapters add, for some of the rows that `logits` has.

@@ -1,5 +1,6 @@
 """Every example runs, and shows what it says it shows."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,9 @@ def test_the_tour(tmp_path):
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     pages = [each["data"]["text/html"] for each in outputs if each["output_type"] == "execute_result"]
-    assert [each[:4] for each in pages] == ["<tab", "<tab", "<div", "<ifr", "<tab"]
+    assert [each.strip()[:4] for each in pages] == ["<tab", "<tab", "<div", "<ifr", "<div"]
     printed = "".join(each.get("text", "") for each in outputs)
+    swept = dict(re.findall(r"^([+-]\d\.\d\d) (.*)", printed, re.M))
+    assert len(swept) == 8 and len({swept["-1.50"], swept["+0.00"], swept["+1.50"]}) == 3
+    assert any("image/png" in each.get("data", ()) for each in outputs) and "layer 23" in pages[-1]
     assert "'long': 32768" in printed and "Paris" in printed

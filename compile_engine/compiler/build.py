@@ -3,15 +3,19 @@
 import dataclasses
 import pickle
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch.fx import GraphModule
+
 from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.partition import partition
 from compile_engine.compiler.repeats import with_repeats
+from compile_engine.compiler.saved_trace import restore_trace, save_trace
 from compile_engine.config import PassConfig
 from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line, logger
@@ -27,9 +31,9 @@ from compile_engine.hf.source import ModelSource
 from compile_engine.hf.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Task
 from compile_engine.passes.history import History
-from compile_engine.passes.pipeline import Pass, build_pipeline, run_passes
+from compile_engine.passes.pipeline import EARLY, Pass, build_pipeline, run_passes
 
-_FILE = "spec.pickle"
+_FILE, _TRACE = "spec.pickle", "trace.pickle"
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,18 @@ class ModelBundle:
     @cached_property
     def spec_key(self) -> list[Any] | None:
         """None if only a trace can tell. What a user's pass does may depend on anything that it can reach."""
-        if self.pass_config.extra_passes or (model := fingerprint(self.source.meta_model)) is None:
+        return None if self.pass_config.extra_passes else self.key_after(self.passes)
+
+    def key_after(self, passes: Sequence[Pass]) -> list[Any] | None:
+        """Of the graph that these passes of ours leave."""
+        if (model := fingerprint(self.source.meta_model)) is None:
             return None
-        ours = source_digest("metadata", "ops", "passes", "hf", "compiler")
-        return [model, repr(self.target), [function.__name__ for function in self.passes], machine(), ours]
+        ours, names = source_digest("metadata", "ops", "passes", "hf", "compiler"), [one.__name__ for one in passes]
+        return [model, repr(self.target), names, self.pass_config.hook_points, machine(), ours]
+
+    def trace(self, repeats: LayerRepeats | None = None) -> GraphModule:
+        model, hook_points = self.source.meta_model, self.pass_config.hook_points
+        return trace(model, self.rope_modules, self.target, self.signature, repeats, hook_points)
 
     def without_weights(self) -> "ModelBundle":
         source = dataclasses.replace(self.source, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
@@ -69,12 +81,13 @@ class ModelBundle:
     @property
     def passes(self) -> list[Pass]:
         config = self.pass_config
-        return build_pipeline(self.target, self.signature.padded, config.extra_passes, config.disable_passes)
+        own = (config.extra_passes, config.disable_passes, bool(config.hook_points))
+        return build_pipeline(self.target, self.signature.padded, *own)
 
 
 def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
     if bundle.spec_key is None:  # the result keys the subgraphs
-        return _build(bundle)
+        return _build(bundle, cache=cache)
     built = list[CompileInfo]()
 
     def build(folder: Path) -> None:
@@ -97,6 +110,8 @@ def spec_by_repeats(bundle: ModelBundle) -> CompileInfo | None:
     """
     if bundle.spec_key is None or bundle.source.task != Task.GENERATE or bundle.target.ranks > 1:
         return None
+    if bundle.pass_config.hook_points:  # which make layers differ
+        return None
     try:
         return _build(bundle, LayerRepeats())
     except Exception as error:  # a whole trace says more, if anything is wrong
@@ -104,17 +119,26 @@ def spec_by_repeats(bundle: ModelBundle) -> CompileInfo | None:
         return None
 
 
-def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None) -> CompileInfo:
+def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None, cache: Cache | None = None) -> CompileInfo:
+    """With a `cache`, that keeps the graph as the user's passes get it."""
     history, passes, started = History(), bundle.passes, time.perf_counter()
+    early = [graph_pass for graph_pass in passes if graph_pass in EARLY]
+    key = bundle.key_after(early) if cache else None
     with stage("Tracing"):
-        graph = trace(bundle.source.meta_model, bundle.rope_modules, bundle.target, bundle.signature, repeats)
-        history.record(graph, trace, None, time.perf_counter() - started)
+        if saved := cache.read("trace", key) if cache and key else None:
+            graph = restore_trace(saved[_TRACE], history)
+        else:
+            history.record(graph := bundle.trace(repeats), trace, None, time.perf_counter() - started)
         try:
-            run_passes(graph, passes, history)
+            if not saved:
+                run_passes(graph, early, history)
+                if cache and key:
+                    cache.write("trace", key, {_TRACE: save_trace(graph, history)})
+            run_passes(graph, passes[len(early) :], history)
             if not bundle.signature.padded:  # after the passes, whose refusals say more about layers of other kinds
                 check_generation(bundle.source.meta_model, bundle.source.task)
             spec = with_repeats(partition(graph), repeats.twins) if repeats else partition(graph)
-            return CompileInfo(spec, history.to_bytes(), traces=1)
+            return CompileInfo(spec, history.to_bytes(), traces=int(not saved))
         except CompileEngineError as error:
             error.graphs = history.stages
             raise

@@ -73,6 +73,7 @@ def bound_program(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -
             whole = spec.constants[source.name]
             own = whole[config.communicator.rank].clone() if source.per_rank else whole
             program.bind({source: own.to(device).contiguous()})
+    program.new_steering_tables(1)
     return program
 
 

@@ -81,7 +81,9 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
     places = [_absolute(place) for place in (model, *others)]
     versions = [file_versions(places[0], own.revision), *map(file_versions, places[1:])]
     # The options that bear on the manifest. The others apply to it.
-    options = dataclasses.replace(own, served_model_name=None, generation_config="auto", tokenizer=None)
+    options = dataclasses.replace(
+        own, served_model_name=None, generation_config="auto", tokenizer=None, max_capture_bytes=0
+    )
     guarded = config.compile.debug, config.compile.backend is not None, bool(config.compile.warmup_shapes)
     checks = os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
     settings = repr((options, dataclasses.replace(config.device, device="cpu"), config.passes, guarded, checks))

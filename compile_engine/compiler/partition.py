@@ -14,15 +14,19 @@ from compile_engine.metadata.program_spec import (
     Call,
     Collective,
     CollectiveKind,
+    HookPoint,
     ProgramSpec,
     Subgraph,
     TensorSpec,
     layer_numbers,
 )
-from compile_engine.ops import all_reduce, expert_combine, expert_dispatch
-from compile_engine.ops.torch_private import OpOverload, expression
+from compile_engine.ops import all_reduce, expert_combine, expert_dispatch, hook_output
+from compile_engine.ops.torch_private import OpOverload, expression, schema_of
+from compile_engine.passes.custom_ops import is_custom
 from compile_engine.passes.graph_info import info_of
+from compile_engine.passes.history import type_text
 from compile_engine.passes.nodes import ancestors, input_of, is_call, placeholders, shape, unsupported, value
+from compile_engine.passes.nodes import calls as calls_of
 
 _COLLECTIVES = (all_reduce, expert_dispatch, expert_combine)
 
@@ -31,7 +35,7 @@ def partition(graph: GraphModule) -> ProgramSpec:
     info = info_of(graph)
     size_names = {expression(size): name for name, size in info.sizes.items()}
     numbers = {node: number for number, node in enumerate(placeholders(graph))}
-    inputs: Any = tuple((input_of(node), _spec(node, size_names)) for node in numbers)
+    inputs: Any = tuple((input_of(node), spec_of(node, size_names)) for node in numbers)
     subgraphs: dict[str, Subgraph] = {}
     calls = []
     *body, (_, tail) = _pieces(graph)
@@ -63,7 +67,12 @@ def partition(graph: GraphModule) -> ProgramSpec:
         pooling_inputs=tuple(numbers[node] for node in taken),
         ranks=info.target.ranks,
         shards=info.shards,
+        hook_points=tuple(_hook_point(node, numbers[node]) for node in calls_of(graph, hook_output)),
     )
+
+
+def _hook_point(node: Node, number: int) -> HookPoint:
+    return HookPoint(node.meta["hook"], number, shape(node)[1 if len(shape(node)) == 2 else 2 :])
 
 
 def _collective(nodes: list[Node], numbers: Mapping[Node, int]) -> Collective | None:
@@ -126,25 +135,31 @@ def _subgraph(
 
     for node in nodes:
         add(node)
-    given = [result] if result else [node for node in nodes if leaves(node)]
+    given = [result] if result else [node for node in nodes if leaves(node) or is_call(node, hook_output)]
     numbers = {node: number for number, node in enumerate([*taken, *ops])}
     # The next subgraph is compiled for contiguous inputs.
     endings = [["torch.ops.aten.contiguous.default", [{"value": numbers[node]}], {}] for node in given]
     subgraph = Subgraph(
-        inputs=tuple(_spec(node, size_names) for node in taken),
+        inputs=tuple(spec_of(node, size_names) for node in taken),
         ops=[*(encode_op(node, numbers) for node in ops), *endings],
         outputs=tuple(range(len(numbers), len(numbers) + len(given))),
         names=(*(node.name for node in numbers), *(f"{node.name}_out" for node in given)),
         origins=tuple(_origin(node) for node in (*numbers, *given)),
+        custom_ops=tuple(_described(node, size_names) for node in ops if is_custom(node)),
     )
     return subgraph, list(taken), given
+
+
+def _described(node: Any, size_names: dict[Any, str]) -> str:
+    """A notebook may define the op anew, and compiled code trusts the shapes and dtypes of its results."""
+    return f"{schema_of(node.target)} {type_text(value(node), {str(size): name for size, name in size_names.items()})}"
 
 
 def _origin(node: Node) -> str:
     return " ".join(" ".join(node.meta.get(key) or "" for key in ("module", "source")).split())
 
 
-def _spec(node: Node, size_names: dict[Any, str]) -> TensorSpec:
+def spec_of(node: Node, size_names: dict[Any, str]) -> TensorSpec:
     fake = value(node)
     if not isinstance(fake, torch.Tensor) or not all(isinstance(n, int) or n in size_names for n in shape(node)):
         raise unsupported(node, f"The result of {node.target} passes between layers, but is no tensor of plain sizes")

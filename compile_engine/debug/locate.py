@@ -16,7 +16,6 @@ from compile_engine.config import EngineConfig
 from compile_engine.engine.cold_start import worker_config
 from compile_engine.engine.local import LocalClient
 from compile_engine.executor.worker import Worker, on_device
-from compile_engine.hf.export import trace
 from compile_engine.hf.reference import Values
 from compile_engine.metadata.graph_inputs import AdapterIndex, RopeCacheInput, Weight
 from compile_engine.metadata.lora_weights import PackedAdapter
@@ -81,7 +80,7 @@ def _programs(
 ) -> Iterator[tuple[str, CompiledProgram]]:
     """Each stage that can run the variant: the graphs op by op, and last the engine's own compiled subgraphs."""
     bundle = dataclasses.replace(bundle, target=dataclasses.replace(bundle.target, ranks=1))
-    graph = trace(bundle.source.meta_model, bundle.rope_modules, bundle.target, bundle.signature)
+    graph = bundle.trace()
     specs_by_stage = {"the trace": partition(graph)}
     for graph_pass in bundle.passes:
         run_passes(graph, [graph_pass])

@@ -1,15 +1,19 @@
 """What `engine.profile()` gives: a timeline of the steps, and the time per op."""
 
 import itertools
+import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 from typing import NamedTuple, Self
 
+from compile_engine.debug.chrome_trace import trace_events
 from compile_engine.debug.rendering import Table, render
 from compile_engine.engine.client import EngineClient
 from compile_engine.engine.step_profiler import StepProfiler, StepRecord
-from compile_engine.errors import CompileEngineError
+from compile_engine.errors import CompileEngineError, first_line
 
 _MOST_BARS, _MOST_LANES, _MOST_ROWS = 400, 12, 30
 
@@ -40,6 +44,14 @@ class Profile:
     def ops(self) -> dict[str, float]:
         """Seconds by op, most first. With the work around the program, they add up to the steps' time."""
         return dict(sorted(self._profiler.seconds().items(), key=lambda item: -item[1]))
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON file for Perfetto or chrome://tracing."""
+        events = list(trace_events(self.steps, self._profiler.phases))
+        try:
+            Path(path).expanduser().write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        except OSError as error:
+            raise CompileEngineError(f"Cannot write the trace: {first_line(error)}") from None
 
     def __enter__(self) -> Self:
         if self._profiling is None:

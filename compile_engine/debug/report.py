@@ -62,7 +62,12 @@ class Report:
     @property
     def pipeline(self) -> Table:
         rows = [
-            (stage.name, "" if stage.sites is None else f"{stage.sites}", f"{len(stage.lines)}", f"{stage.seconds:.2f}")
+            (
+                stage.name + " (matched nothing)" * bool(stage.note),
+                "" if stage.sites is None else f"{stage.sites}",
+                f"{len(stage.lines)}",
+                f"{stage.seconds:.2f}",
+            )
             for stage in self.stages
         ]
         return Table("Pipeline", ("Pass", "Sites changed", "Nodes after", "Seconds"), rows)

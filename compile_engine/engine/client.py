@@ -28,9 +28,16 @@ class Request:
     indices: Sequence[int] = field(default=(), kw_only=True)
 
 
+class Continuation(NamedTuple):
+    """A prompt of which only the second part is scored. Each is text or token ids."""
+
+    context: Any
+    continuation: Any
+
+
 @dataclass(frozen=True)
 class GenerationRequest(Request):
-    """A prompt is text, token ids or a Conversation."""
+    """A prompt is text, token ids, a Conversation or a Continuation."""
 
     sampling: Mapping[str, Any]
     default_max_tokens: int | None = None  # None for all the room that is left
@@ -143,6 +150,10 @@ class EngineClient(ABC):
     @abstractmethod
     def tokenizer(self, adapter: str | None) -> Tokenizer | None:
         """The base model's, or an adapter's. Raises ModelNotFoundError."""
+
+    @abstractmethod
+    def reset_prefix_cache(self) -> None:
+        """Running requests keep their blocks."""
 
     @abstractmethod
     def stats(self) -> Stats:

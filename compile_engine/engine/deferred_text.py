@@ -31,7 +31,7 @@ class DeferredTextState(RequestState):
         # The steps of one call took about equally long.
         gap = (now - times[-1]) / len(result.sampled) if times and result.sampled and not chunk.drafts else 0
         for count, (token_id, _) in enumerate(result.sampled, 1):
-            check_finite(token_id=token_id)
+            check_finite((), token_id, self._params.processors)
             accepted.append(token_id)
             times.append(now - gap * (len(result.sampled) - count))
             if token_id in self._params.stop_token_ids or len(times) == self._params.max_tokens:

@@ -6,6 +6,7 @@ from collections.abc import Sequence as Items
 from typing import Any
 
 from compile_engine.engine.client import GenerationRequest, Output
+from compile_engine.engine.hooks import Recording
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError
 from compile_engine.metadata.plan import Chunk, ChunkResult, TokenLogprob
@@ -18,7 +19,9 @@ from compile_engine.text.parsing import Parsed, Phase, ReplyParser, StopScanner
 from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 
 
-def check_finite(scored: Items[TokenLogprob] = (), token_id: int = 0) -> None:
+def check_finite(scored: Items[TokenLogprob] = (), token_id: int = 0, processors: Any = None) -> None:
+    if token_id == -1 and processors:
+        processors.check()
     if token_id == -1 or (scored and any(math.isnan(entry.logprob) for entry in scored)):
         raise NotFiniteError("The request failed: the model's logits are not finite.")
 
@@ -32,13 +35,14 @@ class GenerationState(RequestState):
         tokenizer: Tokenizer | None,
         output_format: OutputFormat,
         request: GenerationRequest,
+        recording: Recording | None = None,
     ) -> None:
         """`prompt` is the copy that the user gets."""
         super().__init__(sequence)
         assert sequence.params
         self._params, self._index, self._prompt = sequence.params, index, prompt
         self._stream, self._stream_calls = request.stream, request.stream_calls
-        self._detokenizer = None
+        self._detokenizer, self._recording = None, recording
         if tokenizer:
             shown = output_format.shown if self._params.skip_special_tokens else tokenizer.special_tokens
             self._detokenizer = Detokenizer(tokenizer, () if output_format.is_fresh else prompt, shown)
@@ -56,8 +60,8 @@ class GenerationState(RequestState):
 
     @property
     def can_be_deferred(self) -> bool:
-        """Whether its token ids alone tell when it ends, and what may be sampled."""
-        return not self._stops and not self._constraint and self._params.max_tokens != 0
+        """Whether its token ids alone tell when it ends, and what may be sampled. Activations cannot wait."""
+        return not self._stops and not self._constraint and self._params.max_tokens != 0 and not self._recording
 
     @property
     def matchers(self) -> Items[GrammarMatcher]:
@@ -68,6 +72,8 @@ class GenerationState(RequestState):
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
         check_finite(result.prompt_logprobs)
+        if self._recording:
+            self._recording.write(chunk.context_len, result.activations)
         if self._prompt_logprobs is not None:
             self._prompt_logprobs += result.prompt_logprobs
         if self._params.max_tokens == 0 and chunk.context_len + len(chunk.token_ids) == len(self._prompt):
@@ -81,7 +87,7 @@ class GenerationState(RequestState):
 
     def _accept(self, token_id: int, logprob: TokenLogprob | None) -> bool:
         """Says if the step's next token counts too. It does not if it was sampled under another grammar's mask."""
-        check_finite(token_id=token_id)
+        check_finite((), token_id, self._params.processors)
         self._token_ids.append(token_id)
         self.stats.token_times.append(time.monotonic())
         if logprob:
@@ -143,6 +149,8 @@ class GenerationState(RequestState):
         if self._prompt_logprobs is not None:
             optional["prompt_logprobs"] = [None, *(entry.logprob for entry in self._prompt_logprobs)]
             optional["prompt_top_logprobs"] = [None, *(entry.top for entry in self._prompt_logprobs)]
+        if self._recording and self.stats.finish_reason:
+            optional["activations"] = self._recording.take(len(self._prompt) + max(len(self.stats.token_times) - 1, 0))
         output = (CompletionDelta if self._stream else Completion)(
             self._parsed.text,
             self._token_ids,

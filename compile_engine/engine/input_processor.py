@@ -4,27 +4,34 @@ import dataclasses
 import numbers
 import reprlib
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from compile_engine.engine.client import GenerationRequest
+from compile_engine.engine.client import Continuation, GenerationRequest
 from compile_engine.engine.deferred_text import DeferredTextState
 from compile_engine.engine.generation import GenerationState
+from compile_engine.engine.hooks import HookPoints, Recording
 from compile_engine.engine.logit_rules import request_rules
+from compile_engine.engine.logits_processors import LogitsProcessors
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
+from compile_engine.metadata.plan import Steering
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
 from compile_engine.scheduler.sequence import ModelVariant, Sequence
 from compile_engine.text.chat import RenderedChat
 from compile_engine.text.conversation import Conversation
 from compile_engine.text.output_format import OutputFormat, OutputFormats
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
+
+_NO_SAMPLING_PARAMS = ("response_format", "logits_processors", "capture", "steer")
+_NO_HOOKS = HookPoints()
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -38,18 +45,47 @@ def as_prompts(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
 
 
+class _Prompt(NamedTuple):
+    """One prompt, checked."""
+
+    number: int
+    processor: "InputProcessor"
+    token_ids: list[int]
+    params: SamplingParams
+    output_format: OutputFormat
+    steering: Steering | None
+    num_scored: int  # see Sequence
+    shared_len: int
+
+    @property
+    def most_fed(self) -> int:
+        """The tokens that the model may get: all but the last that is generated."""
+        return len(self.token_ids) + max((self.params.max_tokens or 0) - 1, 0)
+
+
 def prepare_generation(request: GenerationRequest, processors: Items["InputProcessor"]) -> list[RequestState]:
     """`n` states for each prompt, or a RequestError."""
-    indices, states = request.indices or range(len(processors)), list[RequestState]()
+    if not (prompts := list(_checked_prompts(request, processors))):
+        return []
+    captures = processors[0].hooks.captures(request.sampling.get("capture"))
+    processors[0].hooks.check_size(captures, sum(prompt.most_fed * prompt.params.n for prompt in prompts))
+    return [state for prompt in prompts for state in _choices(prompt, captures, request)]
+
+
+def _checked_prompts(request: GenerationRequest, processors: Items["InputProcessor"]) -> Iterator[_Prompt]:
+    indices = request.indices or range(len(processors))
     parsed: dict[Any, tuple[SamplingParams, OutputFormats]] = {}
     for index, processor, prompt in zip(indices, processors, request.prompts, strict=True):
         label = f"Prompt {index}" if request.indices or len(indices) > 1 else "The prompt"
         own = {name: values[index] for name, values in request.per_prompt.items()}
+        steering = processor.hooks.steering(own.pop("steer", request.sampling.get("steer")))
         if (key := (processor, repr(own))) not in parsed:
             parsed[key] = processor.parse({**request.sampling, **own})
-        (params, formats), output_format = parsed[key], OutputFormat()
+        (params, formats), output_format, context_len = parsed[key], OutputFormat(), 0
         if isinstance(prompt, Conversation):
             prompt, output_format = formats.for_chat(prompt)
+        elif isinstance(prompt, Continuation):
+            prompt, context_len = processor.joined(prompt, label := f"Continuation {index}")
         elif formats.response_format is not None:
             output_format = formats.for_text()
         with blaming("prompt"):
@@ -65,19 +101,25 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
             params = dataclasses.replace(params, stop=())  # the generation config's must not cut a format short
         # The rules have what these two say, and the ranks are sent the parameters at every step.
         params = dataclasses.replace(params, max_tokens=max_tokens, allowed_token_ids=None, bad_words=())
-        users_copy = token_ids.copy()
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        shared = prompt.opening_len(token_ids) if processor.recurrent and isinstance(prompt, RenderedChat) else 0
-        adapter_start = processor.adapter_start(token_ids)
-        for choice in range(params.n):
-            sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
-            sequence.shared_len, sequence.adapter_start = shared, adapter_start
-            number, tokenizer = index * params.n + choice, processor.tokenizer
-            text = GenerationState(sequence, number, users_copy, tokenizer, output_format, request)
-            sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
-            sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
-            states.append(DeferredTextState(text, request.stream) if text.can_be_deferred else text)
-    return states
+        is_chat = processor.recurrent and isinstance(prompt, RenderedChat)
+        shared = prompt.opening_len(token_ids) if is_chat else max(context_len - 1, 0)
+        yield _Prompt(index, processor, token_ids, params, output_format, steering, context_len or 1, shared)
+
+
+def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) -> Iterator[RequestState]:
+    processor, token_ids, params = prompt.processor, prompt.token_ids, prompt.params
+    users_copy, adapter_start = token_ids.copy(), processor.adapter_start(token_ids)
+    seed, points = secrets.randbits(64) if params.seed is None else params.seed, processor.hooks.points
+    for choice in range(params.n):
+        sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
+        sequence.shared_len, sequence.adapter_start = prompt.shared_len, adapter_start
+        sequence.num_scored, sequence.steering, sequence.captures = prompt.num_scored, prompt.steering, captures
+        recording = Recording([points[number] for number in captures], prompt.most_fed) if captures else None
+        number, tokenizer = prompt.number * params.n + choice, processor.tokenizer
+        text = GenerationState(sequence, number, users_copy, tokenizer, prompt.output_format, request, recording)
+        sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
+        sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
+        yield DeferredTextState(text, request.stream) if text.can_be_deferred else text
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +140,8 @@ class InputProcessor:
     classifier: Classifier | None = None
     invocation: tuple[int, ...] = ()  # an activated LoRA's
     limit_note: str = ""  # why max_model_len is less than the model's config says
+    hooks: HookPoints = _NO_HOOKS
+    samples_here: bool = True  # False if the ranks are other processes
 
     @property
     def max_model_len(self) -> int:
@@ -117,20 +161,33 @@ class InputProcessor:
             raise RequestError(f"The adapter {self.variant.name!r} is a classifier. It can classify, and not generate.")
         defaults = self.defaults.sampling
         given = {name: value for name, value in options.items() if value is not None or name not in defaults}
-        response_format = given.pop("response_format", None)
+        response_format, functions, *_ = [given.pop(name, None) for name in _NO_SAMPLING_PARAMS]
+        if functions and not self.samples_here:
+            raise RequestError("logits_processors is not supported with ranks in other processes, which sample there.")
         params = SamplingParams.parse({**defaults, **given}, self.vocab_size)
         ends = frozenset() if params.ignore_eos else self.end_tokens
         stops = params.stop_token_ids | ends | ({self.uncounted} if self.uncounted is not None else set())
         if params.stop:  # special tokens never reach the text, where stop strings are looked for
             tokenizer = require_tokenizer(self.tokenizer, "stop strings")
             stops |= {*tokenizer.special_ids(filter(str.isprintable, params.stop))}
-        params = dataclasses.replace(params, stop_token_ids=stops)
+        params = dataclasses.replace(
+            params, stop_token_ids=stops, processors=LogitsProcessors(functions) if functions else None
+        )
         rules = request_rules(params, self.defaults.rules, self.tokenizer, self.vocab_size)
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
         formats = OutputFormats(
             response_format, self.tokenizer, self.vocab_size, self.end_tokens, params.ignore_eos, budget
         )
         return dataclasses.replace(params, rules=rules), formats
+
+    def joined(self, prompt: Continuation, label: str) -> tuple[list[int], int]:
+        """Its tokens, and how many are the context's. Text is tokenized as a whole, unless a token would span both."""
+        context, own = self.token_ids(prompt.context, "The context"), prompt.continuation
+        if isinstance(own, str) and own:
+            whole = self.token_ids(prompt.context + own, label) if isinstance(prompt.context, str) else []
+            alone = partial(require_tokenizer(self.tokenizer, "text").encode, own, add_special_tokens=False)
+            own = whole[len(context) :] if whole[: len(context)] == context else alone()
+        return context + self.token_ids(own, label), len(context)
 
     def token_ids(self, prompt: Any, label: str) -> list[int]:
         limit = self.max_model_len

@@ -107,6 +107,13 @@ class LocalClient(EngineClient):
     def tokenizer(self, adapter: str | None) -> Tokenizer | None:
         return self.registry.processor(adapter).tokenizer
 
+    def reset_prefix_cache(self) -> None:
+        def forget(scheduler: AnyScheduler, _: Executor) -> None:
+            for rank in scheduler.ranks:
+                rank.caches.forget_prefixes()
+
+        self.core.call(forget)
+
     def stats(self) -> Stats:
         def read(scheduler: AnyScheduler, executor: Executor) -> Stats:
             gauges = self.gauges()

@@ -26,6 +26,7 @@ from compile_engine.engine.core import EngineCore
 from compile_engine.engine.debug_core import DebugCore
 from compile_engine.engine.device_policy import StepLimits, choose_device, graph_capture, schedules_ahead, step_limits
 from compile_engine.engine.embedding import Embedder
+from compile_engine.engine.hooks import HookPoints
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.local import LocalClient
 from compile_engine.engine.lora_registry import LoRARegistry
@@ -99,7 +100,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         )
         num_slots = caches.states.pool.num_blocks if caches.states else 0
         compiler, code, files = executor.collective_rpc(
-            Worker.warm_up, caches.pool.num_blocks, num_slots, graphs, shapes
+            Worker.warm_up, caches.pool.num_blocks, num_slots, config.scheduler.max_num_seqs, graphs, shapes
         )[0]
         compile_info = manifest.compile_info._replace(compiler=compiler, generated=code, debug_files=files)
 
@@ -112,7 +113,10 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         base = InputProcessor(
             tokenizer, manifest.vocab_size, variant, kv_tokens, defaults, ends, manifest.uncounted, spec.task
         )
-        base = dataclasses.replace(base, recurrent=spec.recurrent, limit_note=manifest.limit_note)
+        hooks, is_local = HookPoints(spec.hook_points, config.model.max_capture_bytes), not config.parallel.executor
+        base = dataclasses.replace(
+            base, recurrent=spec.recurrent, limit_note=manifest.limit_note, hooks=hooks, samples_here=is_local
+        )
         if spec.task == Task.SCORE:
             own = manifest.bundle().source.meta_model.config
             base = dataclasses.replace(base, classifier=Classifier.of(own.to_dict(), own.num_labels))
@@ -162,7 +166,7 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
         manifest = cold_start.with_stored_weights(manifest, checkpoint, config, cache)
     is_whole = is_stored and not manifest.compile_info.traces
     location = checkpoint.location if checkpoint and not is_whole else None
-    has_job = defers and (location or not is_compiled(spec, cache))
+    has_job = defers and not spec.custom_ops and (location or not is_compiled(spec, cache))
     return manifest, CompileJob(spec, config, location) if has_job else None
 
 
@@ -182,6 +186,8 @@ def _check_options(manifest: Manifest, config: EngineConfig) -> None:
         )
     if config.scheduler.gpu_memory_utilization and manifest.target.device_type != "cuda":
         raise RequestError("gpu_memory_utilization needs a GPU. On a CPU, kv_cache_tokens sizes the KV pool.")
+    if (custom := manifest.compile_info.spec.custom_ops) and config.parallel.executor:
+        raise RequestError(f"The custom op {custom[0]} is not supported with ranks in other processes, which lack it.")
     if manifest.is_capped:
         logger.warning(
             "%s is capped at max_model_len=%d.%s", manifest.name, manifest.max_model_len, manifest.limit_note

@@ -22,9 +22,18 @@ class StepRecord(NamedTuple):
     waiting: int
 
 
+class StepPhases(NamedTuple):
+    """In seconds. What is left of the step is its output processing."""
+
+    scheduler: float
+    executor: float
+    ops: dict[str, tuple[float, int]]  # with their calls
+
+
 class StepProfiler:
     def __init__(self) -> None:
         self.steps: list[StepRecord] = []
+        self.phases: list[StepPhases] = []
         self.calls: Counter[str] = Counter()
         self._op_seconds: dict[str, float] = defaultdict(float)
         self._scheduler_s = self._executor_s = self._program_s = self._outputs_s = 0.0
@@ -54,6 +63,7 @@ class StepProfiler:
         gauges = gauges_of(scheduler)
         counts = (gauges.preemptions - self._preemptions, gauges.running, gauges.waiting)
         times, self._preemptions = (started - self._origin, ended - started), gauges.preemptions
+        self.phases.append(StepPhases(scheduled - started, ran - scheduled, cost.ops))
         self.steps.append(StepRecord(*times, step.plan.num_tokens - decodes, decodes, adapters, *counts))
 
     def use_kernel_times(self, ops: dict[str, tuple[float, int]]) -> None:

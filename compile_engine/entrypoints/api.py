@@ -1,6 +1,9 @@
 """`load`, and the one public Engine, over an EngineClient."""
 
 import contextlib
+import copy
+import functools
+import math
 import os
 import warnings
 import weakref
@@ -15,26 +18,29 @@ from compile_engine.config import EngineConfig
 from compile_engine.console import drop_from_history, in_notebook, progress
 from compile_engine.engine.client import (
     ClassifyRequest,
+    Continuation,
     EmbedRequest,
     EngineClient,
     GenerationRequest,
     Request,
     ScoreRequest,
 )
+from compile_engine.engine.hooks import steer_by_prompt
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.startup import start_engine
 from compile_engine.errors import RequestError
 from compile_engine.lora.checkpoint import from_state_dict
-from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Stats
+from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
 from compile_engine.text.conversation import Conversation
 
 if TYPE_CHECKING:
+    from compile_engine.debug.comparison import Comparison
     from compile_engine.debug.profile import Profile
     from compile_engine.debug.report import Report
     from compile_engine.server.launch import Server
 
 _DEFAULT_MAX_TOKENS = 256
-_PER_PROMPT = ("max_tokens", "temperature")
+_PER_PROMPT = ("max_tokens", "temperature", "steer")
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
 
 Adapter = str | Mapping[str, float] | None  # a name, or a weighted mix
@@ -86,6 +92,15 @@ class Engine:
             async for delta in deltas:
                 yield cast(CompletionDelta, delta)
 
+    def score(self, context: Any, continuations: Sequence[Any], adapter: Adapters = None) -> list[Score]:
+        """Each continuation's log-probability after the context, which is computed once. Both are text or token ids."""
+        prompts = [Continuation(context, own) for own in as_prompts(continuations)]
+        request = GenerationRequest(
+            prompts, _per_prompt(adapter, len(prompts)), {"max_tokens": 0, "prompt_logprobs": 0}
+        )
+        scored = [(output.prompt_logprobs[1:], output.prompt_token_ids) for output in self._collect(request, "Scoring")]
+        return [Score(math.fsum(logprobs), logprobs, token_ids[-len(logprobs) :]) for logprobs, token_ids in scored]
+
     def embed(
         self, texts: Any, adapter: Adapters = None, *, prompt_name: str | None = None, dimensions: int | None = None
     ) -> torch.Tensor:
@@ -125,6 +140,16 @@ class Engine:
     def adapters(self) -> dict[str, AdapterInfo]:
         """A copy, by name."""
         return self._client.adapters
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The base model's transformers tokenizer, or None. It is a copy, so changing it changes no request."""
+        own = self._client.tokenizer(None)
+        return own and copy.deepcopy(own.inner)
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets all cached prefixes. Running requests go on."""
+        self._client.reset_prefix_cache()
 
     def serve(
         self,
@@ -167,6 +192,14 @@ class Engine:
         self._client.check_open()
         return Profile(self._client)
 
+    def compare(self, other: "Engine", prompts: Any, max_tokens: int = 16) -> "Comparison":
+        """What differs between two engines: their graphs, their log-probabilities on the prompts, and time per op."""
+        from compile_engine.debug.comparison import compare
+
+        if not isinstance(other, Engine):
+            raise RequestError(f"compare takes another engine, not a {type(other).__name__}.")
+        return compare(self, other, prompts, max_tokens)
+
     def stats(self) -> Stats:
         return self._client.stats()
 
@@ -190,6 +223,7 @@ class Engine:
     def _generate(
         self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], max_tokens: int | None
     ) -> list[Completion]:
+        sampling = {**sampling, "steer": steer_by_prompt(sampling.get("steer"), len(prompts))}
         lists = {name: sampling[name] for name in _PER_PROMPT if isinstance(sampling.get(name), list | tuple)}
         for name, values in lists.items():
             if len(values) != len(prompts):

@@ -1,8 +1,9 @@
 """`compile-engine check`: is this model, with these options, passes and adapters, still right?"""
 
 import dataclasses
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -19,12 +20,17 @@ from compile_engine.errors import RequestError
 from compile_engine.hf.reference import Values, load_reference, values_of, with_adapter
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.outputs import Completion
+from compile_engine.validation import POSITIVE, Range
 
 _STEP_TOKENS, _NEW_TOKENS, _TOP = 48, 8, 5
 
 
-def check(model: str, options: Mapping[str, Any], tokens: int, tolerance: float) -> bool:
-    """Prompts of up to `tokens` tokens go through the engine in one batch. True if all log-probabilities agree."""
+def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, **options: Any) -> bool:
+    """Compares the engine that `load` would give with transformers and PEFT, and prints what it finds.
+
+    Prompts of up to `tokens` tokens go through it in one batch. True if all log-probabilities agree within `tolerance`.
+    """
+    tokens, tolerance = POSITIVE.check("tokens", tokens), Range(float, 0, math.inf).check("tolerance", tolerance)
     config = EngineConfig.parse(options)
     budget, device = config.scheduler.max_num_batched_tokens or _STEP_TOKENS, config.device.device
     changes: dict[str, Any] = {"max_num_batched_tokens": budget, "data_parallel_size": 1}
@@ -84,7 +90,9 @@ def _compare(
 
     # A pass that loses the scaling comes before those that apply the weights, so the scaling is tried alone first.
     trials = [(dataclasses.replace(variant, adapter=None), values(reference))] if variant.ropes[0].offset else []
-    trials.append((variant, values(with_adapter(reference, location) if location else reference)))
+    if name is not None:
+        reference = with_adapter(reference, location or (config.lora.adapters or {})[name], name)
+    trials.append((variant, values(reference)))
     del reference
     error = max(_error(actual, expected) for actual, expected in zip(completions, trials[-1][1], strict=True))
     subject = "The model" if name is None else f"The adapter {printable(name)}"

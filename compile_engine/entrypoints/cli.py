@@ -172,7 +172,7 @@ def _check(arguments: argparse.Namespace) -> int:
     Range(float, 0, math.inf).check("--tolerance", arguments.tolerance)
     from compile_engine.entrypoints.check import check
 
-    return 0 if check(arguments.model, options, arguments.tokens, arguments.tolerance) else 1
+    return 0 if check(arguments.model, tokens=arguments.tokens, tolerance=arguments.tolerance, **options) else 1
 
 
 def _compile(arguments: argparse.Namespace) -> None:

@@ -198,7 +198,7 @@ class Worker:
         self.keep_only(())
 
     def warm_up(
-        self, num_blocks: int, num_slots: int, graphs: GraphConfig | None, shapes: FixedShapes | None
+        self, num_blocks: int, num_slots: int, sequences: int, graphs: GraphConfig | None, shapes: FixedShapes | None
     ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
         """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
         idle, spec, compiler = self.lora_pool.idle_adapter(), self.program.spec, self.compiler
@@ -207,7 +207,7 @@ class Worker:
             self.execute(plan)
         self.keep_only(set(self.rope_cache.places))
         with on_device(self.program.device):
-            self.runner = ModelRunner(self.program, num_blocks, num_slots, graphs, shapes)
+            self.runner = ModelRunner(self.program, num_blocks, num_slots, min(sequences, num_blocks), graphs, shapes)
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
                 self.execute(fixed_step(size, shapes.max_length, idle, spec.task))

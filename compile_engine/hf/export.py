@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from compile_engine.errors import UnsupportedModelError, first_line
+from compile_engine.errors import RequestError, UnsupportedModelError, first_line
+from compile_engine.hf.hooks import check_marks, mark_hook_points
 from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
 from compile_engine.hf.meta_model import text_modules, traceable_copy
@@ -37,6 +38,7 @@ def trace(
     target: CompileTarget,
     signature: ExportSignature,
     repeats: LayerRepeats | None = None,
+    hook_points: Sequence[str] = (),
 ) -> GraphModule:
     """A functional graph of ATen ops and markers, from the step's tensors to logits, hidden states or scores."""
     model = traceable_copy(meta_model, target.compute_dtype)
@@ -45,9 +47,10 @@ def trace(
     marked_calls = [] if signature.padded else mark_recurrent_layers(model)
     if not signature.padded:
         install_markers(model, rope_modules)
+    hooked = mark_hook_points(model, hook_points)
     try:
         exported = _export(*signature.wrap(model))
-    except UnsupportedModelError:
+    except (UnsupportedModelError, RequestError):
         raise
     except Exception as error:
         if torch_private.fixes_a_dynamic_size(error):
@@ -61,6 +64,7 @@ def trace(
         check_marked_call(call)
     graph = _own_graph(exported, target, signature.task)
     _note_origins(graph, [torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
+    check_marks(graph, hooked)
     if repeats:
         repeats.check(graph)
     info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}

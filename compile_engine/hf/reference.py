@@ -1,6 +1,7 @@
 """transformers and PEFT in float32, as `check` compares with them."""
 
 import copy
+import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,10 +28,13 @@ class Values(NamedTuple):
 
 
 def load_reference(source: ModelSource, config: Any) -> Any:
-    if source.quantized or is_gguf(source.location):  # transformers would need the quantizer's library, or misread it
+    # transformers would need the quantizer's library, or misread the file. A model in memory may have none.
+    if source.quantized or is_gguf(source.location) or not source.owns_weights:
         model = meta_model_like(source.meta_model, config)
         state = source.read_state({name for name, _ in model.named_parameters()})
-        distinct = {id(value): dense(value).float() for value in state.values()}
+        distinct = {
+            id(value): dense(value).to("cpu", torch.float32, copy=not source.owns_weights) for value in state.values()
+        }
         model.load_state_dict({name: distinct[id(value)] for name, value in state.items()}, strict=False, assign=True)
         return model
     settings = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
@@ -39,7 +43,13 @@ def load_reference(source: ModelSource, config: Any) -> Any:
         return load(folder, config=copy.deepcopy(config)).eval()
 
 
-def with_adapter(model: Any, location: str) -> Any:
+def with_adapter(model: Any, location: Any, name: str) -> Any:
+    """A PEFT model in memory is saved, so that it meets the same base model as in the engine."""
+    if not isinstance(location, str):
+        own = name if name in location.peft_config else location.active_adapter
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            location.save_pretrained(folder, selected_adapters=[own])
+            return with_adapter(model, folder if own == "default" else f"{folder}/{own}", name)
     try:
         from peft import PeftModel
     except ImportError:

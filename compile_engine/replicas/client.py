@@ -169,6 +169,9 @@ class ReplicaClient(EngineClient):
             raise ModelNotFoundError(unknown_adapter(adapter, adapters))
         return self._tokenizer if adapter is None else adapters[adapter][1]
 
+    def reset_prefix_cache(self) -> None:
+        self.wait(self.supervisor.call_all(LocalClient.reset_prefix_cache))
+
     def stats(self) -> Stats:
         """The sums over the replicas that are in service."""
         stats = self.wait(self.supervisor.call_all(LocalClient.stats))

@@ -14,8 +14,10 @@ from compile_engine.metadata.plan import (
     PromptLogprobsSpec,
     RopeSlice,
     SampleSpec,
+    Steering,
     StepPlan,
 )
+from compile_engine.scheduler.block_pool import BlockPool
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
 from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
@@ -23,7 +25,6 @@ from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
-_REST_OF_A_DECODE = Chunk((), 0, (), sample=SAMPLED_LATER)[Chunk._fields.index("state_slot") + 1 :]
 
 
 class SchedulerOutput(NamedTuple):
@@ -40,6 +41,8 @@ class Allocation:
     cache: SequenceCache
     preempted: bool = False
     adapter_slot: int = 0
+    steering_slot: int = 0
+    decode_fields: tuple[object, ...] = ()  # the last of a Chunk, for a decode whose token is in flight
     # Positions. A decode below the first needs no decision, and one below the second may run before its token is known.
     reserved_end: int = 0
     decodes_end: int = 0
@@ -67,6 +70,7 @@ class Scheduler:
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self.slots = LoRASlots(max_loras)
         self._corpus = OutputCorpus()
+        self._steering_slots, self._new_steering = BlockPool(max_sequences), list[tuple[int, Steering]]()
         self._admission: LoRAAdmission | None = None  # one that several ranks share
         self._in_flight: dict[Sequence, int] = {}  # those whose next token is being sampled, with what stands for it
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
@@ -91,6 +95,8 @@ class Scheduler:
             self.caches.release(allocation.cache)
             if allocation.adapter_slot:
                 self.slots.release(sequence.variant.adapter_key)
+            if allocation.steering_slot:
+                self._steering_slots.release(allocation.steering_slot - 1)
         self._stalled = False
 
     def schedule(self, several_steps: bool = False) -> SchedulerOutput:
@@ -109,8 +115,8 @@ class Scheduler:
             if token_id is not None:
                 if budget and (start := cache.num_computed) < allocation.decodes_end:
                     slot = allocation.adapter_slot if start >= sequence.adapter_start else 0
-                    own = ((token_id,), start, cache.block_ids, allocation.rope.offset, slot, cache.state.slot)
-                    chunks[sequence] = tuple.__new__(Chunk, own + _REST_OF_A_DECODE)  # twice as fast as Chunk(...)
+                    own = ((token_id,), start, cache.block_ids, allocation.rope.offset, slot)
+                    chunks[sequence] = tuple.__new__(Chunk, own + allocation.decode_fields)  # faster than Chunk(...)
                     budget -= 1
             elif (left := len(sequence.token_ids) - cache.num_computed) > 1:
                 prefills[sequence] = left
@@ -131,7 +137,8 @@ class Scheduler:
         adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.adapter)}
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
         steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
-        plan = StepPlan(tuple(chunks.values()), adapters, state_copies=copies, steps=steps)
+        steering, self._new_steering = self._new_steering, []
+        plan = StepPlan(tuple(chunks.values()), adapters, state_copies=copies, steering=steering, steps=steps)
         return SchedulerOutput(order, plan)
 
     def schedule_among_ranks(self, admission: LoRAAdmission) -> SchedulerOutput:
@@ -258,7 +265,7 @@ class Scheduler:
                 break
             admitted.append(sequence)
             self.running[sequence] = allocation
-            allocation.adapter_slot = self.slots.hold(key) if key else 0
+            self._give_slots(sequence, allocation)
             self.prefix_hit_tokens += 0 if allocation.preempted else allocation.cache.num_computed
             budget -= self._add_chunk(sequence, budget, chunks)
         else:
@@ -266,6 +273,15 @@ class Scheduler:
         for sequence in admitted:
             del self.waiting[sequence]
         return budget
+
+    def _give_slots(self, sequence: Sequence, allocation: Allocation) -> None:
+        allocation.adapter_slot = self.slots.hold(key) if (key := sequence.variant.adapter_key) else 0
+        if sequence.steering:
+            allocation.steering_slot = self._steering_slots.take() + 1
+            self._new_steering.append((allocation.steering_slot, sequence.steering))
+        decode = Chunk((), 0, (), state_slot=allocation.cache.state.slot, sample=SAMPLED_LATER)
+        decode = decode._replace(steering_slot=allocation.steering_slot, captures=sequence.captures)
+        allocation.decode_fields = decode[Chunk._fields.index("state_slot") :]
 
     def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:
         if self._padded:
@@ -296,6 +312,9 @@ class Scheduler:
             scoring,
             range(rows.start - start, min(rows.stop, end) - start),
             sequence.token_types,
+            (),
+            allocation.steering_slot,
+            sequence.captures,
         )
         self.caches.publish(allocation.cache, sequence.token_ids, start, end)
         return end - start
@@ -318,7 +337,7 @@ class Scheduler:
         """Speculative decoding. Draft tokens use only spare budget, and nobody is preempted for them."""
         room = self._draft_budget - sum(len(chunk.token_ids) for chunk in chunks.values())
         for others, (sequence, chunk) in zip(range(len(chunks), 0, -1), chunks.items(), strict=True):
-            if not chunk.sample:
+            if not chunk.sample or chunk.sample.params.processors:  # these may keep state, so they see no draft
                 continue
             allocation, params, known = self.running[sequence], chunk.sample.params, sequence.token_ids
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
@@ -354,6 +373,8 @@ def _awaits_prompt_logprobs(sequence: Sequence) -> bool:
 
 def _cacheable(sequence: Sequence) -> int:
     """How many tokens may come from the prefix cache, which holds no logits or hidden states."""
+    if sequence.captures:
+        return 0
     if sequence.pooling_rows:
         return sequence.pooling_rows.start
     return (sequence.num_scored if _awaits_prompt_logprobs(sequence) else len(sequence.token_ids)) - 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from compile_engine.metadata.plan import AdapterWeights, RopeSlice
+from compile_engine.metadata.plan import AdapterWeights, RopeSlice, Steering
 from compile_engine.sampling_params import SamplingParams
 
 
@@ -41,6 +41,8 @@ class Sequence:
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
     runs_ahead: bool = False  # nobody needs to see a token before the next is sampled
+    steering: Steering | None = None
+    captures: Items[int] = ()  # hook points
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
     whole: bool = False  # an encoder's, whose prefill cannot be chunked
@@ -58,7 +60,8 @@ class Sequence:
     @property
     def cache_salt(self) -> bytes:
         salt = self.params and self.params.cache_salt
-        return b"salt" + hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+        own = b"salt" + hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+        return own + (b"steering" + self.steering.key if self.steering else b"")
 
 
 class SequenceUpdate(NamedTuple):

@@ -81,6 +81,7 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
     app.post("/v1/messages/count_tokens")(routes.count_tokens)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
+    app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
     app.post("/v1/load_lora_adapter")(adapters.load)
     app.post("/v1/unload_lora_adapter")(adapters.unload)
     app.put("/v1/adapters/{name:path}")(adapters.upload)
@@ -126,6 +127,10 @@ class _Routes:
     async def _with_adapter(self, body: protocol.Body, work: Callable[[], Any]) -> Response:
         async with self._on_demand.holding(body.adapter_names):
             return await run_in_threadpool(lambda: json_response(work()))
+
+    def reset_prefix_cache(self) -> Response:
+        self._client.reset_prefix_cache()
+        return json_response({"success": True})
 
     def retrieve_response(self, response_id: str) -> Response:
         try:

@@ -6,11 +6,13 @@ from torch.fx import subgraph_rewriter
 
 import compile_engine
 from compile_engine import AdapterError, CompileEngineError, RequestError, UnsupportedModelError, passes
+from compile_engine.passes import custom_ops
 from compile_engine.passes.pipeline import OPTIONAL
 from tests.inside import ops_by_layer, program_of
 from tests.lora import assert_serves, save_adapter, with_peft
 from tests.models import prompts, tiny
 from tests.reference import SCORED, assert_matches
+from tests.zoo.shrinking import tiny_of
 
 aten = torch.ops.aten
 DIRECTION = torch.linspace(-1, 1, 64)
@@ -161,3 +163,69 @@ def after_mlp(function):
 def test_a_pass_that_cannot_work(llama_folder, options, kind, cause):
     with pytest.raises(kind, match=cause):
         compile_engine.load(llama_folder, compile=False, **options)
+
+
+@torch.library.custom_op("lab::centered", mutates_args=())
+def centered(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x - x.mean(dim, keepdim=True)
+
+
+@torch.library.custom_op("lab::rectified", mutates_args=(), tags=[torch.Tag.pointwise])
+def rectified(x: torch.Tensor) -> torch.Tensor:
+    return x.relu()
+
+
+for op in (centered, rectified):
+    op.register_fake(lambda x, *_: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_custom_op_is_declared_checked_by_value_and_run(llama_folder, compiled, monkeypatch):
+    monkeypatch.setattr(custom_ops, "_declared", set())
+    edit, model = after_mlp(lambda x: rectified(centered(x, -1))), tiny("llama")
+    with pytest.raises(UnsupportedModelError, match=r"lab\.centered.*passes\.tokenwise"):
+        check(model, llama_folder, extra_passes=[edit])
+    passes.tokenwise(centered)
+    with pytest.raises(UnsupportedModelError, match="another result beside other tokens"):
+        check(model, llama_folder, extra_passes=[after_mlp(lambda x: centered(x, 1))])
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda _, args, out: (out - out.mean(-1, keepdim=True)).relu())
+    for way in (True, "background") if compiled else (False,):  # the second reads the first's libraries
+        check(model, llama_folder, extra_passes=[edit], compile=way)
+    with pytest.raises(RequestError, match="lab::centered is not supported with ranks"):
+        check(model, llama_folder, extra_passes=[edit], distributed_executor_backend="mp")
+
+
+@pytest.mark.parametrize(
+    ("edit", "near"),
+    [
+        (steering(1, "model.layer.1"), r"matches 'model\.layer\.1'\. The nearest paths are model\.layers\.1"),
+        (lambda graph: len(passes.find(graph, aten.selu, "*.mlp")), r"The nearest ops are aten\.silu"),
+        (lambda graph: 3, r"matched nothing\.$"),
+    ],
+)
+def test_a_pass_that_matches_nothing_is_marked(llama_folder, edit, near):
+    with pytest.warns(UserWarning, match=near):
+        engine = compile_engine.load(llama_folder, compile=False, extra_passes=[edit])
+    with engine:
+        assert "<lambda> (matched nothing)" in str(engine.explain()) and "matched nothing." in engine.explain().html()
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpt2", "kimi_linear", "gpt_oss"))]
+)
+def test_a_changed_pass_reuses_the_trace_and_no_guard(model_type):
+    def loaded(function):
+        model = tiny_of(model_type, vocab_size=123)
+        with compile_engine.load(model, compile=False, extra_passes=[after_mlp(function)]) as engine:
+            return (
+                engine.stats().traces,
+                [own.identity for own in program_of(engine).spec.subgraphs],
+                len(engine.explain().stages),
+            )
+
+    (_, *first), (traces, *again), (_, *other) = loaded(torch.relu), loaded(torch.relu), loaded(torch.tanh)
+    assert traces == 0 and first == again != other
+    for _ in range(2):
+        with pytest.raises(UnsupportedModelError, match="another path"):
+            loaded(lambda x: -x if x.shape[-2] > 99 else x)
