@@ -37,7 +37,7 @@ def _seconds(job: Callable[[Any], Any], seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hooks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     plain, hooked = compile_engine.load(MODEL), compile_engine.load(MODEL, hook_points=["model.layers.*"])
     models = {name: AutoModelForCausalLM.from_pretrained(MODEL, dtype=name) for name in ("float32", "bfloat16")}
@@ -52,14 +52,14 @@ def main() -> None:
     for number in range(rounds + 1):  # the first warms up. The order turns, so that no drift favors one
         for place, name in enumerate(list(ours)[:: -1 if number % 2 else 1]):
             times[name] += [_seconds(ours[name], 4 * number + place)][: number > 0]
+    for model in models.values():  # warms up
+        model.generate(torch.tensor(random_prompts(REQUESTS, 1)), max_new_tokens=2, do_sample=False)
     rows = []
     for name, given in zip(ours, (None, None, None, vectors), strict=True):
         ratios = [own / base for own, base in zip(times[name], times["No hook points"], strict=True)]
         peers = [""] * len(models)
         if name.startswith(("Capturing", "Steering")):
-            theirs = (
-                min(_seconds(partial(_with_hook, model, given), 0) for _ in range(2)) for model in models.values()
-            )
+            theirs = (_seconds(partial(_with_hook, model, given), 0) for model in models.values())
             peers = [f"{seconds / statistics.median(times[name]):.1f}x" for seconds in theirs]
         rows.append((name, spread(times[name], 2), spread(ratios, 3), *peers))
     print(

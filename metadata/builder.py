@@ -40,7 +40,7 @@ def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 def _by_token(values: np.ndarray, fields: Mapping[str, Any]) -> np.ndarray:
     """From one value for each chunk."""
-    return values if fields["num_decodes"] == len(values) else values.repeat(np.diff(fields["query_starts"]))
+    return values if fields["num_decodes"] == len(values) else values.repeat(fields["query_lens"])
 
 
 def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:

@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     description: str
     sites: int | None  # None for the trace
     seconds: float
-    note: str  # on a pass of the user's that has matched nothing
+    note: str  # on a pass of the user's that has matched nothing, or not all that it looked for
     lines: list[Line]
 
 

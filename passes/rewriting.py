@@ -59,7 +59,7 @@ def append(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., An
 
 
 def _note_miss(graph: GraphModule, module: str, op: Any = None) -> None:
-    """For the warning, if the whole pass matches nothing."""
+    """For the warning that follows the pass."""
     nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
     if not (inside := [node for node in nodes if _owner(node, module) is not None]):
         near = nearest(module, info_of(graph).module_classes)

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.ops.torch_private import OpOverload, assumptions
+from compile_engine.passes.custom_ops import is_custom
 from compile_engine.passes.editing import ORIGIN, Builder, propagate
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.inlining import constant, inline, refuse_in_place, substitute
@@ -28,14 +29,16 @@ def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule],
                 raise TypeError(f"it must return the number of sites that it changed, not a {type(sites).__name__}")
             graph.graph.lint()
             _adopt(graph, before)
+            _decompose(graph)
             if _result_shape(graph) != logits:
                 raise ValueError("it changed the shape of the logits")
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise CompileEngineError(f"The pass {run.__name__} failed: {cause}") from error
         info_of(graph).assumptions += assumptions(info_of(graph).fake_mode)[known:]
-        if before == {node: _signature(node) for node in graph.graph.nodes}:
-            note = " ".join([f"The pass {run.__name__} matched nothing.", *dict.fromkeys(info_of(graph).misses[:3])])
+        is_same = before == {node: _signature(node) for node in graph.graph.nodes}
+        if (misses := list(dict.fromkeys(info_of(graph).misses))) or is_same:
+            note = " ".join([f"The pass {run.__name__} matched {'nothing' if is_same else 'in part'}.", *misses[:3]])
             warnings.warn(note, stacklevel=2)
             vars(run)["note"] = note
         return sites
@@ -82,6 +85,14 @@ def _adopt(graph: GraphModule, before: dict[Node, Any]) -> None:
         else:
             # Emitted before the node, so this loop does not meet them. Its users now count as edited.
             substitute(graph, node, inline(graph, Builder(graph, node), _callable(graph, node), node.args, node.kwargs))
+
+
+def _decompose(graph: GraphModule) -> None:
+    """Inductor would inline a composite op's body, which must therefore be in the graph that keys the compile cache."""
+    composite = torch.DispatchKey.CompositeImplicitAutograd
+    while nodes := [x for x in graph.graph.nodes if is_custom(x) and x.target.has_kernel_for_dispatch_key(composite)]:
+        for node in nodes:
+            substitute(graph, node, inline(graph, Builder(graph, node), node.target.decompose, node.args, node.kwargs))
 
 
 def _callable(graph: GraphModule, node: Any) -> Callable[..., Any]:

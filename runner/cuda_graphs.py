@@ -5,6 +5,7 @@ each shape has fixed buffers. Our kernels read the sequences' lengths on the dev
 needs no piecewise graph that stops at attention. Only `CudaCapture` knows the device.
 """
 
+import math
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from compile_engine.metadata.graph_inputs import SteeringTable
 from compile_engine.metadata.padding import GraphShape, dummy_chunk, next_size, padded_fields
 from compile_engine.metadata.persistent_batch import advance, follows
 from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
+from compile_engine.metadata.program_spec import HookPoint
 from compile_engine.metadata.step import StepBuffer, of_group, own_storage, upload
 from compile_engine.runner.program import CompiledProgram
 
@@ -74,6 +76,12 @@ class _Batch(NamedTuple):
 
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:
     return [size for size in sizes if size <= (next_size(sizes, most) or size)]
+
+
+def hook_bytes(points: Sequence[HookPoint], sequences: int, itemsize: int) -> int:
+    """The steering tables and the graphs' activations, which the profiled step does not have."""
+    numbers = ((sequences + 1) * point.shape[-1] + _MIXED_SIZES[-1] * math.prod(point.shape) for point in points)
+    return sum(numbers) * itemsize
 
 
 class StepGraphs:

@@ -63,7 +63,8 @@ class Report:
     def pipeline(self) -> Table:
         rows = [
             (
-                stage.name + " (matched nothing)" * bool(stage.note),
+                stage.name
+                + (" (matched in part)" if "in part." in stage.note else " (matched nothing)") * bool(stage.note),
                 "" if stage.sites is None else f"{stage.sites}",
                 f"{len(stage.lines)}",
                 f"{stage.seconds:.2f}",

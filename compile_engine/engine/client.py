@@ -43,7 +43,8 @@ class GenerationRequest(Request):
     default_max_tokens: int | None = None  # None for all the room that is left
     stream: bool = False
     stream_calls: bool = False  # a call's arguments come in deltas too
-    per_prompt: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # sampling options, by the prompt's index
+    per_prompt: Mapping[str, Any] = field(default_factory=dict)  # sampling options, by the prompt's index
+    share: float = 1.0  # of the call's prompts, and so of max_capture_bytes, if this is one replica's part
 
 
 @dataclass(frozen=True)

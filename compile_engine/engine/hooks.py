@@ -59,6 +59,8 @@ def steer_by_prompt(steer: Any, count: int) -> Any:
     for path, given in many.items():
         if len(given) != count:
             raise RequestError(f"steer has {len(given)} vectors for {path}, and there are {count} prompts.")
+    # A view of a matrix would be pickled with all of it.
+    many = {path: [row.clone() for row in x] if isinstance(x, Tensor) else x for path, x in many.items()}
     rows = ({**steer, **{path: given[number] for path, given in many.items()}} for number in range(count))
     return [{path: vector for path, vector in row.items() if vector is not None} for row in rows]
 

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from compile_engine.engine.client import Continuation, GenerationRequest
@@ -68,7 +67,8 @@ def prepare_generation(request: GenerationRequest, processors: Items["InputProce
     if not (prompts := list(_checked_prompts(request, processors))):
         return []
     captures = processors[0].hooks.captures(request.sampling.get("capture"))
-    processors[0].hooks.check_size(captures, sum(prompt.most_fed * prompt.params.n for prompt in prompts))
+    rows = sum(prompt.most_fed * prompt.params.n for prompt in prompts)
+    processors[0].hooks.check_size(captures, round(rows / request.share))
     return [state for prompt in prompts for state in _choices(prompt, captures, request)]
 
 
@@ -185,8 +185,8 @@ class InputProcessor:
         context, own = self.token_ids(prompt.context, "The context"), prompt.continuation
         if isinstance(own, str) and own:
             whole = self.token_ids(prompt.context + own, label) if isinstance(prompt.context, str) else []
-            alone = partial(require_tokenizer(self.tokenizer, "text").encode, own, add_special_tokens=False)
-            own = whole[len(context) :] if whole[: len(context)] == context else alone()
+            alone = require_tokenizer(self.tokenizer, "text").encode_continuation
+            own = whole[len(context) :] if whole[: len(context)] == context else alone(own)
         return context + self.token_ids(own, label), len(context)
 
     def token_ids(self, prompt: Any, label: str) -> list[int]:

@@ -26,11 +26,11 @@ class LogitsProcessors:
                 if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
                     found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
                     raise TypeError(f"it must return scores of the shape [1, {len(logits)}], not {found}")
+                logits.copy_(scores[0])
             except Exception as error:
                 self._failure = f"logits_processors[{number}] failed: {type(error).__name__}: {first_line(error)}"
                 logits.fill_(torch.nan)
                 return
-        logits.copy_(scores[0])
 
     def check(self) -> None:
         if self._failure:

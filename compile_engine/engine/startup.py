@@ -40,7 +40,7 @@ from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.runner.communicator import Communicator
-from compile_engine.runner.cuda_graphs import GraphConfig
+from compile_engine.runner.cuda_graphs import GraphConfig, hook_bytes
 from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
@@ -258,7 +258,7 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
     if target.triton:
         reserved = lora_bytes(_lora_numbers(manifest, config) * target.compute_dtype.itemsize, free, *entries, config)
         executor.collective_rpc(Worker.reserve_lora_memory, reserved, found.step)
-        free -= reserved
+        free -= reserved + hook_bytes(spec.hook_points, limits.sequences, target.compute_dtype.itemsize)
     blocks, slots = cache_sizes(target.device_type, free, *entries, config)
     return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)
 

@@ -241,6 +241,8 @@ def _split(request: Request, replicas: int) -> Iterator[tuple[Request, str | Non
     for index, adapter in enumerate(request.adapters):
         by_adapter[adapter if isinstance(adapter, str | None) else repr(adapter)].append(index)
     size = min(-(-count // replicas), _MAX_PROMPTS_PER_PART)
+    if isinstance(request, GenerationRequest) and request.sampling.get("logits_processors"):
+        raise RequestError("logits_processors is not supported with replicas, which would run copies of them.")
     choices = request.sampling.get("n") if isinstance(request, GenerationRequest) else 1
     for adapter, all_indices in by_adapter.items():
         for indices in (all_indices[start : start + size] for start in range(0, len(all_indices), size)):
@@ -248,6 +250,10 @@ def _split(request: Request, replicas: int) -> Iterator[tuple[Request, str | Non
             part = dataclasses.replace(
                 request, prompts=prompts, adapters=adapters, indices=indices if count > 1 else ()
             )
+            if isinstance(part, GenerationRequest):  # with no other part's steering vectors
+                own = {name: {index: values[index] for index in indices} for name, values in part.per_prompt.items()}
+                sampling = {**part.sampling, "steer": None} if "steer" in own else part.sampling
+                part = dataclasses.replace(part, sampling=sampling, per_prompt=own, share=len(indices) / count)
             yield part, adapter, len(indices) * (choices if type(choices) is int and choices > 0 else 1)
 
 

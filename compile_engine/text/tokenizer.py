@@ -97,6 +97,16 @@ class Tokenizer:
         ids = self.encode("a", add_special_tokens=False)
         return ids, len(self.decode(ids, skip_special_tokens=False))
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text. No token of theirs spans a line feed."""
+        anchor, length = self._anchor
+        for lead in ("", "\n"):
+            before, whole = (self.encode(part, add_special_tokens=False) for part in (lead, lead + text))
+            decoded = self.decode([*anchor, *whole[len(before) :]], skip_special_tokens=False)[length:]
+            if whole[: len(before)] == before and _leading_spaces(decoded) == _leading_spaces(text):
+                return whole[len(before) :]
+        raise RequestError(f"The tokenizer cannot start a token at {text[:40]!a}. Give token ids.")
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
         ids, length = self._anchor
@@ -108,6 +118,10 @@ class Tokenizer:
             if all(char in _BYTE_OF for char in spelling):
                 return bytes(_BYTE_OF[char] for char in spelling)
         return text.encode()
+
+
+def _leading_spaces(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, need: str) -> Tokenizer:

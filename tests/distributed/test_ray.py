@@ -206,3 +206,17 @@ def test_replicas_give_their_warnings_and_errors_and_count_a_query_once(llama_fo
         assert reply["usage"]["total_tokens"] == 5
         with pytest.raises(CompileEngineError, match="division by zero"):
             on_each(engine, lambda _: 1 / 0)
+
+
+def test_replicas_steer_and_share_the_capture_limit(llama, llama_folder):
+    layer, inputs, size = "model.layers.0", prompts(5, 5, 5, 5), llama.config.hidden_size
+    options = {"compile": False, "hook_points": [layer], "max_capture_bytes": 4 * 5 * size * 4}
+    vectors, asked = torch.randn(4, size), {"capture": [layer], "max_tokens": 1}
+    with compile_engine.load(llama_folder, data_parallel_size=2, **options) as engine:
+        plain, steered = (engine.generate(inputs, steer=steer, **asked) for steer in (None, {layer: vectors}))
+        for before, after, vector in zip(plain, steered, vectors, strict=True):
+            torch.testing.assert_close(after.activations[layer], before.activations[layer] + vector)
+        with pytest.raises(RequestError, match="max_capture_bytes"):
+            engine.generate(inputs * 2, **asked)
+        with pytest.raises(RequestError, match="logits_processors is not supported with replicas"):
+            engine.generate(inputs, logits_processors=[lambda _, scores: scores])

@@ -7,10 +7,11 @@ from urllib.request import Request, urlopen
 
 import pytest
 import torch
-from transformers import AutoTokenizer, LogitsProcessorList, NoRepeatNGramLogitsProcessor
+from transformers import AutoTokenizer, LlamaTokenizer, LogitsProcessorList, NoRepeatNGramLogitsProcessor
 
 import compile_engine
 from compile_engine import RequestError, passes
+from compile_engine.text.tokenizer import Tokenizer
 from tests.lora import trained
 from tests.models import SMOL, prompts, tiny
 from tests.reference import TOLERANCE, logprobs_of
@@ -44,6 +45,14 @@ def test_score_and_the_tokenizer_on_text(smol):
     for context, continuation, message in (("", "a", "context is empty"), ("a", "", "Continuation 0 is empty")):
         with pytest.raises(RequestError, match=message):
             smol.score(context, [continuation])
+
+
+def test_a_continuation_gets_no_space_from_sentencepiece():
+    pieces = ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "a", "i", "s", "▁a", "is", "▁is"]
+    vocab = {piece: number for number, piece in enumerate(pieces)}
+    inner = LlamaTokenizer(vocab=vocab, merges=[("▁", "a"), ("i", "s"), ("▁", "is")])
+    assert inner.tokenize("is") == ["▁is"]
+    assert [Tokenizer(inner).encode_continuation(text) for text in ("is", " is")] == [[vocab["is"]], [vocab["▁is"]]]
 
 
 @pytest.mark.parametrize("options", [{"speculative": "ngram"}, {"async_scheduling": True}])

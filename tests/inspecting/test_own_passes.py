@@ -196,6 +196,25 @@ def test_a_custom_op_is_declared_checked_by_value_and_run(llama_folder, compiled
         check(model, llama_folder, extra_passes=[edit], distributed_executor_backend="mp")
 
 
+def test_a_composite_op_is_replaced_by_its_body(llama_folder):
+    library, model = torch.library.Library("composite", "DEF"), tiny("llama")
+    library.define("squashed(Tensor x) -> Tensor")
+    library.impl("squashed", lambda x: x.tanh() / 2, "CompositeImplicitAutograd")
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda _, args, out: out.tanh() / 2)
+    check(model, llama_folder, extra_passes=[after_mlp(torch.ops.composite.squashed)])
+
+
+def test_a_typo_beside_a_match_is_marked(llama_folder):
+    def edit(graph):
+        return steering(1, "model.layers.0")(graph) + steering(1, "model.layer.1")(graph)
+
+    with pytest.warns(UserWarning, match=r"matched in part.*'model\.layer\.1'"):
+        engine = compile_engine.load(llama_folder, compile=False, extra_passes=[edit])
+    with engine:
+        assert "edit (matched in part)" in str(engine.explain())
+
+
 @pytest.mark.parametrize(
     ("edit", "near"),
     [
