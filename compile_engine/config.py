@@ -89,6 +89,13 @@ class LoRAConfig:
 
 
 @dataclass(frozen=True)
+class ImageConfig:
+    max_images: int = _option(32, int, "the most images in one conversation; 0 serves only text", Range(int, 0))
+    max_image_pixels: int = _option(80_000_000, int, "the most pixels of one conversation's images, together")
+    encoder_cache_bytes: int = _option(2**29, int, "the size of the cache of images' features", Range(int, 0))
+
+
+@dataclass(frozen=True)
 class ParallelConfig:
     tensor_parallel_size: int = _option(1, int, "the ranks that shard one copy of the model", Range(int, 1, 1024))
     data_parallel_size: int = _option(1, int, "the replicas that share the requests, on Ray", Range(int, 1, 1024))
@@ -122,6 +129,7 @@ class EngineConfig:
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    images: ImageConfig = field(default_factory=ImageConfig)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "EngineConfig":

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,18 @@ def token_types(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 def steering_slots(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """An extra step, for hook points."""
     return {"steering_slots": _by_token(_array(plan.columns.steering_slot), fields)}
+
+
+def image_tokens(axes: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
+    """An extra step, for a model that takes images. `image_rows` index the image tables, in the chunks' order."""
+    rows, ahead = np.zeros((2, len(fields["token_ids"])), np.int64)
+    shifts, count = [_by_token(_array(plan.columns.rope_shift), fields) for _ in range(axes)], 1
+    for number in compress(range(len(plan.chunks)), plan.columns.images):
+        start, own = fields["query_starts"][number], plan.columns.images[number]
+        rows[start + own.places] = np.arange(count, count := count + len(own.places))
+        for whole, part in zip((ahead, *shifts), (own.ahead, *own.rope_shifts), strict=True):
+            whole[start : start + len(part)] = part
+    return {"image_rows": rows, "image_ahead": ahead, **{f"rope_shifts_{i}": x for i, x in enumerate(shifts)}}
 
 
 def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:

@@ -95,6 +95,13 @@ class SteeringTable:
 
 
 @dataclass(frozen=True)
+class ImageTable:
+    """The features of the step's image tokens, after a row of zeros. Those past table 0 are deepstack's."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class AdapterArena:
     """On a GPU, the matrices of all adapters that have a slot. See ops/lora.py."""
 
@@ -156,6 +163,7 @@ Input = (
     | StateCache
     | RopeCacheInput
     | SteeringTable
+    | ImageTable
     | AdapterArena
     | AdapterIndex
 )

@@ -11,6 +11,8 @@ from compile_engine.metadata.builder import Fields
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_SLOT, Chunk, StepPlan
 from compile_engine.metadata.step import PER_TOKEN
 
+_ALSO_PER_TOKEN = ("slot_mapping", "steering_slots", "image_", "rope_shifts")
+
 
 def next_size(sizes: Sequence[int], needed: int) -> int | None:
     """The least of the ascending `sizes` that is enough."""
@@ -45,7 +47,7 @@ def padded_fields(fields: Fields, shape: GraphShape) -> Fields:
     tokens, sequences = len(fields["token_ids"]), len(fields["seq_lens"])
     added = np.full(shape.sequences - sequences, 0 if shape.mixed else 1)
     added[:1] = shape.tokens - tokens if shape.mixed else 1
-    per_token = [name for name in fields if name in PER_TOKEN or name.startswith(("slot_mapping", "steering_slots"))]
+    per_token = [name for name in fields if name in PER_TOKEN or name.startswith(_ALSO_PER_TOKEN)]
     return {
         **fields,
         **{name: padded(name, shape.tokens, -1 if name.startswith("slot_mapping") else 0) for name in per_token},

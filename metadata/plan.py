@@ -68,6 +68,15 @@ class Steering(NamedTuple):
     vectors: Mapping[int, Any]  # float32 arrays, by the hook point's number
 
 
+class ImageTokens(NamedTuple):
+    """What images do to the first tokens of a chunk. All are numpy arrays."""
+
+    places: Any  # of the placeholder tokens in the chunk
+    features: Sequence[Any]  # for those in turn, in pieces of [tables, tokens, width] and float32
+    rope_shifts: Any  # [axes, tokens], under M-RoPE: what each axis adds to the position
+    ahead: Any  # [tokens]; see ops/attention.py
+
+
 class SampleSpec(NamedTuple):
     """Sample the token that follows a chunk."""
 
@@ -107,6 +116,8 @@ class Chunk(NamedTuple):
     drafts: Sequence[SampleSpec] = ()
     steering_slot: int = 0
     captures: Sequence[int] = ()  # the hook points whose rows are wanted
+    rope_shift: int = 0  # under M-RoPE, that of the tokens after the last image
+    images: ImageTokens | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,16 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
-from compile_engine.metadata.graph_inputs import AdapterIndex, Input, Shard, StateCache, Task, Weight
+from compile_engine.metadata.graph_inputs import (
+    AdapterIndex,
+    ImageTable,
+    Input,
+    MetadataInput,
+    Shard,
+    StateCache,
+    Task,
+    Weight,
+)
 from compile_engine.metadata.plan import MaskSpec
 
 
@@ -117,6 +126,14 @@ class HookPoint(NamedTuple):
     shape: tuple[int, ...]  # of a token's row
 
 
+class ImageSpec(NamedTuple):
+    """What a program takes of images."""
+
+    tables: int = 0  # none for a model of text alone
+    rope_axes: int = 0  # under M-RoPE
+    has_spans: bool = False  # whether some layers attend both ways within an image
+
+
 @dataclass(frozen=True)
 class ProgramSpec:
     """The last call is the LM head. Its one output is the logits of `logit_rows`, or the task's equivalent."""
@@ -142,6 +159,12 @@ class ProgramSpec:
     def splits_experts(self) -> bool:
         """Whether each rank has requests of its own, and some of the experts."""
         return any(call.collective and call.collective.kind == CollectiveKind.DISPATCH for call in self.calls)
+
+    @cached_property
+    def images(self) -> ImageSpec:
+        fields = [source.field for source, _ in self.inputs if isinstance(source, MetadataInput)]
+        tables = sum(isinstance(source, ImageTable) for source, _ in self.inputs)
+        return ImageSpec(tables, sum(name.startswith("rope_shifts") for name in fields), "image_ahead" in fields)
 
     @property
     def is_tensor_parallel(self) -> bool:

@@ -7,6 +7,9 @@ score for each head, with no value. A zero turns each of these off. A `chunk` of
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
 caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantized_kv.py for 8 bits.
 
+`ahead` gives for each token how many later ones it sees as well, which must be in the same chunk: some models attend
+both ways within an image.
+
 A query that is `key_size + value_size` wide is multi-head latent attention's (MLA): its last features are scored
 against the value, which is the latent, and so is stored once.
 
@@ -66,10 +69,10 @@ def _token(key: Tensor, *_: Any) -> Tensor:
     return key.new_empty(1, dtype=torch.float32)
 
 
-def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int) -> Tensor:
-    seen = (key_at <= query_at) | (chunk == WHOLE)
+def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int, ahead: Tensor | int = 0) -> Tensor:
+    seen = (key_at <= query_at + ahead) | (chunk == WHOLE)
     if window:
-        seen &= (key_at - query_at).abs() < window
+        seen &= ((query_at - key_at).abs() if chunk == WHOLE else query_at - key_at) < window
     if chunk > 0:
         seen &= key_at // chunk == query_at // chunk
     return seen
@@ -103,6 +106,7 @@ def _attend(
     window: int,
     chunk: int,
     softcap: float,
+    ahead: Tensor | None = None,
 ) -> None:
     starts, lengths, split = query_starts.tolist(), seq_lens.tolist(), int(counts[0])
     for sequence in range(split) if decodes else range(split, len(lengths)):
@@ -110,7 +114,8 @@ def _attend(
         if not length:  # a padding sequence
             continue
         key_at = torch.arange(length, device=query.device)
-        seen = visible(key_at[length - (rows.stop - rows.start) :, None], key_at, window, chunk)
+        query_at = key_at[length - (rows.stop - rows.start) :, None]
+        seen = visible(query_at, key_at, window, chunk, 0 if ahead is None else ahead[rows, None])
         needed = seen.any(0)
         block, offset = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
         keys, values = _read_kv(key_cache, value_cache, block, offset)
@@ -138,7 +143,8 @@ def decode_attention_reference(out: Tensor, *args: Any) -> None:
 
 _ARGUMENTS = (
     "Tensor query, Tensor key_cache, Tensor value_cache, Tensor written, Tensor block_tables, Tensor query_starts, "
-    "Tensor seq_lens, Tensor counts, Tensor? sinks, float scale, int window, int chunk, float softcap"
+    "Tensor seq_lens, Tensor counts, Tensor? sinks, float scale, int window, int chunk, float softcap, "
+    "Tensor? ahead=None"
 )
 write_kv = define(
     "write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slot_mapping) -> Tensor",

@@ -123,5 +123,13 @@ hook_marker = define(
     kernel=False,
 )
 
+# Where the features of images enter: number 0 replaces the embeddings, and the others are added after a layer.
+image_marker = define(
+    "image_marker(Tensor x, int number) -> Tensor",
+    lambda x, _: x.clone(memory_format=torch.contiguous_format),
+    lambda x, _: x.new_empty(x.shape),
+    kernel=False,
+)
+
 # All that may mix tokens.
 MIXER_MARKERS = (attention_marker, conv_marker, scan_marker)

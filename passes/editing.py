@@ -92,6 +92,11 @@ def step_input(graph: GraphModule, field: str, group: int = 0) -> Node:
     return graph_input(graph, MetadataInput(name), name, TENSOR_SHAPES[field], torch.int64)
 
 
+def per_token_input(graph: GraphModule, name: str) -> Node:
+    """One that an extra step of the metadata builder makes."""
+    return graph_input(graph, MetadataInput(name), name, ("tokens",), torch.int64)
+
+
 def remove_dead_nodes(graph: GraphModule) -> None:
     for node in reversed(graph.graph.nodes):
         mutates = isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable

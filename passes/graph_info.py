@@ -20,6 +20,8 @@ class GraphInfo:
     assumptions: list[tuple[Any, str]]  # sympy conditions on those sizes, each with the source line that added it
     layers: list[str] = field(default_factory=list)  # the path of each layer's module
     module_classes: dict[str, str] = field(default_factory=dict)  # by path
+    rope_axes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # under M-RoPE: each pair's, by RoPE table
+    span_modules: frozenset[str] = frozenset()  # the attentions that see both ways within an image
     # From the trace and any pass.
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the values of the `Constant` inputs
     fixed_weights: set[str] = field(default_factory=set)  # those that an adapter cannot change

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import RequestError
-from compile_engine.metadata.graph_inputs import MetadataInput, SteeringTable, Task
+from compile_engine.metadata.graph_inputs import SteeringTable, Task
 from compile_engine.ops import hook_output
 from compile_engine.ops.markers import hook_marker
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, size
+from compile_engine.passes.editing import Builder, graph_input, per_token_input, size
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import ancestors, aten, calls, dynamic_dims, is_call, shape, value
 
@@ -25,7 +24,7 @@ def hook_points(graph: GraphModule) -> int:
         raise RequestError("hook_points needs a model that generates.")
     markers, tokens = calls(graph, hook_marker), expression(size(graph, "tokens"))
     last = max(node for node in graph.graph.nodes if node.meta.get("layer") is not None)
-    slots = graph_input(graph, MetadataInput("steering_slots"), "steering_slots", ("tokens",), torch.int64)
+    slots = per_token_input(graph, "steering_slots")
     for number, marker in enumerate(markers):
         (x, path), sizes, emit = _checked(marker, last, tokens), shape(marker), Builder(graph, marker)
         table = graph_input(graph, SteeringTable(number), f"steering_{number}", ("steered", sizes[-1]), value(x).dtype)

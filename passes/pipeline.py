@@ -16,6 +16,7 @@ from compile_engine.passes.experts import sparse_experts
 from compile_engine.passes.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.history import History
 from compile_engine.passes.hooks import hook_points
+from compile_engine.passes.images import image_features, multimodal_rope
 from compile_engine.passes.latent_attention import latent_attention
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
@@ -44,7 +45,7 @@ OPTIONAL = (
     select_logit_rows,
 )
 # Those that run before the user's.
-EARLY = (tidy, real_positions, rotary_table, rotation, paged_attention)
+EARLY = (tidy, real_positions, rotary_table, rotation, multimodal_rope, image_features, paged_attention)
 
 
 def build_pipeline(
@@ -53,6 +54,7 @@ def build_pipeline(
     extra: Sequence[Pass] = (),
     disabled: Sequence[str] = (),
     hooked: bool = False,
+    images: bool = False,
 ) -> list[Pass]:
     """The passes in their order. `padded` is for an encoder that runs as it is, without the flattened batch."""
     if padded and target.ranks > 1:
@@ -64,6 +66,8 @@ def build_pipeline(
         (real_positions, flat),
         (rotary_table, flat),
         (rotation, flat),
+        (multimodal_rope, images),
+        (image_features, images),
         (paged_attention, flat),
         *((function, True) for function in users),
         (hook_points, hooked),

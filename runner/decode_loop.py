@@ -52,11 +52,11 @@ def _is_plain_decode(chunk: Chunk) -> bool:
     assert chunk.sample
     if len(chunk.token_ids) != 1 or chunk.prompt_logprobs or chunk.sample.token_mask or not chunk.block_ids:
         return False
-    return chunk.sample.params.is_plain and not chunk.captures
+    return chunk.sample.params.is_plain and not chunk.captures and not chunk.images
 
 
 def _description(chunk: Chunk, steps: int = 0, token_id: int | None = None) -> tuple[Any, ...]:
     """All of a chunk that enters the record, as it will be after so many steps, the last of which sampled this."""
     blocks, token_id = [*map(list, chunk.block_ids)], chunk.token_ids[0] if token_id is None else token_id
     slots = (chunk.adapter_slot, chunk.state_slot, chunk.steering_slot)
-    return token_id, chunk.context_len + steps, blocks, chunk.rotary_offset, slots
+    return token_id, chunk.context_len + steps, blocks, chunk.rotary_offset, chunk.rope_shift, slots

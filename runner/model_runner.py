@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -116,6 +117,10 @@ class ModelRunner:
                 table[slot].zero_() if vector is None else table[slot].copy_(
                     upload(vector, torch.float32, table.device)
                 )
+        if pieces := [piece for own in filter(None, plan.columns.images) for piece in own.features]:
+            features = upload(np.concatenate(pieces, 1), torch.float32, self._program.device)
+            for table, rows in zip(self._program.image_tables(1 + features.shape[1]), features, strict=True):
+                table[1 : 1 + len(rows)] = rows
 
     @torch.no_grad()
     def _forward(self, plan: StepPlan) -> None:

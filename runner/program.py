@@ -3,15 +3,30 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.builder import MetadataBuilder, padded_batch, steering_slots, token_types
-from compile_engine.metadata.graph_inputs import Input, KVCache, MetadataInput, StateCache, SteeringTable, Task
+from compile_engine.metadata.builder import (
+    BuildStep,
+    MetadataBuilder,
+    image_tokens,
+    padded_batch,
+    steering_slots,
+    token_types,
+)
+from compile_engine.metadata.graph_inputs import (
+    ImageTable,
+    Input,
+    KVCache,
+    MetadataInput,
+    StateCache,
+    SteeringTable,
+    Task,
+)
 from compile_engine.metadata.micro_batches import plan_split
 from compile_engine.metadata.padding import dummy_chunk
 from compile_engine.metadata.plan import StepPlan
@@ -68,6 +83,7 @@ class CompiledProgram:
         self._fields = [(i, source.field) for source, i in self._numbers.items() if isinstance(source, MetadataInput)]
         self._caches = [*self._numbers_of(KVCache), *self._numbers_of(StateCache)]
         self.use(functions)
+        self.image_tables(2)
 
     def use(self, functions: Sequence[SubgraphFunction]) -> None:
         """One for each subgraph."""
@@ -84,7 +100,9 @@ class CompiledProgram:
 
     @property
     def builder(self) -> MetadataBuilder:
-        used = [step for step in (token_types, steering_slots) if MetadataInput(step.__name__) in self._numbers]
+        used: list[BuildStep] = [x for x in (token_types, steering_slots) if MetadataInput(x.__name__) in self._numbers]
+        if self.spec.images.tables:
+            used.append(partial(image_tokens, self.spec.images.rope_axes))
         return MetadataBuilder(self.device, self.num_groups, [token_types, padded_batch] if self.spec.padded else used)
 
     def _numbers_of(self, kind: type[KVCache | StateCache]) -> list[int]:
@@ -107,6 +125,16 @@ class CompiledProgram:
         tables = {key: zeros_on(self.device, (slots + 1, int(x.shape[1])), x.torch_dtype) for key, x in specs.items()}
         self.bind(tables)
         return list(tables.values())
+
+    def image_tables(self, rows: int) -> list[Tensor]:
+        """With at least so many rows. They grow with the first images, so text alone takes no memory."""
+        sources = [ImageTable(index) for index in range(self.spec.images.tables)]
+        for source in sources:
+            if self.bound(source) is None or len(self.bound(source)) < rows:
+                spec = self.spec.inputs[self.number(source)][1]
+                shape = (2 ** (rows - 1).bit_length(), int(spec.shape[1]))
+                self.bind({source: zeros_on(self.device, shape, spec.torch_dtype)})
+        return [*map(self.bound, sources)]
 
     def bind(self, tensors: Mapping[Any, Tensor]) -> None:
         """Sets inputs that last from step to step. Those that the program does not have are skipped."""
@@ -150,7 +178,8 @@ class CompiledProgram:
         """Where all ranks have the same step."""
         if self.micro_batches == 1 or self.spec.padded:
             return (metadata.num_tokens,)
-        return plan_split(metadata.query_lens, self.micro_batches, along_sequence=not self.spec.bidirectional)
+        is_causal = not self.spec.bidirectional and not self.spec.images.has_spans
+        return plan_split(metadata.query_lens, self.micro_batches, along_sequence=is_causal)
 
     def _dummy(self, metadata: StepMetadata) -> StepMetadata:
         """Its experts still compute the other ranks' tokens, with their adapters."""

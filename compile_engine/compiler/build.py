@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,7 @@ from compile_engine.errors import CompileEngineError, UnsupportedModelError, fir
 from compile_engine.hf.export import trace
 from compile_engine.hf.fingerprint import fingerprint
 from compile_engine.hf.generation_check import check_generation
+from compile_engine.hf.images import find_image_sites, why_no_images
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
 from compile_engine.hf.recurrent import has_recurrent_layers
@@ -43,6 +45,7 @@ class ModelBundle:
     source: ModelSource
     target: CompileTarget
     pass_config: PassConfig
+    wants_images: bool = True
 
     @cached_property
     def rope_modules(self) -> list[RopeModule]:
@@ -58,6 +61,10 @@ class ModelBundle:
         padded = self.source.task != Task.GENERATE and not (has_attention_hook(model) or has_recurrent_layers(model))
         return ExportSignature(self.source.task, self.numbering.offset, padded)
 
+    @property
+    def takes_images(self) -> bool:
+        return self.wants_images and why_no_images(self.source.meta_model) is None
+
     @cached_property
     def spec_key(self) -> list[Any] | None:
         """None if only a trace can tell. What a user's pass does may depend on anything that it can reach."""
@@ -71,8 +78,10 @@ class ModelBundle:
         return [model, repr(self.target), names, self.pass_config.hook_points, machine(), ours]
 
     def trace(self, repeats: LayerRepeats | None = None) -> GraphModule:
-        model, hook_points = self.source.meta_model, self.pass_config.hook_points
-        return trace(model, self.rope_modules, self.target, self.signature, repeats, hook_points)
+        model, hook_points, images = self.source.meta_model, self.pass_config.hook_points, None
+        with suppress(UnsupportedModelError):  # then it serves text, and a request with an image is told why
+            images = find_image_sites(model, self.rope_modules) if self.takes_images else None
+        return trace(model, self.rope_modules, self.target, self.signature, repeats, hook_points, images)
 
     def without_weights(self) -> "ModelBundle":
         source = dataclasses.replace(self.source, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
@@ -81,7 +90,7 @@ class ModelBundle:
     @property
     def passes(self) -> list[Pass]:
         config = self.pass_config
-        own = (config.extra_passes, config.disable_passes, bool(config.hook_points))
+        own = (config.extra_passes, config.disable_passes, bool(config.hook_points), self.takes_images)
         return build_pipeline(self.target, self.signature.padded, *own)
 
 

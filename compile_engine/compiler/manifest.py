@@ -48,6 +48,7 @@ class Manifest:
     revision: str | None
     tokenizer: Tokenizer | None
     bundle: Callable[[], "ModelBundle"]  # for adapters and embeddings. After a warm start, it cannot read weights
+    placeholder_ids: frozenset[int] = frozenset()  # the tokens that stand for media, if it takes images
     rope_tables: Sequence[RopeTable] = ()  # up to STORED_ROPE_ROWS
     weights: Mapping[Weight, Tensor] | None = None  # from the cache
     is_warm: bool = False  # whether it was itself read from there
@@ -85,8 +86,9 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
         own, served_model_name=None, generation_config="auto", tokenizer=None, max_capture_bytes=0
     )
     guarded = config.compile.debug, config.compile.backend is not None, bool(config.compile.warmup_shapes)
+    graph = config.passes, config.images.max_images > 0
     checks = os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
-    settings = repr((options, dataclasses.replace(config.device, device="cpu"), config.passes, guarded, checks))
+    settings = repr((options, dataclasses.replace(config.device, device="cpu"), graph, guarded, checks))
     key = [places, settings, machine(), [*map(version, _LIBRARIES)], source_digest(*_SOURCES), sys.version]
     found = [files for files in versions if files]
     return Checkpoint(os.path.expanduser(model), key, found) if len(found) == len(versions) else None

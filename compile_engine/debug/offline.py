@@ -34,7 +34,7 @@ def explain_for(model: str, target: str, options: Mapping[str, Any]) -> Report:
     device = torch.device("cuda", 0)
     target_device = compile_target(device, source, config.device, config.parallel)
     with dumping_on_failure(config.compile.dump_dir):
-        info = build_spec(ModelBundle(source, target_device, config.passes), Cache())
+        info = build_spec(ModelBundle(source, target_device, config.passes, config.images.max_images > 0), Cache())
     generated = [_generate(subgraph, int(match[1])) for subgraph in info.spec.subgraphs]
     report = Report(source.name, info._replace(compiler=f"Inductor for {target}; nothing was run", generated=generated))
     if config.compile.dump_dir:

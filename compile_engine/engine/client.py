@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.engine.gauges import Gauges
 from compile_engine.engine.step_profiler import StepProfiler
-from compile_engine.errors import CompileEngineError
+from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.executor.worker import WorkerMemory
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.outputs import AdapterInfo, Completion, Stats
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.tokenizer import Tokenizer
 
 
@@ -102,6 +103,7 @@ class ModelInfo(NamedTuple):
     max_cpu_loras: int = 1
     is_compiled: bool = True  # at the start
     summary: str = ""  # for the log: dtypes, KV capacity, kernels and threads
+    placeholder_ids: frozenset[int] = frozenset()  # the tokens that stand for media
 
 
 class EngineSnapshot(NamedTuple):
@@ -193,6 +195,10 @@ class EngineClient(ABC):
     def stop_compiling(self) -> None:
         """Ends a background compile, which would otherwise outlive the engine to fill the cache."""
         return None
+
+    def tokenize_with_images(self, chat: Conversation, adapter: str | None) -> list[int]:
+        """The tokens of a chat that has images."""
+        raise RequestError("Counting the tokens of images is not supported with data_parallel_size.")
 
     def prepare_for_adapters(self) -> None:
         """Does now what the first adapter would wait for."""

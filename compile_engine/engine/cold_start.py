@@ -24,6 +24,7 @@ from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.engine.device_policy import choose_device, compile_target, takes_twelve_bits
 from compile_engine.errors import RequestError, first_line, logger
 from compile_engine.hf.generation_config import end_tokens
+from compile_engine.hf.images import placeholder_ids
 from compile_engine.hf.indexers import indexer_budget
 from compile_engine.hf.meta_model import saved_structure
 from compile_engine.hf.recurrent import has_recurrent_layers
@@ -85,6 +86,7 @@ def describe(model: Any, config: EngineConfig, cache: Cache, in_a_hurry: bool = 
         source.revision,
         tokenizer,
         lambda: bundle,
+        placeholder_ids(source.meta_model.config) if info.spec.images.tables else frozenset(),
     )
 
 
@@ -146,7 +148,9 @@ def _saved_bundle(bundle: ModelBundle) -> bytes:
     source = dataclasses.replace(bundle.without_weights().source, meta_model=None)
     return pickle.dumps(
         partial(
-            _restored, ModelBundle(source, bundle.target, bundle.pass_config), saved_structure(bundle.source.meta_model)
+            _restored,
+            ModelBundle(source, bundle.target, bundle.pass_config, bundle.wants_images),
+            saved_structure(bundle.source.meta_model),
         )
     )
 
@@ -159,7 +163,7 @@ def open_bundle(model: Any, config: EngineConfig) -> ModelBundle:
     device = choose_device(config.device.device, config.parallel)
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
     target = compile_target(device, source, config.device, config.parallel)
-    return ModelBundle(source, target, config.passes)
+    return ModelBundle(source, target, config.passes, config.images.max_images > 0)
 
 
 def _within_indexer_budget(bundle: ModelBundle, config: EngineConfig) -> tuple[EngineConfig, str]:

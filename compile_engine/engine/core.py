@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from compile_engine.engine.encoder_loop import EncoderLoop
 from compile_engine.engine.gauges import Gauges, gauges_of
 from compile_engine.engine.output_processor import OutputProcessor, RequestGroup, RequestState
 from compile_engine.engine.step_profiler import StepProfiler
@@ -38,6 +39,7 @@ class _Command(NamedTuple):
 class EngineCore:
     def __init__(self, scheduler: AnyScheduler, executor: Executor, on_gpu: bool = False) -> None:
         self._scheduler, self._executor, self._outputs = scheduler, executor, OutputProcessor()
+        self.encoder = EncoderLoop(scheduler.ranks[0].encoder_cache)
         self._stopped: str | None = None
         self._process = os.getpid()
         self._watchdog = Watchdog(self._activity, on_gpu, self._abandon, patient=len(scheduler.ranks) == 1)
@@ -155,6 +157,7 @@ class EngineCore:
             while self._run_commands() and not self._stopped:
                 self._watchdog.work = object()
                 self._step()
+                self._encode()
         except BaseException as error:
             reason = ErrorInfo.of(error, "The engine has stopped").message
         self._between_steps(partial(self._stop, reason))
@@ -178,6 +181,23 @@ class EngineCore:
         self._finish(step, results)
         if self._profiler and cost:
             self._profiler.record(self._scheduler, step, cost, started, scheduled, executed)
+
+    def _encode(self, budget: float = 0) -> None:
+        """Within the scheduler's budget, unless another is given."""
+        encoder, ranks = self.encoder, self._scheduler.ranks
+        if encoder.task and encoder.task.sequence not in self._outputs:  # it has had a prefix hit after all
+            encoder.cancel()
+        for rank in ranks:
+            task, rank.encoder_task = rank.encoder_task, None
+            if task and not encoder.task and task.sequence in self._outputs:
+                encoder.start(task)
+        if task := encoder.task:
+            self._watchdog.work = None  # ranks in other processes are idle meanwhile
+            try:
+                encoder.run(budget or min(rank.encoder_budget for rank in ranks))
+            except Exception as error:
+                encoder.cancel()
+                self._fail([(self._outputs.group_of(task.sequence), ErrorInfo.of(error, "The vision encoder failed"))])
 
     def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool = False) -> None:
         updates, outputs, failures = self._outputs.process(step, results)
@@ -214,6 +234,8 @@ class EngineCore:
         for state in states:
             self._scheduler.remove(state.sequence)
             self._outputs.remove(state.sequence)
+        if self.encoder.task and self.encoder.task.sequence not in self._outputs:
+            self.encoder.cancel()
 
     def _fail(self, failures: Iterable[tuple[RequestGroup, ErrorInfo]]) -> None:
         for group, error in failures:

@@ -1,5 +1,6 @@
 """The core of `debug=True`. pdb stops only in its own thread, so a caller that waits runs the steps itself."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -39,6 +40,9 @@ class DebugCore(EngineCore):
     def _watch(self) -> None:
         """A step may wait at a breakpoint for any time."""
 
+    def _encode(self, budget: float = 0) -> None:
+        """Each step does that, for a whole image: a paused encoder could not go on in another thread."""
+
     def _has_work(self) -> bool:
         with self._lock:
             return any(not group.caller_waits for group in self._outputs.groups)
@@ -55,5 +59,6 @@ class DebugCore(EngineCore):
             try:
                 if not self.stopped:
                     super()._step()
+                    super()._encode(math.inf)
             finally:
                 self._stepping = None

@@ -13,6 +13,7 @@ from compile_engine.engine.client import Continuation, GenerationRequest
 from compile_engine.engine.deferred_text import DeferredTextState
 from compile_engine.engine.generation import GenerationState
 from compile_engine.engine.hooks import HookPoints, Recording
+from compile_engine.engine.image_support import ImageSupport
 from compile_engine.engine.logit_rules import request_rules
 from compile_engine.engine.logits_processors import LogitsProcessors
 from compile_engine.engine.output_processor import RequestState
@@ -21,11 +22,14 @@ from compile_engine.hf.generation_config import GenerationDefaults
 from compile_engine.hf.sentence_transformers import PoolerConfig
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
+from compile_engine.metadata.lora_weights import NO_TOWER_CHANGES
 from compile_engine.metadata.plan import Steering
+from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.sampling_params import MAX_CHOICES, SamplingParams
+from compile_engine.scheduler.images import PromptImages
 from compile_engine.scheduler.sequence import ModelVariant, Sequence
-from compile_engine.text.chat import RenderedChat
-from compile_engine.text.conversation import Conversation
+from compile_engine.text.chat import Placeholders, RenderedChat, text_placeholders
+from compile_engine.text.conversation import Conversation, has_images
 from compile_engine.text.output_format import OutputFormat, OutputFormats
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
@@ -55,6 +59,7 @@ class _Prompt(NamedTuple):
     steering: Steering | None
     num_scored: int  # see Sequence
     shared_len: int
+    images: PromptImages | None
 
     @property
     def most_fed(self) -> int:
@@ -83,13 +88,17 @@ def _checked_prompts(request: GenerationRequest, processors: Items["InputProcess
             parsed[key] = processor.parse({**request.sampling, **own})
         (params, formats), output_format, context_len = parsed[key], OutputFormat(), 0
         if isinstance(prompt, Conversation):
-            prompt, output_format = formats.for_chat(prompt)
+            with blaming("messages"):
+                template = processor.template(prompt)
+            prompt, output_format = formats.for_chat(prompt, *template)
         elif isinstance(prompt, Continuation):
             prompt, context_len = processor.joined(prompt, label := f"Continuation {index}")
         elif formats.response_format is not None:
             output_format = formats.for_text()
+        with blaming("messages"):
+            expanded, images = processor.with_images(prompt, label)
         with blaming("prompt"):
-            token_ids = processor.token_ids(prompt, label)
+            token_ids = processor.token_ids(expanded, label)
         with blaming("max_tokens" if params.max_tokens and len(token_ids) < processor.max_model_len else "prompt"):
             max_tokens = processor.max_tokens(len(token_ids), params.max_tokens, request.default_max_tokens, label)
             if (params.min_tokens or 0) > max_tokens:  # a default gives way to it
@@ -103,7 +112,7 @@ def _checked_prompts(request: GenerationRequest, processors: Items["InputProcess
         params = dataclasses.replace(params, max_tokens=max_tokens, allowed_token_ids=None, bad_words=())
         is_chat = processor.recurrent and isinstance(prompt, RenderedChat)
         shared = prompt.opening_len(token_ids) if is_chat else max(context_len - 1, 0)
-        yield _Prompt(index, processor, token_ids, params, output_format, steering, context_len or 1, shared)
+        yield _Prompt(index, processor, token_ids, params, output_format, steering, context_len or 1, shared, images)
 
 
 def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) -> Iterator[RequestState]:
@@ -114,6 +123,7 @@ def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) 
         sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
         sequence.shared_len, sequence.adapter_start = prompt.shared_len, adapter_start
         sequence.num_scored, sequence.steering, sequence.captures = prompt.num_scored, prompt.steering, captures
+        sequence.images = prompt.images
         recording = Recording([points[number] for number in captures], prompt.most_fed) if captures else None
         number, tokenizer = prompt.number * params.n + choice, processor.tokenizer
         text = GenerationState(sequence, number, users_copy, tokenizer, prompt.output_format, request, recording)
@@ -142,6 +152,7 @@ class InputProcessor:
     limit_note: str = ""  # why max_model_len is less than the model's config says
     hooks: HookPoints = _NO_HOOKS
     samples_here: bool = True  # False if the ranks are other processes
+    images: ImageSupport | None = None
 
     @property
     def max_model_len(self) -> int:
@@ -189,16 +200,36 @@ class InputProcessor:
             own = whole[len(context) :] if whole[: len(context)] == context else alone(own)
         return context + self.token_ids(own, label), len(context)
 
+    def template(self, chat: Conversation) -> tuple[Placeholders, Tokenizer | None]:
+        """How it is rendered."""
+        if has_images(chat.messages):
+            assert self.images
+            return self.images.intake().template(require_tokenizer(self.tokenizer, "chat"))
+        return text_placeholders(self.tokenizer, self.images.placeholder_ids if self.images else ()), self.tokenizer
+
+    def with_images(self, prompt: Any, label: str) -> tuple[Any, PromptImages | None]:
+        """A chat with images becomes token ids. Any other prompt stays as it is."""
+        if not isinstance(prompt, RenderedChat) or not prompt.images:
+            return prompt, None
+        assert self.images and self.tokenizer
+        self._check_characters(prompt.text, label)
+        tower = getattr(self.variant.adapter, "tower", NO_TOWER_CHANGES)
+        with without_callers_modes():
+            return self.images.intake().prepare(prompt, self.tokenizer, tower, self.max_model_len)
+
+    def _check_characters(self, text: str, label: str) -> None:
+        if require_tokenizer(self.tokenizer, "text prompts").surely_exceeds(text, limit := self.max_model_len):
+            raise ContextLengthError(
+                f"{label} has {len(text)} characters, far more than the limit of {limit} tokens (max_model_len)."
+                + self.limit_note
+            )
+
     def token_ids(self, prompt: Any, label: str) -> list[int]:
         limit = self.max_model_len
         if isinstance(prompt, str | RenderedChat):
             tokenizer = require_tokenizer(self.tokenizer, "text prompts")
             text = prompt.text if isinstance(prompt, RenderedChat) else prompt
-            if tokenizer.surely_exceeds(text, limit):
-                raise ContextLengthError(
-                    f"{label} has {len(text)} characters, far more than the limit of {limit} tokens (max_model_len)."
-                    + self.limit_note
-                )
+            self._check_characters(text, label)
             prompt = prompt.tokenize() if isinstance(prompt, RenderedChat) else tokenizer.encode(text) if text else []
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, list | tuple | range):

@@ -32,6 +32,7 @@ from compile_engine.errors import blaming
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.scheduler.data_parallel import AnyScheduler
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.tokenizer import Tokenizer
 
 
@@ -107,6 +108,11 @@ class LocalClient(EngineClient):
     def tokenizer(self, adapter: str | None) -> Tokenizer | None:
         return self.registry.processor(adapter).tokenizer
 
+    def tokenize_with_images(self, chat: Conversation, adapter: str | None) -> list[int]:
+        processor = self.registry.processor(adapter)
+        rendered, _ = processor.parse({})[1].for_chat(chat, *processor.template(chat))
+        return processor.with_images(rendered, "The prompt")[0]
+
     def reset_prefix_cache(self) -> None:
         def forget(scheduler: AnyScheduler, _: Executor) -> None:
             for rank in scheduler.ranks:
@@ -171,3 +177,5 @@ class LocalClient(EngineClient):
     def close(self) -> None:
         self.core.close()
         self.registry.clear()
+        if images := self.registry.processor(None).images:
+            images.close()

@@ -23,9 +23,9 @@ from compile_engine.lora.checkpoint import json_in
 from compile_engine.lora.classifier import split_classifier
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.gguf import for_model, open_any_adapter
-from compile_engine.lora.ia3 import ia3_deltas
+from compile_engine.lora.ia3 import pack_ia3
 from compile_engine.lora.mixing import mix_adapters, mix_key, why_not_additive
-from compile_engine.lora.packing import pack_adapter, pack_deltas
+from compile_engine.lora.packing import pack_adapter
 from compile_engine.lora.rope import LoRARope, rope_of
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.lora.tokenizer import LoRATokenizers
@@ -76,7 +76,7 @@ class LoRAReader:
         config = None if is_ia3 else PeftConfig(checkpoint.config, checkpoint.config_label, self._max_rank)
         rope = rope_of(checkpoint, rope_parameters, meta_model, self._rope_modules)
         if config is None:
-            packed = pack_deltas(ia3_deltas(checkpoint, self.targets), {}, {}, self.targets)
+            packed = pack_ia3(checkpoint, self.targets)
         else:
             packed = pack_adapter(checkpoint, config, self.targets, base.task == Task.GENERATE and not classifier)
             is_causal = checkpoint.config.get("task_type") == "CAUSAL_LM" and base.task == Task.GENERATE

@@ -27,6 +27,7 @@ from compile_engine.engine.debug_core import DebugCore
 from compile_engine.engine.device_policy import StepLimits, choose_device, graph_capture, schedules_ahead, step_limits
 from compile_engine.engine.embedding import Embedder
 from compile_engine.engine.hooks import HookPoints
+from compile_engine.engine.image_support import ImageSupport, tower_bytes, tower_reader
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.local import LocalClient
 from compile_engine.engine.lora_registry import LoRARegistry
@@ -45,6 +46,7 @@ from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.data_parallel import AnyScheduler, DataParallelScheduler
+from compile_engine.scheduler.images import EncoderCache
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import ModelVariant
 
@@ -84,7 +86,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         # The workers compile the subgraphs and load the weights.
         executor = _start_executor(manifest, config, cache)
         undo.callback(executor.close)
-        manifest = _without_checkpoint(manifest)
+        read_tower, manifest = tower_reader(manifest), _without_checkpoint(manifest)
 
         # The KV pool and the state slots are sized by the memory that is left.
         caches = _caches(executor, manifest, limits, config)
@@ -117,6 +119,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         base = dataclasses.replace(
             base, recurrent=spec.recurrent, limit_note=manifest.limit_note, hooks=hooks, samples_here=is_local
         )
+        base = dataclasses.replace(base, images=ImageSupport(manifest, read_tower, config, limits.tokens))
         if spec.task == Task.SCORE:
             own = manifest.bundle().source.meta_model.config
             base = dataclasses.replace(base, classifier=Classifier.of(own.to_dict(), own.num_labels))
@@ -137,6 +140,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
             cpu_loras,
             compile_info.is_compiled,
             summary,
+            manifest.placeholder_ids,
         )
         compiling = BackgroundCompile(compile_info, job, manifest.bundle, core, cache)
         undo.pop_all()
@@ -258,6 +262,7 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
     if target.triton:
         reserved = lora_bytes(_lora_numbers(manifest, config) * target.compute_dtype.itemsize, free, *entries, config)
         executor.collective_rpc(Worker.reserve_lora_memory, reserved, found.step)
+        free -= tower_bytes(manifest)
         free -= reserved + hook_bytes(spec.hook_points, limits.sequences, target.compute_dtype.itemsize)
     blocks, slots = cache_sizes(target.device_type, free, *entries, config)
     return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)
@@ -265,9 +270,10 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
 
 def _scheduler(caches: CacheCoordinator, spec: ProgramSpec, limits: StepLimits, config: EngineConfig) -> AnyScheduler:
     sizes = (config.scheduler.max_num_seqs, limits.tokens, config.lora.max_loras, spec.padded, limits.draft_tokens)
+    features = EncoderCache(config.images.encoder_cache_bytes)
     if not spec.splits_experts:
-        return Scheduler(caches, *sizes)
-    ranks = [Scheduler(copy.deepcopy(caches), *sizes) for _ in range(spec.ranks)]
+        return Scheduler(caches, *sizes, features)
+    ranks = [Scheduler(copy.deepcopy(caches), *sizes, features) for _ in range(spec.ranks)]
     return DataParallelScheduler(ranks, config.parallel.micro_batches)
 
 

@@ -28,6 +28,7 @@ from compile_engine.engine.client import (
 from compile_engine.engine.hooks import steer_by_prompt
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.startup import start_engine
+from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
 from compile_engine.lora.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
@@ -76,7 +77,7 @@ class Engine:
         """Like `generate`, through the chat template, for one conversation or a list of them."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         options = (tools, chat_template_kwargs, tool_choice, parallel_tool_calls)
-        prompts = [Conversation(turns, *options) for turns in (messages if many else [messages])]
+        prompts = [Conversation(with_images_read(turns), *options) for turns in (messages if many else [messages])]
         return self._generate(prompts, adapter, sampling, None)
 
     def stream(self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any) -> Iterator[CompletionDelta]:
@@ -257,7 +258,7 @@ def _per_prompt(adapter: Adapters, count: int) -> Sequence[Any]:
 def _streamed(prompt: Any, adapter: Adapters, sampling: dict[str, Any]) -> GenerationRequest:
     is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
     if is_chat:
-        prompt = Conversation(prompt, *(sampling.pop(name, None) for name in _CHAT_OPTIONS))
+        prompt = Conversation(with_images_read(prompt), *(sampling.pop(name, None) for name in _CHAT_OPTIONS))
     max_tokens = None if is_chat else _DEFAULT_MAX_TOKENS
     return GenerationRequest([prompt], _per_prompt(adapter, 1), sampling, max_tokens, True)
 

@@ -16,28 +16,36 @@ from compile_engine.engine.cold_start import open_bundle
 from compile_engine.engine.device_policy import choose_device
 from compile_engine.engine.local import LocalClient
 from compile_engine.entrypoints.api import client_of, load
+from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
-from compile_engine.hf.reference import Values, load_reference, values_of, with_adapter
+from compile_engine.hf.reference import Values, generated_logprobs, load_reference, values_of, with_adapter
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.outputs import Completion
 from compile_engine.validation import POSITIVE, Range
 
 _STEP_TOKENS, _NEW_TOKENS, _TOP = 48, 8, 5
+_IMAGE_STEP_TOKENS = 512  # an image's bidirectional span must fit one step
 
 
-def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, **options: Any) -> bool:
+def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any = None, **options: Any) -> bool:
     """Compares the engine that `load` would give with transformers and PEFT, and prints what it finds.
 
     Prompts of up to `tokens` tokens go through it in one batch. True if all log-probabilities agree within `tolerance`.
+    With `image`, a path or a PIL image, a chat about that is compared too.
     """
     tokens, tolerance = POSITIVE.check("tokens", tokens), Range(float, 0, math.inf).check("tolerance", tolerance)
     config = EngineConfig.parse(options)
-    budget, device = config.scheduler.max_num_batched_tokens or _STEP_TOKENS, config.device.device
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "Describe the image."}]
+    chat = None if image is None else with_images_read([{"role": "user", "content": parts}])
+    budget = config.scheduler.max_num_batched_tokens or (_IMAGE_STEP_TOKENS if chat else _STEP_TOKENS)
+    device = config.device.device
     changes: dict[str, Any] = {"max_num_batched_tokens": budget, "data_parallel_size": 1}
     changes["compile"] = bool(config.compile.compile)  # it is the compiled program that is checked
     if device.startswith("cuda") or choose_device(device, config.parallel).type == "cuda":
         # The reference is in float32, and locating a mismatch needs room for the weights a second time.
-        pool = config.scheduler.kv_cache_tokens or (2 * tokens + 128) * (1 + len(config.lora.adapters or ()))
+        pool = config.scheduler.kv_cache_tokens or (2 * tokens + (2**14 if chat else 128)) * (
+            1 + len(config.lora.adapters or ())
+        )
         dtype = "float32" if config.device.dtype == "auto" else config.device.dtype
         changes |= {"kv_cache_tokens": pool, "dtype": dtype}
     if config.device.matmul_dtype == "auto":  # which would round a quantized checkpoint's activations
@@ -58,9 +66,13 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, **options: 
         print(f"{len(completions)} requests in {len(profile.steps)} steps of up to {budget} tokens, {mixed} mixed.")
         results = iter(completions)
         # Once the model is wrong, its adapters would only say the same.
-        return all(
+        is_right = all(
             _compare(bundle, config, client, name, [next(results) for _ in prompts[name]], tolerance) for name in names
         )
+        for name in names if chat else ():
+            (answer,) = engine.chat(chat, adapter=name, max_tokens=_NEW_TOKENS, **sampling | {"prompt_logprobs": None})
+            is_right = is_right and _compare_image(bundle, config, client, name, chat, answer, tolerance)
+        return is_right
 
 
 def _prompts(client: LocalClient, name: str | None, tokens: int) -> list[list[int]]:
@@ -95,9 +107,7 @@ def _compare(
     trials.append((variant, values(reference)))
     del reference
     error = max(_error(actual, expected) for actual, expected in zip(completions, trials[-1][1], strict=True))
-    subject = "The model" if name is None else f"The adapter {printable(name)}"
-    verdict = f"within {tolerance:g}" if error <= tolerance else f"MISMATCH, more than {tolerance:g}"
-    print(f"{subject} is {error:.1e} from {'PEFT' if name else 'transformers'} in log-probability: {verdict}.")
+    print(_subject(name), _verdict(name, error, tolerance))
     if error > tolerance:
         trials = trials[:-1] if variant.adapter and bundle.target.ranks > 1 else trials  # it is packed for the ranks
         found = (locate(bundle, config, client, trial, sequences, expected, tolerance) for trial, expected in trials)
@@ -107,6 +117,43 @@ def _compare(
         culprit = next(filter(None, found), rest)
         print(printable(f"The values first diverge at {culprit.stage}, {culprit.place}."))
     return error <= tolerance
+
+
+def _compare_image(
+    bundle: ModelBundle,
+    config: EngineConfig,
+    client: LocalClient,
+    name: str | None,
+    chat: Any,
+    answer: Completion,
+    tolerance: float,
+) -> bool:
+    from compile_engine.text.images import open_image
+
+    registry, (image, question) = client.registry, chat[0]["content"]
+    processor, reference = registry.processor(name), load_reference(bundle.source, registry.hf_config(name))
+    if name is not None:
+        reference = with_adapter(reference, registry.adapters[name].source or (config.lora.adapters or {})[name], name)
+    assert processor.images and processor.tokenizer
+    parts = [image | {"image": open_image(image["image"], "The image").decoded()}, question]
+    inputs = processor.images.intake().processor.reference(processor.tokenizer, [{"role": "user", "content": parts}])
+    if inputs["input_ids"][0].tolist() != answer.prompt_token_ids:
+        print("With the image, the prompt has other tokens than the processor's own chat gives: MISMATCH.")
+        return False
+    rows = generated_logprobs(reference, inputs, answer.token_ids)
+    pairs = zip(rows, answer.top_logprobs or (), strict=True)
+    error = max(largest(torch.tensor([*top.values()]), row[[*top]]) for row, top in pairs)
+    print(f"With the image, {_subject(name)[0].lower()}{_subject(name)[1:]} {_verdict(name, error, tolerance)}")
+    return error <= tolerance
+
+
+def _subject(name: str | None) -> str:
+    return "The model" if name is None else f"The adapter {printable(name)}"
+
+
+def _verdict(name: str | None, error: float, tolerance: float) -> str:
+    verdict = f"within {tolerance:g}" if error <= tolerance else f"MISMATCH, more than {tolerance:g}"
+    return f"is {error:.1e} from {'PEFT' if name else 'transformers'} in log-probability: {verdict}."
 
 
 def _error(completion: Completion, expected: Values) -> float:

@@ -82,6 +82,9 @@ def _parser(default_model: str | None) -> argparse.ArgumentParser:
     generate.add_argument("--json", action="store_true", help="print each completion as a line of JSON")
     chat = command(_chat)
     chat.add_argument("--system", help="a system message")
+    chat.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="for the first turn; may be repeated"
+    )
     add_sampling_flags(chat)
     explain = command(_explain)
     explain.add_argument("--out", dest="dump_dir", metavar="DIR", help="write the graphs and index.html here")
@@ -89,6 +92,7 @@ def _parser(default_model: str | None) -> argparse.ArgumentParser:
     check = command(_check)
     check.add_argument("--tokens", type=int, default=150, help="the longest prompt; make it pass the model's window")
     check.add_argument("--tolerance", type=float, default=1e-3, help="on log-probabilities")
+    check.add_argument("--image", metavar="FILE", help="also compare a chat about this image")
     command(_compile)
     cache = commands.add_parser("cache", help=_cache.__doc__, description=_cache.__doc__)
     cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
@@ -172,7 +176,13 @@ def _check(arguments: argparse.Namespace) -> int:
     Range(float, 0, math.inf).check("--tolerance", arguments.tolerance)
     from compile_engine.entrypoints.check import check
 
-    return 0 if check(arguments.model, tokens=arguments.tokens, tolerance=arguments.tolerance, **options) else 1
+    return (
+        0
+        if check(
+            arguments.model, tokens=arguments.tokens, tolerance=arguments.tolerance, image=arguments.image, **options
+        )
+        else 1
+    )
 
 
 def _compile(arguments: argparse.Namespace) -> None:
@@ -231,17 +241,27 @@ def _read_input() -> str:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
-    """Talk to the model, a line a turn. Ctrl-D ends."""
-    sampling = _sampling(arguments)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    """Talk to the model, a line a turn. A line `/image FILE` adds an image to the next. Ctrl-D ends."""
+    from compile_engine.entrypoints.image_paths import read_image
+
+    sampling, images = _sampling(arguments), [*map(read_image, arguments.image)]
+    messages: list[Any] = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _load(arguments, in_a_hurry=True) as engine:
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")
             except EOFError:
                 return
-            if line.strip():
-                messages.append({"role": "user", "content": line})
+            if line.startswith("/image "):
+                try:
+                    images.append(read_image(line.removeprefix("/image ").strip().strip("'\"")))
+                except RequestError as error:  # a typo should not end the chat
+                    if not sys.stdin.isatty():
+                        raise
+                    print(error, file=sys.stderr)
+            elif line.strip():
+                content, images = [*images, {"type": "text", "text": line}] if images else line, []
+                messages.append({"role": "user", "content": content})
                 messages.append({"role": "assistant", "content": _print_stream(engine.stream(messages, **sampling))})
 
 

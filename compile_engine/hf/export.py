@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.errors import RequestError, UnsupportedModelError, first_line
 from compile_engine.hf.hooks import check_marks, mark_hook_points
+from compile_engine.hf.images import ImageSites, mark_image_sites
 from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
 from compile_engine.hf.meta_model import text_modules, traceable_copy
@@ -21,7 +22,7 @@ from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, MetadataInput, Task, Weight
 from compile_engine.ops import torch_private
-from compile_engine.ops.markers import MIXER_MARKERS
+from compile_engine.ops.markers import MIXER_MARKERS, image_marker
 from compile_engine.passes.editing import remove_dead_nodes
 from compile_engine.passes.graph_info import GraphInfo, info_of
 from compile_engine.passes.layer_types import not_supported
@@ -39,6 +40,7 @@ def trace(
     signature: ExportSignature,
     repeats: LayerRepeats | None = None,
     hook_points: Sequence[str] = (),
+    images: ImageSites | None = None,
 ) -> GraphModule:
     """A functional graph of ATen ops and markers, from the step's tensors to logits, hidden states or scores."""
     model = traceable_copy(meta_model, target.compute_dtype)
@@ -48,6 +50,8 @@ def trace(
     if not signature.padded:
         install_markers(model, rope_modules)
     hooked = mark_hook_points(model, hook_points)
+    if images:
+        mark_image_sites(model, images)
     try:
         exported = _export(*signature.wrap(model))
     except (UnsupportedModelError, RequestError):
@@ -68,6 +72,8 @@ def trace(
     if repeats:
         repeats.check(graph)
     info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}
+    if images and calls(graph, image_marker):
+        info_of(graph).rope_axes, info_of(graph).span_modules = images.rope_axes, images.span_modules
     drop_selections(graph)
     info_of(graph).fixed_weights = _borrowed_matrices(graph)
     if not info_of(graph).layers:

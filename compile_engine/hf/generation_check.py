@@ -23,6 +23,7 @@ from compile_engine.metadata.graph_inputs import Task
 
 _IMPLEMENTATION = "compile_engine_check"
 _PROMPT, _NEXT = [5, 6, 7], 8
+_IMAGE_OF = [0, 1, 1, 1, 0, 2, 2, 0]  # each token's, in a prompt with two
 _INDEXED_TOKENS = 19  # several groups of a pooled indexer, and a part of one
 
 
@@ -61,6 +62,23 @@ def check_generation(meta_model: Any, task: Task) -> None:
             name,
             first_line(error),
         )
+
+
+def span_modules(meta_model: Any, image_token: int) -> frozenset[str] | None:
+    """The attentions in which an image's tokens see each other both ways. None if images change the mask otherwise."""
+    if not (names := [name for types in _text_token_types(meta_model) for name in types]):
+        return frozenset()
+    model, at = _recording_copy(meta_model), torch.arange(len(_IMAGE_OF))
+    image, paths = torch.tensor(_IMAGE_OF), {module: path for path, module in model.named_modules()}
+    token_ids, types = [image_token if own else _NEXT for own in _IMAGE_OF], (image > 0).long()[None]
+    causal, found = at <= at[:, None], set()
+    for call in _run(model, token_ids, 0, use_cache=False, **dict.fromkeys(names, types))[0]:
+        seen = causal if call.mask is None else call.mask[0, 0] == 0
+        if torch.equal(seen, causal | ((image == image[:, None]) & (image > 0))):
+            found.add(paths[call.module])
+        elif not torch.equal(seen, causal):
+            return None
+    return frozenset(found)
 
 
 def _check_indexers(meta_model: Any, tokens: int) -> None:

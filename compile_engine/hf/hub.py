@@ -70,3 +70,8 @@ def _absent_from_copy(location: str, name: str, revision: str | None) -> bool:
         return all(file.path != name for file in get_cached_repo_tree(location, revision=revision))
     except Exception:
         return is_offline_mode()
+
+
+def absolute(location: str) -> str:
+    """For another working folder. A Hub id stays as it is."""
+    return os.path.abspath(location) if os.path.exists(location) else location

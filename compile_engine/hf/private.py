@@ -1,5 +1,6 @@
 """Every use of a private or version-dependent API of transformers, so that a new release needs a look here only."""
 
+import importlib
 import inspect
 import re
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import hub
@@ -150,3 +152,21 @@ def concatenated_with(model: Any, pattern: str) -> list[str] | None:
             known = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
             return list(rule.source_patterns) if steps in (known[:1], known) else None
     return None
+
+
+def processor_class(name: str | None, model_type: str) -> Any:
+    """None for remote code. From its module, since transformers hides some that torchvision is not needed for."""
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name = name or PROCESSOR_MAPPING_NAMES.get(model_type) or ""
+    module = transformers._class_to_module.get(name)
+    return module and getattr(importlib.import_module(f"transformers.{module}"), name)
+
+
+def generation_positions(model: Any, inputs: dict[str, Any]) -> Tensor:
+    """The position ids that `generate` gives a prompt. Under M-RoPE they have a first dimension, for the axes."""
+    return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+
+
+def allows_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)

@@ -3,13 +3,14 @@
 import copy
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.files import plain_utf8
@@ -83,3 +84,20 @@ def values_of(model: Any, layers: Sequence[str], token_ids: Sequence[int]) -> Va
         for module in modules:
             hooks.enter_context(module.register_forward_hook(lambda _, args, output: note(output)))
         return Values(hidden, model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1))
+
+
+@torch.no_grad()
+def generated_logprobs(model: Any, inputs: Mapping[str, Any], output: Sequence[int]) -> Tensor:
+    """A row for each step of `generate`, which is made to pick `output`."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model.generation_config = inner.generation_config = GenerationConfig()  # without end tokens, or forced ones
+    start = inputs["input_ids"].shape[1]
+    result = model.generate(
+        **inputs,
+        prefix_allowed_tokens_fn=lambda _, known: [output[len(known) - start]],
+        max_new_tokens=len(output),
+        use_cache=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(result.logits).log_softmax(-1)

@@ -35,8 +35,25 @@ class RopeModule:
     def rows(self, count: int, length: int) -> Tensor:
         """`[count, 2, pairs]`, the first rows for a sequence of `length`. Only some scalings depend on the length."""
         rows = _call(self.module, self.layer_type, torch.cat((torch.arange(count), torch.tensor([length - 1]))))[:count]
+        return self._pairs(rows)
+
+    def _pairs(self, rows: Tensor) -> Tensor:
         columns = {"once": slice(None), "halves": slice(rows.shape[-1] // 2), "neighbours": slice(0, None, 2)}
         return rows[..., columns[self.columns]]
+
+    def axes(self) -> tuple[int, ...]:
+        """Under M-RoPE, the axis that each pair takes its position from. Found by value, and else empty."""
+        table = _call(self.module, self.layer_type, torch.arange(8 * _PROBE_LENGTH))
+        for count in (3, 4):
+            positions = torch.arange(count * 2 * _PROBE_LENGTH).view(count, -1)
+            try:
+                rows = _call(self.module, self.layer_type, positions)
+                errors, axes = (table[positions] - rows).abs().amax((1, 2)).min(0)
+            except (RuntimeError, IndexError, TypeError, ValueError):  # it takes another number of axes
+                continue
+            if errors.max() < 1e-5 and _columns(rows) == self.columns and axes.max() == count - 1:
+                return tuple(self._pairs(axes).tolist())
+        return ()
 
 
 def cos_and_sin(output: Any) -> tuple[Tensor, Tensor]:
@@ -49,8 +66,8 @@ def _call(module: nn.Module, layer_type: str | None, positions: Tensor) -> Tenso
     # On a copy, since `dynamic` and `longrope` modules remember their last length.
     extra = {"layer_type": layer_type} if layer_type else {}
     with torch.no_grad():
-        output = copy.deepcopy(module)(torch.empty(0, dtype=torch.float32), positions[None], **extra)
-    return torch.stack(cos_and_sin(output), -2).reshape(len(positions), 2, -1)
+        output = copy.deepcopy(module)(torch.empty(0, dtype=torch.float32), positions[..., None, :], **extra)
+    return torch.stack(cos_and_sin(output), -2).reshape(positions.shape[-1], 2, -1)
 
 
 def find_rope_modules(meta_model: Any) -> list[RopeModule]:

@@ -18,7 +18,7 @@ from compile_engine.hf.gguf_config import config_of
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import generation_fields
 from compile_engine.hf.gguf_weights import read_state
-from compile_engine.hf.hub import find_file, is_gguf
+from compile_engine.hf.hub import absolute, find_file, is_gguf
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
 from compile_engine.hf.private import is_unknown_model_type, pinned_revision
 from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint, completed, uses_integers
@@ -62,11 +62,6 @@ class ModelSource:
 
     def read_weights(self, names: set[str]) -> State:
         return dict(self.meta_model.named_buffers(remove_duplicate=False)) | self.read_state(names)
-
-
-def absolute(location: str) -> str:
-    """For a process with another working folder. A Hub id stays as it is."""
-    return os.path.abspath(location) if os.path.exists(location) else location
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:

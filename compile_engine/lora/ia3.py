@@ -7,19 +7,25 @@ from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, checked_values
 from compile_engine.lora.key_mapping import Saved, add_once, checked_tensor, parse_key
+from compile_engine.lora.packing import pack_deltas
 from compile_engine.lora.targets import LoRATargets
+from compile_engine.lora.tower import ia3_tower
+from compile_engine.metadata.lora_weights import PackedAdapter
 
 
-def ia3_deltas(saved: LoRACheckpoint, base: LoRATargets) -> dict[str, LoRADelta]:
+def pack_ia3(saved: LoRACheckpoint, base: LoRATargets) -> PackedAdapter:
     """A scaled input becomes a whole new matrix, since the kernels scale only outputs."""
     selection = {name: saved.config.get(name) for name in ("target_modules", "exclude_modules")}
     config, vectors = PeftConfig({"peft_type": "LORA", **selection}, saved.config_label, max_rank=8), dict[str, Saved]()
+    tower: dict[str, Saved] = {}
     for file in saved.files:
         for key, tensor in file.read().items():
             entry = checked_tensor(Saved(tensor, key, file.label))
             found = re.fullmatch(r"(.+)\.ia3_l(?:\.[^.]+)?", key)
             spelled = parse_key(f"{found[1]}.weight" if found else key)[1]
             name = base.names.find(spelled)
+            if name and name in base.tower:
+                add_once(tower, name, entry)
             if name and (not base.is_used(name) or (not found and _is_the_models(name, entry, base))):
                 continue
             if not found or not name or name not in base.parts or base.parts[name][0].kind == "embedding":
@@ -28,9 +34,9 @@ def ia3_deltas(saved: LoRACheckpoint, base: LoRATargets) -> dict[str, LoRADelta]
                 raise entry.error("is for a module that the config does not target, so PEFT would ignore it")
             add_once(vectors, name, entry)
     deltas = {name: _delta(name, entry, base) for name, entry in vectors.items()}
-    if not deltas:
+    if not deltas and not tower:
         raise AdapterError(f"{saved.files[0].label} holds no tensors that text meets.")
-    return deltas
+    return pack_deltas(deltas, {}, {}, base, tower=ia3_tower(tower, base))
 
 
 def _is_the_models(name: str, entry: Saved, base: LoRATargets) -> bool:

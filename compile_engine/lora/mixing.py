@@ -10,6 +10,7 @@ from torch import Tensor
 from compile_engine.lora.deltas import LoRADelta
 from compile_engine.lora.packing import largest_rank, lay_out
 from compile_engine.lora.targets import LoRATargets, Part
+from compile_engine.lora.tower import mixed_tower
 from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter
 from compile_engine.ops.lora import Entry, bits_float
 
@@ -40,7 +41,8 @@ def mix_adapters(weighted: Weighted, base: LoRATargets) -> PackedAdapter:
         lay_out(_mixed([(adapter.shards[rank], weight) for adapter, weight in weighted], parts), base.num_parts)
         for rank in range(base.ranks)
     )
-    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards))
+    tower = mixed_tower([(adapter.tower, weight) for adapter, weight in weighted])
+    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards), tower=tower)
 
 
 def _mixed(weighted: Sequence[tuple[LoRAShard, float]], parts: Sequence[Part]) -> list[tuple[Part, LoRADelta]]:

@@ -16,9 +16,10 @@ from compile_engine.lora.deltas import LoRADelta, delta_of, of_head, replacement
 from compile_engine.lora.experts import ExpertDeltas, split_experts
 from compile_engine.lora.key_mapping import read_changes
 from compile_engine.lora.targets import LoRATargets, Part
+from compile_engine.lora.tower import lora_tower
 from compile_engine.lora.vocabulary import Vocabulary, split_vocabulary, vocabulary_size
 from compile_engine.metadata.graph_inputs import Shard
-from compile_engine.metadata.lora_weights import ALIGNMENT, LoRAShard, PackedAdapter
+from compile_engine.metadata.lora_weights import ALIGNMENT, NO_TOWER_CHANGES, LoRAShard, PackedAdapter, TowerChanges
 from compile_engine.ops.lora import STORED_DTYPES, Entry, float_bits
 from compile_engine.runner.memory import untouched
 
@@ -29,7 +30,14 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets, g
     changes = read_changes(saved, config, base.names)
     if not changes and not experts:
         raise AdapterError(f"{saved.files[0].label} holds no tensors.")
-    if not experts and not any(base.is_used(tied) for name in changes for tied in base.names.tied[name]):
+    tower = lora_tower(saved, changes, config, base)
+    if tower.problem and not any(map(base.is_used, changes)):
+        raise AdapterError(f"{tower.problem}.")
+    if (
+        not experts
+        and not tower.deltas
+        and not any(base.is_used(tied) for name in changes for tied in base.names.tied[name])
+    ):
         raise AdapterError(f"{saved.files[0].label} changes only weights that text never meets, like {min(changes)}.")
     size = vocabulary_size(saved, changes, config, base, generates)
     resized = base.resized(size)
@@ -41,7 +49,7 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets, g
             deltas[name] = delta
     vectors = {name: new[name] for name in sorted(new) if name in base.vectors}
     vocabulary = split_vocabulary(size, deltas, vectors, base, generates, saved.config_label) if size else None
-    return pack_deltas(deltas, vectors, experts, base, vocabulary)
+    return pack_deltas(deltas, vectors, experts, base, vocabulary, tower)
 
 
 @torch.no_grad()
@@ -51,15 +59,16 @@ def pack_deltas(
     experts: ExpertDeltas,
     base: LoRATargets,
     vocabulary: Vocabulary | None = None,
+    tower: TowerChanges = NO_TOWER_CHANGES,
 ) -> PackedAdapter:
     size, added = vocabulary or (0, None)
     shards = tuple(_shard(deltas, vectors, experts, added, base, rank) for rank in range(base.ranks))
-    digest = hashlib.sha256(repr((list(vectors), size)).encode())
+    digest = hashlib.sha256(repr((list(vectors), size, tower.problem)).encode() + tower.key)
     for shard in shards:
         for tensor in (*shard.matrices, shard.entries, *shard.vectors.values()):
             digest.update(str(tensor.dtype).encode())
             digest.update(tensor.view(torch.uint8).numpy().data)
-    return PackedAdapter(digest.digest(), shards, largest_rank(shards), size)
+    return PackedAdapter(digest.digest(), shards, largest_rank(shards), size, tower)
 
 
 def largest_rank(shards: Sequence[LoRAShard]) -> int:

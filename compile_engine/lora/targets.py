@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compile_engine.hf.vision_tower import tower_names
 from compile_engine.lora.key_mapping import ModelNames
 from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Task, Weight
 from compile_engine.metadata.program_spec import ProgramSpec
@@ -43,6 +44,7 @@ class LoRATargets:
         self.modules = dict(meta_model.named_modules(remove_duplicate=False))
         self.ranks, self.shards, self.is_tensor_parallel = spec.ranks, spec.shards, spec.is_tensor_parallel
         self._weights = {name: weight for weight in spec.weights if weight.int8 != "scales" for name in weight.names}
+        self.tower = tower_names(meta_model) if spec.images.tables else set()
         self._absorbed = [weight for weight in spec.weights if weight.heads]
         self.fixed = set(spec.fixed_weights)
         self.vectors = {name for name, weight in self._weights.items() if weight.stacked} - self.fixed

@@ -38,7 +38,7 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.ray_cluster import device_in_cluster, joined, ray, resources, wants_gpus
-from compile_engine.hf.source import absolute
+from compile_engine.hf.hub import absolute
 from compile_engine.hf.tokenizer import load_tokenizer, template_from
 from compile_engine.lora.tokenizer import LoRATokenizers
 from compile_engine.outputs import AdapterInfo, Stats

@@ -52,7 +52,8 @@ class DataParallelScheduler:
         adapters = {slot: adapter for plan in plans for slot, adapter in plan.adapters.items()}
         lengths = [[len(chunk.token_ids) for chunk in plan.chunks] for plan in plans]
         has_drafts = any(chunk.drafts for plan in plans for chunk in plan.chunks)  # these decode too
-        sizes = plan_lockstep(lengths, 1 if has_drafts else self._micro_batches)
+        has_spans = any(chunk.images and chunk.images.ahead.any() for plan in plans for chunk in plan.chunks)
+        sizes = plan_lockstep(lengths, 1 if has_drafts or has_spans else self._micro_batches)
         tokens = [(first or 1, *rest) for first, *rest in sizes]
         own = [
             dataclasses.replace(x, chunks=x.chunks or (_DUMMY,), adapters=adapters, rank_tokens=tokens) for x in plans

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from compile_engine.metadata.plan import (
     BLOCK_SIZE,
     SAMPLED_LATER,
@@ -19,17 +21,27 @@ from compile_engine.metadata.plan import (
 )
 from compile_engine.scheduler.block_pool import BlockPool
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
+from compile_engine.scheduler.images import EncoderCache, PromptImage
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
 from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
 from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
+_ENCODER_SHARE = 0.25  # of a step's token budget: what the vision encoder gets beside a full step
 
 
 class SchedulerOutput(NamedTuple):
     sequences: tuple[Sequence, ...]  # one for each chunk of the plan
     plan: StepPlan
+
+
+class EncoderTask(NamedTuple):
+    """The image that a waiting sequence needs next."""
+
+    sequence: Sequence
+    image: PromptImage
+    features: dict[bytes, np.ndarray]  # the sequence's own, which the result joins
 
 
 @dataclass(eq=False)
@@ -48,12 +60,13 @@ class Allocation:
     decodes_end: int = 0
     history: "array[int]" = field(default_factory=lambda: array("q"))  # its tokens, in a form that uploads quickly
     proposer: NgramProposer = field(default_factory=NgramProposer)
+    features: dict[bytes, np.ndarray] = field(default_factory=dict)  # of the images that it has still to compute
 
 
 class Scheduler:
     """Decodes first, and then by priority and arrival. Each sequence must fit the pool when alone.
 
-    The exceptions: the waits for a LoRA slot and for a state checkpoint, and half of each step of a long prefill.
+    The exceptions: the waits for a LoRA slot, a state checkpoint or an image, and half of each step of a long prefill.
     """
 
     def __init__(
@@ -64,6 +77,7 @@ class Scheduler:
         max_loras: int = 1,
         padded: bool = False,
         draft_budget: int = 0,
+        encoder_cache: EncoderCache | None = None,
     ) -> None:
         """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step to `draft_budget`."""
         self.caches, self._padded, self._draft_budget = caches, padded, min(draft_budget, max_tokens)
@@ -78,6 +92,10 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, Allocation] = OrderedDict()
         self.running: dict[Sequence, Allocation] = {}
         self.preemptions = self.prefix_hit_tokens = 0
+        self.encoder_cache = encoder_cache or EncoderCache()
+        # What the vision encoder should work on after the last step that was scheduled, and for how many tokens' time.
+        self.encoder_task: EncoderTask | None = None
+        self.encoder_budget = 0.0
 
     @property
     def ranks(self) -> Items["Scheduler"]:
@@ -109,7 +127,7 @@ class Scheduler:
         admits = self.preemptions == preemptions and not self._stalled
         chunks: dict[Sequence, Chunk] = {}
         prefills: dict[Sequence, int] = {}  # with the tokens that are left of each
-        budget = self._max_tokens
+        budget, self.encoder_task = self._max_tokens, None
         for sequence, allocation in self.running.items():
             cache, token_id = allocation.cache, in_flight.get(sequence)
             if token_id is not None:
@@ -128,7 +146,8 @@ class Scheduler:
             if budget and sequence not in chunks:
                 budget -= self._add_chunk(sequence, budget, chunks)
         if admits:
-            self._admit(budget, chunks)
+            budget = self._admit(budget, chunks)
+        self.encoder_budget = max(budget, _ENCODER_SHARE * self._max_tokens)
         if len(chunks) < self._draft_budget:
             self._add_drafts(chunks)
         for sequence in [sequence for sequence, chunk in chunks.items() if len(chunk.token_ids) > 1]:
@@ -243,7 +262,7 @@ class Scheduler:
         return share - budget
 
     def _admit(self, budget: int, chunks: dict[Sequence, Chunk], longest: int | None = None) -> int:
-        """Passes over those that await a checkpoint or have more than `longest` to compute. Returns the budget left."""
+        """Passes over those that await something or have more than `longest` to compute. Returns the budget left."""
         admission, admitted, passed = self._admission or LoRAAdmission(self.slots), [], None
         for sequence, allocation in self.waiting.items():
             key, tokens = sequence.variant.adapter_key, sequence.token_ids
@@ -261,7 +280,11 @@ class Scheduler:
             if hit.pending or (longest is not None and len(tokens) - hit.blocks * BLOCK_SIZE > longest):
                 passed = tokens
                 continue
-            if not self.caches.admit(allocation.cache, tokens, hit, budget, sequence.shared_len):
+            if sequence.images and not self._has_features(sequence, allocation, hit.blocks * BLOCK_SIZE):
+                passed = tokens
+                continue
+            room = self._max_tokens if sequence.images else budget  # a span may take more than the budget
+            if not self.caches.admit(allocation.cache, tokens, hit, room, sequence.shared_len):
                 break
             admitted.append(sequence)
             self.running[sequence] = allocation
@@ -274,6 +297,17 @@ class Scheduler:
             del self.waiting[sequence]
         return budget
 
+    def _has_features(self, sequence: Sequence, allocation: Allocation, start: int) -> bool:
+        """Of its images past `start`. The encoder is asked for the first that is missing."""
+        assert sequence.images
+        for image in sequence.images.images:
+            if image.positions[-1] >= start and image.key not in allocation.features:
+                if (found := self.encoder_cache.get(image.key)) is None:
+                    self.encoder_task = self.encoder_task or EncoderTask(sequence, image, allocation.features)
+                    return False
+                allocation.features[image.key] = found
+        return True
+
     def _give_slots(self, sequence: Sequence, allocation: Allocation) -> None:
         allocation.adapter_slot = self.slots.hold(key) if (key := sequence.variant.adapter_key) else 0
         if sequence.steering:
@@ -281,6 +315,7 @@ class Scheduler:
             self._new_steering.append((allocation.steering_slot, sequence.steering))
         decode = Chunk((), 0, (), state_slot=allocation.cache.state.slot, sample=SAMPLED_LATER)
         decode = decode._replace(steering_slot=allocation.steering_slot, captures=sequence.captures)
+        decode = decode._replace(rope_shift=sequence.images.rope_shift if sequence.images else 0)
         allocation.decode_fields = decode[Chunk._fields.index("state_slot") :]
 
     def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:
@@ -295,7 +330,15 @@ class Scheduler:
         end = min(len(sequence.token_ids), start + budget, *allocation.cache.state.stops)
         is_adapted = start >= sequence.adapter_start
         end = end if is_adapted else min(end, sequence.adapter_start)
-        sample = scoring = None
+        sample = scoring = images = None
+        if sequence.images and start < sequence.images.end:
+            # The first prefill of a step always goes on, or many decodes would keep a long span waiting for ever.
+            end = sequence.images.chunk_end(start, end, all(len(other.token_ids) == 1 for other in chunks.values()))
+            if end == start:
+                return 0
+            images = sequence.images.of_chunk(start, end, allocation.features)
+            if end >= sequence.images.end:
+                allocation.features.clear()
         if params and _awaits_prompt_logprobs(sequence) and sequence.num_scored <= end:
             targets = sequence.token_ids[sequence.num_scored : min(end + 1, sequence.prompt_len)]
             scoring = PromptLogprobsSpec(sequence.num_scored - 1 - start, targets, params.prompt_logprobs or 0)
@@ -315,9 +358,11 @@ class Scheduler:
             (),
             allocation.steering_slot,
             sequence.captures,
+            sequence.images.rope_shift if sequence.images else 0,
+            images,
         )
         self.caches.publish(allocation.cache, sequence.token_ids, start, end)
-        return end - start
+        return min(end - start, budget)
 
     def _steps_ahead(self, chunks: dict[Sequence, Chunk]) -> int:
         """How many decode steps can run with no decision between them. It reserves their blocks, if they are spare."""
@@ -363,6 +408,8 @@ def new_cache(sequence: Sequence, length: int) -> tuple[RopeSlice, SequenceCache
     rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
     key, start = sequence.variant.adapter_key, sequence.adapter_start
     late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
+    for block, salt in sequence.images.salts.items() if sequence.images else ():
+        late_salts[block] = salt + late_salts.get(block, b"")
     return rope, SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt, late_salts=late_salts)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from compile_engine.metadata.plan import AdapterWeights, RopeSlice, Steering
 from compile_engine.sampling_params import SamplingParams
+from compile_engine.scheduler.images import PromptImages
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Sequence:
     runs_ahead: bool = False  # nobody needs to see a token before the next is sampled
     steering: Steering | None = None
     captures: Items[int] = ()  # hook points
+    images: PromptImages | None = None
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
     whole: bool = False  # an encoder's, whose prefill cannot be chunked

@@ -92,8 +92,23 @@ def _text(content: Any, path: str, kind: str = "text") -> str:
     for block in (blocks := _blocks(content, path)):
         if block.get("type") != kind or not isinstance(block.get(kind), str):
             found = reprlib.repr(block.get("type"))
-            raise RequestError(f"{path} has a block of the type {found} that is not supported there. Only text is.")
+            raise RequestError(f"{path} has a block of the type {found} that is not supported there.")
     return "\n".join(block[kind] for block in blocks)
+
+
+def _content(content: Any, path: str) -> str | list[Json]:
+    """Text, or parts if there are images."""
+    blocks = _blocks(content, path)
+    if not any(block.get("type") == "image" for block in blocks):
+        return _text(blocks, path)
+    return [_image(x, path) if x.get("type") == "image" else {"type": "text", "text": _text([x], path)} for x in blocks]
+
+
+def _image(block: Json, path: str) -> Json:
+    source = block.get("source")
+    if not isinstance(source, dict) or source.get("type") != "base64" or not isinstance(source.get("data"), str):
+        raise RequestError(f"{path} has an image without a base64 source. Images must be inline: no URL is fetched.")
+    return {"type": "image", "image": f"data:;base64,{source['data']}"}
 
 
 def _turns(message: Json, path: str) -> Iterator[Json]:
@@ -106,15 +121,22 @@ def _turns(message: Json, path: str) -> Iterator[Json]:
     if role not in ("user", "assistant", "system"):
         raise RequestError(f"{path}.role must be user, assistant or system.")
     special = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("tool_result",)
-    turn: Json = {"role": role, "content": _text([block for block in blocks if block.get("type") not in special], path)}
+    turn: Json = {
+        "role": role,
+        "content": _content([block for block in blocks if block.get("type") not in special], path),
+    }
     if thoughts := of_type("thinking"):
         turn["reasoning_content"] = _text(thoughts, path, "thinking")
     for call in of_type("tool_use"):
         function = {"name": call.get("name"), "arguments": call.get("input")}
         turn.setdefault("tool_calls", []).append({"id": call.get("id"), "type": "function", "function": function})
     for result in (results := of_type("tool_result")):
-        text = "Error: " * bool(result.get("is_error")) + _text(result.get("content") or "", f"A tool_result in {path}")
-        yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": text}
+        content = _content(result.get("content") or "", f"A tool_result in {path}")
+        if result.get("is_error"):
+            content = (
+                f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
+            )
+        yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content}
     if turn["content"] or not results:
         yield turn
 

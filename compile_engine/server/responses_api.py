@@ -17,7 +17,7 @@ from compile_engine.server.blocks import Block, BlockBuilder
 from compile_engine.server.builders import Json
 from compile_engine.server.protocol import Items, SingleChatBody, unsupported_field
 from compile_engine.server.response_store import ResponseStore
-from compile_engine.text.conversation import Conversation
+from compile_engine.text.conversation import Conversation, unsupported_part
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -120,12 +120,12 @@ def _messages(items: Sequence[Json], num_earlier: int) -> list[Json]:
         kind, path = item.get("type") or "message", f"input[{i - num_earlier}]"
         if kind == "function_call_output":
             messages.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _text(item, "output", path)}
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _content(item, "output", path)}
             )
         elif kind == "message" and item.get("role") != "assistant":
             if item.get("role") not in ("user", "system", "developer"):
                 raise RequestError(f"{path}.role must be user, assistant, system or developer.")
-            messages.append({"role": item["role"], "content": _text(item, "content", path)})
+            messages.append({"role": item["role"], "content": _content(item, "content", path)})
         elif kind in ("message", "reasoning", "function_call"):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -148,6 +148,25 @@ def _add_to_turn(message: Json, kind: str, item: Json, path: str) -> None:
     message[key] = "\n\n".join(filter(None, [message.get(key), text]))
 
 
+def _content(item: Json, field: str, path: str) -> str | list[Json]:
+    """Text, or parts if there are images."""
+    parts = item.get(field)
+    if not isinstance(parts, list) or not any(map(_is_image, parts)):
+        return _text(item, field, path)
+    if any(_is_image(part) and not part.get("image_url") for part in parts):
+        raise RequestError(f"{path} has an image without an image_url. Images must be inline, as base64 data URLs.")
+    return [
+        part | {"type": "image_url"}
+        if _is_image(part)
+        else {"type": "text", "text": _text({field: [part]}, field, path)}
+        for part in parts
+    ]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "input_image"
+
+
 def _text(item: Json, field: str, path: str) -> str:
     parts = item.get(field)
     if not isinstance(parts, str | list):
@@ -157,9 +176,7 @@ def _text(item: Json, field: str, path: str) -> str:
         kind = part.get("type") if isinstance(part, dict) else None
         text = part.get("refusal" if kind == "refusal" else "text") if kind in _TEXT_PARTS else None
         if not isinstance(text, str):
-            raise RequestError(
-                f"{path} has a part that is not text: {reprlib.repr(kind or part)}. Only text is supported."
-            )
+            raise RequestError(unsupported_part(path, kind or part))
         texts.append(text)
     return "\n".join(texts)
 

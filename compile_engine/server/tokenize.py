@@ -7,8 +7,8 @@ from compile_engine.errors import RequestError
 from compile_engine.server.limits import MAX_TOKENIZE_CHARS
 from compile_engine.server.protocol import ChatBody, DetokenizeRequest, TokenizeRequest
 from compile_engine.server.serving import resolve_model
-from compile_engine.text.chat import RenderedChat, render_chat
-from compile_engine.text.conversation import Conversation
+from compile_engine.text.chat import render_chat, text_placeholders
+from compile_engine.text.conversation import Conversation, has_images
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 from compile_engine.text.tools import checked_tools
 
@@ -19,14 +19,14 @@ def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
     tokenizer = require_tokenizer(found, "/tokenize")
     if (text is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
-    chat = _rendered(client, tokenizer, body.conversation(body.messages)) if text is None else None
-    text = chat.text if chat else text or ""
-    limit = _check_length(client, adapter, text)
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    if chat is None:
-        tokens = tokenizer.encode(text, special)
+    if text is None:
+        tokens = _chat_tokens(client, adapter, tokenizer, body.conversation(body.messages))
+        tokens = tokenizer.with_special_tokens(tokens) if special else tokens
     else:
-        tokens = tokenizer.with_special_tokens(chat.tokenize()) if special else chat.tokenize()
+        _check_length(client, adapter, text)
+        tokens = tokenizer.encode(text, special)
+    limit = client.adapters.get(adapter or "", client.info).max_model_len
     spelled = tokenizer.inner.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": spelled}
 
@@ -34,22 +34,23 @@ def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
 def count_tokens(client: EngineClient, body: ChatBody) -> int:
     body.refuse_unsupported()
     adapter, found = resolve_model(client, body)
-    chat = _rendered(client, require_tokenizer(found, "counting tokens"), body.to_conversation())
-    _check_length(client, adapter, chat.text)
-    return len(chat.tokenize())
+    return len(_chat_tokens(client, adapter, require_tokenizer(found, "counting tokens"), body.to_conversation()))
 
 
-def _rendered(client: EngineClient, tokenizer: Tokenizer, chat: Conversation) -> RenderedChat:
-    tools = checked_tools(chat.tools)
-    return render_chat(tokenizer, chat.messages, tools, chat.template_options, client.info.end_tokens, chat.reasoning)
+def _chat_tokens(client: EngineClient, adapter: str | None, tokenizer: Tokenizer, chat: Conversation) -> list[int]:
+    if has_images(chat.messages):
+        return client.tokenize_with_images(chat, adapter)
+    tools, info = checked_tools(chat.tools), client.info
+    rest = (chat.template_options, info.end_tokens, chat.reasoning, text_placeholders(tokenizer, info.placeholder_ids))
+    rendered = render_chat(tokenizer, chat.messages, tools, *rest)
+    _check_length(client, adapter, rendered.text)
+    return rendered.tokenize()
 
 
-def _check_length(client: EngineClient, adapter: str | None, text: str) -> int:
-    """Returns the model's limit, in tokens."""
+def _check_length(client: EngineClient, adapter: str | None, text: str) -> None:
     limit = client.adapters.get(adapter or "", client.info).max_model_len
     if len(text) > (most := max(MAX_TOKENIZE_CHARS, 8 * limit)):
         raise RequestError(f"The text has {len(text)} characters, and the limit is {most}.")
-    return limit
 
 
 def detokenize(client: EngineClient, body: DetokenizeRequest) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any, Literal, NamedTuple
 
-from compile_engine.text.conversation import WIRE_ARGUMENTS, Message
+from compile_engine.text.conversation import IMAGE_MARK, WIRE_ARGUMENTS, Message
 from compile_engine.text.tool_formats import HERMES, ToolCallFormat
 
 _INSTRUCTIONS = ("system", "developer")
@@ -194,13 +194,20 @@ def _styled(call: dict[str, Any], style: str, number: int) -> str:
 
 def _encoded(message: Message, traits: Traits) -> Message:
     encoded, text = {key: value for key, value in message.items() if key != _FOLDED}, message["content"]
-    if message["role"] in traits.parts:
+    if len(pieces := IMAGE_MARK.split(text)) > 1:
+        encoded["content"] = [
+            {"type": "image", "number": int(piece)} if i % 2 else {"type": "text", "text": piece}
+            for i, piece in enumerate(pieces)
+            if piece
+        ]
+    elif message["role"] in traits.parts:
         encoded["content"] = [{"type": "text", "text": text}]
     default = "" if traits.needs_reasoning and message["role"] == "assistant" else None
     if (reasoning := message.get("reasoning_content", default)) is not None:
         encoded["reasoning"] = encoded["reasoning_content"] = reasoning  # transformers adds the third name, `thinking`
         if reasoning and traits.thinking_parts:
-            encoded["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+            parts = encoded["content"] if pieces[1:] else [{"type": "text", "text": text}]
+            encoded["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
     if calls := _calls(message):
         encoded["tool_calls"] = [_encoded_call(call, traits.string_arguments) for call in calls]
         if traits.omits_empty_text and not text:

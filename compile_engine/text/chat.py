@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError, UnsupportedParameterError, blaming, first_line
 from compile_engine.text.adaptation import REPAIRS, Repairs, Traits, adapt
-from compile_engine.text.conversation import Message, checked_messages
+from compile_engine.text.conversation import IMAGE_MARK, ImagePart, Message, checked_messages
 from compile_engine.text.reply_format import ReplyFormat
 from compile_engine.text.reply_probing import Checkpoint, probe_reply
 from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS
 from compile_engine.text.template_probing import AGAIN, MARKER, USER, Prober, marker
-from compile_engine.text.tokenizer import Tokenizer, check_unicode
+from compile_engine.text.tokenizer import ESCAPE, Tokenizer, check_unicode
 from compile_engine.text.tool_formats import HERMES, tools_as_text
 
 _SWITCHES = {"add_generation_prompt", "continue_final_message"}
@@ -36,6 +36,38 @@ class Learned(NamedTuple):
     cuts_switches: bool  # it removes /think from a message, wherever that stands
 
 
+class Placeholders(NamedTuple):
+    """The tokens that stand for media. Where users' text spells one, it stays text."""
+
+    tokens: Collection[str] = ()
+    image: str = ""  # what a template writes for an image, if that is known
+
+    def escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for token in self.tokens:
+                value = value.replace(token, token[0] + ESCAPE + token[1:])
+        elif self.tokens and isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        elif self.tokens and isinstance(value, list | tuple):
+            return [*map(self.escaped, value)]
+        return value
+
+
+NO_PLACEHOLDERS = Placeholders()
+
+
+def text_placeholders(tokenizer: Tokenizer | None, token_ids: Collection[int]) -> Placeholders:
+    """For a chat without images. A tokenizer that sanitizes keeps all special tokens out of users' text by itself."""
+    if (
+        not token_ids
+        or not tokenizer
+        or not tokenizer.backend
+        or getattr(tokenizer.inner, "sanitize_control_tokens", False)
+    ):
+        return NO_PLACEHOLDERS
+    return Placeholders([tokenizer.added_tokens[token] for token in token_ids if token in tokenizer.added_tokens])
+
+
 class RenderedChat(NamedTuple):
     text: str  # with its special tokens
     tokenize: Callable[[], list[int]]  # the text cannot tell a template's special token from a user's spelling of it
@@ -44,6 +76,7 @@ class RenderedChat(NamedTuple):
     reply: ReplyFormat
     prefill: str | None  # if it continues a message: the text since the message before
     wants_reasoning: bool
+    images: Sequence[ImagePart] = ()  # in the text's order. With any, the model's processor must tokenize the text
 
     @property
     def in_reasoning(self) -> bool:
@@ -113,24 +146,28 @@ def render_chat(
     template_options: Mapping[str, Any] | None = None,
     end_tokens: Collection[int] = (),
     reasoning: str | None = None,
+    placeholders: Placeholders = NO_PLACEHOLDERS,
 ) -> RenderedChat:
     """See Conversation for `reasoning`."""
     with blaming("chat_template_kwargs"):
         options = _checked_options(template_options or {})
     learned = learn_template(tokenizer, end_tokens, bool(tools), options)
     options, wants_reasoning = _with_reasoning(options, reasoning, learned)
-    checked = checked_messages(messages)
+    checked, images = checked_messages(messages)
+    checked, tools = placeholders.escaped(checked), placeholders.escaped(tools)
     # A sanitizing tokenizer must tokenize the template's own output, so there the guard stays in, and is invisible.
     guard = _GUARD[1:] if getattr(tokenizer.inner, "sanitize_control_tokens", False) else _GUARD
     conversation = [_guarded(message, learned, guard) for message in checked]
+    renderer = _Renderer(tokenizer, learned, options, placeholders.image)
     try:
-        render, prefill = _Renderer(tokenizer, learned, options).fit(conversation, tools)
+        render, prefill = renderer.fit(conversation, tools)
     except RequestError:
         if (opened := _open_reasoning(checked, options, learned.reply)) is None:
             raise
         rest = options | {"continue_final_message": False, "add_generation_prompt": True}
-        return _continued(render_chat(tokenizer, checked[:-1], tools, rest, end_tokens, "on"), opened, tokenizer)
-    text = render(conversation, tools)
+        earlier = render_chat(tokenizer, messages[:-1], tools, rest, end_tokens, "on", placeholders)
+        return _continued(earlier, opened, tokenizer)
+    text, images = render(conversation, tools), [images[number] for number in renderer.image_order]
     if prefill and learned.reply.reasoning:  # an opener in the middle of a text is only mentioned
         opener, last = learned.reply.reasoning.opener, checked[-1]["content"].strip()
         prefill = prefill if not last or last.startswith(opener) else prefill.replace(last, last.replace(opener, ""))
@@ -145,7 +182,9 @@ def render_chat(
     if _GUARD in text:
         text = text.replace(_GUARD, "")
         tokenize = partial(tokenizer.encode, text, add_special_tokens=False)
-    return RenderedChat(check_unicode(text), tokenize, opening_len, learned.reply, prefill, wants_reasoning)
+    if placeholders.tokens and ESCAPE in text:
+        tokenize = partial(tokenizer.encode_escaped, text)
+    return RenderedChat(check_unicode(text), tokenize, opening_len, learned.reply, prefill, wants_reasoning, images)
 
 
 def _open_reasoning(messages: list[Message], options: Mapping[str, Any], reply: ReplyFormat) -> str | None:
@@ -161,13 +200,19 @@ def _open_reasoning(messages: list[Message], options: Mapping[str, Any], reply: 
 def _continued(chat: RenderedChat, prefill: str, tokenizer: Tokenizer) -> RenderedChat:
     assert chat.reply.reasoning
     more = prefill.removeprefix(chat.reply.reasoning.opener).lstrip() if chat.in_reasoning else prefill
-    ids = tokenizer.encode(more, add_special_tokens=False)
+    ids = tokenizer.encode_escaped(more) if ESCAPE in more and tokenizer.backend else tokenizer.encode(more, False)
     return chat._replace(text=chat.text + more, tokenize=lambda: chat.tokenize() + ids, prefill=prefill)
 
 
 class _Renderer:
-    def __init__(self, tokenizer: Tokenizer, learned: Learned, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self._traits, self._options = tokenizer, learned.traits, options
+    def __init__(self, tokenizer: Tokenizer, learned: Learned, options: Mapping[str, Any], image_token: str) -> None:
+        self._tokenizer, self._traits, self._options, self._image_token = (
+            tokenizer,
+            learned.traits,
+            options,
+            image_token,
+        )
+        self.image_order: list[int] = []  # of what it has rendered last
         # Calls are written as text in the model's own format, unless that has the marks of whole messages in it.
         self._call_format = learned.reply.calls[0] if not learned.reply.header else HERMES
 
@@ -187,6 +232,8 @@ class _Renderer:
             try:
                 text = render(marked, named)
                 _check_kept(marked[: -1 if continues else None], named, set(MARKER.findall(text)), picky)
+                if text.count(self._image_token) < len(self.image_order):
+                    raise RequestError("The model's chat template leaves an image out.")
             except RequestError as error:
                 errors.append(error)
             else:
@@ -214,6 +261,8 @@ class _Renderer:
         elif tools and placement != "variable":
             messages, tools = self._with_tools(messages, tools, placement), None
         turns = adapt(messages, self._traits, repairs, self._call_format)
+        parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
+        self.image_order = [part["number"] for part in parts if part["type"] == "image"]
         how = {"tokenize": tokenize, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
         try:
             return self._tokenizer.inner.apply_chat_template(turns, tools or None, **how, **{**self._options, **more})
@@ -231,7 +280,11 @@ class _Renderer:
 
 
 def _marked(message: Message, index: int, with_arguments: bool) -> Message:
-    marked = message | {"content": marker(index) if message["content"].strip() else message["content"]}
+    images, text = (
+        "".join(x[0] for x in IMAGE_MARK.finditer(message["content"])),
+        IMAGE_MARK.sub("", message["content"]),
+    )
+    marked = message | {"content": images + (marker(index) if text.strip() else text)}
     if message.get("reasoning_content"):
         marked["reasoning_content"] = marker("reasoning")
     if calls := message.get("tool_calls"):
@@ -253,7 +306,7 @@ def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str], wit
         calls = [call["function"] for call in message.get("tool_calls", ())]
         if not kept.issuperset(MARKER.findall(str(calls if with_arguments else [call["name"] for call in calls]))):
             raise RequestError(f"The model's chat template has no place for the tool_calls of messages[{i}].")
-        if message["content"].strip() and message["content"] not in kept:
+        if not kept.issuperset(MARKER.findall(message["content"])):
             role = reprlib.repr(message["role"])
             raise RequestError(f"The model's chat template drops the text of messages[{i}], a {role} message.")
 

@@ -1,7 +1,11 @@
-"""Checks a conversation in OpenAI's format, and puts it in one form: each message has a role and a string."""
+"""Checks a conversation in OpenAI's format, and puts it in one form: each message has a role and a string.
+
+In that string, a mark stands for each image.
+"""
 
 import re
 import reprlib
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,6 +16,15 @@ from compile_engine.text.json_limits import check_json_size, parse_json_string
 Message = dict[str, Any]
 WIRE_ARGUMENTS = "wire arguments"  # a key of a call: the string that its arguments came as
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+("?)|[][{}]')  # a string, closed or not, or a bracket
+_MARK = f"\ufdd0{secrets.token_hex(8)}"  # which no user can know
+IMAGE_MARK = re.compile(f"{_MARK}(\\d+)\ufdd0")
+MAX_IMAGE_BYTES = 64 << 20
+_IMAGE_KEYS = ("image", "image_url", "url", "path")
+
+
+class ImagePart(NamedTuple):
+    source: Any  # as it was given
+    label: str
 
 
 class Conversation(NamedTuple):
@@ -26,18 +39,36 @@ class Conversation(NamedTuple):
     reasoning: str | None = None
 
 
-def checked_messages(messages: Any) -> list[Message]:
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def image_source(part: Mapping[str, Any]) -> Any:
+    """Of a part in OpenAI's form or in transformers'."""
+    given = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    return given.get("url") if isinstance(given, Mapping) else given
+
+
+def has_images(messages: Any) -> bool:
+    turns = messages if isinstance(messages, list | tuple) else ()
+    contents = (message.get("content") for message in turns if isinstance(message, Mapping))
+    return any(is_image_part(part) for content in contents if isinstance(content, list | tuple) for part in content)
+
+
+def checked_messages(messages: Any) -> tuple[list[Message], list[ImagePart]]:
+    """A mark has its image's index."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    images: list[ImagePart] = []
+    return [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)], images
 
 
-def _message(message: Any, path: str) -> Message:
+def _message(message: Any, path: str, images: list[ImagePart]) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{path} must be an object with a role and content, not {reprlib.repr(message)}.")
     result = {key: value for key, value in message.items() if value is not None}
     if "audio" in result:
-        raise RequestError(f"{path} has audio; only text is supported.")
+        raise RequestError(f"{path} has audio, which is not supported.")
     given = [result.pop(name, None) for name in ("reasoning_content", "reasoning", "thinking")]
     if texts := [text for text in given if isinstance(text, str)]:
         result["reasoning_content"] = next(filter(None, texts), "")
@@ -51,7 +82,7 @@ def _message(message: Any, path: str) -> Message:
     contents = [result.pop(name) for name in ("content", "refusal") if name in result]
     if not contents and result["role"] != "assistant":
         raise RequestError(f"{path} has no content.")
-    return result | {"content": "\n".join(filter(None, (_text(content, path) for content in contents)))}
+    return result | {"content": "\n".join(filter(None, (_text(content, path, images) for content in contents)))}
 
 
 def _check_id(record: Mapping[str, Any], name: str, path: str) -> None:
@@ -59,19 +90,28 @@ def _check_id(record: Mapping[str, Any], name: str, path: str) -> None:
         raise RequestError(f"{path}.{name} must be a string.")
 
 
-def _text(content: Any, path: str) -> str:
+def _text(content: Any, path: str, images: list[ImagePart]) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{path}.content must be a string or a list of parts, not {reprlib.repr(content)}.")
-    texts = []
-    for part in content:
+    texts, follows_text = [], False
+    for number, part in enumerate(content):
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            found = reprlib.repr(kind or part)
-            raise RequestError(f"{path} has a part that is not text: {found}. Only text is supported.")
-        texts.append(part[kind])
-    return "\n".join(texts)
+        if is_image_part(part):
+            texts.append(f"{_MARK}{len(images)}\ufdd0")
+            images.append(ImagePart(image_source(part), f"The image in {path}.content[{number}]"))
+        elif kind in ("text", "refusal") and isinstance(part.get(kind), str):
+            texts.append("\n" * follows_text + part[kind])
+        else:
+            raise RequestError(unsupported_part(path, kind or part))
+        follows_text = not is_image_part(part)
+    return "".join(texts)
+
+
+def unsupported_part(path: str, kind: Any) -> str:
+    found = f"{path} has a part that is not text or an image: {reprlib.repr(kind)}"
+    return f"{found}. Audio, video and files are not supported."
 
 
 def _tool_call(call: Any, path: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError, blaming
-from compile_engine.text.chat import RenderedChat, learn_template, render_chat
+from compile_engine.text.chat import NO_PLACEHOLDERS, Placeholders, RenderedChat, learn_template, render_chat
 from compile_engine.text.constraint import Grammars
 from compile_engine.text.conversation import Conversation
 from compile_engine.text.grammar import grammar_for
@@ -92,8 +92,10 @@ class OutputFormats:
     def for_text(self) -> OutputFormat:
         return OutputFormat(None, self._none._replace(start=[self._plain]) if self._plain else None)
 
-    def for_chat(self, chat: Conversation) -> tuple[RenderedChat, OutputFormat]:
-        """The rendered prompt too."""
+    def for_chat(
+        self, chat: Conversation, placeholders: Placeholders = NO_PLACEHOLDERS, renderer: Tokenizer | None = None
+    ) -> tuple[RenderedChat, OutputFormat]:
+        """The rendered prompt too. `renderer` has the chat template, if the tokenizer does not."""
         plain, tools, use = self._plain, [], ToolUse({})
         if chat.tools or chat.tool_choice:
             with blaming("tools"):
@@ -102,7 +104,9 @@ class OutputFormats:
                 use = tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
         tokenizer, wish = require_tokenizer(self.tokenizer, "chat"), chat.reasoning
         with blaming("messages"):
-            prompt = render_chat(tokenizer, chat.messages, tools, chat.template_options, self.end_tokens, wish)
+            prompt = render_chat(
+                renderer or tokenizer, chat.messages, tools, chat.template_options, self.end_tokens, wish, placeholders
+            )
         reply, is_strict = prompt.reply, use.required or plain is not None
         if use.functions and not is_strict and not reply.is_readable:
             with blaming("tool_choice"):

@@ -1,11 +1,13 @@
 """Tokenizing, and incremental detokenizing."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
 from compile_engine.errors import RequestError
@@ -15,6 +17,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
 REPLACEMENT = "\ufffd"
+ESCAPE = "\ufdd1"  # a noncharacter. Within a special token's spelling, it keeps that plain text
 _CONTEXT_TOKENS = 6
 _WINDOW_CHARS = 1 << 15
 _CUT_TOKENS = 256  # more than cutting a word in two can add
@@ -29,6 +32,13 @@ def check_unicode(text: str) -> str:
     return text
 
 
+def dropping_escapes(backend: Any) -> Any:
+    """Edits it. Special tokens are looked for before the text is normalized."""
+    steps = [normalizers.Replace(ESCAPE, ""), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    return backend
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -40,6 +50,13 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.inner(check_unicode(text), add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def encode_escaped(self, text: str) -> list[int]:
+        return self._escaping.encode(check_unicode(text), add_special_tokens=False).ids
+
+    @cached_property
+    def _escaping(self) -> Any:
+        return dropping_escapes(copy.deepcopy(self.backend))
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Between the tokens that `encode` puts around a text."""

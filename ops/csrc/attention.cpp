@@ -23,6 +23,7 @@ struct Attention {
   double scale;
   int64_t window, chunk;
   double softcap;
+  Tensor& ahead;
   int64_t heads = query.size(1), kv_heads = key_cache.size(1), group = heads / kv_heads;
   int64_t key_size = query.size(2), value_size = value_cache.size(3) - scale_features(value_cache);
   bool is_bf16 = query.dtype() == aoti_torch_dtype_bfloat16();  // and so is the result
@@ -30,17 +31,18 @@ struct Attention {
   bool latent = key_size == stored_size + value_size;
   bool paired = kHasPairs && !latent && is_bf16 && key_cache.dtype() == query.dtype() && key_size % 2 == 0;
   const float* sink;
-  const int64_t *tables, *starts, *lengths;
+  const int64_t *tables, *starts, *lengths, *later;
 
   void prepare() {
     query.make_dense(2), block_tables.make_dense(1), query_starts.make_dense(), seq_lens.make_dense();
-    sinks.make_dense();
+    sinks.make_dense(), ahead.make_dense();
     require(key_cache.is_dense(1) && value_cache.is_dense(1) && key_cache.dtype() == value_cache.dtype() &&
                 (latent || key_size == stored_size) && key_cache.size(3) == kBlock &&
                 heads % kv_heads == 0,
             "attention: the cache does not fit the query");
     require(is_bf16 || query.dtype() == aoti_torch_dtype_float32(), "attention: the query must be float32 or bfloat16");
     sink = sinks ? sinks.floats() : nullptr;
+    later = ahead ? ahead.longs() : nullptr;
     tables = block_tables.longs(), starts = query_starts.longs(), lengths = seq_lens.longs();
   }
 
@@ -84,7 +86,7 @@ struct Attention {
     for (int64_t r = 0; r < task.count; ++r) {
       const int64_t position = lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
       rows[r] = Row{std::max(first_visible(position), task.first_key),
-                    std::min(end_visible(position, lengths[task.sequence]), task.end_key)};
+                    std::min(end_visible(position + (later ? later[token(task, r)] : 0), lengths[task.sequence]), task.end_key)};
       const int64_t tile = r / kTileRows * kTileRows;
       copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height(tile));
       if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, stored_size, height(tile));
@@ -183,12 +185,12 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
 
 AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor /*written*/,
                                    Tensor block_tables, Tensor query_starts, Tensor seq_lens, Tensor counts,
-                                   Tensor sinks, double scale, int64_t window, int64_t chunk, double softcap) {
+                                   Tensor sinks, double scale, int64_t window, int64_t chunk, double softcap, Tensor ahead) {
   const int64_t value_size = value_cache.size(3) - scale_features(value_cache);
   Tensor out = Tensor::empty({query.size(0), query.size(1), value_size}, query.dtype());
   const int64_t decodes = counts.longs()[0];
   if (decodes == seq_lens.size(0)) return out.release();
-  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
+  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap, ahead};
   a.prepare();
   std::vector<Task> tasks;
   for (int64_t s = decodes; s < seq_lens.size(0); ++s) {
@@ -213,11 +215,11 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
 
 void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_cache, Tensor /*written*/,
                       Tensor block_tables, Tensor query_starts, Tensor seq_lens, Tensor counts, Tensor sinks,
-                      double scale, int64_t window, int64_t chunk, double softcap) {
+                      double scale, int64_t window, int64_t chunk, double softcap, Tensor ahead) {
   const int64_t decodes = counts.longs()[0];
   if (decodes == 0) return;
   require(out.is_dense() && out.dtype() == query.dtype(), "decode_attention: the output does not fit the query");
-  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap};
+  Attention a{query, key_cache, value_cache, block_tables, query_starts, seq_lens, sinks, scale, window, chunk, softcap, ahead};
   a.prepare();
   // Split-KV (flash-decoding): a long sequence is split, so that even one request keeps every thread busy.
   std::vector<Task> tasks;

@@ -99,6 +99,7 @@ def _attend(
     window: int,
     chunk: int,
     softcap: float,
+    ahead: Tensor | None = None,
 ) -> None:
     step = Counts(*counts.tolist())
     first, end = (0, step.decodes) if decodes else (step.decodes, len(seq_lens))
@@ -112,13 +113,13 @@ def _attend(
         _sizes(key_cache, value_cache),
         _tiles(query, key_cache, value_cache, softcap),
     )
-    short = 1 if chunk == WHOLE else max(_SHORT_ROWS // group, 1)
+    short = 1 if chunk == WHOLE or ahead is not None else max(_SHORT_ROWS // group, 1)
     rows, longest = (end * group, 1) if decodes else ((len(query) - first) * group, step.longest_prefill)
     tensors = (out, query, *_as_bytes(key_cache, value_cache), tables, starts, lengths, sinks)
     numbers = (*query.stride()[:2], tables.stride(0), first, end, scale, window, chunk, softcap, group)
     if longest > short:
         grid = (num_tiles(rows, end - first, tiles["ROWS"]), kv_heads)
-        prefill_kernel[grid](*tensors, *numbers, short, **sizes, **tiles)
+        prefill_kernel[grid](ahead, *tensors, *numbers, short, **sizes, **tiles)
     # These are bounds, from shapes alone, and so hold for every replay of a CUDA graph.
     each = triton.cdiv(min(longest, short) * group, split_kv.ROWS)
     row_tiles, budget = (

@@ -154,7 +154,7 @@ def store_rows(out, token, head, real, top, total, sums, sinks, HEADS: tl.conste
 
 @triton.jit(do_not_specialize=["table_stride", "first_sequence", "end_sequence"])
 def prefill_kernel(
-    out, query, key_cache, value_cache, tables, starts, lengths, sinks, token_stride, head_stride, table_stride,
+    later, out, query, key_cache, value_cache, tables, starts, lengths, sinks, token_stride, head_stride, table_stride,
     first_sequence, end_sequence, scale, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     GROUP: tl.constexpr, SHORT: tl.constexpr, KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
@@ -173,6 +173,9 @@ def prefill_kernel(
         # An encoder's rows see ahead too.
         ahead = 0 if CHUNK >= 0 else WINDOW - 1 if WINDOW > 0 else 2**30
         end = context + tl.minimum((first_row + ROWS - 1) // GROUP + 1 + ahead, count)
+        if later is not None:
+            ahead = tl.load(later + start + own, real, 0).to(tl.int32)
+            end = context + tl.max(tl.where(real, own + ahead, 0), 0) + 1
         top, total, sums = attend(
             queries, real, first_visible(context + own, WINDOW, CHUNK), context + own + ahead, first, end, key_cache,
             value_cache, tables + sequence * table_stride, kv_head, scale, SOFTCAP, KV_HEADS, KEY, VALUE, KEY_PAD,

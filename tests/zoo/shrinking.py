@@ -119,13 +119,16 @@ def auto_class_of(model_type):
 
 
 def tiny_of(model_type, **settings):
-    """Weights that start at 0 or 1 get random values, so that dropping one shows."""
-    kind, auto_class = CONFIG_MAPPING[model_type], auto_class_of(model_type)
+    kind = CONFIG_MAPPING[model_type]
     shrunk = shrunk_settings(default := kind())
     if "text_config" in shrunk:
         text = default.text_config
         shrunk["text_config"], settings = type(text)(**shrunk_settings(text) | settings), {}
-    config = kind(**shrunk | settings)
+    return random_model(kind(**shrunk | settings), auto_class_of(model_type))
+
+
+def random_model(config, auto_class):
+    """Weights that start at 0 or 1 get random values, so that dropping one shows."""
     with torch.device("meta"):
         size = sum(each.numel() for each in auto_class.from_config(config).parameters())
     if size > 60e6:

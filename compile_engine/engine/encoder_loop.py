@@ -1,0 +1,44 @@
+"""Runs the vision encoder between the engine's steps, for as long as the scheduler's budget allows.
+
+The encoder is the model's own Python code. It runs in a greenlet, which pauses between two matmuls and needs no thread.
+"""
+
+from typing import Any
+
+from compile_engine.scheduler.images import EncoderCache
+from compile_engine.scheduler.scheduler import EncoderTask
+
+
+class EncoderLoop:
+    """For the engine's thread. It works on one image at a time."""
+
+    def __init__(self, cache: EncoderCache) -> None:
+        self._cache, self._left = cache, 0.0
+        self._greenlet: Any = None
+        self.task: EncoderTask | None = None
+        self.encoded = 0  # images so far
+
+    def start(self, task: EncoderTask) -> None:
+        from greenlet import greenlet
+
+        self.task, self._greenlet = task, greenlet(lambda: task.image.encode(self._meter))
+
+    def run(self, budget: float) -> None:
+        """Raises what the encoder raises. The task then stays, until `cancel`."""
+        assert self.task
+        self._left = budget
+        features = self._greenlet.switch()
+        if self._greenlet.dead:
+            self.task.features[self.task.image.key] = features
+            self._cache.put(self.task.image.key, features)
+            self.task, self._greenlet, self.encoded = None, None, self.encoded + 1
+
+    def cancel(self) -> None:
+        if self._greenlet:  # it has started and not ended
+            self._greenlet.throw()
+        self.task = self._greenlet = None
+
+    def _meter(self, tokens: float) -> None:
+        if self._left <= 0:
+            self._greenlet.parent.switch()
+        self._left -= tokens
