@@ -54,3 +54,4 @@ soak: $(READY)
 
 zoo: $(READY)
 	$(BIN)/python -m tests.zoo $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.zoo.images)

@@ -19,7 +19,7 @@ from compile_engine.hf.vision_tower import VisionTower
 from compile_engine.metadata.lora_weights import TowerChanges, TowerDelta
 from compile_engine.metadata.program_spec import ImageSpec
 from compile_engine.scheduler.images import Meter, PromptImage, PromptImages
-from compile_engine.text.chat import Placeholders, RenderedChat, render_chat
+from compile_engine.text.chat import Placeholders, RenderedChat, render_chat, text_placeholders
 from compile_engine.text.images import ImageFile, open_image
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -64,10 +64,12 @@ class ImageIntake:
 
     def template(self, tokenizer: Tokenizer) -> tuple[Placeholders, Tokenizer]:
         """How a chat with images is rendered."""
-        renderer, tokens = self.processor.renderer(tokenizer), self.processor.placeholders
+        renderer = self.processor.renderer(tokenizer)
+        tokens = self.processor.placeholders | {*text_placeholders(renderer, self._tower.placeholders.tolist()).tokens}
         if getattr(tokenizer.inner, "sanitize_control_tokens", False):
             tokens |= set(tokenizer.special_tokens.values())
-        return Placeholders(sorted(tokens), self.processor.image_token), renderer
+        image = self.processor.image_token
+        return Placeholders(sorted(tokens), image if image in render_chat(renderer, _ONE_IMAGE).text else ""), renderer
 
     def prepare(
         self, chat: RenderedChat, tokenizer: Tokenizer, tower: TowerChanges, limit: int
@@ -82,8 +84,8 @@ class ImageIntake:
         token_ids = inputs["input_ids"][0]
         if len(token_ids) > limit:
             return token_ids.tolist(), None
-        places = np.flatnonzero((token_ids == self._tower.token_id).numpy())
-        if not len(places):
+        places = np.flatnonzero(self._tower.is_placeholder(inputs).numpy())
+        if self._tower.token_id not in token_ids:
             raise self._refusal("its processor gives them no placeholder tokens")
         if other := next((name for name in inputs if name.endswith("_input_ids")), None):
             raise self._refusal(f"its vision encoder also reads the text, as {other}")
@@ -132,7 +134,7 @@ class ImageIntake:
             if nbytes + sum(other.nbytes for other in self._holding if other.held) <= _MAX_HELD_BYTES:
                 pixels.held, pixels.nbytes = inputs, nbytes
                 self._holding.add(pixels)
-        return _Call(digest, int((inputs["input_ids"] == self._tower.token_id).sum()), pixels)
+        return _Call(digest, int(self._tower.is_placeholder(inputs).sum()), pixels)
 
     def _rope_shifts(self, inputs: Inputs) -> np.ndarray:
         positions = self._tower.positions(inputs).numpy()
@@ -161,6 +163,8 @@ class ImageIntake:
                 f"An image has {ahead.max() + 1} tokens that attend to each other, and so must fit one step. "
                 f"Raise max_num_batched_tokens, which is {self._step_tokens}."
             )
+        if self._tower.longest_span and ahead.max() >= self._tower.longest_span:
+            raise self._refusal(f"this one has more tokens than its sliding window of {self._tower.longest_span}")
         return ahead
 
     def _encode(self, call: _Call, deltas: Sequence[TowerDelta], meter: Meter) -> np.ndarray:

@@ -125,5 +125,5 @@ class ImageSupport:
             ops = EncoderOps(torch.device(target.device), target.compute_dtype)
         else:
             ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls)
-        tower = VisionTower(source.meta_model, self._read(bundle), ops)
+        tower = VisionTower(source.meta_model, self._read(bundle), ops, self._spec.has_spans)
         return ImageIntake(self._name, processor, tower, self._spec, config.images, self._step_tokens)

@@ -23,7 +23,9 @@ from compile_engine.metadata.graph_inputs import Task
 
 _IMPLEMENTATION = "compile_engine_check"
 _PROMPT, _NEXT = [5, 6, 7], 8
-_IMAGE_OF = [0, 1, 1, 1, 0, 2, 2, 0]  # each token's, in a prompt with two
+_IMAGE_OF = torch.tensor([0, 1, 1, 1, 0, 2, 2, 0], device="cpu")  # each token's, in a prompt with two
+_IN_ONE_IMAGE = _IMAGE_OF.eq(_IMAGE_OF[:, None]) & _IMAGE_OF.gt(0)
+_CAUSAL = torch.ones_like(_IN_ONE_IMAGE).tril()
 _INDEXED_TOKENS = 19  # several groups of a pooled indexer, and a part of one
 
 
@@ -66,19 +68,34 @@ def check_generation(meta_model: Any, task: Task) -> None:
 
 def span_modules(meta_model: Any, image_token: int) -> frozenset[str] | None:
     """The attentions in which an image's tokens see each other both ways. None if images change the mask otherwise."""
-    if not (names := [name for types in _text_token_types(meta_model) for name in types]):
+    if not _text_token_types(meta_model):
         return frozenset()
-    model, at = _recording_copy(meta_model), torch.arange(len(_IMAGE_OF))
-    image, paths = torch.tensor(_IMAGE_OF), {module: path for path, module in model.named_modules()}
-    token_ids, types = [image_token if own else _NEXT for own in _IMAGE_OF], (image > 0).long()[None]
-    causal, found = at <= at[:, None], set()
-    for call in _run(model, token_ids, 0, use_cache=False, **dict.fromkeys(names, types))[0]:
-        seen = causal if call.mask is None else call.mask[0, 0] == 0
-        if torch.equal(seen, causal | ((image == image[:, None]) & (image > 0))):
+    model, found = _recording_copy(meta_model), set()
+    paths = {module: path for path, module in model.named_modules()}
+    for call in _run_with_images(model, image_token):
+        seen = _CAUSAL if call.mask is None else call.mask[0, 0] == 0
+        if torch.equal(seen, _CAUSAL | _IN_ONE_IMAGE):
             found.add(paths[call.module])
-        elif not torch.equal(seen, causal):
+        elif not torch.equal(seen, _CAUSAL):
             return None
     return frozenset(found)
+
+
+def longest_span(meta_model: Any, image_token: int) -> int | None:
+    """The sliding window, if the model lets an image's tokens see each other beyond it. Our attention does not."""
+    model = _recording_copy(meta_model)
+    config = model.config.get_text_config(decoder=True)
+    if not (window := getattr(config, "sliding_window", None)):
+        return None
+    config.sliding_window, near = 2, _CAUSAL.tril(-2).logical_not()
+    allowed = [mask & reach for mask in (_CAUSAL, _CAUSAL | _IN_ONE_IMAGE) for reach in (near, True)]
+    masks = [call.mask[0, 0] == 0 for call in _run_with_images(model, image_token) if call.mask is not None]
+    return None if all(any(torch.equal(mask, own) for own in allowed) for mask in masks) else window
+
+
+def _run_with_images(model: Any, image_token: int) -> list[_AttentionCall]:
+    types = {name: (_IMAGE_OF > 0).long()[None] for given in _text_token_types(model) for name in given}
+    return _run(model, torch.where(_IMAGE_OF > 0, image_token, _NEXT).tolist(), 0, use_cache=False, **types)[0]
 
 
 def _check_indexers(meta_model: Any, tokens: int) -> None:

@@ -19,7 +19,7 @@ from compile_engine.hf.rope import RopeModule
 from compile_engine.ops.markers import image_marker
 
 # The name of a config's or a processor's attribute that has a token for media.
-MEDIA_TOKEN = re.compile(r"(image|img|video|audio|vision|[be]o[ia]).*token")
+MEDIA_TOKEN = re.compile(r"(image|img|video|audio|vision|visual|[be]o[ia]).*token")
 
 
 class ImageSites(NamedTuple):
@@ -36,10 +36,12 @@ def image_token_id(config: Any) -> int | None:
 
 
 def placeholder_ids(config: Any) -> frozenset[int]:
+    """All tokens for media that the config names."""
     named = (
-        token for name, token in vars(config).items() if MEDIA_TOKEN.search(name) and name.endswith(("id", "index"))
+        own for name, own in vars(config).items() if MEDIA_TOKEN.search(name) and name.endswith(("id", "ids", "index"))
     )
-    return frozenset(token for token in named if isinstance(token, int))
+    tokens = (token for own in named for token in (own if isinstance(own, list | tuple) else [own]))
+    return frozenset(token for token in (*tokens, image_token_id(config)) if isinstance(token, int))
 
 
 def why_no_images(meta_model: Any) -> str | None:
@@ -63,9 +65,10 @@ def find_image_sites(meta_model: Any, rope_modules: Sequence[RopeModule]) -> Ima
     if spans is None or (spans and has_recurrent_layers(meta_model)):
         raise UnsupportedModelError("they change its attention mask in a way that is not supported")
     takes_deepstack = "deepstack_visual_embeds" in inspect.signature(meta_model.get_decoder().forward).parameters
-    taps = getattr(getattr(meta_model.config, "vision_config", None), "deepstack_visual_indexes", None)
+    configs = (getattr(meta_model.config, "vision_config", None), meta_model.config)
+    taps = next(filter(None, (getattr(config, "deepstack_visual_indexes", None) for config in configs)), ())
     axes = {table: own for table, rope in enumerate(rope_modules) if (own := rope.axes())}
-    return ImageSites(len(taps or ()) if takes_deepstack else 0, axes, spans)
+    return ImageSites(len(taps) if takes_deepstack else 0, axes, spans)
 
 
 def mark_image_sites(model: Any, sites: ImageSites) -> None:

@@ -19,6 +19,10 @@ def set_implementation(config: Any, name: str) -> None:
     config._attn_implementation = config._experts_implementation = name
 
 
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoProcessor
+from transformers.utils import is_torchvision_available
 
 from compile_engine.errors import RequestError, first_line
 from compile_engine.files import plain_utf8, read_json
@@ -20,7 +21,6 @@ _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer
 
 
 def open_processor(location: str, revision: str | None, model_type: str, trust_remote_code: bool) -> Any:
-    """Without its parts for video and audio, which would need torchvision or other libraries."""
     files = filter(None, (find_file(location, name, revision) for name in _NAMING_FILES))
     name = next(filter(None, (read_json(file).get("processor_class") for file in files)), None)
     kind, settings = processor_class(name, model_type), {"revision": revision, "trust_remote_code": trust_remote_code}
@@ -31,7 +31,10 @@ def open_processor(location: str, revision: str | None, model_type: str, trust_r
 
 
 def unused_parts(kind: Any) -> dict[str, Any]:
-    return {name: SimpleNamespace() for name in kind.get_attributes() if "image" not in name and "token" not in name}
+    """Stand-ins for its video processors, if torchvision is missing. Most image processors need only Pillow."""
+    return {
+        name: SimpleNamespace() for name in kind.get_attributes() if "video" in name and not is_torchvision_available()
+    }
 
 
 def for_images(kind: Any) -> Any:

@@ -4,6 +4,7 @@ The language model's weights are not read. Its embeddings are NaN, so a finite r
 """
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.hf.images import image_token_id
-from compile_engine.hf.private import allows_sdpa, generation_positions, set_implementation
+from compile_engine.hf.generation_check import longest_span
+from compile_engine.hf.images import image_token_id, placeholder_ids
+from compile_engine.hf.private import allows_sdpa, generation_positions, set_attention
 from compile_engine.ops.torch_private import leaves_of
 from compile_engine.quant.weight import State, dense
 from compile_engine.runner.encoder_ops import EncoderOps
@@ -50,10 +52,12 @@ def tower_names(meta_model: Any) -> set[str]:
 class VisionTower:
     """`positions` is for any thread, and the rest for one call at a time."""
 
-    def __init__(self, meta_model: Any, state: State, ops: EncoderOps) -> None:
+    def __init__(self, meta_model: Any, state: State, ops: EncoderOps, has_spans: bool) -> None:
         self._model, self.ops = (model := copy.deepcopy(meta_model)), ops
         self._meta_model, self._lock = copy.deepcopy(meta_model), threading.Lock()
         self.token_id, decoder = image_token_id(model.config), model.get_decoder()
+        self.placeholders = torch.tensor(sorted(placeholder_ids(model.config)))
+        self.longest_span = longest_span(meta_model, self.token_id or 0) if has_spans else None
         # Twice the decoder's matrices, without its experts.
         matrices = (
             weight
@@ -90,7 +94,11 @@ class VisionTower:
         text = self._model.config.get_text_config(decoder=True)
         for part in self._model.modules():
             if isinstance(part, PreTrainedModel) and part.config is not text and part.config is not self._model.config:
-                set_implementation(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
+                set_attention(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
+
+    def is_placeholder(self, inputs: Mapping[str, Any]) -> Tensor:
+        """For each token, whether an image may replace its embedding."""
+        return torch.isin(inputs["input_ids"][0].cpu(), self.placeholders)
 
     def positions(self, inputs: dict[str, Any]) -> Tensor:
         """`[axes, tokens]`, where the first may be the tokens' plain positions."""
@@ -98,19 +106,34 @@ class VisionTower:
             return generation_positions(self._meta_model, inputs).reshape(-1, inputs["input_ids"].shape[1])
 
     def features(self, inputs: Mapping[str, Any]) -> Tensor:
-        """`[tables, tokens, width]`, of the placeholder tokens. Raises UnsupportedModelError with a sentence's end."""
+        """`[tables, placeholder tokens, width]`, with NaN for those that keep their embedding.
+
+        Raises UnsupportedModelError with the end of a sentence.
+        """
+        may_be, is_image = self.is_placeholder(inputs), inputs["input_ids"][0] == self.token_id
         inputs = {name: _moved(given, self.ops) for name, given in inputs.items()}
         token_ids = inputs["input_ids"]
-        is_image = token_ids[0] == self.token_id
         by_token = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.shape == token_ids.shape}
         positions = {"position_ids": torch.arange(token_ids.shape[1], device=token_ids.device)[None]}
-        given, plain = self._decoder_inputs(inputs | positions), self._decoder_inputs(by_token | positions)
-        embeddings, _, deepstack = (given.pop(name, None) for name in ("inputs_embeds", *_DEEPSTACK))
-        if other := next((name for name in given if not _is_same(given[name], plain.get(name))), None):
+        given, typed, plain = (
+            self._decoder_inputs(own | positions) for own in (inputs, by_token, {"input_ids": token_ids})
+        )
+        embeddings, deep_rows, deepstack = (given.pop(name, None) for name in ("inputs_embeds", *_DEEPSTACK))
+        # The trace knows no token types, but for what they do to the mask. Others pass through the decoder unread.
+        named = inspect.signature(self._model.get_decoder().forward).parameters.keys() - {"attention_mask"}
+        if other := next((x for x in given if not _is_same(given[x], (plain if x in named else typed).get(x))), None):
             raise UnsupportedModelError(f"they also reach its language model through {other}, which is not supported")
-        if embeddings is None or not torch.equal(embeddings[0].isfinite().all(-1), is_image):
+        rows = embeddings[0].float().cpu()
+        replaced = rows.isfinite().all(-1)
+        if (
+            (is_image & ~replaced).any()
+            or (replaced & ~may_be).any()
+            or (deepstack and not deep_rows[0].cpu().equal(replaced))
+        ):
             raise UnsupportedModelError("its encoder gives no finite features that replace just the placeholder tokens")
-        return torch.stack([embeddings[0, is_image], *(deepstack or ())]).float().cpu()
+        features = torch.full((1 + len(deepstack or ()), int(may_be.sum()), rows.shape[1]), torch.nan)
+        features[:, replaced[may_be]] = torch.stack([rows[replaced], *(x.float().cpu() for x in deepstack or ())])
+        return features
 
     def _decoder_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -17,7 +17,7 @@ Meter = Callable[[float], None]
 class PromptImage(NamedTuple):
     key: bytes  # equal for equal features: a digest of its pixels, and of what an adapter does to the encoder
     positions: np.ndarray  # of its placeholder tokens, ascending
-    encode: Callable[[Meter], np.ndarray]  # gives [tables, tokens, width]
+    encode: Callable[[Meter], np.ndarray]  # gives [tables, tokens, width]; NaN where a token keeps its embedding
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +60,13 @@ class PromptImages:
     def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens | None:
         if start >= self.end:
             return None
-        places, pieces = [], []
+        places, pieces = [np.empty(0, np.int64)], []
         for image in self.images:
             first, last = np.searchsorted(image.positions, (start, end))
-            places.append(image.positions[first:last] - start)
-            pieces += [features[image.key][:, first:last]] if last > first else []
+            if last > first:
+                replaced = first + np.flatnonzero(~np.isnan(features[image.key][0, first:last, 0]))
+                places.append(image.positions[replaced] - start)
+                pieces.append(features[image.key][:, replaced])
         return ImageTokens(np.concatenate(places), pieces, self.rope_shifts[:, start:end], self.ahead[start:end])
 
 

@@ -9,15 +9,24 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, TokenizersBackend
+from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
+from transformers.utils import is_torchvision_available
 
 from compile_engine.hf.images import MEDIA_TOKEN
 from compile_engine.hf.private import processor_class
-from compile_engine.hf.processor import for_images, unused_parts
+from compile_engine.hf.processor import for_images, open_processor, unused_parts
 from tests.zoo.image_settings import SETTINGS
 from tests.zoo.shrinking import random_model, shrunk_settings
 
 VOCAB, LENGTH = 256, 8192
+_PARTS = {
+    "image_processor": IMAGE_PROCESSOR_MAPPING_NAMES,
+    "video_processor": VIDEO_PROCESSOR_MAPPING_NAMES,
+    "feature_extractor": FEATURE_EXTRACTOR_MAPPING_NAMES,
+}
+_WIDTHS = ("out_hidden_size", "projection_dim", "text_hidden_size", "output_dim")
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ 'IMAGE' if p.type == 'image' else p.text }}{% endfor %}{% endif %};{% endfor %}"
@@ -31,10 +40,10 @@ def picture(seed, width=84, height=56):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _tokenizer(kind, named):
+def _tokenizer(kind, named, more):
     """A token for each character, and for each special token that the processor's code names."""
     source = "".join(inspect.getsource(inspect.getmodule(base)) for base in kind.__mro__ if "models" in base.__module__)
-    names = {*re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)} - {
+    names = {*re.findall(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b""", source)} - {
         f"{x}_token" for x in ("bos", "eos", "pad", "unk")
     }
     named = {name: f"<{name}>" for name in sorted(names) if not name.startswith(("convert", "add"))} | named
@@ -44,17 +53,26 @@ def _tokenizer(kind, named):
     backend.decoder = decoders.Fuse()
     usual = {f"{name}_token": f"<{name}>" for name in ("bos", "pad", "eos", "unk")}
     tokenizer = TokenizersBackend(tokenizer_object=backend, **usual, extra_special_tokens=named)
-    tokenizer.add_tokens(spelled, special_tokens=True)
+    tokenizer.add_tokens([*spelled, *more], special_tokens=True)
     return tokenizer
+
+
+def _class_in(names, model_type, own, key):
+    """A type without one of its own borrows another's."""
+    found = own.get(key) or names[own.get("like", model_type)]
+    if isinstance(found, dict):
+        found = (is_torchvision_available() and found.get("torchvision")) or found["pil"]
+    return getattr(transformers, found)
 
 
 def tiny_processor(model_type):
     own = SETTINGS.get(model_type, {})
-    kind = processor_class(own.get("processor_class"), model_type)
-    name = own.get("image_processor_class") or IMAGE_PROCESSOR_MAPPING_NAMES[model_type]["pil"]
-    parts = {"image_processor": getattr(transformers, name)(**own.get("image_processor", {}))}
-    parts["tokenizer"] = _tokenizer(kind, own.get("tokens", {}))
-    processor = for_images(kind)(**parts, **unused_parts(kind), **own.get("processor", {}))
+    kind = processor_class(None, own.get("like", model_type))
+    parts = unused_parts(kind) | {"tokenizer": _tokenizer(kind, own.get("tokens", {}), own.get("more_tokens", ()))}
+    for name, names in _PARTS.items():
+        if name in kind.get_attributes() and name not in parts:
+            parts[name] = _class_in(names, model_type, own, f"{name}_class")(**own.get(name, {}))
+    processor = for_images(kind)(**parts, **own.get("processor", {}))
     processor.chat_template = TEMPLATE.replace("IMAGE", own.get("placeholder") or str(processor.image_token))
     return processor
 
@@ -75,7 +93,7 @@ def _token_ids(config, processor, aliases):
     for number, name in enumerate(x for x in vars(config) if MEDIA_TOKEN.search(x) and x.endswith(("_id", "_index"))):
         stem = re.sub("_(id|index)$", "", name)
         stem = aliases.get(stem, stem)
-        token = getattr(tokenizer, stem, None) or getattr(processor, stem, None)
+        token = stem if "<" in stem else getattr(tokenizer, stem, None) or getattr(processor, stem, None)
         ids[name] = tokenizer.convert_tokens_to_ids(str(token)) if token else VOCAB - 1 - number
     return ids
 
@@ -100,7 +118,4 @@ def save_tiny(model_type, folder, **changes):
     twin = saved.__new__(saved)
     vars(twin).update({name: value for name, value in vars(processor).items() if name not in unused})
     twin.save_pretrained(folder)
-    return processor
-
-
-_WIDTHS = ("out_hidden_size", "projection_dim", "text_hidden_size", "output_dim")
+    return open_processor(str(folder), None, model_type, False)

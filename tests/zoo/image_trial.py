@@ -1,14 +1,18 @@
 """One image-text type's verdict on chats with images."""
 
+import contextlib
 import tempfile
 import traceback
 
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import compile_engine
 from compile_engine.errors import first_line
+from compile_engine.hf.images import why_no_images
 from compile_engine.hf.reference import generated_logprobs
+from compile_engine.hf.source import open_structure
 from tests.reference import TOLERANCE
 from tests.zoo.image_models import picture, save_tiny
 from tests.zoo.trial import Verdict
@@ -41,7 +45,22 @@ def reference_in(folder):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def _refusal_by_class(model_type):
+    """What the engine says from the config alone, so that these need no tiny model."""
+    with contextlib.suppress(Exception), tempfile.TemporaryDirectory() as folder, torch.device("meta"):
+        config = CONFIG_MAPPING[model_type](architectures=[MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]])
+        config.save_pretrained(folder)
+        try:
+            reason = why_no_images(open_structure(folder, None, False).meta_model)
+            return reason and f"No images: {reason}."
+        except compile_engine.UnsupportedModelError as error:
+            return None if "cannot build" in str(error) else str(error)
+    return None
+
+
 def try_images(model_type, compiled=False):
+    if refusal := _refusal_by_class(model_type):
+        return Verdict("refused", refusal)
     first = [turn("Look ", picture(0), "What?")]
     chats = [first, [turn("Look ", picture(1), "What?")]]
     later = [*first, turn("That.", role="assistant"), turn(picture(2, 56, 112), "And this?")]

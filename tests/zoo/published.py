@@ -47,6 +47,7 @@ PUBLISHED = {
     "glm_moe_dsa": {"indexer_types": ["full", "shared", "full"]},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _layers(L, F, L) | {"position_embedding_type": "nope", "residual_multiplier": 0.22},
+    "hy_v4_vl_text": _rope(mrope_section=[2, 1, 1]),
     "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1},
     "kolibri1_1": _layers(SLIDING, INDEXED, INDEXED)
     | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "mlp_only_intermediate_size": 96},

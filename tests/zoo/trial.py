@@ -80,12 +80,16 @@ def _label(settings):
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def work(job):
-    """In a process of the sweep."""
+def quiet_process():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     logging.getLogger("compile_engine").addFilter(lambda record: "is capped at" not in record.getMessage())
     transformers.logging.disable_progress_bar()
+
+
+def work(job):
+    """In a process of the sweep."""
+    quiet_process()
     with warnings.catch_warnings(action="ignore"):
         model_type, compiled, switched = job
         verdict = try_type(model_type, compiled)
