@@ -161,6 +161,8 @@ def test_no_variant_spills(capability):
 
     with launching_for(capability) as launches:
         launch_attention(torch.bfloat16, 8, 32, 32, False, 65, WHOLE, 0.0)
+        for size in (128, 256):  # with bidirectional spans
+            launch_attention(torch.bfloat16, 16, size, size, False, 1024, 0, 0.0, torch.zeros(8, dtype=torch.int64))
         launch_attention(torch.bfloat16, 32, 128, 128, False, 0, 0, 0.0, kv_dtype=torch.int8)
         launch_attention(torch.bfloat16, 32, 128, 128, True, 4096, 0, 0.0)
         launch_attention(torch.bfloat16, 24, 192, 80, True, 4096, 8192, 50.0)

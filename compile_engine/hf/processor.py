@@ -4,7 +4,6 @@ import copy
 import threading
 import weakref
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoProcessor
@@ -32,9 +31,7 @@ def open_processor(location: str, revision: str | None, model_type: str, trust_r
 
 def unused_parts(kind: Any) -> dict[str, Any]:
     """Stand-ins for its video processors, if torchvision is missing. Most image processors need only Pillow."""
-    return {
-        name: SimpleNamespace() for name in kind.get_attributes() if "video" in name and not is_torchvision_available()
-    }
+    return {name: {} for name in kind.get_attributes() if "video" in name and not is_torchvision_available()}
 
 
 def for_images(kind: Any) -> Any:

@@ -157,3 +157,18 @@ def test_int4_with_experts(model_type):
     model = tiny(model_type, num_hidden_layers=1, num_local_experts=2)
     with load(model, compile=False, quantization="int4", **SMALL) as engine:
         assert_matches(with_weights_in_groups(model, 4), *engine.generate(prompts(5), max_tokens=2, **SCORED))
+
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(each, marks=pytest.mark.slow if INTERPRETED else ()) for each in ("gemma3", "qwen3_vl")]
+)
+def test_images(model_type, tmp_path):
+    for name in ("PIL", "greenlet"):
+        pytest.importorskip(name)
+    from tests.zoo.image_models import picture, save_tiny
+    from tests.zoo.image_trial import GREEDY, image_error_of, reference_in, turn
+
+    processor, chat = save_tiny(model_type, tmp_path), [turn("Look: ", picture(0), "What?")]
+    with load(tmp_path, compile=not INTERPRETED, **SMALL) as engine:
+        (completion,) = engine.chat(chat, max_tokens=3, **GREEDY)
+    assert image_error_of(reference_in(tmp_path), processor, chat, completion) < TOLERANCE

@@ -174,7 +174,7 @@ def test_the_store_is_bounded(responses, monkeypatch):
     [
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "take images"),
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": []}, "no input"),
         ({"background": True}, "background"),

@@ -126,7 +126,7 @@ def test_every_text_shape_reaches_the_prompt(client, smol, tokenizer, message):
         ("completions", b"[]", "JSON object"),
         ("chat/completions", {"messages": []}, "at least one"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "no content"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "take images"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
     ],
     ids=lambda each: str(each)[:30],

@@ -108,6 +108,7 @@ SETTINGS = {
     "minimax_m3_vl": {
         "config": {"projector_hidden_size": 64, "merged_hidden_size": 256},
         "tokens": {"image_token": "]<]image[>["},
+        "more_tokens": ["]<]start of image[>[", "]<]end of image[>["],
     },
     "mistral3": _PIXTRAL,
     "mistral_large4": _PIXTRAL,

@@ -1,0 +1,40 @@
+import functools
+from typing import Any, NamedTuple
+
+import pytest
+
+import compile_engine
+from tests.reference import TOLERANCE
+from tests.zoo.image_models import save_tiny
+from tests.zoo.image_trial import image_error_of, reference_in
+
+
+class Tiny(NamedTuple):
+    folder: Any
+    processor: Any
+
+    def load(self, **options):
+        return compile_engine.load(self.folder, **{"compile": False, "kv_cache_tokens": 2048} | options)
+
+    def errors(self, chats, completions, model=None):
+        model = model or reference_in(self.folder)
+        return [image_error_of(model, self.processor, *pair) for pair in zip(chats, completions, strict=True)]
+
+    def assert_matches(self, chats, completions, model=None):
+        assert max(self.errors(chats, completions, model)) < TOLERANCE
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    @functools.cache
+    def make(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        return Tiny(folder, save_tiny(model_type, folder))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def llava(tiny):
+    with tiny("llava").load(served_model_name="llava", max_images=3, max_image_pixels=10**6) as engine:
+        yield engine
