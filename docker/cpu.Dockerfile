@@ -11,7 +11,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir --no-deps --constraint /src/constraints.txt \
     --index-url "${TORCH_INDEX:?must be the package index of the CPU build of torch}" torch
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -r /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[images]' && rm -r /src
 
 # Code is loaded from the compile cache, so only this user may write to it. A new volume takes over this owner.
 RUN useradd --uid 1000 --user-group --create-home engine && install --directory --owner engine --group engine /cache

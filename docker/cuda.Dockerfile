@@ -10,7 +10,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -r /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[images]' && rm -r /src
 
 # Code is loaded from the compile cache, so only this user may write to it. A new volume takes over this owner.
 RUN useradd --uid 1000 --user-group --create-home engine && install --directory --owner engine --group engine /cache
