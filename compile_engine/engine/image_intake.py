@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.config import ImageConfig
-from compile_engine.errors import RequestError, UnsupportedModelError
+from compile_engine.errors import RequestError, UnsupportedModelError, first_line
 from compile_engine.hf.processor import ImageProcessor
 from compile_engine.hf.vision_tower import VisionTower
 from compile_engine.metadata.lora_weights import TowerChanges, TowerDelta
@@ -134,10 +134,15 @@ class ImageIntake:
             if nbytes + sum(other.nbytes for other in self._holding if other.held) <= _MAX_HELD_BYTES:
                 pixels.held, pixels.nbytes = inputs, nbytes
                 self._holding.add(pixels)
-        return _Call(digest, int(self._tower.is_placeholder(inputs).sum()), pixels)
+        # The features have a row for each of these, and another template may put other ones around the same image.
+        placeholders = inputs["input_ids"][0, self._tower.is_placeholder(inputs)].numpy()
+        return _Call(hashlib.sha256(digest + placeholders.tobytes()).digest(), len(placeholders), pixels)
 
     def _rope_shifts(self, inputs: Inputs) -> np.ndarray:
-        positions = self._tower.positions(inputs).numpy()
+        try:
+            positions = self._tower.positions(inputs).numpy()
+        except Exception as error:  # it is the model's code
+            raise RequestError(f"The model cannot number the positions of these images: {first_line(error)}") from None
         shifts, axes = positions - np.arange(positions.shape[1]), self._spec.rope_axes
         if not shifts.any():
             return np.zeros((axes, shifts.shape[1]), np.int64)

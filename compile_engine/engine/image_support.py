@@ -10,7 +10,13 @@ import torch
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.config import EngineConfig
 from compile_engine.console import stage
-from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
+from compile_engine.errors import (
+    CompileEngineError,
+    HubUnavailableError,
+    RequestError,
+    UnsupportedModelError,
+    first_line,
+)
 from compile_engine.hf.file_versions import file_versions
 from compile_engine.hf.hub import absolute, is_gguf
 from compile_engine.ops.torch_private import without_callers_modes
@@ -21,9 +27,13 @@ if TYPE_CHECKING:
     from compile_engine.engine.image_intake import ImageIntake
 
 
-def tower_bytes(manifest: Manifest) -> int:
+def tower_bytes(manifest: Manifest, config: EngineConfig) -> int:
     """What a GPU keeps free for the vision encoder: its weights, and as much again for an adapter and activations."""
-    if not manifest.compile_info.spec.images.tables:
+    if (
+        not manifest.compile_info.spec.images.tables
+        or config.compile.warmup_shapes
+        or config.parallel.executor == "ray"
+    ):
         return 0
     from compile_engine.hf.vision_tower import tower_parameters
 
@@ -70,22 +80,27 @@ class ImageSupport:
         self._location = absolute(manifest.location)
         self._read, self._config, self._step_tokens = read, config, step_tokens
         self._intake: ImageIntake | None = None
-        self._lock = threading.Lock()
+        self._lock, self._refusal = threading.Lock(), ""
 
     def intake(self) -> "ImageIntake":
         """Raises RequestError with the reason why there is none."""
         with self._lock, without_callers_modes():
-            if self._intake is None:
+            if self._intake is None and not self._refusal:
                 try:
                     self._check()
                     with stage("Loading the vision encoder"):
                         self._intake = self._open()
                 except Exception as error:  # transformers and the Hub raise many kinds
-                    raise RequestError(f"{self._name} cannot take images: {first_line(error).rstrip('.')}.") from None
+                    reason = f"{self._name} cannot take images: {first_line(error).rstrip('.')}."
+                    if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError | HubUnavailableError):
+                        raise RequestError(reason) from None  # which may pass
+                    self._refusal = reason
+            if self._intake is None:
+                raise RequestError(self._refusal)
             return self._intake
 
     def close(self) -> None:
-        self._intake, self._read = None, lambda _: {}
+        self._intake, self._read, self._refusal = None, lambda _: {}, "The engine is closed."
 
     def _check(self) -> None:
         from compile_engine.hf.images import find_image_sites, why_no_images

@@ -111,7 +111,8 @@ def _checked_prompts(request: GenerationRequest, processors: Items["InputProcess
         # The rules have what these two say, and the ranks are sent the parameters at every step.
         params = dataclasses.replace(params, max_tokens=max_tokens, allowed_token_ids=None, bad_words=())
         is_chat = processor.recurrent and isinstance(prompt, RenderedChat)
-        shared = prompt.opening_len(token_ids) if is_chat else max(context_len - 1, 0)
+        shared = prompt.opening_len(token_ids) if is_chat and not images else max(context_len - 1, 0)
+        shared = min(images.end, len(token_ids) - 1) if images else shared
         yield _Prompt(index, processor, token_ids, params, output_format, steering, context_len or 1, shared, images)
 
 

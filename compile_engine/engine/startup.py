@@ -262,7 +262,7 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
     if target.triton:
         reserved = lora_bytes(_lora_numbers(manifest, config) * target.compute_dtype.itemsize, free, *entries, config)
         executor.collective_rpc(Worker.reserve_lora_memory, reserved, found.step)
-        free -= tower_bytes(manifest)
+        free -= tower_bytes(manifest, config)
         free -= reserved + hook_bytes(spec.hook_points, limits.sequences, target.compute_dtype.itemsize)
     blocks, slots = cache_sizes(target.device_type, free, *entries, config)
     return CacheCoordinator(specs, blocks * groups, config.scheduler.enable_prefix_caching, limits.tokens, slots)

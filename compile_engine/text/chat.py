@@ -44,7 +44,7 @@ class Placeholders(NamedTuple):
 
     def escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            for token in self.tokens:
+            for token in (*self.tokens, _GUARD) if self.tokens else ():  # removing a guard could join a token
                 value = value.replace(token, token[0] + ESCAPE + token[1:])
         elif self.tokens and isinstance(value, Mapping):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
@@ -154,7 +154,7 @@ def render_chat(
     learned = learn_template(tokenizer, end_tokens, bool(tools), options)
     options, wants_reasoning = _with_reasoning(options, reasoning, learned)
     checked, images = checked_messages(messages)
-    checked, tools = placeholders.escaped(checked), placeholders.escaped(tools)
+    checked, tools, options = map(placeholders.escaped, (checked, tools, options))
     # A sanitizing tokenizer must tokenize the template's own output, so there the guard stays in, and is invisible.
     guard = _GUARD[1:] if getattr(tokenizer.inner, "sanitize_control_tokens", False) else _GUARD
     conversation = [_guarded(message, learned, guard) for message in checked]

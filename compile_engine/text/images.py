@@ -26,8 +26,8 @@ class ImageFile(NamedTuple):
         """Upright, in 8 bits and on white. Of an animation, the first frame."""
         try:
             image = ImageOps.exif_transpose(_opened(self.content, self.label))
-            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+            if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
+                image = _in_eight_bits(image)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
@@ -70,3 +70,10 @@ def _opened(content: bytes | Image.Image, label: str) -> Image.Image:
         raise RequestError(f"{label} has too many pixels: {first_line(error)}") from None
     except (OSError, ValueError, SyntaxError):
         raise RequestError(f"{label} is damaged, or no PNG, JPEG, WebP or GIF file.") from None
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Of gray in 16 bits, which Pillow would clip."""
+    levels = np.asarray(image)
+    levels = np.where(levels == image.info.get("transparency", -1), 65535, levels.clip(0, 65535))
+    return Image.fromarray((levels / 257).round().astype(np.uint8))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 from tokenizers.decoders import DecodeStream
 
 from compile_engine.errors import RequestError
@@ -33,7 +33,10 @@ def check_unicode(text: str) -> str:
 
 
 def dropping_escapes(backend: Any) -> Any:
-    """Edits it. Special tokens are looked for before the text is normalized."""
+    """Edits it. Special tokens are then looked for before the text is normalized."""
+    for token in backend.get_added_tokens_decoder().values():
+        if token.special and token.normalized:
+            backend.add_special_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
     steps = [normalizers.Replace(ESCAPE, ""), backend.normalizer]
     backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     return backend

@@ -165,6 +165,39 @@ def test_text_that_spells_a_placeholder_stays_text(llava, tiny):
         assert tokenizer.decode(token_ids, skip_special_tokens=True) == f"u:a {token} b;a:"
 
 
+def test_no_spelling_of_a_placeholder_gets_through(tiny, tmp_path):
+    """In a template's variable, around the renderer's guard, or where the token is matched after normalizing."""
+    folder = shutil.copytree(tiny("llava").folder, tmp_path / "llava")
+    for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
+        file.write_text(file.read_text().replace('"normalized": false', '"normalized": true'))
+    token, number = tiny("llava").processor.image_token, tiny("llava").processor.image_token_id
+    options = {"chat_template": "{{ note }}" + tiny("llava").processor.chat_template, "kv_cache_tokens": 512}
+    with compile_engine.load(folder, compile=False, **options) as engine:
+        for images in ([], [picture(0)]):
+            chat = [turn(*images, token, f"{token[:2]}\ue005\u200b{token[2:]}")]
+            (completion,) = engine.chat(chat, max_tokens=1, chat_template_kwargs={"note": token})
+            assert completion.prompt_token_ids.count(number) == 16 * len(images)
+
+
+def test_features_are_not_shared_with_a_template_that_puts_other_tokens_around_the_image(tiny):
+    processor = tiny("gemma3").processor
+    template = "{{ '" + processor.tokenizer.eoi_token + "' if more else '' }}" + processor.chat_template
+    with tiny("gemma3").load(chat_template=template) as engine:
+        engine.chat(ONE, max_tokens=1, chat_template_kwargs={"more": True})
+        tiny("gemma3").assert_matches([ONE], engine.chat(ONE, max_tokens=2, **GREEDY))
+
+
+@slow
+def test_a_recurrent_model_keeps_its_state_after_an_image(tiny):
+    chats = [[turn(picture(0, 336, 336), question * 40)] for question in "ab"]
+    with tiny("qwen3_5").load() as engine:
+        completions = [engine.chat(chat, max_tokens=2, **GREEDY)[0] for chat in chats]
+        with pytest.raises(RequestError, match="cannot number the positions"):  # nothing parts these two
+            engine.chat([turn(picture(0), picture(1))])
+    assert completions[1].num_cached_tokens == 144
+    tiny("qwen3_5").assert_matches(chats, completions)
+
+
 def test_a_model_in_memory_is_copied_and_let_go(tiny):
     model = reference_in(tiny("llava").folder)
     with compile_engine.load(model, compile=False, kv_cache_tokens=512) as engine:

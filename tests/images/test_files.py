@@ -38,6 +38,7 @@ def with_a_hole(image, hole):
 
 HOLED = with_a_hole(CLEAN, (255, 255, 255))
 SIXTEEN = Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257)
+IN_HOLE = np.asarray(with_a_hole(Image.new("1", CLEAN.size), 1))
 PALETTE = CLEAN.quantize(255)
 BASE64 = base64.b64encode(saved(CLEAN)).decode()
 CASES = {
@@ -59,6 +60,12 @@ CASES = {
     ),
     "animated gif": (saved(PALETTE, "GIF", save_all=True, append_images=[GRAY]), PALETTE, 0),
     "16 bits": (saved(SIXTEEN), GRAY, 0),
+    "16 bits with a hole": (
+        saved(Image.fromarray(np.where(IN_HOLE, 1, SIXTEEN)), transparency=1),
+        with_a_hole(GRAY, 255),
+        0,
+    ),
+    "integers": (GRAY.convert("I"), GRAY, 0),
     "1 bit": (saved(GRAY.convert("1")), GRAY.convert("1"), 0),
     "a wrong media type": (f"data:image/jpeg;base64,{BASE64}", CLEAN, 0),
     "base64 in lines": (f"DATA:image/png;BASE64,{base64.encodebytes(saved(CLEAN)).decode()}", CLEAN, 0),
