@@ -306,3 +306,9 @@ def leaves_of(nested: Any) -> list[Any]:
     """What tuples, lists and dicts hold, after a text that shows how they are nested."""
     leaves, structure = _pytree.tree_flatten(nested)
     return [str(structure), *leaves]
+
+
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Its body. A tracer's function mode would record the op itself, even where it is asked to decompose."""
+    with torch._C.DisableTorchFunction():
+        return op.decompose(*args, **kwargs)

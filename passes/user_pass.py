@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import CompileEngineError, first_line
-from compile_engine.ops.torch_private import OpOverload, assumptions
+from compile_engine.ops.torch_private import OpOverload, assumptions, call_composite
 from compile_engine.passes.custom_ops import is_custom
 from compile_engine.passes.editing import ORIGIN, Builder, propagate
 from compile_engine.passes.graph_info import info_of
@@ -92,7 +93,8 @@ def _decompose(graph: GraphModule) -> None:
     composite = torch.DispatchKey.CompositeImplicitAutograd
     while nodes := [x for x in graph.graph.nodes if is_custom(x) and x.target.has_kernel_for_dispatch_key(composite)]:
         for node in nodes:
-            substitute(graph, node, inline(graph, Builder(graph, node), node.target.decompose, node.args, node.kwargs))
+            body = partial(call_composite, node.target)
+            substitute(graph, node, inline(graph, Builder(graph, node), body, node.args, node.kwargs))
 
 
 def _callable(graph: GraphModule, node: Any) -> Callable[..., Any]:
