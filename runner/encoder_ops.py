@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from compile_engine.ops.linear import pack, packed_linear
 
@@ -15,19 +16,29 @@ class EncoderOps:
         self.device, self.dtype, self._matmul_dtype = device, dtype, torch.bfloat16 if bf16_matmuls else dtype
         self.count: Callable[[int], None] = lambda flops: None  # is called before each piece
         self._rows = _PIECE_ROWS[device.type]
+        self._packed = WeakTensorKeyDictionary()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
         if self.device.type != "cpu":
-            self.count(2 * len(rows) * weight.numel())
+            self.count(2 * x.numel() * len(weight))
             return torch.nn.functional.linear(x, weight, bias)
-        # Packing takes a few percent of one image's matmul, and a packed copy would double the encoder's memory.
-        out, packed = rows.new_empty(len(rows), len(weight)), pack(weight.to(self._matmul_dtype))
-        for piece, to in zip(rows.split(self._rows), out.split(self._rows), strict=True):
+        packed = self._packed.get(weight)
+        if packed is None:  # in 16 bits, where that loses nothing
+            narrow = weight.bfloat16()
+            is_narrow = self._matmul_dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
+            packed = self._packed[weight] = pack(narrow if is_narrow else weight.detach())
+
+        def product(piece: Tensor) -> Tensor:
             self.count(2 * len(piece) * weight.numel())
-            product = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
-            to.copy_(product) if bias is None else torch.add(product, bias, out=to)
-        return out.view(*x.shape[:-1], len(weight))
+            out = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
+            return out if bias is None else out.add_(bias)
+
+        return self.by_rows(product, x)
+
+    def by_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """For one that treats rows apart. A piece's intermediates reuse memory, and fault no new pages in."""
+        first, *others = [function(piece) for piece in x.reshape(-1, x.shape[-1]).split(self._rows)]
+        return (torch.cat([first, *others]) if others else first).view(*x.shape[:-1], first.shape[-1])
 
     def attention(
         self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None

@@ -85,6 +85,9 @@ class VisionTower:
             elif isinstance(module, nn.Conv2d | nn.Conv3d):
                 module.register_forward_hook(lambda conv, _, out: ops.count(2 * out.numel() * conv.weight[0].numel()))
             module.encoder_ops = ops
+        for path, module in model.named_modules():
+            if path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in own) and _is_rowwise(module, ops):
+                module.forward = partial(ops.by_rows, module.forward)  # type: ignore[method-assign]
         self._use_our_attention()
         decoder.register_forward_pre_hook(_stop, with_kwargs=True)
 
@@ -157,6 +160,19 @@ class VisionTower:
         finally:
             for module, leaf, old in before:
                 setattr(module, leaf, old)
+
+
+def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:
+    """By value."""
+    layers = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
+    if len(inspect.signature(mlp.forward).parameters) != 1 or any(type(layer) is not nn.Linear for layer in layers):
+        return False
+    x = torch.randn(2, 4, layers[0].in_features, generator=torch.Generator().manual_seed(0)).to(ops.device, ops.dtype)
+    try:
+        whole, apart = mlp(x), torch.cat([mlp(row[None]) for row in x.flatten(0, 1)])
+        return whole.shape[:2] == (2, 4) and torch.allclose(whole.flatten(0, 1), apart, rtol=1e-4, atol=1e-4)
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # it takes or returns something else
+        return False
 
 
 def _moved(given: Any, ops: EncoderOps) -> Any:
