@@ -21,6 +21,8 @@ from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.program import CompiledProgram, Outputs, rows_at_once
 from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
 
+_LEAST_IMAGE_ROWS = 1024  # each time that the tables grow, CUDA graphs are captured again
+
 
 class _Forwarded(NamedTuple):
     plan: StepPlan
@@ -119,7 +121,8 @@ class ModelRunner:
                 )
         if pieces := [piece for own in filter(None, plan.columns.images) for piece in own.features]:
             features = upload(np.concatenate(pieces, 1), torch.float32, self._program.device)
-            for table, rows in zip(self._program.image_tables(1 + features.shape[1]), features, strict=True):
+            tables = self._program.image_tables(max(1 + features.shape[1], _LEAST_IMAGE_ROWS))
+            for table, rows in zip(tables, features, strict=True):
                 table[1 : 1 + len(rows)] = rows
 
     @torch.no_grad()

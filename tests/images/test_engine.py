@@ -12,6 +12,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -23,7 +24,7 @@ from compile_engine.engine.output_processor import RequestGroup
 from compile_engine.text.conversation import Conversation
 from tests.distributed.threads import load_on_threads
 from tests.inside import is_idle, load_as_for_a_gpu, ops_by_layer, wait_until
-from tests.lora import save_adapter, with_peft
+from tests.lora import edit_config, save_adapter, with_peft
 from tests.models import with_weights_in_groups
 from tests.quant.files import small, write_gguf
 from tests.reference import TOLERANCE
@@ -91,6 +92,31 @@ def test_a_mixed_batch_under_preemption(model_type, way, tiny, tmp_path):
     model.assert_matches(chats[::2], completions[::2], reference)
     assert min(model.errors(chats[1:2], completions[1:2], reference)) > 10 * TOLERANCE
     model.assert_matches(chats[1::2], completions[1::2], with_peft(reference, adapter))
+
+
+def test_a_quantized_checkpoint(tiny, tmp_path):
+    """In FP8, the encoder's matrices too."""
+    plain, packed = (shutil.copytree(tiny("llava").folder, tmp_path / name) for name in ("plain", "packed"))
+    values = load_file(plain / "model.safetensors")
+    codes = dict(values)
+    for name in [name for name, each in values.items() if each.dim() == 2 and ".layers." in name]:
+        scale = values[name].abs().max().reshape(1, 1) / 448
+        codes[name], codes[f"{name}_scale_inv"] = (values[name] / scale).to(torch.float8_e4m3fn), scale
+        values[name] = codes[name].float() * scale
+    save_file(values, tmp_path / "values")
+    (tmp_path / "values").replace(plain / "model.safetensors")
+    save_file(codes, packed / "model.safetensors")
+    edit_config(packed, "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with compile_engine.load(packed, compile=False, kv_cache_tokens=512, matmul_dtype="float32") as engine:
+        tiny("llava").assert_matches([ONE], engine.chat(ONE, max_tokens=3, **GREEDY), reference_in(plain))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:::ray")
+def test_replicas(tiny):
+    chats = [[turn(picture(seed), "What?")] for seed in range(4)]
+    with tiny("llava").load(data_parallel_size=2) as engine:
+        tiny("llava").assert_matches(chats, engine.chat(chats, max_tokens=3, **GREEDY))
 
 
 def test_prefixes_are_shared_by_image(llava, tiny):
