@@ -139,7 +139,7 @@ class StepPlan:
     @cached_property
     def columns(self) -> Any:
         """A Chunk in which each field is a tuple of all chunks' values."""
-        return Chunk._make(zip(*self.chunks, strict=True))
+        return Chunk._make(zip(*self.chunks, strict=True) if self.chunks else [()] * len(Chunk._fields))
 
     @cached_property
     def adapter_rank(self) -> int:

@@ -36,7 +36,7 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
     tokens, tolerance = POSITIVE.check("tokens", tokens), Range(float, 0, math.inf).check("tolerance", tolerance)
     config = EngineConfig.parse(options)
     parts = [{"type": "image", "image": image}, {"type": "text", "text": "Describe the image."}]
-    chat = None if image is None else with_images_read([{"role": "user", "content": parts}])
+    chat: Any = None if image is None else with_images_read([{"role": "user", "content": parts}])
     budget = config.scheduler.max_num_batched_tokens or (_IMAGE_STEP_TOKENS if chat else _STEP_TOKENS)
     device = config.device.device
     changes: dict[str, Any] = {"max_num_batched_tokens": budget, "data_parallel_size": 1}
@@ -59,7 +59,7 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
         batch = [prompt for name in names for prompt in prompts[name]]
         adapters = [name for name in names for _ in prompts[name]]
         shortest = min(client.registry.processor(name).variant.ropes[0].length for name in names)
-        sampling = {"logprobs": _TOP, "prompt_logprobs": _TOP, "temperature": 0, "ignore_eos": True}
+        sampling: dict[str, Any] = {"logprobs": _TOP, "prompt_logprobs": _TOP, "temperature": 0, "ignore_eos": True}
         with engine.profile() as profile:
             completions = engine.generate(batch, adapters, max_tokens=min(_NEW_TOKENS, shortest // 2), **sampling)
         mixed = sum(bool(step.prefill_tokens and step.decode_tokens) for step in profile.steps)

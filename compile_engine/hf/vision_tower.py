@@ -164,7 +164,7 @@ class VisionTower:
 
 def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:
     """By value."""
-    layers = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
+    layers: list[Any] = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
     if len(inspect.signature(mlp.forward).parameters) != 1 or any(type(layer) is not nn.Linear for layer in layers):
         return False
     x = torch.randn(2, 4, layers[0].in_features, generator=torch.Generator().manual_seed(0)).to(ops.device, ops.dtype)

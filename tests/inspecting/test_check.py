@@ -58,7 +58,7 @@ def test_a_wrong_compiler_is_named(llama_folder, capsys):
         graph.recompile()
         return graph.forward
 
-    assert not check(llama_folder, {"backend": careless}, 60, 1e-3)
+    assert not check(llama_folder, backend=careless, tokens=60)
     assert "torch.compile's back end careless, in layer 0" in capsys.readouterr().out
 
 

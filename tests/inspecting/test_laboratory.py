@@ -80,6 +80,7 @@ def test_resetting_the_prefix_cache(llama):
     def hits():
         return llama.generate(prompts(40, seed=77), max_tokens=1)[0].num_cached_tokens
 
+    llama.reset_prefix_cache()  # of what other tests have left
     assert [hits(), hits(), llama.reset_prefix_cache(), hits(), hits()] == [0, 32, None, 0, 32]
     with llama.serve(port=0, block=False) as server:
         assert urlopen(Request(f"{server.url}/reset_prefix_cache", method="POST")).status == 200
