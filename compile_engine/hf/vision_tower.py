@@ -87,7 +87,7 @@ class VisionTower:
             module.encoder_ops = ops
         for path, module in model.named_modules():
             if path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in own) and _is_rowwise(module, ops):
-                module.forward = partial(ops.by_rows, module.forward)  # type: ignore[method-assign]
+                module.forward = partial(ops.by_rows, module.forward)
         self._use_our_attention()
         decoder.register_forward_pre_hook(_stop, with_kwargs=True)
 

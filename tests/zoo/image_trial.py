@@ -49,6 +49,8 @@ def _refusal_by_class(model_type):
     """What the engine says from the config alone, so that these need no tiny model."""
     with contextlib.suppress(Exception), tempfile.TemporaryDirectory() as folder, torch.device("meta"):
         config = CONFIG_MAPPING[model_type](architectures=[MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]])
+        for name in vars(config).keys() & {"image_token_id", "image_token_index"}:  # only a checkpoint may set it
+            setattr(config, name, 3)
         config.save_pretrained(folder)
         try:
             reason = why_no_images(open_structure(folder, None, False).meta_model)
