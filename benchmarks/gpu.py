@@ -24,8 +24,9 @@ _HEADER = "| | Ours (ms) | Peer (ms) | Peer / ours | Of the bandwidth |\n" + "|-
 
 
 def all_rows(setup: Setup) -> list[Row]:
-    """The targets are the engine's, so its rows come first."""
-    return [*engine_rows(setup), *kernel_rows(setup)]
+    """The targets are the engine's, so its rows come first. On a CPU its kernels would replace the interpreted ones."""
+    engine, kernels = [*engine_rows(setup)], [*kernel_rows(setup)]
+    return kernels + engine if setup.device == "cpu" else engine + kernels
 
 
 def measure(setup: Setup, rows: dict[int, Row]) -> None:

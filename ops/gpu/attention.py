@@ -35,14 +35,14 @@ def _sizes(key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
     return {"KV_HEADS": heads, "KEY": key, "VALUE": value, "KEY_PAD": _padded(key), "VALUE_PAD": _padded(value)}
 
 
-def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor, softcap: float) -> dict[str, Any]:
+def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor, is_heavy: bool) -> dict[str, Any]:
     """Wider rows get smaller tiles, which keeps shared memory within the 99 kB of the smallest chips since Ampere."""
     nbytes = _padded(max(_key_size(key_cache), value_size_of(value_cache))) * max(query.itemsize, key_cache.itemsize)
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
     warps = 4 if nbytes <= 256 else 8
     if query.dtype == torch.float32:  # its matmuls use no tensor cores, and larger tiles spill kilobytes of registers
         rows, keys, warps = 32 if nbytes <= 512 else 16, max(keys // 2, 16), 8
-    elif key_cache.itemsize == 1 or softcap:  # dequantizing and tanh take registers too
+    elif key_cache.itemsize == 1 or is_heavy:  # dequantizing, tanh, windows and spans take registers too
         keys = max(keys // 2, 16)
     tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}
     # Without a stated limit, ptxas spills a few registers to gain occupancy.
@@ -111,7 +111,7 @@ def _attend(
     group, sizes, tiles = (
         query.shape[1] // kv_heads,
         _sizes(key_cache, value_cache),
-        _tiles(query, key_cache, value_cache, softcap),
+        _tiles(query, key_cache, value_cache, bool(softcap or window) or ahead is not None),
     )
     short = 1 if chunk == WHOLE or ahead is not None else max(_SHORT_ROWS // group, 1)
     rows, longest = (end * group, 1) if decodes else ((len(query) - first) * group, step.longest_prefill)

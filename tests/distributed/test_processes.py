@@ -103,7 +103,8 @@ def test_a_rank_that_hangs_is_noticed_and_close_ends_it(llama_folder, monkeypatc
             wait_until(lambda: "no progress" in str(engine._client.unhealthy), 60)
             if resumes:
                 rank.resume()
-                assert call.result(20) and not engine._client.unhealthy
+                assert call.result(20)
+        wait_until(lambda: not engine._client.unhealthy)  # the result is delivered before the step ends
     with pytest.raises(CompileEngineError, match="closed"):
         call.result()
     wait_until(lambda: is_gone(rank))

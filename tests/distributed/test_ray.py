@@ -208,8 +208,8 @@ def test_replicas_give_their_warnings_and_errors_and_count_a_query_once(llama_fo
             on_each(engine, lambda _: 1 / 0)
 
 
-def test_replicas_steer_and_share_the_capture_limit(llama, llama_folder):
-    layer, inputs, size = "model.layers.0", prompts(5, 5, 5, 5), llama.config.hidden_size
+def test_replicas_steer_and_share_the_capture_limit(llama_folder):
+    layer, inputs, size = "model.layers.0", prompts(5, 5, 5, 5), pretrained(llama_folder).config.hidden_size
     options = {"compile": False, "hook_points": [layer], "max_capture_bytes": 4 * 5 * size * 4}
     vectors, asked = torch.randn(4, size), {"capture": [layer], "max_tokens": 1}
     with compile_engine.load(llama_folder, data_parallel_size=2, **options) as engine:
