@@ -104,7 +104,7 @@ def test_a_rank_that_hangs_is_noticed_and_close_ends_it(llama_folder, monkeypatc
             if resumes:
                 rank.resume()
                 assert call.result(20)
-        wait_until(lambda: not engine._client.unhealthy)  # the result is delivered before the step ends
+                wait_until(lambda: not engine._client.unhealthy)  # the result comes before the step ends
     with pytest.raises(CompileEngineError, match="closed"):
         call.result()
     wait_until(lambda: is_gone(rank))
