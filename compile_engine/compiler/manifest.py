@@ -18,6 +18,7 @@ from compile_engine.compiler.eviction import LABEL
 from compile_engine.compiler.stored_weights import has_weights, map_weights
 from compile_engine.config import EngineConfig
 from compile_engine.hf.file_versions import FileVersions, file_versions
+from compile_engine.hf.hub import absolute
 from compile_engine.metadata.graph_inputs import CompileTarget, Weight
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.text.tokenizer import Tokenizer
@@ -79,7 +80,7 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
         return None
     others = [own.tokenizer] if own.tokenizer else []
     others += [template] if template and ("{" not in template or os.path.isfile(template)) else []
-    places = [_absolute(place) for place in (model, *others)]
+    places = [absolute(os.path.expanduser(place)) for place in (model, *others)]
     versions = [file_versions(places[0], own.revision), *map(file_versions, places[1:])]
     # The options that bear on the manifest. The others apply to it.
     options = dataclasses.replace(
@@ -92,11 +93,6 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
     key = [places, settings, machine(), [*map(version, _LIBRARIES)], source_digest(*_SOURCES), sys.version]
     found = [files for files in versions if files]
     return Checkpoint(os.path.expanduser(model), key, found) if len(found) == len(versions) else None
-
-
-def _absolute(location: Any) -> str:
-    location = os.path.expanduser(location)
-    return os.path.abspath(location) if os.path.exists(location) else location
 
 
 def write_manifest(

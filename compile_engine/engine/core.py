@@ -185,8 +185,7 @@ class EngineCore:
     def _encode(self, budget: float = 0) -> None:
         """Within the scheduler's budget, unless another is given."""
         encoder, ranks = self.encoder, self._scheduler.ranks
-        if encoder.task and encoder.task.sequence not in self._outputs:  # it has had a prefix hit after all
-            encoder.cancel()
+        self._drop_unwanted_image()  # its sequence may have had a prefix hit after all
         for rank in ranks:
             task, rank.encoder_task = rank.encoder_task, None
             if task and not encoder.task and task.sequence in self._outputs:
@@ -234,6 +233,9 @@ class EngineCore:
         for state in states:
             self._scheduler.remove(state.sequence)
             self._outputs.remove(state.sequence)
+        self._drop_unwanted_image()
+
+    def _drop_unwanted_image(self) -> None:
         if self.encoder.task and self.encoder.task.sequence not in self._outputs:
             self.encoder.cancel()
 

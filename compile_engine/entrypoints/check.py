@@ -94,7 +94,7 @@ def _compare(
 ) -> bool:
     registry, layers = client.registry, client.compile_info.spec.layers
     sequences = [completion.prompt_token_ids + completion.token_ids for completion in completions]
-    variant, location = registry.processor(name).variant, name and registry.adapters[name].source
+    variant = registry.processor(name).variant
     reference = load_reference(bundle.source, registry.hf_config(name))
 
     def values(model: Any) -> list[Values]:
@@ -102,9 +102,7 @@ def _compare(
 
     # A pass that loses the scaling comes before those that apply the weights, so the scaling is tried alone first.
     trials = [(dataclasses.replace(variant, adapter=None), values(reference))] if variant.ropes[0].offset else []
-    if name is not None:
-        reference = with_adapter(reference, location or (config.lora.adapters or {})[name], name)
-    trials.append((variant, values(reference)))
+    trials.append((variant, values(_adapted(reference, config, client, name))))
     del reference
     error = max(_error(actual, expected) for actual, expected in zip(completions, trials[-1][1], strict=True))
     print(_subject(name), _verdict(name, error, tolerance))
@@ -132,8 +130,7 @@ def _compare_image(
 
     registry, (image, question) = client.registry, chat[0]["content"]
     processor, reference = registry.processor(name), load_reference(bundle.source, registry.hf_config(name))
-    if name is not None:
-        reference = with_adapter(reference, registry.adapters[name].source or (config.lora.adapters or {})[name], name)
+    reference = _adapted(reference, config, client, name)
     assert processor.images and processor.tokenizer
     parts = [image | {"image": open_image(image["image"], "The image").decoded()}, question]
     inputs = processor.images.intake().processor.reference(processor.tokenizer, [{"role": "user", "content": parts}])
@@ -145,6 +142,12 @@ def _compare_image(
     error = max(largest(torch.tensor([*top.values()]), row[[*top]]) for row, top in pairs)
     print(f"With the image, {_subject(name)[0].lower()}{_subject(name)[1:]} {_verdict(name, error, tolerance)}")
     return error <= tolerance
+
+
+def _adapted(reference: Any, config: EngineConfig, client: LocalClient, name: str | None) -> Any:
+    if name is None:
+        return reference
+    return with_adapter(reference, client.adapters[name].source or (config.lora.adapters or {})[name], name)
 
 
 def _subject(name: str | None) -> str:

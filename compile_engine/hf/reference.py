@@ -100,4 +100,5 @@ def generated_logprobs(model: Any, inputs: Mapping[str, Any], output: Sequence[i
         output_logits=True,
         return_dict_in_generate=True,
     )
+    assert result.sequences[0].tolist() == [*inputs["input_ids"][0].tolist(), *output]
     return torch.cat(result.logits).log_softmax(-1)

@@ -42,11 +42,10 @@ def tower_parameters(meta_model: Any) -> dict[str, nn.Parameter]:
 def tower_names(meta_model: Any) -> set[str]:
     """With the saved buffers of its modules."""
     names = set(tower_parameters(meta_model))
-    owners = {name.rpartition(".")[0] for name in names}
     decoder = set(map(id, meta_model.get_decoder().buffers()))
     saved = meta_model.state_dict(keep_vars=True)
     buffers = (name for name, own in saved.items() if not isinstance(own, nn.Parameter) and id(own) not in decoder)
-    return names | {name for name in buffers if owners and "audio" not in name}
+    return names | {name for name in buffers if names and "audio" not in name}
 
 
 class VisionTower:

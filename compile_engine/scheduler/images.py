@@ -57,9 +57,7 @@ class PromptImages:
             return before
         return end + int(self.ahead[end - 1]) if may_grow else start
 
-    def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens | None:
-        if start >= self.end:
-            return None
+    def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens:
         places, pieces = [np.empty(0, np.int64)], []
         for image in self.images:
             first, last = np.searchsorted(image.positions, (start, end))

@@ -313,9 +313,16 @@ class Scheduler:
         if sequence.steering:
             allocation.steering_slot = self._steering_slots.take() + 1
             self._new_steering.append((allocation.steering_slot, sequence.steering))
-        decode = Chunk((), 0, (), state_slot=allocation.cache.state.slot, sample=SAMPLED_LATER)
-        decode = decode._replace(steering_slot=allocation.steering_slot, captures=sequence.captures)
-        decode = decode._replace(rope_shift=sequence.images.rope_shift if sequence.images else 0)
+        decode = Chunk(
+            (),
+            0,
+            (),
+            state_slot=allocation.cache.state.slot,
+            sample=SAMPLED_LATER,
+            steering_slot=allocation.steering_slot,
+            captures=sequence.captures,
+            rope_shift=sequence.images.rope_shift if sequence.images else 0,
+        )
         allocation.decode_fields = decode[Chunk._fields.index("state_slot") :]
 
     def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:

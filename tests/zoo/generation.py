@@ -3,7 +3,8 @@
 import inspect
 
 import torch
-from transformers import GenerationConfig
+
+from compile_engine.hf import reference
 
 # The `token_type_ids` of a text prompt. Other models get none, or zeros from a processor if they are multimodal.
 PROMPT_TYPES = {"hrm_text": 1}
@@ -27,20 +28,8 @@ def positions_of(model, ids):
 def generated_logprobs(model, prompt, output):
     """A row for each step. `generate` is made to pick `output`, so that a near tie cannot part the two."""
     ids = torch.tensor([prompt])
-    model.generation_config = GenerationConfig()  # without end tokens, or forced ones
-    result = model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        **token_types_of(model, ids),
-        **positions_of(model, ids),
-        prefix_allowed_tokens_fn=lambda _, known: [output[len(known) - len(prompt)]],
-        max_new_tokens=len(output),
-        use_cache=True,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    assert result.sequences[0].tolist() == prompt + output
-    return torch.cat(result.logits).log_softmax(-1)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return reference.generated_logprobs(model, inputs | token_types_of(model, ids) | positions_of(model, ids), output)
 
 
 def generation_error_of(model, completion):
