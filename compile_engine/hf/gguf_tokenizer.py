@@ -65,12 +65,14 @@ def _tokenizer(file: GGUFFile, keys: dict[str, Any]) -> Any:
         for name, text in _keys(file, "tokenizer.chat_template").items()
         if name != "s"
     }
-    return PreTrainedTokenizerFast(
+    tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=templates if len(templates) > 1 else templates.get("default"),
         model_input_names=["input_ids", "attention_mask"],
         **{f"{role}_token": tokens[token] for role, token in ids.items()},
     )
+    tokenizer.frames_chats = True
+    return tokenizer
 
 
 def _byte_level(keys: dict[str, Any], split: Any) -> Tokenizer:

@@ -35,7 +35,7 @@ _COPIED = (
     *("chat_template", "special_tokens_map", "eos_token_id", "unk_token_id", "all_special_ids", "vocab_size"),
     *("model_max_length", "split_special_tokens"),
 )
-_OPTIONAL = ("sanitize_control_tokens", "response_template")
+_OPTIONAL = ("sanitize_control_tokens", "response_template", "frames_chats")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _unpickling = threading.Lock()
 

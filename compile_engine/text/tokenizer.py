@@ -63,9 +63,33 @@ class Tokenizer:
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Between the tokens that `encode` puts around a text."""
-        bare, wrapped = self.encode("a", add_special_tokens=False), self.encode("a")
+        before, after = self._text_frame
+        return [*before, *token_ids, *after]
+
+    @cached_property
+    def _text_frame(self) -> tuple[list[int], list[int]]:
+        bare = self.encode("a", add_special_tokens=False)
+        wrapped = self.encode("a")
         start = wrapped.index(bare[0])
-        return [*wrapped[:start], *token_ids, *wrapped[start + len(bare) :]]
+        return wrapped[:start], wrapped[start + len(bare) :]
+
+    def framed_chat(self, token_ids: list[int]) -> list[int]:
+        """Returns a whole chat's ids with the BOS and EOS that a GGUF file asks for, unless the template wrote them.
+
+        llama.cpp adds them to every chat, so a file's template may leave them out. transformers never adds them.
+        """
+        before, after = self._chat_frame
+        if token_ids[: len(before)] != before:
+            token_ids = before + token_ids
+        if after and token_ids[-len(after) :] != after:
+            token_ids = token_ids + after
+        return token_ids
+
+    @cached_property
+    def _chat_frame(self) -> tuple[list[int], list[int]]:
+        if getattr(self.inner, "frames_chats", False):
+            return self._text_frame
+        return [], []
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tells without tokenizing it whole, which takes seconds and hundreds of times its size in memory."""
