@@ -11,7 +11,7 @@ from typing import Any
 
 from compile_engine.errors import RequestError
 from compile_engine.metadata.plan import BLOCK_SIZE
-from compile_engine.validation import POSITIVE, Range, check_bool
+from compile_engine.validation import POSITIVE, Range, check_bool, check_texts
 
 BACKGROUND = "background"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -26,7 +26,7 @@ def _option(default: Any, kind: type, text: str, allowed: Range | tuple[str, ...
 class ModelConfig:
     tokenizer: Any = _option(None, str, "a tokenizer's Hub id or folder, if not the model's")
     chat_template: str | None = _option(None, str, "a Jinja template or its file, in place of the tokenizer's")
-    served_model_name: str | None = _option(None, str, "the model's name in requests, if not MODEL")
+    served_model_name: str | Sequence[str] | None = _option(None, str, "the model's name in requests, if not MODEL")
     revision: str | None = _option(None, str, "a branch, tag or commit on the Hub")
     trust_remote_code: bool = _option(False, bool, "run Python code that comes with the model")
     max_model_len: int | None = _option(None, int, "the most tokens of a prompt and its output", Range(int, 2))
@@ -36,6 +36,11 @@ class ModelConfig:
     pooling: str | None = _option(
         None, str, "for a model without sentence-transformers' files", ("mean", "cls", "last")
     )
+
+    def served_names(self, default: str) -> Sequence[str]:
+        """Returns the names that the model answers to. The first stands in logs and metrics."""
+        given = self.served_model_name or default
+        return (given,) if isinstance(given, str) else given
 
 
 @dataclass(frozen=True)
@@ -200,6 +205,8 @@ def _checked(name: str, value: Any) -> Any:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value) or os.path.isfile(value):
             raise RequestError(f"{name} must be a folder, not {value!r}.")
         return Path(value).expanduser().absolute()
+    if name == "served_model_name" and isinstance(value, list | tuple):
+        return check_texts(name, value)
     if name == "warmup_shapes":
         if not isinstance(value, list | tuple | set | range):
             raise RequestError(f"{name} must be a list of token counts, not {reprlib.repr(value)}.")

@@ -37,6 +37,15 @@ def check_bool(name: str, value: Any) -> bool:
     return value
 
 
+def check_texts(name: str, value: Any) -> tuple[str, ...]:
+    """Checks an option that takes one string or a list of them. The error does not quote it, since it may be a key."""
+    texts = [value] if isinstance(value, str) else value
+    is_list = isinstance(texts, list | tuple | set)
+    if not (is_list and texts and all(isinstance(text, str) and text for text in texts)):
+        raise RequestError(f"{name} must be a non-empty string, or a list of them.")
+    return tuple(texts)
+
+
 def is_newer(version: Any, release: tuple[int, int]) -> bool:
     """Whether a library's version, as a file states it, is past this major and minor release."""
     match = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))

@@ -104,6 +104,12 @@ class ModelInfo(NamedTuple):
     is_compiled: bool = True  # at the start
     summary: str = ""  # for the log: dtypes, KV capacity, kernels and threads
     placeholder_ids: frozenset[int] = frozenset()  # the tokens that stand for media
+    aliases: Sequence[str] = ()  # the names that it answers to besides `name`
+    location: str = ""  # its folder, file or Hub id, which a server's clients are not told
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
 
 
 class EngineSnapshot(NamedTuple):

@@ -185,7 +185,7 @@ class Embedder:
         if isinstance(tokens.ids, list) and len(tokens.ids) > (limit := _limit(processor, config, None)):
             raise ContextLengthError(
                 f"{label} has more than the limit of {limit} tokens (max_model_len). Shorten it, or ask for "
-                "truncation with truncate_prompt_tokens."
+                "truncation: with truncate=True in Python, or truncate_prompt_tokens over HTTP."
             )
         ids, whole = processor.token_ids(tokens.ids, label), self._task != Task.GENERATE
         if (all_prompt := tokens.skipped >= len(ids)) and "max" in config.modes:

@@ -98,7 +98,7 @@ class LocalClient(EngineClient):
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         self.core.check_can_answer()
-        check_adapter_name(name, self.info.name)
+        check_adapter_name(name, self.info.names)
         self.registry.add(name, source, rope_parameters)
 
     def remove_adapter(self, name: str) -> None:

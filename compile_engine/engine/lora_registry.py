@@ -190,10 +190,10 @@ def checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
     return {name: float(mix[name]) for name in sorted(mix)}
 
 
-def check_adapter_name(name: Any, model: str) -> None:
+def check_adapter_name(name: Any, model_names: Sequence[str]) -> None:
     if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable():
         raise AdapterError(f"An adapter's name is 1 to {_MAX_NAME_CHARS} printable characters: {reprlib.repr(name)}.")
-    if name == model:
+    if name in model_names:
         raise AdapterError(f"{name!r} is the name of the model itself.")
 
 

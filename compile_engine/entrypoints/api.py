@@ -33,6 +33,7 @@ from compile_engine.errors import RequestError
 from compile_engine.lora.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
 from compile_engine.text.conversation import Conversation
+from compile_engine.validation import check_bool
 
 if TYPE_CHECKING:
     from compile_engine.debug.comparison import Comparison
@@ -118,10 +119,14 @@ class Engine:
         request = ScoreRequest(documents, [adapter] * len(documents), -1, query)
         return [float(output.data) for output in self._collect(request, "Reranking")]
 
-    def classify(self, texts: Any, adapter: Adapters = None) -> list[Classification]:
-        """By a sequence classifier or a reward model: the model, or an adapter with its own head."""
+    def classify(self, texts: Any, adapter: Adapters = None, *, truncate: bool = False) -> list[Classification]:
+        """Classifies or scores each text, by the model's own head or an adapter's.
+
+        A text that is too long is refused. With `truncate`, it is cut to the limit, as the tokenizer would cut it.
+        """
         texts = as_prompts(texts)
-        request = ClassifyRequest(texts, _per_prompt(adapter, len(texts)), -1)
+        kept_tokens = -1 if check_bool("truncate", truncate) else None
+        request = ClassifyRequest(texts, _per_prompt(adapter, len(texts)), kept_tokens)
         return [output.data for output in self._collect(request, "Classifying")]
 
     def add_adapter(
@@ -156,11 +161,12 @@ class Engine:
         self,
         host: str = "127.0.0.1",
         port: int = 8000,
-        api_key: str | None = None,
+        api_key: str | Sequence[str] | None = None,
         block: bool | None = None,
         *,
         adapter_root: str | os.PathLike[str] | None = None,
         allowed_origins: Sequence[str] | None = None,
+        allowed_hosts: Sequence[str] | None = None,
         max_queue: int | None = None,
         adapters_on_demand: bool = False,
         adapter_uploads: bool = False,
@@ -171,7 +177,15 @@ class Engine:
 
         self._client.check_open()
         settings = ServerSettings.parse(
-            host, port, api_key, adapter_root, allowed_origins, max_queue, adapters_on_demand, adapter_uploads
+            host=host,
+            port=port,
+            api_key=api_key,
+            adapter_root=adapter_root,
+            allowed_origins=allowed_origins,
+            allowed_hosts=allowed_hosts,
+            max_queue=max_queue,
+            adapters_on_demand=adapters_on_demand,
+            adapter_uploads=adapter_uploads,
         )
         server = Server(self._client, settings, owner=self)
         self._servers.add(server)

@@ -9,12 +9,13 @@ import os
 import runpy
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import compile_engine
 from compile_engine.config import BACKGROUND, OPTIONS, EngineConfig
+from compile_engine.entrypoints.api_keys import api_keys_from_environment
 from compile_engine.entrypoints.flags import SAMPLING_FLAGS, Parser, add_load_flags, add_sampling_flags, with_config
 from compile_engine.errors import CompileEngineError, RequestError, first_line
 from compile_engine.files import decode_text
@@ -34,8 +35,8 @@ _JOB = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        argv, model = with_config(sys.argv[1:] if argv is None else argv)
-        arguments = _parser(model).parse_args(argv)
+        argv, defaults = with_config(sys.argv[1:] if argv is None else argv)
+        arguments = _parser(defaults).parse_args(argv)
         return arguments.run(arguments) or 0
     except CompileEngineError as error:
         print(f"compile-engine: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser(default_model: str | None) -> argparse.ArgumentParser:
+def _parser(defaults: Mapping[str, Any]) -> argparse.ArgumentParser:
     parser = Parser(prog="compile-engine", description="Runs and serves transformers models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {compile_engine.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -55,19 +56,20 @@ def _parser(default_model: str | None) -> argparse.ArgumentParser:
     def command(run: Any) -> argparse.ArgumentParser:
         subparser = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
         model = subparser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file or REPO:QUANT")
-        model.required = default_model is None
-        subparser.set_defaults(run=run, model=default_model)
+        model.required = defaults.get("model") is None
         add_load_flags(subparser)
+        subparser.set_defaults(run=run, **defaults)
         return subparser
 
     serve = command(_serve)
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one")
-    serve.add_argument("--api-key", default=os.environ.get("COMPILE_ENGINE_API_KEY"), help="or COMPILE_ENGINE_API_KEY")
+    serve.add_argument("--api-key", help="or COMPILE_ENGINE_API_KEY, VLLM_API_KEY or LLAMA_API_KEY")
     serve.add_argument("--adapter-root", help="let clients load adapters from inside this folder")
     serve.add_argument("--adapters-on-demand", action="store_true", help="`model` may name any folder under the root")
     serve.add_argument("--adapter-uploads", action="store_true", help="allow PUT /v1/adapters/NAME, into the root")
     serve.add_argument("--allowed-origins", action="append", metavar="ORIGIN", help="for CORS; may be repeated")
+    serve.add_argument("--allowed-hosts", action="append", metavar="NAME", help="a proxy's name; may be repeated")
     serve.add_argument("--max-queue", type=int, help="the most sequences that may wait; more get a 429")
     batch = command(_batch)
     batch.add_argument("input", type=Path, metavar="IN.jsonl")
@@ -142,9 +144,12 @@ def _serve(arguments: argparse.Namespace) -> None:
 
     names = (field.name for field in dataclasses.fields(ServerSettings))
     settings = {name: getattr(arguments, name) for name in names}
-    ServerSettings.parse(**settings)
-    with logging_to_stderr(), _load(arguments, in_a_hurry=True) as engine:
-        engine.serve(**settings, block=True)
+    with logging_to_stderr():
+        if settings["api_key"] is None:
+            settings["api_key"] = api_keys_from_environment()
+        ServerSettings.parse(**settings)
+        with _load(arguments, in_a_hurry=True) as engine:
+            engine.serve(**settings, block=True)
 
 
 def _batch(arguments: argparse.Namespace) -> None:

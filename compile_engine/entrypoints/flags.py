@@ -23,6 +23,11 @@ _SWITCHES = (
     "--ignore-eos",
     "--json",
 )
+# The flags that may be repeated, to which a config file's list gives one item each.
+_REPEATED = {name for name, option in OPTIONS.items() if option.metadata["kind"] is list}
+_REPEATED |= {"adapter", "adapters", "lora_modules", "allowed_origins", "allowed_hosts", "stop", "prompt", "image"}
+# These take a list too, but the command line replaces it: a key that is overruled must not go on working.
+_REPLACED_WHOLE = ("api_key", "served_model_name")
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 
 
@@ -101,12 +106,15 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--use", metavar="NAME", help="the adapter to use, if several are given")
 
 
-def with_config(argv: Sequence[str]) -> tuple[list[str], str | None]:
-    """The arguments with the flags of a `--config` file before them, so that they overrule it, and the file's model."""
+def with_config(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Puts the flags of a `--config` file before the arguments, which so overrule it.
+
+    Also returns the file's settings that no flag can spell, as defaults: its model, and its lists of keys and names.
+    """
     finder = Parser(prog="compile-engine", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", "--confi", "--conf", "--con", type=Path)  # as the commands let it be shortened
     if (file := finder.parse_known_args(argv)[0].config) is None:
-        return list(argv), None
+        return list(argv), {}
     import yaml
 
     try:
@@ -115,17 +123,44 @@ def with_config(argv: Sequence[str]) -> tuple[list[str], str | None]:
         typed, spelled = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
         if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
             raise ValueError("it must map the names of flags to their values")
+        _check_names_are_unique(yaml.compose(text, yaml.BaseLoader))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", None)
         reason = first_line(error) if line is None else f"line {line + 1}: {vars(error).get('problem')}"
         raise RequestError(f"Cannot read --config {file}: {reason}") from None
-    model = spelled["model"] if typed.pop("model", None) else None
-    flags = [flag for key, value in typed.items() for flag in _flags_for(key, value, spelled.get(key, value))]
-    return [*argv[:1], *flags, *argv[1:]], model
+    flags: list[str] = []
+    defaults = {}
+    for key, value in typed.items():
+        name = _option_name(key)
+        spelling = spelled.get(key, value)
+        if isinstance(value, list) and name in _REPLACED_WHOLE:
+            defaults[name] = spelling
+        elif isinstance(value, list) and name not in _REPEATED and (len(value) != 1 or name == "model"):
+            raise RequestError(f"In --config {file}, {key} takes one value, and not a list.")
+        elif name == "model":
+            defaults[name] = spelling if value else None
+        else:
+            flags += _flags_for(name, value, spelling)
+    return [*argv[:1], *flags, *argv[1:]], defaults
 
 
-def _flags_for(key: str, value: Any, spelled: Any) -> Iterator[str]:
-    name = key.strip().lstrip("-").replace("-", "_")
+def _option_name(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_")
+
+
+def _check_names_are_unique(mapping: Any) -> None:
+    """PyYAML would keep only the last of two settings with one name, be it a flag's or an adapter's."""
+    if mapping is None or mapping.id != "mapping":
+        return
+    seen = set()
+    for key, value in mapping.value:
+        if key.value in seen:
+            raise ValueError(f"line {key.start_mark.line + 1}: {key.value} is set twice. Give its values as one list")
+        seen.add(key.value)
+        _check_names_are_unique(value)
+
+
+def _flags_for(name: str, value: Any, spelled: Any) -> Iterator[str]:
     is_paired = name.removeprefix("no_") in OPTIONS and OPTIONS[name.removeprefix("no_")].metadata["kind"] is bool
     if name in ("adapter", "adapters") and isinstance(value, dict):
         yield from (f"--adapter={adapter}={source}" for adapter, source in spelled.items())
@@ -136,6 +171,6 @@ def _flags_for(key: str, value: Any, spelled: Any) -> Iterator[str]:
         yield from [_flag(name)] if value else [_flag(opposite)] * is_paired
     elif isinstance(value, list):
         for item, text in zip(value, spelled, strict=True):
-            yield from _flags_for(key, item, text)
+            yield from _flags_for(name, item, text)
     elif value is not None or name == "api_key":  # left empty, it must not open the server to all
         yield f"{_flag(name)}={json.dumps(value, default=str) if isinstance(value, dict) else spelled}"

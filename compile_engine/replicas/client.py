@@ -128,7 +128,7 @@ class ReplicaClient(EngineClient):
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         self.check_open()
-        check_adapter_name(name, self.info.name)
+        check_adapter_name(name, self.info.names)
         with self._changing:
             snapshot = LoRASnapshot.of(source, name, rope_parameters)
             try:

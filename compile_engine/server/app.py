@@ -29,23 +29,28 @@ from compile_engine.server.middleware import (
     RequestLogMiddleware,
 )
 from compile_engine.server.on_demand import OnDemandAdapters
+from compile_engine.server.redaction import PathRedactor
 from compile_engine.server.response_store import ResponseStore
 from compile_engine.server.responses_api import ResponsesRequest
+from compile_engine.server.same_origin import SameOriginMiddleware
 from compile_engine.server.serving import AdmissionControl
 from compile_engine.server.settings import ServerSettings
 from compile_engine.server.tokenize import count_tokens, detokenize, tokenize
 
 
-def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
+def create_app(client: EngineClient, settings: ServerSettings, on_loopback: bool) -> FastAPI:
     # FastAPI's documentation pages load their scripts from other hosts.
     app = FastAPI(title="compile_engine", docs_url=None, redoc_url=None, responses={"4XX": {"description": "Refused"}})
     app.router.route_class = ParsingRoute
-    handle_errors(app)
+    redactor = PathRedactor(client, settings.adapter_root)
+    handle_errors(app, redactor)
     metrics = Metrics(client)
     # The last one added is the first to see a request.
     app.add_middleware(BodyLimitMiddleware)
-    if settings.api_key is not None:
-        app.add_middleware(APIKeyMiddleware, api_key=settings.api_key)
+    if settings.api_key:
+        app.add_middleware(APIKeyMiddleware, api_keys=settings.api_key)
+    elif on_loopback:
+        app.add_middleware(SameOriginMiddleware, settings=settings)
     app.add_middleware(PriorityMiddleware)
     app.add_middleware(RequestLogMiddleware, metrics=metrics)
     app.add_middleware(AnthropicMiddleware)
@@ -58,7 +63,7 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
     root = AdapterRoot(settings.adapter_root, settings.adapters_on_demand) if settings.adapter_root else None
     is_served = settings.adapters_on_demand or settings.adapter_uploads
     on_demand = app.state.on_demand = OnDemandAdapters(client, root if is_served else None, metrics)
-    routes = _Routes(client, metrics, on_demand)
+    routes = _Routes(client, metrics, on_demand, redactor)
     admission = AdmissionControl(client, metrics, on_demand, settings.max_queue)
     adapters = LoRARoutes(client, root, on_demand, settings.adapter_uploads)
     app.get("/health")(routes.health)
@@ -91,13 +96,18 @@ def create_app(client: EngineClient, settings: ServerSettings) -> FastAPI:
 class _Routes:
     """FastAPI runs those that are plain functions in threads."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters) -> None:
-        self._client, self._metrics, self._on_demand = client, metrics, on_demand
+    def __init__(
+        self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters, redactor: PathRedactor
+    ) -> None:
+        self._client = client
+        self._metrics = metrics
+        self._on_demand = on_demand
+        self._redactor = redactor
         self._created, self.responses = int(time.time()), ResponseStore()
 
     async def health(self) -> Response:
         if reason := self._client.unhealthy:
-            return error_response(503, reason)
+            return error_response(503, self._redactor.text(reason))
         return json_response({"status": "ok", "compile": self._client.compile_state})
 
     async def version(self) -> Response:
@@ -149,11 +159,11 @@ class _Routes:
         """An adapter's length is not known before it is loaded."""
         on_disk = await run_in_threadpool(root.names) if (root := self._on_demand.root) else []
         info, adapters = self._client.info, self._client.adapters
-        limits: dict[str, int | None] = {info.name: info.max_model_len}
+        limits: dict[str, int | None] = dict.fromkeys(info.names, info.max_model_len)
         limits |= {name: adapter.max_model_len for name, adapter in adapters.items()}
         limits |= {name: None for name in on_disk if name not in limits}
         card = {"object": "model", "created": self._created, "owned_by": "compile_engine"}
         return {
-            name: card | {"id": name, "parent": None if name == info.name else info.name, "max_model_len": limit}
+            name: card | {"id": name, "parent": None if name in info.names else info.name, "max_model_len": limit}
             for name, limit in limits.items()
         }

@@ -19,8 +19,9 @@ from compile_engine.errors import (
     UnsupportedParameterError,
 )
 from compile_engine.server.protocol import Body, validation_error
+from compile_engine.server.redaction import PathRedactor
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 _CODES = {
     ContextLengthError: "context_length_exceeded",  # clients look for it to decide whether to shorten the conversation
@@ -80,10 +81,10 @@ def error_response(status: int, message: str, code: str | None = None, param: st
     return json_response(_body(status, message, code, param), status)
 
 
-def handle_errors(app: FastAPI) -> None:
+def handle_errors(app: FastAPI, redactor: PathRedactor) -> None:
     @app.exception_handler(CompileEngineError)
     async def ours(request: Request, error: CompileEngineError) -> Response:
-        return response_for(error, status_of(error))
+        return response_for(redactor.error(error), status_of(error))
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:

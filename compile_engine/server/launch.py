@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import gc
 import importlib
+import ipaddress
 import signal
 import socket
 import sys
@@ -47,7 +49,8 @@ class Server:
             prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
         if settings.adapter_root:
             client.prepare_for_adapters()
-        app = create_app(client, settings)
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        app = create_app(client, dataclasses.replace(settings, port=self.port), on_loopback)
         self._on_demand = app.state.on_demand
         config = uvicorn.Config(
             app,

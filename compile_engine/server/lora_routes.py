@@ -66,7 +66,7 @@ class LoRARoutes:
             raise HTTPException(404, "Adapters cannot be uploaded. Start the server with --adapter-uploads.")
         root = self._enabled()
         await asyncio.to_thread(root.check_upload_name, name)
-        if name == self._client.info.name or self._is_loaded_by_name(name):
+        if name in self._client.info.names or self._is_loaded_by_name(name):
             raise AdapterError(f"{name!r} is the model, or an adapter that was loaded by name, which would hide it.")
         async with request.form(max_files=len(_UPLOADED), max_fields=0) as form, self._lock:
             files = {str(part.filename): part.file for _, part in form.multi_items() if not isinstance(part, str)}

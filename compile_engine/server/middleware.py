@@ -8,7 +8,7 @@ import re
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -112,16 +112,17 @@ class PriorityMiddleware:
 
 
 class APIKeyMiddleware:
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app, self._key = app, api_key.encode()
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["path"] != "/health":
             headers = Headers(scope=scope)
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-            if not any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in keys):
+            offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(text.encode("latin-1"), key) for text in offered for key in self._keys):
                 app = error_response(401, "The API key is missing or wrong.")
                 app.headers["www-authenticate"] = "Bearer"
         await app(scope, receive, send)

@@ -66,7 +66,7 @@ class OnDemandAdapters:
                 self._released.set()
 
     def _is_ours(self, name: str) -> bool:
-        return name != self._client.info.name and (self.manages(name) or name not in self._client.adapters)
+        return name not in self._client.info.names and (self.manages(name) or name not in self._client.adapters)
 
     async def _hold(self, root: AdapterRoot, names: list[str], held: list[_Resident]) -> None:
         """All are taken at once or under the lock, so two mixes never wait for each other's places."""

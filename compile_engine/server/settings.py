@@ -1,5 +1,6 @@
 """A server's options, checked before it listens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,34 +8,38 @@ from typing import Any, Self
 
 from compile_engine.errors import RequestError
 from compile_engine.server.limits import MAX_QUEUE
-from compile_engine.validation import Range, check_bool
+from compile_engine.validation import Range, check_bool, check_texts
+
+_ORIGIN = r"\*|[a-z][a-z0-9+.-]*://[^\s/,\"]+"
+_HOST_NAME = r"\*|[\w.-]+|\[[0-9a-f:.]+\]"
 
 
 @dataclass(frozen=True)
 class ServerSettings:
     host: str
     port: int
-    api_key: str | None
+    api_key: Sequence[str]  # any of them opens the server; empty if it needs none
     adapter_root: Path | None
     allowed_origins: Sequence[str]
+    allowed_hosts: Sequence[str]
     max_queue: int
-    adapters_on_demand: bool = False
-    adapter_uploads: bool = False
+    adapters_on_demand: bool
+    adapter_uploads: bool
 
     @classmethod
     def parse(
         cls,
+        *,
         host: str,
         port: Any,
         api_key: Any,
         adapter_root: Any,
         allowed_origins: Any,
+        allowed_hosts: Any,
         max_queue: Any,
-        adapters_on_demand: Any = False,
-        adapter_uploads: Any = False,
+        adapters_on_demand: Any,
+        adapter_uploads: Any,
     ) -> Self:
-        if api_key is not None and not (isinstance(api_key, str) and api_key):
-            raise RequestError("api_key must be a non-empty string, or None for no key.")
         root = None if adapter_root is None else Path(adapter_root).expanduser().resolve()
         if root and not (adapter_root and root.is_dir()):
             raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
@@ -42,9 +47,24 @@ class ServerSettings:
         for name, value in switches.items():
             if check_bool(name, value) and root is None:
                 raise RequestError(f"{name} needs adapter_root, the folder that holds the adapters.")
-        origins = [allowed_origins] if isinstance(allowed_origins, str) else list(allowed_origins or ())
-        if not all(isinstance(origin, str) and (origin == "*" or "://" in origin) for origin in origins):
-            raise RequestError(f"allowed_origins must be like 'https://example.com', or '*', not {origins}.")
-        port = Range(int, 0, 65535).check("port", port)
-        queue = MAX_QUEUE if max_queue is None else Range(int, 0).check("max_queue", max_queue)
-        return cls(host, port, api_key, root, [origin.rstrip("/") for origin in origins], queue, **switches)
+        hosts = _addresses("allowed_hosts", allowed_hosts, _HOST_NAME, "'llm.example.com', with no scheme or port")
+        return cls(
+            host=host,
+            port=Range(int, 0, 65535).check("port", port),
+            api_key=() if api_key is None else check_texts("api_key", api_key),
+            adapter_root=root,
+            allowed_origins=_addresses("allowed_origins", allowed_origins, _ORIGIN, "'https://example.com'"),
+            allowed_hosts=[name.strip("[]") for name in hosts],
+            max_queue=MAX_QUEUE if max_queue is None else Range(int, 0).check("max_queue", max_queue),
+            adapters_on_demand=adapters_on_demand,
+            adapter_uploads=adapter_uploads,
+        )
+
+
+def _addresses(option: str, given: Any, pattern: str, example: str) -> list[str]:
+    """Returns one address or a list of them as a browser spells them, in lower case and without a final slash."""
+    addresses = [text.lower().rstrip("/") for text in check_texts(option, given)] if given else []
+    for address in addresses:
+        if not re.fullmatch(pattern, address):
+            raise RequestError(f"{option} must be like {example}, or '*', not {address!r}.")
+    return addresses

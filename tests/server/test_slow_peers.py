@@ -13,13 +13,15 @@ from compile_engine.server import limits, logs
 from tests.inside import is_idle, wait_until
 from tests.server.wire import fetch
 
-HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 LARGE = {"prompt": [5], "n": 64, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
 
 
 def request(body):
     data = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    )
     return head + b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
 
 
