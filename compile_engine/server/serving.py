@@ -25,6 +25,7 @@ from compile_engine.server.metrics import Metrics
 from compile_engine.server.middleware import LOG_KEY
 from compile_engine.server.on_demand import OnDemandAdapters
 from compile_engine.server.protocol import Body, ChatRequest, CompletionRequest, GenerationBody, InferenceBody
+from compile_engine.server.redaction import PathRedactor
 from compile_engine.server.responses_api import ResponsesBuilder, ResponsesRequest
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -48,7 +49,7 @@ class PreparedRequest(NamedTuple):
 
 def resolve_model(client: EngineClient, body: Body) -> tuple[str | None, Tokenizer | None]:
     """The adapter that a body names, or None for the base model, and its tokenizer. A mix has its first part's."""
-    adapter = None if body.model in ("", client.info.name) else body.model
+    adapter = None if body.model in ("", *client.info.names) else body.model
     with blaming("adapters" if body.adapters else "model"):
         if body.adapters and adapter is not None:
             raise RequestError("With adapters, model must be the base model, or absent.")
@@ -103,6 +104,7 @@ class AdmissionControl:
 
     def __init__(self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters, max_queue: int) -> None:
         self._client, self._metrics, self._on_demand = client, metrics, on_demand
+        self._redactor = PathRedactor(client)
         self._capacity = client.info.max_num_seqs + max_queue
         # By task: a request's number of sequences, and their stats once the engine has accepted it.
         self._admitted: dict[Any, int] = {}
@@ -159,7 +161,7 @@ class AdmissionControl:
                 return await self._stream(prepared, send)
             response = Response(await whole_response(prepared), media_type="application/json")
         except CompileEngineError as error:
-            response = response_for(error, self._status(error), body)
+            response = response_for(self._redactor.error(error), self._status(error), body)
         finally:
             await held.aclose()
             if prepared:
@@ -194,7 +196,7 @@ class AdmissionControl:
             await send_events(builder.last_events())
         except CompileEngineError as error:
             status = self._status(error)
-            await send_events([builder.error_event(body_for(error, status), status)])
+            await send_events([builder.error_event(body_for(self._redactor.error(error), status), status)])
         await send({"type": "http.response.body", "body": b"" if builder.NAMES_EVENTS else b"data: [DONE]\n\n"})
 
 

@@ -91,7 +91,7 @@ def test_a_reader_that_stops_reading_holds_nobody_up(server, client, smol):
     with socket.socket() as idle:
         idle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         idle.connect(("127.0.0.1", server.port))
-        idle.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n")
+        idle.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n")
         idle.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
         reply = client.completions.create(model=SMOL, prompt="a", max_tokens=60, extra_body={"ignore_eos": True})
         assert reply.usage.completion_tokens == 60 and smol.stats().running == 8
