@@ -15,11 +15,10 @@ from torch.fx import GraphModule
 from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.partition import partition
-from compile_engine.compiler.repeats import with_repeats
 from compile_engine.compiler.saved_trace import restore_trace, save_trace
 from compile_engine.config import PassConfig
 from compile_engine.console import stage
-from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line, logger
+from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.hf.export import trace
 from compile_engine.hf.fingerprint import fingerprint
 from compile_engine.hf.generation_check import check_generation
@@ -27,7 +26,6 @@ from compile_engine.hf.images import find_image_sites, why_no_images
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
 from compile_engine.hf.recurrent import has_recurrent_layers
-from compile_engine.hf.repeats import LayerRepeats
 from compile_engine.hf.rope import RopeModule, find_rope_modules
 from compile_engine.hf.source import ModelSource
 from compile_engine.hf.wrappers import ExportSignature
@@ -77,11 +75,11 @@ class ModelBundle:
         ours, names = source_digest("metadata", "ops", "passes", "hf", "compiler"), [one.__name__ for one in passes]
         return [model, repr(self.target), names, self.pass_config.hook_points, machine(), ours]
 
-    def trace(self, repeats: LayerRepeats | None = None) -> GraphModule:
+    def trace(self) -> GraphModule:
         model, hook_points, images = self.source.meta_model, self.pass_config.hook_points, None
         with suppress(UnsupportedModelError):  # then it serves text, and a request with an image is told why
             images = find_image_sites(model, self.rope_modules) if self.takes_images else None
-        return trace(model, self.rope_modules, self.target, self.signature, repeats, hook_points, images)
+        return trace(model, self.rope_modules, self.target, self.signature, hook_points, images)
 
     def without_weights(self) -> "ModelBundle":
         source = dataclasses.replace(self.source, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
@@ -107,28 +105,7 @@ def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
         return pickle.loads((folder / _FILE).read_bytes())._replace(traces=len(built))
 
 
-def cached_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo | None:
-    files = cache.read("spec", bundle.spec_key) if bundle.spec_key else None
-    return pickle.loads(files[_FILE])._replace(traces=0) if files else None
-
-
-def spec_by_repeats(bundle: ModelBundle) -> CompileInfo | None:
-    """From a trace of two layers of each kind, whose time does not grow with the depth. None if that may differ.
-
-    Its history shows only those layers.
-    """
-    if bundle.spec_key is None or bundle.source.task != Task.GENERATE or bundle.target.ranks > 1:
-        return None
-    if bundle.pass_config.hook_points:  # which make layers differ
-        return None
-    try:
-        return _build(bundle, LayerRepeats())
-    except Exception as error:  # a whole trace says more, if anything is wrong
-        logger.debug("Every layer must be traced: %s", first_line(error))
-        return None
-
-
-def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None, cache: Cache | None = None) -> CompileInfo:
+def _build(bundle: ModelBundle, cache: Cache | None = None) -> CompileInfo:
     """With a `cache`, that keeps the graph as the user's passes get it."""
     history, passes, started = History(), bundle.passes, time.perf_counter()
     early = [graph_pass for graph_pass in passes if graph_pass in EARLY]
@@ -137,7 +114,7 @@ def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None, cache: Cach
         if saved := cache.read("trace", key) if cache and key else None:
             graph = restore_trace(saved[_TRACE], history)
         else:
-            history.record(graph := bundle.trace(repeats), trace, None, time.perf_counter() - started)
+            history.record(graph := bundle.trace(), trace, None, time.perf_counter() - started)
         try:
             if not saved:
                 run_passes(graph, early, history)
@@ -146,8 +123,7 @@ def _build(bundle: ModelBundle, repeats: LayerRepeats | None = None, cache: Cach
             run_passes(graph, passes[len(early) :], history)
             if not bundle.signature.padded:  # after the passes, whose refusals say more about layers of other kinds
                 check_generation(bundle.source.meta_model, bundle.source.task)
-            spec = with_repeats(partition(graph), repeats.twins) if repeats else partition(graph)
-            return CompileInfo(spec, history.to_bytes(), traces=int(not saved))
+            return CompileInfo(partition(graph), history.to_bytes(), traces=int(not saved))
         except CompileEngineError as error:
             error.graphs = history.stages
             raise

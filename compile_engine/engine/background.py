@@ -9,9 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from compile_engine.compiler.backends import is_compiled
 from compile_engine.compiler.cache import Cache, digest
@@ -24,10 +23,6 @@ from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops import native
 from compile_engine.scheduler.data_parallel import AnyScheduler
 
-if TYPE_CHECKING:
-    from compile_engine.compiler.build import ModelBundle
-
-REFUSED = 3  # the process's status, if a whole trace has refused the model
 _POLL_S, _LONGEST_WAIT_S = 0.1, 30
 _PROGRAM = """
 import os, pickle, sys
@@ -40,7 +35,7 @@ __import__(module, fromlist=["run"]).run(pickle.load(sys.stdin.buffer))
 class CompileJob(NamedTuple):
     spec: ProgramSpec
     config: EngineConfig
-    location: str | None = None  # if the model must also be traced whole, and its manifest stored
+    location: str | None = None  # if the model's manifest must be stored too
 
 
 def why_it_must_wait(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | None:
@@ -61,15 +56,10 @@ def why_it_must_wait(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | 
 class BackgroundCompile:
     """Without a job, it only holds `info`. Its process outlives the engine, so that the next start is a warm one."""
 
-    def __init__(
-        self,
-        info: CompileInfo,
-        job: CompileJob | None,
-        bundle: Callable[[], "ModelBundle"],
-        core: EngineCore,
-        cache: Cache,
-    ) -> None:
-        self.info, self._bundle, self._core, self._cache = info, bundle, core, cache
+    def __init__(self, info: CompileInfo, job: CompileJob | None, core: EngineCore, cache: Cache) -> None:
+        self.info = info
+        self._core = core
+        self._cache = cache
         self._process: subprocess.Popen[bytes] | None = None
         self._done, self._cancelled = threading.Event(), False
         if job is None:
@@ -141,15 +131,6 @@ class BackgroundCompile:
             return status, ["", *log.read().decode(errors="replace").strip().splitlines()][-1]
 
     def _finish(self, job: CompileJob, status: int, reason: str, started: float) -> None:
-        whole = self.info
-        if job.location:
-            from compile_engine.compiler.build import cached_spec
-            from compile_engine.compiler.repeats import computes_the_same
-
-            whole = cached_spec(self._bundle(), self._cache) or whole
-            if status == REFUSED or not computes_the_same(whole.spec, job.spec):
-                reason = reason if status == REFUSED else "Start again, which will use the whole trace."
-                return self._core.fail(f"A trace of all layers did not confirm that of the first ones. {reason}")
         if not is_compiled(job.spec, self._cache):
             raise CompileEngineError(reason or f"its process ended with the status {status}.")
         was_compiled, deadline = self.info.is_compiled, time.monotonic() + _LONGEST_WAIT_S
@@ -162,15 +143,14 @@ class BackgroundCompile:
             compiler, code = executor.collective_rpc(Worker.use_compiled)[0]
             for rank in () if is_running or was_compiled else scheduler.ranks:
                 rank.caches.forget_prefixes()
-            generated = [code.get(subgraph.identity, GeneratedCode()) for subgraph in whole.spec.subgraphs]
-            self.info = whole._replace(traces=self.info.traces, compiler=compiler, generated=generated)
+            generated = [code.get(subgraph.identity, GeneratedCode()) for subgraph in job.spec.subgraphs]
+            self.info = self.info._replace(compiler=compiler, generated=generated)
             return True
 
         while not self._core.call(switch):
             time.sleep(_POLL_S)
         if not was_compiled:
             logger.info("Switched to the compiled program, after %.0f s.", time.monotonic() - started)
-        return None
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from compile_engine.compiler.build import ModelBundle, build_spec, cached_spec, spec_by_repeats
+from compile_engine.compiler.build import ModelBundle, build_spec
 from compile_engine.compiler.cache import Cache, digest, source_digest
 from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon, load_kernels
 from compile_engine.compiler.manifest import (
@@ -54,8 +54,7 @@ class RopeSpec(NamedTuple):
     length: int
 
 
-def describe(model: Any, config: EngineConfig, cache: Cache, in_a_hurry: bool = False) -> Manifest:
-    """`in_a_hurry`, only some layers may be traced, and a whole trace must confirm the result later."""
+def describe(model: Any, config: EngineConfig, cache: Cache) -> Manifest:
     # The model without its weights, and all that can be refused before a trace.
     bundle = open_bundle(model, config)
     source = bundle.source
@@ -68,8 +67,7 @@ def describe(model: Any, config: EngineConfig, cache: Cache, in_a_hurry: bool = 
     # Trace, passes and partition, while the CPU kernels build.
     if not bundle.target.triton:
         build_kernels_soon(cache)
-    quick = (cached_spec(bundle, cache) or spec_by_repeats(bundle)) if in_a_hurry else None
-    info = quick or build_spec(bundle, cache)
+    info = build_spec(bundle, cache)
     return Manifest(
         source.location,
         source.name,

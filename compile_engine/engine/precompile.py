@@ -1,6 +1,6 @@
 """Fills the compile cache without starting an engine: for a background compile, and for `compile-engine compile`."""
 
-import sys
+from contextlib import suppress
 
 from compile_engine.compiler.backends import AOTInductorCompiler
 from compile_engine.compiler.cache import Cache
@@ -10,8 +10,8 @@ from compile_engine.compiler.manifest import has_manifest, identify
 from compile_engine.config import EngineConfig
 from compile_engine.console import progress
 from compile_engine.engine import cold_start
-from compile_engine.engine.background import REFUSED, CompileJob
-from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError
+from compile_engine.engine.background import CompileJob
+from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops import native
 
@@ -45,12 +45,8 @@ def _compile(spec: ProgramSpec, cache: Cache) -> None:
 
 def run(job: CompileJob) -> None:
     """The whole of a background process."""
-    try:
-        with ending_compilers_on_signal():
-            if job.location:
-                fill_cache(job.location, job.config.replace(device="cpu"))
-            else:
-                _compile(job.spec, Cache())
-    except UnsupportedModelError as error:
-        print(" ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(REFUSED)
+    with ending_compilers_on_signal():
+        if job.location:
+            with suppress(Exception):  # the engine waits only for the subgraphs, which need no checkpoint
+                fill_cache(job.location, job.config.replace(device="cpu", compile=False))
+        _compile(job.spec, Cache())

@@ -142,7 +142,7 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
             summary,
             manifest.placeholder_ids,
         )
-        compiling = BackgroundCompile(compile_info, job, manifest.bundle, core, cache)
+        compiling = BackgroundCompile(compile_info, job, core, cache)
         undo.pop_all()
         return LocalClient(info, core, registry, embedder, compiling)
 
@@ -161,15 +161,14 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
         return manifest, CompileJob(spec, config) if defers and not is_compiled(spec, cache) else None
     from compile_engine.engine import cold_start
 
-    manifest = cold_start.describe(model, config, cache, in_a_hurry=defers and checkpoint is not None)
+    manifest = cold_start.describe(model, config, cache)
     spec, checkpoint = manifest.compile_info.spec, checkpoint if cold_start.is_storable(manifest) else None
     is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
     if checkpoint and not is_stored and not defers:
         checkpoint = cold_start.store(manifest, checkpoint, config, cache, only_weights=not is_pristine)
     if checkpoint:
         manifest = cold_start.with_stored_weights(manifest, checkpoint, config, cache)
-    is_whole = is_stored and not manifest.compile_info.traces
-    location = checkpoint.location if checkpoint and not is_whole else None
+    location = checkpoint.location if checkpoint and not is_stored else None
     has_job = defers and not spec.custom_ops and (location or not is_compiled(spec, cache))
     return manifest, CompileJob(spec, config, location) if has_job else None
 

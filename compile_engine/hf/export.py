@@ -17,7 +17,6 @@ from compile_engine.hf.indexers import drop_selections
 from compile_engine.hf.markers import install_markers
 from compile_engine.hf.meta_model import text_modules, traceable_copy
 from compile_engine.hf.recurrent import check_marked_call, mark_recurrent_layers
-from compile_engine.hf.repeats import LayerRepeats
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, MetadataInput, Task, Weight
@@ -38,14 +37,11 @@ def trace(
     rope_modules: Sequence[RopeModule],
     target: CompileTarget,
     signature: ExportSignature,
-    repeats: LayerRepeats | None = None,
     hook_points: Sequence[str] = (),
     images: ImageSites | None = None,
 ) -> GraphModule:
     """A functional graph of ATen ops and markers, from the step's tensors to logits, hidden states or scores."""
     model = traceable_copy(meta_model, target.compute_dtype)
-    if repeats:
-        repeats.skip_in(model)
     marked_calls = [] if signature.padded else mark_recurrent_layers(model)
     if not signature.padded:
         install_markers(model, rope_modules)
@@ -69,8 +65,6 @@ def trace(
     graph = _own_graph(exported, target, signature.task)
     _note_origins(graph, [torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
     check_marks(graph, hooked)
-    if repeats:
-        repeats.check(graph)
     info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}
     if images and calls(graph, image_marker):
         info_of(graph).rope_axes, info_of(graph).span_modules = images.rope_axes, images.span_modules

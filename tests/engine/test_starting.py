@@ -1,4 +1,4 @@
-"""Warm starts from a manifest, compiling in the background, and tracing only some layers."""
+"""Warm starts from a manifest, and compiling in the background."""
 
 import gc
 import inspect
@@ -14,19 +14,14 @@ import psutil
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from transformers.models.llama.modeling_llama import LlamaAttention
 
 import compile_engine
 from compile_engine.compiler import manifest, stored_weights
 from compile_engine.compiler.backends import _key
-from compile_engine.compiler.build import _build, build_spec, spec_by_repeats
 from compile_engine.compiler.cache import Cache
-from compile_engine.compiler.repeats import computes_the_same
 from compile_engine.config import EngineConfig
 from compile_engine.engine import background
-from compile_engine.engine.cold_start import open_bundle
 from compile_engine.entrypoints.cli import main
-from compile_engine.hf.repeats import LayerRepeats
 from compile_engine.runner.memory import free_host_bytes, promised_bytes
 from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS, SavedTokenizer
 from tests.inside import is_gone, wait_until
@@ -36,7 +31,6 @@ from tests.reference import SCORED, assert_matches, pretrained
 from tests.server.wire import fetch
 from tests.text.speaking import ASK, TOOLS, tokenizer_of
 from tests.text.templates import FAMILIES
-from tests.zoo.shrinking import tiny_of
 
 WARM = """
 import json, sys, compile_engine
@@ -145,46 +139,6 @@ def test_a_saved_tokenizer_knows_transformers_arguments_and_falls_back_on_it():
     assert names - {"add_generation_prompt", "continue_final_message"} <= TEMPLATE_ARGUMENTS
     real = AutoTokenizer.from_pretrained(SMOL)
     assert SavedTokenizer(SavedTokenizer.state_of(real)).tokenize("a b") == real.tokenize("a b")
-
-
-def traces(model):
-    bundle = open_bundle(model, EngineConfig())
-    return spec_by_repeats(bundle), lambda: build_spec(bundle, Cache())
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        pytest.param(lambda: tiny("llama", num_hidden_layers=6), id="llama"),
-        pytest.param(lambda: tiny("gemma2", num_hidden_layers=7), id="gemma2", marks=pytest.mark.slow),
-        pytest.param(lambda: tiny("qwen3", num_hidden_layers=5), id="qwen3", marks=pytest.mark.slow),
-        pytest.param(lambda: tiny("mixtral", num_hidden_layers=4), id="mixtral", marks=pytest.mark.slow),
-        pytest.param(lambda: tiny_of("qwen3_5_text"), id="qwen3_5", marks=pytest.mark.slow),
-    ],
-)
-def test_a_trace_of_some_layers_equals_that_of_all(make):
-    quick, whole = traces(make())
-    assert computes_the_same(quick.spec, whole().spec)
-    assert set(quick.spec.fixed_weights) == set(whole().spec.fixed_weights)
-
-
-def test_a_layer_that_differs_is_not_taken_for_its_neighbors():
-    model = tiny("llama", num_hidden_layers=5)
-    model.model.layers[2].input_layernorm.variance_epsilon = 0.5
-    quick, whole = traces(model)
-    assert computes_the_same(quick.spec, whole().spec)
-    assert not computes_the_same(quick.spec, traces(tiny("llama", num_hidden_layers=5))[0].spec)
-
-
-def test_a_layer_that_uses_its_number_needs_a_whole_trace(monkeypatch):
-    def scaled(self, *args, **kwargs):
-        output, weights = forward(self, *args, **kwargs)
-        return output * (2 if self.layer_idx == 2 else 1), weights
-
-    forward = LlamaAttention.forward
-    monkeypatch.setattr(LlamaAttention, "forward", scaled)
-    with pytest.raises(compile_engine.UnsupportedModelError, match="own number"):
-        _build(open_bundle(tiny("llama", num_hidden_layers=5), EngineConfig()), LayerRepeats())
 
 
 @pytest.fixture
