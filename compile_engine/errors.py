@@ -26,6 +26,10 @@ class AdapterError(CompileEngineError):
     """An adapter cannot be loaded or removed. The message names the file and the cause."""
 
 
+class AdapterChangingError(AdapterError):
+    """An on-demand adapter cannot be loaded, and its files may still be being written."""
+
+
 class RequestError(CompileEngineError, ValueError):
     """A prompt or an option is invalid. Other requests are not affected."""
 

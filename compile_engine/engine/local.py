@@ -127,7 +127,7 @@ class LocalClient(EngineClient):
                 traces=self.compile_info.traces,
                 compiles=sum(executor.collective_rpc(Worker.num_compiles)),
                 preemptions=gauges.preemptions,
-                prefix_hit_tokens=sum(rank.prefix_hit_tokens for rank in scheduler.ranks),
+                prefix_hit_tokens=gauges.prefix_hit_tokens,
                 kv_tokens_in_use=gauges.kv_tokens_in_use,
                 running=gauges.running,
                 waiting=gauges.waiting,

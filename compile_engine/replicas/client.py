@@ -44,7 +44,7 @@ from compile_engine.lora.tokenizer import LoRATokenizers
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, shift_times
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
-from compile_engine.replicas.supervisor import NONE_READY, ReplicaSupervisor
+from compile_engine.replicas.supervisor import NONE_READY, ReplicaHandle, ReplicaSupervisor
 from compile_engine.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -173,12 +173,13 @@ class ReplicaClient(EngineClient):
         self.wait(self.supervisor.call_all(LocalClient.reset_prefix_cache))
 
     def stats(self) -> Stats:
-        """The sums over the replicas that are in service."""
-        stats = self.wait(self.supervisor.call_all(LocalClient.stats))
-        return Stats(**{field.name: sum(vars(one)[field.name] for one in stats) for field in dataclasses.fields(Stats)})
+        stats = self.wait(self.supervisor.ask_all(ReplicaHandle.stats))
+        sums = {field.name: sum(vars(one)[field.name] for one in stats) for field in dataclasses.fields(Stats)}
+        return Stats(**sums | self.supervisor.counts())
 
     def gauges(self) -> Gauges:
-        return Gauges(*map(sum, zip(*(replica.gauges for replica in self.supervisor.replicas), strict=True)))
+        sums = Gauges(*map(sum, zip(*(replica.gauges for replica in self.supervisor.replicas), strict=True)))
+        return sums._replace(**self.supervisor.counts())
 
     def snapshot(self) -> EngineSnapshot:
         for snapshot in self.wait(self.supervisor.call_all(LocalClient.snapshot)):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from compile_engine.engine.core import CLOSED
 from compile_engine.engine.local import LocalClient
 from compile_engine.errors import CompileEngineError, ErrorInfo, first_line, unwrap
 from compile_engine.executor.ray_cluster import ray
-from compile_engine.outputs import AdapterInfo
+from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, Replica, ReplicaLostError
 from compile_engine.replicas.router import Router
 
@@ -20,14 +21,20 @@ logger = logging.getLogger("compile_engine")
 T = TypeVar("T")
 _ATTEMPTS = 3  # so that a request which kills its replica does not go on for ever
 _HEARTBEAT_S, _HEARTBEAT_TIMEOUT_S, _RESTART_S, _WAIT_S = 0.5, 60, 2, 120
+_COUNTERS = ("preemptions", "prefix_hit_tokens")
 NONE_READY = "No replica is ready. Those that died are being replaced."
 
 
 class ReplicaHandle:
     """One life of one replica. Its replacement gets a new handle."""
 
-    def __init__(self, number: int, resources: Mapping[str, float]) -> None:
-        self.number, self.ready, self.gauges = number, False, Gauges()
+    def __init__(self, number: int, resources: Mapping[str, float], inherited: Counter[str]) -> None:
+        """Its counters go on from `inherited`, the counts of its earlier lives."""
+        self.number = number
+        self.ready = False
+        self.gauges = Gauges()
+        self.counts = inherited
+        self._inherited = inherited
         self._name = f"compile_engine-{uuid.uuid4().hex}"
         self._lost: str | None = None
         options = {"num_cpus": resources["CPU"], "num_gpus": resources["GPU"], "name": self._name}
@@ -36,6 +43,20 @@ class ReplicaHandle:
     async def result(self, call: Awaitable[T | ErrorInfo]) -> T:
         with self.watching():
             return unwrap(await call)
+
+    async def heartbeat(self) -> None:
+        self.gauges = await self.result(self.actor.heartbeat.remote())
+        self._note_counts(self.gauges)
+
+    async def stats(self) -> Stats:
+        stats: Stats = await self.result(self.actor.call.remote(LocalClient.stats))
+        self._note_counts(stats)
+        return stats
+
+    def _note_counts(self, report: Gauges | Stats) -> None:
+        """Keeps the higher of each count, since reports may overtake each other."""
+        reported = Counter({name: getattr(report, name) for name in _COUNTERS})
+        self.counts = self.counts | (self._inherited + reported)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -54,7 +75,7 @@ class ReplicaHandle:
             return
         if self.ready and reason != CLOSED:
             logger.warning("Replica %d is out of service: %s", self.number, reason)
-        self.ready, self._lost, self.gauges = False, reason, Gauges(preemptions=self.gauges.preemptions)
+        self.ready, self._lost, self.gauges = False, reason, Gauges()
         ray.kill(self.actor)
         with contextlib.suppress(ValueError):  # if its ranks are on Ray, their placement group has its name
             ray.util.remove_placement_group(ray.util.get_placement_group(self._name))
@@ -63,7 +84,7 @@ class ReplicaHandle:
 class ReplicaSupervisor:
     def __init__(self, count: int, resources: Mapping[str, float], load_args: tuple[Any, ...], max_loras: int) -> None:
         self._resources, self._load_args, self._router = resources, load_args, Router(count, max_loras)
-        self.replicas = [ReplicaHandle(number, resources) for number in range(count)]
+        self.replicas = [ReplicaHandle(number, resources, Counter()) for number in range(count)]
         self._adapters: dict[str, Any] = {}  # references to snapshots
         self._changing, self._became_ready = asyncio.Lock(), asyncio.Event()
 
@@ -95,11 +116,11 @@ class ReplicaSupervisor:
             replica = self.replicas[number]
             try:
                 if not replica.ready:
-                    replica = self.replicas[number] = ReplicaHandle(number, self._resources)
+                    replica = self.replicas[number] = ReplicaHandle(number, self._resources, replica.counts)
                     await self._set_up(replica)
                     logger.warning("Replica %d is back in service.", number)
                 async with asyncio.timeout(_HEARTBEAT_TIMEOUT_S):
-                    replica.gauges = await replica.result(replica.actor.heartbeat.remote())
+                    await replica.heartbeat()
                 await asyncio.sleep(_HEARTBEAT_S)
             except Exception as error:
                 logger.log(
@@ -138,10 +159,17 @@ class ReplicaSupervisor:
                 ray.cancel(stream)
                 raise
 
+    def counts(self) -> dict[str, int]:
+        """Sums each counter over all replicas, dead ones included, so that it never goes back."""
+        return {name: sum(replica.counts[name] for replica in self.replicas) for name in _COUNTERS}
+
     async def call_all(self, function: Callable[[LocalClient], T]) -> list[T]:
-        """On those that are in service."""
-        calls = (replica.result(replica.actor.call.remote(function)) for replica in await self._ready())
-        results = await asyncio.gather(*calls, return_exceptions=True)
+        """Runs the function on the engine of each replica that is in service."""
+        return await self.ask_all(lambda replica: replica.result(replica.actor.call.remote(function)))
+
+    async def ask_all(self, ask: Callable[[ReplicaHandle], Awaitable[T]]) -> list[T]:
+        """Returns the answers of the replicas that are in service, and stay so."""
+        results = await asyncio.gather(*map(ask, await self._ready()), return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException) and not isinstance(result, ReplicaLostError):
                 raise result

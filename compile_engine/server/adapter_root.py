@@ -4,17 +4,44 @@ import os
 import re
 import reprlib
 import shutil
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from compile_engine.errors import AdapterError
 from compile_engine.lora.checkpoint import CONFIG
 
 _UPLOADS = ".uploads"  # each upload has a folder in it, to which its name is a link
+# The subfolders that are part of an adapter: named chat templates, and sentence-transformers' modules.
+_PART_FOLDER = r"additional_chat_templates|\d+_\w+"
 _SEGMENT = r"\w[\w.+-]{0,99}"
+
+
+class FileVersion(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int  # a copy can keep all the rest
+
+
+class FolderVersion(NamedTuple):
+    """Differs whenever one of the folder's files has changed."""
+
+    folder: Path
+    files: Mapping[str, FileVersion]  # by the path inside the folder
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it has at least a part of one. A folder that only holds other adapters does not."""
+        return any(file == CONFIG or file.startswith(("adapter_model.", "adapters.")) for file in self.files)
+
+    @property
+    def age_s(self) -> float:
+        """The time since a file last changed."""
+        return time.time() - max((file.changed_ns for file in self.files.values()), default=0) / 1e9
 
 
 class AdapterRoot:
@@ -32,15 +59,18 @@ class AdapterRoot:
             return folder if folder.is_relative_to(allowed) and folder.is_dir() else None
         return None
 
-    def version(self, name: str) -> tuple[Path, frozenset[Any]] | None:
-        """Its folder, and what changes whenever one of its files does."""
-        with suppress(OSError):
-            if folder := self.folder(name):
-                stats = {file.name: file.stat() for file in folder.iterdir() if file.is_file()}
-                return folder, frozenset(
-                    (n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items()
-                )
-        return None
+    def version(self, name: str) -> FolderVersion | None:
+        """Returns None if no folder has this name."""
+        folder = self.folder(name)
+        if folder is None:
+            return None
+        files = {}
+        for path in _adapter_files(folder):
+            with suppress(OSError):  # a writer's temporary file may be gone already
+                status = path.stat()
+                version = FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                files[path.relative_to(folder).as_posix()] = version
+        return FolderVersion(folder, files)
 
     def names(self) -> list[str]:
         found = []
@@ -103,3 +133,13 @@ class AdapterRoot:
     def discard(self, folder: Path) -> None:
         if folder.parent == self.path / _UPLOADS:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _adapter_files(folder: Path) -> Iterator[Path]:
+    """Leaves out a trainer's logs and checkpoints in subfolders, which change all the time."""
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if path.is_file():
+                yield path
+            elif re.fullmatch(_PART_FOLDER, path.name):
+                yield from filter(Path.is_file, path.glob("*"))

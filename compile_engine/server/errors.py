@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from compile_engine.errors import (
+    AdapterChangingError,
     AdapterError,
     CompileEngineError,
     ContextLengthError,
@@ -29,6 +30,7 @@ _CODES = {
     ResponseNotFoundError: "previous_response_not_found",
     UnsupportedParameterError: "unsupported_parameter",
     AdapterError: "invalid_adapter",
+    AdapterChangingError: "adapter_changing",
     NotFiniteError: "not_finite",
 }
 _STATUS_CODES = {
@@ -52,6 +54,8 @@ def json_response(body: Any, status: int = 200) -> Response:
 def status_of(error: CompileEngineError) -> int:
     if isinstance(error, ModelNotFoundError):
         return 404
+    if isinstance(error, AdapterChangingError):
+        return 503
     return 400 if isinstance(error, RequestError | AdapterError | UnsupportedModelError) else 500
 
 
@@ -74,7 +78,10 @@ def anthropic_body(body: dict[str, Any], status: int) -> dict[str, Any]:
 
 
 def response_for(error: CompileEngineError, status: int, request: Body | None = None) -> Response:
-    return json_response(body_for(error, status, request), status)
+    response = json_response(body_for(error, status, request), status)
+    if isinstance(error, AdapterChangingError):
+        response.headers["retry-after"] = "1"
+    return response
 
 
 def error_response(status: int, message: str, code: str | None = None, param: str | None = None) -> Response:

@@ -14,7 +14,8 @@ from compile_engine.engine.client import EngineClient, SequenceStats
 _PREFIX = "compile_engine_"
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _OBSERVED_AT_ONCE = 2000  # tokens; more would hold up the event loop
-_OUTCOMES = ("stop", "length", "tool_calls", "unfinished")
+MAX_COUNTED_MODELS = 4096  # names that have counters of their own, which bounds the size of a scrape
+_OTHER_MODELS = "(other)"  # the label that all later names share
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to each completion's first token",
     "time_between_tokens_seconds": "Between two tokens of a completion",
@@ -27,11 +28,16 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    """The label `model` is the model's name or an adapter's. Its series go when the adapter does."""
+    """The label `model` is the model's name or an adapter's.
+
+    A counter stays for as long as the server runs. An adapter's latency histograms, with six times as many series, go
+    when the adapter does.
+    """
 
     def __init__(self, client: EngineClient) -> None:
         self._client, self._registry = client, CollectorRegistry()
-        self._models: set[str] = set()
+        self._counted_models = {client.info.name}
+        self._timed_models: set[str] = set()
         by_model: dict[str, Any] = {"labelnames": ["model"], "registry": self._registry}
         latency = [Histogram(_PREFIX + name, text, buckets=_SECONDS, **by_model) for name, text in _HISTOGRAMS.items()]
         self._first_token, self._between = latency
@@ -55,9 +61,12 @@ class Metrics(Collector):
         self._responses.labels(route, status).inc()
 
     def count_sequences(self, model: str, sequences: Sequence[SequenceStats], arrival: float) -> None:
-        if model not in self._models:
+        if model in self._client.info.names:
+            model = self._client.info.name
+        if model not in self._timed_models:
             self._forget_removed()
-            self._models.add(model)
+            self._timed_models.add(model)
+        label = self._counter_label(model)
         first_token, between = self._first_token.labels(model), self._between.labels(model)
         if sum(len(sequence.token_times) for sequence in sequences) < _OBSERVED_AT_ONCE:
             _observe_gaps(between, sequences)
@@ -69,16 +78,19 @@ class Metrics(Collector):
                 first_token.observe(times[0] - arrival)
             counts = (0 if cached is None else sequence.prompt_tokens, cached or 0, len(times))
             for counter, count in zip(self._counters, counts, strict=True):
-                counter.labels(model).inc(count)
-            self._finished.labels(model, sequence.finish_reason or "unfinished").inc()
+                counter.labels(label).inc(count)
+            self._finished.labels(label, sequence.finish_reason or "unfinished").inc()
+
+    def _counter_label(self, model: str) -> str:
+        if len(self._counted_models) < MAX_COUNTED_MODELS:
+            self._counted_models.add(model)
+        return model if model in self._counted_models else _OTHER_MODELS
 
     def _forget_removed(self) -> None:
-        for model in self._models - {self._client.info.name, *self._client.adapters}:
-            self._models.remove(model)
-            for metric in (self._first_token, self._between, *self._counters):
-                metric.remove(model)
-            for outcome in _OUTCOMES:
-                self._finished.remove(model, outcome)
+        for model in self._timed_models - {self._client.info.name, *self._client.adapters}:
+            self._timed_models.remove(model)
+            self._first_token.remove(model)
+            self._between.remove(model)
 
     def collect(self) -> Iterator[Metric]:
         gauges = self._client.gauges()

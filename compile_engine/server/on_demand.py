@@ -1,32 +1,50 @@
 """Loads the adapters that requests name from the adapter root, and keeps the most recently used in memory."""
 
 import asyncio
-import logging
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from compile_engine.engine.client import EngineClient
-from compile_engine.errors import AdapterError, CompileEngineError, RequestError, blaming
-from compile_engine.lora.checkpoint import CONFIG
+from compile_engine.errors import (
+    AdapterChangingError,
+    AdapterError,
+    CompileEngineError,
+    ErrorInfo,
+    RequestError,
+    blaming,
+)
 from compile_engine.outputs import AdapterInfo
-from compile_engine.server.adapter_root import AdapterRoot
+from compile_engine.server.adapter_root import AdapterRoot, FolderVersion
 from compile_engine.server.metrics import Metrics
 
-logger = logging.getLogger("compile_engine.server")
+WRITING_S = 10.0  # after a change, for how long a folder that cannot be loaded is taken to be half written
 _MAX_READS = 3
+_FAILURE_STANDS_S = 0.5
 
 
 @dataclass
 class _Resident:
     info: AdapterInfo  # by its identity, we know that nobody has loaded another adapter under the name since
-    version: Any  # of the files that were last tried, whether or not they could be read
+    version: FolderVersion | None  # None once later files have failed to load
     users: int = 0
     is_leaving: bool = False  # it takes no new requests, since another adapter waits for its place
+
+
+class _Failure(NamedTuple):
+    """Why a folder could not be loaded. It answers the requests that follow closely, without another read."""
+
+    version: FolderVersion
+    error: ErrorInfo
+    at: float
+
+    @property
+    def is_recent(self) -> bool:
+        return time.monotonic() - self.at < _FAILURE_STANDS_S
 
 
 class OnDemandAdapters:
@@ -36,6 +54,8 @@ class OnDemandAdapters:
         """Without a root, it does nothing."""
         self._client, self.root, self._metrics = client, root, metrics
         self._residents: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
+        self._superseded: list[_Resident] = []  # earlier versions, which requests still hold
+        self._failures: dict[str, _Failure] = {}
         self._loading = asyncio.Lock()  # first come, first served
         self._released = asyncio.Event()
         self._reading: str | None = None  # the engine may have this one's new weights before we have recorded them
@@ -87,55 +107,70 @@ class OnDemandAdapters:
                     await _to_its_end(asyncio.ensure_future(self._load(root, name, version)))
                 held += [self._use(name)] if self.is_resident(name) else []
 
-    def _is_current(self, name: str, version: Any) -> bool:
+    def _is_current(self, name: str, version: FolderVersion | None) -> bool:
         resident = self._residents[name] if self.is_resident(name) else None
-        return resident is not None and resident.version == version and not resident.is_leaving
+        return resident is not None and version is not None and resident.version == version and not resident.is_leaving
 
     def _use(self, name: str) -> _Resident:
         self._residents.move_to_end(name)
         self._residents[name].users += 1
         return self._residents[name]
 
-    async def _load(self, root: AdapterRoot, name: str, version: Any) -> None:
-        if version is None:  # the request gets a 404
-            return await self._evict(name) if self.is_resident(name) else None
-        if not self.is_resident(name):
-            if not any(file == CONFIG or file.startswith("adapter_model.") for file, *_ in version[1]):
-                return None
-            await self._make_room()
-        started, self._reading = time.monotonic(), name
-        try:
-            version = await asyncio.to_thread(self._read_settled, root, name, version)
-        except AdapterError as error:
+    async def _load(self, root: AdapterRoot, name: str, version: FolderVersion | None) -> None:
+        if version is None or not version.is_adapter:  # the request gets a 404
             if self.is_resident(name):
-                self._residents[name].version = version
-                logger.warning("An adapter's new files cannot be read, so its earlier weights stay.")
-                raise AdapterError(
-                    f"{error} Until its files change again, {name!r} keeps its earlier weights."
-                ) from None
+                await self._evict(name)
+            return
+        self._failures = {other: failure for other, failure in self._failures.items() if failure.is_recent}
+        if name in self._failures and self._failures[name].version == version:
+            raise self._failures[name].error.exception()
+        await self._make_room(name)
+        started = time.monotonic()
+        try:
+            self._reading = name
+            version = await asyncio.to_thread(self._read_settled, root, name, version)
+        except CompileEngineError as error:
+            self._failures[name] = _Failure(version, ErrorInfo(str(error), type(error)), time.monotonic())
+            self._record(name, None)
+            if name in self._residents and not self._residents[name].users:
+                await self._evict(name)
             raise
         finally:
             self._reading = None
         self._metrics.count_load(time.monotonic() - started)
-        if info := self._client.adapters.get(name):  # unless a call in Python has just removed it
-            resident = self._residents.setdefault(name, _Resident(info, version))
-            resident.info, resident.version = info, version
-        return None
+        self._record(name, version)
 
-    def _read_settled(self, root: AdapterRoot, name: str, version: Any) -> Any:
+    def _record(self, name: str, version: FolderVersion | None) -> None:
+        """Notes that the engine's adapter of this name is ours, and was read from this version of its files."""
+        info = self._client.adapters.get(name)
+        if info is None:  # a call in Python has just removed it
+            return
+        earlier = self._residents.get(name)
+        if earlier and earlier.info is info:
+            earlier.version = version
+            return
+        if earlier and earlier.users:
+            self._superseded.append(earlier)
+        self._residents[name] = _Resident(info, version)
+
+    def _read_settled(self, root: AdapterRoot, name: str, version: FolderVersion) -> FolderVersion:
         """Reads again if the files changed meanwhile, as when an upload replaces them. Returns the version read."""
-        for _ in range(_MAX_READS - 1):
+        for _ in range(_MAX_READS):
+            problem = None
             try:
-                self._read(root, name, version[0])
-            except AdapterError:
-                if root.version(name) in (version, None):
-                    raise
+                self._read(root, name, version.folder)
+            except AdapterError as error:
+                problem = str(error)
+            latest = root.version(name) or version
+            if latest != version:
+                version = latest
+            elif problem is None:
+                return version
+            elif abs(version.age_s) < WRITING_S:  # a file server's clock may be ahead of ours
+                raise AdapterChangingError(f"{problem} Its files have just changed, and may still be being written.")
             else:
-                if root.version(name) in (version, None):
-                    return version
-            version = root.version(name) or version
-        self._read(root, name, version[0])
-        return version
+                raise AdapterError(problem)
+        raise AdapterChangingError(f"The files of the adapter {name!r} keep changing while they are read.")
 
     def _read(self, root: AdapterRoot, name: str, folder: Path) -> None:
         with suppress(OSError):  # which reading it will name
@@ -146,14 +181,21 @@ class OnDemandAdapters:
         except AdapterError as error:  # a client knows the name, and not the server's paths
             raise AdapterError(str(error).replace(str(folder), name)) from None
 
-    async def _make_room(self) -> None:
-        while len(names := [*filter(self.is_resident, list(self._residents))]) >= self._client.info.max_cpu_loras:
-            if idle := next((name for name in names if not self._residents[name].users), None):
+    async def _make_room(self, incoming: str) -> None:
+        """Waits until one more adapter fits. Replaced versions count for as long as requests hold them."""
+        while True:
+            self._superseded = [resident for resident in self._superseded if resident.users]
+            names = [name for name in list(self._residents) if self.is_resident(name)]
+            staying = [name for name in names if name != incoming or self._residents[name].users]
+            if len(staying) + len(self._superseded) < self._client.info.max_cpu_loras:
+                break
+            if idle := next((name for name in staying if not self._residents[name].users), None):
                 await self._evict(idle)
-            else:  # steady requests for the oldest could otherwise keep it forever
-                self._residents[names[0]].is_leaving = True
-                self._released.clear()
-                await self._released.wait()
+                continue
+            if staying:  # steady requests for the oldest could otherwise keep it forever
+                self._residents[staying[0]].is_leaving = True
+            self._released.clear()
+            await self._released.wait()
         for resident in self._residents.values():
             resident.is_leaving = False
 

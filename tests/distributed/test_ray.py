@@ -112,6 +112,7 @@ class TestTwoReplicas:
         engine.add_adapter("long", folder)
         shutil.rmtree(folder)
         victim, survivor = pids_of(engine)
+        on_each(engine, lambda each: each.generate(prompts(40) * 2, max_tokens=1))  # a prefix hit on each replica
         with engine.serve(port=0, block=False) as server, ThreadPoolExecutor(48) as pool:
             client, begun = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0), threading.Event()
 
@@ -133,12 +134,14 @@ class TestTwoReplicas:
             futures = [pool.submit(ask, seed) for seed in range(48)]
             begun.wait(60)
             wait_until(lambda: min(on_each(engine, lambda each: each.stats().waiting)) > 4)
+            hits_before = engine.stats().prefix_hit_tokens
             psutil.Process(victim).kill()
             outcomes = [each.result(120) for each in futures]
             assert set(outcomes) <= {(True, 200), (True, None)}, "only a stream that had begun may be cut"
             assert outcomes.count((True, None)) <= 4
             wait_until(lambda: len(pids_of(engine)) == 2, 120)
             assert survivor in pids_of(engine) and victim not in pids_of(engine)
+            assert engine.stats().prefix_hit_tokens >= hits_before >= 2 * 32
             for completions in on_each(engine, lambda each: each.generate([5] * 300, "long", max_tokens=2, **SCORED)):
                 assert_matches(reference, *completions)
             assert [each.max_model_len for each in client.models.list()] == [256, 512]

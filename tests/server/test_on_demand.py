@@ -4,17 +4,22 @@ import os
 import random
 import re
 import shutil
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx2
 import pytest
 
 import compile_engine
-from compile_engine.server import limits
+from compile_engine.server import limits, metrics, on_demand
+from tests.inside import wait_until
 from tests.lora import CONFIG, WEIGHTS, save_adapter
 from tests.models import tiny
 
 NAMES = ["a", "b", "c", "team/d", "team/e"]
+MAX_NUM_SEQS = 12
 ASK = {"prompt": [5, 6, 7], "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 
 
@@ -28,7 +33,8 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine():
-    with compile_engine.load(tiny("llama"), compile=False, max_cpu_loras=2, served_model_name="base") as engine:
+    options = {"max_cpu_loras": 2, "max_num_seqs": MAX_NUM_SEQS, "served_model_name": "base"}
+    with compile_engine.load(tiny("llama"), compile=False, **options) as engine:
         yield engine
 
 
@@ -74,6 +80,11 @@ def metric(http, name):
     return float(re.search(f"^compile_engine_{name} (.*)", http.get("/metrics").text, re.MULTILINE)[1])
 
 
+def generated_tokens(http):
+    found = re.findall('generated_tokens_total{model="(.*?)"} (.*)', http.get("/metrics").text)
+    return {name: float(count) for name, count in found}
+
+
 def test_many_requests_over_few_places(engine, http, expected):
     def one(name):
         answer = ask(http, name)
@@ -86,23 +97,62 @@ def test_many_requests_over_few_places(engine, http, expected):
         assert list(pool.map(one, names)) == [expected[name] for name in names]
     loads = metric(http, "adapter_loads_total")
     assert loads == metric(http, "adapter_evictions_total") + 2 == metric(http, "adapter_load_seconds_count") > 5
-    assert len(set(re.findall('model="(.*?)"', http.get("/metrics").text))) <= 3
+    assert len(set(re.findall('seconds_count{model="(.*?)"', http.get("/metrics").text))) <= 3
+    asked = Counter(["c"] * 12 + ["base" if name == "mix" else name for name in names])
+    assert generated_tokens(http) == {name: count * ASK["max_tokens"] for name, count in asked.items()}
     cards = http.get("/v1/models").json()["data"]
     assert {card["id"]: card["parent"] for card in cards} == {"base": None} | dict.fromkeys(NAMES, "base")
 
 
-def test_a_folder_that_changes(http, root, expected):
+def test_names_past_the_limit_share_their_counters(http, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_COUNTED_MODELS", 2)
+    for name in "abca":
+        ask(http, name)
+    assert generated_tokens(http) == {"a": 24, "(other)": 24}
+
+
+def test_a_folder_that_changes(engine, http, root, expected, monkeypatch):
     weights = (root / "b" / WEIGHTS).read_bytes()
     assert ask(http, "a") == expected["a"]
     (root / "a" / WEIGHTS).write_bytes(weights[:999])
-    status, message = ask(http, "a")
-    assert status == 400 and "truncated" in message and "earlier weights" in message
-    assert ask(http, "a") == expected["a"]
+    for route, body in 2 * [("/v1/completions", ASK), ("/detokenize", {"tokens": [5]})]:
+        reply = http.post(route, json=body | {"model": "a"})
+        assert (reply.status_code, reply.headers["retry-after"]) == (503, "1") and "truncated" in reply.text
+    assert ask(http, "mix")[0] == 503 and "a" not in engine.adapters
+    monkeypatch.setattr(on_demand, "WRITING_S", 0)
+    wait_until(lambda: ask(http, "a")[0] == 400)
+    assert "truncated" in ask(http, "a")[1]
     (root / "a" / WEIGHTS).write_bytes(weights)
     assert ask(http, "a") == expected["b"]
     shutil.rmtree(root / "a")
     (root / "c" / CONFIG).unlink()
     assert ask(http, "a")[0] == 404 and CONFIG in ask(http, "c")[1]
+
+
+def test_replaced_versions_count_against_the_bound_while_requests_hold_them(engine, http, root, expected):
+    def replace_with(source):
+        shutil.copy(root / source / WEIGHTS, root / "a" / WEIGHTS)
+
+    def slowly(token_ids, logits):
+        time.sleep(0.2 / MAX_NUM_SEQS)
+        return logits
+
+    # These take every place in the batch, so that later requests wait in the engine.
+    blocker = engine.stream([5], n=MAX_NUM_SEQS, max_tokens=250, ignore_eos=True, logits_processors=[slowly])
+    with ThreadPoolExecutor(3) as pool, closing(blocker):
+        next(blocker)
+        answers = [pool.submit(ask, http, "a")]
+        wait_until(lambda: metric(http, "waiting_sequences") == 1)
+        replace_with("b")
+        answers.append(pool.submit(ask, http, "a"))
+        wait_until(lambda: metric(http, "waiting_sequences") == 2)
+        replace_with("c")
+        answers.append(pool.submit(ask, http, "a"))
+        time.sleep(0.5)
+        loads = metric(http, "adapter_loads_total")
+        blocker.close()
+        assert [answer.result() for answer in answers] == [expected[name] for name in "abc"]
+    assert loads == 2
 
 
 def test_no_name_leads_outside_the_root(http, root, saved):

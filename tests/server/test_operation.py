@@ -51,7 +51,10 @@ def test_metrics_for_each_adapter(llama, llama_folder, tmp_path):
         assert {key: found[key] for key in expected} == expected
         assert 0 < found["time_to_first_token_seconds_sum", NAME] < 60
         engine.remove_adapter(NAME)
-        assert not any(NAME in key or "absent" in key for key in samples(server))
+        later = samples(server)
+        counters = {key: value for key, value in expected.items() if key[0].endswith("_total")}
+        assert {key: later[key] for key in counters} == counters
+        assert not any("absent" in key or (NAME in key and key[0].startswith("time_")) for key in later)
 
 
 def test_request_ids_and_logs_without_the_prompt(client, server, caplog):
