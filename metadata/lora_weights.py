@@ -35,6 +35,7 @@ class TowerDelta(NamedTuple):
     up: Tensor | None = None
     magnitude: Tensor | None = None  # DoRA's, for each output
     factor: Tensor | None = None  # IA3's, which broadcasts
+    mix_weight: float = 1.0  # multiplies `up`, which a mix so shares with its part
 
     def applied(self, weight: Tensor | None) -> Tensor:
         """In float32. Only a bias may be missing."""
@@ -42,7 +43,7 @@ class TowerDelta(NamedTuple):
         new = None if whole is None else whole.to("cpu" if weight is None else weight.device, torch.float32)
         if self.down is not None and self.up is not None:
             device = self.up.device if new is None else new.device
-            product = self.up.to(device, torch.float32) @ self.down.to(device, torch.float32)
+            product = self.mix_weight * self.up.to(device, torch.float32) @ self.down.to(device, torch.float32)
             new = product.flatten() if new is None else new + product.view_as(new)
         assert new is not None
         if self.magnitude is not None:

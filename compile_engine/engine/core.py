@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,7 @@ T = TypeVar("T")
 CLOSED = "The engine is closed."
 FORKED = "The engine was loaded before this process was forked, and its threads are not here. Load one in this process."
 OWN_THREAD = "The engine cannot be called from its own thread, as from a back end or a log handler: it would deadlock."
+_BUILD_POLL_S = 0.005  # the longest that a command waits while the engine is idle but for building a mix
 _CALL_FAILED = "A call in the engine's thread failed"
 
 
@@ -158,6 +160,7 @@ class EngineCore:
                 self._watchdog.work = object()
                 self._step()
                 self._encode()
+                self._await_weights()
         except BaseException as error:
             reason = ErrorInfo.of(error, "The engine has stopped").message
         self._between_steps(partial(self._stop, reason))
@@ -197,6 +200,18 @@ class EngineCore:
             except Exception as error:
                 encoder.cancel()
                 self._fail([(self._outputs.group_of(task.sequence), ErrorInfo.of(error, "The vision encoder failed"))])
+
+    def _await_weights(self) -> None:
+        """Fails the requests whose mix could not be built. If nothing runs, it waits briefly for a build."""
+        ranks = self._scheduler.ranks
+        awaited = [pair for rank in ranks for pair in rank.awaiting_weights.items()]
+        if not awaited:
+            return
+        errors = {sequence: error for sequence, adapter in awaited if (error := adapter.error)}
+        self._fail({self._outputs.group_of(sequence): error for sequence, error in errors.items()}.items())
+        if not any(rank.running for rank in ranks) and not self.encoder.task:
+            builds = {adapter.build for _, adapter in awaited if adapter.build}
+            futures.wait(builds, _BUILD_POLL_S, futures.FIRST_COMPLETED)
 
     def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool = False) -> None:
         updates, outputs, failures = self._outputs.process(step, results)

@@ -43,6 +43,9 @@ class DebugCore(EngineCore):
     def _encode(self, budget: float = 0) -> None:
         """Each step does that, for a whole image: a paused encoder could not go on in another thread."""
 
+    def _await_weights(self) -> None:
+        """Each step does that, under the lock."""
+
     def _has_work(self) -> bool:
         with self._lock:
             return any(not group.caller_waits for group in self._outputs.groups)
@@ -60,5 +63,6 @@ class DebugCore(EngineCore):
                 if not self.stopped:
                     super()._step()
                     super()._encode(math.inf)
+                    super()._await_weights()
             finally:
                 self._stepping = None

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 from compile_engine.config import ModelConfig
@@ -24,7 +23,7 @@ from compile_engine.lora.classifier import split_classifier
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.gguf import for_model, open_any_adapter
 from compile_engine.lora.ia3 import pack_ia3
-from compile_engine.lora.mixing import mix_adapters, mix_key, why_not_additive
+from compile_engine.lora.mixing import Mix, why_not_additive
 from compile_engine.lora.packing import pack_adapter
 from compile_engine.lora.rope import LoRARope, rope_of
 from compile_engine.lora.targets import LoRATargets
@@ -60,13 +59,11 @@ class LoRAReader:
         self._max_rank, self._config = max_rank, config
         self._tokenizers = LoRATokenizers(base.tokenizer)
 
-    def mix(
-        self, named: Mapping[str, InputProcessor], mix: Mapping[str, float]
-    ) -> tuple[bytes, Callable[[], PackedAdapter]]:
-        """Its key, and what packs it. Raises RequestError if the adapters do not add."""
+    def mix(self, named: Mapping[str, InputProcessor], mix: Mapping[str, float]) -> Mix:
+        """Returns the recipe of a mix. Raises RequestError if the adapters do not add."""
         _check_mixable(named, self._max_rank)
         weighted = [(cast(PackedAdapter, processor.variant.adapter), mix[name]) for name, processor in named.items()]
-        return mix_key(weighted), partial(mix_adapters, weighted, self.targets)
+        return Mix(weighted, self.targets)
 
     def read(self, name: str, source: Any, rope_parameters: Any) -> LoadedAdapter:
         base, meta_model = self._base, self.targets.meta_model

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,25 +15,37 @@ from compile_engine.config import EngineConfig
 from compile_engine.console import progress
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.input_processor import InputProcessor
-from compile_engine.errors import AdapterError, HubUnavailableError, ModelNotFoundError, RequestError, first_line
+from compile_engine.errors import (
+    AdapterError,
+    ErrorInfo,
+    HubUnavailableError,
+    ModelNotFoundError,
+    RequestError,
+    capture_error,
+    first_line,
+)
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
-from compile_engine.metadata.plan import RopeSlice
+from compile_engine.metadata.plan import AdapterWeights, RopeSlice
 from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.ops.chain import release_worker_threads
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.outputs import AdapterInfo
 from compile_engine.runner.lora_pool import staged
 from compile_engine.runner.rope_cache import RopeTable
+from compile_engine.scheduler.deferred_adapter import DeferredAdapter
 from compile_engine.scheduler.sequence import ModelVariant
 
 if TYPE_CHECKING:
     from compile_engine.compiler.build import ModelBundle
     from compile_engine.engine.lora_reader import LoadedAdapter, LoRAReader
+    from compile_engine.lora.mixing import Mix
 
 MAX_MIXED = 16
 _MAX_WEIGHT = 1e4
 _MAX_NAME_CHARS = 256
 _RECENT_MIXES = 8
+Stage = Callable[[PackedAdapter], PackedAdapter]  # to the form from which a worker fills a slot
 
 
 class LoRARegistry:
@@ -57,6 +70,7 @@ class LoRARegistry:
         # Mixes in use, and the latest ones, which so keep their slots between requests.
         self._mixes: weakref.WeakValueDictionary[Any, ModelVariant] = weakref.WeakValueDictionary()
         self._recent_mixes, self._mixing = deque[ModelVariant](maxlen=_RECENT_MIXES), threading.Lock()
+        self._mix_builder = ThreadPoolExecutor(1, "compile_engine mixes")
         self._reading = threading.RLock()  # one adapter at a time, which bounds the memory that reading takes
 
     def reader(self) -> "LoRAReader":
@@ -68,17 +82,17 @@ class LoRARegistry:
 
                 bundle, core, config = self._bundle(), self._core, self._config
                 targets = LoRATargets(bundle.source.meta_model, self._spec, partial(core.collective_rpc, Worker.weight))
-                new_variant = partial(_new_variant, core, self.variants, self._stage(), self._base.variant.ropes)
+                new_variant = partial(_staged_variant, core, self.variants, self._stage(), self._base.variant.ropes)
                 self._reader = self._reader or LoRAReader(
                     self._base, targets, bundle.rope_modules, new_variant, config.lora.max_lora_rank, config.model
                 )
         return self._reader
 
-    def _stage(self) -> Callable[[PackedAdapter], PackedAdapter] | None:
+    def _stage(self) -> Stage:
         """A CPU reads adapters in place. For ranks in other processes, pinning would not survive the pickle."""
         target, is_local = self._bundle().target, self._config.parallel.executor is None
         pinned = is_local and target.device_type == "cuda"
-        return partial(staged, dtype=target.compute_dtype, pinned=pinned) if target.triton else None
+        return partial(staged, dtype=target.compute_dtype, pinned=pinned) if target.triton else lambda packed: packed
 
     def capture_graphs(self) -> None:
         """For the adapters that it has, or else for those that memory is reserved for."""
@@ -116,12 +130,15 @@ class LoRARegistry:
         if [mix[name] for name in named] in ([], [1.0]):
             return next(iter(named.values()), self._base)
         first, *others = named.values()
-        (key, pack), ropes = self.reader().mix(named, mix), first.variant.ropes
-        with self._mixing, without_callers_modes():
-            if (variant := self._mixes.get((key, ropes))) is None:
+        recipe = self.reader().mix(named, mix)
+        ropes = first.variant.ropes
+        with self._mixing:
+            if (variant := self._mixes.get((recipe.key, ropes))) is None:
                 name = " + ".join(f"{mix[part]:g} {part}" for part in named)
-                variant = _new_variant(self._core, self.variants, self._stage(), ropes, name, (), pack())
-                self._mixes[key, ropes] = variant
+                start_build = partial(_start_build, self._mix_builder, recipe, self._stage())
+                deferred = DeferredAdapter(recipe.key, recipe.rank, recipe.tower(), start_build)
+                variant = _new_variant(self._core, self.variants, ropes, name, (), deferred)
+                self._mixes[recipe.key, ropes] = variant
             if variant not in self._recent_mixes.copy():
                 self._recent_mixes.append(variant)
         agrees = all(other.defaults.fields == first.defaults.fields for other in others)
@@ -153,25 +170,54 @@ class LoRARegistry:
         self._recent_mixes.clear()
 
     def clear(self) -> None:
+        """Frees everything, once the engine has stopped."""
+        self._mix_builder.shutdown(wait=False, cancel_futures=True)
         self._entries.clear()
         self._recent_mixes.clear()
 
 
-def _new_variant(
+def _start_build(builder: ThreadPoolExecutor, recipe: "Mix", stage: Stage) -> Future[AdapterWeights | ErrorInfo]:
+    try:
+        return builder.submit(_build_mix, recipe, stage)
+    except RuntimeError:  # Python's pools take no work once the main thread has ended, and other threads may go on
+        build: Future[AdapterWeights | ErrorInfo] = Future()
+        build.set_result(_build_mix(recipe, stage))
+        return build
+
+
+def _build_mix(recipe: "Mix", stage: Stage) -> AdapterWeights | ErrorInfo:
+    try:
+        return capture_error(lambda: stage(recipe.pack()), "A mix of adapters could not be built")
+    finally:
+        release_worker_threads()
+
+
+def _staged_variant(
     core: EngineCore,
     variants: weakref.WeakSet[ModelVariant],
-    stage: Callable[[PackedAdapter], PackedAdapter] | None,
+    stage: Stage,
     ropes: tuple[RopeSlice, ...],
     name: str,
     tables: Sequence[RopeTable],
     packed: PackedAdapter,
 ) -> ModelVariant:
-    """With `ropes`, unless it has `tables` of its own."""
-    packed = stage(packed) if stage else packed
+    return _new_variant(core, variants, ropes, name, tables, stage(packed))
+
+
+def _new_variant(
+    core: EngineCore,
+    variants: weakref.WeakSet[ModelVariant],
+    ropes: tuple[RopeSlice, ...],
+    name: str,
+    tables: Sequence[RopeTable],
+    adapter: AdapterWeights,
+) -> ModelVariant:
+    """Registers a variant. It uses the RoPE tables in `ropes` unless `tables` is given."""
 
     def register(_: object, executor: Executor) -> ModelVariant:
-        own = executor.collective_rpc(Worker.add_rope_tables, tables)[0] if tables else ropes
-        variants.add(variant := ModelVariant(own, packed, name))
+        slices = executor.collective_rpc(Worker.add_rope_tables, tables)[0] if tables else ropes
+        variant = ModelVariant(slices, adapter, name)
+        variants.add(variant)
         # The finalizer outlives the registry, and so must not hold it.
         weakref.finalize(variant, core.call_soon, partial(_free_unused, variants)).atexit = False
         return variant

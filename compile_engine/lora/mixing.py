@@ -11,7 +11,7 @@ from compile_engine.lora.deltas import LoRADelta
 from compile_engine.lora.packing import largest_rank, lay_out
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.lora.tower import mixed_tower
-from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter
+from compile_engine.metadata.lora_weights import LoRAShard, PackedAdapter, TowerChanges
 from compile_engine.ops.lora import Entry, bits_float
 
 Weighted = Sequence[tuple[PackedAdapter, float]]
@@ -28,21 +28,29 @@ def why_not_additive(adapter: PackedAdapter) -> str | None:
     return None
 
 
-def mix_key(weighted: Weighted) -> bytes:
-    """Equal for equal mixes, whatever their names and order."""
-    return hashlib.sha256(repr(sorted((adapter.key, weight) for adapter, weight in weighted)).encode()).digest()
+class Mix:
+    """The recipe of a mix. It only refers to its parts, and takes memory of its own once it is packed."""
 
+    def __init__(self, weighted: Weighted, base: LoRATargets) -> None:
+        self._weighted = sorted(weighted, key=lambda pair: (pair[0].key, pair[1]))
+        self._base = base
+        # Equal for equal mixes, whatever their names and order.
+        self.key = hashlib.sha256(repr([(adapter.key, weight) for adapter, weight in self._weighted]).encode()).digest()
+        self.rank = sum(adapter.rank for adapter, _ in weighted)
 
-@torch.no_grad()
-def mix_adapters(weighted: Weighted, base: LoRATargets) -> PackedAdapter:
-    weighted = sorted(weighted, key=lambda pair: (pair[0].key, pair[1]))
-    parts = [part for own in (*base.parts.values(), *base.expert_parts.values()) for part in own]
-    shards = tuple(
-        lay_out(_mixed([(adapter.shards[rank], weight) for adapter, weight in weighted], parts), base.num_parts)
-        for rank in range(base.ranks)
-    )
-    tower = mixed_tower([(adapter.tower, weight) for adapter, weight in weighted])
-    return PackedAdapter(mix_key(weighted), shards, largest_rank(shards), tower=tower)
+    def tower(self) -> TowerChanges:
+        return mixed_tower([(adapter.tower, weight) for adapter, weight in self._weighted])
+
+    @torch.no_grad()
+    def pack(self) -> PackedAdapter:
+        """Returns the language model's weights."""
+        base = self._base
+        parts = [part for of_matrix in (*base.parts.values(), *base.expert_parts.values()) for part in of_matrix]
+        shards = []
+        for rank in range(base.ranks):
+            of_rank = [(adapter.shards[rank], weight) for adapter, weight in self._weighted]
+            shards.append(lay_out(_mixed(of_rank, parts), base.num_parts))
+        return PackedAdapter(self.key, tuple(shards), largest_rank(shards))
 
 
 def _mixed(weighted: Sequence[tuple[LoRAShard, float]], parts: Sequence[Part]) -> list[tuple[Part, LoRADelta]]:

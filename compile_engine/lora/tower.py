@@ -29,14 +29,17 @@ def ia3_tower(vectors: Mapping[str, Saved], base: LoRATargets) -> TowerChanges:
 
 
 def mixed_tower(weighted: Sequence[tuple[TowerChanges, float]]) -> TowerChanges:
-    def deltas() -> Iterator[TowerDelta]:
-        for tower, weight in weighted:
-            for delta in tower.deltas:
-                if delta.up is None or delta.magnitude is not None:
-                    raise AdapterError(f"its changes to {delta.name} are no plain LoRA, and so cannot be mixed")
-                yield delta._replace(up=delta.up * weight)
-
-    return next((tower for tower, _ in weighted if tower.problem), None) or _gathered(deltas)
+    """Adds the changes of several adapters, each times its weight. It copies and reads no tensor."""
+    deltas = []
+    for tower, weight in weighted:
+        if tower.problem:
+            return tower
+        for delta in tower.deltas:
+            if delta.up is None or delta.magnitude is not None:
+                return TowerChanges(problem=f"its changes to {delta.name} are no plain LoRA, and so cannot be mixed")
+            deltas.append(delta._replace(mix_weight=weight))
+    parts = [(tower.key, weight) for tower, weight in weighted if tower.deltas]
+    return TowerChanges(hashlib.sha256(repr(parts).encode()).digest() if parts else b"", deltas)
 
 
 def _gathered(make: Callable[[], Iterable[TowerDelta]]) -> TowerChanges:

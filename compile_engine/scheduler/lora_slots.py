@@ -1,8 +1,12 @@
 """Which adapter has which slot, and who may pass whom while waiting for one."""
 
 import math
+import weakref
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
+
+from compile_engine.metadata.plan import AdapterWeights
+from compile_engine.scheduler.deferred_adapter import DeferredAdapter
 
 
 class LoRASlots:
@@ -13,19 +17,31 @@ class LoRASlots:
         self._slots: dict[bytes, int] = {}  # in the order in which they got their slots
         self._users: Counter[bytes] = Counter()
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        self._deferred = weakref.WeakSet[DeferredAdapter]()  # those that have a slot, and so their weights
         self.arrivals = 0  # of sequences, with an adapter or without
 
     def can_hold(self, key: bytes) -> bool:
         return key in self._slots or bool(self._unused or self._idle)
 
-    def hold(self, key: bytes) -> int:
+    def hold(self, adapter: AdapterWeights) -> int:
+        """Returns the adapter's slot. A deferred adapter's weights are built from now on."""
+        key = adapter.key
         if key not in self._slots:
-            self._slots[key] = (
-                self._unused.pop() if self._unused else self._slots.pop(self._idle.popitem(last=False)[0])
-            )
+            self._slots[key] = self._unused.pop() if self._unused else self._evict()
         self._idle.pop(key, None)
         self._users[key] += 1
+        if isinstance(adapter, DeferredAdapter):
+            self._deferred.add(adapter)
+            adapter.request()
         return self._slots[key]
+
+    def _evict(self) -> int:
+        """Takes the slot of the adapter that has been idle longest."""
+        key, _ = self._idle.popitem(last=False)
+        for adapter in [adapter for adapter in self._deferred if adapter.key == key]:
+            self._deferred.remove(adapter)
+            adapter.drop()
+        return self._slots.pop(key)
 
     def release(self, key: bytes) -> None:
         self._users[key] -= 1

@@ -21,6 +21,7 @@ from compile_engine.metadata.plan import (
 )
 from compile_engine.scheduler.block_pool import BlockPool
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
+from compile_engine.scheduler.deferred_adapter import DeferredAdapter
 from compile_engine.scheduler.images import EncoderCache, PromptImage
 from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
 from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
@@ -66,7 +67,8 @@ class Allocation:
 class Scheduler:
     """Decodes first, and then by priority and arrival. Each sequence must fit the pool when alone.
 
-    The exceptions: the waits for a LoRA slot, a state checkpoint or an image, and half of each step of a long prefill.
+    The exceptions are the waits for a LoRA slot, a mix's weights, a state checkpoint or an image, and half of each step
+    of a long prefill.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class Scheduler:
         # Oldest first, and those that wait by priority.
         self.waiting: OrderedDict[Sequence, Allocation] = OrderedDict()
         self.running: dict[Sequence, Allocation] = {}
+        self.awaiting_weights: dict[Sequence, DeferredAdapter] = {}  # passed over in the last step, for their mix
         self.preemptions = self.prefix_hit_tokens = 0
         self.encoder_cache = encoder_cache or EncoderCache()
         # What the vision encoder should work on after the last step that was scheduled, and for how many tokens' time.
@@ -108,13 +111,15 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """For a sequence that is finished or cancelled, wherever it is."""
-        self.waiting.pop(sequence, None)
-        if allocation := self.running.pop(sequence, None):
+        self.awaiting_weights.pop(sequence, None)
+        allocation = self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            allocation = self.running.pop(sequence)
             self.caches.release(allocation.cache)
-            if allocation.adapter_slot:
-                self.slots.release(sequence.variant.adapter_key)
-            if allocation.steering_slot:
-                self._steering_slots.release(allocation.steering_slot - 1)
+        if allocation and allocation.adapter_slot:
+            self.slots.release(sequence.variant.adapter_key)
+        if allocation and allocation.steering_slot:
+            self._steering_slots.release(allocation.steering_slot - 1)
         self._stalled = False
 
     def schedule(self, several_steps: bool = False) -> SchedulerOutput:
@@ -128,6 +133,7 @@ class Scheduler:
         chunks: dict[Sequence, Chunk] = {}
         prefills: dict[Sequence, int] = {}  # with the tokens that are left of each
         budget, self.encoder_task = self._max_tokens, None
+        self.awaiting_weights.clear()
         for sequence, allocation in self.running.items():
             cache, token_id = allocation.cache, in_flight.get(sequence)
             if token_id is not None:
@@ -153,7 +159,7 @@ class Scheduler:
         for sequence in [sequence for sequence, chunk in chunks.items() if len(chunk.token_ids) > 1]:
             chunks[sequence] = chunks.pop(sequence)  # to the end
         order, slots = tuple(chunks), {chunk.adapter_slot: sequence for sequence, chunk in chunks.items()}
-        adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.adapter)}
+        adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.weights)}
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
         steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
         steering, self._new_steering = self._new_steering, []
@@ -266,7 +272,7 @@ class Scheduler:
         admission, admitted, passed = self._admission or LoRAAdmission(self.slots), [], None
         for sequence, allocation in self.waiting.items():
             key, tokens = sequence.variant.adapter_key, sequence.token_ids
-            if key and not admission.allows(key, allocation.ticket):
+            if key and not allocation.adapter_slot and not admission.allows(key, allocation.ticket):
                 continue
             if sequence.whole:
                 if chunks and not self._fits_whole(sequence, budget, chunks):
@@ -275,6 +281,9 @@ class Scheduler:
             if not budget or len(self.running) >= self._max_sequences:
                 break
             if tokens is passed:  # another choice of the same prompt
+                continue
+            if not self._has_weights(sequence, allocation):
+                passed = tokens
                 continue
             hit = self.caches.lookup(allocation.cache, tokens, _cacheable(sequence))
             if hit.pending or (longest is not None and len(tokens) - hit.blocks * BLOCK_SIZE > longest):
@@ -297,6 +306,18 @@ class Scheduler:
             del self.waiting[sequence]
         return budget
 
+    def _has_weights(self, sequence: Sequence, allocation: Allocation) -> bool:
+        """Tells whether its adapter can run. A deferred one first takes its slot, which bounds how many are built."""
+        adapter = sequence.variant.adapter
+        if not isinstance(adapter, DeferredAdapter):
+            return True
+        if not allocation.adapter_slot:
+            allocation.adapter_slot = self.slots.hold(adapter)
+        if adapter.is_built:
+            return True
+        self.awaiting_weights[sequence] = adapter
+        return False
+
     def _has_features(self, sequence: Sequence, allocation: Allocation, start: int) -> bool:
         """Of its images past `start`. The encoder is asked for the first that is missing."""
         assert sequence.images
@@ -309,7 +330,8 @@ class Scheduler:
         return True
 
     def _give_slots(self, sequence: Sequence, allocation: Allocation) -> None:
-        allocation.adapter_slot = self.slots.hold(key) if (key := sequence.variant.adapter_key) else 0
+        if sequence.variant.adapter and not allocation.adapter_slot:
+            allocation.adapter_slot = self.slots.hold(sequence.variant.adapter)
         if sequence.steering:
             allocation.steering_slot = self._steering_slots.take() + 1
             self._new_steering.append((allocation.steering_slot, sequence.steering))

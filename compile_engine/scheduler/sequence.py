@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from compile_engine.metadata.plan import AdapterWeights, RopeSlice, Steering
 from compile_engine.sampling_params import SamplingParams
+from compile_engine.scheduler.deferred_adapter import DeferredAdapter
 from compile_engine.scheduler.images import PromptImages
 
 
@@ -23,6 +24,11 @@ class ModelVariant:
     @cached_property
     def adapter_key(self) -> bytes:
         return self.adapter.key if self.adapter else b""
+
+    @property
+    def weights(self) -> AdapterWeights | None:
+        """What its LoRA slot must hold. Read it only while one of its sequences runs."""
+        return self.adapter.weights if isinstance(self.adapter, DeferredAdapter) else self.adapter
 
 
 @dataclass(eq=False)

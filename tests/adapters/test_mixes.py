@@ -1,12 +1,15 @@
 """Weighted mixes and state dicts, against PEFT."""
 
 import warnings
+import weakref
 
 import peft
 import pytest
 import torch
 
-from compile_engine import AdapterError, RequestError
+import compile_engine
+from compile_engine import AdapterError, CompileEngineError, RequestError
+from compile_engine.lora.mixing import Mix
 from tests.distributed.threads import load_on_threads
 from tests.lora import assert_serves, save_adapter, trained, with_peft
 from tests.models import prompts, tiny
@@ -54,6 +57,45 @@ def test_a_mix_in_a_batch_with_its_parts(model_type, ranks, other, tmp_path):
     assert_matches(mixed(tiny_of(model_type), folders[:1], [0.5]), half)
     assert_matches(with_peft(tiny_of(model_type), folders[0]), alone)
     assert_matches(tiny_of(model_type), base)
+
+
+@pytest.mark.parametrize("options", [{}, {"async_scheduling": True}, {"debug": True, "compile": None}], ids=str)
+def test_a_sweep_holds_only_the_mixes_that_have_a_slot(options, monkeypatch):
+    packed, most_alive, pack = weakref.WeakSet(), [], Mix.pack
+
+    def counted(self):
+        packed.add(weights := pack(self))
+        most_alive.append(len(packed))
+        return weights
+
+    monkeypatch.setattr(Mix, "pack", counted)
+    adapters = {"a": trained(tiny("llama")), "b": trained(tiny("llama"), seed=1)}
+    mixes = [{"a": number / 10, "b": 0.5} for number in range(1, 21)]
+    options = {"compile": False, "max_loras": 2, "kv_cache_tokens": 32} | options
+    with compile_engine.load(tiny("llama"), adapters=adapters, **options) as engine:
+        swept = engine.generate([[5, 6, 7]] * 22, [*mixes, None, "a"], max_tokens=16, **SCORED)
+        alone = [engine.generate([5, 6, 7], mix, max_tokens=16, **SCORED)[0] for mix in (*mixes[::6], None, "a")]
+        assert engine.stats().preemptions > 0
+    for one, other in zip((*swept[:20:6], *swept[20:]), alone, strict=True):
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-5)
+    # A worker lets go of a slot's earlier weights when the next ones run.
+    assert len({tuple(one.logprobs) for one in swept}) == 22 and max(most_alive) <= 2 * 2
+
+
+def test_a_mix_that_cannot_be_built_fails_alone_and_frees_its_slot(monkeypatch):
+    def out_of_memory(self):
+        raise MemoryError("no room")
+
+    with compile_engine.load(
+        tiny("llama"), adapters={"a": trained(tiny("llama"))}, compile=False, max_loras=1
+    ) as engine:
+        other = engine.stream([5], max_tokens=200, ignore_eos=True)
+        next(other)
+        with monkeypatch.context() as patch, pytest.raises(CompileEngineError, match="could not be built: no room"):
+            patch.setattr(Mix, "pack", out_of_memory)
+            engine.generate([[5], [6]], {"a": 0.5})
+        assert [*other][-1].finish_reason == "length"
+        assert len(engine.generate([[5], [5]], [{"a": 0.5}, "a"], max_tokens=1)) == 2
 
 
 def test_mixes_that_cannot_add_are_refused_and_a_replaced_part_counts():
