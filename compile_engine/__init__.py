@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine, load
     from compile_engine.entrypoints.check import check
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdapterError",
     "CompileEngineError",

@@ -1,6 +1,8 @@
 """`--config`, vLLM's spellings, the version, and the number of threads."""
 
+import contextlib
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -49,7 +51,18 @@ def test_a_config_file_equals_its_flags_which_overrule_it(parsed, tmp_path, enco
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("a: [1\nb: 2", "line 2"), ("- a", "must map"), (None, "No such file"), ("api-key:", "api_key")]
+    ("text", "cause"),
+    [
+        ("a: [1\nb: 2", "line 2"),
+        ("- a", "must map"),
+        (None, "No such file"),
+        ("api-key:", "api_key"),
+        ("api-key: []", "api_key"),
+        ("api-key: a\napi-key: b", "line 2: api-key is set twice"),
+        ("adapters: {a: x, a: y}", "a is set twice"),
+        ("max-model-len: [64, 128]", "max-model-len takes one value"),
+        ("model: [a, b]", "model takes one value"),
+    ],
 )
 def test_a_bad_config_file(tmp_path, capsys, text, cause):
     if text:
@@ -65,6 +78,38 @@ def test_no_setting_of_a_config_file_is_dropped(parsed, tmp_path, capsys):
     with pytest.raises(SystemExit):
         parsed("m", "--config", file)
     assert "--enable-prefix-cache" in capsys.readouterr().err
+
+
+def test_a_list_in_a_config_file_is_a_list(parsed, tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "api-key: [one, 02]\nserved_model_name:\n- a\n- b\nallowed-hosts: [x, y]\nwarmup-shapes: [1, 8]\nport: [9]"
+    )
+    lists = {"api_key": ["one", "02"], "served_model_name": ["a", "b"], "allowed_hosts": ["x", "y"]}
+    assert parsed("m", "--config", file) == parsed("m", "--warmup-shapes=1,8", "--port=9") | lists
+    overruled = parsed("m", "--config", file, "--api-key=new", "--allowed-hosts=z")
+    assert (overruled["api_key"], overruled["allowed_hosts"]) == ("new", ["x", "y", "z"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "keys"),
+    [
+        ({}, None),
+        ({"VLLM_API_KEY": ""}, None),
+        ({"VLLM_API_KEY": "a,b"}, ["a,b"]),
+        ({"VLLM_API_KEY": "", "LLAMA_API_KEY": "a,b"}, ["a", "b"]),
+        ({"LLAMA_ARG_API_KEY_FILE": "keys"}, ["a", "b"]),
+        ({"VLLM_API_KEY": "theirs", "COMPILE_ENGINE_API_KEY": "ours"}, ["ours"]),
+    ],
+)
+def test_the_command_takes_its_keys_from_any_servers_variable(variables, keys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "keys").write_text("# The team\na\n\nb\n", "utf-8-sig", newline="\r\n")
+    monkeypatch.setattr(os, "environ", variables)
+    served = []
+    engine = SimpleNamespace(serve=lambda **settings: served.append(settings["api_key"]))
+    monkeypatch.setattr(cli, "_load", lambda *_, **__: contextlib.nullcontext(engine))
+    assert cli.main(["serve", "m"]) == cli.main(["serve", "m", "--api-key=flag"]) == 0
+    assert served == [keys, "flag"]
 
 
 def test_vllms_spellings(parsed):

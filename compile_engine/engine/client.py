@@ -46,6 +46,8 @@ class GenerationRequest(Request):
     stream_calls: bool = False  # a call's arguments come in deltas too
     per_prompt: Mapping[str, Any] = field(default_factory=dict)  # sampling options, by the prompt's index
     share: float = 1.0  # of the call's prompts, and so of max_capture_bytes, if this is one replica's part
+    # Top log-probabilities come as a sequence that makes each dict when it is read, in an eighth of the memory.
+    packs_logprobs: bool = False
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,12 @@ def test_classifiers_as_adapters_and_as_a_model(tmp_path):
             engine.classify("a")
     with compile_engine.load(classifier("xy"), tokenizer=SMOL, compile=False) as engine:
         results += engine.classify(texts[:1])
+        for long in ("word " * 300, [5] * 300):
+            with pytest.raises(RequestError, match="truncate=True"):
+                engine.classify(["Short.", long])
+        (cut,) = engine.classify("word " * 300, truncate=True)
+        kept = tokenizer.encode("word " * 300, truncation=True, max_length=256)
+        assert cut.logits == pytest.approx(logits_of(classifier("xy"), kept).tolist(), abs=1e-4)
     expected = [*map(logits_of, (mood, mood, reward, classifier("xy")), [*ids, ids[0]])]
     for result, logits, labels in zip(results, expected, ("abc", "abc", "r", "xy"), strict=True):
         probs = logits.softmax(0) if len(labels) > 1 else logits.sigmoid()
