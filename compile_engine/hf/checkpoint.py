@@ -17,14 +17,15 @@ from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.files import plain_utf8, read_json
 from compile_engine.hf.hub import find_file
 from compile_engine.hf.private import fusion_places, key_converter
+from compile_engine.hf.quantization_files import SETTINGS_FILES
 from compile_engine.hf.quantized_checkpoint import stacked_experts
+from compile_engine.hf.unread_tensors import CheckpointKeys
 from compile_engine.quant.weight import QuantizedWeight, State
 
 _FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class _Entry(NamedTuple):
-    file: str
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -55,14 +56,16 @@ class Checkpoint:
     def __init__(self, location: str, revision: str | None) -> None:
         self._location, self._revision = location, revision
         self._entries: dict[str, _Entry] = {}
+        self._files: dict[str, str] = {}  # of every tensor, also of those that are not floats of 16 bits or more
         matrix_dtypes = set()
         for file in map(str, safetensors_files(location, revision)):
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118 (not a dict)
                         header = tensors.get_slice(name)
+                        self._files[name] = file
                         if dtype := _FLOATS.get(header.get_dtype()):
-                            self._entries[name] = _Entry(file, dtype, tuple(header.get_shape()))
+                            self._entries[name] = _Entry(dtype, tuple(header.get_shape()))
                             matrix_dtypes |= {dtype} if len(header.get_shape()) in (2, 3) else set()
             except (SafetensorError, OSError) as error:
                 raise CompileEngineError(f"{file} is not a whole safetensors file: {error}") from None
@@ -79,8 +82,31 @@ class Checkpoint:
         convert = key_converter(meta_model)
         return not any(f".{convert(name)[0]}".endswith(head) for name in self._entries)
 
+    def check(self, meta_model: Any, used: set[str]) -> None:
+        """Refuses the checkpoint if a weight in `used` is quantized, or has a tensor beside it that nothing reads."""
+        keys = CheckpointKeys(meta_model)
+        floats = {name for name, tensor in meta_model.state_dict().items() if tensor.is_floating_point()} & used
+        for key in sorted(self._files.keys() - self._entries.keys()):
+            if keys.target(key) in floats:
+                raise self._refusal(
+                    f"{key} in {self._tensor(key).dtype}, though its config.json states no quantization"
+                )
+        if unread := keys.first_unread(self._files, used, self._tensor):
+            raise self._refusal(f"{unread}, which the model of its config.json has no place for")
+
+    def _tensor(self, key: str) -> Tensor:
+        with safe_open(self._files[key], "pt") as tensors:
+            return tensors.get_tensor(key)
+
+    def _refusal(self, found: str) -> UnsupportedModelError:
+        message = f"{self._location} has {found}."
+        if settings := next((name for name in SETTINGS_FILES if find_file(self._location, name, self._revision)), None):
+            message += f" A quantization scheme that only {settings} states is not supported."
+        return UnsupportedModelError(message)
+
     def read(self, meta_model: Any, config: Any, needed: set[str]) -> State:
         """The model's state, by the meta model's names. Experts, and tensors that need no conversion, are mapped."""
+        self.check(meta_model, needed)
         wider = {name: entry for name, entry in self._entries.items() if entry.dtype != self.dtype}
         names = {name: _name_in(meta_model, name) for name in wider}
         # transformers casts everything to one dtype. Vectors of another dtype are read again below; if one of them
@@ -93,8 +119,7 @@ class Checkpoint:
         state = self._load(meta_model, config, needed, dtype, others | stand_ins if stacks else None)
         for name, own in names.items():
             if own is not None or (not lost and len(wider[name].shape) == 1):
-                with safe_open(wider[name].file, "pt") as tensors:
-                    exact = tensors.get_tensor(name)
+                exact = self._tensor(name)
                 state |= dict.fromkeys([own] if own else _cast_from(exact, state), exact)
         return {**state, **stacks}
 

@@ -3,13 +3,22 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.sampling_params import BANNED, LogitBias, LogitRules, SamplingParams
 
 _AS_OURS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Options of ours and of vLLM's that transformers lacks. Those that shape the response, like `n`, take no default.
+_ONLY_OURS = (
+    *("presence_penalty", "frequency_penalty", "seed", "logit_bias", "bad_words", "allowed_token_ids"),
+    *("stop_token_ids", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "thinking_token_budget"),
+)
+# Our names for options that transformers has too.
+_SYNONYMS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop": "stop_strings"}
 HONORED = {
+    *(*_ONLY_OURS, *_SYNONYMS),
     *(*_AS_OURS, "do_sample", "eos_token_id", "stop_strings", "max_new_tokens", "max_length"),
     *("min_new_tokens", "min_length", "no_repeat_ngram_size"),
     *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
@@ -55,7 +64,17 @@ def _is_bias(pair: Any) -> bool:
     return is_pair and type(pair[1]) in (int, float) and pair[1] < 1e30
 
 
+def _is_option(name: str, value: Any) -> bool:
+    """Whether a request could have this value, given a large enough vocabulary."""
+    try:
+        SamplingParams.parse({name: value}, vocab_size=2**31)
+    except RequestError:
+        return False
+    return True
+
+
 _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
+    **{name: partial(_is_option, name) for name in _ONLY_OURS},
     **dict.fromkeys(
         ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "no_repeat_ngram_size"), _is_count
     ),
@@ -80,11 +99,17 @@ def honored_fields(fields: Mapping[str, Any], label: str, has_tokenizer: bool, e
     if not enabled:
         return {"eos_token_id": ends}
     given = {name: value for name, value in fields.items() if value is not None and not name.startswith("_")}
+    for synonym, name in _SYNONYMS.items():
+        if synonym in given:
+            given.setdefault(name, given.pop(synonym))
+    if given.get("seed") == -1:  # llama.cpp's and Ollama's way to ask for none
+        del given["seed"]
     honored = {
         name: given[name] for name in given.keys() & HONORED if _WELL_FORMED.get(name, lambda _: True)(given[name])
     }
     if not has_tokenizer:
         honored.pop("stop_strings", None)
+        honored.pop("bad_words", None)
     ignored = given.keys() - honored.keys() - HARMLESS
     if named := sorted(name for name in ignored if given[name] not in ([], UNSUPPORTED.get(name))):
         warnings.warn(
@@ -105,11 +130,17 @@ class GenerationDefaults:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], label: str, vocab_size: int, ends: frozenset[int]) -> "GenerationDefaults":
-        sampling = {name: fields[name] for name in _AS_OURS if name in fields}
+        sampling = {name: fields[name] for name in (*_AS_OURS, *_ONLY_OURS) if name in fields}
         if fields.get("do_sample") is False:
             sampling["temperature"] = 0.0
         if fields.get("stop_strings"):
             sampling["stop"] = fields["stop_strings"]
+        # A token that the model lacks is never sampled, so it needs no bias and ends nothing.
+        if "stop_token_ids" in sampling:
+            sampling["stop_token_ids"] = [token for token in sampling["stop_token_ids"] if token < vocab_size]
+        if "logit_bias" in sampling:
+            biases = sampling["logit_bias"].items()
+            sampling["logit_bias"] = {token: bias for token, bias in biases if int(token) < vocab_size}
         try:
             SamplingParams.parse(sampling, vocab_size)
         except RequestError as error:

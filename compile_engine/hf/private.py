@@ -76,6 +76,12 @@ def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:
     return lambda name: loading.rename_source_key(name, renamings, converters)
 
 
+def ignored_key_patterns(model: Any) -> set[str]:
+    """Returns the patterns of the keys that the model's classes expect in a checkpoint, and have no use for."""
+    by_module = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
+    return {pattern for patterns in by_module for pattern in patterns}
+
+
 def cache_argument(output: Any) -> dict[str, Any]:
     """What hands the KV cache of a model's output to its next call. 5.17 and remote code use the older name."""
     return next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})

@@ -13,21 +13,20 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.hf.private import fusion_places
+from compile_engine.hf.unread_tensors import CheckpointKeys, holds_plain_values, is_harmless
+from compile_engine.quant.scheme_config import checked_config
 from compile_engine.quant.schemes import Tensors, scheme_for
 from compile_engine.quant.weight import Matrix, QuantizedWeight, State
 
 # The weight that a tensor belongs to, and its role there. bitsandbytes' roles have dots, and gpt-oss's no module.
 _ROLE = re.compile(r"(.*)\.(weight\.(?:quant_state\.)?\w+)|(.*_proj)_(blocks|scales)|(.*)\.(\w+)")
 _OF_A_MATRIX = re.compile(r"weight.*|qweight|qzeros|g_idx|scales|biases|blocks")
-# Activations and the KV cache have their own dtypes here.
-_HARMLESS = re.compile(
-    r".*(\.(input|output)_(global_scale|scale|zero_point)|\.[qkv]_(scale|zero_point)|\.activation_scale|\.weight_shape|inv_freq)"
-)
 
 
 class QuantizedCheckpoint:
     def __init__(self, location: str, files: Sequence[Path], config: Mapping[str, Any], meta_model: Any) -> None:
-        self._location, self._files, self._config, self._model = location, files, config, meta_model
+        self._location, self._files, self._model = location, files, meta_model
+        self._config = checked_config(config)
         self._scheme, self._place = scheme_for(config), fusion_places(meta_model)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
         self._tables = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
@@ -35,16 +34,21 @@ class QuantizedCheckpoint:
     def read(self) -> State:
         """Nothing is decoded yet."""
         parts: dict[str, dict[tuple[int, int], Any]] = defaultdict(dict)  # by the part of the fusion, and the expert
+        unplaced: dict[str, Tensor] = {}
         for name, tensors in self._by_weight().items():
             target, part, expert = self._target(name)
             if target not in self._shapes:
-                self._check_unused(target, tensors)
+                unplaced |= {_key_of(name, role): tensor for role, tensor in tensors.items()}
                 continue
             try:
                 parts[target][part, expert] = self._weight(name, target, tensors)
             except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
                 reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
                 raise CompileEngineError(f"{name} in {self._location} is inconsistent: {reason}.") from None
+        if unread := CheckpointKeys(self._model).first_unread(unplaced, self._shapes, unplaced.__getitem__):
+            raise UnsupportedModelError(
+                f"{self._location} has {unread}, which is no part of its model or scheme as we know them."
+            )
         return {target: self._fused(target, found) for target, found in parts.items()}
 
     def _by_weight(self) -> dict[str, Tensors]:
@@ -52,7 +56,7 @@ class QuantizedCheckpoint:
         for file in self._files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    for name in (name for name in tensors.keys() if not _HARMLESS.fullmatch(name)):  # noqa: SIM118
+                    for name in (name for name in tensors.keys() if not is_harmless(name)):  # noqa: SIM118
                         found = _ROLE.fullmatch(name)
                         owner, role = filter(None, found.groups()) if found else ("", "")
                         if not _OF_A_MATRIX.fullmatch(role):
@@ -70,14 +74,6 @@ class QuantizedCheckpoint:
         known = (other for other in (target, prefix + target, target.removeprefix(prefix)) if other in self._shapes)
         return next(known, target), part, expert
 
-    def _check_unused(self, name: str, tensors: Tensors) -> None:
-        """One of a module that the model does not have, such as a draft head, is fine. GPTQ writes biases of zero."""
-        modules = dict(self._model.named_modules())
-        if name.rpartition(".")[0] in modules and not (name.endswith(".bias") and not tensors["weight"].any()):
-            raise UnsupportedModelError(
-                f"{self._location} has {name}, which is no part of its model or scheme as we know them."
-            )
-
     def _weight(self, name: str, target: str, tensors: Tensors) -> Tensor | QuantizedWeight:
         shape, sources, is_stack = self._shapes[target], list(tensors.values()), "blocks" in tensors
         transposed = is_stack or isinstance(self._model.get_submodule(target.rpartition(".")[0]), Conv1D)
@@ -89,12 +85,12 @@ class QuantizedCheckpoint:
         if left := sorted(experts[0].keys() - {"weight"}):
             raise UnsupportedModelError(f"{name} in {self._location} has a {left[0]!r}, which is not supported.")
         if decoders[0] is None:
-            if (
-                not tensors["weight"].is_floating_point() or tensors["weight"].itemsize == 1
-            ) and target not in self._tables:
+            if not holds_plain_values(tensors["weight"]) and target not in self._tables:
                 raise ValueError(f"it is {tensors['weight'].dtype}, and has no scales")
             return tensors["weight"]
         label = f"{name} in {self._location}"
+        if "weight" in experts[0]:
+            raise UnsupportedModelError(f"{label} is there both quantized and plain. Remove the one that is stale.")
         matrices = [[Matrix(label, rows, depth, decode, sources)] for rows, decode in filter(None, decoders)]
         return QuantizedWeight(matrices, is_stack, transposed)
 
@@ -110,6 +106,13 @@ class QuantizedCheckpoint:
                 [QuantizedWeight.of_floats(target, p) if isinstance(p, Tensor) else p for p in pieces]
             )
         return stacked_experts(self._location, target, found)
+
+
+def _key_of(weight: str, role: str) -> str:
+    """Returns the file's name for one of a weight's tensors."""
+    if weight.endswith(".weight"):
+        return weight.removesuffix("weight") + role
+    return weight if role == "weight" else f"{weight}_{role}"
 
 
 def stacked_experts(location: str, target: str, found: dict[tuple[int, int], Any]) -> QuantizedWeight:

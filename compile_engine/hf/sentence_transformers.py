@@ -286,11 +286,23 @@ def _weights(find: Callable[..., Any], folder: str) -> dict[str, Tensor]:
             raise ValueError(f"{folder}/pytorch_model.bin cannot be read: {first_line(error)}") from None
     else:
         raise ValueError(f"{folder} has no weights")
+    for name, tensor in state.items():
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise ValueError(f"{name} in {folder} is {tensor.dtype}, and quantized modules are not supported")
     return {name: tensor.to(torch.float32, copy=True) for name, tensor in state.items()}
 
 
 def _dense(options: Mapping[str, Any], state: Mapping[str, Tensor]) -> Layer:
     activation, weight = _activation(options.get("activation_function") or "torch.nn.Tanh"), state["linear.weight"]
+    expected = {"linear.weight"}
+    if options.get("bias", True):
+        expected.add("linear.bias")
+    if options.get("use_residual") and weight.shape[0] != weight.shape[1]:
+        expected.add("residual.weight")
+    if unread := sorted(state.keys() - expected):
+        raise ValueError(f"a Dense module has {unread[0]}, which its config.json has no place for")
+    if missing := sorted(expected - state.keys()):
+        raise ValueError(f"a Dense module lacks {missing[0]}")
 
     def layer(x: Tensor) -> Tensor:
         out = activation(functional.linear(x, weight, state.get("linear.bias")))

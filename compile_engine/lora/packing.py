@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.errors import AdapterError
+from compile_engine.lora.activated import check_activated
 from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, delta_of, of_head, replacements
@@ -47,6 +48,8 @@ def pack_adapter(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets, g
         scaling = saved.scalings.get(name.rpartition(".")[0])
         if delta := delta_of(name, changes.get(name), new.get(name), scaling, config, resized):
             deltas[name] = delta
+    if config.invocation:
+        check_activated(changes, deltas, experts, config, base)
     vectors = {name: new[name] for name in sorted(new) if name in base.vectors}
     vocabulary = split_vocabulary(size, deltas, vectors, base, generates, saved.config_label) if size else None
     return pack_deltas(deltas, vectors, experts, base, vocabulary, tower)

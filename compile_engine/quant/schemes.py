@@ -6,7 +6,7 @@ Activations are not quantized as a scheme prescribes: see docs/quantization.md.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,10 @@ from compile_engine.ops.weight_format import (
 )
 from compile_engine.quant.bits import bit_stream, fields
 from compile_engine.quant.ggml import mxfp4
+from compile_engine.quant.scheme_config import Config, checked_config, values_of
 from compile_engine.quant.weight import Rows
 
 Tensors = dict[str, Tensor]  # by their names within the module. A scheme pops those that it understands
-Config = Mapping[str, Any]
 _SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 
@@ -39,14 +39,6 @@ class Decoder(NamedTuple):
 
 
 Scheme = Callable[[Tensors, int, Config], Decoder | None]  # None for a module that is not quantized
-
-
-def _values_of(config: Any, key: str) -> Iterator[Any]:
-    """Wherever in the config it stands."""
-    if isinstance(config, Mapping):
-        yield from [config[key]] if config.get(key) is not None else ()
-        for inner in config.values():
-            yield from _values_of(inner, key)
 
 
 def _bits(words: int, count: int, stated: Iterator[Any]) -> int:
@@ -119,18 +111,20 @@ def _gptq(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
         _words(tensors.pop("qzeros")),
         _scales(tensors.pop("scales")),
     )
-    bits = _bits(len(words), depth, _values_of(config, "bits"))
+    bits = _bits(len(words), depth, values_of(config, "bits"))
+    if bits in (5, 6):
+        raise UnsupportedModelError(f"GPTQ with {bits} bits is not supported: its writers pack it in different ways.")
     if words.shape[1] != scales.shape[1]:
         raise ValueError("its codes and its scales differ in their output features")
     zeros, middle = bit_stream(zero_words, bits)[:, : scales.shape[1]], 2 ** (bits - 1)
     if config.get("sym", True) and ((zeros == middle).all() or (zeros == middle - 1).all()):
         zeros = torch.full_like(zeros, middle)  # some files name the wrong version
-    elif "gptq_v2" not in (config.get("checkpoint_format"), config.get("format")):
+    elif config["checkpoint_format"] == "gptq":
         # Version 1 took one from each zero point, in whole words, so a zero borrowed from its neighbor.
         ones = sum(1 << shift for shift in range(0, 32, bits))
         added = bit_stream(zero_words + ones, bits) if 32 % bits == 0 else zeros + 1 & 2**bits - 1
         zeros = added[:, : scales.shape[1]]
-    span = _span(len(scales), depth, _values_of(config, "group_size"))
+    span = _span(len(scales), depth, values_of(config, "group_size"))
     groups = (
         tensors.pop("g_idx")
         if config.get("desc_act") and not config.get("static_groups")
@@ -157,7 +151,7 @@ def _awq(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     def nibbles(packed: Tensor, rows: Rows) -> Tensor:
         return (packed.T[outputs[rows] // 8] >> shifts[rows, None] & 15).to(torch.uint8)
 
-    span = _span(len(scales), depth, _values_of(config, "group_size"))
+    span = _span(len(scales), depth, values_of(config, "group_size"))
     return _with_zero_points(
         4, lambda rows: nibbles(words, rows), scales.T, nibbles(zero_words, slice(None)), span, None
     )
@@ -171,10 +165,13 @@ def _bytes(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     weight, scales, zeros = tensors.pop("weight"), _scales(tensors.pop(name)), tensors.pop("weight_zero_point", None)
     if weight.dtype not in (torch.int8, torch.float8_e4m3fn):
         raise UnsupportedModelError(f"Scaled weights in {weight.dtype} are not supported: only int8 and FP8 E4M3.")
-    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-    blocks = [*_values_of(config, "weight_block_size"), *_values_of(config, "block_structure")]
+    if scales.dim() < 2:
+        if scales.numel() not in (1, len(weight)):  # as for the parts of a fused matrix, whose sizes may differ
+            raise ValueError(f"its {scales.numel()} scales are neither one for the matrix nor one for each row")
+        scales = scales.reshape(-1, 1)
+    blocks = [*values_of(config, "weight_block_size"), *values_of(config, "block_structure")]
     height = _span(len(scales), len(weight), (block[0] for block in blocks))
-    span = _span(scales.shape[1], depth, iter([*(block[1] for block in blocks), *_values_of(config, "group_size")]))
+    span = _span(scales.shape[1], depth, iter([*(block[1] for block in blocks), *values_of(config, "group_size")]))
     if (
         name == "weight_scale_inv"
         and blocks
@@ -196,7 +193,8 @@ def _bytes(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
 
 def _fp4(packed: Tensor, scales: Tensor, divisor: Tensor | None) -> Decoder:
     """MXFP4, or with a global scale NVFP4."""
-    if packed.dtype != torch.uint8 or len(scales) != len(packed) or (divisor is None and scales.itemsize != 1):
+    is_exponent = scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    if packed.dtype != torch.uint8 or len(scales) != len(packed) or (divisor is None and not is_exponent):
         raise ValueError("its 4-bit floats or their scales have the wrong dtype or shape")
     if divisor is None:
         return Decoder(len(packed), lambda rows: mxfp4(fields(packed[rows], 4), _rows(scales, rows)))
@@ -209,13 +207,25 @@ def _fp4(packed: Tensor, scales: Tensor, divisor: Tensor | None) -> Decoder:
     return Decoder(len(packed), decode)
 
 
+def _check_compressed_is_whole(tensors: Tensors, config: Config) -> None:
+    """Without its zero points or its order of groups, a matrix would pass for one that needs none."""
+    stated = list(values_of(config.get("config_groups"), "weights"))
+    if not stated or "weight_scale" not in tensors:
+        return
+    if "weight_zero_point" not in tensors and all(args.get("symmetric") is False for args in stated):
+        raise ValueError("it is asymmetric, and has no weight_zero_point")
+    if "weight_g_idx" not in tensors and all(args.get("actorder") in ("group", "dynamic", True) for args in stated):
+        raise ValueError("its groups are in the order of activations, and it has no weight_g_idx")
+
+
 def _compressed(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
+    _check_compressed_is_whole(tensors, config)
     if "weight_packed" not in tensors:
         return _bytes(tensors, depth, config)
     packed, scales = tensors.pop("weight_packed"), tensors.pop("weight_scale")
     if packed.dtype == torch.uint8:
         return _fp4(packed, scales, tensors.pop("weight_global_scale", None))
-    bits = _bits(_words(packed).shape[1], depth, _values_of(config, "num_bits"))
+    bits = _bits(_words(packed).shape[1], depth, values_of(config, "num_bits"))
     scales = _scales(scales).reshape(1, 1).expand(len(packed), 1) if scales.numel() == 1 else _scales(scales)
     zeros = torch.full(scales.shape, 2 ** (bits - 1), dtype=torch.uint8)
     if (given := tensors.pop("weight_zero_point", None)) is not None:
@@ -223,7 +233,7 @@ def _compressed(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
         zeros = bit_stream(given.T, bits)[:, : len(packed)].T if is_packed else zeros + given.view(torch.uint8)
     if len(scales) != len(packed):
         raise ValueError("its codes and its scales differ in their output features")
-    span, groups = _span(scales.shape[1], depth, _values_of(config, "group_size")), tensors.pop("weight_g_idx", None)
+    span, groups = _span(scales.shape[1], depth, values_of(config, "group_size")), tensors.pop("weight_g_idx", None)
     return _with_zero_points(bits, lambda rows: bit_stream(packed[rows], bits)[:, :depth], scales, zeros, span, groups)
 
 
@@ -286,24 +296,5 @@ _SCHEMES: dict[str, Scheme] = {
 
 
 def scheme_for(config: Config) -> Scheme:
-    """Refuses by name what the tensors alone would not show."""
-    method = str(
-        config.get("quant_method")
-        or ("bitsandbytes" if "load_in_4bit" in config else "mlx" if "bits" in config else None)
-    )
-    if method == "auto-round":  # it writes one of the two
-        method = next((name for name in ("gptq", "awq") if name in str(config.get("packing_format", "gptq"))), method)
-    packing = str(config.get("version") or config.get("checkpoint_format") or config.get("format") or "").lower()
-    refusals = {
-        f"The quantization method {method!r}": method not in _SCHEMES,
-        f"AWQ's {packing!r} packing": method == "awq" and packing not in ("", "gemm"),
-        f"GPTQ's {packing!r} packing": method == "gptq" and packing not in ("", "gptq", "gptq_v2"),
-        "bitsandbytes' LLM.int8": method == "bitsandbytes" and bool(config.get("load_in_8bit")),
-        f"compressed-tensors' {packing!r} format": "marlin" in packing or "sparse" in packing,
-        "A sparsity_config": (config.get("sparsity_config") or {}).get("format", "dense") != "dense",
-        "A transform_config": bool(config.get("transform_config")),
-        "A quantization config with a rotation": bool(config.get("rotation") or config.get("rotation_config")),
-    }
-    if refused := next((name for name, applies in refusals.items() if applies), None):
-        raise UnsupportedModelError(f"{refused} is not supported. The methods that are: {', '.join(_SCHEMES)}.")
-    return _SCHEMES[method]
+    """Returns the config's scheme, which takes what `checked_config` makes of it. Refuses what is not supported."""
+    return _SCHEMES[checked_config(config)["quant_method"]]

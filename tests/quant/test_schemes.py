@@ -171,8 +171,8 @@ def test_int8_weights_with_int8_activations():
     ("config", "cause"),
     [
         ({"quant_method": "hqq"}, "'hqq'"),
-        ({"quant_method": "awq", "version": "GEMV"}, "'gemv' packing"),
-        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin' packing"),
+        ({"quant_method": "awq", "version": "GEMV"}, "version='gemv'"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "LLM.int8"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
         ({"quant_method": "fp8"}, "'qweight'"),

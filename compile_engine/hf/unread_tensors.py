@@ -1,0 +1,128 @@
+"""Refuses weights that would be served without something that belongs to them, such as their scales."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from compile_engine.errors import UnsupportedModelError
+from compile_engine.hf.private import ignored_key_patterns, key_converter
+
+# Activations and the KV cache have their own dtypes here.
+_ACTIVATION_SCALES = (
+    r"(input|output)_(global_scale|scale|zero_point)|activation_scale|(q|k|v|kv|prob)_(scale|zero_point)|weight_shape"
+)
+# Older versions of transformers, and some trainers, saved tables that the model computes or has a copy of.
+_COMPUTED = (
+    r"\w*inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|num_batches_tracked|_float_tensor"
+    r"|_extra_state|rope\.freqs|\w+_embeddings\._weight"
+)
+_HARMLESS = re.compile(rf"(.*\.)?({_ACTIVATION_SCALES}|{_COMPUTED})")
+# A whole module in the model's body that text never meets: a draft layer, a head, a pooler or another modality's tower.
+_SEPARATE_PART = re.compile(
+    r"mtp|nextn|draft|medusa|eagle|head|pooler|classifier|score|vis(ion|ual)|vit|image|img|video|audio|speech|sound"
+    r"|projector|connector|resampler|perceiver|tower|^mm_|embed_tokens_extend|separator|seperator"
+)
+_WRAPPERS = re.compile(r"^(base_model\.model\.|module\.|_orig_mod\.)+")
+_PLAIN_LAYERS = (nn.Linear, nn.Embedding, Conv1D)
+_PART_OF_A_MATRIX = re.compile(r"scale|zero|offset|absmax|g_idx|qweight|lora", re.IGNORECASE)
+
+
+def is_harmless(key: str) -> bool:
+    """Whether a tensor of this name changes no result, wherever it stands."""
+    return bool(_HARMLESS.fullmatch(key))
+
+
+def holds_plain_values(tensor: Tensor) -> bool:
+    """Whether the tensor's dtype holds weights as they are. Integers and FP8 are codes, which need scales."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+class CheckpointKeys:
+    """Tells which of the model's tensors a key of a checkpoint is loaded into, or which module it is left beside."""
+
+    def __init__(self, meta_model: Any) -> None:
+        self._modules = dict(meta_model.named_modules(remove_duplicate=False))
+        self._saved = meta_model.state_dict().keys()
+        self._computed = dict(meta_model.named_buffers(remove_duplicate=False)).keys()
+        self._prefix = f"{meta_model.base_model_prefix}."
+        self._convert = key_converter(meta_model)
+        self._ignored = ignored_key_patterns(meta_model)
+
+    def target(self, key: str) -> str | None:
+        """Returns the model's name for the tensor that this key is loaded into, or None if there is none."""
+        return next((name for name in self._spellings(key) if name in self._saved), None)
+
+    def first_unread(self, keys: Iterable[str], used: Collection[str], read: Callable[[str], Tensor]) -> str | None:
+        """Returns a key that has no place in the model, though it lies in a module that has a weight in `used`."""
+        used_modules = {path for name in used for path in _enclosing_paths(name)}
+        for key in sorted(keys):
+            if self.target(key) is not None or is_harmless(key):
+                continue
+            spellings = self._spellings(_WRAPPERS.sub("", key))
+            if any(name in self._computed or self._is_ignored(name) for name in spellings):
+                continue
+            name = max(spellings, key=lambda spelled: len(self._owner(spelled)))
+            # A head may lie beside the model's body under any name.
+            is_beside_body = f"{self._owner(name)}." == self._prefix and not key.startswith(self._prefix)
+            if self._owner(name) not in used_modules or is_beside_body or self._is_separate(name):
+                continue
+            if not (name.endswith(".bias") and _is_no_bias(read(key))):
+                return key
+        return None
+
+    def _spellings(self, key: str) -> list[str]:
+        """Like transformers, renames the key and adds or drops the prefix of the model's body."""
+        names = (self._convert(key)[0], key)
+        return [spelled for name in names for spelled in (name, self._prefix + name, name.removeprefix(self._prefix))]
+
+    def _is_ignored(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self._ignored)
+
+    def _owner(self, name: str) -> str:
+        """Returns the path of the innermost module of the model that the name lies in. The model's own is empty."""
+        return next((path for path in _enclosing_paths(name) if path in self._modules), "")
+
+    def _is_separate(self, name: str) -> bool:
+        """Whether the name is that of a part which the model does not have, and which the others do not depend on."""
+        owner = self._owner(name)
+        child = name.removeprefix(f"{owner}.").partition(".")[0]
+        module = self._modules[owner]
+        if isinstance(module, nn.ModuleList):
+            # Layers for multi-token prediction follow the last one.
+            return child.isdecimal()
+        return isinstance(module, PreTrainedModel) and bool(_SEPARATE_PART.search(child))
+
+
+def _enclosing_paths(name: str) -> list[str]:
+    """Returns the paths of the modules around a tensor, from the innermost on, without the model's own."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]
+
+
+def _is_no_bias(tensor: Tensor) -> bool:
+    """GPTQ writes biases of zero, and GPT-2 and its kin saved their causal mask under this name."""
+    return tensor.dim() > 1 or not tensor.float().any()
+
+
+def state_in_memory(model: Any, needed: set[str]) -> dict[str, Tensor]:
+    """Returns the state of a model in memory, unless a plain layer of it holds codes, or scales that nothing reads."""
+    state = dict(model.state_dict())
+    for path, module in model.named_modules():
+        name = f"{path}.weight"
+        if name not in needed or name not in state:
+            continue
+        # A layer with code of its own may well decode its weight, and that code is in the trace.
+        is_library_code = type(module).__module__.startswith(("torch.", "transformers."))
+        if not holds_plain_values(state[name]) and is_library_code and "forward" not in vars(module):
+            raise UnsupportedModelError(
+                f"{name} is {state[name].dtype}. A model that is quantized in memory is not supported. "
+                "Pass its folder or Hub id."
+            )
+        for leaf in module.state_dict() if isinstance(module, _PLAIN_LAYERS) else ():
+            if _PART_OF_A_MATRIX.search(leaf) and f"{path}.{leaf}" not in needed and not is_harmless(leaf):
+                raise UnsupportedModelError(f"The model has {path}.{leaf}, which the code of that layer never reads.")
+    return state

@@ -1,0 +1,36 @@
+"""The weights that an activated LoRA cannot change, since the tokens before its invocation run as the base model."""
+
+from collections.abc import Mapping
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from compile_engine.lora.config import PeftConfig
+from compile_engine.lora.deltas import LoRADelta
+from compile_engine.lora.experts import ExpertDeltas
+from compile_engine.lora.key_mapping import Change
+from compile_engine.lora.targets import LoRATargets
+
+_ALWAYS_ON = "which PEFT also adapts before the invocation"
+
+
+def check_activated(
+    changes: Mapping[str, Change],
+    deltas: Mapping[str, LoRADelta],
+    experts: ExpertDeltas,
+    config: PeftConfig,
+    base: LoRATargets,
+) -> None:
+    """Refuses an activated LoRA whose results would not be PEFT's. PEFT switches only linear layers on and off."""
+    if experts:
+        raise config.error(f"an activated LoRA cannot change the experts {min(experts)}, {_ALWAYS_ON}")
+    for name, delta in deltas.items():
+        if delta.up is None:
+            continue
+        path = name.rpartition(".")[0]
+        if not isinstance(base.modules[path], nn.Linear | Conv1D) or config.targets_weight(changes[name].names):
+            raise config.error(f"an activated LoRA cannot change {name}, {_ALWAYS_ON}")
+        if any(part.head for part in base.parts[name]):
+            # Once it is absorbed into the query, a token's adapter would also change the keys of earlier tokens.
+            problem = f"an activated LoRA on {path} needs expanded keys and values"
+            raise config.error(f"{problem}: load with disable_passes=['latent_attention']")
