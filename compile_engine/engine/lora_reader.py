@@ -15,10 +15,11 @@ from compile_engine.errors import (
     UnsupportedModelError,
 )
 from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, honored_fields
+from compile_engine.hf.generation_files import sampling_defaults_in
 from compile_engine.hf.hub import find_file
 from compile_engine.hf.rope import RopeModule, build_rope_table, capped_lengths
 from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_config
-from compile_engine.lora.checkpoint import json_in
+from compile_engine.lora.checkpoint import LoRACheckpoint, json_in
 from compile_engine.lora.classifier import split_classifier
 from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.gguf import for_model, open_any_adapter
@@ -83,7 +84,7 @@ class LoRAReader:
                 raise config.error("alora_invocation_tokens has an id that is not in the model's vocabulary")
         tokenizer = self._tokenizers.open(checkpoint.location)
         vocab_size = packed.vocab_size or base.vocab_size
-        defaults, ends = self._generation_defaults(checkpoint.location, tokenizer, vocab_size)
+        defaults, ends = self._generation_defaults(checkpoint, tokenizer, vocab_size)
         processor = dataclasses.replace(
             base,
             tokenizer=tokenizer,
@@ -102,16 +103,25 @@ class LoRAReader:
         return LoadedAdapter(processor, info, hf_config)
 
     def _generation_defaults(
-        self, location: str, tokenizer: Tokenizer | None, vocab_size: int
+        self, checkpoint: LoRACheckpoint, tokenizer: Tokenizer | None, vocab_size: int
     ) -> tuple[GenerationDefaults, frozenset[int]]:
-        base, file = self._base, find_file(location, "generation_config.json") if location else None
-        fields, enabled = json_in(file) if file else {}, self._config.generation_config == "auto"
+        file = find_file(checkpoint.location, "generation_config.json") if checkpoint.location else None
+        fields = self._defaults_in_model_config(checkpoint) | (json_in(file) if file else {})
+        label = str(file or checkpoint.model_config_label)
         try:
-            own = honored_fields(fields, str(file), tokenizer is not None, enabled)
-            ends = base.end_tokens | end_tokens(own.get("eos_token_id"), tokenizer and tokenizer.inner.eos_token_id)
-            return GenerationDefaults.of(base.defaults.under(own), str(file), vocab_size, ends), ends
+            honored = honored_fields(fields, label, tokenizer is not None, self._config.generation_config == "auto")
+            ends = end_tokens(honored.get("eos_token_id"), tokenizer and tokenizer.inner.eos_token_id)
+            ends |= self._base.end_tokens
+            return GenerationDefaults.of(self._base.defaults.under(honored), label, vocab_size, ends), ends
         except CompileEngineError as error:
             raise AdapterError(str(error)) from None
+
+    def _defaults_in_model_config(self, checkpoint: LoRACheckpoint) -> dict[str, Any]:
+        """Returns the sampling defaults in the adapter's config.json, but for those that only repeat the model's."""
+        config = self.targets.meta_model.config
+        of_model = sampling_defaults_in(config.to_dict(), config)
+        of_adapter = sampling_defaults_in(checkpoint.model_config, config)
+        return {name: value for name, value in of_adapter.items() if value != of_model.get(name)}
 
     def _pooler_config(self, location: str) -> PoolerConfig | ErrorInfo | None:
         if not location or not find_file(location, "modules.json"):

@@ -102,7 +102,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     for name in SAMPLING_FLAGS:
         group.add_argument(_flag(name), type=NUMERIC_OPTIONS[name].kind)
     group.add_argument("--stop", action="append", help="a stop string; may be repeated")
-    group.add_argument("--ignore-eos", action="store_true")
+    group.add_argument("--ignore-eos", action="store_true", default=None)
     group.add_argument("--use", metavar="NAME", help="the adapter to use, if several are given")
 
 
