@@ -94,26 +94,31 @@ def read_pooler_config(
     causal: bool,
     pooling: str | None = None,
     has_chat_template: bool = False,
+    name: str = "",
 ) -> PoolerConfig:
-    """`pooling` is the option of `load`. As in sentence-transformers, no file counts without modules.json."""
+    """`pooling` is the option of `load`. As in sentence-transformers, no file counts without modules.json.
+
+    Messages call the location `name`, if that is given.
+    """
+    name = name or location
     find = partial(_find, location, revision)
     if pooling and task == Task.SCORE:
         raise RequestError("pooling does not apply to a cross-encoder. Leave it out.")
     if pooling and find("modules.json"):
-        raise RequestError(f"pooling cannot be set: the modules.json of {location} states the pooling. Leave it out.")
+        raise RequestError(f"pooling cannot be set: the modules.json of {name} states the pooling. Leave it out.")
     try:
         if stated := _read(find, config, task):
             return stated
         layers = [_score_activation({}, config)] if task == Task.SCORE else []
     except (ValueError, LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:
-        message = f"The sentence-transformers files of {location} cannot be followed: {first_line(error)}"
+        message = f"The sentence-transformers files of {name} cannot be followed: {first_line(error)}"
         raise UnsupportedModelError(message) from None
     plain = PoolerConfig(["mean"], layers, prompts={"query": "", "document": ""})
     if pooling:
         return replace(plain, modes=["lasttoken" if pooling == "last" else pooling], is_stated=True)
     theirs_is_last = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
-    if location or task == Task.EMBED:
-        _warn_of_defaults(location, task, causal and not theirs_is_last, has_chat_template)
+    if name or task == Task.EMBED:
+        _warn_of_defaults(name, task, causal and not theirs_is_last, has_chat_template)
     return replace(plain, modes=["lasttoken"]) if causal or theirs_is_last else plain
 
 
