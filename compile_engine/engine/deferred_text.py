@@ -8,7 +8,7 @@ from compile_engine.engine.client import Output
 from compile_engine.engine.generation import GenerationState, check_finite
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.engine.streams import Deferred
-from compile_engine.metadata.plan import Chunk, ChunkResult
+from compile_engine.metadata.plan import Chunk, ChunkResult, TokenLogprob
 from compile_engine.scheduler.sequence import SequenceUpdate
 
 # Without a stream, tokens still go over in batches, so that no long output holds up the caller's event loop.
@@ -16,17 +16,18 @@ _BATCH_TOKENS = 64
 
 
 class DeferredTextState(RequestState):
-    """The engine's thread only looks for the end. `text` sees the same results later."""
+    """The engine's thread only looks for the end. `text` sees the same tokens later."""
 
     def __init__(self, text: GenerationState, stream: bool) -> None:
         super().__init__(text.sequence)
         assert text.sequence.params
         self._text, self._params, self._batch = text, text.sequence.params, 1 if stream else _BATCH_TOKENS
-        self._pending: list[tuple[Chunk, ChunkResult]] = []
+        self._pending: list[tuple[int, TokenLogprob | None]] = []
         self._handed_over = 0  # tokens
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
-        check_finite(result.prompt_logprobs)
+        if result.prompt_logprobs:  # at once, since they are large until they are in the log
+            self._text.record_prompt(result.prompt_logprobs)
         accepted, stats, times, now = [], self.stats, self.stats.token_times, time.monotonic()
         # The steps of one call took about equally long.
         gap = (now - times[-1]) / len(result.sampled) if times and result.sampled and not chunk.drafts else 0
@@ -37,7 +38,7 @@ class DeferredTextState(RequestState):
             if token_id in self._params.stop_token_ids or len(times) == self._params.max_tokens:
                 stats.finish_reason = "stop" if token_id in self._params.stop_token_ids else "length"
                 break
-        self._pending.append((chunk, result))
+        self._pending += result.sampled[: len(accepted)]
         return SequenceUpdate(accepted, stats.finish_reason is not None)
 
     def take_outputs(self) -> Sequence[Deferred]:
@@ -47,10 +48,9 @@ class DeferredTextState(RequestState):
         pending, self._pending, self._handed_over = self._pending, [], count
         return (Deferred(partial(self._write, pending)),)
 
-    def _write(self, results: list[tuple[Chunk, ChunkResult]]) -> Sequence[Output]:
+    def _write(self, sampled: list[tuple[int, TokenLogprob | None]]) -> Sequence[Output]:
         self._text.stats.cached_tokens = self.stats.cached_tokens
-        for chunk, result in results:
-            self._text.process(chunk, result)
+        self._text.accept(sampled)
         if reason := self._text.stats.finish_reason:  # only the text tells a tool call from a stop
             self.stats.finish_reason = reason
         return self._text.take_outputs()

@@ -7,6 +7,7 @@ from typing import Any
 
 from compile_engine.engine.client import GenerationRequest, Output
 from compile_engine.engine.hooks import Recording
+from compile_engine.engine.logprob_log import LogprobColumn, LogprobLog
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError
 from compile_engine.metadata.plan import Chunk, ChunkResult, TokenLogprob
@@ -36,12 +37,14 @@ class GenerationState(RequestState):
         output_format: OutputFormat,
         request: GenerationRequest,
         recording: Recording | None = None,
+        prompt_log: LogprobLog | None = None,
     ) -> None:
-        """`prompt` is the copy that the user gets."""
+        """`prompt` is the copy that the user gets. `prompt_log` is for its scores. A prompt's choices share both."""
         super().__init__(sequence)
         assert sequence.params
         self._params, self._index, self._prompt = sequence.params, index, prompt
         self._stream, self._stream_calls = request.stream, request.stream_calls
+        self._packs_logprobs = request.packs_logprobs
         self._detokenizer, self._recording = None, recording
         if tokenizer:
             shown = output_format.shown if self._params.skip_special_tokens else tokenizer.special_tokens
@@ -55,8 +58,9 @@ class GenerationState(RequestState):
         # What has not been taken yet.
         self._parsed = Parsed()
         self._token_ids: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
-        self._prompt_logprobs: list[TokenLogprob] | None = None if self._params.prompt_logprobs is None else []
+        self._log = None if self._params.logprobs is None else LogprobLog()
+        self._prompt_log = prompt_log
+        self._num_scored = 0
 
     @property
     def can_be_deferred(self) -> bool:
@@ -71,15 +75,24 @@ class GenerationState(RequestState):
         return self._constraint.mask() if self._constraint else None
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
-        check_finite(result.prompt_logprobs)
+        if result.prompt_logprobs:
+            self.record_prompt(result.prompt_logprobs)
         if self._recording:
             self._recording.write(chunk.context_len, result.activations)
-        if self._prompt_logprobs is not None:
-            self._prompt_logprobs += result.prompt_logprobs
         if self._params.max_tokens == 0 and chunk.context_len + len(chunk.token_ids) == len(self._prompt):
             self._finish("length")
+        return self.accept(result.sampled)
+
+    def record_prompt(self, scores: Items[TokenLogprob]) -> None:
+        """Keeps the next of the prompt's log-probabilities, unless another choice has been there first."""
+        check_finite(scores)
+        assert self._prompt_log is not None
+        self._prompt_log.write(self._num_scored, scores)
+        self._num_scored += len(scores)
+
+    def accept(self, sampled: Items[tuple[int, TokenLogprob | None]]) -> SequenceUpdate:
         accepted = []
-        for token_id, logprob in result.sampled:
+        for token_id, logprob in sampled:
             accepted.append(token_id)
             if not self._accept(token_id, logprob):
                 break
@@ -90,8 +103,8 @@ class GenerationState(RequestState):
         check_finite((), token_id, self._params.processors)
         self._token_ids.append(token_id)
         self.stats.token_times.append(time.monotonic())
-        if logprob:
-            self._logprobs.append(logprob)
+        if logprob and self._log is not None:
+            self._log.append(logprob)
         constraint, parser = self._constraint, self._parser
         is_end = constraint.is_end(token_id) if constraint else None
         if is_end or (is_end is None and token_id in self._params.stop_token_ids):
@@ -143,12 +156,13 @@ class GenerationState(RequestState):
         if not self.stats.finish_reason and not (self._stream and self._token_ids):
             return ()
         optional: dict[str, Any] = {}
-        if self._params.logprobs is not None:
-            optional["logprobs"] = [entry.logprob for entry in self._logprobs]
-            optional["top_logprobs"] = [entry.top for entry in self._logprobs]
-        if self._prompt_logprobs is not None:
-            optional["prompt_logprobs"] = [None, *(entry.logprob for entry in self._prompt_logprobs)]
-            optional["prompt_top_logprobs"] = [None, *(entry.top for entry in self._prompt_logprobs)]
+        if self._log is not None:
+            optional["logprobs"], optional["top_logprobs"] = self._columns(self._log, of_prompt=False)
+            self._log = LogprobLog()
+        if self._prompt_log is not None:
+            columns = self._columns(self._prompt_log, of_prompt=True)
+            optional["prompt_logprobs"], optional["prompt_top_logprobs"] = columns
+            self._prompt_log = None
         if self._recording and self.stats.finish_reason:
             optional["activations"] = self._recording.take(len(self._prompt) + max(len(self.stats.token_times) - 1, 0))
         output = (CompletionDelta if self._stream else Completion)(
@@ -165,5 +179,11 @@ class GenerationState(RequestState):
             **optional,
         )
         self._reasoning_taken = self._reasoning_tokens
-        self._parsed, self._token_ids, self._logprobs, self._prompt_logprobs = Parsed(), [], [], None
+        self._parsed = Parsed()
+        self._token_ids = []
         return (output,)
+
+    def _columns(self, log: LogprobLog, of_prompt: bool) -> list[Items[Any]]:
+        """Returns the tokens' own values, and their alternatives."""
+        columns = [LogprobColumn(log, of_tops, of_prompt) for of_tops in (False, True)]
+        return [column if self._packs_logprobs else column[:] for column in columns]

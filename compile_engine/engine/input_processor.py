@@ -16,6 +16,7 @@ from compile_engine.engine.hooks import HookPoints, Recording
 from compile_engine.engine.image_support import ImageSupport
 from compile_engine.engine.logit_rules import request_rules
 from compile_engine.engine.logits_processors import LogitsProcessors
+from compile_engine.engine.logprob_log import LogprobLog
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import ContextLengthError, ErrorInfo, RequestError, blaming
 from compile_engine.hf.generation_config import GenerationDefaults
@@ -120,6 +121,7 @@ def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) 
     processor, token_ids, params = prompt.processor, prompt.token_ids, prompt.params
     users_copy, adapter_start = token_ids.copy(), processor.adapter_start(token_ids)
     seed, points = secrets.randbits(64) if params.seed is None else params.seed, processor.hooks.points
+    prompt_log = None if params.prompt_logprobs is None else LogprobLog()
     for choice in range(params.n):
         sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
         sequence.shared_len, sequence.adapter_start = prompt.shared_len, adapter_start
@@ -127,7 +129,9 @@ def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) 
         sequence.images = prompt.images
         recording = Recording([points[number] for number in captures], prompt.most_fed) if captures else None
         number, tokenizer = prompt.number * params.n + choice, processor.tokenizer
-        text = GenerationState(sequence, number, users_copy, tokenizer, prompt.output_format, request, recording)
+        text = GenerationState(
+            sequence, number, users_copy, tokenizer, prompt.output_format, request, recording, prompt_log
+        )
         sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
         sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
         yield DeferredTextState(text, request.stream) if text.can_be_deferred else text

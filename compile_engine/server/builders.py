@@ -4,26 +4,33 @@ import base64
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from compile_engine.engine.client import PoolingOutput
 from compile_engine.outputs import Completion, ToolCall
 from compile_engine.server import protocol
+from compile_engine.server.json_writer import LazyList
 from compile_engine.server.protocol import InferenceBody
-from compile_engine.text.tokenizer import Detokenizer, Tokenizer
+from compile_engine.server.text_offsets import OffsetTracker, decoded_text, prompt_offsets
+from compile_engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is the value that OpenAI uses
+_QUICK_TOKENS = 16  # whose log-probabilities the event loop may spell out at once
 
 
 class ResponseBuilder(ABC):
-    """The response to one generation request. It takes whole completions, or their deltas in order."""
+    """The response to one generation request. It takes whole completions, or their deltas in order.
+
+    What it returns may hold lazy lists, and is for `json_pieces` to write.
+    """
 
     NAMES_EVENTS: ClassVar[bool] = False  # its events have a `type`, and no [DONE] follows them
 
@@ -37,6 +44,10 @@ class ResponseBuilder(ABC):
 
     @abstractmethod
     def events(self, delta: Completion) -> Iterator[Json]: ...
+
+    def is_slow(self, output: Completion) -> bool:
+        """Says whether shaping this output, which is yet to come, would hold up the event loop."""
+        return len(output.logprobs or ()) > _QUICK_TOKENS
 
     def first_events(self) -> Iterator[Json]:
         yield from ()
@@ -68,18 +79,20 @@ class _ChoicesBuilder(ResponseBuilder):
         super().__init__(body.num_choices)
         self._header: Json = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._tokenizer, self._options = tokenizer, body.stream_options or protocol.StreamOptions()
+        self._bytes = cache(tokenizer.token_bytes) if tokenizer else _numbered
 
     def whole(self, outputs: Sequence[Completion]) -> Json:
-        choices = [self._choice(output, self._count(output), streaming=False) for output in outputs]
+        for output in outputs:
+            self._count(output)
+        choices = LazyList(self._choice(output, first=True, streaming=False) for output in outputs)
         return self._header | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
     def events(self, delta: Completion) -> Iterator[Json]:
         first = self._count(delta)
         if first or delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason:
-            chunk = self._header | {
-                "object": self.CHUNK_OBJECT,
-                "choices": [self._choice(delta, first, streaming=True)],
-            }
+            choices = [self._choice(delta, first, streaming=True)]
+            chunk = self._header | {"object": self.CHUNK_OBJECT}
+            chunk["choices"] = choices if delta.logprobs is None else LazyList(choices)
             if self._options.include_usage:
                 chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
             yield chunk
@@ -100,9 +113,6 @@ class _ChoicesBuilder(ResponseBuilder):
             "prompt_tokens_details": {"cached_tokens": self._tokens["cached"]},
             "completion_tokens_details": {"reasoning_tokens": self._tokens["reasoning"]},
         }
-
-    def _bytes(self, token_id: int) -> bytes:
-        return self._tokenizer.token_bytes(token_id) if self._tokenizer else b"token_id:%d" % token_id
 
     def _token(self, token_id: int) -> str:
         """As OpenAI spells it, so that parts of characters stay distinct."""
@@ -126,16 +136,39 @@ class ChatResponseBuilder(_ChoicesBuilder):
             message["tool_calls"] = [_tool_call(call, streaming) for call in output.tool_calls]
         logprobs = None
         if output.logprobs is not None and output.top_logprobs is not None:
-            content = [
+            content = (
                 self._entry(token_id, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top.items()]}
                 for token_id, logprob, top in zip(output.token_ids, output.logprobs, output.top_logprobs, strict=True)
-            ]
-            logprobs = {"content": content, "refusal": None}
+            )
+            logprobs = {"content": LazyList(content, is_flat=True), "refusal": None}
         key = "delta" if streaming else "message"
         return {"index": output.index, key: message, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         return {"token": self._token(token_id), "logprob": _finite(logprob), "bytes": list(self._bytes(token_id))}
+
+
+class _ScoredToken(NamedTuple):
+    """A token, and where its log-probabilities are. They are read only as they are written."""
+
+    token_id: int
+    logprobs: Sequence[float | None]
+    tops: Sequence[Mapping[int, float] | None]
+    position: int
+
+
+def _scored(token_ids: Sequence[int], logprobs: Any, tops: Any) -> list[_ScoredToken]:
+    return [_ScoredToken(token_id, logprobs, tops, position) for position, token_id in enumerate(token_ids)]
+
+
+@dataclass
+class _UnfinishedChoice:
+    """What a choice with log-probabilities carries from one of its deltas to the next."""
+
+    tracker: OffsetTracker | None  # None without a tokenizer, when there is no text
+    echo_chars: int
+    # The tokens whose text is held back. A stop string may yet cut it off, and so change their offsets.
+    waiting: deque[_ScoredToken] = field(default_factory=deque)
 
 
 class CompletionResponseBuilder(_ChoicesBuilder):
@@ -146,48 +179,83 @@ class CompletionResponseBuilder(_ChoicesBuilder):
     ) -> None:
         super().__init__(model, body, tokenizer)
         self._echoed = echoed
-        self._offsets: Counter[int] = Counter()
-        self._decoders: dict[int, Detokenizer] = {}
+        self._unfinished: dict[int, _UnfinishedChoice] = {}
+        self._shown: Mapping[int, str] = {}
+        if tokenizer and body.skip_special_tokens is False:
+            self._shown = tokenizer.special_tokens
+
+    def is_slow(self, output: Completion) -> bool:
+        echoes = self._echoed is not None and output.index not in self._started
+        return echoes or super().is_slow(output)
 
     def _choice(self, output: Completion, first: bool, streaming: bool) -> Json:
-        echo = first and self._echoed is not None
-        text = (self._prompt_text(output) if echo else "") + output.text
+        echo = self._echo(output) if first and self._echoed is not None else None
+        text = (echo or "") + output.text
         logprobs = None if output.logprobs is None else self._logprobs(output, first, echo)
         return {"index": output.index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
-    def _prompt_text(self, output: Completion) -> str:
-        prompt = (self._echoed or [])[output.index // self._n]
+    def _prompt(self, output: Completion) -> Any:
+        """Returns the choice's prompt as the request gave it."""
+        assert self._echoed is not None
+        return self._echoed[output.index // self._n]
+
+    def _echo(self, output: Completion) -> str:
+        prompt = self._prompt(output)
         if isinstance(prompt, str):
             return prompt
-        return self._tokenizer.decode(output.prompt_token_ids) if self._tokenizer else ""
+        return decoded_text(self._tokenizer, output.prompt_token_ids, self._shown) if self._tokenizer else ""
 
-    def _logprobs(self, output: Completion, first: bool, echo: bool) -> Json:
-        token_ids = [*(output.prompt_token_ids if echo else ()), *output.token_ids]
-        values = [*(output.prompt_logprobs or ()), *(output.logprobs or ())]
-        tops = [*(output.prompt_top_logprobs or ()), *(output.top_logprobs or ())]
-        if first and self._tokenizer:
-            self._decoders[output.index] = Detokenizer(self._tokenizer, () if echo else output.prompt_token_ids)
+    def _echo_offsets(self, output: Completion, echo: str) -> list[int]:
+        token_ids = output.prompt_token_ids
+        if self._tokenizer is None:
+            return [0] * len(token_ids)
+        if isinstance(self._prompt(output), str):
+            return prompt_offsets(self._tokenizer, echo, token_ids)
+        return OffsetTracker(self._tokenizer, (), self._shown).push(token_ids, echo, is_last=True)
+
+    def _logprobs(self, output: Completion, first: bool, echo: str | None) -> Json:
+        if first:
+            tracker = self._tokenizer and OffsetTracker(self._tokenizer, output.prompt_token_ids, self._shown)
+            self._unfinished[output.index] = _UnfinishedChoice(tracker, len(echo or ""))
+        tokens, offsets = self._placed_tokens(output)
+        if echo is not None:
+            tokens = _scored(output.prompt_token_ids, output.prompt_logprobs, output.prompt_top_logprobs) + tokens
+            offsets = self._echo_offsets(output, echo) + offsets
         return {
-            "tokens": [self._token(token_id) for token_id in token_ids],
-            "token_logprobs": [None if value is None else _finite(value) for value in values],
-            "top_logprobs": [self._top(*entry) for entry in zip(tops, token_ids, values, strict=True)],
-            "text_offset": [self._advance(output.index, token_id) for token_id in token_ids],
+            "tokens": LazyList((self._token(token.token_id) for token in tokens), is_flat=True),
+            "token_logprobs": LazyList(map(_logprob, tokens), is_flat=True),
+            "top_logprobs": LazyList(map(self._top, tokens), is_flat=True),
+            "text_offset": LazyList(offsets, is_flat=True),
         }
 
-    def _top(self, top: Mapping[int, float] | None, token_id: int, logprob: float | None) -> Json | None:
+    def _placed_tokens(self, output: Completion) -> tuple[list[_ScoredToken], list[int]]:
+        """Returns the generated tokens whose place in the text is now known, and their offsets."""
+        choice = self._unfinished[output.index]
+        choice.waiting += _scored(output.token_ids, output.logprobs, output.top_logprobs)
+        is_last = output.finish_reason is not None
+        if choice.tracker:
+            offsets = choice.tracker.push(output.token_ids, output.text, is_last)
+        else:
+            offsets = [0] * len(output.token_ids)
+        if is_last:
+            del self._unfinished[output.index]
+        return [choice.waiting.popleft() for _ in offsets], [choice.echo_chars + offset for offset in offsets]
+
+    def _top(self, token: _ScoredToken) -> Json | None:
         """The best tokens and the chosen one. Of two tokens with one spelling, the better stays."""
+        top = token.tops[token.position]
+        logprob = token.logprobs[token.position]
         if top is None or logprob is None:
             return None
         entries: Json = {}
-        for candidate, value in {**top, token_id: logprob}.items():
+        for candidate, value in {**top, token.token_id: logprob}.items():
             entries.setdefault(self._token(candidate), _finite(value))
         return entries
 
-    def _advance(self, index: int, token_id: int) -> int:
-        offset = self._offsets[index]
-        if index in self._decoders:
-            self._offsets[index] += len(self._decoders[index].push(token_id))
-        return offset
+
+def _logprob(token: _ScoredToken) -> float | None:
+    logprob = token.logprobs[token.position]
+    return None if logprob is None else _finite(logprob)
 
 
 @dataclass
@@ -202,11 +270,11 @@ class PoolingResponseBuilder:
         header: Json = {"model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
         if isinstance(body, protocol.EmbeddingRequest):
             encode = _base64 if body.encoding_format == "base64" else Tensor.tolist
-            data = [{"object": "embedding", "index": row.index, "embedding": encode(row.data)} for row in outputs]
-            return header | {"object": "list", "data": data}
+            data = ({"object": "embedding", "index": row.index, "embedding": encode(row.data)} for row in outputs)
+            return header | {"object": "list", "data": LazyList(data)}
         if isinstance(body, protocol.ClassificationRequest):
-            data = [{"index": row.index, **vars(row.data), "num_classes": len(row.data.probs)} for row in outputs]
-            return header | {"id": f"classify-{uuid.uuid4().hex}", "object": "list", "data": data}
+            data = ({"index": row.index, **vars(row.data), "num_classes": len(row.data.probs)} for row in outputs)
+            return header | {"id": f"classify-{uuid.uuid4().hex}", "object": "list", "data": LazyList(data)}
         if isinstance(body, protocol.PairsRequest):
             scores = [{"object": "score", "index": row.index, "score": float(row.data)} for row in outputs]
             return header | {"id": f"score-{uuid.uuid4().hex}", "object": "list", "data": scores}
@@ -216,7 +284,11 @@ class PoolingResponseBuilder:
             | ({} if body.return_documents is False else {"document": {"text": self.texts[output.index]}})
             for output in sorted(outputs, key=lambda output: -float(output.data))[: body.top_n or None]
         ]
-        return header | {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
+        return header | {"id": f"rerank-{uuid.uuid4().hex}", "results": LazyList(results, is_flat=True)}
+
+
+def _numbered(token_id: int) -> bytes:
+    return b"token_id:%d" % token_id
 
 
 def _base64(vector: Tensor) -> str:

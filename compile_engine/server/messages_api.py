@@ -1,11 +1,10 @@
 """Anthropic's Messages API: its request as a conversation, its response and events, and the shape of its errors."""
 
-import reprlib
 import uuid
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from compile_engine.errors import RequestError, blaming
 from compile_engine.outputs import Completion
@@ -13,8 +12,10 @@ from compile_engine.server import unsupported
 from compile_engine.server.blocks import Block, BlockBuilder
 from compile_engine.server.builders import Json
 from compile_engine.server.errors import anthropic_body
-from compile_engine.server.protocol import Items, SingleChatBody, unsupported_field
-from compile_engine.text.conversation import Conversation, parse_arguments
+from compile_engine.server.messages_input import chat_messages, chat_tools, signature_of, system_text
+from compile_engine.server.protocol import Items, Options, SingleChatBody
+from compile_engine.text.conversation import Conversation, parse_arguments, with_recent_reasoning
+from compile_engine.validation import POSITIVE
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -25,18 +26,41 @@ _DELTAS = {
 }
 
 
-class Thinking(BaseModel):
-    type: str
+class Thinking(Options):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
+
+    @property
+    def budget(self) -> int | None:
+        """Claude Code sends a budget of 0 with adaptive thinking, and means none."""
+        if self.type == "adaptive" and not self.budget_tokens:
+            return None
+        return self.budget_tokens
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(Options):
     effort: str | None = None
     format: dict[str, Any] | None = None
 
 
+class ContextManagement(Options):
+    edits: Items[dict[str, Any]] | None = None
+
+    def turns_with_reasoning(self) -> int | None:
+        """Returns how many of the last turns keep their reasoning, or None for all. Other edits are refused."""
+        counts = []
+        for edit in self.edits or ():
+            keep = edit.get("keep") or {"value": 1}
+            if keep not in ("all", {"type": "all"}):
+                count = keep.get("value") if isinstance(keep, dict) else keep
+                counts.append(POSITIVE.check("context_management.edits.keep.value", count))
+        return min(counts, default=None)
+
+
 class CountTokensRequest(SingleChatBody):
-    UNSUPPORTED = unsupported.MESSAGES
+    UNSUPPORTED = unsupported.COUNT_TOKENS
+    UNSUPPORTED_NESTED = unsupported.IN_MESSAGES
     SPELLINGS: ClassVar[dict[str, tuple[str, ...]]] = SingleChatBody.SPELLINGS | {"stop": ("stop_sequences",)}
 
     messages: Items[dict[str, Any]]
@@ -45,13 +69,15 @@ class CountTokensRequest(SingleChatBody):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: dict[str, Any] | None = None  # the older place of output_config.format
+    context_management: ContextManagement | None = None
 
     def sampling(self) -> dict[str, Any]:
-        own = {
-            "stop": self.stop_sequences or None,
-            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
-        }
-        return super().sampling() | {name: value for name, value in own.items() if value is not None}
+        sampling = super().sampling()
+        if self.stop_sequences:
+            sampling["stop"] = self.stop_sequences
+        if self.thinking and self.thinking.budget is not None:
+            sampling["thinking_token_budget"] = self.thinking.budget
+        return sampling
 
     def _own_format(self) -> Any:
         given = (self.output_config and self.output_config.format) or self.output_format
@@ -59,96 +85,52 @@ class CountTokensRequest(SingleChatBody):
 
     def to_conversation(self) -> Conversation:
         with blaming("messages"):
-            system = [{"role": "system", "content": _text(self.system, "system")}] if self.system else []
-            turns = [turn for i, message in enumerate(self.messages) for turn in _turns(message, f"messages[{i}]")]
-            if not turns:
-                raise RequestError("messages must be a list of at least one message.")
-        conversation, last = self.conversation([*system, *turns]), turns[-1]
+            system = [{"role": "system", "content": system_text(self.system)}] if self.system else []
+            turns = chat_messages(self.messages)
+        if self.context_management and (count := self.context_management.turns_with_reasoning()):
+            turns = with_recent_reasoning(turns, count)
+        conversation = self.conversation([*system, *turns])
         options = dict(conversation.template_options or {})
+        last = turns[-1]
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:  # a prefill
             options.setdefault("continue_final_message", True)
-        effort = self.output_config and self.output_config.effort
-        if self.thinking:
-            effort = "none" if self.thinking.type == "disabled" else effort or "on"
-        choice, parallel = _tool_choice(self.tool_choice)
-        return Conversation(
-            conversation.messages, [*map(_tool, self.tools or ())], options, choice, parallel, effort or None
+        referenced = unsupported.values_at(self.messages, ("content", "content", "tool_name"))
+        with blaming("tools"):
+            tools = chat_tools(self.tools or (), list(referenced))
+        choice, is_parallel = _tool_choice(self.tool_choice)
+        return conversation._replace(
+            tools=tools,
+            template_options=options,
+            tool_choice=choice,
+            parallel_tool_calls=is_parallel and self.parallel_tool_calls is not False,
+            reasoning=self._reasoning(turns),
         )
+
+    def _reasoning(self, turns: list[Json]) -> str | None:
+        """Returns the value for `Conversation.reasoning`. A system message's effort holds from there on."""
+        effort = self.output_config.effort if self.output_config else None
+        for later_effort in unsupported.values_at(self.messages, ("output_config", "effort")):
+            if not isinstance(later_effort, str):
+                raise RequestError("The output_config.effort of a message must be a string.")
+            effort = later_effort
+        if self.thinking is None:
+            return effort or None
+        if self.thinking.type == "disabled":
+            return "none"
+        if self.thinking.type == "between_tools" and not _follows_a_call(turns):
+            return "none"
+        return effort or "on"
 
 
 class MessagesRequest(CountTokensRequest):
+    UNSUPPORTED = unsupported.MESSAGES
+
     max_tokens: int
 
 
-def _blocks(content: Any, path: str) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):
-        raise RequestError(f"The content of {path} must be a string or a list of blocks.")
-    return content
-
-
-def _text(content: Any, path: str, kind: str = "text") -> str:
-    for block in (blocks := _blocks(content, path)):
-        if block.get("type") != kind or not isinstance(block.get(kind), str):
-            found = reprlib.repr(block.get("type"))
-            raise RequestError(f"{path} has a block of the type {found} that is not supported there.")
-    return "\n".join(block[kind] for block in blocks)
-
-
-def _content(content: Any, path: str) -> str | list[Json]:
-    """Text, or parts if there are images."""
-    blocks = _blocks(content, path)
-    if not any(block.get("type") == "image" for block in blocks):
-        return _text(blocks, path)
-    return [_image(x, path) if x.get("type") == "image" else {"type": "text", "text": _text([x], path)} for x in blocks]
-
-
-def _image(block: Json, path: str) -> Json:
-    source = block.get("source")
-    if not isinstance(source, dict) or source.get("type") != "base64" or not isinstance(source.get("data"), str):
-        raise RequestError(f"{path} has an image without a base64 source. Images must be inline: no URL is fetched.")
-    return {"type": "image", "image": f"data:;base64,{source['data']}"}
-
-
-def _turns(message: Json, path: str) -> Iterator[Json]:
-    """In the shape of chat completions, where each tool result is a message."""
-    role, blocks = message.get("role"), _blocks(message.get("content"), path)
-
-    def of_type(*kinds: str) -> list[Json]:
-        return [block for block in blocks if block.get("type") in kinds]
-
-    if role not in ("user", "assistant", "system"):
-        raise RequestError(f"{path}.role must be user, assistant or system.")
-    special = ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("tool_result",)
-    turn: Json = {
-        "role": role,
-        "content": _content([block for block in blocks if block.get("type") not in special], path),
-    }
-    if thoughts := of_type("thinking"):
-        turn["reasoning_content"] = _text(thoughts, path, "thinking")
-    for call in of_type("tool_use"):
-        function = {"name": call.get("name"), "arguments": call.get("input")}
-        turn.setdefault("tool_calls", []).append({"id": call.get("id"), "type": "function", "function": function})
-    for result in (results := of_type("tool_result")):
-        content = _content(result.get("content") or "", f"A tool_result in {path}")
-        if result.get("is_error"):
-            content = (
-                f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
-            )
-        yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content}
-    if turn["content"] or not results:
-        yield turn
-
-
-def _tool(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise unsupported_field("tools", f" with a tool of the type {reprlib.repr(tool['type'])}: only custom ones are")
-    names = {"name": "name", "description": "description", "parameters": "input_schema", "strict": "strict"}
-    return {
-        "type": "function",
-        "function": {ours: tool[its] for ours, its in names.items() if tool.get(its) is not None},
-    }
+def _follows_a_call(turns: list[Json]) -> bool:
+    answers = [turn for turn in turns if turn["role"] == "assistant"]
+    return bool(answers) and "tool_calls" in answers[-1]
 
 
 def _tool_choice(choice: Any) -> tuple[Any, bool]:
@@ -162,8 +144,9 @@ def _tool_choice(choice: Any) -> tuple[Any, bool]:
 
 
 class MessagesBuilder(BlockBuilder):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, body: MessagesRequest) -> None:
         super().__init__()
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._header: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
     def error_event(self, error: Json, status: int) -> Json:
@@ -179,16 +162,25 @@ class MessagesBuilder(BlockBuilder):
             return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
+        if self._is_omitted(block) and block.text:
+            return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
         return {"type": "thinking", "thinking": block.text, "signature": ""}
+
+    def _is_omitted(self, block: Block) -> bool:
+        return self._omits_thinking and block.kind == "reasoning"
 
     def _open(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
     def _fill(self, block: Block, text: str) -> Json:
+        if self._is_omitted(block):
+            return {"type": "ping"}  # the stream would be silent for all of the reasoning
         kind, field = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
+        return _delta(block, {"type": kind, field: text})
 
     def _close(self, block: Block, is_cut: bool) -> Iterator[Json]:
+        if self._is_omitted(block):
+            yield _delta(block, {"type": "signature_delta", "signature": signature_of(block.text)})
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end(self, last: Completion) -> Iterator[Json]:
@@ -208,6 +200,10 @@ class MessagesBuilder(BlockBuilder):
             "output_tokens": tokens["completion"],
             "output_tokens_details": {"thinking_tokens": tokens["reasoning"]},
         }
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
 def _stop(last: Completion) -> Json:

@@ -1,14 +1,15 @@
 """Request bodies, and the engine's request for each. Types are checked here, and ranges where Python's options are."""
 
+import reprlib
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from compile_engine.engine.client import ClassifyRequest, EmbedRequest, GenerationRequest, Request, ScoreRequest
 from compile_engine.engine.input_processor import as_prompts
 from compile_engine.engine.lora_registry import MAX_MIXED
-from compile_engine.errors import RequestError, UnsupportedParameterError, blaming
+from compile_engine.errors import ContextLengthError, RequestError, UnsupportedParameterError, blaming
 from compile_engine.sampling_params import SAMPLING_OPTIONS
 from compile_engine.server import unsupported
 from compile_engine.server.limits import MAX_CHOICES, MAX_SEQUENCES, MAX_TOP_LOGPROBS
@@ -22,9 +23,26 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
-class Body(BaseModel):
+def at_most(count: int) -> BeforeValidator:
+    """Limits a dict's size before its values are checked. pydantic's own limit comes after, with every error."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > count:
+            raise ValueError(f"it has {len(value)} entries, and may have at most {count}")
+        return value
+
+    return BeforeValidator(check)
+
+
+class Options(BaseModel):
+    """An object of a request. It keeps the fields that it does not know, so that they can be refused by name."""
+
     model_config = ConfigDict(extra="allow")
+
+
+class Body(Options):
     UNSUPPORTED: ClassVar[unsupported.Fields] = {}
+    UNSUPPORTED_NESTED: ClassVar[unsupported.NestedFields] = {}
     # For each of the engine's names, the fields that may stand for it.
     SPELLINGS: ClassVar[dict[str, tuple[str, ...]]] = {
         "prompt": ("prompt", "messages", "input", "documents"),
@@ -43,7 +61,7 @@ class Body(BaseModel):
     }
 
     model: str | None = None
-    adapters: Annotated[dict[str, float], Field(min_length=1, max_length=MAX_MIXED)] | None = None  # a weighted mix
+    adapters: Annotated[dict[str, float], Field(min_length=1), at_most(MAX_MIXED)] | None = None  # a weighted mix
 
     @property
     def adapter_names(self) -> list[str]:
@@ -55,6 +73,10 @@ class Body(BaseModel):
         for name, idle in self.UNSUPPORTED.items():
             if extra.get(name) is not None and extra[name] not in idle:
                 raise unsupported_field(name)
+        for path, allowed in self.UNSUPPORTED_NESTED.items():
+            for value in unsupported.values_at(self, path.split(".")):
+                if value not in allowed:
+                    raise unsupported_field(path, f" with the value {reprlib.repr(value)}")
 
     def field_for(self, param: str | None) -> str | None:
         """The name under which this body gave what the engine calls `param`."""
@@ -75,6 +97,9 @@ class InferenceBody(Body):
 
     def _prompts(self) -> Any:
         """The field that may hold several."""
+
+    def refuse_truncation(self, reason: ContextLengthError) -> None:
+        """Raises an error that names the field, if the request asks for a truncation that we lack."""
 
     @property
     def num_choices(self) -> int:
@@ -214,7 +239,8 @@ class CompletionRequest(GenerationBody):
             with blaming("prompt"):
                 raise RequestError("The prompt is empty.")
         default = None if self.n_predict == -1 else _DEFAULT_MAX_TOKENS
-        return GenerationRequest(prompts, [adapter] * len(prompts), self.sampling(), default, bool(self.stream))
+        adapters = [adapter] * len(prompts)
+        return GenerationRequest(prompts, adapters, self.sampling(), default, bool(self.stream), packs_logprobs=True)
 
 
 class _ThroughTemplate(Body):
@@ -241,11 +267,13 @@ class ChatBody(GenerationBody, _ThroughTemplate):
 
     def to_request(self, adapter: Any) -> Request:
         sampling, stream = self.sampling(), bool(self.stream)
-        return GenerationRequest([self.to_conversation()], [adapter], sampling, None, stream, stream_calls=stream)
+        prompts = [self.to_conversation()]
+        return GenerationRequest(prompts, [adapter], sampling, stream=stream, stream_calls=stream, packs_logprobs=True)
 
 
 class ChatRequest(ChatBody):
     UNSUPPORTED = unsupported.CHAT
+    UNSUPPORTED_NESTED = unsupported.IN_CHAT
 
     messages: Items[dict[str, Any]]
     logprobs: bool | None = None
@@ -316,8 +344,8 @@ class PairsRequest(_PoolingBody):
 
     UNSUPPORTED = unsupported.RERANK
 
-    text_1: str | Items[str] = Field(validation_alias=AliasChoices("text_1", "queries"))
-    text_2: str | Items[str] = Field(validation_alias=AliasChoices("text_2", "documents"))
+    text_1: str | Items[str] = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: str | Items[str] = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
     def _prompts(self) -> Any:
         return self.text_2
@@ -339,7 +367,7 @@ class RerankRequest(_PoolingBody):
     UNSUPPORTED = unsupported.RERANK
 
     query: str
-    documents: Items[str | Document]
+    documents: str | Items[str | Document]
     top_n: Annotated[int, Field(ge=0)] | None = None
     return_documents: bool | None = None
 
@@ -347,11 +375,13 @@ class RerankRequest(_PoolingBody):
         return self.documents
 
     def to_request(self, adapter: Any) -> Request:
-        return ScoreRequest(self._texts(), [adapter] * len(self.documents), self.truncate_prompt_tokens, self.query)
+        texts = self._texts()
+        return ScoreRequest(texts, [adapter] * len(texts), self.truncate_prompt_tokens, self.query)
 
 
 class TokenizeRequest(_ThroughTemplate):
     UNSUPPORTED = unsupported.TOKENIZE
+    UNSUPPORTED_NESTED = unsupported.IN_CHAT
 
     prompt: str | None = None
     messages: Items[dict[str, Any]] | None = None

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import reprlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from compile_engine.engine.client import EngineClient, Request, SequenceStats
-from compile_engine.errors import CompileEngineError, ModelNotFoundError, RequestError, blaming
+from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError, blaming
 from compile_engine.server.builders import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
@@ -20,6 +20,7 @@ from compile_engine.server.builders import (
     ResponseBuilder,
 )
 from compile_engine.server.errors import body_for, error_response, response_for, status_of
+from compile_engine.server.json_writer import PIECE_BYTES, json_pieces
 from compile_engine.server.messages_api import MessagesBuilder, MessagesRequest
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.middleware import LOG_KEY
@@ -34,6 +35,7 @@ _SSE_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _RETRY_AFTER_S = 1
 _AT_ONCE = 8  # outputs that are shaped before the event loop may turn to something else
 
@@ -72,7 +74,11 @@ async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
     """The routes and batch jobs share it."""
     (adapter, tokenizer), model = resolve_model(client, body), body.model or client.info.name
     request = await asyncio.to_thread(body.to_request, body.adapters or adapter)  # it may parse a large schema
-    outputs, stats = await client.asubmit(request)
+    try:
+        outputs, stats = await client.asubmit(request)
+    except ContextLengthError as error:
+        body.refuse_truncation(error)
+        raise
     return PreparedRequest(model, outputs, stats, _builder(body, request, model, tokenizer, stats))
 
 
@@ -86,17 +92,61 @@ def _builder(
     if isinstance(body, ResponsesRequest):
         return ResponsesBuilder(model, body)
     if isinstance(body, MessagesRequest):
-        return MessagesBuilder(model)
+        return MessagesBuilder(model, body)
     return PoolingResponseBuilder(model, body, request.prompts, sum(sequence.prompt_tokens for sequence in stats))
 
 
-async def whole_response(prepared: PreparedRequest) -> str:
+async def whole_response(prepared: PreparedRequest) -> bytes:
+    return b"".join([piece async for piece in _response_pieces(prepared)])
+
+
+async def _response_pieces(prepared: PreparedRequest) -> AsyncIterator[bytes]:
+    """Waits for all outputs, and then yields the response's JSON as `json_pieces` does."""
     async with aclosing(prepared.outputs) as outputs:
         ordered = sorted([output async for output in outputs], key=lambda output: output.index)
-    if isinstance(prepared.builder, ResponseBuilder) and ordered[0].logprobs is None and len(ordered) <= _AT_ONCE:
-        return _json(prepared.builder.whole(ordered))
-    # Spelling out the tokens of a long scored prompt takes long enough to stall other streams.
-    return await asyncio.to_thread(lambda: _json(prepared.builder.whole(ordered), levels=5))
+    builder = prepared.builder
+    if isinstance(builder, ResponseBuilder) and len(ordered) <= _AT_ONCE and not any(map(builder.is_slow, ordered)):
+        for piece in json_pieces(builder.whole(ordered)):
+            yield piece
+    else:
+        async for piece in _in_threads(json_pieces(await asyncio.to_thread(builder.whole, ordered))):
+            yield piece
+
+
+async def _in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Makes each piece off the event loop. Spelling out a long scored prompt would stall other streams."""
+    while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+        yield piece
+
+
+async def _json_response(pieces: AsyncIterator[bytes]) -> ASGIApp:
+    """A response of several pieces is sent in chunks, each made when the client has taken the one before."""
+    first = await anext(pieces)
+    if len(first) < PIECE_BYTES:
+        return Response(first, media_type="application/json")
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        await _send_part(send, first)
+        async for piece in pieces:
+            await _send_part(send, piece)
+        await send({"type": "http.response.body"})
+
+    return respond
+
+
+async def _send_part(send: Send, part: bytes) -> None:
+    await send({"type": "http.response.body", "body": part, "more_body": True})
+
+
+def _event_pieces(events: Iterable[dict[str, Any]], is_named: bool) -> Iterator[bytes]:
+    """Yields server-sent events. One that is not large is one piece."""
+    for event in events:
+        start = f"event: {event['type']}\ndata: ".encode() if is_named else b"data: "
+        for piece in json_pieces(event):
+            end = b"\n\n" if len(piece) < PIECE_BYTES else b""
+            yield start + piece + end
+            start = b""
 
 
 class AdmissionControl:
@@ -159,7 +209,7 @@ class AdmissionControl:
             self._stats[asyncio.current_task()] = prepared.stats
             if isinstance(body, GenerationBody) and body.stream:
                 return await self._stream(prepared, send)
-            response = Response(await whole_response(prepared), media_type="application/json")
+            response = await _json_response(_response_pieces(prepared))
         except CompileEngineError as error:
             response = response_for(self._redactor.error(error), self._status(error), body)
         finally:
@@ -180,17 +230,18 @@ class AdmissionControl:
         assert isinstance(builder, ResponseBuilder)
 
         async def send_events(events: Iterable[dict[str, Any]]) -> None:
-            for event in events:
-                name = f"event: {event['type']}\n" if builder.NAMES_EVENTS else ""
-                text = f"{name}data: {_json(event)}\n\n"
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            for piece in _event_pieces(events, builder.NAMES_EVENTS):
+                await _send_part(send, piece)
 
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         try:
             await send_events(builder.first_events())
             async for delta in prepared.outputs:
-                events = builder.events(delta)
-                await send_events(await asyncio.to_thread(list, events) if delta.prompt_logprobs else events)
+                if builder.is_slow(delta):
+                    async for piece in _in_threads(_event_pieces(builder.events(delta), builder.NAMES_EVENTS)):
+                        await _send_part(send, piece)
+                else:
+                    await send_events(builder.events(delta))
                 if not (sent := sent + 1) % _AT_ONCE:  # under a backlog, nothing above would ever wait
                     await asyncio.sleep(0)
             await send_events(builder.last_events())
@@ -212,12 +263,3 @@ class _ASGIResponse(Response):
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _json(body: Any, levels: int = 0) -> str:
-    """json holds the GIL to its end, so the outer `levels` of a large body are written here."""
-    if levels and isinstance(body, dict):
-        return "{" + ", ".join(f"{_json(key)}: {_json(value, levels - 1)}" for key, value in body.items()) + "}"
-    if levels and isinstance(body, list) and body and isinstance(body[-1], dict):
-        return "[" + ", ".join(_json(item, levels - 1) for item in body) + "]"
-    return json.dumps(body, allow_nan=False)

@@ -2,18 +2,53 @@
 
 Each has the values at which it changes nothing, besides null. Any other value gets a 400. A field that is not here, or
 in a request's own class, is ignored: it bears on speed, billing or diagnostics, or only on a feature that is refused.
+
+A nested field is named by its path, such as `tools.allowed_callers`, in which a list stands for each of its items.
+Kinds of tools, items and content parts that we lack are refused where the others are read.
 """
 
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from pydantic import BaseModel
+
 Fields = dict[str, tuple[Any, ...]]
+NestedFields = Mapping[str, Container[Any]]
+
+
+def values_at(node: Any, path: Sequence[str]) -> Iterator[Any]:
+    """Yields every value but null that stands at this path in a body."""
+    if not path:
+        if node is not None:
+            yield node
+    elif isinstance(node, list):
+        for item in node:
+            yield from values_at(item, path)
+    elif isinstance(node, dict):
+        yield from values_at(node.get(path[0]), path[1:])
+    elif isinstance(node, BaseModel):
+        yield from values_at(vars(node) | (node.model_extra or {}), path)
+
+
+class _ListsWith:
+    """All lists that have a certain item."""
+
+    def __init__(self, item: Any) -> None:
+        self._item = item
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, list) and self._item in value
 
 
 def _idle_at(*values: Any, names: str) -> Fields:
     return dict.fromkeys(names.split(), values)
 
 
-ANY_ROUTE = _idle_at(names="chat_template") | _idle_at([], names="documents lora")
+ANY_ROUTE = (
+    _idle_at(names="chat_template")
+    | _idle_at([], names="documents lora")
+    | _idle_at({}, names="mm_processor_kwargs media_io_kwargs")
+)
 
 GENERATION = (
     ANY_ROUTE
@@ -47,14 +82,45 @@ CHAT = (
     | _idle_at(False, names="echo add_special_tokens")
     | _idle_at(names="audio moderation web_search_options")
 )
+IN_CHAT: NestedFields = {"messages.tools": ([],), "messages.task": (), "messages.reasoning.type": ()}
 
 RESPONSES = (
     GENERATION
     | {"background": (False,), "top_logprobs": (0,), "context_management": ([],)}
+    | {"enable_response_messages": (False,), "previous_input_messages": ([],)}
     | _idle_at(names="conversation prompt moderation")
 )
+IN_RESPONSES: NestedFields = {
+    "image.context_compression": ("auto", "disabled"),
+    "input.async": (False,),
+    "input.caller.type": ("direct",),
+    "prompt_cache_options.prewarm": (False,),
+    "reasoning.context": ("auto", "current_turn"),
+    "reasoning.experimental.persistent": (),
+    "reasoning.mode": ("standard",),
+    "text.verbosity": ("medium",),
+    "tools.allowed_callers": _ListsWith("direct"),
+    "tools.async": (False,),
+    "tools.defer_loading": (False,),
+    "tools.tools.allowed_callers": _ListsWith("direct"),
+    "tools.tools.async": (False,),
+    "tools.tools.defer_loading": (False,),
+}
 
-MESSAGES = GENERATION | _idle_at([], names="mcp_servers") | _idle_at(names="container")
+COUNT_TOKENS = GENERATION | _idle_at([], names="mcp_servers") | _idle_at(names="container thread")
+MESSAGES = COUNT_TOKENS | _idle_at(names="compaction")
+IN_MESSAGES: NestedFields = {
+    "context_management.edits.type": ("clear_thinking_20251015",),
+    "messages.clear_at": ("never", "next_user_message"),
+    "messages.content.caller.type": ("direct",),
+    "messages.content.content.transformations.oversized_image": ("downsize",),
+    "messages.content.status": ("completed", "failed"),
+    "messages.content.toolset_name": (),
+    "messages.content.transformations.oversized_image": ("downsize",),
+    "output_config.task_budget": (),
+    "resumption.type": ("disabled",),
+    "tools.allowed_callers": _ListsWith("direct"),
+}
 
 _POOLING = (
     ANY_ROUTE

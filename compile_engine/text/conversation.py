@@ -6,16 +6,17 @@ In that string, a mark stands for each image.
 import re
 import reprlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError
-from compile_engine.text.json_limits import check_json_size, parse_json_string
+from compile_engine.text.json_limits import MAX_JSON_CONTAINERS, MAX_JSON_VALUES, check_json_size, parse_json_string
 
 Message = dict[str, Any]
 WIRE_ARGUMENTS = "wire arguments"  # a key of a call: the string that its arguments came as
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+("?)|[][{}]')  # a string, closed or not, or a bracket
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+("?)', re.DOTALL)  # closed or not
+_JSON_TOKEN = re.compile(_JSON_STRING.pattern + r"|[][{}]", re.DOTALL)  # or a bracket
 _MARK = f"\ufdd0{secrets.token_hex(8)}"  # which no user can know
 IMAGE_MARK = re.compile(f"{_MARK}(\\d+)\ufdd0")
 MAX_IMAGE_BYTES = 64 << 20
@@ -39,6 +40,22 @@ class Conversation(NamedTuple):
     reasoning: str | None = None
 
 
+class _ArgumentBudget:
+    """Holds the calls' arguments to the limits of one body together, since they are all in memory together."""
+
+    def __init__(self) -> None:
+        self._containers = 0
+        self._values = 0
+
+    def spend(self, arguments: str) -> None:
+        syntax = _JSON_STRING.sub("", arguments)
+        self._containers += syntax.count("[") + syntax.count("{")
+        self._values += syntax.count(",")
+        if self._containers > MAX_JSON_CONTAINERS or self._values > MAX_JSON_VALUES:
+            limit = f"{MAX_JSON_VALUES} values, or {MAX_JSON_CONTAINERS} lists and objects"
+            raise RequestError(f"The arguments of the tool calls have more than {limit}.")
+
+
 def is_image_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
@@ -55,15 +72,27 @@ def has_images(messages: Any) -> bool:
     return any(is_image_part(part) for content in contents if isinstance(content, list | tuple) for part in content)
 
 
+def with_recent_reasoning(messages: Sequence[Message], turns: int) -> list[Message]:
+    """Returns the messages with the reasoning of only the last so many turns. A user's message begins a turn."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    first_kept = starts[-turns] if turns <= len(starts) else 0
+    earlier = [
+        {key: value for key, value in message.items() if key != "reasoning_content"}
+        for message in messages[:first_kept]
+    ]
+    return [*earlier, *messages[first_kept:]]
+
+
 def checked_messages(messages: Any) -> tuple[list[Message], list[ImagePart]]:
     """A mark has its image's index."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.")
     images: list[ImagePart] = []
-    return [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)], images
+    budget = _ArgumentBudget()
+    return [_message(message, f"messages[{i}]", images, budget) for i, message in enumerate(messages)], images
 
 
-def _message(message: Any, path: str, images: list[ImagePart]) -> Message:
+def _message(message: Any, path: str, images: list[ImagePart], budget: _ArgumentBudget) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{path} must be an object with a role and content, not {reprlib.repr(message)}.")
     result = {key: value for key, value in message.items() if value is not None}
@@ -77,10 +106,10 @@ def _message(message: Any, path: str, images: list[ImagePart]) -> Message:
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{path}.tool_calls must be a list.")
-        result["tool_calls"] = [_tool_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
+        result["tool_calls"] = [_tool_call(call, f"{path}.tool_calls[{i}]", budget) for i, call in enumerate(calls)]
     _check_id(result, "tool_call_id", path)
     contents = [result.pop(name) for name in ("content", "refusal") if name in result]
-    if not contents and result["role"] != "assistant":
+    if not contents and result["role"] not in ("assistant", "function"):
         raise RequestError(f"{path} has no content.")
     return result | {"content": "\n".join(filter(None, (_text(content, path, images) for content in contents)))}
 
@@ -114,7 +143,9 @@ def unsupported_part(path: str, kind: Any) -> str:
     return f"{found}. Audio, video and files are not supported."
 
 
-def _tool_call(call: Any, path: str) -> dict[str, Any]:
+def _tool_call(call: Any, path: str, budget: _ArgumentBudget) -> dict[str, Any]:
+    if isinstance(call, Mapping) and call.get("type") == "custom":
+        raise RequestError(f"{path} has the type 'custom'. Only 'function' is supported.")
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{path} must be a call of a function with a name.")
@@ -123,6 +154,7 @@ def _tool_call(call: Any, path: str) -> dict[str, Any]:
     if not isinstance(arguments, str):
         return {**call, "function": {**function, "arguments": arguments}}
     parsed = parse_arguments(arguments, f"{path}.function.arguments")
+    budget.spend(arguments)  # after the limits of one call, which keep this quick
     return {**call, "function": {**function, "arguments": parsed}, WIRE_ARGUMENTS: arguments}
 
 

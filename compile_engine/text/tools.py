@@ -11,6 +11,8 @@ from compile_engine.text.json_limits import MAX_SCHEMA_CHARS, check_schema
 from compile_engine.text.schemas import Schema
 
 MAX_TOOLS = 512
+MAX_NAME_CHARS = 128
+_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_CHARS}}}")
 ANY_ARGUMENTS = {"type": "object"}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
@@ -23,18 +25,33 @@ class ToolUse(NamedTuple):
     parallel: bool = True
 
 
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise RequestError(f"tools has {count} tools, and may have at most {MAX_TOOLS}.")
+
+
+def extended_description(description: Any, addition: Any) -> str:
+    """Joins two texts about a tool, of which either may be absent. Templates have a place for only one."""
+    if not isinstance(description, str | None) or not isinstance(addition, str | None):
+        raise RequestError("The description of a tool must be a string.")
+    return "\n\n".join(filter(None, (description, addition)))
+
+
 def checked_tools(tools: Any) -> list[dict[str, Any]]:
     """In OpenAI's shape. From Python, a tool may also be a function with type hints and a docstring."""
-    if not isinstance(tools or [], list | tuple) or len(tools or ()) > MAX_TOOLS:
-        raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools.")
+    if not isinstance(tools or [], list | tuple):
+        raise RequestError("tools must be a list of tools.")
+    check_tool_count(len(tools or ()))
     checked = [_described(tool) if callable(tool) else tool for tool in tools or ()]
     for i, tool in enumerate(checked):
-        is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
-        function = tool.get("function") if is_function else None
+        if isinstance(tool, Mapping) and tool.get("type", "function") != "function":
+            raise RequestError(f"tools[{i}] has the type {reprlib.repr(tool['type'])}. Only 'function' is supported.")
+        function = tool.get("function") if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping):
-            raise RequestError(f"tools[{i}] must have the type 'function', and a function. No other kind is supported.")
-        if not isinstance(function.get("name"), str) or not re.fullmatch(r"[\w.:/-]{1,128}", function["name"]):
-            raise RequestError(f"tools[{i}].function.name must be 1 to 128 letters, digits or any of _-.:/")
+            raise RequestError(f"tools[{i}] must have the type 'function', and a function.")
+        if not isinstance(function.get("name"), str) or not _NAME.fullmatch(function["name"]):
+            rule = f"1 to {MAX_NAME_CHARS} letters, digits or any of _-.:/"
+            raise RequestError(f"tools[{i}].function.name must be {rule}")
         if not isinstance(function.get("parameters") or {}, Mapping):
             raise RequestError(f"tools[{i}].function.parameters must be a JSON schema.")
     if len({tool["function"]["name"] for tool in checked}) < len(checked):
@@ -77,7 +94,7 @@ def _chosen(entry: Any, functions: Mapping[str, Any]) -> str:
 
 
 def argument_schemas(use: ToolUse, strictly: bool) -> dict[str, Schema]:
-    """Past the limits, a schema is refused if `strictly`, and otherwise it is taken to allow any object."""
+    """A schema past the limits allows any object. It is refused instead if `strictly`, or if its tool is strict."""
     schemas: dict[str, Schema] = {}
     chars = 0
     for name, function in use.functions.items():
@@ -88,10 +105,10 @@ def argument_schemas(use: ToolUse, strictly: bool) -> dict[str, Schema]:
         try:
             if (chars := chars + check_schema(schema, f"the tool {name}")) > MAX_SCHEMA_CHARS:
                 raise RequestError(f"The tools' schemas have more than {MAX_SCHEMA_CHARS} characters, with references.")
-            if strictly and function.get("strict"):
+            if function.get("strict"):
                 check_grammar(f"start: {json_rule(schemas[name], f'the tool {name}')}", f"The strict tool {name}")
         except RequestError:
-            if strictly:
+            if strictly or function.get("strict"):
                 raise
             schemas[name] = ANY_ARGUMENTS
     return schemas
