@@ -18,6 +18,7 @@ from compile_engine.hf.tokenizer import (
     open_tokenizer,
 )
 from compile_engine.lora.checkpoint import json_in
+from compile_engine.text.sandbox.template import UntrustedSource
 from compile_engine.text.tokenizer import Tokenizer
 
 _SETTINGS, _SPECIAL, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
@@ -59,7 +60,11 @@ class LoRATokenizers:
             except CompileEngineError as error:
                 raise AdapterError(str(error)) from None
             assert own
-            own.inner.chat_template = own.inner.chat_template or (self._base and self._base.inner.chat_template)
+            if self._base and not own.inner.chat_template:
+                own.inner.chat_template = self._base.inner.chat_template
+                own.inner.frames_chats = getattr(self._base.inner, "frames_chats", False)
+            else:
+                own.inner.chat_template = self._marked(own.inner.chat_template, location)
             return own
         if self._base is None:
             return None
@@ -74,7 +79,7 @@ class LoRATokenizers:
                 raise AdapterError(f"{files[_TEMPLATE]} is not UTF-8: {error}") from None
         if named := {file.stem: decode_text(file.read_bytes(), "replace") for file in _named_files(location)}:
             template = (template if isinstance(template, dict) else {"default": template} if template else {}) | named
-        inner.chat_template = template or inner.chat_template
+        inner.chat_template = self._marked(template, location) or inner.chat_template
         for name in ("bos_token", "eos_token"):
             token = settings.get(name)
             if token := token.get("content") if isinstance(token, dict) else token:
@@ -88,6 +93,16 @@ class LoRATokenizers:
             problem = f"{location} sets {', '.join(map(ascii, differing))} for a tokenizer, and has no vocabulary"
             warnings.warn(f"{problem}, so the model's values stay. Save the whole tokenizer there.", stacklevel=2)
         return Tokenizer(inner)
+
+    def _marked(self, template: Any, location: str) -> Any:
+        """Marks an adapter's template, or each of its named ones, as untrusted unless it is a copy of the model's."""
+        if not template or (self._base and template == self._base.inner.chat_template):
+            return template
+        if isinstance(template, str):
+            return UntrustedSource(template)
+        if not isinstance(template, dict) or not all(isinstance(source, str) for source in template.values()):
+            raise AdapterError(f"{location}: a chat_template must be a string, or a list of named ones.")
+        return {name: UntrustedSource(source) for name, source in template.items()}
 
 
 def _named_files(location: str) -> list[Path]:

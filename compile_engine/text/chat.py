@@ -12,13 +12,15 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
-from compile_engine.errors import RequestError, UnsupportedParameterError, blaming, first_line
-from compile_engine.text.adaptation import REPAIRS, Repairs, Traits, adapt
+from compile_engine.errors import AdapterError, ErrorInfo, RequestError, UnsupportedParameterError, blaming, unwrap
+from compile_engine.text.adaptation import REPAIRS, Repairs, adapt
 from compile_engine.text.conversation import IMAGE_MARK, ImagePart, Message, checked_messages
 from compile_engine.text.reply_format import ReplyFormat
-from compile_engine.text.reply_probing import Checkpoint, probe_reply
+from compile_engine.text.reply_probing import Checkpoint
+from compile_engine.text.sandbox.template import ChatTemplate, TemplateLimitError, has_untrusted_template
 from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS
-from compile_engine.text.template_probing import AGAIN, MARKER, USER, Prober, marker
+from compile_engine.text.template_learning import Learned, learn
+from compile_engine.text.template_probing import MARKER, USER, marker
 from compile_engine.text.tokenizer import ESCAPE, Tokenizer, check_unicode
 from compile_engine.text.tool_formats import HERMES, tools_as_text
 
@@ -27,13 +29,7 @@ _PROBED = {*_SWITCHES, "enable_thinking", "thinking", "reasoning_effort"}  # the
 _GUARD = "\ue005\u200b"  # breaks up a mark while the template is rendered
 _SWITCH_IN_A_WORD = re.compile(r"(?<=\w)/(?=(?:no_)?think)|/(?=(?:no_)?think(?:[\w/-]|\.\w))")
 _MAX_LEARNED = 16  # for one tokenizer
-
-
-class Learned(NamedTuple):
-    traits: Traits
-    reply: ReplyFormat
-    cuts_answers: bool  # it drops an earlier answer's text up to the reasoning's closer
-    cuts_switches: bool  # it removes /think from a message, wherever that stands
+_MAX_OPENING_EXCESS_CHARS = 1024  # by which a chat's opening, with a probe's message, may be longer than the chat
 
 
 class Placeholders(NamedTuple):
@@ -96,7 +92,8 @@ class RenderedChat(NamedTuple):
         return bool(marks and not self.reply.header and self.text.rstrip().endswith(marks.closer.strip()))
 
 
-_learned: weakref.WeakKeyDictionary[Tokenizer, dict[Any, Learned]] = weakref.WeakKeyDictionary()
+# A template that exceeded a bound while it was probed has the error here, so that it is not run again.
+_learned: weakref.WeakKeyDictionary[Tokenizer, dict[Any, Learned | ErrorInfo]] = weakref.WeakKeyDictionary()
 _learned_lock = threading.Lock()
 
 
@@ -104,39 +101,43 @@ def learn_template(
     tokenizer: Tokenizer, end_tokens: Collection[int], with_tools: bool, options: Mapping[str, Any] | None = None
 ) -> Learned:
     """A tokenizer may have another template for tools, and a template's own variables may change its formats."""
-    inner = tokenizer.inner
-    if not inner.chat_template:
-        raise RequestError("The tokenizer has no chat template. Give one with chat_template, or use a plain prompt.")
-    try:
-        source = inner.get_chat_template(None, [] if with_tools else None)
-    except ValueError as error:
-        raise RequestError(f"The tokenizer has no default chat template: {first_line(error)}") from None
-    options = {name: value for name, value in (options or {}).items() if name not in _PROBED}
+    return _learn_once(ChatTemplate(tokenizer, with_tools), end_tokens, options or {})
 
-    def render(messages: Any, tools: Any, **more: Any) -> str | None:
-        with contextlib.suppress(Exception):  # a template can raise anything
-            return inner.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options, **more)
-        return None
 
-    key = (source, frozenset(end_tokens), hash(repr(options)))
+def check_template_bounds(tokenizer: Tokenizer | None, end_tokens: Collection[int]) -> None:
+    """Raises AdapterError if an adapter's template exceeds a bound on the probes, and so could serve no chat."""
+    if tokenizer is None or not has_untrusted_template(tokenizer):
+        return
+    for with_tools in (False, True):
+        try:
+            learn_template(tokenizer, end_tokens, with_tools)
+        except TemplateLimitError as error:
+            raise AdapterError(str(error)) from None
+        except RequestError:  # it has a template only for the other case
+            continue
+
+
+def _learn_once(template: ChatTemplate, end_tokens: Collection[int], options: Mapping[str, Any]) -> Learned:
+    tokenizer = template.tokenizer
+    options = {name: value for name, value in options.items() if name not in _PROBED}
+    key = (template.source, frozenset(end_tokens), hash(repr(options)))
     if (learned := _learned.get(tokenizer, {}).get(key)) is None:
-        added = {token.content: token.special for token in inner.added_tokens_decoder.values()}
-        ids = {*end_tokens, inner.eos_token_id} & inner.added_tokens_decoder.keys()
-        ends = [inner.added_tokens_decoder[token].content for token in ids]
-        learned = _learn(Prober(render), Checkpoint(source, added, ends, getattr(inner, "response_template", None)))
+        try:
+            learned = template.probe(partial(learn, _checkpoint(template, end_tokens)), options)
+        except TemplateLimitError as error:
+            learned = ErrorInfo(str(error), TemplateLimitError)
         with _learned_lock:
             known = [*_learned.get(tokenizer, {}).items(), (key, learned)]
             _learned[tokenizer] = dict(known[-_MAX_LEARNED:])
-    return learned
+    return unwrap(learned)
 
 
-def _learn(prober: Prober, checkpoint: Checkpoint) -> Learned:
-    reply = probe_reply(prober, checkpoint)
-    answer = {"role": "assistant", "content": marker("before") + (reply.reasoning or ("", ""))[1] + marker("after")}
-    cuts = marker("before") not in (prober.text([USER, answer, AGAIN]) or "")
-    path = f"{marker('path')}/thinking"
-    text = prober.text([{"role": role, "content": path} for role in ("system", "user")]) or ""
-    return Learned(prober.traits, reply, cuts, text.count(path) < text.count(marker("path")))
+def _checkpoint(template: ChatTemplate, end_tokens: Collection[int]) -> Checkpoint:
+    inner = template.tokenizer.inner
+    added = inner.added_tokens_decoder
+    is_special = {token.content: token.special for token in added.values()}
+    ends = [added[token].content for token in {*end_tokens, inner.eos_token_id} & added.keys()]
+    return Checkpoint(str(template.source), is_special, ends, getattr(inner, "response_template", None))
 
 
 def render_chat(
@@ -151,23 +152,40 @@ def render_chat(
     """See Conversation for `reasoning`."""
     with blaming("chat_template_kwargs"):
         options = _checked_options(template_options or {})
-    learned = learn_template(tokenizer, end_tokens, bool(tools), options)
+    template = ChatTemplate(tokenizer, bool(tools))
+    chat = _render_unframed(template, messages, tools, options, end_tokens, reasoning, placeholders)
+    return chat._replace(tokenize=lambda: tokenizer.framed_chat(chat.tokenize()))
+
+
+def _render_unframed(
+    template: ChatTemplate,
+    messages: Any,
+    tools: Sequence[Any],
+    options: dict[str, Any],
+    end_tokens: Collection[int],
+    reasoning: str | None,
+    placeholders: Placeholders,
+) -> RenderedChat:
+    """Renders a chat whose ids still lack what `Tokenizer.framed_chat` adds."""
+    tokenizer = template.tokenizer
+    learned = _learn_once(template, end_tokens, options)
     options, wants_reasoning = _with_reasoning(options, reasoning, learned)
     checked, images = checked_messages(messages)
     checked, tools, options = map(placeholders.escaped, (checked, tools, options))
     # A sanitizing tokenizer must tokenize the template's own output, so there the guard stays in, and is invisible.
     guard = _GUARD[1:] if getattr(tokenizer.inner, "sanitize_control_tokens", False) else _GUARD
     conversation = [_guarded(message, learned, guard) for message in checked]
-    renderer = _Renderer(tokenizer, learned, options, placeholders.image)
+    renderer = _Renderer(template, learned, options, placeholders.image)
     try:
         render, prefill = renderer.fit(conversation, tools)
     except RequestError:
         if (opened := _open_reasoning(checked, options, learned.reply)) is None:
             raise
         rest = options | {"continue_final_message": False, "add_generation_prompt": True}
-        earlier = render_chat(tokenizer, messages[:-1], tools, rest, end_tokens, "on", placeholders)
+        earlier = _render_unframed(template, messages[:-1], tools, rest, end_tokens, "on", placeholders)
         return _continued(earlier, opened, tokenizer)
-    text, images = render(conversation, tools), [images[number] for number in renderer.image_order]
+    text, tokenize, image_order = render(conversation, tools)
+    images = [images[number] for number in image_order]
     if prefill and learned.reply.reasoning:  # an opener in the middle of a text is only mentioned
         opener, last = learned.reply.reasoning.opener, checked[-1]["content"].strip()
         prefill = prefill if not last or last.startswith(opener) else prefill.replace(last, last.replace(opener, ""))
@@ -175,10 +193,11 @@ def render_chat(
     def opening_len(token_ids: Sequence[int]) -> int:
         opening = takewhile(lambda message: message["role"] in ("system", "developer"), conversation)
         with contextlib.suppress(RequestError):  # then no chat begins like that
-            return len(list(takewhile(bool, map(eq, token_ids, render([*opening, USER], tools, tokenize=True)))))
+            other = render([*opening, USER], tools)
+            if len(other.text) <= len(text) + _MAX_OPENING_EXCESS_CHARS:
+                return len(list(takewhile(bool, map(eq, token_ids, tokenizer.framed_chat(other.tokenize())))))
         return 0
 
-    tokenize = partial(render, conversation, tools, tokenize=True)
     if _GUARD in text:
         text = text.replace(_GUARD, "")
         tokenize = partial(tokenizer.encode, text, add_special_tokens=False)
@@ -204,19 +223,22 @@ def _continued(chat: RenderedChat, prefill: str, tokenizer: Tokenizer) -> Render
     return chat._replace(text=chat.text + more, tokenize=lambda: chat.tokenize() + ids, prefill=prefill)
 
 
+class _Rendering(NamedTuple):
+    text: str
+    tokenize: Callable[[], list[int]]
+    image_order: list[int]  # the images' indices, in the order of the text
+
+
 class _Renderer:
-    def __init__(self, tokenizer: Tokenizer, learned: Learned, options: Mapping[str, Any], image_token: str) -> None:
-        self._tokenizer, self._traits, self._options, self._image_token = (
-            tokenizer,
-            learned.traits,
-            options,
-            image_token,
-        )
-        self.image_order: list[int] = []  # of what it has rendered last
+    def __init__(self, template: ChatTemplate, learned: Learned, options: Mapping[str, Any], image_token: str) -> None:
+        self._template = template
+        self._traits = learned.traits
+        self._options = options
+        self._image_token = image_token
         # Calls are written as text in the model's own format, unless that has the marks of whole messages in it.
         self._call_format = learned.reply.calls[0] if not learned.reply.header else HERMES
 
-    def fit(self, conversation: list[Message], tools: Sequence[Any]) -> tuple[Callable[..., Any], str | None]:
+    def fit(self, conversation: list[Message], tools: Sequence[Any]) -> tuple[Callable[..., _Rendering], str | None]:
         """The way to render it that changes it least and loses nothing, and its prefill.
 
         Templates trim, quote and cut text, so what they keep is tested with markers in its place.
@@ -230,10 +252,12 @@ class _Renderer:
         for repairs in REPAIRS:
             render = partial(self._render, placement="text" if repairs.flat else placement, repairs=repairs)
             try:
-                text = render(marked, named)
+                text, _, image_order = render(marked, named)
                 _check_kept(marked[: -1 if continues else None], named, set(MARKER.findall(text)), picky)
-                if text.count(self._image_token) < len(self.image_order):
+                if text.count(self._image_token) < len(image_order):
                     raise RequestError("The model's chat template leaves an image out.")
+            except TemplateLimitError:
+                raise
             except RequestError as error:
                 errors.append(error)
             else:
@@ -251,9 +275,7 @@ class _Renderer:
                 return placement
         return "text"
 
-    def _render(
-        self, messages: list[Message], tools: Any, placement: str, repairs: Repairs, tokenize: bool = False, **more: Any
-    ) -> Any:
+    def _render(self, messages: list[Message], tools: Any, placement: str, repairs: Repairs, **more: Any) -> _Rendering:
         if tools and placement == "completed variable":
             empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
             given = [{key: value for key, value in tool["function"].items() if value} for tool in tools]
@@ -262,12 +284,10 @@ class _Renderer:
             messages, tools = self._with_tools(messages, tools, placement), None
         turns = adapt(messages, self._traits, repairs, self._call_format)
         parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
-        self.image_order = [part["number"] for part in parts if part["type"] == "image"]
-        how = {"tokenize": tokenize, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        try:
-            return self._tokenizer.inner.apply_chat_template(turns, tools or None, **how, **{**self._options, **more})
-        except Exception as error:  # a template can raise anything
-            raise RequestError(f"The chat template refused the messages: {first_line(error)}") from None
+        image_order = [part["number"] for part in parts if part["type"] == "image"]
+        inputs = (turns, tools or None, {**self._options, **more})
+        text = self._template.text(*inputs)
+        return _Rendering(text, partial(self._template.token_ids, text, *inputs), image_order)
 
     def _with_tools(self, messages: list[Message], tools: Sequence[Any], placement: str) -> list[Message]:
         has_system = messages[0]["role"] in ("system", "developer")

@@ -13,7 +13,7 @@ from compile_engine.text.conversation import Message
 # Messages, tools and the template's options, to its text. None if it raises.
 Render = Callable[..., str | None]
 
-MARKER = re.compile(r"zq[a-z0-9]+?qz")
+MARKER = re.compile(r"zq[a-z0-9]{1,40}?qz")
 _DUMPED_PART = re.compile(r"""["']text["']: ?["']zq""")
 FUNCTIONS = ("zqfirstqz", "zqsecondqz")
 KEYS = ("zqkeyaqz", "zqkeybqz", "zqkeycqz")

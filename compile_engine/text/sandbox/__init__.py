@@ -1,0 +1,1 @@
+"""Runs chat templates, which are programs, within bounds on time and memory."""

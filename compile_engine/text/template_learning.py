@@ -1,0 +1,26 @@
+"""All that is learned from a chat template by probing it. For an adapter's template, this runs in the sandbox."""
+
+from typing import NamedTuple
+
+from compile_engine.text.adaptation import Traits
+from compile_engine.text.reply_format import ReplyFormat
+from compile_engine.text.reply_probing import Checkpoint, probe_reply
+from compile_engine.text.template_probing import AGAIN, USER, Prober, Render, marker
+
+
+class Learned(NamedTuple):
+    traits: Traits
+    reply: ReplyFormat
+    cuts_answers: bool  # it drops an earlier answer's text up to the reasoning's closer
+    cuts_switches: bool  # it removes /think from a message, wherever that stands
+
+
+def learn(checkpoint: Checkpoint, render: Render) -> Learned:
+    prober = Prober(render)
+    reply = probe_reply(prober, checkpoint)
+    closer = reply.reasoning.closer if reply.reasoning else ""
+    answer = {"role": "assistant", "content": marker("before") + closer + marker("after")}
+    cuts_answers = marker("before") not in (prober.text([USER, answer, AGAIN]) or "")
+    path = f"{marker('path')}/thinking"
+    text = prober.text([{"role": role, "content": path} for role in ("system", "user")]) or ""
+    return Learned(prober.traits, reply, cuts_answers, text.count(path) < text.count(marker("path")))
