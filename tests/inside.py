@@ -1,5 +1,6 @@
 """What the tests read from inside an engine."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -74,6 +75,22 @@ def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **
         mock.patch.object(cold_start, "compile_target", as_for_a_gpu if triton else target),
     ):
         return load(model, **{"async_scheduling": "speculative" not in options} | options)
+
+
+@contextlib.contextmanager
+def after(owner, name, action):
+    """Runs `action` once, when a function of the product first returns."""
+    function, pending = getattr(owner, name), [action]
+
+    def call(*args, **kwargs):
+        result = function(*args, **kwargs)
+        while pending:
+            pending.pop()()
+        return result
+
+    with mock.patch.object(owner, name, call):
+        yield
+    assert not pending
 
 
 def is_gone(process):

@@ -15,10 +15,12 @@ from torch import Tensor
 from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.eviction import LABEL
+from compile_engine.compiler.stored_encoder import EncoderWeights, open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
 from compile_engine.config import EngineConfig
-from compile_engine.hf.file_versions import FileVersions, file_versions
-from compile_engine.hf.hub import absolute
+from compile_engine.hf.file_versions import FileVersions
+from compile_engine.hf.pinned_model import PinnedModel, pin_model
+from compile_engine.hf.side_files import SideFiles
 from compile_engine.metadata.graph_inputs import CompileTarget, Weight
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.text.tokenizer import Tokenizer
@@ -34,8 +36,8 @@ STORED_ROPE_ROWS = 2**18
 
 @dataclass(frozen=True)
 class Manifest:
-    location: str
-    name: str
+    name: str  # the model's location as the user typed it, or else its type
+    has_location: bool
     target: CompileTarget
     compile_info: CompileInfo
     vocab_size: int
@@ -47,26 +49,33 @@ class Manifest:
     is_capped: bool  # by that indexer, below the model's own length
     rope_lengths: Sequence[int]  # of each table
     revision: str | None
+    side_files: SideFiles  # for the processor and the pooling, which are read at their first use
     tokenizer: Tokenizer | None
     bundle: Callable[[], "ModelBundle"]  # for adapters and embeddings. After a warm start, it cannot read weights
     placeholder_ids: frozenset[int] = frozenset()  # the tokens that stand for media, if it takes images
     rope_tables: Sequence[RopeTable] = ()  # up to STORED_ROPE_ROWS
     weights: Mapping[Weight, Tensor] | None = None  # from the cache
-    is_warm: bool = False  # whether it was itself read from there
+    read_encoder: Callable[[], EncoderWeights] | None = None  # if it takes images
+    is_warm: bool = False  # whether it was itself read from the cache
 
 
 class Checkpoint(NamedTuple):
     """A model on disk with its options, as the cache knows it."""
 
-    location: str
+    pinned: PinnedModel
     key: list[Any]
-    versions: Sequence[FileVersions]  # of the model's files, and then of any others that the options name
+
+    @property
+    def versions(self) -> list[FileVersions]:
+        """The version of the model's files, and then those of any others that the options name."""
+        return list(self.pinned.parts.values())
 
 
 class _Stored(NamedTuple):
     versions: Sequence[FileVersions]
     code: Mapping[str, tuple[str, int, int]]  # transformers' modules for the model: the file, its size and its time
     weights_key: Any
+    has_encoder: bool
     manifest: bytes
     tokenizer: bytes | None  # these two are pickled functions
     bundle: bytes
@@ -74,25 +83,24 @@ class _Stored(NamedTuple):
 
 def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
     """None for what no manifest can stand for: an object in memory, or code of the user's."""
-    own, template = config.model, config.model.chat_template
-    is_on_disk = isinstance(model, str | os.PathLike) and isinstance(own.tokenizer, str | os.PathLike | None)
-    if not is_on_disk or own.trust_remote_code or config.passes.extra_passes or config.parallel.executor:
+    if config.model.trust_remote_code or config.passes.extra_passes or config.parallel.executor:
         return None
-    others = [own.tokenizer] if own.tokenizer else []
-    others += [template] if template and ("{" not in template or os.path.isfile(template)) else []
-    places = [absolute(os.path.expanduser(place)) for place in (model, *others)]
-    versions = [file_versions(places[0], own.revision), *map(file_versions, places[1:])]
+    pinned = pin_model(model, config)
+    template = config.model.chat_template
+    is_template_known = not template or pinned.template or "{" in template
+    if not pinned.model or (config.model.tokenizer is not None and not pinned.tokenizer) or not is_template_known:
+        return None
+    places = [files.location for files in pinned.parts.values()]
     # The options that bear on the manifest. The others apply to it.
     options = dataclasses.replace(
-        own, served_model_name=None, generation_config="auto", tokenizer=None, max_capture_bytes=0
+        config.model, served_model_name=None, generation_config="auto", tokenizer=None, max_capture_bytes=0
     )
     guarded = config.compile.debug, config.compile.backend is not None, bool(config.compile.warmup_shapes)
     graph = config.passes, config.images.max_images > 0
     checks = os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
     settings = repr((options, dataclasses.replace(config.device, device="cpu"), graph, guarded, checks))
     key = [places, settings, machine(), [*map(version, _LIBRARIES)], source_digest(*_SOURCES), sys.version]
-    found = [files for files in versions if files]
-    return Checkpoint(os.path.expanduser(model), key, found) if len(found) == len(versions) else None
+    return Checkpoint(pinned, key)
 
 
 def write_manifest(
@@ -102,26 +110,39 @@ def write_manifest(
     info = manifest.compile_info._replace(traces=0)
     plain = dataclasses.replace(manifest, compile_info=info, tokenizer=None, bundle=None, weights=None)  # type: ignore[arg-type]
     files = {name: _code_version(str(sys.modules[name].__file__)) for name in code}
-    stored = _Stored(checkpoint.versions, files, weights_key, pickle.dumps(plain), *functions)
-    cache.write(_KIND, checkpoint.key, {_FILE: pickle.dumps(stored), LABEL: os.fsencode(checkpoint.location)})
+    has_encoder = bool(info.spec.images.tables)
+    stored = _Stored(checkpoint.versions, files, weights_key, has_encoder, pickle.dumps(plain), *functions)
+    cache.write(_KIND, checkpoint.key, {_FILE: pickle.dumps(stored), LABEL: os.fsencode(manifest.name)})
 
 
 def has_manifest(cache: Cache, checkpoint: Checkpoint) -> bool:
     stored = _stored(cache, checkpoint)
-    return stored is not None and has_weights(cache, stored.weights_key, checkpoint.versions[0])
+    version = checkpoint.versions[0]
+    if stored is None or not has_weights(cache, stored.weights_key, version):
+        return False
+    return not stored.has_encoder or open_encoder(cache, stored.weights_key, version) is not None
 
 
 def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
+    """Returns None on a miss. Nothing is read from the checkpoint's files, now or later."""
     stored = _stored(cache, checkpoint)
     if stored is None:
         return None
-    if (weights := map_weights(cache, stored.weights_key, checkpoint.versions[0])) is None:
+    version = checkpoint.versions[0]
+    encoder = open_encoder(cache, stored.weights_key, version) if stored.has_encoder else None
+    if stored.has_encoder and encoder is None:
         return None
-    tokenizer, saved = Tokenizer(pickle.loads(stored.tokenizer)()) if stored.tokenizer else None, stored.bundle
-    names = dict.fromkeys(("location", "name"), checkpoint.location)  # as it is spelled now
-    bundle = cache_once(lambda: pickle.loads(saved)())
+    if (weights := map_weights(cache, stored.weights_key, version)) is None:
+        return None
+    saved_bundle = stored.bundle
     return dataclasses.replace(
-        pickle.loads(stored.manifest), **names, tokenizer=tokenizer, bundle=bundle, weights=weights, is_warm=True
+        pickle.loads(stored.manifest),
+        name=version.name,  # as it is spelled now
+        tokenizer=Tokenizer(pickle.loads(stored.tokenizer)()) if stored.tokenizer else None,
+        bundle=cache_once(lambda: pickle.loads(saved_bundle)()),
+        weights=weights,
+        read_encoder=encoder.read if encoder else None,
+        is_warm=True,
     )
 
 

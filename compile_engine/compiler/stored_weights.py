@@ -11,6 +11,7 @@ import os
 import pickle
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
@@ -23,23 +24,30 @@ from compile_engine.compiler.weights import build_weights, tensor_in
 from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.runner.memory import MAP_NORESERVE, promised_bytes
 
-_KIND, _FILE, _UNTOUCHED_S = "weights", "weights.bin", 10**9
+WEIGHTS = "weights"  # the kind of entry
+_FILE = "weights.bin"
+_UNTOUCHED_S = 10**9
 _TRAILER_BYTES = 32 + 8
 _HUGE_PAGE, _CHUNK = 2 << 20, 32 << 20
 _MAP_FIXED, _MOVE_TO_FIXED = 0x10, 3
 _libc = ctypes.CDLL(None)
 
 
-def store_weights(cache: Cache, key: Any, label: str, version: Any, config: WorkerConfig) -> None:
-    """Packs them into the file, unless it has this `version` of the checkpoint. Raises OSError if there is no room."""
-    with cache.lock(cache.folder(_KIND, key)), ExitStack() as stack:
+def store_weights(
+    cache: Cache, key: Any, label: str, version: Any, config: WorkerConfig, check_unchanged: Callable[[], None]
+) -> None:
+    """Packs them into the file, unless it has this `version` of the checkpoint. Raises OSError if there is no room.
+
+    Nothing is stored if `check_unchanged`, which is called after the last read, raises an error.
+    """
+    with cache.lock(cache.folder(WEIGHTS, key)), ExitStack() as stack:
         if has_weights(cache, key, version):
             return
         opened: list[tuple[BinaryIO, Tensor]] = []
 
         def memory(size: int) -> Tensor:
             file = stack.enter_context(
-                open(stack.enter_context(cache.replacing(_KIND, key, label, size)) / _FILE, "w+b")
+                open(stack.enter_context(cache.replacing(WEIGHTS, key, label, size)) / _FILE, "w+b")
             )
             # A full disk is an error now, and would be a SIGBUS later.
             os.posix_fallocate(file.fileno(), 0, size) if hasattr(os, "posix_fallocate") else file.truncate(size)
@@ -48,6 +56,7 @@ def store_weights(cache: Cache, key: Any, label: str, version: Any, config: Work
 
         how = torch.device("cpu"), config.twelve_bit, memory
         built = build_weights(config.spec.weights, config.read_state(), True, *how)
+        check_unchanged()
         file, flat = opened.pop()
         places = {source: (x.data_ptr() - flat.data_ptr(), tuple(x.shape), x.dtype) for source, x in built.items()}
         layout = pickle.dumps((version, places))
@@ -55,15 +64,24 @@ def store_weights(cache: Cache, key: Any, label: str, version: Any, config: Work
         del built, flat  # which unmaps them
         file.truncate(file.seek(end))
         file.write(layout + hashlib.sha256(layout).digest() + len(layout).to_bytes(8))
-        file.flush()
-        os.fsync(file.fileno())
-        os.utime(file.fileno(), (_UNTOUCHED_S, _UNTOUCHED_S))
+        seal(file)
+
+
+def seal(file: BinaryIO) -> None:
+    """Writes the file out, and sets its time to the constant."""
+    file.flush()
+    os.fsync(file.fileno())
+    os.utime(file.fileno(), (_UNTOUCHED_S, _UNTOUCHED_S))
+
+
+def is_sealed(file: BinaryIO) -> bool:
+    return os.fstat(file.fileno()).st_mtime == _UNTOUCHED_S
 
 
 def map_weights(cache: Cache, key: Any, version: Any, wait: bool = False) -> dict[Weight, Tensor] | None:
     """None on a miss. They move to memory of their own in a thread, or if `wait`, at once."""
     with suppress(OSError), ExitStack() as stack:
-        if not (folder := cache.trusted(cache.folder(_KIND, key))):
+        if not (folder := cache.trusted(cache.folder(WEIGHTS, key))):
             return None
         file = stack.enter_context(open(folder / _FILE, "rb"))
         size, stored, places = _layout(file)
@@ -87,7 +105,7 @@ def map_weights(cache: Cache, key: Any, version: Any, wait: bool = False) -> dic
 
 def has_weights(cache: Cache, key: Any, version: Any) -> bool:
     with suppress(OSError):
-        if folder := cache.trusted(cache.folder(_KIND, key)):
+        if folder := cache.trusted(cache.folder(WEIGHTS, key)):
             with open(folder / _FILE, "rb") as file:
                 return _layout(file)[1] == version
     return False
@@ -95,14 +113,10 @@ def has_weights(cache: Cache, key: Any, version: Any) -> bool:
 
 def _layout(file: BinaryIO) -> tuple[int, Any, dict[Weight, Any]]:
     """The weights' size, the checkpoint's version and each weight's place. Raises OSError if the file is damaged."""
-    status, end = os.fstat(file.fileno()), file.seek(-_TRAILER_BYTES, os.SEEK_END)
+    end = file.seek(-_TRAILER_BYTES, os.SEEK_END)
     digest, length = file.read(32), int.from_bytes(file.read())
     size = file.seek(max(end - length, 0))
-    if (
-        status.st_mtime != _UNTOUCHED_S
-        or length > end
-        or hashlib.sha256(layout := file.read(length)).digest() != digest
-    ):
+    if not is_sealed(file) or length > end or hashlib.sha256(layout := file.read(length)).digest() != digest:
         raise OSError("the file was changed")
     version, places = pickle.loads(layout)
     return size, version, places

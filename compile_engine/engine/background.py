@@ -19,6 +19,7 @@ from compile_engine.config import EngineConfig
 from compile_engine.engine.core import EngineCore
 from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
+from compile_engine.hf.pinned_model import PinnedModel
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops import native
 from compile_engine.scheduler.data_parallel import AnyScheduler
@@ -35,7 +36,7 @@ __import__(module, fromlist=["run"]).run(pickle.load(sys.stdin.buffer))
 class CompileJob(NamedTuple):
     spec: ProgramSpec
     config: EngineConfig
-    location: str | None = None  # if the model's manifest must be stored too
+    pinned: PinnedModel | None = None  # if the model's manifest must be stored too
 
 
 def why_it_must_wait(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | None:
@@ -101,7 +102,8 @@ class BackgroundCompile:
 
     def _compile(self, job: CompileJob, launched: threading.Event) -> tuple[int, str]:
         """The process's status and its last line. Only one process at a time has the same job."""
-        key = digest([job.location, [subgraph.identity for subgraph in job.spec.subgraphs]])
+        locations = [files.location for files in job.pinned.parts.values()] if job.pinned else []
+        key = digest([locations, [subgraph.identity for subgraph in job.spec.subgraphs]])
         with ExitStack() as stack:
             lock = stack.enter_context(open(self._cache.root / f"job-{key}.lock", "ab"))
             while not _try_lock(lock.fileno()):
@@ -111,7 +113,7 @@ class BackgroundCompile:
                 time.sleep(_POLL_S)
             given, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             config = job.config.replace(
-                adapters=None, extra_passes=(), tokenizer=job.location and job.config.model.tokenizer
+                adapters=None, extra_passes=(), tokenizer=job.pinned and job.config.model.tokenizer
             )
             for part in (
                 ([os.path.abspath(path) for path in sys.path], f"{__package__}.precompile"),

@@ -1,6 +1,7 @@
 """Makes a model's manifest through transformers, and stores it for the next start."""
 
 import dataclasses
+import os
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,18 +16,20 @@ from compile_engine.compiler.manifest import (
     Checkpoint,
     Manifest,
     has_manifest,
-    identify,
     write_manifest,
 )
+from compile_engine.compiler.stored_encoder import EncoderWeights, open_encoder, store_encoder
 from compile_engine.compiler.stored_weights import map_weights, store_weights
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.engine.device_policy import choose_device, compile_target, takes_twelve_bits
-from compile_engine.errors import RequestError, first_line, logger
+from compile_engine.errors import CompileEngineError, ErrorInfo, RequestError, first_line, logger
+from compile_engine.hf.file_versions import FileVersions
 from compile_engine.hf.generation_config import end_tokens
 from compile_engine.hf.images import placeholder_ids
 from compile_engine.hf.indexers import indexer_budget
 from compile_engine.hf.meta_model import saved_structure
+from compile_engine.hf.pinned_model import OpenedModel
 from compile_engine.hf.recurrent import has_recurrent_layers
 from compile_engine.hf.rope import (
     RopeModule,
@@ -37,10 +40,12 @@ from compile_engine.hf.rope import (
     own_table_lengths,
 )
 from compile_engine.hf.rope_scaling import rescale
-from compile_engine.hf.source import open_model
+from compile_engine.hf.side_files import SideFiles
+from compile_engine.hf.source import ModelSource, open_model
 from compile_engine.hf.tokenizer import load_tokenizer, saved_form
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.quant.weight import dense
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable
 
@@ -54,9 +59,11 @@ class RopeSpec(NamedTuple):
     length: int
 
 
-def describe(model: Any, config: EngineConfig, cache: Cache) -> Manifest:
+def describe(opened: OpenedModel, cache: Cache) -> Manifest:
+    """Reads and traces the model. Until its weights are loaded, `opened` must stay open."""
     # The model without its weights, and all that can be refused before a trace.
-    bundle = open_bundle(model, config)
+    config = opened.config
+    bundle = open_bundle(opened.model, config, opened.files)
     source = bundle.source
     tokenizer = load_tokenizer(config.model, source.location, source.revision, not source.owns_weights)
     fields = source.generation_fields()
@@ -68,24 +75,45 @@ def describe(model: Any, config: EngineConfig, cache: Cache) -> Manifest:
     if not bundle.target.triton:
         build_kernels_soon(cache)
     info = build_spec(bundle, cache)
+    takes_images = bool(info.spec.images.tables)
     return Manifest(
-        source.location,
-        source.name,
-        bundle.target,
-        info,
-        source.vocab_size,
-        fields,
-        end_tokens(getattr(source.config, "eos_token_id", None)),
-        None if info.spec.padded else bundle.numbering.uncounted,
-        config.model.max_model_len,
-        limit_note,
-        not asked and (config.model.max_model_len or own_length) < own_length,
-        [rope_spec.length for rope_spec in rope_specs],
-        source.revision,
-        tokenizer,
-        lambda: bundle,
-        placeholder_ids(source.meta_model.config) if info.spec.images.tables else frozenset(),
+        name=source.name,
+        has_location=bool(source.location),
+        target=bundle.target,
+        compile_info=info,
+        vocab_size=source.vocab_size,
+        generation_fields=fields,
+        config_end_tokens=end_tokens(getattr(source.config, "eos_token_id", None)),
+        uncounted=None if info.spec.padded else bundle.numbering.uncounted,
+        max_model_len=config.model.max_model_len,
+        limit_note=limit_note,
+        is_capped=not asked and (config.model.max_model_len or own_length) < own_length,
+        rope_lengths=[rope_spec.length for rope_spec in rope_specs],
+        revision=source.revision,
+        side_files=_side_files(source.location, takes_images),
+        tokenizer=tokenizer,
+        bundle=lambda: bundle,
+        placeholder_ids=placeholder_ids(source.meta_model.config) if takes_images else frozenset(),
     )
+
+
+def _side_files(location: str, takes_images: bool) -> SideFiles:
+    """Most folders have no file that is read after the start."""
+    if os.path.isdir(location) and not takes_images and not os.path.exists(os.path.join(location, "modules.json")):
+        return SideFiles()
+    return SideFiles.of(location)
+
+
+def copy_encoder(source: ModelSource) -> EncoderWeights:
+    """Copies the vision encoder's weights. If the checkpoint lacks them, the model still serves text."""
+    from compile_engine.hf.vision_tower import tower_names
+
+    names = tower_names(source.meta_model)
+    try:
+        state = source.read_state(names)
+        return {name: dense(state[name]).detach().to("cpu", copy=True) for name in names & state.keys()}
+    except CompileEngineError as error:
+        return ErrorInfo(str(error).replace(source.location or source.name, source.name))
 
 
 def rope_tables(bundle: ModelBundle, config: EngineConfig, max_rows: int) -> list[RopeTable]:
@@ -102,44 +130,54 @@ def is_storable(manifest: Manifest) -> bool:
 
 
 def store(
-    manifest: Manifest, before: Checkpoint, config: EngineConfig, cache: Cache, only_weights: bool = False
-) -> Checkpoint | None:
-    """Stores its weights and itself, unless the files have changed since `before`. Returns them as they now are."""
-    bundle, spec, now = manifest.bundle(), manifest.compile_info.spec, _unchanged(before, config)
-    if now is None or has_manifest(cache, now):
-        return now
+    manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig, cache: Cache, only_weights: bool = False
+) -> None:
+    """Stores the weights and the manifest, if there is room. Raises FilesChangedError rather than store a blend."""
+    if has_manifest(cache, checkpoint):
+        return
     load_kernels(cache)  # which encode
-    key = _weights_key(manifest, now, config)
+    bundle = manifest.bundle()
+    spec = manifest.compile_info.spec
+    key = _weights_key(manifest, checkpoint, config)
+    version = checkpoint.versions[0]
+
+    def read_encoder() -> EncoderWeights:
+        weights = copy_encoder(bundle.source)
+        version.check_unchanged()
+        return weights
+
     try:
-        store_weights(cache, key, now.location, now.versions[0], worker_config(bundle, spec, config))
+        store_weights(cache, key, version.name, version, worker_config(bundle, spec, config), version.check_unchanged)
+        if spec.images.tables:
+            store_encoder(cache, key, version.name, version, read_encoder)
     except OSError as error:
         logger.info("The packed weights are not cached, so each start packs them: %s", first_line(error))
-        return None
+        return
     if only_weights:
-        return _unchanged(now, config)
+        return
+    checkpoint.pinned.check_unchanged()
     own = config.replace(max_model_len=manifest.max_model_len, warmup_shapes=())
     manifest = dataclasses.replace(manifest, rope_tables=rope_tables(bundle, own, STORED_ROPE_ROWS))
     kinds = {type(module).__module__ for module in bundle.source.meta_model.modules()}
     code = sorted(name for name in kinds if name.startswith("transformers.models."))
     with suppress(pickle.PicklingError, AttributeError, TypeError):  # then every start is a cold one
         tokenizer = saved_form(manifest.tokenizer) if manifest.tokenizer else None
-        write_manifest(cache, now, manifest, code, key, tokenizer, _saved_bundle(bundle))
-    return _unchanged(now, config)
+        write_manifest(cache, checkpoint, manifest, code, key, tokenizer, _saved_bundle(bundle))
 
 
 def with_stored_weights(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig, cache: Cache) -> Manifest:
-    weights = map_weights(cache, _weights_key(manifest, checkpoint, config), checkpoint.versions[0], wait=True)
-    return dataclasses.replace(manifest, weights=weights)
-
-
-def _unchanged(before: Checkpoint, config: EngineConfig) -> Checkpoint | None:
-    now = identify(before.location, config)
-    return now if now and all(a.grew_into(b) for a, b in zip(before.versions, now.versions, strict=True)) else None
+    key = _weights_key(manifest, checkpoint, config)
+    version = checkpoint.versions[0]
+    encoder = open_encoder(cache, key, version) if manifest.compile_info.spec.images.tables else None
+    weights = map_weights(cache, key, version, wait=True)
+    return dataclasses.replace(manifest, weights=weights, read_encoder=encoder.read if encoder else None)
 
 
 def _weights_key(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig) -> str:
     bundle, shrinks = manifest.bundle(), takes_twelve_bits(manifest.target, config)
-    return digest([checkpoint.key[0][0], bundle.source.revision, bundle.spec_key, shrinks, source_digest("quant")])
+    return digest(
+        [checkpoint.versions[0].location, bundle.source.revision, bundle.spec_key, shrinks, source_digest("quant")]
+    )
 
 
 def _saved_bundle(bundle: ModelBundle) -> bytes:
@@ -157,9 +195,11 @@ def _restored(bundle: ModelBundle, structure: bytes) -> ModelBundle:
     return dataclasses.replace(bundle, source=dataclasses.replace(bundle.source, meta_model=pickle.loads(structure)()))
 
 
-def open_bundle(model: Any, config: EngineConfig) -> ModelBundle:
+def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = None) -> ModelBundle:
+    """`files` is the version that the location `model` has, if it was pinned."""
     device = choose_device(config.device.device, config.parallel)
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
+    source = dataclasses.replace(source, files=files)
     target = compile_target(device, source, config.device, config.parallel)
     return ModelBundle(source, target, config.passes, config.images.max_images > 0)
 

@@ -1,8 +1,7 @@
-"""Whether an engine takes images, and what that needs. Nothing is imported or read before the first image."""
+"""Whether an engine takes images, and what that needs. The processor and the encoder are built at the first image."""
 
 import importlib.util
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,19 +10,16 @@ from compile_engine.compiler.manifest import Manifest
 from compile_engine.config import EngineConfig
 from compile_engine.console import stage
 from compile_engine.errors import (
-    CompileEngineError,
     HubUnavailableError,
     RequestError,
     UnsupportedModelError,
     first_line,
+    unwrap,
 )
-from compile_engine.hf.file_versions import file_versions
-from compile_engine.hf.hub import absolute, is_gguf
+from compile_engine.hf.hub import is_gguf
 from compile_engine.ops.torch_private import without_callers_modes
-from compile_engine.quant.weight import State, dense
 
 if TYPE_CHECKING:
-    from compile_engine.compiler.build import ModelBundle
     from compile_engine.engine.image_intake import ImageIntake
 
 
@@ -41,44 +37,17 @@ def tower_bytes(manifest: Manifest, config: EngineConfig) -> int:
     return 2 * sum(weight.numel() for weight in weights) * manifest.target.compute_dtype.itemsize
 
 
-def tower_reader(manifest: Manifest) -> Callable[["ModelBundle"], State]:
-    """Made while the manifest can read weights. A model in memory may change later, so its encoder is copied now."""
-    location, revision = absolute(manifest.location), manifest.revision
-    if manifest.compile_info.spec.images.tables and not manifest.is_warm:
-        from compile_engine.hf.vision_tower import tower_names
-
-        if not (source := manifest.bundle().source).owns_weights:
-            names = tower_names(source.meta_model)
-            found = source.read_state(names)
-            state: State = {name: dense(found[name]).to("cpu", copy=True) for name in names}
-            return lambda _: state
-    before = file_versions(location, revision) if manifest.compile_info.spec.images.tables else None
-
-    def read(bundle: "ModelBundle") -> State:
-        from compile_engine.hf.source import open_model
-        from compile_engine.hf.vision_tower import tower_names
-
-        now = file_versions(location, revision)
-        if (
-            before
-            and now
-            and any(now.files.get(name) != own for name, own in before.files.items() if name.endswith(".safetensors"))
-        ):
-            raise CompileEngineError("its files have changed since it was loaded")
-        source = open_model(location, revision, bundle.source.trust_remote_code)
-        return source.read_state(tower_names(source.meta_model))
-
-    return read
-
-
 class ImageSupport:
-    def __init__(
-        self, manifest: Manifest, read: Callable[["ModelBundle"], State], config: EngineConfig, step_tokens: int
-    ) -> None:
-        self.placeholder_ids, self._spec = manifest.placeholder_ids, manifest.compile_info.spec.images
-        self._name, self._bundle, self._tokenizer = manifest.name, manifest.bundle, manifest.tokenizer
-        self._location = absolute(manifest.location)
-        self._read, self._config, self._step_tokens = read, config, step_tokens
+    def __init__(self, name: str, manifest: Manifest, config: EngineConfig, step_tokens: int) -> None:
+        self.placeholder_ids = manifest.placeholder_ids
+        self._name = name
+        self._spec = manifest.compile_info.spec.images
+        self._bundle = manifest.bundle
+        self._tokenizer = manifest.tokenizer
+        self._side_files = manifest.side_files
+        self._read_encoder = manifest.read_encoder
+        self._config = config
+        self._step_tokens = step_tokens
         self._intake: ImageIntake | None = None
         self._lock, self._refusal = threading.Lock(), ""
 
@@ -90,6 +59,7 @@ class ImageSupport:
                     self._check()
                     with stage("Loading the vision encoder"):
                         self._intake = self._open()
+                    self._read_encoder = None  # the tower has its own copy
                 except Exception as error:  # transformers and the Hub raise many kinds
                     reason = f"{self._name} cannot take images: {first_line(error).rstrip('.')}."
                     if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError | HubUnavailableError):
@@ -100,7 +70,9 @@ class ImageSupport:
             return self._intake
 
     def close(self) -> None:
-        self._intake, self._read, self._refusal = None, lambda _: {}, "The engine is closed."
+        self._intake = None
+        self._read_encoder = None
+        self._refusal = "The engine is closed."
 
     def _check(self) -> None:
         from compile_engine.hf.images import find_image_sites, why_no_images
@@ -117,7 +89,7 @@ class ImageSupport:
             raise UnsupportedModelError("it does not give its language model embeddings")
         if config.compile.warmup_shapes:
             raise UnsupportedModelError("they are not supported with warmup_shapes")
-        if not self._tokenizer or not bundle.source.location:
+        if not self._tokenizer or not (self._side_files.contents or self._side_files.hub_id):
             raise UnsupportedModelError("it has no folder or Hub id with a tokenizer and a processor")
         if not all(map(importlib.util.find_spec, ("PIL", "greenlet"))):
             raise UnsupportedModelError("they need Pillow and greenlet, which the extra `images` installs")
@@ -130,15 +102,15 @@ class ImageSupport:
 
         bundle, config = self._bundle(), self._config
         source, target = bundle.source, bundle.target
-        assert self._tokenizer
-        inner = open_processor(
-            self._location, source.revision, source.meta_model.config.model_type, source.trust_remote_code
-        )
+        assert self._tokenizer and self._read_encoder
+        model_type = source.meta_model.config.model_type
+        with self._side_files.opened(self._name) as location:
+            inner = open_processor(location, source.revision, model_type, source.trust_remote_code)
         processor = ImageProcessor(inner, self._tokenizer, config.model.chat_template is not None)
         # The GPUs of a Ray cluster need not be in this machine.
         if target.device_type == "cuda" and config.parallel.executor != "ray":
             ops = EncoderOps(torch.device(target.device), target.compute_dtype)
         else:
             ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls)
-        tower = VisionTower(source.meta_model, self._read(bundle), ops, self._spec.has_spans)
+        tower = VisionTower(source.meta_model, unwrap(self._read_encoder()), ops, self._spec.has_spans)
         return ImageIntake(self._name, processor, tower, self._spec, config.images, self._step_tokens)

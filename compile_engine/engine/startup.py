@@ -27,13 +27,15 @@ from compile_engine.engine.debug_core import DebugCore
 from compile_engine.engine.device_policy import StepLimits, choose_device, graph_capture, schedules_ahead, step_limits
 from compile_engine.engine.embedding import Embedder
 from compile_engine.engine.hooks import HookPoints
-from compile_engine.engine.image_support import ImageSupport, tower_bytes, tower_reader
+from compile_engine.engine.image_support import ImageSupport, tower_bytes
 from compile_engine.engine.input_processor import InputProcessor
 from compile_engine.engine.local import LocalClient
 from compile_engine.engine.lora_registry import LoRARegistry
 from compile_engine.errors import CompileEngineError, RequestError, first_line, logger
 from compile_engine.executor.worker import Executor, UniProcExecutor, Worker
+from compile_engine.hf.file_versions import read_one_version
 from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, honored_fields
+from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_config
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
@@ -71,11 +73,18 @@ def _explaining_lack_of_room(start: Callable[[Any, EngineConfig], LocalClient]) 
 
 @_explaining_lack_of_room
 def start_engine(model: Any, config: EngineConfig) -> LocalClient:
-    with without_callers_modes(), contextlib.ExitStack() as undo:
+    """Starts on one version of the model's files. A caller that has pinned `model` itself also tries again itself."""
+    if isinstance(model, PinnedModel):
+        return _start(model, config)
+    return read_one_version(pin_model(model, config), partial(_start, config=config))
+
+
+def _start(pinned: PinnedModel, config: EngineConfig) -> LocalClient:
+    with without_callers_modes(), contextlib.ExitStack() as undo, contextlib.ExitStack() as reading:
         # The manifest: from the cache, or by a trace. `job` is what is left to a background compile.
         cache = Cache()
         cache.remove_litter()
-        manifest, job = _manifest(model, config, cache)
+        manifest, job = _manifest(pinned, config, cache, reading)
         spec, target, tokenizer = manifest.compile_info.spec, manifest.target, manifest.tokenizer
         defaults, ends = _generation_defaults(manifest, config.model)
         _check_options(manifest, config)
@@ -86,7 +95,8 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         # The workers compile the subgraphs and load the weights.
         executor = _start_executor(manifest, config, cache)
         undo.callback(executor.close)
-        read_tower, manifest = tower_reader(manifest), _without_checkpoint(manifest)
+        manifest = _without_checkpoint(manifest)
+        reading.close()  # which refuses files that have changed. Nothing reads them from here on
 
         # The KV pool and the state slots are sized by the memory that is left.
         caches = _caches(executor, manifest, limits, config)
@@ -119,16 +129,16 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         base = dataclasses.replace(
             base, recurrent=spec.recurrent, limit_note=manifest.limit_note, hooks=hooks, samples_here=is_local
         )
-        base = dataclasses.replace(base, images=ImageSupport(manifest, read_tower, config, limits.tokens))
+        name, *aliases = config.model.served_names(manifest.name)
+        base = dataclasses.replace(base, images=ImageSupport(name, manifest, config, limits.tokens))
         if spec.task == Task.SCORE:
             own = manifest.bundle().source.meta_model.config
             base = dataclasses.replace(base, classifier=Classifier.of(own.to_dict(), own.num_labels))
         registry = LoRARegistry(base, manifest.bundle, spec, core, config)
-        read_pooler = partial(
-            _pooler_config, dataclasses.replace(manifest, weights=None, rope_tables=()), config.model.pooling
-        )
+        without_tensors = dataclasses.replace(manifest, weights=None, rope_tables=(), read_encoder=None)
+        read_pooler = partial(_pooler_config, without_tensors, config.model.pooling)
         embedder = Embedder(spec.task, spec.embeds, read_pooler, read_now=config.model.pooling is not None)
-        name, cpu_loras = config.model.served_model_name or manifest.name, lora.max_cpu_loras or 2 * lora.max_loras
+        cpu_loras = lora.max_cpu_loras or 2 * lora.max_loras
         summary = _summary(executor, manifest, caches)
         info = ModelInfo(
             name,
@@ -141,19 +151,24 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
             compile_info.is_compiled,
             summary,
             manifest.placeholder_ids,
+            aliases=aliases,
+            location=manifest.name if manifest.has_location else "",
         )
         compiling = BackgroundCompile(compile_info, job, core, cache)
         undo.pop_all()
         return LocalClient(info, core, registry, embedder, compiling)
 
 
-def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest, CompileJob | None]:
+def _manifest(
+    pinned: PinnedModel, config: EngineConfig, cache: Cache, reading: contextlib.ExitStack
+) -> tuple[Manifest, CompileJob | None]:
+    """A cold start opens the model's files in `reading`, since the workers may still need them."""
     on_cpu = choose_device(config.device.device, config.parallel).type == "cpu"
     defers = config.compile.compile == BACKGROUND
     if defers and (reason := why_it_must_wait(config, on_cpu, cache)):
         logger.info("The start waits for any compiling: %s.", reason)
         defers = False
-    checkpoint = identify(model, config) if on_cpu else None
+    checkpoint = identify(pinned, config) if on_cpu else None
     # Once transformers is imported, the user may have patched it. A manifest must neither miss that nor keep it.
     is_pristine = "transformers" not in sys.modules
     if checkpoint and is_pristine and (manifest := read_manifest(cache, checkpoint)):
@@ -161,16 +176,23 @@ def _manifest(model: Any, config: EngineConfig, cache: Cache) -> tuple[Manifest,
         return manifest, CompileJob(spec, config) if defers and not is_compiled(spec, cache) else None
     from compile_engine.engine import cold_start
 
-    manifest = cold_start.describe(model, config, cache)
-    spec, checkpoint = manifest.compile_info.spec, checkpoint if cold_start.is_storable(manifest) else None
-    is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
-    if checkpoint and not is_stored and not defers:
-        checkpoint = cold_start.store(manifest, checkpoint, config, cache, only_weights=not is_pristine)
-    if checkpoint:
+    manifest = cold_start.describe(reading.enter_context(pinned.opened(config)), cache)
+    spec = manifest.compile_info.spec
+    left_to_store = None
+    if checkpoint and cold_start.is_storable(manifest):
+        checkpoint = checkpoint._replace(pinned=pinned.with_downloads())
+        if not defers:
+            cold_start.store(manifest, checkpoint, config, cache, only_weights=not is_pristine)
+        elif not has_manifest(cache, checkpoint):
+            left_to_store = pinned
         manifest = cold_start.with_stored_weights(manifest, checkpoint, config, cache)
-    location = checkpoint.location if checkpoint and not is_stored else None
-    has_job = defers and not spec.custom_ops and (location or not is_compiled(spec, cache))
-    return manifest, CompileJob(spec, config, location) if has_job else None
+    if spec.images.tables and manifest.read_encoder is None and not config.compile.warmup_shapes:
+        encoder = cold_start.copy_encoder(manifest.bundle().source)
+        manifest = dataclasses.replace(manifest, read_encoder=lambda: encoder)
+    if manifest.weights:
+        reading.close()  # so that the files may change while the subgraphs compile
+    has_job = defers and not spec.custom_ops and (left_to_store or not is_compiled(spec, cache))
+    return manifest, CompileJob(spec, config, left_to_store) if has_job else None
 
 
 def _without_checkpoint(manifest: Manifest) -> Manifest:
@@ -222,7 +244,9 @@ def _rope_tables(manifest: Manifest, config: EngineConfig, max_rows: int) -> lis
 def _pooler_config(manifest: Manifest, pooling: str | None) -> PoolerConfig:
     spec, config, tokenizer = manifest.compile_info.spec, manifest.bundle().source.meta_model.config, manifest.tokenizer
     causal, templated = not spec.padded and not spec.bidirectional, bool(tokenizer and tokenizer.inner.chat_template)
-    return read_pooler_config(manifest.location, manifest.revision, config, spec.task, causal, pooling, templated)
+    name = manifest.name if manifest.has_location else ""
+    with manifest.side_files.opened(name) as location:
+        return read_pooler_config(location, manifest.revision, config, spec.task, causal, pooling, templated, name)
 
 
 def _start_executor(manifest: Manifest, config: EngineConfig, cache: Cache) -> Executor:

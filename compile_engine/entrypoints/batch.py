@@ -36,17 +36,27 @@ _BATCHES_AHEAD = 8
 _CHARS_AHEAD = 64 << 20
 
 
-def run_batch(source: Path, target: Path, job: str, load: Callable[[], AbstractContextManager[Any]]) -> None:
-    """The files are checked first, and the model is loaded only if rows are left."""
+def run_batch(
+    source: Path,
+    target: Path,
+    spelling: str,
+    load: Callable[[], AbstractContextManager[Any]],
+    identify: Callable[[], str] = str,
+) -> None:
+    """The files are checked first, and the model is loaded only if rows are left.
+
+    The rows' ids are made from the job's `spelling`, and their fingerprints from what `identify` returns.
+    """
     try:
         if not source.is_file() or (target.exists() and (not target.is_file() or target.samefile(source))):
             raise RequestError(f"{source} must be a file, and {target} another file, or new.")
         total = count_requests(source)
+        job = (spelling, identify())
         with closing(Output(target)) as output:
-            output.resume(read_lines(source, job))
+            output.resume(read_lines(source, *job))
             done = output.rows
             if done < total:
-                lines = islice(read_lines(source, job), done, None)
+                lines = islice(read_lines(source, *job), done, None)
                 with load() as engine, progress(None, "Batch", logged=False, total=total, initial=done) as bar:
                     asyncio.run(_run(client_of(engine), lines, output, bar))
     except OSError as error:
@@ -86,7 +96,7 @@ async def _run(client: EngineClient, lines: Iterator[Line], output: Output, bar:
 class _Row:
     def __init__(self, line: Line) -> None:
         self._line, self.count = line, 1
-        self._fields = {"id": line.row_id, "custom_id": None}
+        self._fields = {"id": line.row_id, "fingerprint": line.fingerprint, "custom_id": None}
         self._body: Any = None
         try:
             self._body = self._parse()

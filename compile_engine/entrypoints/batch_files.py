@@ -1,7 +1,8 @@
 """The two files of a batch. Neither is ever held in memory.
 
-Row k of the output is for the k-th line of the input that is not blank, and its id is a hash of that line. So the
-output is its own record of progress: a second run checks the ids, and goes on after the last whole row.
+Row k of the output is for the k-th line of the input that is not blank, and its fingerprint is a hash of that
+line and the job. So the output is its own record of progress: a second run checks each row, and goes on after the last
+whole one.
 """
 
 import fcntl
@@ -18,6 +19,7 @@ from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.server.limits import MAX_BODY_BYTES
 
 _SYNC_EVERY_S = 5
+_HASH_DIGITS = 16
 # gzip without its first byte, which counts as white space; zip and xlsx, bzip2, xz, zstd and Parquet.
 _BINARY = ("\udc8b", "PK\3\4", "BZh", "\udcfd7zX", "(\udcb5/", "PAR1")
 
@@ -26,10 +28,11 @@ class Line(NamedTuple):
     number: int
     text: str | None  # None if it is too long
     row_id: str
+    fingerprint: str
     start: str  # its first characters
 
 
-def read_lines(file: Path, job: str) -> Iterator[Line]:
+def read_lines(file: Path, spelling: str, identity: str = "") -> Iterator[Line]:
     """Bytes that are not valid in the file's encoding become lone surrogates, and so an error for that line alone."""
     with file.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
@@ -43,8 +46,12 @@ def read_lines(file: Path, job: str) -> Iterator[Line]:
             # Files that were joined have a byte order mark in the middle.
             if text := line.strip().strip("\ufeff\x1a").strip():
                 count += 1
-                digest = hashlib.sha256(f"{job}\0{text}".encode(errors="surrogatepass")).hexdigest()
-                yield Line(number, None if too_long else text, f"batch_req_{count}_{digest[:16]}", text[:4])
+                row_id = f"batch_req_{count}_{_hash(spelling, text)}"
+                yield Line(number, None if too_long else text, row_id, _hash(identity, text), text[:4])
+
+
+def _hash(job: str, text: str) -> str:
+    return hashlib.sha256(f"{job}\0{text}".encode(errors="surrogatepass")).hexdigest()[:_HASH_DIGITS]
 
 
 def count_requests(file: Path) -> int:
@@ -75,6 +82,18 @@ def _next_line(stream: io.TextIOWrapper, file: Path, number: int) -> str:
         raise CompileEngineError(f"{file} is not whole {error.encoding} near line {number}: {error.reason}.") from None
 
 
+def _answers(row: bytes, line: Line) -> bool:
+    """Tells whether a row, which may be cut off anywhere, is this job's for the line.
+
+    The hash in the id has the model's path in it, so it counts only for a row that was written without a fingerprint.
+    """
+    before_hash = f'{{"id": "{line.row_id[:-_HASH_DIGITS]}'.encode()
+    found_hash = row[len(before_hash) : len(before_hash) + _HASH_DIGITS]
+    with_fingerprint = before_hash + found_hash + f'", "fingerprint": "{line.fingerprint}"'.encode()
+    without_fingerprint = f'{{"id": "{line.row_id}", "custom_id"'.encode()
+    return any(row[: len(start)] == start[: len(row)] for start in (with_fingerprint, without_fingerprint))
+
+
 class Output:
     """Holds a lock on the file while it is open."""
 
@@ -94,10 +113,11 @@ class Output:
         end = 0
         for row in self._stream:
             line = next(lines, None)
-            start = json.dumps({"id": line and line.row_id}).encode()[:-1]
-            if not line or row[: len(start)] != start[: len(row)]:
-                where = f"Line {self.rows + 1} of {self._file}"
-                raise CompileEngineError(f"{where} is not from this input, model and options. Choose another.")
+            if not line or not _answers(row, line):
+                raise CompileEngineError(
+                    f"Line {self.rows + 1} of {self._file} is not from this input, model and options, or the files of "
+                    "the model or an adapter have changed since. Choose another output, or delete it to start again."
+                )
             if not row.endswith(b"\n"):  # the kill came in the middle of it
                 self._stream.truncate(end)
                 return

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
@@ -18,7 +19,9 @@ from compile_engine.engine.local import LocalClient
 from compile_engine.entrypoints.api import client_of, load
 from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
+from compile_engine.hf.pinned_model import pin_model
 from compile_engine.hf.reference import Values, generated_logprobs, load_reference, values_of, with_adapter
+from compile_engine.lora.pinning import pin_adapter
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.outputs import Completion
 from compile_engine.validation import POSITIVE, Range
@@ -50,10 +53,15 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
         changes |= {"kv_cache_tokens": pool, "dtype": dtype}
     if config.device.matmul_dtype == "auto":  # which would round a quantized checkpoint's activations
         changes["matmul_dtype"] = "auto" if config.device.dtype != "auto" and "dtype" in changes else "float32"
-    bundle = open_bundle(model, config := config.replace(**changes))
-    if bundle.source.task != Task.GENERATE:
-        raise RequestError("check compares log-probabilities, and so needs a model that generates.")
-    with load(model, **{**options, **changes}) as engine:
+    config = config.replace(**changes)
+    with ExitStack() as stack:
+        # The engine and the reference must read the same version of all files.
+        pinned = pin_model(model, config)
+        bundle = open_bundle(stack.enter_context(pinned.opened(config)).model, config, pinned.model)
+        if bundle.source.task != Task.GENERATE:
+            raise RequestError("check compares log-probabilities, and so needs a model that generates.")
+        config = config.replace(adapters=_opened_adapters(config.lora.adapters or {}, stack))
+        engine = stack.enter_context(load(pinned, **{**options, **changes, "adapters": config.lora.adapters}))
         client, names = cast(LocalClient, client_of(engine)), [None, *engine.adapters]
         prompts = {name: _prompts(client, name, tokens) for name in names}
         batch = [prompt for name in names for prompt in prompts[name]]
@@ -73,6 +81,15 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
             (answer,) = engine.chat(chat, adapter=name, max_tokens=_NEW_TOKENS, **sampling | {"prompt_logprobs": None})
             is_right = is_right and _compare_image(bundle, config, client, name, chat, answer, tolerance)
         return is_right
+
+
+def _opened_adapters(sources: Mapping[str, Any], stack: ExitStack) -> dict[str, Any]:
+    """Replaces each adapter's location with one that has the same version until `stack` closes."""
+    opened = dict(sources)
+    for name, source in sources.items():
+        if files := pin_adapter(source):
+            opened[name] = stack.enter_context(files.opened())
+    return opened
 
 
 def _prompts(client: LocalClient, name: str | None, tokens: int) -> list[list[int]]:
@@ -102,7 +119,7 @@ def _compare(
 
     # A pass that loses the scaling comes before those that apply the weights, so the scaling is tried alone first.
     trials = [(dataclasses.replace(variant, adapter=None), values(reference))] if variant.ropes[0].offset else []
-    trials.append((variant, values(_adapted(reference, config, client, name))))
+    trials.append((variant, values(_adapted(reference, config, name))))
     del reference
     error = max(_error(actual, expected) for actual, expected in zip(completions, trials[-1][1], strict=True))
     print(_subject(name), _verdict(name, error, tolerance))
@@ -130,7 +147,7 @@ def _compare_image(
 
     registry, (image, question) = client.registry, chat[0]["content"]
     processor, reference = registry.processor(name), load_reference(bundle.source, registry.hf_config(name))
-    reference = _adapted(reference, config, client, name)
+    reference = _adapted(reference, config, name)
     assert processor.images and processor.tokenizer
     parts = [image | {"image": open_image(image["image"], "The image").decoded()}, question]
     inputs = processor.images.intake().processor.reference(processor.tokenizer, [{"role": "user", "content": parts}])
@@ -144,10 +161,10 @@ def _compare_image(
     return error <= tolerance
 
 
-def _adapted(reference: Any, config: EngineConfig, client: LocalClient, name: str | None) -> Any:
+def _adapted(reference: Any, config: EngineConfig, name: str | None) -> Any:
     if name is None:
         return reference
-    return with_adapter(reference, client.adapters[name].source or (config.lora.adapters or {})[name], name)
+    return with_adapter(reference, (config.lora.adapters or {})[name], name)
 
 
 def _subject(name: str | None) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,7 @@ from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, ErrorInfo, RequestError, first_line
 from compile_engine.executor.worker import Executor, P, T, Worker, WorkerCall
 from compile_engine.executor.worker_process import Placement, WorkerProcess
+from compile_engine.hf.file_versions import FileVersions
 from compile_engine.hf.source import ModelSource, open_model
 from compile_engine.metadata.plan import StepPlan
 from compile_engine.metadata.program_spec import ProgramSpec
@@ -30,6 +32,14 @@ class _ResidentAdapter(NamedTuple):
     rank: int
     vocab_size: int
     nbytes: int = 0
+
+
+class _Checkpoint(NamedTuple):
+    """What a rank needs to open the checkpoint that the engine's process has traced."""
+
+    files: FileVersions | str  # a location, if it could not be pinned
+    revision: str | None
+    trust_remote_code: bool
 
 
 class RemoteExecutor(Executor):
@@ -110,8 +120,8 @@ def _portable(config: WorkerConfig, placement: Placement, source: ModelSource) -
     """A rank opens a checkpoint itself. Of a model in memory, it is sent its shard."""
     read: Callable[[], State]
     if source.owns_weights:
-        place = (source.absolute_location, source.revision, source.trust_remote_code)
-        read = partial(_read_checkpoint, place, config.spec, config.communicator.rank)
+        checkpoint = _Checkpoint(source.files or source.absolute_location, source.revision, source.trust_remote_code)
+        read = partial(_read_checkpoint, checkpoint, config.spec, config.communicator.rank)
     else:
         state = config.read_state()
         copies = {id(tensor): dense(tensor).detach().to("cpu", copy=True) for tensor in state.values()}
@@ -124,8 +134,11 @@ def _take_all(state: State) -> State:
     return state
 
 
-def _read_checkpoint(place: tuple[str, str | None, bool], spec: ProgramSpec, rank: int) -> State:
+def _read_checkpoint(checkpoint: _Checkpoint, spec: ProgramSpec, rank: int) -> State:
+    files = checkpoint.files
     try:
-        return state_shard(open_model(*place).read_weights, spec, rank)
+        with nullcontext(files) if isinstance(files, str) else files.on_this_machine().opened() as location:
+            source = open_model(location, checkpoint.revision, checkpoint.trust_remote_code)
+            return state_shard(source.read_weights, spec, rank)
     except CompileEngineError as error:
         raise type(error)(f"Rank {rank}: {error}") from None

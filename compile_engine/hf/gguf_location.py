@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from huggingface_hub import constants, list_repo_files
+from huggingface_hub import list_repo_files
 
 from compile_engine.errors import CompileEngineError, first_line
-from compile_engine.hf.hub import find_file, is_gguf
+from compile_engine.hf.hub import cached_repository, find_file, is_gguf, revision_of
 from compile_engine.quant.gguf_file import GGUFFile, read_gguf, split_names
 
 
@@ -15,6 +15,7 @@ def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
     assert is_gguf(location)
     if location.endswith(".gguf") or os.path.exists(location):
         return read_gguf(Path(location))
+    revision = revision_of(location, revision)
     repository, _, quant = location.rpartition(":")
     names = [name for name in _files_of(repository, revision) if name.endswith(".gguf") and "mmproj" not in name]
     # Q4_K is not Q4_K_M, and Q4_K_XL is not UD-Q4_K_XL unless there is no other.
@@ -30,10 +31,12 @@ def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
 
 def _files_of(repository: str, revision: str | None) -> list[str]:
     """In an outage, those that are cached."""
+    commit = getattr(revision, "resolved", None)
     try:
-        return list_repo_files(repository, revision=revision)
+        return list_repo_files(repository, revision=commit or revision)
     except Exception as error:  # the Hub's client and its HTTP library raise many kinds
-        snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]), "snapshots")
-        if cached := [str(Path(*file.relative_to(snapshots).parts[1:])) for file in snapshots.glob("*/**/*.gguf")]:
+        snapshots = cached_repository(repository) / "snapshots"
+        files = snapshots.glob(f"{commit or '*'}/**/*.gguf")
+        if cached := [str(Path(*file.relative_to(snapshots).parts[1:])) for file in files]:
             return cached
         raise CompileEngineError(f"Cannot list the files of {repository} on the Hub: {first_line(error)}") from None

@@ -4,11 +4,54 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_cached_repo_tree,
+    hf_hub_download,
+    is_offline_mode,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from compile_engine.errors import HubUnavailableError, first_line
+
+
+class PinnedHubId(str):
+    """A Hub id that carries the revision which it was resolved to, so that all its files come from one commit."""
+
+    revision: Any  # the Hub client's ResolvedRevision
+
+    @property
+    def commit(self) -> str:
+        return self.revision.resolved
+
+    @property
+    def snapshot(self) -> Path:
+        """The folder of the commit's files in the Hub's cache."""
+        return cached_repository(self.partition(":")[0]) / "snapshots" / self.commit
+
+
+def pin_hub_id(location: str, revision: str | None) -> PinnedHubId | None:
+    """Returns None if the revision cannot be resolved, even from the cache."""
+    pinned = PinnedHubId(location)
+    repository = location.partition(":")[0]  # without a GGUF file's quantization
+    try:
+        pinned.revision = HfApi().resolve_revision(repository, revision=revision, local_files_only=is_offline_mode())
+    except Exception:  # the Hub's client and its HTTP library raise many kinds, and reading a file will say which
+        return None
+    return pinned
+
+
+def revision_of(location: str, revision: str | None = None) -> str | None:
+    """Returns the revision that `location` is pinned to, or else the given one."""
+    return location.revision if isinstance(location, PinnedHubId) else revision
+
+
+def cached_repository(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
 
 
 def is_gguf(location: str) -> bool:
@@ -21,7 +64,8 @@ def find_file(location: str, name: str, revision: str | None = None) -> Path | N
     """In a folder or on the Hub. Raises OSError without such a repository, and HubUnavailableError in an outage."""
     if os.path.isdir(location) or is_gguf(location):
         return Path(location, name) if Path(location, name).is_file() else None
-    commit = getattr(revision, "resolved", None)  # see private.pinned_revision
+    revision = revision_of(location, revision)
+    commit = getattr(revision, "resolved", None)
     try:
         cached = try_to_load_from_cache(location, name, revision=commit or revision)
         if commit and cached is not None:  # a commit never changes
@@ -55,7 +99,7 @@ def _status(error: BaseException) -> int | None:
 
 def _absence_marker(location: str, name: str, revision: str | None) -> Path | None:
     """Mirrors answer 404 without the Hub's headers, and its client then keeps no record. This one is for outages."""
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *location.split("/")]))
+    repository = cached_repository(location)
     with suppress(OSError):
         reference = repository / "refs" / (revision or "main")
         commit = reference.read_text() if reference.is_file() else str(revision)

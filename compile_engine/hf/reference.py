@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.files import plain_utf8
 from compile_engine.hf.checkpoint import quiet_transformers
-from compile_engine.hf.hub import find_file, is_gguf
+from compile_engine.hf.hub import find_file, is_gguf, revision_of
 from compile_engine.hf.meta_model import class_for, meta_model_like
 from compile_engine.hf.source import ModelSource
 from compile_engine.quant.weight import dense
@@ -57,7 +57,7 @@ def with_adapter(model: Any, location: Any, name: str) -> Any:
         raise CompileEngineError("Checking an adapter needs PEFT, as the reference: pip install peft") from None
     try:
         with plain_utf8(location) as folder, warnings.catch_warnings(action="ignore"):
-            adapted = PeftModel.from_pretrained(model, folder)
+            adapted = PeftModel.from_pretrained(model, folder, revision=revision_of(location))
     except Exception as error:  # PEFT raises many kinds
         reason = first_line(error)
         raise CompileEngineError(f"PEFT cannot load {location}, so there is no reference: {reason}") from None

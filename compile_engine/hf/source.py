@@ -9,21 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
-from compile_engine.files import plain_utf8, read_json
+from compile_engine.files import plain_utf8
 from compile_engine.hf.checkpoint import Checkpoint, common_dtype, safetensors_files
+from compile_engine.hf.file_versions import FileVersions
+from compile_engine.hf.generation_files import fields_of_checkpoint, fields_of_model
 from compile_engine.hf.gguf_config import config_of
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import generation_fields
 from compile_engine.hf.gguf_weights import read_state
-from compile_engine.hf.hub import absolute, find_file, is_gguf
+from compile_engine.hf.hub import absolute, find_file, is_gguf, revision_of
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
 from compile_engine.hf.private import is_unknown_model_type, pinned_revision
+from compile_engine.hf.quantization_files import quantization_settings
 from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint, completed, uses_integers
+from compile_engine.hf.unread_tensors import state_in_memory
 from compile_engine.metadata.graph_inputs import Task
-from compile_engine.quant.schemes import scheme_for
 from compile_engine.quant.weight import State
 
 
@@ -39,6 +42,7 @@ class ModelSource:
     owns_weights: bool = True  # False if they are the user's
     quantized: bool = False
     integer_levels: bool = False  # whether its quantized weights can take int8 activations
+    files: FileVersions | None = None  # the version that `location` has, if it was pinned
 
     @property
     def config(self) -> Any:
@@ -50,6 +54,8 @@ class ModelSource:
 
     @property
     def name(self) -> str:
+        if self.files:
+            return self.files.name
         return self.location or self.meta_model.config.model_type
 
     @property
@@ -61,12 +67,15 @@ class ModelSource:
         return min(self.config.vocab_size, len(self.meta_model.get_input_embeddings().weight))
 
     def read_weights(self, names: set[str]) -> State:
+        if self.files:  # reading a mapped file that was cut short would end the process
+            self.files.check_unchanged()
         return dict(self.meta_model.named_buffers(remove_duplicate=False)) | self.read_state(names)
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:
     if isinstance(model, str | os.PathLike):
         location = os.path.expanduser(model)
+        revision = revision_of(location, revision)
         if is_gguf(location):
             return _from_gguf(location, revision)
         return _from_checkpoint(location, pinned_revision(location, revision), trust_remote_code)
@@ -81,9 +90,9 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
     return ModelSource(
         location=model.name_or_path,
         meta_model=meta_model_from_model(model),
-        generation_fields=partial(library_fields, model),
+        generation_fields=partial(fields_of_model, model),
         weight_dtype=common_dtype({weight.dtype for weight in model.parameters() if weight.dim() > 1}),
-        read_state=lambda names: dict(model.state_dict()),
+        read_state=partial(state_in_memory, model),
         revision=revision,
         owns_weights=False,
     )
@@ -94,7 +103,7 @@ def open_structure(location: str, revision: str | None, trust_remote_code: bool)
     if is_gguf(location):
         return open_model(location, revision, trust_remote_code)
     config, meta_model = _structure(os.path.expanduser(location), revision, trust_remote_code)
-    fields, dtype = partial(library_fields, meta_model), common_dtype({config.dtype})
+    fields, dtype = partial(fields_of_model, meta_model), common_dtype({config.dtype})
     return ModelSource(location, meta_model, fields, dtype, lambda names: {}, quantized=bool(_quantization(config)))
 
 
@@ -126,12 +135,12 @@ def _quantization(config: Any) -> Mapping[str, Any] | None:
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     config, meta_model = _structure(location, revision, trust_remote_code)
     if quantization := _quantization(config):
-        scheme_for(quantization)  # a refusal comes before the download
+        quantization = quantization_settings(quantization, location, revision)  # a refusal comes before the download
         read_all = QuantizedCheckpoint(location, safetensors_files(location, revision), quantization, meta_model).read
         return ModelSource(
             location,
             meta_model,
-            partial(_generation_fields, location, revision, meta_model),
+            partial(fields_of_checkpoint, location, revision, meta_model),
             common_dtype({config.dtype}),
             lambda names: completed(read_all(), meta_model, names, location),
             revision,
@@ -144,7 +153,7 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
         meta_model.can_generate() or find_file(location, "modules.json", revision)
     ):
         meta_model = meta_model.base_model  # an embedder, whose config still names the model that it was made from
-    generation = partial(_generation_fields, location, revision, meta_model)
+    generation = partial(fields_of_checkpoint, location, revision, meta_model)
     read: Any = partial(checkpoint.read, meta_model, config)
     return ModelSource(location, meta_model, generation, checkpoint.dtype, read, revision, trust_remote_code)
 
@@ -175,25 +184,6 @@ def _meta_model(location: str, config: Any, trust_remote_code: bool) -> Any:
         return meta_model_from_config(config, trust_remote_code)
     except Exception as error:
         raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
-
-
-def library_fields(model: Any) -> dict[str, Any]:
-    """Of a model's own generation config, without the other keys of its config, which transformers copies in."""
-    config = getattr(model, "generation_config", None) or GenerationConfig()
-    return {name: getattr(config, name, None) for name in vars(GenerationConfig())}
-
-
-def _generation_fields(location: str, revision: str | None, meta_model: Any) -> dict[str, Any]:
-    """From where transformers takes them: the file, or else config.json, whose older versions hold them."""
-    file = find_file(location, "generation_config.json", revision)
-    found = file or find_file(location, "config.json", revision)
-    try:
-        fields = read_json(found) if found else {}
-    except ValueError as error:
-        raise CompileEngineError(f"{found} is not valid: {first_line(error)}") from None
-    if file:
-        return fields
-    return library_fields(meta_model) | {name: fields[name] for name in fields.keys() & vars(GenerationConfig())}
 
 
 def _refuse_early(config: Any) -> None:

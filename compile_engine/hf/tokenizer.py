@@ -16,7 +16,7 @@ from compile_engine.errors import CompileEngineError, HubUnavailableError, Reque
 from compile_engine.files import decode_text, plain_utf8, read_json
 from compile_engine.hf.gguf_location import open_gguf
 from compile_engine.hf.gguf_tokenizer import tokenizer_of
-from compile_engine.hf.hub import find_file, is_gguf
+from compile_engine.hf.hub import find_file, is_gguf, revision_of
 from compile_engine.hf.private import encodes_through_backend
 from compile_engine.text.saved_tokenizer import SavedTokenizer
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
@@ -48,7 +48,7 @@ def open_tokenizer(given: Any, model: Any, revision: str | None, trust_remote_co
     if given is not None and not isinstance(given, str | os.PathLike):
         raise RequestError(f"tokenizer must be a Hub id, a folder or a tokenizer, not a {type(given).__name__}.")
     location = os.path.expanduser(given or model)
-    revision = None if given else revision
+    revision = revision_of(location, None if given else revision)
     if is_gguf(location):
         inner = tokenizer_of(open_gguf(location, revision))
         return None if inner is None else Tokenizer(inner)

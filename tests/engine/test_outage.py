@@ -14,7 +14,9 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 import compile_engine
-from tests.lora import edit_config, save_adapter
+from compile_engine.engine import cold_start, lora_reader
+from tests.inside import after
+from tests.lora import edit_config, save_adapter, with_peft
 from tests.models import VOCAB, tiny
 from tests.quant.files import small, write_gguf
 from tests.reference import SCORED, assert_matches
@@ -28,6 +30,7 @@ class Hub:
 
     def __init__(self, root):
         self.root, self.broken, self.drops = root, None, False
+        self.head = COMMIT  # the files of any other commit are in a subfolder of `root` with its name
 
     def __call__(self, request):
         path = request.url.path
@@ -37,8 +40,11 @@ class Hub:
             return httpx.Response(503)
         name, rest = re.search(r"org/(\w+)(.*)", path).groups()
         if path.startswith("/api/") and "/tree/" not in rest:
-            return httpx.Response(200, json={"id": f"org/{name}", "sha": COMMIT})
-        file, headers = Path(self.root, name, *rest.split("/")[3:]), {"X-Repo-Commit": COMMIT}
+            return httpx.Response(200, json={"id": f"org/{name}", "sha": self.head})
+        revision, *parts = rest.split("/")[2:]
+        commit = self.head if revision == "main" else revision
+        file = Path(self.root, "" if commit == COMMIT else commit, name, *parts)
+        headers = {"X-Repo-Commit": commit}
         if path.startswith("/api/") and file.is_dir():
             listed = [{"type": "file", "path": each.name, "size": 1, "oid": "0"} for each in file.iterdir()]
             return httpx.Response(200, json=listed)
@@ -113,3 +119,28 @@ def test_a_gguf_file_by_its_quantization_and_then_in_an_outage(hub, tmp_path):
             assert_matches(model, *engine.generate([5, 6], max_tokens=2, **SCORED))
     with pytest.raises(compile_engine.CompileEngineError, match="no GGUF file for 'Q8_0'"):
         compile_engine.load("org/files:Q8_0")
+
+
+def test_a_revision_that_moves_while_the_files_are_read(hub, tmp_path):
+    def push():
+        hub.head = later.name
+
+    later = tmp_path / ("d" * 40)
+    shutil.copytree(tmp_path / "model", tmp_path / "words")
+    for name in ("model", "words"):
+        folder = shutil.copytree(tmp_path / "model", later / name)
+        tiny("llama", seed=1).save_pretrained(folder)
+        (folder / "chat_template.jinja").write_text("w1{{ messages[0].content }}")
+    save_adapter(tiny("llama"), later / "adapter", seed=1)
+    edit_config(later / "adapter", "generation_config.json", suppress_tokens=[8])
+    with after(cold_start, "choose_device", push):
+        engine = compile_engine.load("org/model", tokenizer="org/words", compile=False)
+    with engine:
+        assert_matches(tiny("llama"), *engine.generate([5, 6], max_tokens=2, **SCORED))
+        assert engine.chat([{"role": "user", "content": "w5"}], max_tokens=1)[0].prompt_token_ids == [5]
+        hub.head = COMMIT
+        with after(lora_reader, "open_any_adapter", push):
+            engine.add_adapter("it", "org/adapter")
+        reference = with_peft(tiny("llama"), tmp_path / "adapter")
+        assert_matches(reference, *engine.generate([5, 6], "it", max_tokens=2, **SCORED))
+        assert engine.generate([5], "it", logit_bias={8: 100}, max_tokens=1)[0].token_ids == [8]

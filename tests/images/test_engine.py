@@ -269,7 +269,7 @@ def _all_ops(engine):
     return [[target.split(".")[-2] for target, *_ in each.ops] for each in engine._client.compile_info.spec.subgraphs]
 
 
-def test_refusals_by_model(tiny, tmp_path):
+def test_refusals_by_model(tmp_path):
     file = write_gguf(tmp_path / "a.gguf", small("llama"), [Type.Q8_0])
     with (
         compile_engine.load(file, compile=False) as engine,
@@ -277,12 +277,6 @@ def test_refusals_by_model(tiny, tmp_path):
     ):
         engine.chat(ONE)
     assert "cross-attention" in try_images("mllama").detail
-    folder = shutil.copytree(tiny("llava").folder, tmp_path / "llava")
-    with compile_engine.load(folder, compile=False, kv_cache_tokens=512) as engine:
-        shutil.copy(folder / "model.safetensors", folder / "new")
-        (folder / "new").replace(folder / "model.safetensors")
-        with pytest.raises(RequestError, match="files have changed"):
-            engine.chat(ONE)
 
 
 @slow

@@ -10,30 +10,43 @@ import pytest
 import compile_engine
 from compile_engine.config import OPTIONS
 from compile_engine.entrypoints.cli import main
+from tests.lora import save_adapter
 from tests.models import save_tiny, tiny
 from tests.release.surface import surface
 
 RELEASES = sorted(each.parent for each in Path(__file__).parent.glob("*/surface.txt"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+# The flags of the command that wrote each `batch_out.jsonl`.
+BATCH_FLAGS = {
+    "b213c3a": "--no-compile --dtype=float32 --served-model-name=tiny --revision=main",
+    "7ffd7d9": "--no-compile --dtype=float --served-model-name=tiny --adapter=tuned=./tuned --generation-config=none "
+    '--max-model-len=300 --long-context={"rope_type":"linear","factor":2.0}',
+}
 
 
+@each_release
 def test_nothing_public_is_gone(release):
     assert set((release / "surface.txt").read_text().splitlines()) - surface(main) == set()
 
 
+@each_release
 def test_the_options_keep_their_defaults(release):
     released = json.loads((release / "options.json").read_text())
     assert {name: repr(OPTIONS[name].default) for name in released} == released
 
 
-def test_an_unfinished_batch_resumes(release, tmp_path, monkeypatch):
+@pytest.mark.parametrize("commit", BATCH_FLAGS)
+def test_an_unfinished_batch_resumes(commit, tmp_path, monkeypatch):
     """The release wrote all of `batch_out.jsonl`. Here it was killed in the middle of the third row."""
     monkeypatch.chdir(tmp_path)
     save_tiny("llama", "model")
+    save_adapter(tiny("llama"), "tuned")
+    release = Path(__file__).with_name(commit)
     rows = (release / "batch_out.jsonl").read_bytes().splitlines(keepends=True)
     Path("out").write_bytes(b"".join(rows[:2]) + rows[2][:60])
-    flags = ["--no-compile", "--dtype=float32", "--served-model-name=tiny", "--revision=main"]
-    assert main(["batch", "model", str(release / "batch_in.jsonl"), "out", *flags]) == 0
+    command = ["batch", "model", str(release / "batch_in.jsonl"), "out", *BATCH_FLAGS[commit].split()]
+    assert main([*command, "--dtype=float16"]) == 1
+    assert main(command) == 0
     resumed = Path("out").read_bytes().splitlines(keepends=True)
     assert resumed[:2] == rows[:2]
 
@@ -43,8 +56,12 @@ def test_an_unfinished_batch_resumes(release, tmp_path, monkeypatch):
         return row["id"], row["custom_id"], row["error"], [each["logprobs"]["tokens"] for each in choices]
 
     assert list(map(essence, resumed)) == list(map(essence, rows))
+    assert main(command) == 0
+    save_tiny("llama", "model", seed=1)
+    assert main(command) == 1, "the rows that were added know their weights"
 
 
+@each_release
 def test_a_dump_is_replaced_and_an_edited_file_stays(release, tmp_path):
     folder = shutil.copytree(release / "dump", tmp_path / "dump")
     (folder / "01_tidy.diff").write_text("my notes")

@@ -1,0 +1,64 @@
+"""Which files in the folder of a model or an adapter bear on results. Logs, a README and a trainer's state do not."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from compile_engine.files import read_json
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = re.compile(r".*\.safetensors|adapter_model\.bin|trainable_params\.bin|" + re.escape(_INDEX))
+_SETTINGS = re.compile(
+    r"""
+      .*config.*\.json | modules\.json | chat_template\.json | .*\.jinja | .*\.py
+    # The files of all of transformers' tokenizers.
+    | .*(tokenizer|vocab).*\.(json|txt) | .*\.(model|tiktoken|tokenizer|spm) | tokenizer\.model\..*
+    | (added_tokens|special_tokens_map|tekken|emoji|normalizer|byte_maps|word_shape|word_pronunciation)\.json
+    | (merges|dict)\.txt | bpe\.codes
+    """,
+    re.VERBOSE,
+)
+# Named templates, and the further parts of a processor.
+_SUBFOLDERS = re.compile(r"additional_chat_templates|\w+_(tokenizer|processor|extractor)")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")  # of sentence-transformers
+
+
+def settings_files(folder: Path) -> list[str]:
+    """Lists the configs, the tokenizer, the templates, the code and any pooling modules, relative to `folder`."""
+    names = []
+    for name in os.listdir(folder):
+        if _SETTINGS.fullmatch(name):
+            names.append(name)
+        elif _SUBFOLDERS.fullmatch(name) and (folder / name).is_dir():
+            names += [f"{name}/{inner}" for inner in os.listdir(folder / name) if _SETTINGS.fullmatch(inner)]
+    names += [f"{module}/{name}" for module in _module_folders(folder) for name in _MODULE_FILES]
+    return _existing(folder, names)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Lists the weights, relative to `folder`. An index may name shards that lie elsewhere."""
+    names = [name for name in os.listdir(folder) if _WEIGHTS.fullmatch(name)]
+    if _INDEX in names:
+        with suppress(ValueError, KeyError, AttributeError):  # reading the weights reports it
+            names += map(str, read_json(folder / _INDEX)["weight_map"].values())
+    return _existing(folder, names)
+
+
+def is_inside(name: str) -> bool:
+    """Tells whether a path that a file has named stays within that file's folder."""
+    return not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
+
+
+def _module_folders(folder: Path) -> set[str]:
+    try:
+        paths = [PurePath(module.get("path", "")) for module in read_json(folder / "modules.json", list)]
+    except (ValueError, TypeError, AttributeError):  # reading the pooling reports it
+        return set()
+    return {str(path) for path in paths if path.parts and is_inside(str(path))}
+
+
+def _existing(folder: Path, names: list[str]) -> list[str]:
+    """Hidden files are left out: macOS and editors put theirs beside the real ones, under similar names."""
+    visible = {name for name in set(names) if not PurePath(name).name.startswith(".")}
+    return sorted(name for name in visible if os.path.isfile(folder / name))

@@ -1,0 +1,60 @@
+"""The model as a replica is sent it. One on another machine, or one that restarts later, must load the same version."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from compile_engine.compiler.content_digests import model_digests
+from compile_engine.config import EngineConfig
+from compile_engine.engine.local import LocalClient
+from compile_engine.engine.startup import start_engine
+from compile_engine.hf.file_versions import FilesChangedError, read_one_version
+from compile_engine.hf.pinned_model import PinnedModel, is_location, pin_model
+from compile_engine.hf.tokenizer import load_tokenizer, template_from
+from compile_engine.text.tokenizer import Tokenizer
+
+
+class PortableModel(NamedTuple):
+    pinned: PinnedModel
+    digests: Mapping[str, str]  # of each part's content, since a copy on another machine has other stamps
+
+    def start(self, config: EngineConfig) -> LocalClient:
+        """Starts a replica's engine. Raises FilesChangedError if this version is no longer there."""
+
+        def start_if_same(pinned: PinnedModel) -> LocalClient:
+            found = model_digests(pinned, config.model.trust_remote_code)
+            for part, files in pinned.parts.items():
+                if found[part] != self.digests[part]:
+                    raise FilesChangedError(
+                        f"{files.name} no longer has the files that the engine was started with, or has others on "
+                        "this replica's machine. Put them back, or start the engine again."
+                    )
+            return start_engine(pinned, config)
+
+        return read_one_version(self.pinned.on_this_machine(), start_if_same)
+
+
+class PreparedModel(NamedTuple):
+    """What the client of the replicas reads of a model, all from one version."""
+
+    portable: PortableModel
+    config: EngineConfig  # with the text of the chat template in place of its file
+    tokenizer: Tokenizer | None
+
+
+def prepare_model(model: Any, config: EngineConfig) -> PreparedModel:
+    if isinstance(model, PinnedModel):
+        return _prepare(model, config)
+    return read_one_version(pin_model(model, config), lambda pinned: _prepare(pinned, config))
+
+
+def _prepare(pinned: PinnedModel, config: EngineConfig) -> PreparedModel:
+    with pinned.opened(config) as opened:
+        options = opened.config.model
+        in_memory = not is_location(opened.model)
+        location = getattr(opened.model, "name_or_path", "") if in_memory else opened.model
+        tokenizer = load_tokenizer(options, location, options.revision, in_memory)
+        if options.chat_template:
+            config = config.replace(chat_template=template_from(options.chat_template))
+        sent = dataclasses.replace(pinned, template=None)
+        return PreparedModel(PortableModel(sent, model_digests(sent, options.trust_remote_code)), config, tokenizer)
