@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.private import ignored_key_patterns, key_converter
+from compile_engine.quant.weight import State
 
 # Activations and the KV cache have their own dtypes here.
 _ACTIVATION_SCALES = (
@@ -108,7 +109,7 @@ def _is_no_bias(tensor: Tensor) -> bool:
     return tensor.dim() > 1 or not tensor.float().any()
 
 
-def state_in_memory(model: Any, needed: set[str]) -> dict[str, Tensor]:
+def state_in_memory(model: Any, needed: set[str]) -> State:
     """Returns the state of a model in memory, unless a plain layer of it holds codes, or scales that nothing reads."""
     state = dict(model.state_dict())
     for path, module in model.named_modules():

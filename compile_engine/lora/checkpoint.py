@@ -43,6 +43,7 @@ class LoRACheckpoint:
     # Of a model in memory, whose embeddings may have been resized without being trained.
     embedding_rows: int = 0
     with_embeddings: TensorFile | None = None
+    generation_fields: Mapping[str, Any] = field(default_factory=dict)  # where its own file holds them, as GGUF does
 
 
 def open_adapter(source: Any, name: str) -> LoRACheckpoint:
