@@ -2,21 +2,24 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.engine.gauges import Gauges
 from compile_engine.engine.step_profiler import StepProfiler
-from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.errors import CompileEngineError, ModelNotFoundError, RequestError
 from compile_engine.executor.worker import WorkerMemory
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.outputs import AdapterInfo, Completion, Stats
 from compile_engine.text.conversation import Conversation
+from compile_engine.text.sandbox.lanes import in_lane
 from compile_engine.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -216,6 +219,21 @@ class EngineClient(ABC):
         """On a GPU, once the adapters of `load` are there. A replica does so as it starts."""
         return None
 
+    async def in_thread(self, adapters: Iterable[Any], work: Callable[[], T]) -> T:
+        """Runs the work of preparing a request. An adapter with its own chat template has its own threads for that."""
+        names = {name for adapter in adapters for name in _names_in(adapter)}
+        tokenizers = []
+        for name in names:
+            with suppress(ModelNotFoundError):  # the work reports that
+                tokenizers.append(self.tokenizer(name))
+        return await in_lane(tokenizers, work)
+
     def check_open(self) -> None:
         if self.stopped:
             raise CompileEngineError(self.stopped)
+
+
+def _names_in(adapter: Any) -> list[str]:
+    """Returns the names in a request's `adapter`, which has not been checked yet."""
+    parts = adapter if isinstance(adapter, Mapping) else [adapter]
+    return [name for name in parts if isinstance(name, str)]

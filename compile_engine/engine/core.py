@@ -92,10 +92,6 @@ class EngineCore:
         """Like `call`, without waiting. Safe in a finalizer."""
         self._send(_Command(partial(capture_error, partial(function, self._executor), _CALL_FAILED)))
 
-    def fail(self, reason: str) -> None:
-        """Stops it for good."""
-        _stop_loop(self._commands, reason)
-
     def collective_rpc(self, function: Callable[..., T], *args: Any) -> list[T]:
         return self.call(lambda _, executor: executor.collective_rpc(function, *args))
 

@@ -78,7 +78,7 @@ class LocalClient(EngineClient):
         if isinstance(request, PoolingRequest):
             lock = self._pooling_locks.setdefault(id(asyncio.get_running_loop()), asyncio.Lock())
         async with lock:
-            states = await asyncio.to_thread(self._prepare, request)
+            states = await self.in_thread(request.adapters, partial(self._prepare, request))
         outputs = areceive(partial(self.core.add, states), partial(self.core.abort, states))
         return Submission(outputs, [state.stats for state in states])
 
@@ -139,7 +139,7 @@ class LocalClient(EngineClient):
         return self.core.gauges()
 
     def snapshot(self) -> EngineSnapshot:
-        self.compiling.wait()  # until then, the graphs may lack layers
+        self.compiling.wait()  # so that a report has the generated code
 
         def read(scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
             first = scheduler.ranks[0]

@@ -25,6 +25,7 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.worker import Executor, Worker
+from compile_engine.lora.pinning import read_adapter, source_name
 from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
 from compile_engine.metadata.plan import AdapterWeights, RopeSlice
 from compile_engine.metadata.program_spec import ProgramSpec
@@ -154,7 +155,9 @@ class LoRARegistry:
     def add(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         with self._reading, without_callers_modes():
             try:
-                entry = self.reader().read(name, source, rope_parameters)
+                entry = read_adapter(source, partial(self.reader().read, name, rope_parameters=rope_parameters))
+                if typed := source_name(source):  # it was read from behind any links
+                    entry = entry._replace(info=dataclasses.replace(entry.info, source=typed))
                 if name in self._entries:
                     self._recent_mixes.clear()
                 self._entries[name] = entry

@@ -26,12 +26,6 @@ if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine
     from compile_engine.outputs import CompletionDelta
 
-# What a second run of a batch must repeat, or its rows would be another job's. Stored outputs hold its hash.
-_JOB = (
-    "adapters chat_template dtype extra_passes long_context matmul_dtype quantization revision served_model_name "
-    "tokenizer pooling generation_config"
-)
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
@@ -154,11 +148,10 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _batch(arguments: argparse.Namespace) -> None:
     """Run a file of requests in OpenAI's batch format."""
-    from compile_engine.entrypoints.batch import run_batch
+    options = _options(arguments)
+    from compile_engine.entrypoints.batch_job import run_job
 
-    given = {name: value for name in _JOB.split() if (value := getattr(arguments, name))}
-    job = json.dumps({"model": arguments.model, **given}, sort_keys=True)
-    run_batch(arguments.input, arguments.output, job, lambda: _load(arguments))
+    run_job(arguments, options)
 
 
 def _explain(arguments: argparse.Namespace) -> None:

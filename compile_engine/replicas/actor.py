@@ -13,10 +13,10 @@ import torch
 from compile_engine.config import EngineConfig
 from compile_engine.engine.client import Gauges, GenerationRequest, ModelInfo, Output, Request, SequenceStats
 from compile_engine.engine.local import LocalClient
-from compile_engine.engine.startup import start_engine
 from compile_engine.errors import CompileEngineError, ErrorInfo, capture_error
 from compile_engine.outputs import AdapterInfo
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
+from compile_engine.replicas.portable_model import PortableModel
 
 T = TypeVar("T")
 _STOPPING_S = 0.5  # a failed step reaches its requests just before the engine stops
@@ -41,11 +41,13 @@ class Replica:
     def __init__(self) -> None:
         self._versions: dict[str, Any] = {}  # of its adapters
 
-    async def load(self, model: Any, config: EngineConfig, threads: int) -> tuple[ModelInfo, list[str]] | ErrorInfo:
+    async def load(
+        self, model: PortableModel, config: EngineConfig, threads: int
+    ) -> tuple[ModelInfo, list[str]] | ErrorInfo:
         def start() -> tuple[ModelInfo, list[str]]:
             torch.set_num_threads(threads)
             with _noting_warnings() as warned:
-                self._client = start_engine(model, config)
+                self._client = model.start(config)
                 self._client.capture_graphs()
             return self._client.info, warned
 

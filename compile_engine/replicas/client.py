@@ -38,12 +38,11 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.ray_cluster import device_in_cluster, joined, ray, resources, wants_gpus
-from compile_engine.hf.hub import absolute
-from compile_engine.hf.tokenizer import load_tokenizer, template_from
 from compile_engine.lora.tokenizer import LoRATokenizers
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, shift_times
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
+from compile_engine.replicas.portable_model import PreparedModel, prepare_model
 from compile_engine.replicas.supervisor import NONE_READY, ReplicaHandle, ReplicaSupervisor
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -59,19 +58,16 @@ class ReplicaClient(EngineClient):
         self._changing, self._one_version = threading.Lock(), asyncio.Lock()
         self._process, self._calls = os.getpid(), set[concurrent.futures.Future[Any]]()
         with contextlib.ExitStack() as stack, stage("Starting the replicas"):
+            prepared = prepare_model(model, config)
             stack.enter_context(joined(config.parallel.ray_address))
             needs, threads = _resources(config)
-            self.supervisor = ReplicaSupervisor(
-                count, needs, (*_portable(model, config), threads), config.lora.max_loras
-            )
+            self.supervisor = ReplicaSupervisor(count, needs, (*_portable(prepared), threads), config.lora.max_loras)
             stack.callback(self.supervisor.close)
             self._loop = stack.enter_context(_running_loop())
             info, warned = self.wait(self.supervisor.start())
             _warn(warned)
             self.info = info._replace(max_num_seqs=info.max_num_seqs * count, replicas=count)
-            in_memory = not isinstance(model, str | os.PathLike)
-            location = model.name_or_path if in_memory else os.path.expanduser(model)
-            self._tokenizer = load_tokenizer(config.model, location, config.model.revision, in_memory)
+            self._tokenizer = prepared.tokenizer
             self._lora_tokenizers = LoRATokenizers(self._tokenizer)
             self._stack = stack.pop_all()
 
@@ -277,22 +273,19 @@ def _resources(config: EngineConfig) -> tuple[dict[str, float], int]:
     return needs | {"CPU": needs["CPU"] * bool(ranks)}, threads
 
 
-def _portable(model: Any, config: EngineConfig) -> tuple[Any, EngineConfig]:
+def _portable(prepared: PreparedModel) -> tuple[Any, EngineConfig]:
     """The model and the options of one replica, which has another working folder and may be on another machine."""
-    location = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else None
-    device, tokenizer, template = config.device.device, config.model.tokenizer, config.model.chat_template
+    config = prepared.config
+    device = config.device.device
     own = config.replace(
         device=device_in_cluster(device) if config.parallel.distributed_executor_backend == "ray" else device,
         ray_address=None,
         adapters=None,
         dump_dir=None,
-        served_model_name=config.model.served_model_name or location,
-        tokenizer=absolute(tokenizer) if isinstance(tokenizer, str) else tokenizer,
-        chat_template=template and template_from(template),
     )
     try:
         ray.cloudpickle.dumps(own)
-        return absolute(location) if location else ray.put(model), own
+        return ray.put(prepared.portable), own
     except (TypeError, ValueError) as error:
         raise RequestError(f"The model or an option cannot be sent to a replica: {first_line(error)}") from None
 

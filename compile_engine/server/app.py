@@ -136,7 +136,7 @@ class _Routes:
 
     async def _with_adapter(self, body: protocol.Body, work: Callable[[], Any]) -> Response:
         async with self._on_demand.holding(body.adapter_names):
-            return await run_in_threadpool(lambda: json_response(work()))
+            return await self._client.in_thread(body.adapter_names, lambda: json_response(work()))
 
     def reset_prefix_cache(self) -> Response:
         self._client.reset_prefix_cache()

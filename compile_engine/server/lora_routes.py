@@ -16,6 +16,7 @@ from compile_engine.hf.tokenizer import PROCESSOR_FILES, SETTINGS_FILES, VOCABUL
 from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.errors import json_response
 from compile_engine.server.on_demand import OnDemandAdapters
+from compile_engine.text.chat import check_template_bounds
 
 _NEEDED = ("adapter_config.json", "adapter_model.safetensors")
 _UPLOADED = {*_NEEDED, *VOCABULARY_FILES, *SETTINGS_FILES, *PROCESSOR_FILES}
@@ -82,8 +83,7 @@ class LoRARoutes:
         try:
             folder = root.stage(files)
             try:
-                self._client.add_adapter(folder.name, folder, None)
-                self._client.remove_adapter(folder.name)
+                self._try_out(folder)
                 root.check_upload_name(name)
                 root.publish(folder, name)
             except BaseException:
@@ -93,6 +93,14 @@ class LoRARoutes:
             raise AdapterError(str(error).replace(str(folder), name)) from None
         except OSError as error:
             raise CompileEngineError(f"The upload cannot be written to the adapter root: {error.strerror}.") from None
+
+    def _try_out(self, folder: Path) -> None:
+        """Raises AdapterError if the engine refuses the adapter, or if its chat template exceeds a bound."""
+        self._client.add_adapter(folder.name, folder, None)
+        try:
+            check_template_bounds(self._client.tokenizer(folder.name), self._client.info.end_tokens)
+        finally:
+            self._client.remove_adapter(folder.name)
 
     def _is_loaded_by_name(self, name: str) -> bool:
         return name in self._client.adapters and not self._on_demand.manages(name)

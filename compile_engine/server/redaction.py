@@ -47,7 +47,7 @@ class PathRedactor:
         adapters = self._client.adapters
         sources = {adapter.source: name for name, adapter in adapters.items() if adapter.source}
         sources[info.location] = info.name
-        names = {}
+        names: dict[str, str] = {}
         for location, name in sources.items():
             if location:
                 spellings = (location.rstrip(os.sep), os.path.abspath(location), os.path.realpath(location))
