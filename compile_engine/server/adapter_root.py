@@ -4,44 +4,19 @@ import os
 import re
 import reprlib
 import shutil
-import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from compile_engine.errors import AdapterError
+from compile_engine.hf.file_versions import FileVersions, pin_files
 from compile_engine.lora.checkpoint import CONFIG
 
 _UPLOADS = ".uploads"  # each upload has a folder in it, to which its name is a link
-# The subfolders that are part of an adapter: named chat templates, and sentence-transformers' modules.
-_PART_FOLDER = r"additional_chat_templates|\d+_\w+"
+_ADAPTER_FILES = (CONFIG, "adapter_model.", "adapters.safetensors")
 _SEGMENT = r"\w[\w.+-]{0,99}"
-
-
-class FileVersion(NamedTuple):
-    inode: int
-    size: int
-    modified_ns: int
-    changed_ns: int  # a copy can keep all the rest
-
-
-class FolderVersion(NamedTuple):
-    """Differs whenever one of the folder's files has changed."""
-
-    folder: Path
-    files: Mapping[str, FileVersion]  # by the path inside the folder
-
-    @property
-    def is_adapter(self) -> bool:
-        """Whether it has at least a part of one. A folder that only holds other adapters does not."""
-        return any(file == CONFIG or file.startswith(("adapter_model.", "adapters.")) for file in self.files)
-
-    @property
-    def age_s(self) -> float:
-        """The time since a file last changed."""
-        return time.time() - max((file.changed_ns for file in self.files.values()), default=0) / 1e9
 
 
 class AdapterRoot:
@@ -59,18 +34,16 @@ class AdapterRoot:
             return folder if folder.is_relative_to(allowed) and folder.is_dir() else None
         return None
 
-    def version(self, name: str) -> FolderVersion | None:
-        """Returns None if no folder has this name."""
+    def version(self, name: str) -> FileVersions | None:
+        """Returns what differs whenever one of the adapter's files has changed, or None if the name has no adapter.
+
+        A part of an adapter counts as one. A folder that only holds other adapters does not.
+        """
         folder = self.folder(name)
-        if folder is None:
-            return None
-        files = {}
-        for path in _adapter_files(folder):
-            with suppress(OSError):  # a writer's temporary file may be gone already
-                status = path.stat()
-                version = FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                files[path.relative_to(folder).as_posix()] = version
-        return FolderVersion(folder, files)
+        version = pin_files(folder) if folder else None
+        if version and any(file.startswith(_ADAPTER_FILES) for file in version.stamps):
+            return version
+        return None
 
     def names(self) -> list[str]:
         found = []
@@ -133,13 +106,3 @@ class AdapterRoot:
     def discard(self, folder: Path) -> None:
         if folder.parent == self.path / _UPLOADS:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _adapter_files(folder: Path) -> Iterator[Path]:
-    """Leaves out a trainer's logs and checkpoints in subfolders, which change all the time."""
-    with suppress(OSError):
-        for path in folder.iterdir():
-            if path.is_file():
-                yield path
-            elif re.fullmatch(_PART_FOLDER, path.name):
-                yield from filter(Path.is_file, path.glob("*"))

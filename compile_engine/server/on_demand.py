@@ -18,8 +18,9 @@ from compile_engine.errors import (
     RequestError,
     blaming,
 )
+from compile_engine.hf.file_versions import FileVersions
 from compile_engine.outputs import AdapterInfo
-from compile_engine.server.adapter_root import AdapterRoot, FolderVersion
+from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.metrics import Metrics
 
 WRITING_S = 10.0  # after a change, for how long a folder that cannot be loaded is taken to be half written
@@ -30,7 +31,7 @@ _FAILURE_STANDS_S = 0.5
 @dataclass
 class _Resident:
     info: AdapterInfo  # by its identity, we know that nobody has loaded another adapter under the name since
-    version: FolderVersion | None  # None once later files have failed to load
+    version: FileVersions | None  # None once later files have failed to load
     users: int = 0
     is_leaving: bool = False  # it takes no new requests, since another adapter waits for its place
 
@@ -38,7 +39,7 @@ class _Resident:
 class _Failure(NamedTuple):
     """Why a folder could not be loaded. It answers the requests that follow closely, without another read."""
 
-    version: FolderVersion
+    version: FileVersions
     error: ErrorInfo
     at: float
 
@@ -107,7 +108,7 @@ class OnDemandAdapters:
                     await _to_its_end(asyncio.ensure_future(self._load(root, name, version)))
                 held += [self._use(name)] if self.is_resident(name) else []
 
-    def _is_current(self, name: str, version: FolderVersion | None) -> bool:
+    def _is_current(self, name: str, version: FileVersions | None) -> bool:
         resident = self._residents[name] if self.is_resident(name) else None
         return resident is not None and version is not None and resident.version == version and not resident.is_leaving
 
@@ -116,8 +117,8 @@ class OnDemandAdapters:
         self._residents[name].users += 1
         return self._residents[name]
 
-    async def _load(self, root: AdapterRoot, name: str, version: FolderVersion | None) -> None:
-        if version is None or not version.is_adapter:  # the request gets a 404
+    async def _load(self, root: AdapterRoot, name: str, version: FileVersions | None) -> None:
+        if version is None:  # the request gets a 404
             if self.is_resident(name):
                 await self._evict(name)
             return
@@ -140,7 +141,7 @@ class OnDemandAdapters:
         self._metrics.count_load(time.monotonic() - started)
         self._record(name, version)
 
-    def _record(self, name: str, version: FolderVersion | None) -> None:
+    def _record(self, name: str, version: FileVersions | None) -> None:
         """Notes that the engine's adapter of this name is ours, and was read from this version of its files."""
         info = self._client.adapters.get(name)
         if info is None:  # a call in Python has just removed it
@@ -153,12 +154,12 @@ class OnDemandAdapters:
             self._superseded.append(earlier)
         self._residents[name] = _Resident(info, version)
 
-    def _read_settled(self, root: AdapterRoot, name: str, version: FolderVersion) -> FolderVersion:
+    def _read_settled(self, root: AdapterRoot, name: str, version: FileVersions) -> FileVersions:
         """Reads again if the files changed meanwhile, as when an upload replaces them. Returns the version read."""
         for _ in range(_MAX_READS):
             problem = None
             try:
-                self._read(root, name, version.folder)
+                self._read(root, name, Path(version.location))
             except AdapterError as error:
                 problem = str(error)
             latest = root.version(name) or version
@@ -166,7 +167,7 @@ class OnDemandAdapters:
                 version = latest
             elif problem is None:
                 return version
-            elif abs(version.age_s) < WRITING_S:  # a file server's clock may be ahead of ours
+            elif _has_just_changed(version):
                 raise AdapterChangingError(f"{problem} Its files have just changed, and may still be being written.")
             else:
                 raise AdapterError(problem)
@@ -211,6 +212,11 @@ class OnDemandAdapters:
         for name in filter(self.is_resident, list(self._residents)):
             with suppress(CompileEngineError):
                 self._client.remove_adapter(name)
+
+
+def _has_just_changed(version: FileVersions) -> bool:
+    changed_s = max(stamp.ctime_ns for stamp in version.stamps.values()) / 1e9
+    return abs(time.time() - changed_s) < WRITING_S  # a file server's clock may be ahead of ours
 
 
 async def _to_its_end(task: "asyncio.Future[None]") -> None:
