@@ -106,7 +106,9 @@ class LoRAReader:
         self, checkpoint: LoRACheckpoint, tokenizer: Tokenizer | None, vocab_size: int
     ) -> tuple[GenerationDefaults, frozenset[int]]:
         file = find_file(checkpoint.location, "generation_config.json") if checkpoint.location else None
-        fields = self._defaults_in_model_config(checkpoint) | (json_in(file) if file else {})
+        fields = self._defaults_in_model_config(checkpoint) | dict(checkpoint.generation_fields)
+        if file:
+            fields |= json_in(file)
         label = str(file or checkpoint.model_config_label)
         try:
             honored = honored_fields(fields, label, tokenizer is not None, self._config.generation_config == "auto")

@@ -1,88 +1,67 @@
-"""A transformers config from a GGUF file's metadata. A key that could change the model is honored or refused.
+"""A transformers config from a GGUF file's metadata. Each key is used, known to be harmless, or refused by name.
 
 transformers' own mapping leaves out head sizes, RoPE scalings and most of what an MoE needs, without a word.
+
+Each step here pops the keys that it uses. What is left at the end must be harmless.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from transformers import CONFIG_MAPPING
 
-from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
+from compile_engine.errors import CompileEngineError, first_line
+from compile_engine.hf.gguf_architectures import (
+    LAYER_NORM_EPSILON,
+    REQUIRED,
+    RMS_EPSILON,
+    WINDOW,
+    WINDOW_PATTERN,
+    Architecture,
+    architecture_of,
+)
+from compile_engine.hf.gguf_keys import check_namespaces, keys_under, unsupported_key
 from compile_engine.hf.gguf_recurrent import recurrent_settings, unmerged
+from compile_engine.hf.gguf_rope import ROPE_TENSORS, rope_parameters
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 
-
-class Architecture(NamedTuple):
-    """What llama.cpp knows from an architecture's name, and so leaves out of the file."""
-
-    model_type: str
-    settings: dict[str, Any] = {}  # noqa: RUF012
-    interleaves_rope: bool = False  # the rows of each head of Q and K are permuted
-    adds_one_to_norms: bool = False
-    local_rope_theta: float | None = None
-    recurrent_layer_type: str | None = None
-
-
-ARCHITECTURES = {
-    "llama": Architecture("llama", interleaves_rope=True),
-    "qwen2": Architecture("qwen2"),
-    "qwen2moe": Architecture("qwen2_moe", {"norm_topk_prob": False}),
-    "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", {"norm_topk_prob": True}),
-    "gemma2": Architecture("gemma2", adds_one_to_norms=True),
-    "gemma3": Architecture("gemma3_text", adds_one_to_norms=True, local_rope_theta=10_000.0),
-    "phi3": Architecture("phi3"),
-    "gpt-oss": Architecture("gpt_oss"),
-    "minimax-m2": Architecture("minimax_m2"),
-    "nemotron": Architecture("nemotron", adds_one_to_norms=True),
-    "stablelm": Architecture("stablelm"),
-    "starcoder2": Architecture("starcoder2"),
-    "gpt2": Architecture("gpt2"),
-    "qwen35": Architecture("qwen3_5_text", adds_one_to_norms=True, recurrent_layer_type="linear_attention"),
-    "qwen35moe": Architecture("qwen3_5_moe_text", adds_one_to_norms=True, recurrent_layer_type="linear_attention"),
-    "lfm2": Architecture("lfm2", {"block_auto_adjust_ff_dim": False}, recurrent_layer_type="conv"),
-    "lfm2moe": Architecture("lfm2_moe", recurrent_layer_type="conv"),
-    "granitehybrid": Architecture("granitemoehybrid", interleaves_rope=True, recurrent_layer_type="linear_attention"),
-}
-# Each key goes to those of its names that the config class has.
-_NAMES = {
+# Each key goes to those of its names that the config class has. A size without one is checked by the tensors' shapes.
+_SIZES = {
     "block_count": "num_hidden_layers n_layer",
     "context_length": "max_position_embeddings n_positions",
     "embedding_length": "hidden_size n_embd",
     "feed_forward_length": "intermediate_size n_inner",
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
-    "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon",
-    "attention.sliding_window": "sliding_window",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "expert_count": "num_experts num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "use_parallel_residual": "use_parallel_residual",
 }
-# The tensors' shapes say the same, or the architecture's name does.
-_HARMLESS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "expert_gating_func"}
-# Gemma 27B scales its queries by the hidden size for a head, and llama.cpp tells it by its depth.
-_LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
-
-
-def architecture_of(file: GGUFFile) -> Architecture:
-    name = file.metadata.get("general.architecture")
-    if not isinstance(name, str) or name not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise UnsupportedModelError(
-            f"{file.path} has the architecture {name!r}. GGUF files of these are read: {known}."
-        )
-    return ARCHITECTURES[name]
+# These are used only by the architectures that list them.
+_OPTIONAL = {
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "leading_dense_block_count": "num_dense_layers",
+}
+_SOFTCAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+_EPSILON_NAMES = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
+_HARMLESS = {
+    *("vocab_size", "attention.value_length", "use_parallel_residual"),  # the tensors say the same
+    *(RMS_EPSILON, LAYER_NORM_EPSILON),  # the converter may write both, and a model has one kind of norm
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),  # they say how it was trained
+    "rope.section_order",  # of M-RoPE's sections, which for text all have the same position
+}
+# These are not implemented, or not for each architecture, and change nothing at one of these values.
+_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count", "pooling_type", WINDOW), (0,)),
+    **dict.fromkeys((*_SOFTCAPS, "attention.max_alibi_bias", "attention.clamp_kqv"), (0,)),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "attention.causal"), (1,)),
+    "classifier_free_guidance": (False,),
+    "tensor_data_layout": ("Meta AI original pth",),
+}
 
 
 def model_tensors(file: GGUFFile) -> dict[str, GGUFTensor]:
-    """Without the last layers, if those are a draft head for multi-token prediction."""
+    """Returns the tensors without the last layers, if those are a draft head for multi-token prediction."""
     prefix = file.metadata["general.architecture"]
     count, drafting = (file.metadata.get(f"{prefix}.{key}", 0) for key in ("block_count", "nextn_predict_layers"))
     unused = tuple(f"blk.{layer}." for layer in range(count - min(drafting, len(file.tensors)), count))
@@ -94,6 +73,7 @@ def config_of(file: GGUFFile) -> Any:
         kind = file.metadata["general.type"]
         raise CompileEngineError(f"{file.path} is of the type {kind!r}, and no model. Give an adapter in adapters=.")
     architecture = architecture_of(file)
+    check_namespaces(file, checked_elsewhere=(file.metadata["general.architecture"], "tokenizer"))
     try:
         return _config(file, architecture)
     except CompileEngineError:
@@ -104,111 +84,124 @@ def config_of(file: GGUFFile) -> Any:
 
 
 def _config(file: GGUFFile, architecture: Architecture) -> Any:
-    name, tensors = file.metadata["general.architecture"], file.tensors
-    keys = {key.removeprefix(f"{name}."): value for key, value in file.metadata.items() if key.startswith(f"{name}.")}
-    kind = CONFIG_MAPPING["mixtral" if name == "llama" and keys.get("expert_count") else architecture.model_type]
-    defaults, (vocabulary, hidden) = kind().to_dict(), tensors["token_embd.weight"].shape
+    name = file.metadata["general.architecture"]
+    keys = {key: default for key, default in architecture.keys.items() if default is not REQUIRED}
+    keys |= keys_under(file, f"{name}.")
     keys["block_count"] -= keys.pop("nextn_predict_layers", 0)
-    layer_type = architecture.recurrent_layer_type
-    recurrent = (
-        recurrent_settings(keys, file, layer_type, defaults)
-        if layer_type and len(tensors) > keys["block_count"]
-        else {}
-    )
+    keys.setdefault("attention.head_count_kv", keys["attention.head_count"])
+    _check_layer_count(keys["block_count"], file)
+
+    config_class = CONFIG_MAPPING[architecture.model_type]
+    defaults = config_class().to_dict()
+    found = _implied_by_tensors(file)
+    if architecture.recurrent_layer_type:
+        found |= recurrent_settings(keys, file, architecture)
     _check_sizes(keys, file)
-    head = keys.pop("attention.key_length", hidden // keys["attention.head_count"])
+    even_share = keys["embedding_length"] // keys["attention.head_count"]
+    head_size = keys.pop("attention.key_length", even_share)
+
+    found["query_pre_attn_scalar"] = even_share if keys["block_count"] == architecture.layers_of_27b else head_size
+    found["original_max_position_embeddings"] = keys.get("rope.scaling.original_context_length", keys["context_length"])
+    found |= dict.fromkeys(_EPSILON_NAMES, keys.pop(architecture.epsilon_key))
+    found |= _window_settings(keys, architecture)
+    found |= _granite_settings(keys, architecture, head_size)
+    if defaults.get("rope_parameters") and found.get("position_embedding_type") != "nope":
+        found["rope_parameters"] = rope_parameters(keys, file, architecture, head_size, defaults["rope_parameters"])
+    else:
+        _drop_rope(keys, file)
+    for key in architecture.keys.keys() & _SOFTCAPS:
+        found[key] = keys.pop(key) or None
+    for key in architecture.keys.keys() & _OPTIONAL:
+        found |= dict.fromkeys(_OPTIONAL[key].split(), keys.pop(key))
+    for key in keys.keys() & _SIZES:
+        found |= dict.fromkeys(_SIZES[key].split(), keys[key])
+    _refuse_the_rest(keys, file, architecture)
+
+    settings = {key: value for key, value in found.items() if key in defaults} | dict(architecture.settings)
+    if "head_dim" in defaults or head_size * keys["attention.head_count"] != keys["embedding_length"]:
+        settings["head_dim"] = head_size
+    return config_class(**settings)
+
+
+def _implied_by_tensors(file: GGUFFile) -> dict[str, Any]:
+    """Returns the settings that no key states, or none reliably."""
+    tensors = file.tensors
+    kinds = {name.split(".", 2)[-1] for name in model_tensors(file) if name.startswith("blk.")}
     found = {
-        "vocab_size": vocabulary,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "query_pre_attn_scalar": hidden // keys["attention.head_count"]
-        if keys["block_count"] == _LAYERS_OF_GEMMA_27B.get(name)
-        else head,
-        **dict.fromkeys(("attention_bias", "use_qkv_bias", "use_bias"), "blk.0.attn_q.bias" in tensors),
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "qk_layernorm": "blk.0.attn_q_norm.weight" in tensors,
-        "num_key_value_heads": keys["attention.head_count"],
-        "sliding_window": None,
-        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", keys["context_length"]),
-        **{f"{role}_token_id": file.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "pad")},
-        **recurrent,
+        **dict.fromkeys(("attention_bias", "use_qkv_bias", "qkv_bias", "use_bias"), "attn_q.bias" in kinds),
+        "mlp_bias": "ffn_up.bias" in kinds,
+        "qk_layernorm": "attn_q_norm.weight" in kinds,
+        "use_parallel_residual": "ffn_norm.weight" not in kinds,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the tokenizer has them
     }
-    for key in keys.keys() & _NAMES:
-        found |= dict.fromkeys(_NAMES[key].split(), keys[key])
-    found["sliding_window"] = found["sliding_window"] or None
-    if name == "stablelm":  # the key is not always right, and llama.cpp goes by the tensors
-        found["use_parallel_residual"] = "blk.0.ffn_norm.weight" not in tensors
-    settings = {key: value for key, value in found.items() if key in defaults} | architecture.settings
-    if "head_dim" in defaults or head * keys["attention.head_count"] != hidden:
-        settings["head_dim"] = head
-    if defaults.get("rope_parameters"):
-        rope = _rope(keys, file, head, defaults["rope_parameters"])
-        local = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base_swa", architecture.local_rope_theta)}
-        by_layer = {"full_attention": rope, "sliding_attention": local}
-        settings["rope_parameters"] = by_layer if architecture.local_rope_theta else rope
-    if unknown := sorted(keys.keys() - _NAMES.keys() - _HARMLESS):
-        raise UnsupportedModelError(f"{file.path} sets {name}.{unknown[0]!s}, which is not supported.")
-    return kind(**settings)
+    # Older files have no keys for these sizes.
+    for setting, kind in {"moe_intermediate_size": "exps", "shared_expert_intermediate_size": "shexp"}.items():
+        if tensor := tensors.get(f"blk.0.ffn_down_{kind}.weight"):
+            found[setting] = tensor.shape[-1]
+    return found
+
+
+def _window_settings(keys: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    if keys.get(WINDOW, 0) >= keys["context_length"] and WINDOW not in architecture.keys:
+        del keys[WINDOW]  # it hides no token
+    if WINDOW not in architecture.keys:
+        return {"sliding_window": None}
+    window = keys.pop(WINDOW) or None
+    if WINDOW_PATTERN not in architecture.keys:
+        return {"sliding_window": window}
+
+    # The pattern is a flag for each layer, or the period whose last layer has full attention.
+    pattern = keys.pop(WINDOW_PATTERN)
+    layers = range(keys["block_count"])
+    if not isinstance(pattern, list):
+        pattern = [pattern == 0 or (layer + 1) % pattern != 0 for layer in layers]
+    layer_types = ["sliding_attention" if window and pattern[layer] else "full_attention" for layer in layers]
+    # transformers builds a windowed mask even if no layer takes it.
+    return {"sliding_window": window or keys["context_length"], "layer_types": layer_types}
+
+
+def _granite_settings(keys: dict[str, Any], architecture: Architecture, head_size: int) -> dict[str, Any]:
+    """Returns Granite's scales and its shared MLP, for an architecture that has them."""
+    if "residual_scale" not in architecture.keys:
+        return {}
+    shared_size = "expert_shared_feed_forward_length" if keys["expert_count"] else "feed_forward_length"
+    return {
+        "attention_multiplier": keys.pop("attention.scale") or head_size**-0.5,
+        "embedding_multiplier": keys.pop("embedding_scale") or 1.0,
+        "residual_multiplier": keys.pop("residual_scale") or 1.0,
+        "logits_scaling": keys.pop("logit_scale") or 1.0,
+        "position_embedding_type": "rope" if keys.pop("rope.scaling.finetuned") else "nope",
+        "shared_intermediate_size": keys[shared_size],
+    }
+
+
+def _drop_rope(keys: dict[str, Any], file: GGUFFile) -> None:
+    """Takes the RoPE keys of a model that has no RoPE. The converter writes them anyway."""
+    for key in [key for key in keys if key.startswith("rope.")]:
+        del keys[key]
+    if unread := sorted(file.tensors.keys() & ROPE_TENSORS):
+        raise ValueError(f"it has the tensor {unread[0]!r}, and its model has no RoPE.")
+
+
+def _refuse_the_rest(keys: dict[str, Any], file: GGUFFile, architecture: Architecture) -> None:
+    idle_values = _IDLE_VALUES | {"expert_gating_func": (0, *architecture.gating_functions)}
+    for key in sorted(keys.keys() - _SIZES.keys() - _HARMLESS):
+        if keys[key] not in idle_values.get(key, ()):
+            raise unsupported_key(file, key, of_architecture=True)
+
+
+def _check_layer_count(count: int, file: GGUFFile) -> None:
+    layers = {name.split(".")[1] for name in model_tensors(file) if name.startswith("blk.")}
+    if count != len(layers):
+        raise ValueError(f"its block_count is {count}, and it has tensors for {len(layers)} layers.")
 
 
 def _check_sizes(keys: dict[str, Any], file: GGUFFile) -> None:
-    """Before a model of that size is built."""
-    layers = {name.split(".")[1] for name in model_tensors(file) if name.startswith("blk.")}
-    if keys["block_count"] != len(layers):
-        raise ValueError(f"its block_count is {keys['block_count']}, and it has tensors for {len(layers)} layers.")
+    """Refuses a size that no tensor could have, before a model of that size is built."""
     largest = max(size for tensor in file.tensors.values() for size in tensor.shape)
     for key, value in keys.items():
         is_size = key.endswith(("_length", "_count", "_count_kv")) and "context" not in key and key != "block_count"
         if is_size and not (type(value) is int and 0 <= value <= max(largest, 1 << 16)):
             raise ValueError(f"its {key} is no size of its tensors.")
-
-
-def _rope(keys: dict[str, Any], file: GGUFFile, head: int, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Takes the keys that it understands."""
-    rope = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base", 10_000.0)}
-    rotated = keys.pop("rope.dimension_count", head)
-    if rotated != head or "partial_rotary_factor" in defaults:
-        rope["partial_rotary_factor"] = rotated / head
-    kind, factor = (
-        keys.pop("rope.scaling.type", "linear"),
-        keys.pop("rope.scaling.factor", keys.pop("rope.scale_linear", 0)),
-    )
-    original = {
-        "original_max_position_embeddings": keys.pop("rope.scaling.original_context_length", keys["context_length"])
-    }
-    names = {"rope_freqs", "rope_factors_short", "rope_factors_long"}
-    divisors = {
-        name: file.tensors[f"{name}.weight"].floats().float() for name in names if f"{name}.weight" in file.tensors
-    }
-    if "rope_factors_long" in divisors:
-        factors = {f"{which}_factor": divisors[f"rope_factors_{which}"].tolist() for which in ("short", "long")}
-        attention = {"attention_factor": keys.pop("rope.scaling.attn_factor", 1.0)}
-        return rope | {"rope_type": "longrope"} | factors | original | attention
-    is_scaled = kind != "none" and factor not in (0, 1)
-    if kind not in ("none", "linear", "yarn") or (is_scaled and divisors):
-        raise UnsupportedModelError(f"{file.path} has the RoPE scaling {kind!r} in a form that is not supported.")
-    if divisors:
-        return rope | _from_divisors(divisors["rope_freqs"], rope["rope_theta"], keys["context_length"])
-    if is_scaled and kind == "yarn":
-        truncate = keys.pop("rope.scaling.yarn_truncate", defaults.get("truncate", True))
-        betas = {
-            f"beta_{speed}": keys.pop(f"rope.scaling.yarn_beta_{speed}", usual)
-            for speed, usual in (("fast", 32.0), ("slow", 1.0))
-        }
-        return rope | {"rope_type": "yarn", "factor": factor, "truncate": truncate} | original | betas
-    return rope | ({"rope_type": "linear", "factor": factor} if is_scaled else {})
-
-
-def _from_divisors(divisors: torch.Tensor, theta: float, length: int) -> dict[str, Any]:
-    """Llama 3's scaling is stored as a divisor for each frequency. Any other divisors are LongRoPE's short factors."""
-    factor, turns = float(divisors.max()), 8192 / (2 * math.pi * theta ** (torch.arange(len(divisors)) / len(divisors)))
-    kept = ((turns - 1) / 3).clamp(0, 1)
-    if torch.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-4):
-        bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-        return {"rope_type": "llama3", "factor": factor} | bounds
-    factors = dict.fromkeys(("short_factor", "long_factor"), divisors.tolist())
-    return {
-        "rope_type": "longrope",
-        "factor": 1.0,
-        "attention_factor": 1.0,
-        "original_max_position_embeddings": length,
-    } | factors

@@ -6,47 +6,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compile_engine.hf.gguf_architectures import Architecture
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 
 # Each key goes to those of its names that the config class has.
-_NAMES = {
-    "shortconv.l_cache": "conv_L_cache",
+_SSM_NAMES = {
     "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv",
     "ssm.state_size": "linear_key_head_dim mamba_d_state",
     "ssm.group_count": "linear_num_key_heads mamba_n_groups",
     "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
-    "leading_dense_block_count": "num_dense_layers",
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
 }
 
 
-def recurrent_settings(keys: dict[str, Any], file: GGUFFile, layer_type: str, known: Any) -> dict[str, Any]:
-    """Takes the keys that it understands, and that one of the config's `known` names stands for."""
-    count, kv_heads = keys["block_count"], keys["attention.head_count_kv"]
-    interval, listed = keys.pop("full_attention_interval", 4), keys.pop("attention.recurrent_layers", None)
-    recurrent = listed or [(layer + 1) % interval != 0 for layer in range(count)]
-    if isinstance(kv_heads, list):
-        recurrent, (keys["attention.head_count_kv"],) = [not heads for heads in kv_heads], set(kv_heads) - {0}
-    keys.pop("rope.dimension_sections", None)  # M-RoPE's, which for text all have the same position
-    found = {
-        "layer_types": [layer_type if own else "full_attention" for own in recurrent[:count]],
-        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned") else "nope",
-        "mamba_conv_bias": any(name.endswith("ssm_conv1d.bias") for name in file.tensors),
-        "shared_intermediate_size": keys.get(
-            "expert_shared_feed_forward_length" if keys.get("expert_count") else "feed_forward_length"
-        ),
-        "num_local_experts": keys.get("expert_count", 0),
-    }
-    if inner := keys.pop("ssm.inner_size", None):
-        found |= dict.fromkeys(("linear_value_head_dim", "mamba_d_head"), inner // keys["ssm.time_step_rank"])
-        found["mamba_expand"] = inner // keys["embedding_length"]
-    for key in keys.keys() & _NAMES:
-        if names := [name for name in _NAMES[key].split() if name in known]:
-            found |= dict.fromkeys(names, keys.pop(key))
+def recurrent_settings(keys: dict[str, Any], file: GGUFFile, architecture: Architecture) -> dict[str, Any]:
+    """Pops the keys that it uses, and leaves `attention.head_count_kv` as one number."""
+    recurrent = _recurrent_layers(keys, architecture)
+    kinds = [architecture.recurrent_layer_type if is_recurrent else "full_attention" for is_recurrent in recurrent]
+    found: dict[str, Any] = {"layer_types": kinds}
+    if "shortconv.l_cache" in architecture.keys:
+        return found | {"conv_L_cache": keys.pop("shortconv.l_cache")}
+
+    inner_size = keys.pop("ssm.inner_size")
+    found |= dict.fromkeys(("linear_value_head_dim", "mamba_d_head"), inner_size // keys["ssm.time_step_rank"])
+    found["mamba_expand"] = inner_size // keys["embedding_length"]
+    found["mamba_conv_bias"] = any(name.endswith("ssm_conv1d.bias") for name in file.tensors)
+    for key, names in _SSM_NAMES.items():
+        found |= dict.fromkeys(names.split(), keys.pop(key))
     return found
+
+
+def _recurrent_layers(keys: dict[str, Any], architecture: Architecture) -> list[bool]:
+    """Returns a flag for each layer. Where no key says which are recurrent, they are those without KV heads."""
+    layers = range(keys["block_count"])
+    kv_heads = keys["attention.head_count_kv"]
+    if not isinstance(kv_heads, list):
+        kv_heads = [kv_heads for _ in layers]
+    counts = set(kv_heads) - {0}
+    if len(counts) != 1:
+        raise ValueError("its attention.head_count_kv must be the same in all attention layers, and there must be one.")
+    keys["attention.head_count_kv"] = counts.pop()
+
+    if "full_attention_interval" not in architecture.keys:
+        return [kv_heads[layer] == 0 for layer in layers]
+    interval = keys.pop("full_attention_interval")
+    if listed := keys.pop("attention.recurrent_layers"):
+        return [bool(listed[layer]) for layer in layers]
+    if 0 in kv_heads:  # as in Ollama's files
+        return [kv_heads[layer] == 0 for layer in layers]
+    return [(layer + 1) % interval != 0 for layer in layers]
 
 
 def unmerged(tensors: dict[str, GGUFTensor]) -> dict[str, GGUFTensor]:

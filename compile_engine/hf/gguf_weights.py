@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
-from compile_engine.hf.gguf_config import Architecture, architecture_of, model_tensors
+from compile_engine.hf.gguf_architectures import Architecture, architecture_of
+from compile_engine.hf.gguf_config import model_tensors
 from compile_engine.hf.gguf_recurrent import value_head_order
+from compile_engine.hf.gguf_rope import ROPE_TENSORS
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 from compile_engine.quant.weight import QuantizedWeight, State, dense
 
@@ -58,7 +60,6 @@ _NAMES = {
     "linear_attn.out_proj mamba.out_proj": "ssm_out",
 }
 _WITHOUT_SUFFIX = {"A_log": "ssm_a", "D": "ssm_d"}
-_OF_THE_CONFIG = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 
 
 def gguf_names(name: str, present: Any) -> list[str]:
@@ -88,7 +89,10 @@ def file_order(name: str, rows: int, architecture: Architecture, config: Any) ->
 
 
 def read_state(file: GGUFFile, meta_model: Any) -> State:
-    architecture, state, used, present = architecture_of(file), State(), set(_OF_THE_CONFIG), model_tensors(file)
+    architecture = architecture_of(file)
+    present = model_tensors(file)
+    state = State()
+    used = set(ROPE_TENSORS)  # the config has them
     for name, parameter in meta_model.state_dict().items():
         names = gguf_names(name, present)
         if names and all(part in present for part in names):

@@ -66,6 +66,12 @@ def read_gguf(path: Path) -> GGUFFile:
     ):
         problem = f"is one of {count} parts with {total} tensors, but {len(parts)} with {len(tensors)} were found"
         raise CompileEngineError(f"{path} {problem}. The parts must stand side by side, under their own names.")
+    for number, part in enumerate(others, 1):
+        # Only the first part's metadata is used, so a later one may say nothing else.
+        expected = first.metadata | {"split.no": number}
+        for key, value in part.metadata.items():
+            if key != "general.alignment" and value != expected.get(key):
+                raise CompileEngineError(f"{part.path} is no part of {first.path}: its {key!r} does not fit.")
     return first._replace(tensors=tensors)
 
 
@@ -90,7 +96,12 @@ class _Reader:
             problem = "is big-endian" if version >> 16 else f"has GGUF version {version}"
             raise UnsupportedModelError(f"{self._path} {problem}. Little-endian versions 2 and 3 are supported.")
         num_tensors, num_keys = self._count(), self._count()
-        metadata = {self._string(): self._value(self._number("I")) for _ in range(num_keys)}
+        metadata: dict[str, Any] = {}
+        for _ in range(num_keys):
+            key = self._string()
+            if key in metadata:
+                raise ValueError(f"the key {key!r} is there twice")
+            metadata[key] = self._value(self._number("I"))
         entries = [self._entry() for _ in range(num_tensors)]
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 4 or alignment & alignment - 1:

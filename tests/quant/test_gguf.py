@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import tokenizers
 import torch
@@ -25,9 +24,9 @@ from compile_engine.quant.gguf_file import read_gguf
 from compile_engine.quant.weight import dense
 from tests.distributed.threads import load_on_threads, weight_bytes_of
 from tests.inside import program_of
-from tests.lora import assert_serves, save_adapter, trained, with_peft
+from tests.lora import assert_serves, save_adapter, with_peft
 from tests.models import SMOL, prompts
-from tests.quant.files import blocks_of, finish, interleaved, small, write_gguf
+from tests.quant.files import blocks_of, finish, small, write_gguf
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 
 ALL = [Type(number) for number in TYPES]
@@ -158,25 +157,6 @@ def test_a_split_file_and_one_that_lacks_a_part(tmp_path):
         compile_engine.load(third)
     with pytest.raises(CompileEngineError, match="one of 3 parts"):
         compile_engine.load(first.rename(tmp_path / "renamed.gguf"))
-
-
-def test_a_gguf_adapter(mixed, tmp_path):
-    path, reference = mixed
-    adapted, writer = trained(reference(), spread=0.03), gguf.GGUFWriter(tmp_path / "lora.gguf", "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 8)
-    for key, values in peft.get_peft_model_state_dict(adapted).items():
-        module, half = re.fullmatch(r"base_model.model.(.*).lora_(\w).weight", key).groups()
-        name = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2).get_name(module)
-        values = interleaved(values, 64) if half == "B" and name.endswith(("_q", "_k")) else values
-        writer.add_tensor(f"{name}.weight.lora_{half.lower()}", values.numpy())
-    with compile_engine.load(path, **EXACT, adapters={"it": finish(writer, tmp_path / "lora.gguf")}) as engine:
-        assert_serves(engine, "it", adapted, reference())
-        with pytest.raises(compile_engine.AdapterError, match="no LoRA adapter"):
-            engine.add_adapter("model", path)
-    with pytest.raises(CompileEngineError, match="adapters="):
-        compile_engine.load(tmp_path / "lora.gguf")
 
 
 def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path):

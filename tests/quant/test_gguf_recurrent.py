@@ -22,6 +22,7 @@ QWEN |= {"block_count": 4, "nextn_predict_layers": 1, "rope.dimension_sections":
 LFM2 = {"attention.head_count_kv": [0, 0, 2], "shortconv.l_cache": 3, "rope.freq_base": 1e6}
 GRANITE = SSM | {"ssm.state_size": 12, "ssm.group_count": 1, "ssm.time_step_rank": 8, "residual_scale": 0.22}
 GRANITE |= {"attention.head_count_kv": [0, 4, 0], "rope.scaling.finetuned": False, "expert_count": 0}
+GRANITE |= {"attention.scale": 1.0}
 CASES = {
     "qwen35": ("qwen3_5_text", {"linear_value_head_dim": 32}, QWEN),
     "lfm2": ("lfm2", {"block_auto_adjust_ff_dim": False, "norm_eps": 1e-6}, LFM2),
