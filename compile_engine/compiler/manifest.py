@@ -14,10 +14,12 @@ from torch import Tensor
 
 from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
+from compile_engine.compiler.content_digests import content_digest
 from compile_engine.compiler.eviction import LABEL
 from compile_engine.compiler.stored_encoder import EncoderWeights, open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
 from compile_engine.config import EngineConfig
+from compile_engine.errors import CompileEngineError
 from compile_engine.hf.file_versions import FileVersions
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.hf.side_files import SideFiles
@@ -73,6 +75,7 @@ class Checkpoint(NamedTuple):
 
 class _Stored(NamedTuple):
     versions: Sequence[FileVersions]
+    digests: Sequence[str] | None  # of their content
     code: Mapping[str, tuple[str, int, int]]  # transformers' modules for the model: the file, its size and its time
     weights_key: Any
     has_encoder: bool
@@ -111,24 +114,26 @@ def write_manifest(
     plain = dataclasses.replace(manifest, compile_info=info, tokenizer=None, bundle=None, weights=None)  # type: ignore[arg-type]
     files = {name: _code_version(str(sys.modules[name].__file__)) for name in code}
     has_encoder = bool(info.spec.images.tables)
-    stored = _Stored(checkpoint.versions, files, weights_key, has_encoder, pickle.dumps(plain), *functions)
+    digests = _digests(checkpoint)
+    stored = _Stored(checkpoint.versions, digests, files, weights_key, has_encoder, pickle.dumps(plain), *functions)
     cache.write(_KIND, checkpoint.key, {_FILE: pickle.dumps(stored), LABEL: os.fsencode(manifest.name)})
 
 
 def has_manifest(cache: Cache, checkpoint: Checkpoint) -> bool:
+    """Tells whether the cache has all of a manifest under the very stamps that the files have."""
     stored = _stored(cache, checkpoint)
     version = checkpoint.versions[0]
-    if stored is None or not has_weights(cache, stored.weights_key, version):
+    if stored is None or stored.versions != checkpoint.versions or not has_weights(cache, stored.weights_key, version):
         return False
     return not stored.has_encoder or open_encoder(cache, stored.weights_key, version) is not None
 
 
 def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
-    """Returns None on a miss. Nothing is read from the checkpoint's files, now or later."""
+    """Returns None on a miss. The result needs none of the checkpoint's files."""
     stored = _stored(cache, checkpoint)
-    if stored is None:
+    if stored is None or not _has_same_content(stored, checkpoint):
         return None
-    version = checkpoint.versions[0]
+    version = stored.versions[0]
     encoder = open_encoder(cache, stored.weights_key, version) if stored.has_encoder else None
     if stored.has_encoder and encoder is None:
         return None
@@ -137,7 +142,7 @@ def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
     saved_bundle = stored.bundle
     return dataclasses.replace(
         pickle.loads(stored.manifest),
-        name=version.name,  # as it is spelled now
+        name=checkpoint.versions[0].name,  # as it is spelled now
         tokenizer=Tokenizer(pickle.loads(stored.tokenizer)()) if stored.tokenizer else None,
         bundle=cache_once(lambda: pickle.loads(saved_bundle)()),
         weights=weights,
@@ -151,7 +156,24 @@ def _stored(cache: Cache, checkpoint: Checkpoint) -> _Stored | None:
         return None
     stored: _Stored = pickle.loads(files[_FILE])  # the cache is private, and holds code anyway
     is_same_code = all(os.path.exists(own[0]) and _code_version(own[0]) == own for own in stored.code.values())
-    return stored if is_same_code and stored.versions == checkpoint.versions else None
+    return stored if is_same_code else None
+
+
+def _has_same_content(stored: _Stored, checkpoint: Checkpoint) -> bool:
+    """Only the content can tell a chmod from a rewrite that has kept the size and the mtime."""
+    if stored.versions == checkpoint.versions:
+        return True
+    if any(old.modified_in(new) for old, new in zip(stored.versions, checkpoint.versions, strict=True)):
+        return False
+    return stored.digests is not None and stored.digests == _digests(checkpoint)
+
+
+def _digests(checkpoint: Checkpoint) -> list[str] | None:
+    """Returns None if a file cannot be read, or has changed since it was pinned."""
+    try:
+        return [content_digest(files) for files in checkpoint.versions]
+    except CompileEngineError:
+        return None
 
 
 def _code_version(file: str) -> tuple[str, int, int]:

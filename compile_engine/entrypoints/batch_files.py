@@ -94,6 +94,14 @@ def _answers(row: bytes, line: Line) -> bool:
     return any(row[: len(start)] == start[: len(row)] for start in (with_fingerprint, without_fingerprint))
 
 
+def model_names_in(output: Path) -> Iterator[str]:
+    """Yields the model or adapter that each successful row names. The rows must be whole."""
+    with output.open("rb") as stream:
+        for row in map(json.loads, stream):
+            if row["error"] is None and (name := row["response"]["body"].get("model")):
+                yield name
+
+
 class Output:
     """Holds a lock on the file while it is open."""
 

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from compile_engine.compiler.content_digests import content_digest, model_digests
 from compile_engine.config import OPTIONS, EngineConfig
 from compile_engine.entrypoints.api import Engine, load
 from compile_engine.entrypoints.batch import run_batch
+from compile_engine.entrypoints.batch_files import model_names_in
 from compile_engine.hf.file_versions import FileVersions, pin_files, read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.lora.pinning import pin_adapter
@@ -45,9 +47,14 @@ class BatchJob:
         adapters = {name: files.restamped() for name, files in self.adapters.items()}
         return dataclasses.replace(self, model=self.model.restamped(), adapters=adapters)
 
-    def load(self) -> Engine:
+    def load(self, output: Path) -> Engine:
+        """A model that was moved since `output` was begun also answers to its earlier name, which lines may have."""
         adapters = {**(self.options["adapters"] or {}), **self.adapters}
-        return load(self.model, **{**self.options, "adapters": adapters})
+        names = self.options["served_model_name"]
+        if not names and self.model.model:
+            earlier = next((name for name in model_names_in(output) if name not in adapters), None)
+            names = list(dict.fromkeys(filter(None, (self.model.model.name, earlier))))
+        return load(self.model, **{**self.options, "adapters": adapters, "served_model_name": names})
 
     def identity(self) -> str:
         """Returns all that bears on the results, as JSON. Files count by their content, and not by their place.
@@ -86,7 +93,7 @@ def run_job(arguments: argparse.Namespace, options: Mapping[str, Any]) -> None:
 def _run(arguments: argparse.Namespace, job: BatchJob) -> None:
     given = {name: value for name in _NAMED_IN_IDS.split() if (value := getattr(arguments, name))}
     spelling = json.dumps({"model": arguments.model, **given}, sort_keys=True)
-    run_batch(arguments.input, arguments.output, spelling, job.load, job.identity)
+    run_batch(arguments.input, arguments.output, spelling, partial(job.load, arguments.output), job.identity)
 
 
 def _pass_identity(text: str) -> list[str]:

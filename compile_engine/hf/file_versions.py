@@ -26,7 +26,7 @@ class FilesChangedError(CompileEngineError):
 
 
 class FilesTouchedError(FilesChangedError):
-    """Only a ctime changed: by a chmod, a chown or a new hard link, or by a rewrite that restored the mtime."""
+    """Sizes and mtimes are as they were. A chmod, a chown or a new hard link does that, but so may a rewrite."""
 
 
 class FileStamp(NamedTuple):
@@ -70,17 +70,21 @@ class FileVersions:
         self.check_unchanged()
 
     def check_unchanged(self) -> None:
-        now = self.restamped().stamps
-        names = self.stamps.keys() if self.commit else self.stamps.keys() | now.keys()  # downloads change nothing
-        changed = sorted(name for name in names if self.stamps.get(name) != now.get(name))
-        if not changed:
+        now = self.restamped()
+        if self.commit:  # a download changes nothing
+            now = dataclasses.replace(now, stamps={name: now.stamps[name] for name in now.stamps.keys() & self.stamps})
+        if now == self:
             return
-        rewritten = [name for name in changed if _without_ctime(self.stamps.get(name)) != _without_ctime(now.get(name))]
-        kind = FilesChangedError if rewritten else FilesTouchedError
-        raise kind(
-            f"The files of {self.name} changed while they were being read ({(rewritten or changed)[0]}). "
-            "Try again once they are complete."
-        ) from None
+        message = f"The files of {self.name} changed while they were being read"
+        if modified := self.modified_in(now):
+            raise FilesChangedError(f"{message} ({modified[0]}). Try again once they are complete.") from None
+        raise FilesTouchedError(f"{message}. Try again.") from None
+
+    def modified_in(self, later: "FileVersions") -> list[str]:
+        """Lists the files that have come or gone, or have another size or mtime. Others may have changed too."""
+        before = {(name, stamp.size, stamp.mtime_ns) for name, stamp in self.stamps.items()}
+        after = {(name, stamp.size, stamp.mtime_ns) for name, stamp in later.stamps.items()}
+        return sorted({name for name, _, _ in before ^ after})
 
     def restamped(self) -> Self:
         """Returns the same files as they now are. No link that was resolved is followed again."""
@@ -133,20 +137,21 @@ def pin_files(
     """Pins a folder, a file or a Hub id. Returns None if it cannot be found, which reading it then explains."""
     name = os.path.expanduser(location)
     with suppress(OSError, ValueError):
+        origin = str(Path(name).absolute()) if os.path.exists(name) else name
         if os.path.isdir(name):
             folder = Path(os.path.realpath(name))
             stamps = _stamps(_real_paths(folder, _listing(folder, with_weights)))
-            return FileVersions(name, str(Path(name).absolute()), str(folder), stamps, None, True, with_weights)
+            return FileVersions(name, origin, str(folder), stamps, is_folder=True, with_weights=with_weights)
         if os.path.isfile(name):
             file = _named_file(Path(name))
             stamps = _stamps(_real_paths(file.parent, split_names(file.name)))
-            return FileVersions(name, str(Path(name).absolute()), str(file), stamps)
+            return FileVersions(name, origin, str(file), stamps)
         if (
             not name.startswith((".", os.sep))
             and not name.endswith(".gguf")
             and (pinned := pin_hub_id(name, revision_of(name, revision)))
         ):
-            return FileVersions(name, name, pinned, _downloaded(pinned), pinned.commit)
+            return FileVersions(name, origin, pinned, _downloaded(pinned), pinned.commit)
     return None
 
 
@@ -204,11 +209,8 @@ def _stamps(paths: Mapping[str, str]) -> dict[str, FileStamp]:
     return stamps
 
 
-def _without_ctime(stamp: FileStamp | None) -> FileStamp | None:
-    return stamp and stamp._replace(ctime_ns=0)
-
-
 def _downloaded(pinned: PinnedHubId) -> dict[str, FileStamp]:
     """The commit names the content. So these stamps leave out what changes when a container's image is unpacked."""
     files = {str(file.relative_to(pinned.snapshot)): str(file) for file in pinned.snapshot.rglob("*") if file.is_file()}
-    return {name: FileStamp("", 0, x.size, x.mtime_ns - x.mtime_ns % 10**9, 0) for name, x in _stamps(files).items()}
+    stamps = _stamps(files)
+    return {name: FileStamp("", 0, stamp.size, stamp.mtime_ns // 10**9 * 10**9, 0) for name, stamp in stamps.items()}

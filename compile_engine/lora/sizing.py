@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from compile_engine.errors import CompileEngineError
 from compile_engine.lora.gguf import open_any_adapter
+from compile_engine.lora.pinning import read_adapter
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.lora_weights import ALIGNMENT, USUAL_RANK
 
@@ -17,9 +19,13 @@ def numbers_of_given(adapters: Mapping[str, Any], max_loras: int) -> int:
     sizes = []
     for name, source in adapters.items():
         with suppress(CompileEngineError, OSError):  # adding it says what is wrong
-            tensors = (tensor for file in open_any_adapter(source, name).files for tensor in file.read().values())
-            sizes.append(sum(tensor.numel() + ALIGNMENT for tensor in tensors) + _PADDING)
+            sizes.append(read_adapter(source, partial(_numbers_of, name)))
     return sum(sorted(sizes)[-max_loras:])
+
+
+def _numbers_of(name: str, source: Any) -> int:
+    tensors = (tensor for file in open_any_adapter(source, name).files for tensor in file.read().values())
+    return sum(tensor.numel() + ALIGNMENT for tensor in tensors) + _PADDING
 
 
 def numbers_of_usual(targets: LoRATargets, max_loras: int) -> int:

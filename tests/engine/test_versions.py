@@ -20,6 +20,7 @@ from transformers import PreTrainedTokenizerFast
 import compile_engine
 from compile_engine import AdapterError, CompileEngineError, RequestError
 from compile_engine.compiler.cache import Cache
+from compile_engine.compiler.manifest import identify, read_manifest
 from compile_engine.config import EngineConfig
 from compile_engine.engine import cold_start, lora_reader, precompile
 from compile_engine.engine.background import CompileJob
@@ -149,6 +150,21 @@ def test_a_chmod_a_backup_and_a_growing_log_do_not_disturb_a_start(versions):
         assert_is_version(engine, 1)
 
 
+def test_a_start_is_warm_after_a_chmod_but_not_after_a_rewrite(versions):
+    def is_warm():
+        return read_manifest(Cache(), identify("./v1", EngineConfig.parse(SMALL))) is not None
+
+    assert main(["compile", "./v1", "--no-compile"]) == 0 and is_warm()
+    shard = min(Path("v1").glob("*.safetensors"))
+    os.link(shard, "backup")
+    os.chmod(shard, 0o600)
+    assert is_warm()
+    status = shard.stat()
+    shard.write_bytes(Path("v2", shard.name).read_bytes())
+    os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert shard.stat().st_size == status.st_size and not is_warm()
+
+
 def test_a_separate_tokenizer_and_template_behind_links(versions):
     def deploy():
         point("tokenizer", "v2")
@@ -231,8 +247,8 @@ def llava(tmp_path, monkeypatch):
     return [{"role": "user", "content": [{"type": "image", "image": "red.png"}, {"type": "text", "text": "What?"}]}]
 
 
-@pytest.mark.filterwarnings("ignore:.*has no modules.json")
-@pytest.mark.parametrize("start", ["cold", "not stored", pytest.param("warm", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:.*has no modules.json", "ignore:The pass .* matched nothing")
+@pytest.mark.parametrize("start", ["cold", *(pytest.param(x, marks=pytest.mark.slow) for x in ("not stored", "warm"))])
 def test_the_first_image_after_the_files_are_gone(llava, start):
     def ask(engine):
         return [engine.chat(llava, max_tokens=2, temperature=0, logprobs=0)[0].logprobs, engine.embed("Hi").tolist()]

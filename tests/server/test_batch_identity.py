@@ -13,12 +13,15 @@ from compile_engine.config import OPTIONS
 from compile_engine.entrypoints import batch_job
 from compile_engine.entrypoints.cli import main
 from compile_engine.hf.file_versions import pin_files
+from compile_engine.lora.sizing import numbers_of_given
 from tests.inside import after
 from tests.lora import edit_config, save_adapter
 from tests.models import save_tiny, tiny
 from tests.server.test_batch import request, rows_in
 from tests.text.speaking import tokenizer_of
 from tests.text.templates import FAMILIES
+
+pytestmark = pytest.mark.filterwarnings("ignore:The pass run matched nothing")
 
 
 def run(*flags, folder="job", output="out"):
@@ -38,7 +41,8 @@ def finished(tmp_path_factory):
         save_adapter(tiny("llama"), "job/adapter")
         tokenizer_of(FAMILIES["Qwen XML"]).save_pretrained("job/words")
         Path("job/chat.jinja").write_text("{{ messages[0].content }}")
-        Path("in").write_text("\n".join([request(0), request(1, model="it"), request(2), request(3, model="it")]))
+        names = ["job/model", "it"] * 2
+        Path("in").write_text("\n".join(request(number, model=name) for number, name in enumerate(names)))
         assert run(output="whole") == 0
     return folder
 
@@ -112,7 +116,7 @@ def test_a_moved_and_touched_copy_resumes_with_other_resources(unfinished):
 
 
 def test_a_row_that_is_cut_anywhere_is_dropped_but_another_jobs_is_kept(unfinished, monkeypatch):
-    monkeypatch.setattr(batch_job.BatchJob, "load", lambda job: 1 / 0)
+    monkeypatch.setattr(batch_job.BatchJob, "load", lambda job, output: 1 / 0)
     first = unfinished[: unfinished.index(b"\n")]
     for length in (1, 15, 25, 45, 60, len(first)):
         Path("out").write_bytes(first[:length])
@@ -145,6 +149,11 @@ def test_the_engine_runs_on_the_files_that_were_hashed(unfinished, change):
     with after(batch_job.BatchJob, "identity", (CHANGES | harmless)[change]):
         assert run() == (change not in harmless)
     assert answers("out") == answers("whole")[: 4 if change in harmless else 2]
+
+
+def test_a_gpu_reserves_memory_for_a_pinned_adapter(finished):
+    folder = finished / "job/adapter"
+    assert numbers_of_given({"it": pin_files(folder)}, 1) == numbers_of_given({"it": folder}, 1) > 1000
 
 
 def test_large_files_are_hashed_once_and_again_after_any_write(tmp_path, monkeypatch):
