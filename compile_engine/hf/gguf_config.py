@@ -99,6 +99,8 @@ def _config(file: GGUFFile, architecture: Architecture) -> Any:
     _check_sizes(keys, file)
     even_share = keys["embedding_length"] // keys["attention.head_count"]
     head_size = keys.pop("attention.key_length", even_share)
+    if keys.get("attention.head_dim") == head_size:  # Ollama's converter repeats it under this name
+        del keys["attention.head_dim"]
 
     found["query_pre_attn_scalar"] = even_share if keys["block_count"] == architecture.layers_of_27b else head_size
     found["original_max_position_embeddings"] = keys.get("rope.scaling.original_context_length", keys["context_length"])

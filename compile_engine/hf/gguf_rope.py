@@ -76,7 +76,8 @@ def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[
 
 def _from_divisors(divisors: torch.Tensor, theta: float, length: int) -> dict[str, Any]:
     """Llama 3's scaling is stored as a divisor for each frequency. Any other divisors are LongRoPE's short factors."""
-    factor, turns = float(divisors.max()), 8192 / (2 * math.pi * theta ** (torch.arange(len(divisors)) / len(divisors)))
+    factor = float(divisors.max())
+    turns = 8192 / (2 * math.pi * theta ** (torch.arange(len(divisors)) / len(divisors)))
     kept = ((turns - 1) / 3).clamp(0, 1)
     if torch.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-4):
         bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

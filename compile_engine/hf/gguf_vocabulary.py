@@ -17,6 +17,10 @@ class TokenType(IntEnum):
     UNUSED = 5
     BYTE = 6
 
+    @classmethod
+    def _missing_(cls, value: object) -> "TokenType":
+        return cls.UNDEFINED
+
 
 SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)  # left out of generated text
 ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)  # matched whole, before a text is split

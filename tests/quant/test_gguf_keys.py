@@ -49,7 +49,7 @@ def config_with(tmp_path_factory):
 
 
 def test_keys_that_describe_a_published_file_are_harmless(config_with):
-    idle = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, WINDOW: 256, "vocab_size": 259}
+    idle = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, WINDOW: 256, "attention.head_dim": 16}
     assert config_with("llama", idle, PUBLISHED) == config_with("llama")
 
 
@@ -73,6 +73,7 @@ def test_an_unknown_key_of_any_namespace_is_refused(config_with, key):
         ("llama", {}, "rope.dimension_count", 8),
         ("llama", {}, "rope.scaling.attn_factor", 1.2),
         ("llama", {}, "attention.causal", False),
+        ("llama", {}, "attention.head_dim", 8),
         ("llama", EXPERTS, "expert_gating_func", 2),
         ("qwen2", {}, WINDOW, 16),
         ("qwen3", {}, "expert_count", 4),

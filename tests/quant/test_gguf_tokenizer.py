@@ -26,6 +26,8 @@ from tests.quant.vocabularies import (
     sentencepiece,
     write_model,
 )
+from tests.text.speaking import Speaker, calls_of
+from tests.text.templates import CALLS, FAMILIES, REASONING, TEXT
 
 TURNS = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -148,3 +150,16 @@ def test_an_engine_follows_the_files_keys(vocabulary, tmp_path):
         assert engine.generate("b", max_tokens=2, logit_bias={end: 50})[0].finish_reason == "stop"
         choice = {"type": "choice", "choice": ["café [1] [2] é"]}
         assert engine.generate("b", response_format=choice, max_tokens=40)[0].text == "café [1] [2] é"
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_harmony_is_parsed_although_llama_cpp_prints_its_marks(tool_choice):
+    family = FAMILIES["harmony"]
+    marks = dict.fromkeys(f"{family.special} {family.ends}".split(), CONTROL)
+    keys = byte_level(marks | HARMONY, eos_token_id="<|return|>") | {"tokenizer.chat_template": family.template}
+    speaker = Speaker(tokenizer_of(file_with(keys)), family.ends.split())
+    reasoning = family.reasoning.format(reasoning=REASONING)
+    called = speaker.say(reasoning + family.calls, tool_choice=tool_choice, options=family.options)
+    assert (called.reasoning, called.text, calls_of(called)) == (REASONING, "", CALLS[:1])
+    answered = speaker.say(reasoning + family.answer.format(text=TEXT))
+    assert (answered.reasoning, answered.text, answered.calls) == (REASONING, TEXT, [])
