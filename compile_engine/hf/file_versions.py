@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PurePath
 from typing import NamedTuple, Protocol, Self, TypeVar
 
@@ -55,6 +56,7 @@ class FileVersions:
     commit: str | None = None  # on the Hub
     is_folder: bool = False
     with_weights: bool = True
+    targets: Mapping[str, str] = field(default_factory=dict, compare=False)  # where the links led at the last stamping
 
     @contextmanager
     def opened(self) -> Iterator[str]:
@@ -73,12 +75,11 @@ class FileVersions:
         now = self.restamped()
         if self.commit:  # a download changes nothing
             now = dataclasses.replace(now, stamps={name: now.stamps[name] for name in now.stamps.keys() & self.stamps})
-        if now == self:
-            return
         message = f"The files of {self.name} changed while they were being read"
-        if modified := self.modified_in(now):
+        if modified := self.modified_in(now) or self._repointed_singly(now):
             raise FilesChangedError(f"{message} ({modified[0]}). Try again once they are complete.") from None
-        raise FilesTouchedError(f"{message}. Try again.") from None
+        if now != self:
+            raise FilesTouchedError(f"{message}. Try again.") from None
 
     def modified_in(self, later: "FileVersions") -> list[str]:
         """Lists the files that have come or gone, or have another size or mtime. Others may have changed too."""
@@ -87,14 +88,16 @@ class FileVersions:
         return sorted({name for name, _, _ in before ^ after})
 
     def restamped(self) -> Self:
-        """Returns the same files as they now are. No link that was resolved is followed again."""
+        """Returns the same files as they now are. A file that was found through a link stays the one that it was."""
         if isinstance(self.location, PinnedHubId):
             return dataclasses.replace(self, stamps=_downloaded(self.location))
-        paths = {name: stamp.path for name, stamp in self.stamps.items()}
-        if self.is_folder:
-            with suppress(OSError):
-                paths = _real_paths(Path(self.location), _listing(Path(self.location), self.with_weights)) | paths
-        return dataclasses.replace(self, stamps=_stamps(paths))
+        names = list(self.stamps)
+        with suppress(OSError):  # the folder is gone
+            names += self._listing()
+        current = _real_paths(self._folder, names)
+        pinned = {name: stamp.path for name, stamp in self.stamps.items()}
+        targets = {name: path for name, path in current.items() if path != str(self._folder / name)}
+        return dataclasses.replace(self, stamps=_stamps(current | pinned), targets=targets)
 
     def on_this_machine(self) -> "FileVersions":
         """Returns the same files for another process. Another machine may have its copy behind other links."""
@@ -105,11 +108,24 @@ class FileVersions:
             raise FilesChangedError(f"{self.name} has been removed, or is not on this machine.")
         return dataclasses.replace(found, name=self.name)
 
+    @property
+    def _folder(self) -> Path:
+        return Path(self.location) if self.is_folder else Path(self.location).parent
+
+    def _listing(self) -> list[str]:
+        if not self.is_folder:
+            return split_names(Path(self.location).name)
+        return settings_files(self._folder) + (weight_files(self._folder) if self.with_weights else [])
+
+    def _repointed_singly(self, later: "FileVersions") -> list[str]:
+        """Lists the links that have moved, unless all have. The others may have moved just before they were read."""
+        moved = sorted(name for name, target in self.targets.items() if later.targets.get(name) != target)
+        return moved if len(moved) < len(self.targets) else []
+
     def _readable_location(self, stack: ExitStack) -> str:
         if self.commit:
             return self.location
-        folder = Path(self.location) if self.is_folder else Path(self.location).parent
-        if any(stamp.path != str(folder / name) for name, stamp in self.stamps.items()):
+        if any(stamp.path != str(self._folder / name) for name, stamp in self.stamps.items()):
             stand_in = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compile_engine-files-")))
             self._link_into(stand_in)
             return str(stand_in if self.is_folder else stand_in / Path(self.location).name)
@@ -136,23 +152,16 @@ def pin_files(
 ) -> FileVersions | None:
     """Pins a folder, a file or a Hub id. Returns None if it cannot be found, which reading it then explains."""
     name = os.path.expanduser(location)
-    with suppress(OSError, ValueError):
-        origin = str(Path(name).absolute()) if os.path.exists(name) else name
-        if os.path.isdir(name):
-            folder = Path(os.path.realpath(name))
-            stamps = _stamps(_real_paths(folder, _listing(folder, with_weights)))
-            return FileVersions(name, origin, str(folder), stamps, is_folder=True, with_weights=with_weights)
-        if os.path.isfile(name):
-            file = _named_file(Path(name))
-            stamps = _stamps(_real_paths(file.parent, split_names(file.name)))
-            return FileVersions(name, origin, str(file), stamps)
-        if (
-            not name.startswith((".", os.sep))
-            and not name.endswith(".gguf")
-            and (pinned := pin_hub_id(name, revision_of(name, revision)))
-        ):
-            return FileVersions(name, origin, pinned, _downloaded(pinned), pinned.commit)
-    return None
+    if os.path.isdir(name) and os.access(name, os.R_OK):
+        origin = str(Path(name).absolute())
+        folder = os.path.realpath(name)
+        return FileVersions(name, origin, folder, {}, is_folder=True, with_weights=with_weights).restamped()
+    if os.path.isfile(name):
+        return FileVersions(name, str(Path(name).absolute()), str(_named_file(Path(name))), {}).restamped()
+    if os.path.exists(name) or name.startswith((".", os.sep)) or name.endswith(".gguf"):
+        return None
+    pinned = pin_hub_id(name, revision_of(name, revision))
+    return FileVersions(name, name, pinned, {}, pinned.commit).restamped() if pinned else None
 
 
 class _Restampable(Protocol):
@@ -183,10 +192,6 @@ def calling_it(name: str, location: str) -> Iterator[None]:
         raise
 
 
-def _listing(folder: Path, with_weights: bool) -> list[str]:
-    return settings_files(folder) + (weight_files(folder) if with_weights else [])
-
-
 def _named_file(path: Path) -> Path:
     """Follows a link to a GGUF file, whose other parts lie beside the target. A Hub's blob has only its link's name."""
     link = Path(os.path.realpath(path.parent), path.name)
@@ -194,11 +199,32 @@ def _named_file(path: Path) -> Path:
     parts = split_names(target.name)
     if target.suffix != link.suffix or len(parts) < len(split_names(link.name)):
         return link
-    return target if all(target.with_name(part).exists() for part in parts) else link
+    return target if all(os.path.exists(target.with_name(part)) for part in parts) else link
 
 
 def _real_paths(folder: Path, names: list[str]) -> dict[str, str]:
-    return {name: os.path.realpath(folder / name) for name in names}
+    """Resolves as realpath does, but reads each link once. So the files behind one link are all of one target."""
+
+    @cache
+    def resolve(path: Path) -> Path:
+        if path == path.parent:
+            return path
+        parent = resolve(path.parent)
+        if path.name == "..":
+            return parent.parent
+        if parent != path.parent:
+            return resolve(parent / path.name)
+        try:
+            target = path.readlink()
+        except OSError:  # it is no link
+            return path
+        return resolve(parent / target)
+
+    paths = {}
+    for name in names:
+        with suppress(RecursionError):  # its links form a loop
+            paths[name] = str(resolve(folder / name))
+    return paths
 
 
 def _stamps(paths: Mapping[str, str]) -> dict[str, FileStamp]:
@@ -211,6 +237,8 @@ def _stamps(paths: Mapping[str, str]) -> dict[str, FileStamp]:
 
 def _downloaded(pinned: PinnedHubId) -> dict[str, FileStamp]:
     """The commit names the content. So these stamps leave out what changes when a container's image is unpacked."""
-    files = {str(file.relative_to(pinned.snapshot)): str(file) for file in pinned.snapshot.rglob("*") if file.is_file()}
+    files = {
+        str(file.relative_to(pinned.snapshot)): str(file) for file in pinned.snapshot.rglob("*") if os.path.isfile(file)
+    }
     stamps = _stamps(files)
     return {name: FileStamp("", 0, stamp.size, stamp.mtime_ns // 10**9 * 10**9, 0) for name, stamp in stamps.items()}

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from compile_engine.engine import cold_start, lora_reader, precompile
 from compile_engine.engine.background import CompileJob
 from compile_engine.entrypoints.cli import main
 from compile_engine.hf.file_listing import settings_files
+from compile_engine.hf.file_versions import pin_files
 from compile_engine.hf.pinned_model import pin_model
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
 from compile_engine.replicas.portable_model import prepare_model
@@ -124,6 +126,36 @@ def test_files_replaced_during_a_start_are_refused_and_nothing_is_stored(version
     ):
         compile_engine.load("./v1", **SMALL)
     assert set(Cache().root.glob("weights-*/")) <= stored
+
+
+def test_a_link_that_all_files_lie_behind_is_read_once(versions):
+    link_each_file("latest", "v1")
+    readlink = os.readlink
+
+    def read_and_deploy(path):
+        target = readlink(path)
+        if Path(path).name == "..data":
+            point(path, "../v2" if target == "../v1" else "../v1")
+        return target
+
+    with mock.patch.object(os, "readlink", read_and_deploy):
+        stamps = pin_files("latest").stamps
+    assert len(stamps) > 5 and stamps == pin_files("v1").stamps
+
+
+def test_a_start_in_the_middle_of_repointing_each_file_is_refused(versions):
+    def deploy(version, names):
+        for name in names:
+            point(f"latest/{name}", f"../v{version}/{name}")
+
+    os.mkdir("latest")
+    deploy(1, os.listdir("v1"))
+    deploy(2, ["config.json"])
+    with (
+        after(cold_start, "open_model", lambda: deploy(2, os.listdir("v2"))),
+        pytest.raises(CompileEngineError, match="changed while"),
+    ):
+        compile_engine.load("./latest", **SMALL)
 
 
 def test_a_rewrite_that_keeps_sizes_and_times_is_never_missed(versions):
