@@ -1,9 +1,8 @@
-"""Fuzzes the readers of schemas, chats and batch files. Each input is served or refused, within caps.
+"""Fuzzes the readers of schemas, chats, replies and batch files. Each input is served or refused, within caps.
 
 `python -m tests.fuzz READER EXAMPLES [SEED]` runs one reader, in a process whose memory is capped.
 """
 
-import functools
 import gzip
 import json
 import random
@@ -26,7 +25,8 @@ from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.tokenizer import Tokenizer
 from tests.models import SMOL
 from tests.server.test_any_body import BODY, ODD, places
-from tests.text.speaking import Speaker, tokenizer_of, tool
+from tests.text.speaking import tool
+from tests.text.stray_calls import check_a_jumble, check_a_stray_call, speaker
 from tests.text.templates import FAMILIES
 
 MORE_BYTES, CPU_SECONDS = 1 << 30, 10  # beyond what the process has at the start; for one input
@@ -90,11 +90,6 @@ def read_schema(chance, tokenizer):
         grammar.accept(token)
 
 
-@functools.cache
-def speaker(name):
-    return Speaker(tokenizer_of(FAMILIES[name]), FAMILIES[name].ends.split())
-
-
 def read_tool(chance, _):
     """In any notation, a forced call that ends is JSON, and a tool that may be called is never refused."""
     names, own = [f"d{i}" for i in range(chance.choice([1, 3, 30]))], speaker(chance.choice([*FAMILIES]))
@@ -106,6 +101,13 @@ def read_tool(chance, _):
         assert "surrogate" in str(error)
     out = own.babble(chance, tools=tools, tool_choice="required", parallel=False, budget=0, max_tokens=150)
     assert out.finish_reason == "length" or "a" in json.loads(out.calls[0].arguments), out
+
+
+def read_reply(chance, _):
+    """A call is read wherever it stands, and any jumble of marks is read the same however it is cut."""
+    name = chance.choice([*FAMILIES])
+    check_a_stray_call(chance, name)
+    check_a_jumble(chance, name)
 
 
 def mutated(chance, body):
@@ -152,7 +154,7 @@ def read_batch(chance, _):
     raise RequestError
 
 
-READERS = {"schema": read_schema, "tool": read_tool, "chat": read_chat, "batch": read_batch}
+READERS = {"schema": read_schema, "tool": read_tool, "reply": read_reply, "chat": read_chat, "batch": read_batch}
 
 
 def main(reader, examples, seed=0):

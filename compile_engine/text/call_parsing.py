@@ -49,7 +49,7 @@ def read_section(
             finish()
             _, found = yield from reader.match(*ends)
         if not found:
-            if not reader.ended:
+            if not (reader.ends_within(*ends) or (call_format.members and reader.ended)):
                 raise Malformed
             reader.text = ""  # the start of a mark
         if not found or not (name := found.groupdict().get("name")):

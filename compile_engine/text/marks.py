@@ -29,6 +29,11 @@ def optional(mark: str) -> str:
     return MAYBE + mark + END_MAYBE
 
 
+def without_placeholders(text: str) -> str:
+    """Keeps a template's own text from being read as the syntax of marks."""
+    return re.sub(f"[{NAME}{ID}{INDEX}{MAYBE}{END_MAYBE}{BREAK}]", "", text)
+
+
 def atoms(text: str) -> list[str]:
     """Tags, words and single characters. Marks are cut only between two of them."""
     return _ATOM.findall(text)
@@ -62,7 +67,11 @@ def pattern(mark: str) -> str:
     return "".join(parts)
 
 
+def without_optional_parts(mark: str) -> str:
+    return re.sub(f"{MAYBE}[^{END_MAYBE}]*{END_MAYBE}", "", mark)
+
+
 def written(mark: str, name: str = "", index: int = 0) -> str:
-    """Without its optional parts."""
-    text = re.sub(f"{MAYBE}[^{END_MAYBE}]*{END_MAYBE}", "", mark)
+    """Returns the mark as a model would write it for one call."""
+    text = without_optional_parts(mark)
     return text.replace(ID, f"call{index:05}").replace(INDEX, str(index)).replace(NAME, name)

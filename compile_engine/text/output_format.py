@@ -121,7 +121,7 @@ class OutputFormats:
                 calls = self._enforceable(calls, use)
             # White space after the reasoning is dropped, unless the format could begin with it.
             trims = use.required or not (plain and (plain.after(" ") or plain.after("\n")))
-            grammars = self._strict(prompt, calls, use, trims) if is_strict else self._lazy(reply, calls)
+            grammars = self._strict(prompt, calls, use, trims) if is_strict else self._lazy(reply, calls, use)
         if self.budget is not None and reply.reasoning:
             closer = tokenizer.encode(reply.reasoning.closer, add_special_tokens=False)
             grammars = (grammars or self._none)._replace(budget=self.budget, closer=closer)
@@ -142,11 +142,22 @@ class OutputFormats:
         parts = {ANSWER: self._lark} if with_answer and self._lark else None
         return vocabulary.compile(lark, "tools", self._none.end_tokens, parts)
 
-    def _lazy(self, reply: ReplyFormat, calls: Calls) -> Grammars | None:
-        """The model is free to call, so a request is served even if only the syntax, or nothing, can be enforced."""
-        for schemas in (calls.schemas, dict.fromkeys(calls.schemas, ANY_ARGUMENTS)) if calls.schemas else ():
-            with suppress(RequestError):
+    def _lazy(self, reply: ReplyFormat, calls: Calls, use: ToolUse) -> Grammars | None:
+        """The model is free to call, so a request is served even if only the syntax, or nothing, can be enforced.
+
+        The schemas of strict tools are never given up.
+        """
+        if not calls.schemas:
+            return None
+        strict = {name: calls.schemas[name] for name, function in use.functions.items() if function.get("strict")}
+        fewest = dict.fromkeys(calls.schemas, ANY_ARGUMENTS) | strict
+        for schemas in (calls.schemas, fewest):
+            try:
                 matcher = self._compile(reply, lazy_grammar(calls._replace(schemas=schemas)))
+            except RequestError:
+                if strict and schemas is fewest:
+                    raise
+            else:
                 return self._none._replace(calls=matcher, single_call=not calls.parallel)
         return None
 

@@ -1,14 +1,16 @@
 """Finds stop strings, reasoning and tool calls in text as it arrives. The result does not depend on how it is split."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from compile_engine.outputs import ToolCall
+from compile_engine.text.call_finding import CallFinder, Finding
 from compile_engine.text.call_parsing import head_pattern, read_section
 from compile_engine.text.marks import SPACE, TAG, pattern
-from compile_engine.text.reader import Emit, Malformed, Parse, Reader
+from compile_engine.text.reader import Emit, Malformed, Parse, Reader, TextSoFar
 from compile_engine.text.reply_format import ReplyFormat
 from compile_engine.text.schemas import Schema
 from compile_engine.text.tool_formats import ToolCallFormat
@@ -16,7 +18,8 @@ from compile_engine.text.tool_formats import ToolCallFormat
 
 class StopScanner:
     def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
-        self._stops, self._inclusive = stops, inclusive
+        self._stops = sorted(stops)
+        self._inclusive = inclusive
         self.held = ""  # text that may yet turn out to begin a stop string
         self.found: str | None = None
 
@@ -26,22 +29,22 @@ class StopScanner:
 
     def push(self, text: str) -> str:
         """The text that is certain to come before any stop string, and that string if `inclusive`."""
+        first_new = len(self.held)
         text = self.held + text
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.held, (at, stop) = "", min(found)
-            self.found = stop
-            return text[: at + len(stop) * self._inclusive]
-        safe = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+        # A stop string that is not found yet ends in the new text.
+        places = ((text.find(stop, max(first_new + 1 - len(stop), 0)), stop) for stop in self._stops)
+        if found := [(at, stop) for at, stop in places if at >= 0]:
+            at, self.found = min(found)
+            self.held = ""
+            return text[: at + len(self.found) * self._inclusive]
+        # Each character that this passes over leaves the held text, so it is passed over only once.
+        safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self.held = text[safe:]
         return text[:safe]
 
-
-def partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(len(text) - len(stop), 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 @dataclass
@@ -85,7 +88,10 @@ class ParseOptions:
 
 
 class ReplyParser:
-    """Splits one completion into reasoning, text and tool calls. What does not parse as a call stays text."""
+    """Splits one completion into reasoning, text and tool calls. What does not parse as a call stays text.
+
+    It reads the calls that open as their format says. All other text and reasoning goes through a CallFinder.
+    """
 
     def __init__(self, options: ParseOptions) -> None:
         self._options, self._reader, self._out = options, Reader(), Parsed()
@@ -97,8 +103,12 @@ class ReplyParser:
         self._unparsed = 0  # where, in that, the text begins that no finished call accounts for
         self._call: ToolCall | None = None  # the open one, with the arguments that have not been handed out
         self._pieces: list[str] = []
-        self._last, self._fences = "", 0  # the answer's last characters, and its count of code fences
+        self._answer = TextSoFar()
         self._has_reasoned = False
+        self._has_answered = False
+        self._finder: CallFinder | None = None  # of the current text or reasoning
+        self._held: list[Finding] = []  # reasoning from its first call on, until it is known whether that is closed
+        self._is_cut_short = False
         self._gap = ""  # what goes before more text, or more reasoning, after something else
         self._parse = self._read_reply()
         next(self._parse)
@@ -107,8 +117,12 @@ class ReplyParser:
     def section(self) -> str:
         return "".join(self._section)
 
-    def push(self, text: str, out: Parsed, last: bool) -> None:
-        """Adds what is now certain to `out`. A call is added when it is whole."""
+    def push(self, text: str, out: Parsed, last: bool, is_cut_short: bool = False) -> None:
+        """Adds what is now certain to `out`. A call is added when it is whole.
+
+        With the last text, `is_cut_short` says that a limit or a stop string ended the completion, and not the model.
+        """
+        self._is_cut_short = is_cut_short
         self._out, self._reader.ended = out, last
         self._reader.text += text
         if self.phase is Phase.CALL:
@@ -124,6 +138,8 @@ class ReplyParser:
             self._pieces.clear()
 
     def _enter(self, phase: Phase) -> None:
+        if phase is Phase.START:
+            self._close_finder()
         self.phase, self.changes = phase, self.changes + 1
         if phase is Phase.START:
             self._gap = "\n\n"
@@ -153,6 +169,7 @@ class ReplyParser:
                 yield from self._read_text()
                 may_reason &= bool(reply.headers)
             is_first = False
+        self._close_finder()
 
     def _separators(self) -> list[str]:
         glues = [call.glue.strip() for call in self._options.formats if self.num_calls and call.glue.strip()]
@@ -162,6 +179,7 @@ class ReplyParser:
     def _read_reasoning(self, trims: bool) -> Parse[None]:
         reader, marks = self._reader, self._options.reply.reasoning
         assert marks
+        self._close_finder()
         self._enter(Phase.REASONING)
         if trims:
             yield from reader.match(SPACE)
@@ -170,22 +188,75 @@ class ReplyParser:
         first = TAG.match(marks.closer.strip())
         while (yield from reader.until([pattern(first[0]) if first else closer], self._add_reasoning, trim=True)):
             _, found = yield from reader.match(SPACE + closer)
+            if not found and not self._options.constrained:  # the next message may lack the closer's other tags
+                _, found = yield from reader.match(*self._ends_before_headers())
             if found or (reader.ended and "".join(marks.closer.split()).startswith("".join(reader.text.split()))):
                 # A grammar begins at the next token, so it has not seen what else the closer's token holds.
                 reader.text = reader.text if found and not self._options.constrained else ""
+                self._end_reasoning(is_closed=bool(found))
                 return self._enter(Phase.START)
             self._add_reasoning(reader.text[0])
             reader.text = reader.text[1:]
+        self._end_reasoning(is_closed=False)
+
+    def _ends_before_headers(self) -> list[str]:
+        reply = self._options.reply
+        return [f"{SPACE}{end}(?={header})" for end in reply.separator_patterns for header in reply.headers]
+
+    def _end_reasoning(self, is_closed: bool) -> None:
+        """Calls in reasoning are drafts if it was closed, or if the model went on reasoning until it was stopped."""
+        self._close_finder()
+        goes_on = self._is_cut_short and any(not finding.calls for finding in self._held)
+        for finding in self._held:
+            if is_closed or goes_on:
+                self._hand_out_reasoning(finding.source)
+            else:
+                self._hand_out(finding)
+        self._held.clear()
 
     def _add_reasoning(self, text: str) -> None:
+        self._search(text, self._hold_from_a_call_on)
+
+    def _hold_from_a_call_on(self, finding: Finding) -> None:
+        if finding.calls or self._held:
+            self._held.append(finding)
+        else:
+            self._hand_out_reasoning(finding.source)
+
+    def _hand_out_reasoning(self, text: str) -> None:
         self._out.reasoning += self._gap * self._has_reasoned + text
         self._has_reasoned, self._gap = True, ""
 
     def _add_text(self, text: str) -> None:
         if not self._options.forced and not (self._options.constrained and self.num_calls):  # or it is part of a mark
-            self._out.text += self._gap * bool(self._last and text) + text
-            self._fences += (self._last + text).count("```") - self._last.count("```")
-            self._last, self._gap = (self._last + text)[-2:], "" if text else self._gap
+            self._answer.add(text)
+            self._search(text, self._hand_out)
+
+    def _search(self, text: str, hand_on: Callable[[Finding], None]) -> None:
+        """Looks for calls in free text, where the request allows any."""
+        options = self._options
+        if options.constrained or not options.schemas:
+            hand_on(Finding(text))
+            return
+        if self._finder is None:
+            self._finder = CallFinder([*options.formats, *options.reply.possible_calls], options.schemas, hand_on)
+        self._finder.push(text)
+
+    def _close_finder(self) -> None:
+        if self._finder:
+            self._finder.push("", last=True)
+            self._finder = None
+
+    def _hand_out(self, finding: Finding) -> None:
+        for name, arguments in finding.calls:
+            if self._options.parallel or not self.num_calls:
+                self._out.add_call(ToolCall(self._options.reply.new_id(), name, arguments, self.num_calls))
+            self.num_calls += 1
+            self._gap = "\n\n"
+        if finding.source and not finding.calls:
+            self._out.text += self._gap * self._has_answered + finding.source
+            self._has_answered = True
+            self._gap = ""
 
     def _read_text(self) -> Parse[None]:
         """Up to the end of its message, or through a section of calls."""
@@ -212,8 +283,8 @@ class ReplyParser:
             *(SPACE + pattern(call.trigger.strip()) for call in formats if call.trigger)
         )
         # Within a sentence or a code block, a tag may only be mentioned. There, as without a tag, a name opens a call.
-        before = self._last + reader.text.removesuffix(reader.text.lstrip())
-        is_open = bool(trigger) and (at_start or (before[-1:] in "\n.!?:\u3002" and self._fences % 2 == 0))
+        before = self._answer.last + reader.text.removesuffix(reader.text.lstrip())
+        is_open = bool(trigger) and (at_start or (before[-1:] in "\n.!?:\u3002" and not self._answer.in_code_block))
         if is_open:
             self._open_section()
         for call_format in formats:
@@ -254,6 +325,7 @@ class ReplyParser:
         self._enter(Phase.TEXT)
 
     def _begin(self, name: str) -> Emit:
+        self._close_finder()
         self._call = ToolCall(self._options.reply.new_id(), name, "", self.num_calls)
         return self._pieces.append
 

@@ -19,6 +19,7 @@ Emit = Callable[[str], object]
 BARE_KEY = r"[^\s<:,{}\[\]\x22\x27][^\n<:,{}]{0,127}"
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
+_FENCE = re.compile("```+")
 _HEX = "[0-9a-fA-F]"
 _ESCAPES = (
     rf"\\u[dD][89abAB]{_HEX * 2}\\u[dD][c-fC-F]{_HEX * 2}",
@@ -71,6 +72,11 @@ class Reader:
             raise Malformed
         return index, found
 
+    def ends_within(self, *patterns: str) -> bool:
+        """Whether the text has ended, with nothing left but the start of one of the patterns."""
+        rest = self.text.rstrip()
+        return self.ended and any(_compiled(pattern)[0].fullmatch(rest, partial=True) for pattern in patterns)
+
     def until(self, patterns: Sequence[str], emit: Emit, trim: bool = False) -> Parse[bool]:
         """Emits text up to any of the patterns, and says if one came. With `trim`, white space before it stays."""
         compiled, _ = _compiled("|".join(patterns) or "(?!)")
@@ -84,6 +90,25 @@ class Reader:
             if (found and not found.partial) or self.ended:
                 return bool(found)
             yield
+
+
+class TextSoFar:
+    """What the text before a mark says about whether the mark is only mentioned."""
+
+    def __init__(self) -> None:
+        self._tail = ""
+        self.in_code_block = False
+
+    @property
+    def last(self) -> str:
+        return self._tail[-1:]
+
+    def add(self, text: str) -> None:
+        text = self._tail + text
+        # A fence counts once, at its third backtick.
+        fences = [fence for fence in _FENCE.finditer(text) if fence.start() + 3 > len(self._tail)]
+        self.in_code_block ^= len(fences) % 2 == 1
+        self._tail = text[-3:]
 
 
 def json_string(text: str) -> str:

@@ -22,8 +22,9 @@ class ReplyFormat:
     header_variants: str = ""  # a pattern for all the ways in which a model writes it
     other_headers: str = ""  # a pattern for those of any message that is neither reasoning nor a call
     separators: tuple[str, ...] = ()  # between two messages of one reply
-    calls: tuple[ToolCallFormat, ...] = GENERIC  # all that are read
+    calls: tuple[ToolCallFormat, ...] = GENERIC  # those that a grammar holds once they have opened
     num_own: int = 1  # the first so many are the model's own, which forced calls use
+    possible_calls: tuple[ToolCallFormat, ...] = ()  # others that the checkpoint has the tags of, which are read too
     is_readable: bool = True  # False if the template writes calls in a way that no ToolCallFormat describes
     short_ids: bool = False
 
@@ -47,7 +48,7 @@ class ReplyFormat:
 
     @cached_property
     def marks(self) -> list[str]:
-        return [*self.text_marks, *(mark for call in self.calls for mark in call.marks)]
+        return [*self.text_marks, *(mark for call in (*self.calls, *self.possible_calls) for mark in call.marks)]
 
     def new_id(self) -> str:
         """Mistral's templates insist on nine letters and digits."""

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from compile_engine.text.call_probing import derive_call_format
 from compile_engine.text.conversation import Message
-from compile_engine.text.marks import TAG, common_prefix, common_suffix
+from compile_engine.text.marks import TAG, common_prefix, common_suffix, without_placeholders
 from compile_engine.text.reply_format import HARMONY_REPLY, ReasoningMarks, ReplyFormat
 from compile_engine.text.template_probing import AGAIN, ANSWER, FUNCTIONS, KEYS, TOOLS, USER, Prober, calling, marker
-from compile_engine.text.tool_formats import GENERIC, KNOWN, ToolCallFormat, json_call
+from compile_engine.text.tool_formats import GENERIC, HERMES, KNOWN, ToolCallFormat, json_call, json_list
 
 _TEXT, _REASONING = ANSWER["content"], marker("reasoning")
 _CALL = calling({KEYS[0]: marker("a")})
@@ -20,6 +21,11 @@ _UNPAIRED = (
     ReasoningMarks("<|channel>thought\n", "<channel|>"),
     ReasoningMarks("<|inner_prefix|>", "<|inner_suffix|>"),
 )
+# For templates whose calls the probes cannot see: what their source, and their instructions to the model, give away.
+_USES_A_CALL = re.compile(r"""(?:\.|\[["'])(?:arguments|function)\b""")
+_TELLS_HOW_TO_CALL = re.compile(r"(?<![a-z])(?:call|invok|respond|reply|answer|write|format)", re.IGNORECASE)
+_JSON_ARGUMENTS = re.compile(r"""["']arguments["']""")
+_TAGGED_EXAMPLE = re.compile(rf'(?P<tag>{TAG.pattern})\s*(?P<bracket>\[)?\s*\{{\s*"name":[^{{}}]{{1,80}}"arguments"')
 
 
 class Checkpoint(NamedTuple):
@@ -55,7 +61,7 @@ class _ReplyProbe:
 
     def _after_user(self, *messages: Message, **options: Any) -> str:
         text = self._prober.text([USER, *messages], self._prober.tools, **self._on, **options) or ""
-        return text.rpartition(USER["content"])[2]
+        return without_placeholders(text.rpartition(USER["content"])[2])
 
     def _before_end(self, text: str) -> str:
         return text[
@@ -144,25 +150,68 @@ class _ReplyProbe:
         return name and self._own_start(before, reply.reasoning) + name + self._before_end(rest)
 
     def with_calls(self, reply: ReplyFormat) -> ReplyFormat:
-        traits, derived, separators = self._prober.traits, None, self._separators(reply)
-        if traits.all_arguments:
-            others = [*(reply.reasoning or ()), reply.header, *separators]
-            derived = derive_call_format(lambda *arguments: self._section(reply, *arguments), others)
-            if derived and derived.first != self._before_end(derived.first):
-                derived = None
+        traits = self._prober.traits
+        separators = self._separators(reply)
+        derived = self._derived(reply, separators)
         # A template that writes no tag around a call may still ask for one in its instructions.
         is_tagged = bool(derived and (derived.trigger or reply.header))
         known = self._known(derived) if is_tagged or traits.tools != "text" else ()
-        own = list(filter(None, [derived, *known] if is_tagged else [*known, derived]))
-        own = own if is_tagged or traits.tools != "text" else []
-        calls = tuple(dict.fromkeys([*own, *(GENERIC if traits.tools == "text" or not (is_tagged or known) else ())]))
+        if is_tagged:
+            calls = [derived, *known]
+        elif traits.tools != "text":
+            calls = [*known, derived]
+        else:  # we describe the tools, and the model is asked for the first format
+            calls = []
+        if traits.tools == "text" or not (is_tagged or known):
+            calls += GENERIC
+        named = () if derived else self._named_in_checkpoint()
+        # Once their tag has opened a call, the grammar must allow these too.
+        calls += [call for call in named if call.trigger == HERMES.trigger]
+        formats = tuple(dict.fromkeys(filter(None, calls)))
+        possible = tuple(call for call in dict.fromkeys([derived, *named]) if call and call not in formats)
         return replace(
             reply,
             separators=separators,
-            calls=calls,
-            is_readable=bool(own) or not traits.all_arguments or traits.tools == "text",
-            short_ids=traits.ids == "nine characters" or calls[0].trigger == "[TOOL_CALLS]",
+            calls=formats,
+            possible_calls=possible,
+            is_readable=derived is not None or self._is_readable([*known, *named]),
+            short_ids=traits.ids == "nine characters" or formats[0].trigger == "[TOOL_CALLS]",
         )
+
+    def _derived(self, reply: ReplyFormat, separators: tuple[str, ...]) -> ToolCallFormat | None:
+        if not self._prober.traits.all_arguments:
+            return None
+        others = [*(reply.reasoning or ()), reply.header, *separators]
+        derived = derive_call_format(lambda *arguments: self._section(reply, *arguments), others)
+        if derived and derived.first != self._before_end(derived.first):
+            return None
+        return derived
+
+    def _is_readable(self, guesses: list[ToolCallFormat]) -> bool:
+        """Whether the model's calls can be read, although no format could be derived."""
+        if self._prober.traits.all_arguments:  # the guess must fit what the template writes
+            written = self._after_user(_CALL)
+            is_json = f'"{KEYS[0]}"' in written
+            return is_json and any(call.trigger and not call.members and call.trigger in written for call in guesses)
+        if guesses:
+            return True
+        source = self._checkpoint.source
+        if self._prober.traits.calls or ("tool_calls" in source and _USES_A_CALL.search(source)):
+            return False  # it has a format, which the probes did not bring out
+        instructions = self._instructions
+        return not _TELLS_HOW_TO_CALL.search(instructions) or bool(_JSON_ARGUMENTS.search(instructions))
+
+    @cached_property
+    def _instructions(self) -> str:
+        """What tools add to a prompt. It is empty if the template has no place for them."""
+        without = self._prober.text([USER], None) or ""
+        text = self._prober.text([USER], self._prober.tools) or ""
+        text = text.removeprefix(common_prefix(text, without))
+        return text.removesuffix(common_suffix(text, without))
+
+    def _named_in_checkpoint(self) -> tuple[ToolCallFormat, ...]:
+        """The formats whose tags are in any branch of the template, or else in the vocabulary."""
+        return _with_tag_in(self._checkpoint.source) or _with_tag_in(" ".join(self._checkpoint.added_tokens))
 
     def _separators(self, reply: ReplyFormat) -> tuple[str, ...]:
         """Without a header, only those that have a word in them: special tokens never reach the text."""
@@ -185,8 +234,14 @@ class _ReplyProbe:
             return ()  # whatever its tags, it is not a format that we know
         system = {"role": "system", "content": "", "tools": "[]"}
         texts = [self._prober.text([*start, USER, _CALL], TOOLS) or "" for start in ([], [system])]
-        vocabulary = "" if self._prober.traits.all_arguments else " ".join(self._checkpoint.added_tokens)
-        for text in ("".join(texts), vocabulary):
-            if found := next((calls for tag, calls in KNOWN.items() if tag in text), None):
-                return found
-        return ()
+        if found := _with_tag_in("".join(texts)):
+            return found
+        if example := _TAGGED_EXAMPLE.search(self._instructions):
+            closer = "</" + example["tag"][1:] if example["tag"].startswith("<") else "[/" + example["tag"][1:]
+            make = json_list if example["bracket"] else json_call
+            return (make(example["tag"], closer if closer in self._instructions else ""),)
+        return () if self._prober.traits.all_arguments else self._named_in_checkpoint()
+
+
+def _with_tag_in(text: str) -> tuple[ToolCallFormat, ...]:
+    return next((calls for tag, calls in KNOWN.items() if tag in text), ())

@@ -182,6 +182,11 @@ def _harmony(first: str, channel: str) -> ToolCallFormat:
     return ToolCallFormat(first, after_name, trigger=first, is_message=True)
 
 
+def _deepseek(mark: str) -> str:
+    """DeepSeek spells its tags with a full-width bar and a low block."""
+    return mark.replace("|", "\uff5c").replace("_", "\u2581")
+
+
 HERMES = json_call("<tool_call>\n", "\n</tool_call>")
 # For a model whose format is not known: Hermes, which most have seen, and what small models make of it.
 GENERIC = (HERMES, json_list("<tool_call>", "</tool_call>"), json_list(""))
@@ -207,6 +212,13 @@ _KIMI = ToolCallFormat(
     "<|tool_call_end|><|tool_call_begin|>functions.",
     trigger="<|tool_calls_section_begin|>",
 )
+_DEEPSEEK = ToolCallFormat(
+    _deepseek("<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>"),
+    "\n```json\n",
+    _deepseek("\n```<|tool_call_end|><|tool_calls_end|>"),
+    _deepseek("\n```<|tool_call_end|>\n<|tool_call_begin|>function<|tool_sep|>"),
+    trigger=_deepseek("<|tool_calls_begin|>"),
+)
 _LFM = (python_list("<|tool_call_start|>", "<|tool_call_end|>"), json_list("<|tool_call_start|>", "<|tool_call_end|>"))
 # By a tag that a rendered conversation or the vocabulary has. The first of each is the one that forced calls use.
 KNOWN: dict[str, tuple[ToolCallFormat, ...]] = {
@@ -219,6 +231,7 @@ KNOWN: dict[str, tuple[ToolCallFormat, ...]] = {
     "<arg_key>": (_xml("<tool_call>", "\n", "</tool_call>", _GLM),),
     "<tool_call>": GENERIC[:2],
     "<|tool_calls_section_begin|>": (_KIMI,),
+    _DEEPSEEK.trigger: (_DEEPSEEK,),
     "<|tool_call_start|>": _LFM,
     "<|tool_list_start|>": _LFM,
     "<|/tool|>": (json_list("<|tool_call|>", "<|/tool_call|>"), json_list("functools"), json_list("")),

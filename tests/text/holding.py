@@ -17,6 +17,7 @@ _ENDS = re.compile(
     r"message_sep|assistant_end|observation|content_model_end_sampling|tool_response)[|｜]?>|"  # noqa: RUF001
     r"<turn\|>|<end_of_\w+>|<seed:eos>|<SPECIAL_12>|\[e~\[|</assistant>|<sep>|<.hy_eos:\w+.>"
 )
+_FIRST_TAG = re.compile(r"^(?:<[^<>=]+>|\[[A-Z_]+\])")
 _TEXT = {"type": "string", "description": "It."}
 _PROPERTIES = {"port": _TEXT | {"enum": ["Brest", "Cork"]}, "days": _TEXT | {"type": "integer"}, "note": _TEXT}
 _TOOLS = [tool("tide", {"type": "object", "properties": _PROPERTIES, "required": ["port"]})]
@@ -59,7 +60,7 @@ def check(template):
     assert calls_of(forced) == [("time", {})], "a forced call fails"
     assert "Result 0." in speaker.prompt([*ASK, *as_history(forced)], _TOOLS)
     traits = learn_template(speaker.tokenizer, speaker.ends, with_tools=True).traits
-    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": "high"} if traits.effort else {})
+    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": "low"} if traits.effort else {})
     # What the template writes for a reply is what its model would write.
     for reply in ({"content": "It is 4."}, {"tool_calls": [_call("a", "a b")]})[: 1 + traits.calls]:
         start = speaker.prompt(ASK, _TOOLS, **options).rpartition("tide?")[2]
@@ -73,7 +74,29 @@ def check(template):
         calls = [("tide", _ARGUMENTS)] * ("tool_calls" in reply)
         found = (out.text.strip(), calls_of(out), out.reasoning or "Hm.")
         assert found == (reply.get("content", ""), calls, "Hm."), f"{script!r} is read as {found}"
+        if calls:
+            _check_stray_calls(speaker, options, script, calls)
     return "" if traits.calls else " (it shows no calls)"
+
+
+def _check_stray_calls(speaker, options, script, calls):
+    """The same call after a sentence, without its first tag, and in reasoning that is closed or is not."""
+    reply = learn_template(speaker.tokenizer, speaker.ends, True).reply
+    opener, closer = reply.reasoning or ("", "")
+    call = (
+        script.partition("Hm.")[2].strip().removeprefix(closer.strip()).strip() if "Hm." in script else script.strip()
+    )
+    call = call.removeprefix(opener).strip().removeprefix(closer.strip()).strip()
+    is_open = opener and speaker.prompt(ASK, _TOOLS, **options).rstrip().endswith(opener)
+    thought = "Hm.\n" if is_open else f"{opener}Hm.\n"
+    start = f"{thought}{closer}" * bool(opener) + reply.header
+    start += f"Wait.\n{reply.calls[0].glue.strip(' ;')}"
+    cases = {start + call: calls, start + _FIRST_TAG.sub("", call): calls}
+    if opener and closer.strip() not in call:
+        cases |= {thought + call: calls, f"{thought}{call}{closer}{reply.header}No.": []}
+    for text, expected in cases.items():
+        out = speaker.say(text, tools=_TOOLS, options=options, stream=True)
+        assert calls_of(out) == expected and "tide" not in out.text, f"{text!r} is read as {out}"
 
 
 def main():

@@ -98,6 +98,43 @@ CASES = [
     ),
 ]
 
+XML_TIME = "<function=time>\n</function>"
+UNCLOSED = ParseOptions(THINKS, GENERIC, SCHEMAS, in_reasoning=True)
+GLM, LFM = (ParseOptions(ReplyFormat(), KNOWN[tag], SCHEMAS) for tag in ("<arg_key>", "<|tool_call_start|>"))
+CASES += [
+    # The opening tag is missing.
+    (XML, f"Wait.\n{XML_TIME}\n</tool_call>\nDone.", "Wait.\n\nDone.", "", [TIME]),
+    (XML, f"Wait {XML_TIME}\n{XML_TIME}\n{edit(n=1)}", "Wait", "", [TIME, TIME, ("edit", {"n": 1})]),
+    (HERMES, f"So {call(*WEATHER)}\n</tool_call> Done.", "So\n\nDone.", "", [WEATHER]),
+    (HERMES, f"Wait.\n{call(*WEATHER)}\n{call(*TIME)}\n", "Wait.", "", [WEATHER, TIME]),
+    (MISTRAL, "Sure.time[ARGS]{}", "Sure.", "", [TIME]),
+    (GLM, "Wait.\nedit\n<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>", "Wait.", "", [("edit", {"n": 1})]),
+    (LFM, "Wait: [time()]<|tool_call_end|>", "Wait:", "", [TIME]),
+    (LLAMA, f"Let me see.\n\n{call(*WEATHER, 'parameters')}; {call(*TIME)}", "Let me see.", "", [WEATHER, TIME]),
+    # Its JSON is not laid out as the template's.
+    (LLAMA, '{"parameters": {"a": 1}, "name": "time"}', "", "", [("time", {"a": 1})]),
+    (LLAMA, '<|python_tag|>{"name": "time"}', "", "", [TIME]),
+    (HERMES, "So " + tagged(call("weather", json.dumps(TRICKY))), "So", "", [WEATHER]),
+    # It only looks like a call.
+    (XML, "<function=unknown>\n</function>\n</tool_call>", None, "", []),
+    (XML, "Begin with <function=time> and go on. ", None, "", []),
+    (XML, f"Like this:\n```\n{XML_TIME}\n```\nor `{XML_TIME}`.", None, "", []),
+    (XML, "<function=edit>\n<parameter=text>\nIt never ends.", None, "", []),
+    (HERMES, f"For example:\n{call(*TIME)}\nThat would call it.", None, "", []),
+    (HERMES, '{"name": "time", "description": "It.", "parameters": {}}', None, "", []),
+    (HERMES, '{"arguments": {"a": 1e999}, "name": "time"}', None, "", []),
+    (MISTRAL, "The time, sometime[ARGS]{} and\ntime{}", None, "", []),
+    (GLM, "It is time <b>now</b>, time", None, "", []),
+    # In reasoning.
+    (UNCLOSED, f"Hm.\n{tagged(call(*WEATHER))}\n{tagged(call(*TIME))}\n", "", "Hm.", [WEATHER, TIME]),
+    (UNCLOSED, f"A <tool_call> it is: {tagged(call(*TIME))} Done.", "Done.", "A <tool_call> it is:", [TIME]),
+    (UNCLOSED, f"Hm.\n{tagged(call(*TIME))} or not.</think>No.", "No.", f"Hm.\n{tagged(call(*TIME))} or not.", []),
+    (UNCLOSED, f"{tagged(call(*TIME))}\n</think>{tagged(call(*WEATHER))}", "", tagged(call(*TIME)), [WEATHER]),
+    (UNCLOSED, f"Hm.\n{tagged(call('unknown', {}))}", "", f"Hm.\n{tagged(call('unknown', {}))}", []),
+    (CHANNELS, f"{ANALYSIS}Hm.<|channel|>commentary to=functions.time<|message|>{{}}", "", "Hm.", [TIME]),
+    (CHANNELS, f"{ANALYSIS}Hm.<|end|><|channel|>commentary to=functions.time<|message|>{{}}", "", "Hm.", [TIME]),
+]
+
 
 @pytest.mark.parametrize(("options", "source", "text", "reasoning", "calls"), CASES, ids=range(len(CASES)))
 @settings(max_examples=20)
@@ -110,3 +147,18 @@ def test_parsing(options, source, text, reasoning, calls, cuts):
     assert (out.text, out.reasoning) == (source if text is None else text, reasoning)
     assert [(each.name, json.loads(each.arguments)) for each in out.calls] == calls
     assert [each.index for each in out.calls] == [*range(len({each.id for each in out.calls}))]
+
+
+@pytest.mark.parametrize(("rest", "is_call"), [("\n", True), (" Or should I", False)])
+def test_a_call_in_reasoning_that_a_limit_ended_counts_only_if_nothing_follows(rest, is_call):
+    source, out = f"Hm. {tagged(call(*TIME))}{rest}", Parsed()
+    ReplyParser(UNCLOSED).push(source, out, last=True, is_cut_short=True)
+    assert (out.reasoning, out.text, len(out.calls)) == ("Hm." if is_call else source, "", is_call)
+
+
+def test_text_that_can_be_no_call_does_not_wait():
+    parser, out = ReplyParser(UNCLOSED), Parsed()
+    parser.push(f"Say\n{call(*TIME)}\nor so", out, last=False)
+    assert out.reasoning.endswith("or so")
+    parser.push('</think>{"name": "Ada", "born"', out, last=False)
+    assert out.text == '{"name": "Ada", "born"'
