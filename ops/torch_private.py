@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -59,6 +59,20 @@ def size_one_is_dynamic() -> Iterator[None]:
 
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield
+
+
+def symbolic_kernels() -> AbstractContextManager[Any]:
+    """Gives fake tensors the kernels that torch's own tracers use. Some of the others fix a dynamic size, or fail."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+def out_of_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that a tracer sees without ops in place. `torch.func.functionalize` fails on dynamic sizes."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+    return dispatch_functionalize(function, FunctionalTensorMode(pre_dispatch=True, export=True))
 
 
 @contextmanager
@@ -142,6 +156,26 @@ def assumptions(fake_mode: Any) -> list[tuple[Any, str]]:
     """A trace's guards on its dynamic sizes, as sympy conditions, each with the source line that added it."""
     shapes = fake_mode.shape_env
     return [(shapes.replace(g.expr), str(g.sloc.maybe_user_loc or g.sloc.framework_loc)) for g in shapes.guards]
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def write_counts(values: Sequence[Any]) -> list[int]:
+    """Returns how often each tensor among the values has been changed in place."""
+    return [value._version for value in values if isinstance(value, Tensor)]
+
+
+def drop_mode_switches(graph: torch.fx.Graph) -> None:
+    """Removes what a trace has recorded of `no_grad` and its kin. Raises TypeError for an autocast that is on."""
+    from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+    for node in reversed(graph.nodes):
+        if node.target is _enter_autocast and node.args[2]:
+            raise TypeError("torch.autocast is not supported. Cast the tensors instead")
+        if node.target in (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast):
+            graph.erase_node(node)
 
 
 def fake_mode_of(fake: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from compile_engine.metadata.graph_inputs import Input, MetadataInput
 from compile_engine.metadata.step import TENSOR_SHAPES, of_group
-from compile_engine.ops.torch_private import OpOverload, new_size, schema_of
+from compile_engine.ops.torch_private import OpOverload, new_size, schema_of, symbolic_kernels
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.nodes import aten, input_of, is_call, placeholders, shape, unsupported, value
 
@@ -20,7 +20,7 @@ ORIGIN = ("module", "source", "layer")
 def propagate(graph: GraphModule, node: Node) -> None:
     """Recomputes the node's fake value from those of its arguments."""
     assert callable(node.target)
-    with info_of(graph).fake_mode:
+    with info_of(graph).fake_mode, symbolic_kernels():
         node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from compile_engine.errors import nearest
 from compile_engine.passes.editing import Builder
 from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.inlining import inline, substitute
+from compile_engine.passes.inlining import inline, redirect, substitute
 from compile_engine.passes.nodes import is_call, value
 
 
@@ -46,15 +46,17 @@ def replace(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., A
 
 
 def append(graph: GraphModule, nodes: Iterable[Node], function: Callable[..., Any]) -> int:
-    """Gives the users of each node `function(result)` in place of its result. Returns how many there were."""
+    """Gives the users of each node `function(result)` in place of its result. Returns how many there were.
+
+    Like a forward hook, the function may instead change the result in place, and return None.
+    """
     nodes = list(nodes)
     for node in nodes:
         # Attention's result is complete only after decode_attention, which fills in its rows.
         users = [user for user in node.users if user.op == "output" or value(user) is not None]
         last = max((node, *(user for user in node.users if user not in users and user.args[0] is node)))
         result = inline(graph, Builder(graph, last.next, like=node), function, (node,), {})
-        for user in users:
-            user.replace_input_with(node, result)
+        redirect(graph, node, users, result)
     return len(nodes)
 
 

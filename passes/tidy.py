@@ -1,6 +1,7 @@
 """Removes what does nothing at inference, so that later passes see one canonical form."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,9 +24,14 @@ def tidy(graph: GraphModule) -> int:
     before:  y = view(dropout(to(x, float32), 0.1, train=False), [sym_size(x, 1), 64])
     after:   y = reshape(x, [num_tokens, 64])
     """
-    nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
+    changed = tidy_nodes(graph, [node for node in graph.graph.nodes if node.op == "call_function"])
+    return changed + (0 if info_of(graph).padded else _unfold_heads(graph))
+
+
+def tidy_nodes(graph: GraphModule, nodes: Sequence[Node]) -> int:
+    """Tidies these calls alone, and returns how many it has replaced."""
     counts = {}
-    if not info_of(graph).padded:
+    if nodes and not info_of(graph).padded:
         counts[expression(size(graph, "tokens"))] = Builder(graph, nodes[0])(
             aten.sym_size.int, step_input(graph, "positions"), 0
         )
@@ -50,6 +56,8 @@ def tidy(graph: GraphModule) -> int:
             )
         elif is_call(node, aten.slice_scatter) and (joined := _as_cat(graph, node)):
             node.replace_all_uses_with(joined)
+        elif is_call(node, aten.repeat) and _only_broadcasts(node):
+            node.replace_all_uses_with(Builder(graph, node)(aten.expand.default, node.args[0], _expanded_sizes(node)))
         elif is_call(node, aten.squeeze) and len(dynamic_dims(node)) == 1:
             # It would also drop the tokens' dimension, in a step of one token.
             node.replace_all_uses_with(Builder(graph, node).reshape(node.all_input_nodes[0], shape(node)))
@@ -57,7 +65,7 @@ def tidy(graph: GraphModule) -> int:
             continue
         graph.graph.erase_node(node)
         changed += 1
-    return changed + (0 if info_of(graph).padded else _unfold_heads(graph))
+    return changed
 
 
 def _unfold_heads(graph: GraphModule) -> int:
@@ -101,11 +109,11 @@ def _is_identity(node: Node) -> bool:
 
 
 def _same_as(node: Node) -> Node | None:
-    """An earlier node with its value: it is the whole of a split, a copy, or a product with the padding mask."""
+    """An earlier node with its value: it is the whole of a split or a write, or a product with the padding mask."""
     args: Any = node.args
     if is_call(node, operator.getitem) and is_call(args[0], aten.tensor_split):
         source = args[0].args[0]
-    elif is_call(node, aten.copy):
+    elif is_call(node, aten.copy, aten.slice_scatter):
         source = args[1]
     elif is_call(node, aten.mul) and _is_ones(args[1]):
         source = args[0]
@@ -120,14 +128,35 @@ def _is_ones(node: Any) -> bool:
     return is_call(node, aten.ones_like)
 
 
+def _only_broadcasts(repeat: Any) -> bool:
+    """Whether it makes one copy for each token, and repeats only dimensions of size 1."""
+    counts = repeat.args[1]
+    pairs = zip(reversed(shape(repeat.args[0])), reversed(counts), strict=False)
+    return (
+        any(isinstance(count, Node) for count in counts)
+        and all(1 in pair for pair in pairs)
+        and not dynamic_dims(repeat.args[0])
+    )
+
+
+def _expanded_sizes(repeat: Any) -> list[Any]:
+    counts = repeat.args[1]
+    return [count if isinstance(count, Node) else size for count, size in zip(counts, shape(repeat), strict=True)]
+
+
 def _as_masked_fill(graph: GraphModule, node: Node) -> Node | None:
-    """`x[mask] = number`, as multimodal wrappers hide their placeholder tokens from the embedding."""
+    """`x[mask] = number` or `= row`, as multimodal wrappers hide their placeholder tokens from the embedding."""
     given = arguments(node)
     (mask, *others), number = given["indices"], given["values"]
     if others or not mask or value(mask).dtype != torch.bool or given["accumulate"]:
         return None
-    fits = shape(mask) == shape(node) and not shape(number)
-    return Builder(graph, node)(aten.where.self, mask, number, given["self"]) if fits else None
+    row_dims = len(shape(node)) - len(shape(mask))
+    if len(shape(number)) > row_dims:
+        return None
+    emit = Builder(graph, node)
+    for _ in range(row_dims):
+        mask = emit(aten.unsqueeze.default, mask, -1)
+    return emit(aten.where.self, mask, number, given["self"])
 
 
 def _as_cat(graph: GraphModule, node: Node) -> Node | None:

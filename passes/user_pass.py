@@ -4,19 +4,21 @@ import inspect
 import warnings
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import CompileEngineError, first_line
-from compile_engine.ops.torch_private import OpOverload, assumptions, call_composite
+from compile_engine.ops.torch_private import OpOverload, assumptions, call_composite, expression
 from compile_engine.passes.custom_ops import is_custom
 from compile_engine.passes.editing import ORIGIN, Builder, propagate
 from compile_engine.passes.graph_info import info_of
 from compile_engine.passes.inlining import constant, inline, refuse_in_place, substitute
+from compile_engine.passes.masked_writes import unmask_writes
 from compile_engine.passes.nodes import aten, input_of, shape, value
+from compile_engine.passes.tidy import tidy_nodes
 
 
 def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule], int]:
@@ -31,6 +33,10 @@ def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule],
             graph.graph.lint()
             _adopt(graph, before)
             _decompose(graph)
+            if any(isinstance(expression(size), int) for size in info_of(graph).sizes.values()):
+                raise ValueError("it loops over the tokens, or fixes their number")
+            unmask_writes(graph, _new_calls(graph, before))
+            tidy_nodes(graph, _new_calls(graph, before))
             if _result_shape(graph) != logits:
                 raise ValueError("it changed the shape of the logits")
         except Exception as error:
@@ -47,6 +53,10 @@ def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule],
     run.__name__ = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
     run.__doc__ = inspect.getdoc(function) if inspect.isroutine(function) else None
     return run
+
+
+def _new_calls(graph: GraphModule, before: dict[Node, Any]) -> list[Node]:
+    return [node for node in graph.graph.nodes if node.op == "call_function" and node not in before]
 
 
 def _signature(node: Node) -> tuple[Any, ...]:
@@ -76,7 +86,7 @@ def _adopt(graph: GraphModule, before: dict[Node, Any]) -> None:
             node.meta.update({key: node.prev.meta.get(key) for key in ORIGIN})
         if node.op == "get_attr":
             substitute(graph, node, constant(graph, attrgetter(node.target)(graph)))
-        elif isinstance(node.target, OpOverload) or before.get(node, (None, None))[1] is node.target:
+        elif _is_plain_op(node) or before.get(node, (None, None))[1] is node.target:
             if before.get(node, (None, None))[1] is not node.target:
                 refuse_in_place(node.target)
             node.target = aten.reshape.default if node.target == aten.view.default else node.target
@@ -85,7 +95,19 @@ def _adopt(graph: GraphModule, before: dict[Node, Any]) -> None:
             changed |= {node} if value(node) is not None and _kind(node) != old else set()
         else:
             # Emitted before the node, so this loop does not meet them. Its users now count as edited.
-            substitute(graph, node, inline(graph, Builder(graph, node), _callable(graph, node), node.args, node.kwargs))
+            emit = Builder(graph, node)
+            function = _callable(graph, node)
+            substitute(graph, node, inline(graph, emit, function, node.args, node.kwargs, may_write_arguments=False))
+
+
+def _is_plain_op(node: Node) -> bool:
+    """Whether the node needs no tracing: it calls an op, picks one of an op's results, or computes with sizes."""
+    if isinstance(node.target, OpOverload):
+        return True
+    values = [value(arg) for arg in node.all_input_nodes]
+    if node.target is getitem:
+        return isinstance(values[0], list | tuple) and isinstance(node.args[1], int)
+    return "val" in node.meta and bool(values) and not any(isinstance(given, torch.Tensor) for given in values)
 
 
 def _decompose(graph: GraphModule) -> None:

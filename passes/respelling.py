@@ -1,0 +1,64 @@
+"""Other spellings of torch calls that are per-token code, and that torch cannot trace as they stand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from compile_engine.ops.torch_private import is_fake
+
+
+class Respelling(TorchFunctionMode):
+    """While a user's function is traced, replaces each such call by one with the same result."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.__getitem__, Tensor.__setitem__):
+            args = (args[0], _known_index(args[1]), *args[2:])
+        elif function == Tensor.data.__get__:
+            function = Tensor.detach
+        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            function = Tensor.copy_
+        return _RESPELLED.get(function, function)(*args, **(kwargs or {}))
+
+
+def _known_index(index: Any) -> Any:
+    """A mask from outside the function becomes the list of what it selects, whose length is then known."""
+    if isinstance(index, tuple):
+        return tuple(map(_known_index, index))
+    if isinstance(index, Tensor) and not is_fake(index) and index.dtype == torch.bool and index.dim() == 1:
+        return [position for position, is_selected in enumerate(index.tolist()) if is_selected]
+    return index
+
+
+def _unbind(input: Tensor, dim: int = 0) -> Any:
+    """A loop over indices from outside the function needs their values."""
+    if is_fake(input) or input.dim() != 1 or input.is_floating_point():
+        return input.unbind(dim)
+    return tuple(torch.tensor(number, dtype=input.dtype) for number in input.tolist())
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    """torch's own branches on the number of rows."""
+    if p != 2 or compute_mode == "donot_use_mm_for_euclid_dist":
+        return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+    squares = x1.square().sum(-1, keepdim=True) + x2.square().sum(-1).unsqueeze(-2)
+    return (squares - 2 * x1 @ x2.mT).clamp(min=0).sqrt()
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """torch's own fixes the number of tokens."""
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    sizes = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.narrow(dim, 0, 1).shape))
+    sizes[dim] = -1
+    return input.expand(sizes).gather(dim, indices.expand(sizes) % input.shape[dim])
+
+
+_RESPELLED: dict[Any, Callable[..., Any]] = {
+    Tensor.unbind: _unbind,
+    torch.cdist: _cdist,
+    torch.take_along_dim: _take_along_dim,
+    Tensor.take_along_dim: _take_along_dim,
+}
