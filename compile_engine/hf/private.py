@@ -120,20 +120,6 @@ def fusion_places(model: Any) -> Callable[[str], tuple[str, int, int]]:
     return place
 
 
-def gguf_backend(architecture: str, keys: dict[str, Any]) -> Any:
-    """A SentencePiece vocabulary as a tokenizer of the tokenizers library, from a file's `tokenizer.ggml` keys."""
-    from transformers.integrations.gguf import convert_gguf_tokenizer
-
-    return convert_gguf_tokenizer(architecture, keys)[0]
-
-
-def gguf_splits() -> dict[str, str]:
-    """The pattern of each pre-tokenizer that transformers knows."""
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
-    return GGUF_PRE_TOKENIZER_SPLITS
-
-
 def kernel_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
     """The plain-torch functions that the module calls and the kernel hub could replace, by their names there."""
     holders = getattr(module, "_kernel_funcs", {}).values()

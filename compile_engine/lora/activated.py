@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 
-from torch import nn
-from transformers.pytorch_utils import Conv1D
-
 from compile_engine.lora.config import PeftConfig
-from compile_engine.lora.deltas import LoRADelta
+from compile_engine.lora.deltas import LoRADelta, adapts_weight
 from compile_engine.lora.experts import ExpertDeltas
 from compile_engine.lora.key_mapping import Change
 from compile_engine.lora.targets import LoRATargets
@@ -28,7 +25,8 @@ def check_activated(
         if delta.up is None:
             continue
         path = name.rpartition(".")[0]
-        if not isinstance(base.modules[path], nn.Linear | Conv1D) or config.targets_weight(changes[name].names):
+        kind = base.parts[name][0].kind
+        if kind == "embedding" or adapts_weight(name, kind, changes[name], config, base):
             raise config.error(f"an activated LoRA cannot change {name}, {_ALWAYS_ON}")
         if any(part.head for part in base.parts[name]):
             # Once it is absorbed into the query, a token's adapter would also change the keys of earlier tokens.

@@ -112,7 +112,7 @@ def delta_of(
     if not tensors:
         return LoRADelta(whole)
     assert change
-    on_weight = _adapts_weight(name, kind, change, config, base)
+    on_weight = adapts_weight(name, kind, change, config, base)
     roles = _check_roles(name, kind, tensors, change, config, base, on_weight)
     names = [f"{module}.weight" for module in change.names] if on_weight else change.names  # for PEFT's patterns
     shape = base.names.shapes[name]
@@ -146,7 +146,7 @@ def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
     return LoRADelta(whole, down, delta.down, scaling=delta.scaling)
 
 
-def _adapts_weight(name: str, kind: str | None, change: Change, config: PeftConfig, base: LoRATargets) -> bool:
+def adapts_weight(name: str, kind: str | None, change: Change, config: PeftConfig, base: LoRATargets) -> bool:
     """Whether PEFT adds the delta to the weight itself. It does for MoE routers, which were once linear layers."""
     is_layer = isinstance(base.modules[name.rpartition(".")[0]], nn.Linear | nn.Embedding)
     return kind == "linear" and (config.targets_weight(change.names) or not is_layer)

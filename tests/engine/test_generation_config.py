@@ -1,15 +1,18 @@
 """Each field of a generation config is honored as transformers' `generate` does, harmless, or named in a warning."""
 
+import copy
 import json
 import shutil
 import warnings
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
 import compile_engine
 from compile_engine.hf.generation_config import HARMLESS, HONORED, UNSUPPORTED
+from compile_engine.hf.generation_files import sampling_defaults_in
+from compile_engine.sampling_params import SAMPLING_OPTIONS
 from tests.lora import edit_config, save_adapter
 from tests.models import SMOL, prompts, tiny
 
@@ -100,3 +103,69 @@ def test_stop_strings_end_free_text_and_not_a_format():
         (free,) = engine.generate("Hi", logit_bias={token: 100})
         (held,) = engine.generate("Hi", response_format={"type": "choice", "choice": ["abc"]})
     assert [(each.text, each.finish_reason) for each in (free, held)] == [("a", "stop"), ("abc", "stop")]
+
+
+def test_each_option_that_transformers_lacks_is_a_default_too(tmp_path):
+    """An adapter's folder has the default, and the same adapter without it is asked for the option."""
+    model = tiny("llama", vocab_size=49152, num_hidden_layers=1)
+    adapter = save_adapter(copy.deepcopy(model), tmp_path)
+    with compile_engine.load(model, tokenizer=SMOL, compile=False, adapters={"plain": adapter}) as engine:
+        tokenizer = engine._client.tokenizer(None)
+        (word,) = tokenizer.encode("ab")
+        repeating = {"temperature": 0, "max_tokens": 8, "logit_bias": {word: 100}}
+        ending = repeating | {"logit_bias": {2: 100}}
+        close = {"temperature": 0, "max_tokens": 30, "allowed_token_ids": list(range(50, 70))}
+        cases = {
+            "presence_penalty": (2.0, close),
+            "frequency_penalty": (2.0, close),
+            "seed": (5, {"max_tokens": 8}),
+            "logit_bias": ({str(word): 100}, {"temperature": 0, "max_tokens": 2}),
+            "allowed_token_ids": ([5, 6], repeating),
+            "bad_words": (["ab"], repeating),
+            "stop": (["b"], repeating),
+            "stop_token_ids": ([word], repeating),
+            "include_stop_str_in_output": (True, repeating | {"stop": "b"}),
+            "max_tokens": (3, {"temperature": 0, "logit_bias": {word: 100}}),
+            "min_tokens": (4, ending),
+            "ignore_eos": (True, ending),
+            "skip_special_tokens": (False, repeating | {"logit_bias": {1: 100}}),
+        }
+        shape_the_response = {"n", "logprobs", "prompt_logprobs", "priority", "cache_salt"}
+        assert set(SAMPLING_OPTIONS) - HONORED == shape_the_response
+
+        def result(name, **options):
+            (completion,) = engine.generate("Hi", name, **options)
+            return completion.token_ids, completion.text
+
+        for option, (value, others) in cases.items():
+            (adapter / "generation_config.json").write_text(json.dumps({option: value}))
+            engine.add_adapter("it", adapter)
+            assert result("it", **others) == result("plain", **others, **{option: value}) != result("plain", **others)
+
+
+@pytest.mark.parametrize("place", ["generation_config.json", "config.json", "memory", "adapter's config.json"])
+def test_a_default_applies_wherever_it_stands(folder, plain, place, tmp_path):
+    source = folder
+    adapters = {"it": save_adapter(tiny("llama"), tmp_path / "adapter", spread=0)}
+    defaults = {"stop_token_ids": [plain[3], 10**6], "do_sample": False}
+    if place == "memory":
+        source = tiny("llama")
+        source.generation_config.stop_token_ids = defaults["stop_token_ids"]
+    elif place.startswith("adapter"):
+        edit_config(adapters["it"], "config.json", **defaults)
+    else:
+        edit_config(folder, place, **defaults)
+    with compile_engine.load(source, compile=False, adapters=adapters) as engine:
+        assert engine.generate(PROMPT, "it", temperature=0)[0].token_ids == plain[: plain.index(plain[3]) + 1]
+        assert engine.generate(PROMPT, "it", temperature=0, max_tokens=9, stop_token_ids=[])[0].token_ids == plain[:9]
+
+
+def test_what_describes_the_model_in_its_config_is_no_sampling_default():
+    saved = {"seed": 1, "top_k": 50, "do_sample": False, "top_p": 0.5, "text_config": {"presence_penalty": 1}}
+    assert sampling_defaults_in(saved, tiny("llama").config) == {"top_p": 0.5, "presence_penalty": 1}
+    assert sampling_defaults_in({"top_k": 2}, RoutedConfig()) == {}
+
+
+class RoutedConfig(PreTrainedConfig):
+    def __init__(self, top_k=2, **settings):
+        super().__init__(**settings)

@@ -104,6 +104,10 @@ SCHEMES = {
     "GPTQ v2, 8 bits, act-order": gptq(8, 2, False, True),
     "GPTQ v2, 3 bits": gptq(3, 2, False, False),
     "GPTQ, mislabelled": (gptq(4, 2, True, False)[0], gptq(4, 1, True, False)[1]),
+    "AutoRound's own packing": (
+        gptq(4, 2, False, False)[0],
+        {"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel", "bits": 4, "sym": False},
+    ),
     "AWQ": AWQ,
     "block FP8": FP8,
 }
@@ -132,6 +136,45 @@ def test_hybrids(model_type, tmp_path):
 
     config = {"quant_method": "fp8", "weight_block_size": [512, 512]}
     assert_exact(tmp_path, save_quantized(tiny_of(model_type, vocab_size=VOCAB), tmp_path, fp8, config))
+
+
+def test_the_quantizers_own_file_may_name_the_packing(tmp_path):
+    quantize, config = gptq(4, 2, False, False)
+    packing = {"checkpoint_format": config.pop("checkpoint_format")}
+    reference = save_quantized(small("llama", num_hidden_layers=1), tmp_path, quantize, config)
+    edit_config(tmp_path, "quantize_config.json", **packing)
+    assert_exact(tmp_path, reference)
+    edit_config(tmp_path, "config.json", quantization_config=config | {"checkpoint_format": "gptq"})
+    with pytest.raises(UnsupportedModelError, match="name different packings"):
+        compile_engine.load(tmp_path)
+    edit_config(tmp_path, "quantize_config.json", checkpoint_format="gptq", is_marlin_format=True)
+    with pytest.raises(UnsupportedModelError, match=r"quantize_config\.json.*'is_marlin_format'"):
+        compile_engine.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "key", ["mlp.up_proj.pre_quant_scale", "mlp.up_proj.lora_A.weight", "mlp.up_proj.weight", "self_attn.q_norm.weight"]
+)
+def test_a_tensor_that_the_scheme_does_not_read_is_refused(key, tmp_path):
+    save_quantized(small("llama", num_hidden_layers=1), tmp_path, *AWQ)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {f"model.layers.0.{key}": torch.ones(4, 4)}, tmp_path / "model.safetensors")
+    with pytest.raises(UnsupportedModelError, match=key):
+        compile_engine.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("weights", "lacking"), [({"symmetric": False}, "zero_point"), ({"actorder": "group"}, "g_idx")]
+)
+def test_compressed_tensors_that_lack_what_their_config_states(weights, lacking, tmp_path):
+    def quantize(values):
+        codes, scales, _, _, result = affine(values, 4, 64)
+        return {"weight_packed": words_of(codes, 4), "weight_scale": scales}, result
+
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+    save_quantized(small("llama", num_hidden_layers=1), tmp_path, quantize, config)
+    with pytest.raises(CompileEngineError, match=f"no weight_{lacking}"):
+        compile_engine.load(tmp_path)
 
 
 def test_gpt_oss_as_released(tmp_path):
