@@ -4,6 +4,7 @@ import contextlib
 import json
 from typing import Literal
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -168,3 +169,44 @@ def test_auto_in_an_unknown_tool_call_format_is_refused():
 def test_refusals(client, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         client.chat.completions.create(model=SMOL, messages=ASK, max_tokens=1, **options)
+
+
+CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "script", "text", "reasoning"),
+    [
+        (templates.HERMES, f"Wait.\n{CALL}\n</tool_call>", "Wait.", ""),
+        (templates.THINKS_FIRST, f"Hm.\n<tool_call>\n{CALL}\n</tool_call>", "", "Hm."),
+    ],
+    ids=["no opening tag", "open reasoning"],
+)
+def test_a_stray_call_in_each_api(template, script, text, reasoning):
+    function = {"name": "weather", "description": "It.", "parameters": {"type": "object"}}
+    tools = [{"type": "function", "function": function}]
+    with reciting(template, script, tools) as client:
+        message = both_ways(client, tools=tools).message
+        assert (message.content or "", getattr(message, "reasoning", "")) == (text, reasoning)
+        assert [call.function.arguments for call in message.tool_calls] == [ARGUMENTS]
+        history = [*ASK, message.to_dict(), {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "4"}]
+        client.chat.completions.create(model=SMOL, messages=history, tools=tools, max_tokens=1)
+
+        request = {"model": SMOL, "tools": [{"type": "function", **function}], "temperature": 0}
+        with client.responses.stream(input=ASK, **request) as stream:
+            responses = [stream.get_final_response(), client.responses.create(input=ASK, **request)]
+        for response in responses:
+            assert (response.output_text, response.output[-1].arguments) == (text, ARGUMENTS)
+        result = {"type": "function_call_output", "call_id": response.output[-1].call_id, "output": "4"}
+        client.responses.create(input=[*ASK, *response.output, result], max_output_tokens=16, **request)
+
+        messages = anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="none").messages
+        described = {"name": "weather", "description": "It.", "input_schema": function["parameters"]}
+        request = {"model": SMOL, "tools": [described], "max_tokens": 400, "extra_body": {"temperature": 0}}
+        with messages.stream(messages=ASK, **request) as stream:
+            replies = [stream.get_final_message(), messages.create(messages=ASK, **request)]
+        for reply in replies:
+            assert (reply.stop_reason, reply.content[-1].input) == ("tool_use", json.loads(ARGUMENTS))
+        result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": "4"}
+        history = [*ASK, {"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+        messages.create(messages=history, **request | {"max_tokens": 1})
