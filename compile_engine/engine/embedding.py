@@ -27,9 +27,11 @@ from compile_engine.engine.pooler import (
 )
 from compile_engine.errors import ContextLengthError, RequestError, unwrap
 from compile_engine.hf.sentence_transformers import PoolerConfig, lowercase
+from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.scheduler.sequence import Sequence
 from compile_engine.text.tokenizer import Tokenizer, check_unicode, require_tokenizer
+from compile_engine.text.truncation import truncated
 from compile_engine.validation import POSITIVE
 
 # Far more than any limit needs. Text beyond it is cut off before it is tokenized.
@@ -81,17 +83,12 @@ class Embedder:
         """Each text with the head of its own adapter, or else the model's."""
         config, states = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN, []
         indices = request.indices or range(len(processors))
-        for index, processor, text in zip(indices, processors, request.prompts, strict=True):
-            if (classifier := processor.classifier) is None:
-                raise RequestError("That needs a sequence classifier, or an adapter that was trained as one.")
-            if request.as_score and len(classifier.labels) > 1:
-                raise RequestError(f"The model has {len(classifier.labels)} labels, and scoring needs one.")
-            if request.as_score:
-                (tokens,) = self._encode(
-                    processor, config, [_prompt(config, None) + text[0]], request.truncate, text[1:]
-                )
-            else:
-                (tokens,) = self._tokenize([processor], config, [text], None, request.truncate)
+        classifiers = [_classifier(processor, request.as_score) for processor in processors]
+        if request.as_score:
+            encoded = self._tokenize_pairs(processors, config, request.prompts, request.truncate)
+        else:
+            encoded = self._tokenize(processors, config, request.prompts, None, request.truncate)
+        for index, processor, classifier, tokens in zip(indices, processors, classifiers, encoded, strict=True):
             if classifier.weight is not None and isinstance(tokens.ids, list):
                 kept = [*dropwhile(partial(eq, classifier.pad_token_id), reversed(tokens.ids))]
                 tokens = tokens._replace(ids=kept[::-1] or tokens.ids[:1])
@@ -120,8 +117,8 @@ class Embedder:
         if not documents:
             return [], score_head(config)
         if self._task == Task.SCORE:
-            queries = [_prompt(config, None) + query] * len(documents)
-            return self._encode(processors[0], config, queries, truncate, documents), score_head(config)
+            pairs = [(query, document) for document in documents]
+            return self._tokenize_pairs(processors, config, pairs, truncate), score_head(config)
         if self._task == Task.GENERATE and not config.is_stated:
             raise RequestError(
                 "rerank needs a cross-encoder or an embedding model, and this is a plain language model."
@@ -151,6 +148,20 @@ class Embedder:
             found |= {i: tokens._replace(skipped=skipped) for i, tokens in zip(places, encoded, strict=True)}
         return [found[i] for i in range(len(texts))]
 
+    def _tokenize_pairs(
+        self, processors: Items[InputProcessor], config: PoolerConfig, pairs: Items[Items[str]], truncate: int | None
+    ) -> list[_Tokens]:
+        """One query may be in every pair, so nothing is done to it for each."""
+        prompt = _prompt(config, None)
+        queries = {query: prompt + query for query in {query for query, _ in pairs}}
+        found: dict[int, _Tokens] = {}
+        for processor in set(processors):
+            places = [i for i, other in enumerate(processors) if other is processor]
+            firsts = [queries[pairs[i][0]] for i in places]
+            seconds = [pairs[i][1] for i in places]
+            found |= zip(places, self._encode(processor, config, firsts, truncate, seconds), strict=True)
+        return [found[i] for i in range(len(pairs))]
+
     def _encode(
         self,
         processor: InputProcessor,
@@ -163,7 +174,8 @@ class Embedder:
             return []
         tokenizer, limit = require_tokenizer(processor.tokenizer, "text"), _limit(processor, config, truncate)
         most = limit * _CHARS_PER_TOKEN
-        if truncate is None and any(len(text) > most or tokenizer.enough_of(text, limit) for text in (*texts, *pairs)):
+        distinct = {*texts, *pairs}
+        if truncate is None and any(len(text) > most or tokenizer.enough_of(text, limit) for text in distinct):
             raise ContextLengthError(f"A text has far more than the limit of {limit} tokens (max_model_len).")
         with self._lock:
             copies = self._truncating.setdefault(tokenizer, {})
@@ -173,10 +185,11 @@ class Embedder:
                     lowercase(copies[True])
             inner = copies[config.lower_case]
             from_end = inner.truncation_side != "right"
-            sides = [[_cut(tokenizer, text, limit, from_end) for text in side] for side in (texts, pairs) if side]
+            cut = {text: _cut(tokenizer, text, limit, from_end) for text in distinct}
             # One more than the limit shows that a text is too long.
-            encoded = inner(*sides, truncation="longest_first", max_length=limit + (truncate is None))
-        return list(map(_Tokens, encoded["input_ids"], encoded.get("token_type_ids") or [()] * len(texts)))
+            max_length = limit + (truncate is None)
+            encoded = truncated(inner, [cut[text] for text in texts], [cut[text] for text in pairs], max_length)
+            return [_Tokens(*tokens) for tokens in encoded]
 
     def _state(
         self, processor: InputProcessor, tokens: _Tokens, index: int, config: PoolerConfig, head: Head
@@ -194,6 +207,15 @@ class Embedder:
         sequence = Sequence(ids, len(ids), processor.variant, pooling_rows=rows, whole=whole, token_types=tokens.types)
         sequence.adapter_start = processor.adapter_start(ids)
         return PoolingState(sequence, index, ["cls"] if scores else config.modes, head, all_prompt)
+
+
+def _classifier(processor: InputProcessor, as_score: bool) -> Classifier:
+    classifier = processor.classifier
+    if classifier is None:
+        raise RequestError("That needs a sequence classifier, or an adapter that was trained as one.")
+    if as_score and len(classifier.labels) > 1:
+        raise RequestError(f"The model has {len(classifier.labels)} labels, and scoring needs one.")
+    return classifier
 
 
 def _cut(tokenizer: Tokenizer, text: str, limit: int, from_end: bool) -> str:
