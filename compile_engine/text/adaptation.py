@@ -5,6 +5,7 @@ What is done to a message never depends on its text, so chat.py can test the res
 
 import hashlib
 import json
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
@@ -92,10 +93,10 @@ def _with_instructions_placed(messages: Sequence[Message], traits: Traits) -> li
             turns.append(message)
         elif not traits.system or (i >= leading and not traits.late_system):
             turns.append(message | {"role": "user", _FOLDED: True})
-        elif 0 < i < leading and not traits.several_systems:
-            turns[0] = _joined(turns[0], message)
         else:
             turns.append(message if traits.developer else message | {"role": "system"})
+    if traits.system and leading > 1 and not traits.several_systems:
+        turns[:leading] = [_joined(turns[:leading])]
     return turns
 
 
@@ -117,14 +118,24 @@ def _with_calls_placed(messages: list[Message], traits: Traits, call_format: Too
             )
             yield {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
         elif len(calls) > 1 and not traits.parallel:
-            ids = {call.get("id") for call in calls}
-            for i, call in enumerate(calls):
-                yield ({"role": message["role"], "content": ""} if i else message) | {"tool_calls": [call]}
-                if results and results[0].get("tool_call_id") not in ids - {call.get("id")}:
-                    yield results.pop(0)
+            yield from _one_call_a_turn(message, results)
+            continue
         else:
             yield message
         yield from results
+
+
+def _one_call_a_turn(message: Message, results: list[Message]) -> Iterator[Message]:
+    """Yields each call in a message of its own, followed by the next result unless that answers another call."""
+    ids = {call.get("id") for call in _calls(message)}
+    waiting = deque(results)
+    for i, call in enumerate(_calls(message)):
+        yield ({"role": message["role"], "content": ""} if i else message) | {"tool_calls": [call]}
+        if waiting:
+            answered = waiting[0].get("tool_call_id")
+            if answered == call.get("id") or answered not in ids:
+                yield waiting.popleft()
+    yield from waiting
 
 
 def _result_as_text(message: Message) -> Message:
@@ -132,28 +143,37 @@ def _result_as_text(message: Message) -> Message:
 
 
 def _merged(messages: list[Message], alternates: bool, strict: bool) -> list[Message]:
-    turns: list[Message] = []
+    runs: list[list[Message]] = []  # each becomes one turn
+    last: Message = {"role": "system"}  # it has the fields of all messages in the last run
+    has_only_instructions = True
     for message in messages:
-        role, last = message["role"], turns[-1] if turns else {"role": "system"}
+        role = message["role"]
         merges = alternates or _FOLDED in message or _FOLDED in last
         if merges and role == last["role"] and role in ("user", "assistant") and not _calls(last):
-            turns[-1] = _joined(last, message)
-        elif strict and (last["role"], role) == ("tool", "user"):
-            turns[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
-        elif alternates and role == "assistant" and all(turn["role"] in _INSTRUCTIONS for turn in turns):
-            turns += [{"role": "user", "content": ""}, message]
-        else:
-            turns.append(message)
-    return turns
+            runs[-1].append(message)
+            last |= message
+            continue
+        if strict and (last["role"], role) == ("tool", "user"):
+            runs[-1].append({"content": message["content"]})
+            continue
+        if alternates and role == "assistant" and has_only_instructions:
+            runs.append([{"role": "user", "content": ""}])
+        runs.append([message])
+        last = dict(message)
+        has_only_instructions &= role in _INSTRUCTIONS
+    return [*map(_joined, runs)]
 
 
-def _joined(first: Message, second: Message) -> Message:
-    texts = {
-        key: "\n\n".join(filter(None, (first.get(key), second.get(key))))
-        for key in ("content", "reasoning_content")
-        if key in first or key in second
-    }
-    return second | first | texts
+def _joined(messages: Sequence[Message]) -> Message:
+    """Returns one message with the texts of all. Of any other field, it has the first value."""
+    if len(messages) == 1:
+        return messages[0]
+    joined: Message = {}
+    for message in reversed(messages):
+        joined |= message
+    for key in joined.keys() & {"content", "reasoning_content"}:
+        joined[key] = "\n\n".join(filter(None, (message.get(key) for message in messages)))
+    return joined
 
 
 def _split(message: Message, with_filler: bool) -> list[Message]:
@@ -163,23 +183,47 @@ def _split(message: Message, with_filler: bool) -> list[Message]:
     return [{"role": message["role"], "content": message["content"]}, *filler, message | {"content": ""}]
 
 
+class _UnansweredCalls:
+    """The calls that await a result, oldest first."""
+
+    def __init__(self) -> None:
+        self._calls: OrderedDict[int, tuple[Any, Message]] = OrderedDict()  # by number, each with its given id
+        self._numbers: defaultdict[Any, deque[int]] = defaultdict(deque)  # by the given id
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, number: int, given_id: Any, call: Message) -> None:
+        self._calls[number] = given_id, call
+        self._numbers[given_id].append(number)
+
+    def take(self, given_id: Any) -> Message:
+        """Removes and returns the oldest call that came with this id, or else the oldest of all."""
+        if not self._numbers.get(given_id):
+            given_id, _ = next(iter(self._calls.values()))
+        return self._calls.pop(self._numbers[given_id].popleft())[1]
+
+
 def _with_ids(messages: Sequence[Message], style: str = "any", fill: bool = False) -> list[Message]:
     """Ids in the template's style. With `fill`, each call has one, and each result its call's id and name."""
     if style == "any" and not fill:
         return list(messages)
-    turns, numbers = [], count()
-    unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call with the id that it came with
+    turns = []
+    numbers = count()
+    unanswered = _UnansweredCalls()
     for message in messages:
         if calls := _calls(message):
-            renamed = [call | {"id": _styled(call, style, next(numbers))} for call in calls]
-            unanswered += [(call.get("id"), new) for call, new in zip(calls, renamed, strict=True)]
+            renamed = []
+            for call in calls:
+                number = next(numbers)
+                renamed.append(call | {"id": _styled(call, style, number)})
+                unanswered.add(number, call.get("id"), renamed[-1])
             message = message | {"tool_calls": renamed}
         elif message["role"] == "tool" and unanswered:
-            given = message.get("tool_call_id")
-            _, call = unanswered.pop(next((i for i, (old, _) in enumerate(unanswered) if old == given), 0))
+            call = unanswered.take(message.get("tool_call_id"))
             message = ({"name": call["function"]["name"]} if fill else {}) | message | {"tool_call_id": call["id"]}
         elif message["role"] == "user":
-            unanswered = []
+            unanswered = _UnansweredCalls()
         turns.append(message)
     return turns
 
