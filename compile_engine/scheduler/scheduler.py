@@ -202,6 +202,8 @@ class Scheduler:
                 self._corpus.add(sequence.draft_scope, sequence.token_ids, sequence.prompt_len)
             if finished:
                 self.remove(sequence)
+                if sequence.params and sequence.params.n > 1:
+                    sequence.token_ids = []  # its copy of the prompt would stay until all choices have ended
 
     def _advance(self, sequence: Sequence, chunk: Chunk, further: int) -> None:
         """Counts the chunk as computed, and so many accepted drafts or further steps."""

@@ -341,3 +341,9 @@ def test_scheduling_ahead_loses_no_block_and_reads_only_its_own(seed, num_blocks
                 SequenceUpdate([chance.randrange(2)] * bool(chunk.sample), is_last or chance.random() < 0.02)
             )
     assert not live and caches.pool.num_held == 0
+
+
+def test_a_finished_choice_keeps_no_copy_of_its_prompt():
+    scheduler, choice = recurrent_scheduler(), sequence(range(66), 2, n=2)
+    computed_for(scheduler, choice)
+    assert not scheduler.running and not choice.token_ids
