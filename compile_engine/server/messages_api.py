@@ -14,7 +14,7 @@ from compile_engine.server.builders import Json
 from compile_engine.server.errors import anthropic_body
 from compile_engine.server.messages_input import chat_messages, chat_tools, signature_of, system_text
 from compile_engine.server.protocol import Items, Options, SingleChatBody
-from compile_engine.text.conversation import Conversation, parse_arguments, with_recent_reasoning
+from compile_engine.text.conversation import Conversation, parse_arguments, with_reasoning_from
 from compile_engine.validation import POSITIVE
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -88,7 +88,7 @@ class CountTokensRequest(SingleChatBody):
             system = [{"role": "system", "content": system_text(self.system)}] if self.system else []
             turns = chat_messages(self.messages)
         if self.context_management and (count := self.context_management.turns_with_reasoning()):
-            turns = with_recent_reasoning(turns, count)
+            turns = with_reasoning_from(turns, _start_of_last_answers(turns, count))
         conversation = self.conversation([*system, *turns])
         options = dict(conversation.template_options or {})
         last = turns[-1]
@@ -126,6 +126,12 @@ class MessagesRequest(CountTokensRequest):
     UNSUPPORTED = unsupported.MESSAGES
 
     max_tokens: int
+
+
+def _start_of_last_answers(turns: list[Json], count: int) -> int:
+    """Returns where the assistant's last so many turns begin. A loop of calls and results is one turn."""
+    starts = [i for i in range(1, len(turns)) if turns[i]["role"] == "assistant" and turns[i - 1]["role"] != "tool"]
+    return starts[-count] if count <= len(starts) else 0
 
 
 def _follows_a_call(turns: list[Json]) -> bool:

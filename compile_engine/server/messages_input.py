@@ -2,7 +2,6 @@
 
 import base64
 import json
-import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from compile_engine.errors import RequestError
 from compile_engine.server.builders import Json
 from compile_engine.server.protocol import unsupported_field
+from compile_engine.text.conversation import quoted_type
 from compile_engine.text.tools import check_tool_count, extended_description
 
 _SIGNATURE_PREFIX = "reasoning:"
@@ -101,10 +101,8 @@ def _text_part(text: str) -> Json:
 
 
 def _text(block: _Block) -> str:
-    if block.type == "tool_reference":
-        return f"The tool {_string(block, 'tool_name')} is now available."
     if block.type != "text":
-        found = reprlib.repr(block.type)
+        found = quoted_type(block.type)
         raise RequestError(f"{block.path} has a block of the type {found} that is not supported there.")
     return _string(block, "text")
 
@@ -142,10 +140,15 @@ def _tool_call(block: _Block) -> Json:
 
 def _tool_result(block: _Block) -> Json:
     result = block.fields
-    content = _content(_blocks(result.get("content") or "", f"A tool_result in {block.path}"))
+    blocks = _blocks(result.get("content") or "", f"A tool_result in {block.path}")
+    content = _content([_reference_as_text(inner) if inner.type == "tool_reference" else inner for inner in blocks])
     if result.get("is_error") or result.get("status") == "failed":
         content = f"Error: {content}" if isinstance(content, str) else [_text_part("Error:"), *content]
     return {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content}
+
+
+def _reference_as_text(block: _Block) -> _Block:
+    return _Block(_text_part(f"The tool {_string(block, 'tool_name')} is now available."), block.path)
 
 
 def chat_tools(tools: Sequence[Json], referenced: Sequence[Any]) -> list[Json]:
@@ -154,7 +157,7 @@ def chat_tools(tools: Sequence[Json], referenced: Sequence[Any]) -> list[Json]:
     shown = [tool for tool in tools if not tool.get("defer_loading") or str(tool.get("name")) in loaded]
     for tool in tools:
         if tool.get("type") not in (None, "custom"):
-            found = reprlib.repr(tool["type"])
+            found = quoted_type(tool["type"])
             raise unsupported_field("tools", f" with a tool of the type {found}: only custom ones are")
     check_tool_count(len(shown))
     return [_tool(tool) for tool in shown]

@@ -18,7 +18,7 @@ from compile_engine.server.limits import MAX_METADATA_PAIRS
 from compile_engine.server.protocol import Items, Options, SingleChatBody, at_most, unsupported_field
 from compile_engine.server.response_store import ResponseStore
 from compile_engine.server.responses_input import chat_messages, chat_tool, chat_tool_choice, flat_functions, full_name
-from compile_engine.text.conversation import Conversation, with_recent_reasoning
+from compile_engine.text.conversation import Conversation, with_reasoning_from
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -86,7 +86,8 @@ class ResponsesRequest(SingleChatBody):
             messages = chat_messages(self._items, num_earlier=len(self._items) - len(given))
         reasoning = self.reasoning or ReasoningOptions()
         if reasoning.context == "current_turn":
-            messages = with_recent_reasoning(messages, turns=1)
+            questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
+            messages = with_reasoning_from(messages, max(questions, default=0))
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         try:  # the response repeats them
             json.dumps([self.tools, self.tool_choice, self.text and self.text.format], allow_nan=False)

@@ -1,7 +1,6 @@
 """Turns the items and tools of OpenAI's Responses API into the messages and tools of chat completions."""
 
 import json
-import reprlib
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from compile_engine.errors import RequestError, blaming
 from compile_engine.server.builders import Json
 from compile_engine.server.protocol import unsupported_field
-from compile_engine.text.conversation import unsupported_part
+from compile_engine.text.conversation import quoted_type, unsupported_part
 from compile_engine.text.tools import MAX_NAME_CHARS, check_tool_count, extended_description
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
@@ -53,7 +52,7 @@ def _other_message(item: _Item) -> Json:
             result["name"] = full_name(fields)
         return result
     if item.type != "message":
-        raise RequestError(f"{item.path} has the type {reprlib.repr(item.type)}, which is not supported.")
+        raise RequestError(f"{item.path} has the type {quoted_type(item.type)}, which is not supported.")
     if fields.get("role") not in ("user", "system", "developer"):
         raise RequestError(f"{item.path}.role must be user, assistant, system or developer.")
     return {"role": fields["role"], "content": _content(item, "content")}
@@ -159,7 +158,7 @@ def _members(namespace: Json) -> Iterator[Json]:
 def chat_tool(tool: Json, field: str = "tools") -> Json:
     """Returns a function in the shape of chat completions. An error names `field`."""
     if tool.get("type") != "function":
-        raise unsupported_field(field, f" with a tool of the type {reprlib.repr(tool.get('type'))}: only functions are")
+        raise unsupported_field(field, f" with a tool of the type {quoted_type(tool.get('type'))}: only functions are")
     function = {
         "name": full_name(tool),
         "description": tool.get("description"),

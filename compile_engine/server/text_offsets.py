@@ -62,46 +62,62 @@ def decoded_text(tokenizer: Tokenizer, token_ids: Sequence[int], shown: Mapping[
 
 def prompt_offsets(tokenizer: Tokenizer, text: str, token_ids: Sequence[int]) -> list[int]:
     """Places tokens in the text that they were made from. Decoding them need not give that text back."""
+    frame = tokenizer.with_special_tokens([-1])
+    num_before = frame.index(-1)
+    num_after = len(frame) - num_before - 1
+    text_ids = token_ids[num_before : len(token_ids) - num_after]
+    spelled = {token_id: tokenizer.token_bytes(token_id) for token_id in set(text_ids)}
+    spellings = [spelled[token_id] for token_id in text_ids]
+    spans = _spans(tokenizer, text, text_ids)
+    offsets = _offsets_by_spelling(text, spellings) if spans is None else _offsets_by_span(text, spellings, spans)
+    return [0] * num_before + offsets + [len(text)] * num_after
+
+
+def _spans(tokenizer: Tokenizer, text: str, token_ids: Sequence[int]) -> list[tuple[int, int]] | None:
+    """Returns None for a tokenizer that is written in Python, or whose class does more than its backend."""
     if tokenizer.backend is None:
-        return _matched_offsets(tokenizer, text, token_ids)
-    (encoding,) = tokenizer.backend.encode_batch([text])  # unlike `encode`, it lets other threads run
-    if encoding.ids != list(token_ids):  # a tokenizer's Python class may do more than its backend
-        return _matched_offsets(tokenizer, text, token_ids)
+        return None
+    # Unlike `encode`, it lets other threads run.
+    (encoding,) = tokenizer.backend.encode_batch([text], add_special_tokens=False)
+    return encoding.offsets if encoding.ids == list(token_ids) else None
+
+
+def _offsets_by_span(text: str, spellings: Sequence[bytes], spans: Sequence[tuple[int, int]]) -> list[int]:
+    """A span may leave out the spaces at its token's ends, and the tokens of one character share their span."""
     offsets = []
     position = 0
-    for start, end in encoding.offsets:
-        # A span may leave out its token's leading space, and the tokens of one character share their span.
-        offsets.append(position if start == end else min(start, position))
+    for spelling, (start, end) in zip(spellings, spans, strict=True):
+        offset = min(start, position)
+        offsets.append(offset)
         position = max(position, end)
+        whole_characters = spelling.decode(errors="ignore")
+        if spelling.endswith(b" ") and text.startswith(whole_characters, offset):
+            position = max(position, offset + len(whole_characters))
     return offsets
 
 
-def _matched_offsets(tokenizer: Tokenizer, text: str, token_ids: Sequence[int]) -> list[int]:
-    """Walks along the text by each token's spelling, for a tokenizer that reports no spans."""
+def _offsets_by_spelling(text: str, spellings: Sequence[bytes]) -> list[int]:
     raw = text.encode()
     offsets = []
     position = 0  # in bytes
     chars = 0  # those that begin before `position`
-    for token_id in token_ids:
+    for spelling in spellings:
         is_within_a_character = position < len(raw) and _continues_a_character(raw[position])
         offsets.append(chars - is_within_a_character)
-        end = _token_end(raw, position, tokenizer.token_bytes(token_id), token_id in tokenizer.skipped)
+        end = _token_end(raw, position, spelling)
         chars += sum(not _continues_a_character(byte) for byte in raw[position:end])
         position = end
     return offsets
 
 
-def _token_end(raw: bytes, position: int, spelling: bytes, is_special: bool) -> int:
+def _token_end(raw: bytes, position: int, spelling: bytes) -> int:
     """Returns where a token ends that begins at `position`. A tokenizer may add white space, or drop it."""
     if raw.startswith(spelling, position):
         return position + len(spelling)
     word = spelling.strip()
-    start = position
-    while word and raw[start : start + 1].isspace():
-        start += 1
-    if is_special and not raw.startswith(word, start):  # the tokenizer put it there
-        return position
-    return min(start + len(word), len(raw))
+    while word and raw[position : position + 1].isspace():
+        position += 1
+    return min(position + len(word), len(raw))
 
 
 def _continues_a_character(byte: int) -> bool:

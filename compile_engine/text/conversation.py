@@ -72,15 +72,12 @@ def has_images(messages: Any) -> bool:
     return any(is_image_part(part) for content in contents if isinstance(content, list | tuple) for part in content)
 
 
-def with_recent_reasoning(messages: Sequence[Message], turns: int) -> list[Message]:
-    """Returns the messages with the reasoning of only the last so many turns. A user's message begins a turn."""
-    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    first_kept = starts[-turns] if turns <= len(starts) else 0
+def with_reasoning_from(messages: Sequence[Message], start: int) -> list[Message]:
+    """Returns the messages, of which those before the index `start` have lost their reasoning."""
     earlier = [
-        {key: value for key, value in message.items() if key != "reasoning_content"}
-        for message in messages[:first_kept]
+        {key: value for key, value in message.items() if key != "reasoning_content"} for message in messages[:start]
     ]
-    return [*earlier, *messages[first_kept:]]
+    return [*earlier, *messages[start:]]
 
 
 def checked_messages(messages: Any) -> tuple[list[Message], list[ImagePart]]:
@@ -138,8 +135,13 @@ def _text(content: Any, path: str, images: list[ImagePart]) -> str:
     return "".join(texts)
 
 
+def quoted_type(kind: Any) -> str:
+    """Quotes a type's name for an error. `reprlib` alone would leave out the middle of a long one."""
+    return repr(kind[:100]) if isinstance(kind, str) else reprlib.repr(kind)
+
+
 def unsupported_part(path: str, kind: Any) -> str:
-    found = f"{path} has a part that is not text or an image: {reprlib.repr(kind)}"
+    found = f"{path} has a part that is not text or an image: {quoted_type(kind)}"
     return f"{found}. Audio, video and files are not supported."
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError
+from compile_engine.text.conversation import quoted_type
 from compile_engine.text.grammar import check_grammar, json_rule
 from compile_engine.text.json_limits import MAX_SCHEMA_CHARS, check_schema
 from compile_engine.text.schemas import Schema
@@ -45,7 +46,7 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
     checked = [_described(tool) if callable(tool) else tool for tool in tools or ()]
     for i, tool in enumerate(checked):
         if isinstance(tool, Mapping) and tool.get("type", "function") != "function":
-            raise RequestError(f"tools[{i}] has the type {reprlib.repr(tool['type'])}. Only 'function' is supported.")
+            raise RequestError(f"tools[{i}] has the type {quoted_type(tool['type'])}. Only 'function' is supported.")
         function = tool.get("function") if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping):
             raise RequestError(f"tools[{i}] must have the type 'function', and a function.")
@@ -94,7 +95,7 @@ def _chosen(entry: Any, functions: Mapping[str, Any]) -> str:
 
 
 def argument_schemas(use: ToolUse, strictly: bool) -> dict[str, Schema]:
-    """A schema past the limits allows any object. It is refused instead if `strictly`, or if its tool is strict."""
+    """Past the limits, a schema is refused if `strictly`, and otherwise it is taken to allow any object."""
     schemas: dict[str, Schema] = {}
     chars = 0
     for name, function in use.functions.items():
@@ -105,10 +106,10 @@ def argument_schemas(use: ToolUse, strictly: bool) -> dict[str, Schema]:
         try:
             if (chars := chars + check_schema(schema, f"the tool {name}")) > MAX_SCHEMA_CHARS:
                 raise RequestError(f"The tools' schemas have more than {MAX_SCHEMA_CHARS} characters, with references.")
-            if function.get("strict"):
+            if strictly and function.get("strict"):
                 check_grammar(f"start: {json_rule(schemas[name], f'the tool {name}')}", f"The strict tool {name}")
         except RequestError:
-            if strictly or function.get("strict"):
+            if strictly:
                 raise
             schemas[name] = ANY_ARGUMENTS
     return schemas

@@ -4,12 +4,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
+import compile_engine
 from compile_engine.text.truncation import truncated
 from tests.models import SMOL
+from tests.server.wire import fetch
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT = st.lists(st.sampled_from(["a", " tide", "!", " Grüße", " 🙂"]), max_size=14).map("".join)
@@ -48,3 +51,27 @@ print(peak() / before)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert float(result.stdout) < 1.1
+
+
+def test_over_http_a_long_text_is_refused_unless_truncation_is_asked_for():
+    tokenizer = AutoTokenizer.from_pretrained(MINILM, model_max_length=32)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    model = BertForSequenceClassification(BertConfig(num_labels=1, initializer_range=0.5, **sizes)).eval()
+    query, document = "why " * 50, "so it is " * 50
+    with torch.no_grad():
+        pair = model(**tokenizer([query], [document], truncation=True, return_tensors="pt")).logits.sigmoid().item()
+        alone = model(**tokenizer([document], truncation=True, return_tensors="pt")).logits.sigmoid().item()
+    engine = compile_engine.load(model, tokenizer=tokenizer, compile=False)
+    with engine, engine.serve(port=0, block=False) as server:
+        for route, body, key, expected in (
+            ("/classify", {"input": document}, "probs", [alone]),
+            ("/v1/rerank", {"query": query, "documents": document}, "relevance_score", pair),
+            ("/v1/score", {"text_1": query, "text_2": document}, "score", pair),
+            ("/v1/score", {"data_1": query, "data_2": [document]}, "score", pair),
+            ("/v1/score", {"queries": [query], "items": [document]}, "score", pair),
+        ):
+            assert fetch(server, route, body)[1]["error"]["code"] == "context_length_exceeded"
+            reply = fetch(server, route, body | {"truncate_prompt_tokens": -1})[1]
+            (result,) = reply.get("data") or reply["results"]
+            assert result[key] == pytest.approx(expected, abs=1e-5)

@@ -235,3 +235,20 @@ def test_an_adapter_is_a_model_in_each(tmp_path):
         body = {"model": "it", "temperature": 0, "max_tokens": 9}
         assert fetch(server, "/v1/messages", body | {"messages": ASK})[1]["content"][0]["text"] == tuned != base
         assert fetch(server, "/v1/responses", body | {"input": ASK})[1]["output"][0]["content"][0]["text"] == tuned
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_omitted_thinking_is_not_shown_and_comes_back_in_its_signature(messages, stream):
+    request = {"tools": THEIR_TOOLS, "thinking": {"type": "adaptive", "display": "omitted"}}
+    first = message(messages, stream, messages=ASK, **request)
+    thought, _, *calls = first.content
+    assert (thought.type, thought.thinking) == ("thinking", "")
+    results = [{"type": "tool_result", "tool_use_id": c.id, "content": f"The {c.name}."} for c in calls]
+    history = [*ASK, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
+    # The model says this only after a prompt that has the reasoning.
+    assert message(messages, stream, messages=history, **request).content[-1].text == TEXT
+
+
+def test_a_message_without_output(messages):
+    reply = message(messages, False, messages=ASK, max_tokens=0)
+    assert (reply.usage.output_tokens, reply.stop_reason) == (0, "max_tokens")

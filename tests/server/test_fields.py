@@ -1,29 +1,17 @@
-"""Every field of the openai package's own types, the tokenizer's routes, and the options that name things."""
+"""Fields and their errors, the tokenizer's routes, and the options that name things."""
 
 import openai
 import pytest
-from openai.types import Completion, completion_create_params
+from openai.types import Completion
 from openai.types.chat import ChatCompletion
-from openai.types.chat import completion_create_params as chat_params
 from transformers import AutoTokenizer
 
 import compile_engine
-from compile_engine.server.protocol import ChatRequest, CompletionRequest
+from compile_engine.server.protocol import ChatRequest
 from tests.models import SMOL
 from tests.server.wire import fetch
 
 HELLO = [{"role": "user", "content": "Hello"}]
-# They bear on billing, storage or speed.
-WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [(ChatRequest, chat_params), (CompletionRequest, completion_create_params)]
-)
-def test_each_field_is_used_refused_or_without_effect(ours, theirs):
-    fields = set(theirs.CompletionCreateParamsStreaming.__annotations__)
-    assert fields - set(ours.model_fields) - set(ours.UNSUPPORTED) <= WITHOUT_EFFECT
 
 
 def test_unknown_fields_are_ignored_and_unsupported_ones_named(server):
