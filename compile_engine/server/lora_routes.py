@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import AdapterError, CompileEngineError
 from compile_engine.hf.tokenizer import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
+from compile_engine.lora.upload_limits import check_upload
 from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.errors import json_response
 from compile_engine.server.on_demand import OnDemandAdapters
@@ -95,7 +96,8 @@ class LoRARoutes:
             raise CompileEngineError(f"The upload cannot be written to the adapter root: {error.strerror}.") from None
 
     def _try_out(self, folder: Path) -> None:
-        """Raises AdapterError if the engine refuses the adapter, or if its chat template exceeds a bound."""
+        """Raises AdapterError if the engine refuses the adapter, or if its tokenizer or template exceeds a bound."""
+        check_upload(folder, self._client.tokenizer(None), self._client.info.vocab_size)
         self._client.add_adapter(folder.name, folder, None)
         try:
             check_template_bounds(self._client.tokenizer(folder.name), self._client.info.end_tokens)
