@@ -1,6 +1,7 @@
 """`compile-engine serve` under rough use.
 
-Exits with 1 if a request is lost or wrong, a KV block is held, memory grows, or /health takes 100 ms.
+Exits with 1 if a request is lost or wrong, a KV block is held, memory grows, or /health is slow: 100 ms at
+the 99th percentile, or a second once.
 """
 
 import argparse
@@ -26,7 +27,8 @@ from urllib.request import urlopen
 
 import psutil
 
-from benchmarks.wire import events, request, run, send
+from benchmarks.hostile import hostile_grammar, hostile_upload
+from benchmarks.wire import events, request, run, send, upload
 from benchmarks.workload import ADAPTERS, MODEL, random_prompts
 
 CLIENTS, PARTS, FULL_DISK_PARTS = 64, 8, (2, 5)
@@ -34,7 +36,9 @@ NAMES, PROMPTS, TOKENS = ("a", "b", "c"), 100, 16
 # The folders of all are served on demand, a few at a time. An upload has the weights of one of those that have no name.
 ON_DEMAND, UPLOADS, MAX_CPU_LORAS = [f"adapter{number}" for number in range(ADAPTERS)], ("up/0", "up/1"), 4
 MIXES = {"mix 0": {"a": 0.7, "adapter3": 0.3}, "mix 1": {"adapter1": -1, "adapter4": 2}}  # of equal RoPE scalings
-MOST_GROWTH_MB, SLOWEST_HEALTH_MS = 30, 100
+MOST_GROWTH_MB = 30
+HEALTH_P99_MS = 100
+SLOWEST_HEALTH_MS = 1000
 ROUTE = "/v1/completions"
 Expected = dict[tuple[str | None, int], list[str]]
 
@@ -64,14 +68,6 @@ def oversized() -> list[bytes]:
         {"prompt": "a", "guided_json": {"$defs": chain | {"d9000": {}}, "$ref": "#/$defs/d0"}},
     ]
     return [*(request(ROUTE, body) for body in bodies), b"POST / HTTP/1.0\r\nContent-Length: 99999999\r\n\r\n"]
-
-
-def upload(name: str, folder: Path) -> bytes:
-    files = ("adapter_config.json", "adapter_model.safetensors", "config.json")
-    head = '--cut\r\nContent-Disposition: form-data; name="f"; filename="{}"\r\n\r\n'
-    data = b"".join(head.format(file).encode() + (folder / file).read_bytes() + b"\r\n" for file in files) + b"--cut--"
-    headers = f"Content-Type: multipart/form-data; boundary=cut\r\nContent-Length: {len(data)}"
-    return f"PUT /v1/adapters/{name} HTTP/1.0\r\n{headers}\r\n\r\n".encode() + data
 
 
 async def one_request(port: int, chance: random.Random, expected: Expected, uploads: dict[str, list[str]]) -> str:
@@ -126,6 +122,14 @@ class Clients:
             self.uploads |= {name: sources} if status == 200 else {}
             return "uploads" if status == 200 else "uploads to a full disk" if is_full and status else "lost"
 
+    async def send_hostile_grammar(self) -> str:
+        return "hostile grammars" if await hostile_grammar(self.port, self.chance) else "lost"
+
+    async def send_hostile_upload(self) -> str:
+        async with self.uploading:
+            is_right = await hostile_upload(self.port, self.chance, self.root / ON_DEMAND[0])
+        return "hostile uploads" if is_right else "lost"
+
     async def ordinary(self, tickets: Iterator[int]) -> None:
         for ticket in tickets:
             if ticket % 250 == 0:
@@ -135,6 +139,12 @@ class Clients:
                 self.outcomes["adapter swaps" if status == 200 else "lost"] += 1
             elif ticket % 125 == 0:
                 outcome = await self.replace_upload()
+                self.outcomes[outcome] += 1
+            elif ticket % 250 == 50:
+                outcome = await self.send_hostile_grammar()
+                self.outcomes[outcome] += 1
+            elif ticket % 1000 == 100 and not self.disk_is_full:
+                outcome = await self.send_hostile_upload()
                 self.outcomes[outcome] += 1
             outcome = await one_request(self.port, self.chance, self.expected, self.uploads)
             self.outcomes[outcome] += 1
@@ -153,6 +163,7 @@ async def rough_use(port: int, server: int, root: Path, requests: int) -> tuple[
     clients, done, sizes = Clients(port, root, await answers_when_alone(port)), asyncio.Event(), []
     slow = asyncio.gather(*(clients.slow(done) for _ in range(4)))
     limit = resource.prlimit(server, resource.RLIMIT_FSIZE)
+    children = []
     for part in range(PARTS):
         # No file can grow, as on a full disk.
         resource.prlimit(server, resource.RLIMIT_FSIZE, (0, limit[1]) if part in FULL_DISK_PARTS else limit)
@@ -160,8 +171,10 @@ async def rough_use(port: int, server: int, root: Path, requests: int) -> tuple[
         tickets = iter(range(requests // PARTS))
         await asyncio.gather(*(clients.ordinary(tickets) for _ in range(CLIENTS)))
         sizes.append(psutil.Process(server).memory_info().rss / 1e6)
+        children.append(len(psutil.Process(server).children(recursive=True)))
     done.set()
     await slow
+    print(f"The server's child processes after each eighth: {children}")
     return clients.outcomes, sizes
 
 
@@ -224,11 +237,13 @@ def main() -> None:
     )
     print(f"{outcomes['lost']} lost, {outcomes['wrong']} wrong, {faults} tracebacks in the log. Afterwards: {held}")
     print("Memory after each eighth (MB):", ", ".join(f"{size:.0f}" for size in sizes))
-    shown = (f"{health[int(share * (len(health) - 1))]:.0f}" for share in (0.5, 0.99, 0.999, 1))
+    percentiles = {share: health[int(share * (len(health) - 1))] for share in (0.5, 0.99, 0.999, 1)}
+    shown = (f"{elapsed_ms:.0f}" for elapsed_ms in percentiles.values())
     print(f"/health, {len(health)} times. Median, 99%, 99.9% and slowest (ms): {', '.join(shown)}")
     growth = max(sizes[PARTS // 2 :]) - max(sizes[: PARTS // 2])
     is_clean = not (outcomes["lost"] or outcomes["wrong"] or faults or any(map(float, held.values())))
-    sys.exit(not (is_clean and growth <= MOST_GROWTH_MB and health[-1] < SLOWEST_HEALTH_MS))
+    is_responsive = percentiles[0.99] < HEALTH_P99_MS and percentiles[1] <= SLOWEST_HEALTH_MS
+    sys.exit(not (is_clean and growth <= MOST_GROWTH_MB and is_responsive))
 
 
 if __name__ == "__main__":

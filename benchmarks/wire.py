@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -10,6 +12,16 @@ def request(path: str, body: Any) -> bytes:
     return (
         f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
     )
+
+
+def upload(name: str, folder: Path, more_files: Mapping[str, bytes] = {}) -> bytes:
+    """Returns the request that uploads the adapter in `folder`."""
+    saved = ("adapter_config.json", "adapter_model.safetensors", "config.json")
+    files = {file: (folder / file).read_bytes() for file in saved} | dict(more_files)
+    head = '--cut\r\nContent-Disposition: form-data; name="f"; filename="{}"\r\n\r\n'
+    data = b"".join(head.format(file).encode() + content + b"\r\n" for file, content in files.items()) + b"--cut--"
+    headers = f"Content-Type: multipart/form-data; boundary=cut\r\nContent-Length: {len(data)}"
+    return f"PUT /v1/adapters/{name} HTTP/1.0\r\n{headers}\r\n\r\n".encode() + data
 
 
 async def send(port: int, data: bytes, timeout_s: float = 600) -> tuple[int, bytes]:
