@@ -8,7 +8,7 @@ from compile_engine.lora.experts import ExpertDeltas
 from compile_engine.lora.key_mapping import Change
 from compile_engine.lora.targets import LoRATargets
 
-_ALWAYS_ON = "which PEFT also adapts before the invocation"
+_ONLY_LINEAR = "PEFT activates only linear layers"
 
 
 def check_activated(
@@ -18,16 +18,16 @@ def check_activated(
     config: PeftConfig,
     base: LoRATargets,
 ) -> None:
-    """Refuses an activated LoRA whose results would not be PEFT's. PEFT switches only linear layers on and off."""
+    """Refuses an activated LoRA that PEFT would not run, or whose results would not be PEFT's."""
     if experts:
-        raise config.error(f"an activated LoRA cannot change the experts {min(experts)}, {_ALWAYS_ON}")
+        raise config.error(f"an activated LoRA cannot change the experts {min(experts)}: {_ONLY_LINEAR}")
     for name, delta in deltas.items():
         if delta.up is None:
             continue
         path = name.rpartition(".")[0]
         kind = base.parts[name][0].kind
         if kind == "embedding" or adapts_weight(name, kind, changes[name], config, base):
-            raise config.error(f"an activated LoRA cannot change {name}, {_ALWAYS_ON}")
+            raise config.error(f"an activated LoRA cannot change {name}: {_ONLY_LINEAR}")
         if any(part.head for part in base.parts[name]):
             # Once it is absorbed into the query, a token's adapter would also change the keys of earlier tokens.
             problem = f"an activated LoRA on {path} needs expanded keys and values"

@@ -23,7 +23,7 @@ _Pair = dict[str, Saved]  # "down" and "up"
 def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -> tuple[LoRACheckpoint, ExpertDeltas]:
     """The adapter without its matrices for experts, and those."""
     file, rest = saved.files[0], dict[str, Tensor]()
-    scalings: dict[str, float | None] = {}  # of a model in memory
+    wrapped: dict[str, str] = {}  # the adapter's name for the module that holds each stack's matrices
     stacked: dict[str, _Pair] = defaultdict(dict)
     single: dict[tuple[str, int], dict[tuple[str, str], _Pair]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in file.read().items() if base.expert_parts else ():
@@ -33,12 +33,12 @@ def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) 
             rest[key] = tensor
         elif name := _stack_of(module, config, base):
             add_once(stacked[name], role, checked_tensor(entry))
-            scalings[name] = saved.scalings.get(module)
+            wrapped[name] = module
         elif (number := re.search(r"\.(\d+)\.\w+$", module)) and (fused := base.names.fused_into(spelled)):
             add_once(single[fused[0], int(number[1])][fused[1], module], role, checked_tensor(entry))
         else:
             rest[key] = tensor
-    deltas = {name: _from_stack(name, pair, scalings[name], config, base) for name, pair in stacked.items()}
+    deltas = {name: _from_stack(name, pair, wrapped[name], saved, config, base) for name, pair in stacked.items()}
     order = cache(partial(concatenated_with, base.meta_model))
     for (name, expert), pairs in single.items():
         patterns = order(next(iter(pairs))[0])
@@ -69,14 +69,17 @@ def _matrices(pair: _Pair, down: tuple[int, int], up: tuple[int, int]) -> tuple[
 
 
 def _from_stack(
-    name: str, pair: _Pair, scaling: float | None, config: PeftConfig, base: LoRATargets
+    name: str, pair: _Pair, module: str, saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets
 ) -> dict[int, LoRADelta]:
     experts, rows, columns = base.names.shapes[name]
     # PEFT goes by this attribute, and so takes a module that lacks it for one that stores [out, in].
     is_told = getattr(base.meta_model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
-    rank, (width, depth) = config.rank([name]), (columns, rows) if is_told else (rows, columns)
+    width, depth = (columns, rows) if is_told else (rows, columns)
+    # PEFT's patterns may spell the stack as the adapter does, with another prefix than the model's.
+    names = [f"{module.replace('.base_layer', '')}.{name.rpartition('.')[2]}", name]
+    rank = config.rank(names)
     a, b = _matrices(pair, (experts * rank, depth), (width, rank * experts))
-    scaling = config.scaling([name]) if scaling is None else scaling
+    scaling = saved.scalings.get(module, config.scaling(names))
     downs, ups = a.reshape(experts, rank, depth), b.reshape(width, rank, experts).permute(2, 1, 0)
     if is_told != (base.expert_parts[name][0].kind == "transposed experts"):
         downs, ups = ups, downs

@@ -6,7 +6,7 @@ import pytest
 
 import compile_engine
 from compile_engine import AdapterError
-from tests.lora import save_adapter, with_peft
+from tests.lora import edit_config, save_adapter, with_peft
 from tests.models import prompts
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 from tests.zoo.shrinking import tiny_of
@@ -21,19 +21,20 @@ def assert_equals_peft(engine, reference, base):
     assert error_of(base, completion) > 10 * TOLERANCE
 
 
-def test_what_peft_does_not_switch_off_and_an_absorbed_matrix_are_refused(tmp_path):
+def test_what_peft_cannot_activate_and_an_absorbed_matrix_are_refused(tmp_path):
     model = tiny_of("deepseek_v3")
     refused = {
         "kv_b_proj needs expanded keys": {"target_modules": ["kv_b_proj"]},
-        "embed_tokens.weight, which PEFT": {"target_modules": ["embed_tokens"]},
-        "experts.down_proj, which PEFT": {"target_modules": [], "target_parameters": ["experts.down_proj"]},
-        "gate.weight, which PEFT": {"target_modules": [], "target_parameters": ["mlp.gate.weight"]},
-        "o_proj.weight, which PEFT": {"target_modules": [], "target_parameters": ["o_proj.weight"]},
+        "embed_tokens.weight: PEFT": {"target_modules": ["embed_tokens"]},
+        "experts.down_proj: PEFT": {"target_modules": [], "target_parameters": ["experts.down_proj"]},
+        "gate.weight: PEFT": {"target_modules": [], "target_parameters": ["mlp.gate.weight"]},
+        "o_proj.weight: PEFT": {"target_modules": [], "target_parameters": ["o_proj.weight"]},
         "needs plain LoRA": {"target_modules": ["o_proj"], "modules_to_save": ["input_layernorm"]},
     }
     with compile_engine.load(model, compile=False) as engine:
         for number, (cause, settings) in enumerate(refused.items()):
-            folder = save_adapter(copy.deepcopy(model), tmp_path / str(number), **ACTIVATED, **settings)
+            folder = save_adapter(copy.deepcopy(model), tmp_path / str(number), **settings)
+            edit_config(folder, **ACTIVATED)
             with pytest.raises(AdapterError, match=cause):
                 engine.add_adapter("it", folder)
         targets = ["kv_a_proj_with_mqa", "q_b_proj", "o_proj"]
