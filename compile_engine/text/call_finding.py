@@ -4,6 +4,7 @@ No grammar holds such a call, so its text waits until it has proved to be one. O
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from compile_engine.text.reader import Malformed, Parse, Reader, TextSoFar
 from compile_engine.text.schemas import Schema
 from compile_engine.text.tool_formats import ToolCallFormat
 
-_MAX_FAILURES = 64  # in one text. After each, what was read is read again
+_REREAD_CHARS = 1 << 15  # what failed attempts may read again, beyond the text's own length. So the work stays linear
 _IN_A_WORD = re.compile(r"[\w/-]\w", re.ASCII)
 _NOT_IN_A_WORD = r"(?:(?<![A-Za-z0-9_/-])|(?![A-Za-z0-9_]))"  # the same, to spare most letters a closer look
 _SENTENCE_END = ".!?\u3002"
@@ -36,17 +37,21 @@ class CallFinder:
         self._schemas = schemas
         self._hand_on = hand_on
         self._reader = Reader()
+        self._unread: deque[str] = deque()  # pieces that the reader has yet to get
         self._tried: list[str] | None = None  # the text from where a call may begin, while that is being read
         self._before = TextSoFar()  # since the last call
-        self._failures = 0
+        self._spare_chars = _REREAD_CHARS
         self._parse = self._read()
 
     def push(self, text: str, last: bool = False) -> None:
-        self._reader.text += text
-        self._reader.ended = last
-        if self._tried is not None:
-            self._tried.append(text)
-        next(self._parse, None)
+        self._unread.append(text)
+        while self._unread:
+            piece = self._unread.popleft()
+            self._reader.text += piece
+            self._reader.ended = last and not self._unread
+            if self._tried is not None:
+                self._tried.append(piece)
+            next(self._parse, None)
 
     def _initials(self) -> set[str]:
         """The characters at which a call may begin."""
@@ -69,6 +74,7 @@ class CallFinder:
 
     def _pass_text(self, text: str) -> None:
         self._before.add(text)
+        self._spare_chars += len(text)
         self._hand_on(Finding(text))
 
     def _read_calls(self) -> Parse[Finding | None]:
@@ -84,20 +90,27 @@ class CallFinder:
             return None
         stands_apart = "\n" in gap or last in "\n" + _SENTENCE_END
         for spelling in self._spellings:
-            if self._failures >= _MAX_FAILURES or (spelling.initials and initial not in spelling.initials):
+            if self._spare_chars < 0 or (spelling.initials and initial not in spelling.initials):
                 continue
             head = yield from self._peek_head(spelling)
             if not head:
                 continue
             self._tried = [reader.text]
             finding = yield from self._read_section(spelling, head, stands_apart)
-            tried = "".join(self._tried)
-            self._tried = None
             if finding:
+                self._tried = None
                 return finding
-            reader.text = tried
-            self._failures += 1
+            self._rewind()
         return None
+
+    def _rewind(self) -> None:
+        """Reads what was tried again, in its pieces, since the reader copies all that it holds at each step."""
+        assert self._tried
+        self._spare_chars -= len(self._consumed())
+        self._reader.text, *later = self._tried
+        self._reader.ended &= not later
+        self._unread.extendleft(reversed(later))
+        self._tried = None
 
     def _peek_head(self, spelling: Spelling) -> Parse[Any]:
         """Returns the match of its head, unless that names no tool of the request."""

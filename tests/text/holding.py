@@ -60,13 +60,14 @@ def check(template):
     assert calls_of(forced) == [("time", {})], "a forced call fails"
     assert "Result 0." in speaker.prompt([*ASK, *as_history(forced)], _TOOLS)
     traits = learn_template(speaker.tokenizer, speaker.ends, with_tools=True).traits
-    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": "low"} if traits.effort else {})
+    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": _effort(template)} if traits.effort else {})
     # What the template writes for a reply is what its model would write.
     for reply in ({"content": "It is 4."}, {"tool_calls": [_call("a", "a b")]})[: 1 + traits.calls]:
         start = speaker.prompt(ASK, _TOOLS, **options).rpartition("tide?")[2]
         turn = [*ASK, {"role": "assistant", "reasoning": "Hm.", **reply}]
         whole = speaker.prompt(turn, _TOOLS, add_generation_prompt=False, **options).rpartition("tide?")[2]
         script = _ENDS.split(whole.removeprefix(common_prefix(start, whole)).replace("</s>", "<sep>"))[0]
+        script = script.partition("<|START_OF_TURN_TOKEN|>")[0]  # Command R+ writes no end token after a call
         out = speaker.say(script, tools=_TOOLS, options=options, stream=True)
         if out.reasoning and "Hm." not in script:  # the prompt opens reasoning, and the template never writes it
             closer = learn_template(speaker.tokenizer, speaker.ends, True).reply.reasoning.closer
@@ -77,6 +78,11 @@ def check(template):
         if calls:
             _check_stray_calls(speaker, options, script, calls)
     return "" if traits.calls else " (it shows no calls)"
+
+
+def _effort(template):
+    """Templates refuse the levels that they do not know."""
+    return "xhigh" if "xhigh" in template else "high"
 
 
 def _check_stray_calls(speaker, options, script, calls):

@@ -39,7 +39,7 @@ HOSTILE = {
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(template, "_CPU_S", 0.4)
+    monkeypatch.setattr(template, "_MAX_CPU_S", 0.4)
 
 
 def untrusted(inner):
@@ -147,12 +147,14 @@ def test_a_templates_error_is_quoted_briefly():
         render_chat(untrusted(byte_tokenizer("{{ raise_exception('x' * 9999) }}")), ASK)
 
 
-def test_requests_for_a_slow_template_hold_up_no_others():
+@pytest.mark.parametrize("cause", ["template", "long chat"])
+def test_slow_requests_hold_up_no_others(cause):
     slow, other = (untrusted(byte_tokenizer(PLAIN)) for _ in range(2))
+    tokenizers, chats = ([slow], []) if cause == "template" else ([], [ASK * 200])
     released = threading.Event()
 
     async def scenario():
-        waiting = [asyncio.ensure_future(in_lane([slow], released.wait)) for _ in range(64)]
+        waiting = [asyncio.ensure_future(in_lane(tokenizers, released.wait, chats)) for _ in range(64)]
         try:
             others = asyncio.gather(*(in_lane([tokenizer], lambda: 7) for tokenizer in (other, None)))
             return await asyncio.wait_for(others, 60)

@@ -19,6 +19,7 @@ MAX_SOURCE_CHARS = 1 << 20
 # Each bound grows with the size of the chat. That on time is for all of a request's renderings together.
 _CPU_S = 2
 _CPU_S_PER_BYTE = 10e-6
+_CPU_S_PER_MESSAGE = 0.01  # several real templates are quadratic in the messages
 _MAX_CPU_S = 20
 _MEMORY_BYTES = 64 << 20
 _MEMORY_BYTES_PER_BYTE = 32
@@ -49,6 +50,11 @@ def has_untrusted_template(tokenizer: Tokenizer | None) -> bool:
     template = tokenizer.inner.chat_template if tokenizer else None
     sources = template.values() if isinstance(template, dict) else [template]
     return any(isinstance(source, UntrustedSource) for source in sources)
+
+
+def is_long_chat(messages: Any) -> bool:
+    """Whether it has so many messages that even the model's own template may take seconds."""
+    return isinstance(messages, list | tuple) and len(messages) > _SMALL_MESSAGES
 
 
 class ChatTemplate:
@@ -116,7 +122,7 @@ class ChatTemplate:
         if not self._is_stock:  # the model's own code takes part in the rendering
             return True
         values = (value for name, value in options.items() if name != "reasoning_effort")
-        if len(messages) > _SMALL_MESSAGES or not all(isinstance(value, bool | None) for value in values):
+        if is_long_chat(messages) or not all(isinstance(value, bool | None) for value in values):
             return False
         data = plain([messages, tools, options, self._inner.special_tokens_map])
         return len(processes.pickled(render, data)) <= _SMALL_BYTES
@@ -140,11 +146,13 @@ class ChatTemplate:
 
     def _render_bounded(self, messages: Any, tools: Any, options: Mapping[str, Any]) -> str:
         variables = self._variables(options)
-        return self._run(processes.pickled(render, str(self.source), plain(messages), plain(tools), variables))
+        call = processes.pickled(render, str(self.source), plain(messages), plain(tools), variables)
+        return self._run(call, len(messages))
 
-    def _run(self, call: bytes) -> Any:
+    def _run(self, call: bytes, num_messages: int = 0) -> Any:
         size = len(call)
-        self._allowed_s = max(self._allowed_s, min(_CPU_S + _CPU_S_PER_BYTE * size, _MAX_CPU_S))
+        seconds = _CPU_S + _CPU_S_PER_BYTE * size + _CPU_S_PER_MESSAGE * num_messages
+        self._allowed_s = max(self._allowed_s, min(seconds, _MAX_CPU_S))
         if self._excess or self._spent_s >= self._allowed_s:
             self._refuse(self._excess or "takes too long")
         limits = Limits(
