@@ -8,7 +8,8 @@ loop's. A request that stops has one more token computed, which is dropped.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any
 
 from compile_engine.engine.core import EngineCore
 from compile_engine.executor.worker import Worker
@@ -40,6 +41,10 @@ class AsyncCore(EngineCore):
                 self._in_flight = step
         except BaseException as error:
             self._fail_step(filter(self._outputs.__contains__, (*previous.sequences, *step.sequences)), error)
+
+    def _await_masks(self, in_flight: Container[Any] = ()) -> None:
+        """A sequence may be parked after its next step was launched. It stays so until that step has ended."""
+        super()._await_masks(self._in_flight.sequences)
 
     def _finish_live(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
         """Some of its sequences may have stopped or been cancelled since it was scheduled."""

@@ -5,14 +5,14 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent import futures
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.engine.encoder_loop import EncoderLoop
 from compile_engine.engine.gauges import Gauges, gauges_of
-from compile_engine.engine.output_processor import OutputProcessor, RequestGroup, RequestState
+from compile_engine.engine.output_processor import MASK_POLL_S, OutputProcessor, RequestGroup, RequestState
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import Deliver, Event
 from compile_engine.engine.watchdog import Watchdog
@@ -40,7 +40,8 @@ class _Command(NamedTuple):
 
 class EngineCore:
     def __init__(self, scheduler: AnyScheduler, executor: Executor, on_gpu: bool = False) -> None:
-        self._scheduler, self._executor, self._outputs = scheduler, executor, OutputProcessor()
+        self._scheduler = scheduler
+        self._executor = executor
         self.encoder = EncoderLoop(scheduler.ranks[0].encoder_cache)
         self._stopped: str | None = None
         self._process = os.getpid()
@@ -48,6 +49,7 @@ class EngineCore:
         self._profiler: StepProfiler | None = None
         self._command: _Command | None = None  # the one that is running
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._outputs = OutputProcessor(self._commands.qsize)
         self._thread = threading.Thread(target=self._run, name="compile_engine", daemon=True)
         self._thread.start()
         executor.watch(partial(_stop_loop, self._commands))
@@ -109,7 +111,8 @@ class EngineCore:
         self.call(switch)
 
     def gauges(self) -> Gauges:
-        return gauges_of(self._scheduler)
+        gauges = gauges_of(self._scheduler)
+        return gauges._replace(waiting=gauges.waiting + len(self._outputs.parked))
 
     def close(self) -> None:
         # No lock here or in _send: a finalizer may call them in the middle of anything. SimpleQueue allows that.
@@ -157,6 +160,7 @@ class EngineCore:
                 self._step()
                 self._encode()
                 self._await_weights()
+                self._await_masks()
         except BaseException as error:
             reason = ErrorInfo.of(error, "The engine has stopped").message
         self._between_steps(partial(self._stop, reason))
@@ -209,9 +213,26 @@ class EngineCore:
             builds = {adapter.build for _, adapter in awaited if adapter.build}
             futures.wait(builds, _BUILD_POLL_S, futures.FIRST_COMPLETED)
 
+    def _await_masks(self, in_flight: Container[Any] = ()) -> None:
+        """Gives the parked sequences whose masks have come back to the scheduler. If it is idle, it waits briefly."""
+        if not self._outputs.parked:
+            return
+        is_idle = not any(rank.running or rank.waiting for rank in self._scheduler.ranks)
+        sequences, (updates, outputs, failures) = self._outputs.resume(MASK_POLL_S if is_idle else 0, in_flight)
+        for sequence, update in zip(sequences, updates, strict=True):
+            if not update.finished:
+                sequence.token_ids = [*sequence.token_ids, *update.token_ids]
+                sequence.token_mask = update.token_mask
+                self._scheduler.add(sequence)
+        self._fail(failures.items())
+        self._outputs.deliver(outputs)
+
     def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool = False) -> None:
         updates, outputs, failures = self._outputs.process(step, results)
         self._scheduler.update(step, updates, launched)
+        if self._outputs.parked:
+            for sequence in self._outputs.parked.keys() & step.sequences:
+                self._scheduler.remove(sequence)
         self._fail(failures.items())
         self._outputs.deliver(outputs)
 

@@ -3,8 +3,8 @@
 import math
 import queue
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.streams import Event
@@ -46,6 +46,9 @@ class DebugCore(EngineCore):
     def _await_weights(self) -> None:
         """Each step does that, under the lock."""
 
+    def _await_masks(self, in_flight: Container[Any] = ()) -> None:
+        """Each step does that, under the lock."""
+
     def _has_work(self) -> bool:
         with self._lock:
             return any(not group.caller_waits for group in self._outputs.groups)
@@ -64,5 +67,6 @@ class DebugCore(EngineCore):
                     super()._step()
                     super()._encode(math.inf)
                     super()._await_weights()
+                    super()._await_masks()
             finally:
                 self._stepping = None

@@ -138,19 +138,21 @@ class GenerationState(RequestState):
         if self._detokenizer:
             self._push_text(self._detokenizer.push(token_id), last=False)
 
-    def _push_text(self, text: str, last: bool) -> None:
+    def _push_text(self, text: str, last: bool, is_cut_short: bool = False) -> None:
         if self._stops and len(self.stats.token_times) >= (self._params.min_tokens or 0):
             text = "" if self._stops.stopped else self._stops.push(text) + (self._stops.held if last else "")
         if self._parser:
-            self._parser.push(text, self._parsed, last)
+            self._parser.push(text, self._parsed, last, is_cut_short or self._hit_stop_string)
         else:
             self._parsed.text += text
 
     def _finish(self, reason: str) -> None:
-        self._push_text(self._detokenizer.rest() if self._detokenizer else "", last=True)
+        self._push_text(self._detokenizer.rest() if self._detokenizer else "", last=True, is_cut_short=reason != "stop")
         reason = "stop" if self._hit_stop_string else reason
         has_calls = self._parser and self._parser.num_calls and not self._parser.is_broken
         self.stats.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
+        if self._constraint:
+            self._constraint.close()
 
     def take_outputs(self) -> Items[Output]:
         if not self.stats.finish_reason and not (self._stream and self._token_ids):

@@ -106,7 +106,8 @@ class Scheduler:
         return (self,)
 
     def add(self, sequence: Sequence) -> None:
-        self._enqueue(sequence, Ticket(self.slots.arrivals))
+        """A sequence that has output already was parked, and comes back as a preempted one does."""
+        self._enqueue(sequence, Ticket(self.slots.arrivals), preempted=len(sequence.token_ids) > sequence.prompt_len)
         self.slots.arrivals += 1
 
     def remove(self, sequence: Sequence) -> None:

@@ -13,10 +13,11 @@ from compile_engine.text.grammar import literal, regex_rule
 from compile_engine.text.marks import SPACE, escape
 from compile_engine.text.reader import BARE_KEY
 from compile_engine.text.scalar_grammar import ANY_TEXT, Rules, ScalarRules
-from compile_engine.text.schemas import Schema, branches, keyword
+from compile_engine.text.schemas import Schema, branches, exact_branches, keyword
 from compile_engine.text.tool_formats import Notation, ToolCallFormat
 
 _MAX_PROPERTIES = 64  # a parametric rule has so many bits
+_MAX_BRANCHES = 200  # of one union
 _MAX_CONTAINERS = 200  # of one tool. llguidance follows rules by recursion
 _ANY_JSON_KEY = r'[^"\\\x00-\x1f]{0,128}'
 _UNENFORCED = {"patternProperties", "minProperties", "maxProperties", "prefixItems"}
@@ -41,7 +42,7 @@ class ArgumentRules:
     def whole(self) -> str | None:
         """llguidance's own rule, with the braces, for a JSON schema with keywords that only it enforces."""
         is_json = not self._format.members and not self._notation.quote
-        is_wide = len(keyword(self._root, "properties", dict)) > _MAX_PROPERTIES
+        is_wide = len(keyword(self._root, "properties", dict)) > _MAX_PROPERTIES or _has_wide_union(self._root)
         # allOf is merged here, and then a keyword that two of its parts have holds only once.
         keywords = (*_STRUCTURAL, *(() if self._rules.is_lazy else ["allOf"]))
         text = json.dumps(self._root, default=str, skipkeys=True) if is_json else ""
@@ -51,14 +52,20 @@ class ArgumentRules:
 
     def body(self) -> str:
         """The arguments of a call, after the opening brace if they have one."""
-        objects = [branch for branch in branches(self._root, self._root) if branch["type"] == "object"] or [{}]
+        objects = [branch for branch in self._branches(self._root) if branch["type"] == "object"] or [{}]
         listed = self._format.members is not None
         body = " | ".join(self._members(branch, listed) + ("" if listed else self._mark(r"\}")) for branch in objects)
         while self._pending:
             name, node = self._pending.pop()
-            choices = [self._branch(branch) for branch in branches(node, self._root) or branches({}, {})]
+            choices = [self._branch(branch) for branch in self._branches(node)]
             self._rules.lines.append(f"{name}: {' | '.join(choices)}")
         return self._rules.define(body)
+
+    def _branches(self, node: Any) -> list[Schema]:
+        """A schema that no value fits, or that has too many branches, allows any value."""
+        found = exact_branches(node, self._root)
+        self._is_exact &= found is not None
+        return found or branches({}, {})
 
     def _mark(self, pattern: str) -> str:
         return " " + self._rules.regex(SPACE + pattern)
@@ -102,8 +109,9 @@ class ArgumentRules:
         others = schema.get("additionalProperties", True)
         others = True if "patternProperties" in schema else others
         keys = [key for key in dict.fromkeys([*required, *properties]) if properties.get(key) is not False]
+        never_last = set(required[:-1])
         members = [
-            self._member(self._key(key, listed), properties.get(key, others), listed, key not in required[:-1])
+            self._member(self._key(key, listed), properties.get(key, others), listed, key not in never_last)
             for key in keys
         ]
         free = [] if others is False else [self._member(self._other_key([*properties, *keys], listed), others, listed)]
@@ -155,7 +163,8 @@ class ArgumentRules:
         closer = rules.regex(patterns.after_value)
         if not self._notation.raw:
             return rules.define(f"{head(patterns.after_key)} {self._value(node)} {closer}")
-        found, choices = branches(node, self._root) or branches({}, {}), []
+        found = self._branches(node)
+        choices = []
         # Where any string fits, so does every other value's text.
         is_free = not members.typed and any(each["type"] == "string" and not self._scalars.text(each) for each in found)
         for branch in found:
@@ -186,6 +195,13 @@ class ArgumentRules:
         inline = rules.define(rules.regex(rf"(?:{ANY_TEXT}[^\n])?{closer}"), "[lazy]")
         on_its_line = rules.define(rules.regex(f"{ANY_TEXT}\n{closer}"), "[lazy]")
         return f"({inline} {other})* ({inline} | {on_its_line})"
+
+
+def _has_wide_union(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        widest = max(len(keyword(node, name, list)) for name in ("anyOf", "oneOf"))
+        return widest > _MAX_BRANCHES or any(map(_has_wide_union, node.values()))
+    return isinstance(node, list | tuple) and any(map(_has_wide_union, node))
 
 
 def _diverging(marks: list[str]) -> str:

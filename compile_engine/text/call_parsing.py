@@ -112,5 +112,5 @@ def _read_raw(
     text = "".join(pieces)
     is_listed = any(text in choice.get("enum", ()) for choice in choices if choice["type"] == "string")
     value = None if is_listed else whole_value(text, call_format.notation)
-    is_other = value is not None and any(fits(json.loads(value), choice, root) for choice in others)
+    is_other = value is not None and fits(json.loads(value), others, root)
     emit(value if value and is_other else f'"{json_string(text)}"')

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from compile_engine.errors import RequestError
-from compile_engine.text.matcher import GrammarMatcher, only, with_bits
+from compile_engine.text.matcher import GrammarMatcher
+from compile_engine.text.matching.masks import only, with_bits
 from compile_engine.text.parsing import Phase, ReplyParser
 
 
@@ -24,6 +25,7 @@ class Grammars(NamedTuple):
     answer: Sequence[GrammarMatcher] = ()  # after the reasoning
     calls: GrammarMatcher | None = None  # from where the model opens a call
     single_call: bool = False
+    has_strict_tool: bool = False  # so a call that `calls` fails to follow must not go on without it
     budget: int | None = None  # of reasoning tokens
     closer: Sequence[int] = ()  # the tokens that end the reasoning when that is spent
 
@@ -85,9 +87,14 @@ class Constraint:
         try:
             yield
         except RequestError:
-            if self._is_strict:
+            if self._is_strict or self._grammars.has_strict_tool:
                 raise
             self.matchers = []
+            self.holds_call = False
+
+    def close(self) -> None:
+        """Frees the matchers of a completion that has ended, while the request's others go on."""
+        self.matchers = []
 
     @property
     def is_complete(self) -> bool:
@@ -116,7 +123,10 @@ class Constraint:
             moved = [matcher.after(unparsed) for matcher in grammars.answer]
             self.matchers = [*filter(None, moved)] or [matcher.copy() for matcher in grammars.answer]
         elif parser.phase is Phase.CALL and not (self._is_strict and parser.num_calls):
-            if calls := grammars.calls and grammars.calls.after(parser.section + unparsed):
+            calls = None
+            with self._giving_up_if_lazy():
+                calls = grammars.calls and grammars.calls.after(parser.section + unparsed)
+            if calls:
                 self.matchers = [calls]
             elif not self._is_strict:
                 self.matchers = []

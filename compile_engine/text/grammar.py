@@ -1,77 +1,83 @@
-"""Response formats as grammars in llguidance's dialect of Lark."""
+"""Response formats as grammars: in llguidance's dialect of Lark, or in GBNF if the user wrote that."""
 
 import json
+import pickle
 import re
 import reprlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.errors import RequestError, first_line
+from compile_engine.text.gbnf.reader import is_gbnf
 from compile_engine.text.json_limits import check_schema
+from compile_engine.text.matching.isolated import too_large
+from compile_engine.text.matching.local import reason
+from compile_engine.text.matching.plain import MAX_PLAIN_CHARS, is_plain_schema
+from compile_engine.text.matching.worker import COMPILE_LIMITS
+from compile_engine.text.sandbox.processes import LimitExceededError, pickled, run
+
+T = TypeVar("T")
 
 MAX_GRAMMAR_CHARS = 1 << 20
-# llguidance follows rules and groups by recursion, and overflows a stack of 8 MiB at 2,000 to 3,000 of them.
-MAX_GRAMMAR_RULES = 1024
-_MAX_GROUP_DEPTH = 30  # llguidance refuses more in one rule
+_MAX_USERS_GRAMMAR_CHARS = 1 << 17
 # Given free white space, a model may write it forever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _FORMATS = "text, json_object, json_schema, regex, choice or grammar"
+_LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|[?!]?start\b(?![ \t]*+::=))", re.MULTILINE)
 
 
-def grammar_for(response_format: Any) -> str | None:
-    """None for plain text."""
+class Grammar(NamedTuple):
+    text: str
+    is_plain: bool = False  # its size bounds its cost, so it needs no process of its own
+
+
+def grammar_for(response_format: Any) -> Grammar | None:
+    """Returns None for free text."""
     if hasattr(response_format, "model_json_schema"):  # a pydantic model
-        return f"start: {json_rule(response_format.model_json_schema(), 'response_format')}"
+        return _schema_grammar(response_format.model_json_schema())
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
     given = response_format.get(kind) if isinstance(kind, str) else None
     if kind == "text":
         return None
     if kind == "json_object":  # llama.cpp's may have a schema
-        return f"start: {json_rule(response_format.get('schema') or {'type': 'object'}, 'response_format')}"
+        return _schema_grammar(response_format.get("schema") or {"type": "object"})
     if kind == "json_schema" and isinstance(given, Mapping) and "schema" in given:
-        return f"start: {json_rule(given['schema'], 'response_format')}"
+        return _schema_grammar(given["schema"])
     if kind == "regex" and isinstance(given, str):
-        return f"start: {regex_rule(given)}"
+        check_length(len(given), "response_format")
+        return Grammar(f"start: {regex_rule(given)}")
     if kind == "choice" and isinstance(given, list | tuple) and given and all(isinstance(text, str) for text in given):
+        chars = sum(map(len, given)) + len(given)
+        check_length(chars, "response_format")
         # One terminal, since each alternative of a rule would be an item for the parser at every token.
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, given))}"
+        return Grammar(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, given))}", chars <= MAX_PLAIN_CHARS)
     if kind == "grammar" and isinstance(given, str):
-        return _users_grammar(_unicode(given))
+        return Grammar(_users_grammar(given))
     needs = {"json_schema": "an object with a schema", "choice": "a list of strings"}
     if isinstance(kind, str) and kind in (*needs, "regex", "grammar"):
         raise RequestError(f"response_format.{kind} must be {needs.get(kind, 'a string')}, not {reprlib.repr(given)}.")
     raise RequestError(f"response_format must have a type of {_FORMATS}, not {reprlib.repr(response_format)}.")
 
 
+def check_length(chars: int, label: str, limit: int = MAX_GRAMMAR_CHARS) -> None:
+    if chars > limit:
+        raise RequestError(f"{label} has more than {limit} characters.")
+
+
+def _schema_grammar(schema: Any) -> Grammar:
+    return Grammar(f"start: {json_rule(schema, 'response_format')}", is_plain_schema(schema))
+
+
 def _users_grammar(text: str) -> str:
-    """In GBNF or in Lark."""
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    if len(text) > MAX_GRAMMAR_CHARS // 8:
-        raise RequestError(f"The grammar has more than {MAX_GRAMMAR_CHARS // 8} characters.")
-    _check_rules(text)
-    try:
-        lark = any_to_lark(text)
-    except Exception as error:  # its converter raises plain ones
-        raise RequestError(f"The grammar has no Lark rule `start`, and is not GBNF: {first_line(error)}") from None
-    for found in re.finditer(r"%json\s*", lark):
-        with suppress(json.JSONDecodeError):  # llguidance names the place
-            try:
-                schema = json.JSONDecoder().raw_decode(lark, found.end())[0]
-            except RecursionError:
-                raise RequestError("A schema in the grammar is nested too deeply.") from None
-            check_schema(schema if isinstance(schema, Mapping) else {}, "the grammar")
-    return lark
-
-
-def _check_rules(text: str) -> None:
-    """Counts what could be nested, without parsing: a line's brackets count even inside its strings."""
-    depths = (min(line.count("(") + line.count("["), _MAX_GROUP_DEPTH) + (":" in line) for line in text.split("\n"))
-    if sum(depths) > MAX_GRAMMAR_RULES:
-        raise RequestError(f"The grammar has more than {MAX_GRAMMAR_RULES} rules and groups.")
+    """Returns a grammar in GBNF or in Lark, with line feeds. Only an isolated process reads more of it."""
+    check_length(len(text) - text.count("\r\n"), "The grammar", _MAX_USERS_GRAMMAR_CHARS)
+    text = _unicode(text).removeprefix("\ufeff").replace("\r\n", "\n")
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    if not is_gbnf(text) and not _LARK_START.search(text):
+        raise RequestError("The grammar has no Lark rule `start`, and is not GBNF, which begins with `name ::=`.")
+    return text
 
 
 def _unicode(text: str) -> str:
@@ -104,12 +110,24 @@ def json_rule(schema: Any, label: str, lenient: bool = False) -> str:
         raise RequestError(f"The schema of {label} is not JSON: {first_line(error)}") from None
 
 
+def within_limits(function: Callable[[Any], T], argument: Any, label: str) -> T:
+    """Calls a function that writes or checks a grammar, in another process and with the limits of a compilation."""
+    try:
+        outcome = run(pickled(function, argument), COMPILE_LIMITS)
+    except LimitExceededError:
+        raise too_large(label) from None
+    if outcome.error is not None:
+        raise RequestError(f"{label} cannot be enforced: {outcome.error}")
+    return pickle.loads(outcome.result)
+
+
 def check_grammar(lark: str, label: str) -> None:
-    if error := _error(lark):
-        raise RequestError(f"{label} cannot be enforced: {reason(error)}")
+    if error := within_limits(_error, lark, label):
+        raise RequestError(f"{label} cannot be enforced: {error}")
 
 
 def is_valid(lark: str) -> bool:
+    """It compiles the grammar in this process. Unless that is plain, call it only under `within_limits`."""
     return not (_remembered_error(lark) if len(lark) < 4096 else _error(lark))
 
 
@@ -117,13 +135,7 @@ def _error(lark: str) -> str:
     from llguidance import LLMatcher
 
     is_error, messages = LLMatcher.validate_grammar_with_warnings(lark)
-    return messages[0] if is_error else ""
+    return reason(messages[0]) if is_error else ""
 
 
 _remembered_error = lru_cache(4096)(_error)
-
-
-def reason(error: str) -> str:
-    """Without the quotes from our own grammar, and the dump of the parser's state."""
-    lines = (line.strip() for line in error.partition("<state>")[0].splitlines())
-    return " ".join(line for line in lines if line and not line.lstrip("0123456789 ").startswith("|"))[:500]

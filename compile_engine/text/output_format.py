@@ -1,17 +1,18 @@
 """The format of a completion: the grammars that constrain it, and the options of the parser that takes it apart."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.errors import RequestError, blaming
 from compile_engine.text.chat import NO_PLACEHOLDERS, Placeholders, RenderedChat, learn_template, render_chat
 from compile_engine.text.constraint import Grammars
 from compile_engine.text.conversation import Conversation
-from compile_engine.text.grammar import grammar_for
+from compile_engine.text.grammar import Grammar, grammar_for, within_limits
 from compile_engine.text.matcher import GrammarMatcher, Vocabulary, grammar_vocabulary
+from compile_engine.text.matching.plain import is_plain_schema
 from compile_engine.text.parsing import ParseOptions
 from compile_engine.text.reply_format import ReplyFormat
 from compile_engine.text.reply_grammar import (
@@ -25,6 +26,8 @@ from compile_engine.text.reply_grammar import (
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 from compile_engine.text.tool_formats import HERMES
 from compile_engine.text.tools import ANY_ARGUMENTS, ToolUse, argument_schemas, checked_tools, tool_use
+
+T = TypeVar("T")
 
 
 class OutputFormat(NamedTuple):
@@ -59,6 +62,18 @@ def prepare_for_grammars(tokenizer: Tokenizer, size: int, end_tokens: frozenset[
         reply_vocabulary(tokenizer, learn_template(tokenizer, end_tokens, with_tools=True).reply, size, end_tokens)
 
 
+def _written(write: Callable[[Calls], T], calls: Calls) -> tuple[T, bool]:
+    """Returns what `write` makes of the calls, and whether their schemas are plain. If not, it runs within limits."""
+    if all(map(is_plain_schema, calls.schemas.values())):
+        return write(calls), True
+    return within_limits(write, calls, "tools"), False
+
+
+def _forced(calls: Calls) -> tuple[Grammar, set[str]]:
+    (lark, skipped), is_plain = _written(forced_grammar, calls)
+    return Grammar(lark, is_plain), skipped
+
+
 @dataclass
 class OutputFormats:
     """For the prompts of one request."""
@@ -71,7 +86,7 @@ class OutputFormats:
     budget: int | None = None  # of reasoning tokens
 
     @cached_property
-    def _lark(self) -> str | None:
+    def _grammar(self) -> Grammar | None:
         with blaming("response_format"):
             return None if self.response_format is None else grammar_for(self.response_format)
 
@@ -83,11 +98,11 @@ class OutputFormats:
 
     @cached_property
     def _plain(self) -> GrammarMatcher | None:
-        if self._lark is None:
+        if self._grammar is None:
             return None
         with blaming("response_format"):
             vocabulary = grammar_vocabulary(require_tokenizer(self.tokenizer, "response_format"), self.vocab_size)
-            return vocabulary.compile(self._lark, "response_format", self._none.end_tokens)
+            return vocabulary.compile(self._grammar, "response_format", self._none.end_tokens)
 
     def for_text(self) -> OutputFormat:
         return OutputFormat(None, self._none._replace(start=[self._plain]) if self._plain else None)
@@ -135,12 +150,12 @@ class OutputFormats:
         shown = {token: text for token, text in shown.items() if token in tokenizer.skipped}
         return prompt, OutputFormat(ParseOptions(reply, *calls, *flags), grammars, shown, is_fresh)
 
-    def _compile(self, reply: ReplyFormat, lark: str, with_answer: bool = False) -> GrammarMatcher:
+    def _compile(self, reply: ReplyFormat, grammar: Grammar, with_answer: bool = False) -> GrammarMatcher:
         vocabulary = reply_vocabulary(
             require_tokenizer(self.tokenizer, "chat"), reply, self.vocab_size, self.end_tokens
         )
-        parts = {ANSWER: self._lark} if with_answer and self._lark else None
-        return vocabulary.compile(lark, "tools", self._none.end_tokens, parts)
+        parts = {ANSWER: self._grammar} if with_answer and self._grammar else None
+        return vocabulary.compile(grammar, "tools", self._none.end_tokens, parts)
 
     def _lazy(self, reply: ReplyFormat, calls: Calls, use: ToolUse) -> Grammars | None:
         """The model is free to call, so a request is served even if only the syntax, or nothing, can be enforced.
@@ -153,35 +168,36 @@ class OutputFormats:
         fewest = dict.fromkeys(calls.schemas, ANY_ARGUMENTS) | strict
         for schemas in (calls.schemas, fewest):
             try:
-                matcher = self._compile(reply, lazy_grammar(calls._replace(schemas=schemas)))
+                matcher = self._compile(reply, Grammar(*_written(lazy_grammar, calls._replace(schemas=schemas))))
             except RequestError:
                 if strict and schemas is fewest:
                     raise
             else:
-                return self._none._replace(calls=matcher, single_call=not calls.parallel)
+                return self._none._replace(calls=matcher, single_call=not calls.parallel, has_strict_tool=bool(strict))
         return None
 
     def _enforceable(self, calls: Calls, use: ToolUse) -> Calls:
         """A strict tool is called in JSON if the model's own notation cannot hold it to its schema."""
         strict = {name for name, function in use.functions.items() if function.get("strict")}
-        if strict and strict & forced_grammar(calls)[1]:
+        if strict and strict & _forced(calls)[1]:
             return calls._replace(formats=[HERMES])
         return calls
 
     def _strict(self, prompt: RenderedChat, calls: Calls, use: ToolUse, trims: bool) -> Grammars:
         reply = prompt.reply
-        forced = self._compile(reply, forced_grammar(calls)[0]) if calls.schemas else None
+        forced = self._compile(reply, _forced(calls)[0]) if calls.schemas else None
 
         def choices(header: str, gap: bool) -> list[GrammarMatcher]:
             answer = None if use.required else self._plain
             if answer and (header or gap):
-                answer = self._compile(reply, answer_grammar(header, gap), with_answer=True)
+                answer = self._compile(reply, Grammar(answer_grammar(header, gap), is_plain=True), with_answer=True)
             return [*filter(None, (answer, forced))]
 
         start = [] if prompt.in_reasoning else choices("" if prompt.is_answering else reply.answer_header, gap=False)
         # Under a grammar, the model reasons only if the template has begun for it, or the request asks for it.
-        if may_reason := bool(start) and (prompt.wants_reasoning or bool(self.budget)) and not prompt.is_answering:
-            start += [self._compile(reply, opener_grammar(reply.reasoning.opener))] if reply.reasoning else []
+        may_reason = bool(start) and (prompt.wants_reasoning or bool(self.budget)) and not prompt.is_answering
+        if may_reason and reply.reasoning:
+            start.append(self._compile(reply, Grammar(opener_grammar(reply.reasoning.opener), is_plain=True)))
         after = choices(reply.answer_header, gap=trims) if prompt.in_reasoning or may_reason else []
         # Beside a format, a call that has opened can no longer become an answer.
         return self._none._replace(start=start, answer=after, calls=None if use.required else forced)

@@ -10,7 +10,8 @@ from compile_engine.text.tool_formats import json_type
 Schema = Mapping[str, Any]
 TYPES = ("object", "array", "string", "number", "boolean", "null")
 BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
-_MAX_BRANCHES = 4096
+_MAX_STEPS = 8192
+_ENTRIES_PER_STEP = 32
 
 
 def keyword(schema: Schema, name: str, kind: Any) -> Any:
@@ -19,26 +20,68 @@ def keyword(schema: Schema, name: str, kind: Any) -> Any:
     return value if isinstance(value, (list, tuple) if kind is list else kind) else kind()
 
 
+class _TooManyBranchesError(Exception):
+    pass
+
+
+class _Steps:
+    """Bounds the work for one question, since unions multiply, and the parser asks in the engine's thread."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_STEPS
+
+    def spend(self, copied: int = 0) -> None:
+        """Counts one step, which copies so many entries of lists and dicts."""
+        self._left -= 1 + copied // _ENTRIES_PER_STEP
+        if self._left < 0:
+            raise _TooManyBranchesError
+
+
+def exact_branches(node: Any, root: Schema) -> list[Schema] | None:
+    """Returns schemas of which a value must fit one, or None if they are too many.
+
+    Each has one `type`, and no `$ref`, `allOf`, `anyOf` or `const`.
+    """
+    try:
+        return _branches(node, root, _Steps())
+    except _TooManyBranchesError:
+        return None
+
+
 def branches(node: Any, root: Schema) -> list[Schema]:
-    """Schemas of which a value must fit one. Each has one `type`, and no `$ref`, `allOf`, `anyOf` or `const`."""
+    """Like `exact_branches`, but a schema with too many allows any value."""
+    found = exact_branches(node, root)
+    return _by_type({}) if found is None else found
+
+
+def _branches(node: Any, root: Schema, steps: _Steps) -> list[Schema]:
     found: list[Schema] = []
     pending: list[tuple[dict[str, Any], list[Any], frozenset[str]]] = [({}, [node], frozenset())]
-    for _ in range(_MAX_BRANCHES):
-        if not pending:
-            return found
+    while pending:
         merged, parts, links = pending.pop()
         if not parts:
+            steps.spend(_size(merged, ("type", "enum")))
             found += _by_type(merged)
             continue
         part, *parts = parts
+        steps.spend(len(parts) + len(links))
         if not isinstance(part, Mapping):
             pending += [] if part is False else [(merged, parts, links)]
         elif (link := keyword(part, "$ref", str)) not in links:  # or it is a cycle that no value ends
             parts += [*keyword(part, "allOf", list), *([reference_target(root, link)] if link else [])]
             choices = keyword(part, "anyOf", list) or keyword(part, "oneOf", list) or [True]
-            merged, links = _merged(merged, part), links | ({link} if link else set())
+            merged = _merged(merged, part)
+            steps.spend(len(link) + len(choices) * (len(parts) + 1) + _size(merged, ("properties", "required")))
+            if link:
+                links = links | {link}
             pending += [(merged, [*parts, choice], links) for choice in reversed(choices)]
-    return _by_type({})
+    return found
+
+
+def _size(schema: Schema, keywords: tuple[str, ...]) -> int:
+    """Counts the schema's own entries, and those in the values of these keywords."""
+    values = (schema.get(name) for name in keywords)
+    return len(schema) + sum(len(value) for value in values if isinstance(value, dict | list | tuple))
 
 
 def _merged(first: dict[str, Any], second: Schema) -> dict[str, Any]:
@@ -65,22 +108,40 @@ def _by_type(schema: dict[str, Any]) -> list[Schema]:
 
 
 def argument_branches(key: str, root: Schema) -> list[Schema]:
-    """Of one argument of a function."""
-    objects = [branch for branch in branches(root, root) if branch["type"] == "object"]
-    nodes = [keyword(branch, "properties", dict).get(key, branch.get("additionalProperties")) for branch in objects]
-    return [branch for node in nodes for branch in branches(node, root)] or _by_type({})
+    """Returns the branches of one argument of a function. If they are too many, they allow any value."""
+    steps = _Steps()
+    found: list[Schema] = []
+    try:
+        for branch in _branches(root, root, steps):
+            if branch["type"] == "object":
+                node = keyword(branch, "properties", dict).get(key, branch.get("additionalProperties"))
+                found += _branches(node, root, steps)
+    except _TooManyBranchesError:
+        return _by_type({})
+    return found or _by_type({})
 
 
 def in_bounds(number: float, schema: Schema) -> bool:
     return all(holds(number, schema[name]) for name, holds in BOUNDS.items() if type(schema.get(name)) in (int, float))
 
 
-def fits(value: Any, branch: Schema, root: Schema) -> bool:
-    """By types, bounds and members: enough to tell a union's branches apart."""
+def fits(value: Any, choices: list[Schema], root: Schema) -> bool:
+    """Says if a value fits one of these branches, by types, bounds and members: enough to tell a union's apart.
 
+    A value that takes too many steps to check is taken to fit.
+    """
+    steps = _Steps()
+    try:
+        return any(_fits(value, branch, root, steps) for branch in choices)
+    except _TooManyBranchesError:
+        return True
+
+
+def _fits(value: Any, branch: Schema, root: Schema, steps: _Steps) -> bool:
     def fits_any(item: Any, node: Any) -> bool:
-        return any(fits(item, choice, root) for choice in branches(node, root))
+        return any(_fits(item, choice, root, steps) for choice in _branches(node, root, steps))
 
+    steps.spend(_size(branch, ("enum", "required")))
     kind = json_type(value)
     if kind != branch["type"] and (kind, branch["type"]) != ("integer", "number"):
         return False

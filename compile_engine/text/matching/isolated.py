@@ -1,0 +1,248 @@
+"""The engine's side of a grammar that runs in other processes. `worker.py` is their program."""
+
+import itertools
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+
+from compile_engine.errors import CompileEngineError, RequestError, unwrap
+from compile_engine.text.matching.local import GrammarSource
+from compile_engine.text.matching.masks import has_bit
+from compile_engine.text.matching.runners import RunnerClient
+from compile_engine.text.matching.tokens import TokenSource
+from compile_engine.text.matching.worker import COMPILE_LIMITS, TOKEN_BUDGET_S, Position, Runner
+from compile_engine.text.sandbox.processes import start_program
+
+_MAX_IDLE_RUNNERS = 4  # of one grammar. Their lexers are warm
+_QUICK_COMPILE_S = 0.01
+
+
+def too_large(label: str) -> RequestError:
+    limits = f"{COMPILE_LIMITS.cpu_s} s of CPU time or {COMPILE_LIMITS.memory_bytes >> 20} MiB"
+    return RequestError(f"{label} cannot be enforced: it is nested too deeply, or takes more than {limits} to compile.")
+
+
+@contextmanager
+def _starting_a_process() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        cause = getattr(error, "strerror", None) or "it exited"
+        raise CompileEngineError(f"Cannot start a process for the grammar: {cause}.") from None
+
+
+def _fork(parent: Connection) -> Connection:
+    """Has a process fork, and returns the connection to its child. That is one message, so threads need no lock."""
+    with _starting_a_process():
+        near, far = socket.socketpair()
+        with near, far:
+            send_handle(parent, far.fileno(), None)
+            return Connection(near.detach())
+
+
+def _has_exited(idle: Connection) -> bool:
+    """A process that has no call to answer becomes readable only by its end."""
+    return idle.poll()
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    connection.close()
+    process.kill()
+    process.wait()
+
+
+class VocabularyProcess:
+    """Holds a token table, for the grammars' processes to inherit. It starts with the first of them."""
+
+    def __init__(self, tokens: TokenSource) -> None:
+        self._tokens = tokens
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+
+    def fork(self) -> Connection:
+        with self._lock:
+            if self._connection is None or _has_exited(self._connection):
+                with _starting_a_process():
+                    process, connection = start_program("compile_engine.text.matching")
+                    weakref.finalize(self, _stop, process, connection)
+                    connection.send(self._tokens)
+                    connection.recv()
+                self._connection = connection
+            return _fork(self._connection)
+
+
+class IsolatedGrammar:
+    """A grammar that has compiled, in a process of its own. All requests with that grammar share it."""
+
+    def __init__(self, vocabulary: VocabularyProcess, source: GrammarSource, label: str) -> None:
+        self.end_tokens = source.end_tokens
+        self._vocabulary = vocabulary
+        self._source = source
+        self._label = label
+        self._idle: deque[RunnerClient] = deque(maxlen=_MAX_IDLE_RUNNERS)
+        self._connection: Connection | None
+        self._connection, self.start, self._compile_s = self._compile()
+
+    @property
+    def is_spoiled(self) -> bool:
+        connection = self._connection
+        return connection is None or _has_exited(connection)
+
+    def copy(self) -> "IsolatedMatcher":
+        """Returns a matcher at the start, for a new request. Its own copies share a runner."""
+        return IsolatedMatcher(_Request(self), self.start)
+
+    def retire(self) -> None:
+        """Keeps no process for the requests that still wait, if each of them can quickly compile the grammar again."""
+        self._idle = deque(maxlen=0)
+        if self._compile_s < _QUICK_COMPILE_S:
+            self._connection = None
+
+    def take_runner(self) -> RunnerClient:
+        with suppress(IndexError):
+            while True:
+                runner = self._idle.pop()
+                if runner.is_reusable:
+                    return runner
+        connection = self._connection or self._compile()[0]
+        return RunnerClient(_fork(connection))
+
+    def give_back(self, runner: RunnerClient) -> None:
+        if runner.is_reusable:
+            self._idle.append(runner)
+
+    def _compile(self) -> tuple[Connection, Position, float]:
+        connection = self._vocabulary.fork()
+        try:
+            connection.send((self._source, self._label))
+            start, compile_s = unwrap(connection.recv())
+        except (EOFError, OSError):
+            raise too_large(self._label) from None
+        return connection, start, compile_s
+
+
+class _Lease:
+    """Keeps a runner for one request, for as long as one of its matchers has a state there."""
+
+    def __init__(self, grammar: IsolatedGrammar) -> None:
+        self.runner = grammar.take_runner()
+        weakref.finalize(self, grammar.give_back, self.runner)
+
+
+class _Request:
+    """What the matchers of one request share. While all are at the start, as in the queue, it has no runner."""
+
+    def __init__(self, grammar: IsolatedGrammar) -> None:
+        self.grammar = grammar
+        self._lease: Callable[[], _Lease | None] = lambda: None
+
+    def lease(self) -> _Lease:
+        lease = self._lease() or _Lease(self.grammar)
+        self._lease = weakref.ref(lease)
+        return lease
+
+
+class IsolatedMatcher:
+    """One completion's state in an isolated grammar. It offers the engine what a `LocalMatcher` does.
+
+    `accept` waits for the runner. So the engine first has it `send` the tokens, and calls that once it is ready.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, request: _Request, position: Position) -> None:
+        self._request = request
+        self._number = next(self._numbers)
+        self._lease: _Lease | None = None
+        self._has_sent = False
+        self._ahead: list[Position] = []  # after the tokens that were sent, and are not yet accepted
+        self.may_end, self.is_complete, self._allowed = position
+
+    def __del__(self) -> None:
+        if self._lease:
+            self._lease.runner.dropped.append(self._number)
+
+    @property
+    def runner(self) -> RunnerClient:
+        if self._lease is None:
+            self._lease = self._request.lease()
+        return self._lease.runner
+
+    def copy(self) -> "IsolatedMatcher":
+        return IsolatedMatcher(self._request, self._request.grammar.start)
+
+    def after(self, text: str) -> "IsolatedMatcher | None":
+        moved = self.copy()
+        if not text:
+            return moved
+        if moved.runner.is_busy:  # with another choice, which the step must not wait for
+            moved = self._request.grammar.copy()
+        position = moved.runner.call(Runner.after, moved._number, text)
+        if position is None:
+            return None
+        moved.may_end, moved.is_complete, moved._allowed = position
+        return moved
+
+    @property
+    def allowed(self) -> bytes:
+        if self._allowed is None:  # only after `after`, in the same step
+            self._allowed = self.runner.call(Runner.mask, self._number)
+        return self._allowed
+
+    def allows(self, token_id: int) -> bool:
+        return has_bit(self.allowed, token_id)
+
+    def send(self, token_ids: list[int]) -> bool:
+        """Queues a step's tokens for the runner. Says whether it had to, since they do not end or leave the grammar."""
+        if not token_ids or min(token_ids) < 0 or not self.allows(token_ids[0]):
+            return False
+        if self.may_end and token_ids[0] in self._request.grammar.end_tokens:
+            return False
+        with suppress(CompileEngineError):  # no runner can start, which `accept` tells this request alone
+            self._queue(token_ids)
+        return self._has_sent
+
+    def _queue(self, token_ids: list[int]) -> None:
+        self.runner.queued[self._number] = token_ids
+        self._has_sent = True
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._has_sent or self._number in self.runner.positions or self.runner.failure is not None
+
+    def accept(self, token_id: int) -> None:
+        if not self._has_sent and not self._ahead:
+            if not self.allows(token_id):
+                raise RequestError("The grammar cannot be enforced: other options forbid all of its tokens.")
+            self._queue([token_id])
+        if self._has_sent:
+            while not self.is_ready:
+                wait_for([self], TOKEN_BUDGET_S)
+            if self.runner.failure:
+                raise self.runner.failure.exception()
+            self._ahead = self.runner.positions.pop(self._number)
+            self._has_sent = False
+        self.may_end, self.is_complete, self._allowed = self._ahead.pop(0)
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        if self._lease is None or not self.allows(drafts[0]):
+            return []
+        return self.runner.draft_masks(self._number, list(drafts))
+
+
+def wait_for(matchers: Sequence[IsolatedMatcher], seconds: float) -> bool:
+    """Has the matchers' runners work at the same time, and waits for so long at most. Says whether all are ready."""
+    runners = dict.fromkeys(matcher.runner for matcher in matchers)
+    for runner in runners:
+        runner.send_queued()
+    deadline = time.monotonic() + seconds
+    for runner in runners:
+        runner.wait(deadline)
+    return all(matcher.is_ready for matcher in matchers)

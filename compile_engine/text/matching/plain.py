@@ -1,0 +1,70 @@
+"""Tells the plain schemas, whose cost in llguidance their size bounds. Only those are followed in this process.
+
+Any other may take any time or memory: a pattern by its states, a combination of schemas by their product, a wide union
+by the cube of its branches, and recursion by the text that it forces. So whatever is not known to be plain is isolated.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from compile_engine.text.json_limits import reference_target
+
+MAX_PLAIN_CHARS = 8192  # of fixed text, and of the lengths that the lexer has to count
+_MAX_WIDTH = 256  # subschemas and required names
+_MAX_COUNTS = {"minLength": 16, "minItems": 16, "maxItems": 1024, "maxLength": MAX_PLAIN_CHARS}
+_MAX_BOUND = 2**64
+
+_IGNORED = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_COMBINING = {"anyOf", "$ref"}
+_MEMBERS = {"properties", "required", "additionalProperties", "items"}
+_KNOWN = {"type", "nullable", "enum", "const", "format", *_MAX_COUNTS, *_BOUNDS, *_MEMBERS, *_COMBINING}
+_LINK = re.compile(r"#(?:/(?:\$defs|definitions)/[^/%]+)?")
+
+
+def is_plain_schema(root: Any) -> bool:
+    """Reads the schema with each reference replaced by its target, so a recursive one is never plain."""
+    width = 0
+    chars = 0
+    pending = [(root, 1)]  # each with the least number of times that its value is written
+    while pending and width <= _MAX_WIDTH and chars <= MAX_PLAIN_CHARS:
+        schema, times = pending.pop()
+        width += 1
+        if isinstance(schema, bool):
+            continue
+        if not isinstance(schema, Mapping) or not _has_plain_keywords(schema):
+            return False
+        properties = schema.get("properties", {})
+        required = schema.get("required", ())
+        texts = [*properties, *required, *schema.get("enum", ()), schema.get("const", "")]
+        if not all(isinstance(text, str | int | float | None) for text in texts):
+            return False
+        chars += times * sum(len(str(text)) + 1 for text in texts) + schema.get("maxLength", 0)
+        width += len(set(required) - properties.keys())
+        inner = [*properties.values(), *schema.get("anyOf", ())]
+        inner += [schema[name] for name in ("items", "additionalProperties") if name in schema]
+        if "$ref" in schema:
+            inner.append(reference_target(root, schema["$ref"]))
+        times *= max(schema.get("minItems", 1), 1)
+        pending += [(each, times) for each in inner]
+    return width <= _MAX_WIDTH and chars <= MAX_PLAIN_CHARS
+
+
+def _has_plain_keywords(schema: Mapping[str, Any]) -> bool:
+    """Looks at one schema, without those inside it."""
+    keywords = schema.keys() - _IGNORED
+    if not keywords <= _KNOWN or (keywords & _COMBINING and len(keywords) > 1):
+        return False
+    if not isinstance(schema.get("properties", {}), Mapping):
+        return False
+    if not all(isinstance(schema.get(name, []), list | tuple) for name in ("required", "enum", "anyOf")):
+        return False
+    for name in keywords & _MAX_COUNTS.keys():
+        if not isinstance(schema[name], int) or not 0 <= schema[name] <= _MAX_COUNTS[name] or "format" in schema:
+            return False
+    for name in keywords & _BOUNDS:
+        if not isinstance(schema[name], int | float) or (schema[name] and not 1e-9 < abs(schema[name]) <= _MAX_BOUND):
+            return False
+    link = schema.get("$ref", "#")
+    return isinstance(link, str) and _LINK.fullmatch(link) is not None

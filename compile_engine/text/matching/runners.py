@@ -1,0 +1,104 @@
+"""The engine's end of a runner, the process that follows an isolated grammar for one request."""
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from compile_engine.errors import ErrorInfo, RequestError
+from compile_engine.text.matching.worker import COMPILE_LIMITS, TOKEN_BUDGET_S, Position, Runner
+
+_MAX_TOKENS = 16_384  # a lexer only grows, so a runner that has seen more takes no further request
+_DRAFT_PATIENCE_S = 0.01
+_OVER_BUDGET = ErrorInfo(
+    f"The grammar cannot be enforced: one token's mask is past its budget, which is at most {TOKEN_BUDGET_S} s of CPU "
+    f"time and {COMPILE_LIMITS.memory_bytes >> 20} MiB. Make it less ambiguous, or give it fewer alternatives.",
+    RequestError,
+)
+
+
+class RunnerClient:
+    """Has at most one call open, so that sending never blocks. One thread uses it at a time."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+        self._open_call: Callable[..., Any] | None = None
+        self._token_count = 0
+        self._is_slow = False
+        self.queued: dict[int, list[int]] = {}  # the tokens that each matcher is still to be sent, by its number
+        self.positions: dict[int, list[Position]] = {}  # of each matcher, after the tokens that it was sent
+        self.dropped: deque[int] = deque()  # the numbers of matchers that are gone
+        self.failure: ErrorInfo | None = None  # it is final, since a matcher may have been left halfway
+
+    @property
+    def is_busy(self) -> bool:
+        return self._open_call is not None or bool(self.queued)
+
+    @property
+    def is_reusable(self) -> bool:
+        is_worn = self._is_slow or self._token_count > _MAX_TOKENS
+        return not (self.is_busy or self.failure or is_worn or self._poller.poll(0))
+
+    def send_queued(self) -> None:
+        if self.queued and self._open_call is None:
+            self._token_count += len(self.queued)
+            self._send(Runner.accept, self.queued)
+            self.queued = {}
+
+    def wait(self, deadline: float) -> None:
+        """Collects positions until all have come, or until this time on the monotonic clock."""
+        self.send_queued()
+        while self._open_call and self._answers_within(deadline - time.monotonic()):
+            has_positions = self._open_call is Runner.accept  # or else they are masks for drafts, which came too late
+            result = self._receive()
+            if has_positions and result:
+                self.positions |= result
+            self.send_queued()
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Waits for the result, which the runner's own budget bounds. It must not be busy."""
+        self._send(method, *arguments)
+        result = self._receive()
+        if self.failure:
+            raise self.failure.exception()
+        return result
+
+    def draft_masks(self, number: int, drafts: list[int]) -> list[bytes]:
+        """Returns no masks unless they come quickly. After a failure, the request fails at its next token."""
+        if self.is_busy or self._is_slow:
+            return []
+        self._send(Runner.draft_masks, number, drafts)
+        if not self._answers_within(_DRAFT_PATIENCE_S):
+            return []
+        return self._receive() or []
+
+    def _answers_within(self, seconds: float) -> bool:
+        return bool(self.failure or self._poller.poll(1000 * max(seconds, 0)))
+
+    def _send(self, method: Callable[..., Any], *arguments: Any) -> None:
+        self._open_call = method
+        dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
+        for number in dropped:
+            self.positions.pop(number, None)
+        if self.failure is None:
+            with suppress(OSError):  # `_receive` reports it
+                self._connection.send((method, arguments, dropped))
+
+    def _receive(self) -> Any:
+        """Returns None after a failure."""
+        result = self.failure
+        if result is None:
+            try:
+                result, self._is_slow = self._connection.recv()
+            except (EOFError, OSError):
+                result = _OVER_BUDGET
+        self._open_call = None
+        if isinstance(result, ErrorInfo):
+            self.failure = result
+            return None
+        return result

@@ -1,0 +1,183 @@
+"""The program that follows isolated grammars, where the operating system limits their CPU time and memory.
+
+    the vocabulary's process ─fork─▶ a grammar's process ─fork─▶ a runner, for one request at a time
+
+A fork costs a few milliseconds, and shares the token table or the compiled grammar. A process that passes a limit is
+killed, and takes only its own request along. Each process exits when the engine closes its socket.
+"""
+
+import gc
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any, NamedTuple
+
+from compile_engine.errors import ErrorInfo, RequestError
+from compile_engine.text.gbnf.lark import gbnf_to_lark
+from compile_engine.text.gbnf.reader import is_gbnf
+from compile_engine.text.matching.local import GrammarSource, LocalMatcher, compile_lark
+from compile_engine.text.matching.tokens import TokenSource, base_table, regrouped
+from compile_engine.text.sandbox.processes import Limits
+from compile_engine.text.sandbox.worker import obey_limits, within
+
+COMPILE_LIMITS = Limits(cpu_s=5, memory_bytes=512 << 20, result_bytes=8 << 20)
+TOKEN_BUDGET_S = 1  # of CPU time, for one token of one completion. The engine's steps go on meanwhile
+BLOCKING_BUDGET_S = 0.1  # where a grammar begins in the middle of a token, which the step has to wait for
+_STACK_BYTES = 64 << 20  # llguidance follows rules by recursion, with about 3 KiB for each
+_MAX_MASK_ITEMS = 10_000_000  # of the parser, for one mask. Where each character is a lexeme, it needs millions
+_SLOW_S = 0.05
+_SLOW_NICENESS = 10
+
+
+class Position(NamedTuple):
+    """What the engine needs to know of a matcher."""
+
+    may_end: bool
+    is_complete: bool
+    allowed: bytes | None  # None if it has not been computed
+
+    @classmethod
+    def of(cls, matcher: LocalMatcher) -> "Position":
+        return cls(matcher.may_end, matcher.is_complete, matcher.allowed)
+
+
+class Runner:
+    """Holds the matchers of one request, by number. One that it does not know is at the grammar's start."""
+
+    def __init__(self, start: LocalMatcher, connection: Connection) -> None:
+        self._start = start
+        self._connection = connection
+        self._matchers: dict[int, LocalMatcher] = {}
+        self._is_slow = False
+
+    def serve(self) -> None:
+        """Answers each call with its result, and with whether any call so far was slow."""
+        while True:
+            method, arguments, dropped = self._connection.recv()
+            for number in dropped:
+                self._matchers.pop(number, None)
+            try:
+                result = method(self, *arguments)
+            except RequestError as error:
+                result = ErrorInfo(str(error), RequestError)
+            self._connection.send((result, self._is_slow))
+
+    def accept(self, tokens: dict[int, Sequence[int]]) -> dict[int, list[Position]]:
+        """Returns each matcher's position after each of its tokens, up to one that ends the completion."""
+        results = {}
+        for number, token_ids in tokens.items():
+            with self._budget(TOKEN_BUDGET_S):
+                matcher = self._matcher(number)
+                positions: list[Position] = []
+                for token_id in token_ids:
+                    if positions and (matcher.is_complete or matcher.ends_with(token_id)):
+                        break
+                    matcher.accept(token_id)
+                    positions.append(Position(matcher.may_end, matcher.is_complete, None))
+                results[number] = [*positions[:-1], Position.of(matcher)]
+        return results
+
+    def after(self, number: int, text: str) -> Position | None:
+        with self._budget(BLOCKING_BUDGET_S):
+            matcher = self._start.after(text)
+        if matcher is None:
+            return None
+        self._matchers[number] = matcher
+        return Position(matcher.may_end, matcher.is_complete, None)
+
+    def mask(self, number: int) -> bytes:
+        with self._budget(BLOCKING_BUDGET_S):
+            return self._matcher(number).allowed
+
+    def draft_masks(self, number: int, drafts: Sequence[int]) -> list[bytes]:
+        matcher = self._matcher(number)
+        with self._budget(TOKEN_BUDGET_S * len(drafts)):
+            return matcher.draft_masks(drafts)
+
+    def _matcher(self, number: int) -> LocalMatcher:
+        if number not in self._matchers:
+            self._matchers[number] = self._start.copy()
+        return self._matchers[number]
+
+    @contextmanager
+    def _budget(self, cpu_s: float) -> Iterator[None]:
+        """Kills this process if the body takes longer. Once it has been slow, it yields the CPU to the engine."""
+        if self._is_slow and self._connection.poll():  # only an abort can arrive in the middle of a call
+            raise EOFError
+        started = time.thread_time()
+        signal.setitimer(signal.ITIMER_PROF, cpu_s)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        if not self._is_slow and time.thread_time() - started > _SLOW_S:
+            self._is_slow = True
+            os.nice(_SLOW_NICENESS)
+
+
+def compile_grammar(source: GrammarSource, table: Any, vocab_size: int, label: str) -> LocalMatcher:
+    """Like `compile_lark`, but the text and its parts may be in GBNF."""
+    named_tokens: set[int] = set()
+
+    def as_lark(text: str) -> str:
+        if not is_gbnf(text):
+            return text
+        translation = gbnf_to_lark(text, partial(_tokenize, table), vocab_size, source.end_tokens)
+        for first, last in translation.named_tokens:
+            named_tokens.update(range(first, last + 1))
+        return translation.lark
+
+    parts = tuple((name, as_lark(text)) for name, text in source.parts)
+    translated = source._replace(text=as_lark(source.text), parts=parts)
+    return compile_lark(translated, regrouped(table, as_special=named_tokens), label, _MAX_MASK_ITEMS)
+
+
+def _tokenize(table: Any, text: str) -> list[int]:
+    return table.tokenize_str(text, parse_special=True)
+
+
+def _fork_on_request(connection: Connection) -> Connection:
+    """Forks for each socket that arrives. It returns only in the children, each with its socket."""
+    gc.freeze()  # or a collection in the child would copy the pages of all objects
+    with suppress(EOFError, ConnectionError):
+        while True:
+            new = Connection(recv_handle(connection))
+            with suppress(BlockingIOError):  # the system has too many processes, and only this request fails
+                if os.fork() == 0:
+                    connection.close()
+                    return new
+            new.close()
+    with suppress(ChildProcessError):
+        os.wait()  # for all children, since SIGCHLD is ignored. An orphan might never be reaped in a container
+    os._exit(0)
+
+
+def main() -> None:
+    obey_limits()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ValueError, OSError):  # the system allows less
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    connection = Connection(int(sys.argv[1]))
+    tokens: TokenSource = connection.recv()
+    table = regrouped(base_table(tokens), tokens.as_text)
+    connection.send(None)
+
+    connection = _fork_on_request(connection)
+    source, label = connection.recv()
+    started = time.thread_time()
+    with within(COMPILE_LIMITS):
+        try:
+            start = compile_grammar(source, table, tokens.size, label)
+        except RequestError as error:
+            connection.send(ErrorInfo(str(error), RequestError))
+            return
+        signal.setitimer(signal.ITIMER_PROF, 0)  # the limit on memory stays, for the runners
+        connection.send((Position.of(start), time.thread_time() - started))
+        Runner(start, _fork_on_request(connection)).serve()
