@@ -215,7 +215,9 @@ class CompletionResponseBuilder(_ChoicesBuilder):
 
     def _logprobs(self, output: Completion, first: bool, echo: str | None) -> Json:
         if first:
-            tracker = self._tokenizer and OffsetTracker(self._tokenizer, output.prompt_token_ids, self._shown)
+            tracker = None
+            if self._tokenizer:
+                tracker = OffsetTracker(self._tokenizer, output.prompt_token_ids, self._shown)
             self._unfinished[output.index] = _UnfinishedChoice(tracker, len(echo or ""))
         tokens, offsets = self._placed_tokens(output)
         if echo is not None:

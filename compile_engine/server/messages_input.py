@@ -11,7 +11,7 @@ from compile_engine.errors import RequestError
 from compile_engine.server.builders import Json
 from compile_engine.server.protocol import unsupported_field
 from compile_engine.text.conversation import quoted_type
-from compile_engine.text.tools import check_tool_count, extended_description
+from compile_engine.text.tools import check_tool_count, extended_description, function_tool
 
 _SIGNATURE_PREFIX = "reasoning:"
 # For each role, the types of blocks that are no part of a message's content.
@@ -164,13 +164,7 @@ def chat_tools(tools: Sequence[Json], referenced: Sequence[Any]) -> list[Json]:
 
 
 def _tool(tool: Json) -> Json:
-    function = {
-        "name": tool.get("name"),
-        "description": tool.get("description"),
-        "parameters": tool.get("input_schema"),
-        "strict": tool.get("strict"),
-    }
+    description = tool.get("description")
     if examples := tool.get("input_examples"):
-        note = f"Example inputs: {json.dumps(examples, ensure_ascii=False)}"
-        function["description"] = extended_description(function["description"], note)
-    return {"type": "function", "function": {name: value for name, value in function.items() if value is not None}}
+        description = extended_description(description, f"Example inputs: {json.dumps(examples, ensure_ascii=False)}")
+    return function_tool(tool.get("name"), description, tool.get("input_schema"), tool.get("strict"))

@@ -9,7 +9,7 @@ from compile_engine.errors import RequestError, blaming
 from compile_engine.server.builders import Json
 from compile_engine.server.protocol import unsupported_field
 from compile_engine.text.conversation import quoted_type, unsupported_part
-from compile_engine.text.tools import MAX_NAME_CHARS, check_tool_count, extended_description
+from compile_engine.text.tools import MAX_NAME_CHARS, check_tool_count, extended_description, function_tool
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -159,16 +159,11 @@ def chat_tool(tool: Json, field: str = "tools") -> Json:
     """Returns a function in the shape of chat completions. An error names `field`."""
     if tool.get("type") != "function":
         raise unsupported_field(field, f" with a tool of the type {quoted_type(tool.get('type'))}: only functions are")
-    function = {
-        "name": full_name(tool),
-        "description": tool.get("description"),
-        "parameters": tool.get("parameters"),
-        "strict": tool.get("strict"),
-    }
+    description = tool.get("description")
     if schema := tool.get("output_schema"):
         note = f"The JSON schema of its output: {json.dumps(schema, ensure_ascii=False)}"
-        function["description"] = extended_description(function["description"], note)
-    return {"type": "function", "function": {name: value for name, value in function.items() if value is not None}}
+        description = extended_description(description, note)
+    return function_tool(full_name(tool), description, tool.get("parameters"), tool.get("strict"))
 
 
 def chat_tool_choice(choice: Any) -> Any:

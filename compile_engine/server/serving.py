@@ -109,7 +109,8 @@ async def _response_pieces(prepared: PreparedRequest) -> AsyncIterator[bytes]:
         for piece in json_pieces(builder.whole(ordered)):
             yield piece
     else:
-        async for piece in _in_threads(json_pieces(await asyncio.to_thread(builder.whole, ordered))):
+        body = await asyncio.to_thread(lambda: builder.whole(ordered))
+        async for piece in _in_threads(json_pieces(body)):
             yield piece
 
 

@@ -38,6 +38,12 @@ def extended_description(description: Any, addition: Any) -> str:
     return "\n\n".join(filter(None, (description, addition)))
 
 
+def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> dict[str, Any]:
+    """Returns a tool in OpenAI's shape, without the fields that are None."""
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+
+
 def checked_tools(tools: Any) -> list[dict[str, Any]]:
     """In OpenAI's shape. From Python, a tool may also be a function with type hints and a docstring."""
     if not isinstance(tools or [], list | tuple):

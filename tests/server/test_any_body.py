@@ -29,24 +29,31 @@ RESPONSES = {
         {"role": "user", "content": [PART]},
         {"type": "reasoning", "summary": [PART], "content": []},
         {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
-        {"type": "function_call_output", "call_id": "1", "output": [PART]},
+        {"type": "function_call_output", "call_id": "1", "name": "f", "output": [PART]},
     ],
-    "tools": [{"type": "function", **FUNCTION}],
+    "tools": [
+        {"type": "function", **FUNCTION, "output_schema": {"type": "integer"}, "allowed_callers": ["direct"]},
+        {"type": "namespace", "name": "api", "description": "a", "tools": [{"type": "function", "name": "g"}]},
+    ],
     "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
     "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
-    "reasoning": {"effort": "low"},
+    "reasoning": {"effort": "low", "context": "current_turn"},
     "bad_words": ["a"],
 }
 USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+REFERENCE = {"type": "tool_reference", "tool_name": "f"}
 MESSAGES = {
     "system": [{"type": "text", "text": "a"}],
     "messages": [
-        {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, USE]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "", "signature": "reasoning:YQ=="}, USE]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b", "is_error": True}]},
+        {"role": "system", "content": "c", "clear_at": "never", "output_config": {"effort": "low"}},
+        {"role": "user", "content": [{"type": "tool_result", "content": [REFERENCE], "status": "failed"}]},
     ],
-    "tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}],
+    "tools": [{"name": "f", "input_schema": FUNCTION["parameters"], "defer_loading": True, "input_examples": [{}]}],
     "tool_choice": {"type": "tool", "name": "f"},
-    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": {"value": 1}}]},
     "output_config": {"format": {"type": "json_schema", "schema": {}}},
 }
 BODIES = {"/v1/chat/completions": BODY, "/tokenize": BODY, "/v1/responses": RESPONSES, "/v1/messages": MESSAGES}
