@@ -27,9 +27,12 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, tuple):
         return tuple(plain(item) for item in value)
-    for kind, as_kind in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, kind):  # an enum's member, for one
-            return as_kind(value)  # type: ignore[operator]
+    if isinstance(value, str):  # an enum's member, for one
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int.__int__(value)
+    if isinstance(value, float):
+        return float.__float__(value)
     if getattr(value, "shape", None) == () and type(value).__module__ == "numpy":
         return plain(value.item())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
