@@ -147,14 +147,17 @@ def test_a_templates_error_is_quoted_briefly():
         render_chat(untrusted(byte_tokenizer("{{ raise_exception('x' * 9999) }}")), ASK)
 
 
-@pytest.mark.parametrize("cause", ["template", "long chat"])
+@pytest.mark.parametrize("cause", ["template", "long chat", "grammar"])
 def test_slow_requests_hold_up_no_others(cause):
     slow, other = (untrusted(byte_tokenizer(PLAIN)) for _ in range(2))
-    tokenizers, chats = ([slow], []) if cause == "template" else ([], [ASK * 200])
+    tokenizers = [slow] if cause == "template" else []
+    chats = [ASK * 200] if cause == "long chat" else []
     released = threading.Event()
 
     async def scenario():
-        waiting = [asyncio.ensure_future(in_lane(tokenizers, released.wait, chats)) for _ in range(64)]
+        waiting = [
+            asyncio.ensure_future(in_lane(tokenizers, released.wait, chats, cause == "grammar")) for _ in range(64)
+        ]
         try:
             others = asyncio.gather(*(in_lane([tokenizer], lambda: 7) for tokenizer in (other, None)))
             return await asyncio.wait_for(others, 60)
