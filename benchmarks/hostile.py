@@ -19,16 +19,25 @@ class HostileGrammar(NamedTuple):
 
 
 def _chain(line_end: str, rules: int) -> str:
-    lines = ["root ::= r0", *(f'r{i} ::= "a" r{i + 1}' for i in range(rules)), f'r{rules} ::= "a"']
+    lines = ["root ::= r0", *(f"r{i} ::= r{i + 1}" for i in range(rules)), f'r{rules} ::= "a" r0?']
     return line_end.join(lines)
 
 
+def _either_value(name: str) -> dict[str, Any]:
+    return {"anyOf": [{"properties": {name: {"const": value}}} for value in (0, 1)]}
+
+
 GRAMMARS = [
-    *(HostileGrammar({"grammar": _chain(line_end, 5000)}) for line_end in ("\n", "\r", "\r\n")),
+    *(HostileGrammar({"grammar": _chain(line_end, 6000)}, (200,)) for line_end in ("\n", "\r", "\r\n")),
     HostileGrammar({"grammar": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000}),
     HostileGrammar({"grammar": 'root ::= (("a"{999}){999}){999}'}, (200, 400)),
     HostileGrammar({"grammar": "root ::= text\ntext ::= text text | [a-z ]", "min_tokens": 64}, (200, 400)),
-    HostileGrammar({"guided_regex": "((a{999}){999}){999}"}, (200, 400)),
+    HostileGrammar({"grammar": "root ::= " + " " * 140_000}),
+    HostileGrammar({"grammar": 'root ::= [cd]{4} more\nmore ::= "é" more "x"'}),  # it forces text without end
+    HostileGrammar({"grammar": "start: A\nA: " + "~" * 120_000 + '"a"'}),
+    HostileGrammar({"grammar": "start: " + "%lark {\nstart: " * 7000 + '"a"' + "\n}" * 7000}),
+    HostileGrammar({"guided_regex": "[ab]((c{1000}){1000}){1000}"}),
+    HostileGrammar({"guided_json": {"allOf": [_either_value(f"a{i}") for i in range(24)]}}),
     HostileGrammar({"guided_regex": "(.*a.{20}){20}"}, (200, 400)),
     HostileGrammar({"guided_json": {"type": "array", "minItems": 10**9}}, (200, 400)),
 ]

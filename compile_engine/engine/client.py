@@ -219,14 +219,16 @@ class EngineClient(ABC):
         """On a GPU, once the adapters of `load` are there. A replica does so as it starts."""
         return None
 
-    async def in_thread(self, adapters: Iterable[Any], work: Callable[[], T]) -> T:
-        """Runs the work of preparing a request. An adapter with its own chat template has its own threads for that."""
+    async def in_thread(
+        self, adapters: Iterable[Any], work: Callable[[], T], chats: Iterable[Any], has_grammar: bool = False
+    ) -> T:
+        """Runs the work of preparing a request. The kinds that may be slow have threads of their own."""
         names = {name for adapter in adapters for name in _names_in(adapter)}
         tokenizers = []
         for name in names:
             with suppress(ModelNotFoundError):  # the work reports that
                 tokenizers.append(self.tokenizer(name))
-        return await in_lane(tokenizers, work)
+        return await in_lane(tokenizers, work, chats, has_grammar)
 
     def check_open(self) -> None:
         if self.stopped:

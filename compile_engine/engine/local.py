@@ -77,8 +77,12 @@ class LocalClient(EngineClient):
         lock: Any = nullcontext()
         if isinstance(request, PoolingRequest):
             lock = self._pooling_locks.setdefault(id(asyncio.get_running_loop()), asyncio.Lock())
+        conversations = [prompt for prompt in request.prompts if isinstance(prompt, Conversation)]
+        chats = [conversation.messages for conversation in conversations]
+        has_format = isinstance(request, GenerationRequest) and bool(request.sampling.get("response_format"))
+        has_grammar = has_format or any(conversation.tools for conversation in conversations)
         async with lock:
-            states = await self.in_thread(request.adapters, partial(self._prepare, request))
+            states = await self.in_thread(request.adapters, partial(self._prepare, request), chats, has_grammar)
         outputs = areceive(partial(self.core.add, states), partial(self.core.abort, states))
         return Submission(outputs, [state.stats for state in states])
 

@@ -135,8 +135,9 @@ class _Routes:
         return await self._with_adapter(body, lambda: {"input_tokens": count_tokens(self._client, body)})
 
     async def _with_adapter(self, body: protocol.Body, work: Callable[[], Any]) -> Response:
+        chats = [getattr(body, "messages", None)]
         async with self._on_demand.holding(body.adapter_names):
-            return await self._client.in_thread(body.adapter_names, lambda: json_response(work()))
+            return await self._client.in_thread(body.adapter_names, lambda: json_response(work()), chats)
 
     def reset_prefix_cache(self) -> Response:
         self._client.reset_prefix_cache()
