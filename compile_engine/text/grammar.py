@@ -5,17 +5,16 @@ import pickle
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.errors import RequestError, first_line
 from compile_engine.text.gbnf.reader import is_gbnf
 from compile_engine.text.json_limits import check_schema
-from compile_engine.text.matching.isolated import too_large
+from compile_engine.text.matching.limits import in_turn
 from compile_engine.text.matching.local import reason
 from compile_engine.text.matching.plain import MAX_PLAIN_CHARS, is_plain_schema
-from compile_engine.text.matching.worker import COMPILE_LIMITS
-from compile_engine.text.sandbox.processes import LimitExceededError, pickled, run
+from compile_engine.text.sandbox.processes import pickled, run
 
 T = TypeVar("T")
 
@@ -113,9 +112,10 @@ def json_rule(schema: Any, label: str, lenient: bool = False) -> str:
 def within_limits(function: Callable[[Any], T], argument: Any, label: str) -> T:
     """Calls a function that writes or checks a grammar, in another process and with the limits of a compilation."""
     try:
-        outcome = run(pickled(function, argument), COMPILE_LIMITS)
-    except LimitExceededError:
-        raise too_large(label) from None
+        call = pickled(function, argument)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:  # a schema from Python may hold anything
+        raise RequestError(f"{label} cannot be enforced: it is not JSON. {first_line(error)}") from None
+    outcome = in_turn(partial(run, call), label)
     if outcome.error is not None:
         raise RequestError(f"{label} cannot be enforced: {outcome.error}")
     return pickle.loads(outcome.result)

@@ -13,27 +13,23 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 
 from compile_engine.errors import CompileEngineError, RequestError, unwrap
+from compile_engine.text.matching.limits import BLOCKING_BUDGET_S, COMPILE_LIMITS, TOKEN_BUDGET_S, in_turn
 from compile_engine.text.matching.local import GrammarSource
 from compile_engine.text.matching.masks import has_bit
 from compile_engine.text.matching.runners import RunnerClient
 from compile_engine.text.matching.tokens import TokenSource
-from compile_engine.text.matching.worker import COMPILE_LIMITS, TOKEN_BUDGET_S, Position, Runner
-from compile_engine.text.sandbox.processes import start_program
+from compile_engine.text.matching.worker import Position, Runner
+from compile_engine.text.sandbox.processes import LimitExceededError, Limits, start_program
 
 _MAX_IDLE_RUNNERS = 4  # of one grammar. Their lexers are warm
 _QUICK_COMPILE_S = 0.01
-
-
-def too_large(label: str) -> RequestError:
-    limits = f"{COMPILE_LIMITS.cpu_s} s of CPU time or {COMPILE_LIMITS.memory_bytes >> 20} MiB"
-    return RequestError(f"{label} cannot be enforced: it is nested too deeply, or takes more than {limits} to compile.")
 
 
 @contextmanager
 def _starting_a_process() -> Iterator[None]:
     try:
         yield
-    except (EOFError, OSError) as error:
+    except (EOFError, OSError, LimitExceededError) as error:
         cause = getattr(error, "strerror", None) or "it exited"
         raise CompileEngineError(f"Cannot start a process for the grammar: {cause}.") from None
 
@@ -88,7 +84,7 @@ class IsolatedGrammar:
         self._label = label
         self._idle: deque[RunnerClient] = deque(maxlen=_MAX_IDLE_RUNNERS)
         self._connection: Connection | None
-        self._connection, self.start, self._compile_s = self._compile()
+        self._connection, self.start, self._compile_s = in_turn(self._compile, label)
 
     @property
     def is_spoiled(self) -> bool:
@@ -111,20 +107,23 @@ class IsolatedGrammar:
                 runner = self._idle.pop()
                 if runner.is_reusable:
                     return runner
-        connection = self._connection or self._compile()[0]
+        connection = self._connection
+        if connection is None:
+            with _starting_a_process():
+                connection = self._compile(COMPILE_LIMITS._replace(cpu_s=BLOCKING_BUDGET_S))[0]
         return RunnerClient(_fork(connection))
 
     def give_back(self, runner: RunnerClient) -> None:
         if runner.is_reusable:
             self._idle.append(runner)
 
-    def _compile(self) -> tuple[Connection, Position, float]:
+    def _compile(self, limits: Limits) -> tuple[Connection, Position, float]:
         connection = self._vocabulary.fork()
         try:
-            connection.send((self._source, self._label))
+            connection.send((self._source, self._label, limits))
             start, compile_s = unwrap(connection.recv())
         except (EOFError, OSError):
-            raise too_large(self._label) from None
+            raise LimitExceededError from None
         return connection, start, compile_s
 
 

@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from compile_engine.errors import ErrorInfo, RequestError
-from compile_engine.text.matching.worker import COMPILE_LIMITS, TOKEN_BUDGET_S, Position, Runner
+from compile_engine.text.matching.limits import COMPILE_LIMITS, TOKEN_BUDGET_S
+from compile_engine.text.matching.worker import Position, Runner
 
 _MAX_TOKENS = 16_384  # a lexer only grows, so a runner that has seen more takes no further request
 _DRAFT_PATIENCE_S = 0.01

@@ -22,14 +22,11 @@ from typing import Any, NamedTuple
 from compile_engine.errors import ErrorInfo, RequestError
 from compile_engine.text.gbnf.lark import gbnf_to_lark
 from compile_engine.text.gbnf.reader import is_gbnf
+from compile_engine.text.matching.limits import BLOCKING_BUDGET_S, TOKEN_BUDGET_S
 from compile_engine.text.matching.local import GrammarSource, LocalMatcher, compile_lark
 from compile_engine.text.matching.tokens import TokenSource, base_table, regrouped
-from compile_engine.text.sandbox.processes import Limits
 from compile_engine.text.sandbox.worker import obey_limits, within
 
-COMPILE_LIMITS = Limits(cpu_s=5, memory_bytes=512 << 20, result_bytes=8 << 20)
-TOKEN_BUDGET_S = 1  # of CPU time, for one token of one completion. The engine's steps go on meanwhile
-BLOCKING_BUDGET_S = 0.1  # where a grammar begins in the middle of a token, which the step has to wait for
 _STACK_BYTES = 64 << 20  # llguidance follows rules by recursion, with about 3 KiB for each
 _MAX_MASK_ITEMS = 10_000_000  # of the parser, for one mask. Where each character is a lexeme, it needs millions
 _SLOW_S = 0.05
@@ -170,9 +167,9 @@ def main() -> None:
     connection.send(None)
 
     connection = _fork_on_request(connection)
-    source, label = connection.recv()
+    source, label, limits = connection.recv()
     started = time.thread_time()
-    with within(COMPILE_LIMITS):
+    with within(limits):
         try:
             start = compile_grammar(source, table, tokens.size, label)
         except RequestError as error:
