@@ -110,19 +110,26 @@ def json_rule(schema: Any, label: str, lenient: bool = False) -> str:
 
 
 def within_limits(function: Callable[[Any], T], argument: Any, label: str) -> T:
-    """Calls a function that writes or checks a grammar, in another process and with the limits of a compilation."""
+    """Calls a function that writes a grammar, in another process and with the limits of a compilation."""
     try:
         call = pickled(function, argument)
     except (pickle.PicklingError, TypeError, AttributeError) as error:  # a schema from Python may hold anything
         raise RequestError(f"{label} cannot be enforced: it is not JSON. {first_line(error)}") from None
+    return pickle.loads(_remembered_result(call, label))
+
+
+def _result(call: bytes, label: str) -> bytes:
     outcome = in_turn(partial(run, call), label)
     if outcome.error is not None:
         raise RequestError(f"{label} cannot be enforced: {outcome.error}")
-    return pickle.loads(outcome.result)
+    return outcome.result
+
+
+_remembered_result = lru_cache(8)(_result)  # an agent sends the same tools with every turn
 
 
 def check_grammar(lark: str, label: str) -> None:
-    if error := within_limits(_error, lark, label):
+    if error := pickle.loads(_result(pickled(_error, lark), label)):
         raise RequestError(f"{label} cannot be enforced: {error}")
 
 

@@ -1,5 +1,6 @@
 """The engine's end of a runner, the process that follows an isolated grammar for one request."""
 
+import pickle
 import select
 import time
 from collections import deque
@@ -88,7 +89,7 @@ class RunnerClient:
             self.positions.pop(number, None)
         if self.failure is None:
             with suppress(OSError):  # `_receive` reports it
-                self._connection.send((method, arguments, dropped))
+                self._connection.send_bytes(pickle.dumps((method, arguments, dropped)))  # quicker than `send`
 
     def _receive(self) -> Any:
         """Returns None after a failure."""

@@ -8,6 +8,7 @@ killed, and takes only its own request along. Each process exits when the engine
 
 import gc
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -64,7 +65,7 @@ class Runner:
                 result = method(self, *arguments)
             except RequestError as error:
                 result = ErrorInfo(str(error), RequestError)
-            self._connection.send((result, self._is_slow))
+            self._connection.send_bytes(pickle.dumps((result, self._is_slow)))  # quicker than `send`
 
     def accept(self, tokens: dict[int, Sequence[int]]) -> dict[int, list[Position]]:
         """Returns each matcher's position after each of its tokens, up to one that ends the completion."""
