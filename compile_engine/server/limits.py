@@ -7,6 +7,7 @@ MAX_SEQUENCES = 2048
 MAX_TOP_LOGPROBS = 20
 MAX_TOKENIZE_CHARS = 1 << 20
 MAX_QUEUE = 4096
+MAX_HELD_REPLY_BYTES = 16 << 20  # a larger reply is sent in chunks, without a Content-Length
 MAX_METADATA_PAIRS = 1024
 MAX_RECALLED_BYTES = 64 << 20  # of the stored items that one request names
 MAX_STORED_RESPONSES = 1024

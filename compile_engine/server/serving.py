@@ -3,6 +3,7 @@
 import asyncio
 import json
 import reprlib
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -13,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from compile_engine.engine.client import EngineClient, Request, SequenceStats
 from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError, blaming
+from compile_engine.server import limits
 from compile_engine.server.builders import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
@@ -121,14 +123,24 @@ async def _in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 
 async def _json_response(pieces: AsyncIterator[bytes]) -> ASGIApp:
-    """A response of several pieces is sent in chunks, each made when the client has taken the one before."""
-    first = await anext(pieces)
-    if len(first) < PIECE_BYTES:
-        return Response(first, media_type="application/json")
+    """Returns a response with its length, or a large one in chunks, each made when the client has taken the last."""
+    ready: deque[bytes] = deque()
+    size = 0
+    async for piece in pieces:
+        ready.append(piece)
+        size += len(piece)
+        if size > limits.MAX_HELD_REPLY_BYTES:
+            headers = _JSON_HEADERS
+            break
+    else:
+        if len(ready) == 1:
+            return Response(ready[0], media_type="application/json")
+        headers = [*_JSON_HEADERS, (b"content-length", b"%d" % size)]
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-        await _send_part(send, first)
+        await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
+        while ready:
+            await _send_part(send, ready.popleft())
         async for piece in pieces:
             await _send_part(send, piece)
         await send({"type": "http.response.body"})

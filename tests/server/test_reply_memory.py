@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_engine.server import json_writer
+from compile_engine.server import json_writer, limits
 from compile_engine.server.json_writer import LazyList, json_pieces
 from tests.server.wire import fetch, send
 
@@ -35,10 +35,21 @@ def size_and_peak(server, route, body):
     ],
     ids=["choices", "a stream with a stop string", "prompts"],
 )
-def test_scored_prompts_take_less_memory_than_their_reply(tiny_server, body):
+def test_scored_prompts_take_less_memory_than_their_reply(tiny_server, body, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_REPLY_BYTES", 1000)
     # Both fill a step, whose own results are a fixed cost.
     small, large = (size_and_peak(tiny_server, "/v1/completions", SCORED | body(count)) for count in (3, 10))
     assert large[1] - small[1] < large[0] - small[0]
+
+
+def test_only_a_very_large_reply_comes_without_its_length(tiny_server, monkeypatch):
+    body = SCORED | {"prompt": IDS, "max_tokens": 0}
+    held = send(tiny_server, "/v1/completions", body).getresponse()
+    expected = held.read()
+    assert int(held.headers["content-length"]) == len(expected) > json_writer.PIECE_BYTES
+    monkeypatch.setattr(limits, "MAX_HELD_REPLY_BYTES", 1000)
+    chunked = send(tiny_server, "/v1/completions", body).getresponse()
+    assert chunked.chunked and json.load(chunked)["choices"] == json.loads(expected)["choices"]
 
 
 def test_choices_that_share_their_prompts_scores_each_get_all(tiny_server):
