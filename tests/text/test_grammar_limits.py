@@ -12,7 +12,7 @@ import pytest
 from compile_engine import RequestError
 from compile_engine.text.grammar import Grammar, grammar_for
 from compile_engine.text.matcher import Vocabulary
-from compile_engine.text.matching.plain import is_plain_schema
+from compile_engine.text.matching.plain import are_plain_schemas, is_plain_schema
 from compile_engine.text.schemas import argument_branches, fits
 from tests.inside import wait_until
 from tests.text import grammar_fuzz as fuzz
@@ -118,11 +118,12 @@ def test_only_schemas_whose_size_bounds_their_cost_are_plain():
         fuzz.ENDLESS_OBJECT,
         fuzz.nested(4, lambda item: {"items": item, "minItems": 16}, {"const": "a"}),
         {"properties": {"a": {"pattern": "a"}}},
-        {"anyOf": [{"type": "null"}] * 300},
+        {"anyOf": [{"anyOf": [{"type": "string"}] * 3}] * 3},
         {"anyOf": [{}], "properties": {}},
         {"enum": [[1]]},
     ]
     assert not any(map(is_plain_schema, others))
+    assert are_plain_schemas([pet] * 500) and not are_plain_schemas([{"items": {"items": pet}}] * 500)
 
 
 def test_the_parser_of_calls_gives_up_on_unions_that_multiply():

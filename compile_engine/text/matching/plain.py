@@ -5,13 +5,16 @@ by the cube of its branches, and recursion by the text that it forces. So whatev
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from compile_engine.text.json_limits import reference_target
 
 MAX_PLAIN_CHARS = 8192  # of fixed text, and of the lengths that the lexer has to count
 _MAX_WIDTH = 256  # subschemas and required names
+_MAX_TOTAL_WIDTH = 2048
+_MAX_WAYS = 6
+_NULL = {"type": "null"}
 _MAX_COUNTS = {"minLength": 16, "minItems": 16, "maxItems": 1024, "maxLength": MAX_PLAIN_CHARS}
 _MAX_BOUND = 2**64
 
@@ -24,22 +27,38 @@ _LINK = re.compile(r"#(?:/(?:\$defs|definitions)/[^/%]+)?")
 
 
 def is_plain_schema(root: Any) -> bool:
-    """Reads the schema with each reference replaced by its target, so a recursive one is never plain."""
+    return are_plain_schemas([root])
+
+
+def are_plain_schemas(roots: Iterable[Any]) -> bool:
+    """Says whether the schemas of a request's tools are plain, each by itself and together."""
+    total = 0
+    for root in roots:
+        width = _plain_width(root)
+        if width is None or total + width > _MAX_TOTAL_WIDTH:
+            return False
+        total += width
+    return True
+
+
+def _plain_width(root: Any) -> int | None:
+    """Returns None unless the schema is plain. It replaces each reference by its target, so a recursive one is not."""
     width = 0
     chars = 0
-    pending = [(root, 1)]  # each with the least number of times that its value is written
+    # Each with the least number of times that its value is written, and the number of branches that may hold at once.
+    pending = [(root, 1, 1)]
     while pending and width <= _MAX_WIDTH and chars <= MAX_PLAIN_CHARS:
-        schema, times = pending.pop()
+        schema, times, ways = pending.pop()
         width += 1
         if isinstance(schema, bool):
             continue
         if not isinstance(schema, Mapping) or not _has_plain_keywords(schema):
-            return False
+            return None
         properties = schema.get("properties", {})
         required = schema.get("required", ())
         texts = [*properties, *required, *schema.get("enum", ()), schema.get("const", "")]
-        if not all(isinstance(text, str | int | float | None) for text in texts):
-            return False
+        if len(texts) > MAX_PLAIN_CHARS or not all(isinstance(text, str | int | float | None) for text in texts):
+            return None
         chars += times * sum(len(str(text)) + 1 for text in texts) + schema.get("maxLength", 0)
         width += len(set(required) - properties.keys())
         inner = [*properties.values(), *schema.get("anyOf", ())]
@@ -47,14 +66,21 @@ def is_plain_schema(root: Any) -> bool:
         if "$ref" in schema:
             inner.append(reference_target(root, schema["$ref"]))
         times *= max(schema.get("minItems", 1), 1)
-        pending += [(each, times) for each in inner]
-    return width <= _MAX_WIDTH and chars <= MAX_PLAIN_CHARS
+        ways *= max(sum(branch != _NULL for branch in schema.get("anyOf", ())), 1)
+        if ways > _MAX_WAYS:
+            return None
+        pending += [(each, times, ways) for each in inner]
+    if width > _MAX_WIDTH or chars > MAX_PLAIN_CHARS:
+        return None
+    return width
 
 
 def _has_plain_keywords(schema: Mapping[str, Any]) -> bool:
     """Looks at one schema, without those inside it."""
     keywords = schema.keys() - _IGNORED
     if not keywords <= _KNOWN or (keywords & _COMBINING and len(keywords) > 1):
+        return False
+    if isinstance(schema.get("type"), list | tuple) and len(schema["type"]) > _MAX_WAYS:
         return False
     if not isinstance(schema.get("properties", {}), Mapping):
         return False
