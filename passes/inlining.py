@@ -148,7 +148,8 @@ def redirect(graph: GraphModule, node: Node, users: Sequence[Node], result: Any)
     """Gives these users of the node what `inline` returned, in place of the node's result."""
     for user in users:
         if not isinstance(result, Node) and user.target in (getitem, getattr) and user.args[0] is node:
-            substitute(graph, user, user.target(result, user.args[1]))
+            pick: Any = user.target
+            substitute(graph, user, pick(result, user.args[1]))
         else:
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: result if arg is node else arg)
 

@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from compile_engine.ops.torch_private import is_fake
 
+_DATA: Any = Tensor.data  # the descriptor, whose reads and writes a trace does not follow
+
 
 class Respelling(TorchFunctionMode):
     """While a user's function is traced, replaces each such call by one with the same result."""
@@ -16,9 +18,9 @@ class Respelling(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.__getitem__, Tensor.__setitem__):
             args = (args[0], _known_index(args[1]), *args[2:])
-        elif function == Tensor.data.__get__:
+        elif function == _DATA.__get__:
             function = Tensor.detach
-        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        elif function == _DATA.__set__:
             function = Tensor.copy_
         return _RESPELLED.get(function, function)(*args, **(kwargs or {}))
 

@@ -121,7 +121,9 @@ def _along_dims(call: _Call) -> bool:
     dims = call.given.get("dim", call.given.get("dims", call.given.get("dimension")))
     if isinstance(dims, int):
         dims = [dims]
-    return bool(dims) and call.spares(dims)
+    if not dims:
+        return False
+    return call.spares(dims)
 
 
 def _along_broadcast_dim(call: _Call) -> bool:
