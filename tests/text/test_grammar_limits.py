@@ -12,6 +12,7 @@ import pytest
 from compile_engine import RequestError
 from compile_engine.text.grammar import Grammar, grammar_for
 from compile_engine.text.matcher import Vocabulary
+from compile_engine.text.matching import isolated
 from compile_engine.text.matching.plain import are_plain_schemas, is_plain_schema
 from compile_engine.text.schemas import argument_branches, fits
 from tests.inside import wait_until
@@ -97,6 +98,16 @@ def test_waiting_requests_hold_few_processes_and_none_is_left():
     wait_until(lambda: not started())
 
 
+def test_the_grammars_of_waiting_requests_share_a_limit_on_memory(monkeypatch):
+    monkeypatch.setattr(isolated, "MAX_HELD_BYTES", 32 << 20)
+    fresh = Vocabulary(vocabulary().source, vocabulary().table)
+    waiting = []
+    with pytest.raises(RequestError, match="take more than 32 MiB"):
+        for number in range(40):
+            waiting.append(compiled({"type": "regex", "regex": r"\p{L}" * 200 + str(number)}, fresh))
+    assert waiting
+
+
 def test_processes_that_were_killed_are_replaced():
     before = set(psutil.Process().children(recursive=True))
     fresh = Vocabulary(vocabulary().source, vocabulary().table)
@@ -123,7 +134,7 @@ def test_only_schemas_whose_size_bounds_their_cost_are_plain():
         {"enum": [[1]]},
     ]
     assert not any(map(is_plain_schema, others))
-    assert are_plain_schemas([pet] * 500) and not are_plain_schemas([{"items": {"items": pet}}] * 500)
+    assert are_plain_schemas([pet] * 100) and not are_plain_schemas([pet] * 500)
 
 
 def test_the_parser_of_calls_gives_up_on_unions_that_multiply():

@@ -13,16 +13,22 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 
 from compile_engine.errors import CompileEngineError, RequestError, unwrap
-from compile_engine.text.matching.limits import BLOCKING_BUDGET_S, COMPILE_LIMITS, TOKEN_BUDGET_S, in_turn
+from compile_engine.text.matching.limits import (
+    BLOCKING_BUDGET_S,
+    COMPILE_LIMITS,
+    MAX_HELD_BYTES,
+    TOKEN_BUDGET_S,
+    in_turn,
+)
 from compile_engine.text.matching.local import GrammarSource
 from compile_engine.text.matching.masks import has_bit
 from compile_engine.text.matching.runners import RunnerClient
 from compile_engine.text.matching.tokens import TokenSource
-from compile_engine.text.matching.worker import Position, Runner
+from compile_engine.text.matching.worker import Compiled, Position, Runner
 from compile_engine.text.sandbox.processes import LimitExceededError, Limits, start_program
 
 _MAX_IDLE_RUNNERS = 4  # of one grammar. Their lexers are warm
-_QUICK_COMPILE_S = 0.01
+_QUICK_COMPILE_S = 0.02
 
 
 @contextmanager
@@ -61,6 +67,17 @@ class VocabularyProcess:
         self._tokens = tokens
         self._lock = threading.Lock()
         self._connection: Connection | None = None
+        self._held_bytes = weakref.WeakKeyDictionary[Connection, int]()  # by the processes of its grammars
+
+    def hold(self, process: Connection, memory_bytes: int) -> None:
+        """Counts the memory of a grammar's process for as long as its connection lives, or refuses the grammar."""
+        with self._lock:
+            if sum(self._held_bytes.values()) + memory_bytes > MAX_HELD_BYTES:
+                raise RequestError(
+                    f"The grammars of the unfinished requests take more than {MAX_HELD_BYTES >> 20} MiB. "
+                    "Send fewer different ones at a time."
+                )
+            self._held_bytes[process] = memory_bytes
 
     def fork(self) -> Connection:
         with self._lock:
@@ -83,8 +100,11 @@ class IsolatedGrammar:
         self._source = source
         self._label = label
         self._idle: deque[RunnerClient] = deque(maxlen=_MAX_IDLE_RUNNERS)
-        self._connection: Connection | None
-        self._connection, self.start, self._compile_s = in_turn(self._compile, label)
+        connection, compiled = in_turn(self._compile, label)
+        vocabulary.hold(connection, compiled.memory_bytes)
+        self.start = compiled.start
+        self._compile_s = compiled.cpu_s
+        self._connection: Connection | None = connection
 
     @property
     def is_spoiled(self) -> bool:
@@ -117,14 +137,13 @@ class IsolatedGrammar:
         if runner.is_reusable:
             self._idle.append(runner)
 
-    def _compile(self, limits: Limits) -> tuple[Connection, Position, float]:
+    def _compile(self, limits: Limits) -> tuple[Connection, Compiled]:
         connection = self._vocabulary.fork()
         try:
             connection.send((self._source, self._label, limits))
-            start, compile_s = unwrap(connection.recv())
+            return connection, unwrap(connection.recv())
         except (EOFError, OSError):
             raise LimitExceededError from None
-        return connection, start, compile_s
 
 
 class _Lease:

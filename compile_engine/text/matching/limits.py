@@ -13,6 +13,7 @@ T = TypeVar("T")
 COMPILE_LIMITS = Limits(cpu_s=5, memory_bytes=512 << 20, result_bytes=8 << 20)
 TOKEN_BUDGET_S = 1  # of CPU time, for one token of one completion. The engine's steps go on meanwhile
 BLOCKING_BUDGET_S = 0.1  # where a grammar begins in the middle of a token, which the step has to wait for
+MAX_HELD_BYTES = 4 << 30  # by one vocabulary's compiled grammars, which a full queue could hold thousands of
 
 _FIRST_TRY_LIMITS = COMPILE_LIMITS._replace(cpu_s=0.25)
 _first_tries = threading.Semaphore(4)

@@ -13,6 +13,7 @@ from compile_engine.text.json_limits import reference_target
 MAX_PLAIN_CHARS = 8192  # of fixed text, and of the lengths that the lexer has to count
 _MAX_WIDTH = 256  # subschemas and required names
 _MAX_TOTAL_WIDTH = 2048
+_FLOAT_RANGE_WIDTH = 8  # its pattern takes as long to write as so many subschemas
 _MAX_WAYS = 6
 _NULL = {"type": "null"}
 _MAX_COUNTS = {"minLength": 16, "minItems": 16, "maxItems": 1024, "maxLength": MAX_PLAIN_CHARS}
@@ -61,6 +62,8 @@ def _plain_width(root: Any) -> int | None:
             return None
         chars += times * sum(len(str(text)) + 1 for text in texts) + schema.get("maxLength", 0)
         width += len(set(required) - properties.keys())
+        if schema.keys() & _BOUNDS and schema.get("type") != "integer":
+            width += _FLOAT_RANGE_WIDTH
         inner = [*properties.values(), *schema.get("anyOf", ())]
         inner += [schema[name] for name in ("items", "additionalProperties") if name in schema]
         if "$ref" in schema:

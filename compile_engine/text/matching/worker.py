@@ -20,6 +20,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
+import psutil
+
 from compile_engine.errors import ErrorInfo, RequestError
 from compile_engine.text.gbnf.lark import gbnf_to_lark
 from compile_engine.text.gbnf.reader import is_gbnf
@@ -44,6 +46,14 @@ class Position(NamedTuple):
     @classmethod
     def of(cls, matcher: LocalMatcher) -> "Position":
         return cls(matcher.may_end, matcher.is_complete, matcher.allowed)
+
+
+class Compiled(NamedTuple):
+    """What a grammar's process answers once it has compiled."""
+
+    start: Position
+    cpu_s: float
+    memory_bytes: int  # that it does not share with the vocabulary's process, roughly
 
 
 class Runner:
@@ -170,6 +180,7 @@ def main() -> None:
     connection = _fork_on_request(connection)
     source, label, limits = connection.recv()
     started = time.thread_time()
+    shared_bytes = psutil.Process().memory_info().rss
     with within(limits):
         try:
             start = compile_grammar(source, table, tokens.size, label)
@@ -177,5 +188,6 @@ def main() -> None:
             connection.send(ErrorInfo(str(error), RequestError))
             return
         signal.setitimer(signal.ITIMER_PROF, 0)  # the limit on memory stays, for the runners
-        connection.send((Position.of(start), time.thread_time() - started))
+        memory_bytes = psutil.Process().memory_info().rss - shared_bytes
+        connection.send(Compiled(Position.of(start), time.thread_time() - started, memory_bytes))
         Runner(start, _fork_on_request(connection)).serve()
