@@ -173,12 +173,3 @@ def test_fixed_text_that_the_tokenizer_would_normalize():
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     with compile_engine.load(tiny("llama", vocab_size=49152), tokenizer=tokenizer, compile=False) as engine:
         assert engine.generate("a", response_format={"type": "choice", "choice": ["Yes É, NO"]})[0].text == "Yes É, NO"
-
-
-def test_a_strict_tool_with_a_wide_union_is_held_to_it(smol):
-    union = {"anyOf": [{"const": label} for label in LABELS[:5000]]}
-    parameters = {"type": "object", "properties": {"a": union}, "required": ["a"]}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}]
-    options = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 0, "n": 2}
-    for each in smol.chat([{"role": "user", "content": "a"}], tools=tools, **options):
-        assert json.loads(each.tool_calls[0].arguments)["a"] in LABELS

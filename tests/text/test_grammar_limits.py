@@ -144,3 +144,12 @@ def test_the_parser_of_calls_gives_up_on_unions_that_multiply():
     root = {"anyOf": [{"type": "array", "items": {"$ref": "#"}}] * 2}
     assert fits(fuzz.nested(40, lambda item: [item], 1), [{"type": "array", "items": root}], root)
     assert not fits([[1]], [{"type": "array", "items": root}], root)
+
+
+def test_a_tool_is_held_to_a_union_with_thousands_of_branches():
+    union = {"anyOf": [{"const": f"label {number}"} for number in range(5000)]}
+    grammar = fuzz.grammar_of({"parameters": {"properties": {"a": union}}, "strict": True})
+    start = vocabulary().compile(grammar, "tools", [])
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": "%s"}}\n</tool_call>'
+    assert start.after(call % "label 4999").may_end
+    assert start.after(call % "label 5000") is None
