@@ -39,7 +39,7 @@ def engine(request):
 
 
 def test_parking_at_every_token_changes_no_result(engine, monkeypatch):
-    options = {"response_format": NESTED, "n": 3, "seed": 0, "max_tokens": 20, "logprobs": 0}
+    options = {"response_format": NESTED, "n": 3, "seed": 0, "max_tokens": 20, "logprobs": 0, "prompt_logprobs": 0}
     expected = engine.generate(["ab,ab,ab,", "ba"], **options)
     monkeypatch.setattr(output_processor.OutputProcessor, "_wait_for_masks", lambda *_: None)
     parked = engine.generate(["ab,ab,ab,", "ba"], **options)
@@ -47,6 +47,7 @@ def test_parking_at_every_token_changes_no_result(engine, monkeypatch):
         (each.token_ids, each.finish_reason) for each in expected
     ]
     assert parked[0].logprobs == pytest.approx(expected[0].logprobs, abs=1e-4)
+    assert parked[1].prompt_logprobs[1:] == pytest.approx(expected[1].prompt_logprobs[1:], abs=1e-4)
     assert is_idle(engine)
 
 
