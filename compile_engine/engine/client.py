@@ -51,6 +51,7 @@ class GenerationRequest(Request):
     share: float = 1.0  # of the call's prompts, and so of max_capture_bytes, if this is one replica's part
     # Top log-probabilities come as a sequence that makes each dict when it is read, in an eighth of the memory.
     packs_logprobs: bool = False
+    is_unseeded: bool = False  # each prompt draws a seed, even if the generation config has one
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ def _checked_prompts(request: GenerationRequest, processors: Items["InputProcess
 def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) -> Iterator[RequestState]:
     processor, token_ids, params = prompt.processor, prompt.token_ids, prompt.params
     users_copy, adapter_start = token_ids.copy(), processor.adapter_start(token_ids)
-    seed, points = secrets.randbits(64) if params.seed is None else params.seed, processor.hooks.points
+    seed = secrets.randbits(64) if params.seed is None or request.is_unseeded else params.seed
+    points = processor.hooks.points
     prompt_log = None if params.prompt_logprobs is None else LogprobLog()
     for choice in range(params.n):
         sequence = Sequence(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)

@@ -73,7 +73,7 @@ class CountTokensRequest(SingleChatBody):
 
     def sampling(self) -> dict[str, Any]:
         sampling = super().sampling()
-        if self.stop_sequences:
+        if self.stop_sequences is not None:
             sampling["stop"] = self.stop_sequences
         if self.thinking and self.thinking.budget is not None:
             sampling["thinking_token_budget"] = self.thinking.budget

@@ -178,9 +178,23 @@ class GenerationBody(InferenceBody):
             "max_tokens": _agreed("n_predict", None if self.n_predict == -1 else self.n_predict, max_tokens),
             "n": _agreed("n_cmpl", self.n_cmpl, self.n),
             "seed": None if self.seed == -1 else self.seed,
-            "stop": self.stop or None,
+            "stop": None if self.stop == "" else self.stop,
             "response_format": self._format(),
         }
+
+    def _request(
+        self, prompts: list[Any], adapter: Any, sampling: dict[str, Any], default_max_tokens: int | None = None
+    ) -> GenerationRequest:
+        return GenerationRequest(
+            prompts,
+            [adapter] * len(prompts),
+            sampling,
+            default_max_tokens,
+            stream=bool(self.stream),
+            stream_calls=bool(self.stream),
+            packs_logprobs=True,
+            is_unseeded=self.seed == -1,
+        )
 
     def _format(self) -> Any:
         guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
@@ -239,8 +253,7 @@ class CompletionRequest(GenerationBody):
             with blaming("prompt"):
                 raise RequestError("The prompt is empty.")
         default = None if self.n_predict == -1 else _DEFAULT_MAX_TOKENS
-        adapters = [adapter] * len(prompts)
-        return GenerationRequest(prompts, adapters, self.sampling(), default, bool(self.stream), packs_logprobs=True)
+        return self._request(prompts, adapter, self.sampling(), default)
 
 
 class _ThroughTemplate(Body):
@@ -266,9 +279,8 @@ class ChatBody(GenerationBody, _ThroughTemplate):
     def to_conversation(self) -> Conversation: ...
 
     def to_request(self, adapter: Any) -> Request:
-        sampling, stream = self.sampling(), bool(self.stream)
-        prompts = [self.to_conversation()]
-        return GenerationRequest(prompts, [adapter], sampling, stream=stream, stream_calls=stream, packs_logprobs=True)
+        sampling = self.sampling()  # first, since it refuses unsupported fields
+        return self._request([self.to_conversation()], adapter, sampling)
 
 
 class ChatRequest(ChatBody):

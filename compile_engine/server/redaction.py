@@ -21,6 +21,8 @@ class PathRedactor:
     def __init__(self, client: EngineClient, adapter_root: Path | None = None) -> None:
         self._client = client
         self._adapter_root = adapter_root
+        # Of each served location. Resolving the links of thousands for each error would stall the event loop.
+        self._spellings: dict[str, set[str]] = {}
         # Listed once, and never looked up by a client's text, which would tell the client what exists.
         top_folders = "|".join(re.escape(name) for name in os.listdir(os.sep))
         self._absolute_folder = f"/(?:{top_folders})/{_FOLDERS}"
@@ -47,9 +49,12 @@ class PathRedactor:
         adapters = self._client.adapters
         sources = {adapter.source: name for name, adapter in adapters.items() if adapter.source}
         sources[info.location] = info.name
-        names: dict[str, str] = {}
-        for location, name in sources.items():
-            if location:
-                spellings = (location.rstrip(os.sep), os.path.abspath(location), os.path.realpath(location))
-                names |= {spelling: name for spelling in spellings if os.sep in spelling}
+        known = self._spellings
+        self._spellings = {location: known.get(location) or _spellings(location) for location in sources if location}
+        names = {spelling: sources[location] for location, found in self._spellings.items() for spelling in found}
         return names | {name: name for name in (*info.names, *adapters)}
+
+
+def _spellings(location: str) -> set[str]:
+    spellings = (location.rstrip(os.sep), os.path.abspath(location), os.path.realpath(location))
+    return {spelling for spelling in spellings if os.sep in spelling}

@@ -10,7 +10,7 @@ from compile_engine.errors import RequestError
 from compile_engine.server.limits import MAX_QUEUE
 from compile_engine.validation import Range, check_bool, check_texts
 
-_ORIGIN = r"\*|[a-z][a-z0-9+.-]*://[^\s/,\"]+"
+_ORIGIN = r"\*|file://|[a-z][a-z0-9+.-]*://[^\s/,\"]+"  # Electron's pages send "file://"
 _HOST_NAME = r"\*|[\w.-]+|\[[0-9a-f:.]+\]"
 
 
@@ -63,7 +63,7 @@ class ServerSettings:
 
 def _addresses(option: str, given: Any, pattern: str, example: str) -> list[str]:
     """Returns one address or a list of them as a browser spells them, in lower case and without a final slash."""
-    addresses = [text.lower().rstrip("/") for text in check_texts(option, given)] if given else []
+    addresses = [re.sub(r"(?<=[^:/])/+$", "", text.lower()) for text in check_texts(option, given)] if given else []
     for address in addresses:
         if not re.fullmatch(pattern, address):
             raise RequestError(f"{option} must be like {example}, or '*', not {address!r}.")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import shutil
 
 import httpx2
@@ -57,13 +58,14 @@ def test_a_keyless_server_on_loopback_answers_only_its_own_pages(engine):
 def test_what_widens_that(engine):
     proxied = {"Host": "llm.example", "Origin": "https://llm.example"}
     page = {"Origin": "https://app.example"}
-    cases = [proxied, {"Origin": "https://llm.example"}, page]
+    cases = [proxied, {"Origin": "https://llm.example"}, page, {"Origin": "file://"}]
     for options, expected in (
-        ({"allowed_hosts": ["LLM.example"]}, [200, 200, 403]),
-        ({"allowed_hosts": "*"}, [200, 403, 403]),
-        ({"allowed_origins": ["https://app.example/"]}, [403, 403, 200]),
-        ({"allowed_origins": "*"}, [403, 200, 200]),
-        ({"api_key": "key"}, [200, 200, 200]),
+        ({"allowed_hosts": ["LLM.example"]}, [200, 200, 403, 403]),
+        ({"allowed_hosts": "*"}, [200, 403, 403, 403]),
+        ({"allowed_origins": ["https://app.example/"]}, [403, 403, 200, 403]),
+        ({"allowed_origins": ["file://"]}, [403, 403, 403, 200]),
+        ({"allowed_origins": "*"}, [403, 200, 200, 200]),
+        ({"api_key": "key"}, [200, 200, 200, 200]),
     ):
         with engine.serve(port=0, block=False, **options) as server:
             assert [status(server, headers | {"x-api-key": "key"}) for headers in cases] == expected, options
@@ -121,3 +123,13 @@ def test_paths_that_other_libraries_quote_go_and_other_text_stays(engine, folder
     assert redactor.text("Errno 28: '/tmp/a.b/user-0/x.so' (/usr/lib/libc.so)") == "Errno 28: 'x.so' (libc.so)"
     kept = "See /v1/models, #/usr/a/b, https://host/tmp/a/b, team/tmp/a and/or 1/2."
     assert redactor.text(kept) == kept
+
+
+def test_only_the_first_error_resolves_links(engine, folder, monkeypatch):
+    redactor = PathRedactor(client_of(engine))
+    redactor.text("a/b")
+    resolved = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "realpath", resolved.append)
+        assert redactor.text(f"{folder}/config.json") == "first/config.json"
+    assert resolved == []
