@@ -69,12 +69,15 @@ def _schema_grammar(schema: Any) -> Grammar:
 
 
 def _users_grammar(text: str) -> str:
-    """Returns a grammar in GBNF or in Lark, with line feeds. Only an isolated process reads more of it."""
+    """Returns a grammar in GBNF, or in Lark with line feeds. Only an isolated process reads more of it."""
     check_length(len(text) - text.count("\r\n"), "The grammar", _MAX_USERS_GRAMMAR_CHARS)
-    text = _unicode(text).removeprefix("\ufeff").replace("\r\n", "\n")
+    text = _unicode(text).removeprefix("\ufeff")
+    if is_gbnf(text):  # its reader takes any line end, and one inside a string or a class means itself
+        return text
+    text = text.replace("\r\n", "\n")
     if "\n" not in text:
         text = text.replace("\r", "\n")
-    if not is_gbnf(text) and not _LARK_START.search(text):
+    if not _LARK_START.search(text):
         raise RequestError("The grammar has no Lark rule `start`, and is not GBNF, which begins with `name ::=`.")
     return text
 

@@ -39,6 +39,11 @@ def grammar_vocabulary(tokenizer: Tokenizer, size: int, as_text: Iterable[int] =
         return known[tokens]
 
 
+def forget_grammars(tokenizer: Tokenizer) -> None:
+    """Frees the tokenizer's tables, and ends their processes once no request has a matcher."""
+    _vocabularies.pop(tokenizer, None)
+
+
 def _from_backend(tokenizer: Tokenizer, size: int) -> "Vocabulary":
     """Its end token is a new one that is never sampled, since llguidance would not take an end token as text."""
     try:

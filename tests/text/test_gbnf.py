@@ -51,6 +51,8 @@ def test_a_grammar_too_large_to_search_for_lexemes_keeps_its_language(monkeypatc
         (r"root ::= [\u0410-\u044F]+", ["Яб"], ["a"]),
         (r'root ::= [^\u0000-\u001F"]+', ["a😀"], ["\n", '"']),
         ('root ::= "a" . "z"', ["a\nz", "a\rz", "a😀z"], ["az", "aéez"]),
+        ('root ::= "a\r\n" | "b\r"', ["a\r\n", "b\r"], ["a\n", "b\n"]),
+        ("root ::= [^\r\n]+", ["a"], ["\r", "\n"]),
         ("root ::= [+--]", ["+", ",", "-"], ["."]),
         ("root ::= [-a] [a-] [a\\-c]", ["---", "aac"], ["aab"]),
         ("root ::= [a&&b~~c^[:]+", ["a&b~c^[:"], ["d"]),
