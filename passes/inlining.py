@@ -54,10 +54,12 @@ def inline(
     def call(*values: Any) -> Any:
         given: Any = map_arg(arguments, dict(zip(inputs, values, strict=True)).__getitem__)
         versions = write_counts(values[:1])
-        with Respelling():
+        with Respelling() as respelling:
             result = function(*given[0], **given[1])
-        if result is None and versions != write_counts(values[:1]):  # as a forward hook may do
+        is_rebound = any(respelling.current(first) is not first for first in values[:1])
+        if result is None and (is_rebound or versions != write_counts(values[:1])):  # as a forward hook may do
             result = values[0]
+        result = respelling.current(result)
         if not isinstance(result, Tensor | torch.SymInt | int | list | tuple):
             raise TypeError(f"the function must return tensors, not {result!r}")
         result_types.append(type(result))

@@ -15,14 +15,31 @@ _DATA: Any = Tensor.data  # the descriptor, whose reads and writes a trace does 
 class Respelling(TorchFunctionMode):
     """While a user's function is traced, replaces each such call by one with the same result."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # After `x.data = y`, each later use of `x` is one of `y`. Earlier views of `x` keep their values.
+        self._rebound: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of `x`, which it keeps alive
+
+    def current(self, given: Any) -> Any:
+        """Replaces each tensor, also in a list or a tuple, by the data that was last assigned to it."""
+        if self._rebound and type(given) in (list, tuple):
+            return type(given)(map(self.current, given))
+        _, data = self._rebound.get(id(given), (None, given))
+        return data
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == _DATA.__set__ and is_fake(args[0]):
+            self._rebound[id(args[0])] = (args[0], self.current(args[1]).detach())
+            return None
+        args = self.current(args)
+        kwargs = {name: self.current(given) for name, given in (kwargs or {}).items()}
         if function in (Tensor.__getitem__, Tensor.__setitem__):
             args = (args[0], _known_index(args[1]), *args[2:])
         elif function == _DATA.__get__:
             function = Tensor.detach
-        elif function == _DATA.__set__:
+        elif function == _DATA.__set__:  # of a tensor from outside, which is then refused as a write
             function = Tensor.copy_
-        return _RESPELLED.get(function, function)(*args, **(kwargs or {}))
+        return _RESPELLED.get(function, function)(*args, **kwargs)
 
 
 def _known_index(index: Any) -> Any:

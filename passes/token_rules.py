@@ -153,10 +153,12 @@ def _gather(call: _Call) -> bool:
 
 
 def _by_index(call: _Call) -> bool:
-    """The index of a gather or scatter is not broadcast: without a row for each token, it reaches only the first."""
+    """The index of a gather or scatter is not broadcast: with fewer rows than the tensor, it reaches only the first."""
     source = call.given.get("src")
     tensors = [call.first, call.given["index"], *([source] if isinstance(source, Node) else [])]
-    places = {call.from_end.get(tensor) for tensor in tensors}
+    if not call.from_end.keys() >= set(tensors):
+        return False
+    places = {(call.from_end[tensor], shape(tensor)[call.token_dims[tensor]]) for tensor in tensors}
     return len(places) == 1 and _along_dims(call)
 
 

@@ -25,6 +25,7 @@ class Finding(NamedTuple):
 
     source: str
     calls: Sequence[FoundCall] = ()
+    has_tag: bool = False
 
 
 class CallFinder:
@@ -40,6 +41,7 @@ class CallFinder:
         self._unread: deque[str] = deque()  # pieces that the reader has yet to get
         self._tried: list[str] | None = None  # the text from where a call may begin, while that is being read
         self._before = TextSoFar()  # since the last call
+        self._held: list[Finding] = []  # calls with no tag at all, which are examples if text follows them
         self._spare_chars = _REREAD_CHARS
         self._parse = self._read()
 
@@ -66,13 +68,23 @@ class CallFinder:
         while (yield from reader.until(starts, self._pass_text, trim=True)):
             if finding := (yield from self._read_calls()):
                 self._before = TextSoFar()
-                self._hand_on(finding)
+                self._held.append(finding)
+                if finding.has_tag:
+                    self._pass_calls()
                 continue
             skipped = len(reader.text) - len(reader.text.lstrip()) + 1
             self._pass_text(reader.text[:skipped])
             reader.text = reader.text[skipped:]
+        self._pass_calls()
+
+    def _pass_calls(self) -> None:
+        for finding in self._held:
+            self._hand_on(finding)
+        self._held.clear()
 
     def _pass_text(self, text: str) -> None:
+        text = "".join(finding.source for finding in self._held) + text
+        self._held.clear()
         self._before.add(text)
         self._spare_chars += len(text)
         self._hand_on(Finding(text))
@@ -127,7 +139,7 @@ class CallFinder:
         yield from self._reader.match(SPACE)
         source = self._consumed()
         if any(tag in source for tag in spelling.tags):
-            return Finding(source, calls)
+            return Finding(source, calls, has_tag=True)
         # With no tag at all, only its place tells a call from an example.
         if spelling.initials and (stands_apart or spelling.is_glued) and (yield from self._only_calls_follow()):
             return Finding(self._consumed(), calls)

@@ -95,22 +95,28 @@ def _read_shortened(
 def _read_json(
     opener: str, closer: str, reader: Reader, _: Any, schemas: Mapping[str, Schema]
 ) -> Parse[list[FoundCall]]:
-    """Reads an object, or a list of them. Its keys may be in any order, and its arguments absent or in a string."""
+    """Reads an object, or a list of them. Its keys may be in any order, and its arguments in a string.
+
+    Only beside a mark may the arguments be absent, since any data may have a name.
+    """
     pieces: list[str] = []
-    yield from reader.match(opener)
+    _, opened = yield from reader.match(opener)
     yield from read_value(reader, Notation(), pieces.append)
-    yield from reader.match(SPACE + closer)
+    _, closed = yield from reader.match(SPACE + closer)
+    has_mark = bool((opened[0] + closed[0]).strip())
     try:
         value = json.loads("".join(pieces))
-        return [_json_call(call, schemas) for call in (value if isinstance(value, list) else [value])]
+        return [_json_call(call, schemas, has_mark) for call in (value if isinstance(value, list) else [value])]
     except ValueError:  # a number that Python cannot hold
         raise Malformed from None
 
 
-def _json_call(call: Any, names: Collection[str]) -> FoundCall:
+def _json_call(call: Any, names: Collection[str], has_mark: bool) -> FoundCall:
     if not isinstance(call, dict) or call.keys() - _JSON_KEYS:
         raise Malformed
     if not isinstance(call.get("name"), str) or call["name"] not in names:
+        raise Malformed
+    if not has_mark and not call.keys() & {"arguments", "parameters"}:
         raise Malformed
     arguments = call.get("arguments", call.get("parameters")) or {}
     if isinstance(arguments, str):

@@ -12,7 +12,7 @@ from compile_engine.text.constraint import Grammars
 from compile_engine.text.conversation import Conversation
 from compile_engine.text.grammar import Grammar, grammar_for, within_limits
 from compile_engine.text.matcher import GrammarMatcher, Vocabulary, grammar_vocabulary
-from compile_engine.text.matching.plain import is_plain_schema
+from compile_engine.text.matching.plain import are_plain_schemas
 from compile_engine.text.parsing import ParseOptions
 from compile_engine.text.reply_format import ReplyFormat
 from compile_engine.text.reply_grammar import (
@@ -64,7 +64,7 @@ def prepare_for_grammars(tokenizer: Tokenizer, size: int, end_tokens: frozenset[
 
 def _written(write: Callable[[Calls], T], calls: Calls) -> tuple[T, bool]:
     """Returns what `write` makes of the calls, and whether their schemas are plain. If not, it runs within limits."""
-    if all(map(is_plain_schema, calls.schemas.values())):
+    if are_plain_schemas(calls.schemas.values()):
         return write(calls), True
     return within_limits(write, calls, "tools"), False
 

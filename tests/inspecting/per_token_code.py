@@ -108,7 +108,22 @@ def by_neuron(h):
     return h
 
 
+def with_new_data(h):
+    before = h.data
+    h.data = before + VECTOR
+    h[..., 0] = 1
+    return h - 2 * before
+
+
+def looked_up_where_in_range(h):
+    rows = (h[..., 0] > 0) * 1000 + 5
+    h[rows < 64] = h[rows < 64] + MATRIX[rows[rows < 64]]
+    return h
+
+
 PER_TOKEN = {
+    "with new data": with_new_data,
+    "looked up where in range": looked_up_where_in_range,
     "for some tokens": for_some_tokens,
     "by neuron": by_neuron,
     "repeat": lambda h: VECTOR.repeat(*h.shape[:2], 1) + h[0].renorm(2, 0, 1.0),
@@ -219,5 +234,7 @@ ACROSS_TOKENS = {
     "assign rows in order": assigned(lambda h: h[..., 0] > 9, MATRIX[:2]),
     "cumsum in place": lambda h: h.cumsum_(1),
     "noise in place": lambda h: h + torch.empty_like(h).normal_(),
+    "gather from the first rows": lambda h: h + h.reshape(-1, 16).gather(1, h[0, :, :16].argmax(-1, keepdim=True)),
+    "new data for state": lambda h: setattr(STATE, "data", VECTOR) or h + STATE,
     "state": lambda h: h + STATE.add_(1),
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import threading
 import tracemalloc
 
@@ -166,3 +167,15 @@ def test_slow_requests_hold_up_no_others(cause):
             await asyncio.gather(*waiting)
 
     assert asyncio.run(scenario()) == [7, 7]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_threads_of_its_own():
+    def prepare():
+        assert asyncio.run(asyncio.wait_for(in_lane([], lambda: 7, has_grammar=True), 20)) == 7
+
+    prepare()
+    child = multiprocessing.get_context("fork").Process(target=prepare)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

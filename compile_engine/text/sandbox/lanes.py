@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 from compile_engine.text.sandbox.template import has_untrusted_template, is_long_chat
@@ -13,8 +15,7 @@ from compile_engine.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _THREADS_PER_TEMPLATE = 2
-_long_chats = ThreadPoolExecutor(_THREADS_PER_TEMPLATE, "compile_engine long chats")  # it starts none until it is used
-_with_grammars = ThreadPoolExecutor(64, "compile_engine grammars")  # they mostly wait for other processes
+_THREADS_FOR_GRAMMARS = 64  # they mostly wait for other processes
 _all_templates = threading.Semaphore(8)  # each thread may have a sandbox process, so this bounds their memory
 _lanes: weakref.WeakKeyDictionary[Tokenizer, ThreadPoolExecutor] = weakref.WeakKeyDictionary()
 
@@ -34,10 +35,18 @@ async def in_lane(
             _lanes[tokenizer] = ThreadPoolExecutor(_THREADS_PER_TEMPLATE, "compile_engine template")
         return await loop.run_in_executor(_lanes[tokenizer], context.run, _in_turn, work)
     if any(map(is_long_chat, chats)):
-        return await loop.run_in_executor(_long_chats, context.run, work)
+        return await loop.run_in_executor(_shared_lane("long chats", _THREADS_PER_TEMPLATE), context.run, work)
     if has_grammar:
-        return await loop.run_in_executor(_with_grammars, context.run, work)
+        return await loop.run_in_executor(_shared_lane("grammars", _THREADS_FOR_GRAMMARS), context.run, work)
     return await asyncio.to_thread(work)
+
+
+@cache
+def _shared_lane(name: str, threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, f"compile_engine {name}")
+
+
+os.register_at_fork(after_in_child=_shared_lane.cache_clear)  # or work would wait forever for the parent's threads
 
 
 def _in_turn(work: Callable[[], T]) -> T:
