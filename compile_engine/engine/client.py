@@ -97,6 +97,7 @@ class SequenceStats:
     token_times: "array[Any]" = field(default_factory=partial(array, "d"))  # on the monotonic clock
     finish_reason: str | None = None
     is_query: bool = False  # a rerank's
+    skips_special_tokens: bool = True  # in its text, as the request or else the generation config says
 
 
 class ModelInfo(NamedTuple):

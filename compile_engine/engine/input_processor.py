@@ -135,7 +135,9 @@ def _choices(prompt: _Prompt, captures: Items[int], request: GenerationRequest) 
         )
         sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
         sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
-        yield DeferredTextState(text, request.stream) if text.can_be_deferred else text
+        state = DeferredTextState(text, request.stream) if text.can_be_deferred else text
+        state.stats.skips_special_tokens = params.skip_special_tokens
+        yield state
 
 
 @dataclass(frozen=True, eq=False)

@@ -175,13 +175,18 @@ class CompletionResponseBuilder(_ChoicesBuilder):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, model: str, body: protocol.GenerationBody, tokenizer: Tokenizer | None, echoed: Sequence[Any] | None
+        self,
+        model: str,
+        body: protocol.GenerationBody,
+        tokenizer: Tokenizer | None,
+        echoed: Sequence[Any] | None,
+        skips_special_tokens: bool,
     ) -> None:
         super().__init__(model, body, tokenizer)
         self._echoed = echoed
         self._unfinished: dict[int, _UnfinishedChoice] = {}
         self._shown: Mapping[int, str] = {}
-        if tokenizer and body.skip_special_tokens is False:
+        if tokenizer and not skips_special_tokens:
             self._shown = tokenizer.special_tokens
 
     def is_slow(self, output: Completion) -> bool:

@@ -90,7 +90,8 @@ def _builder(
     if isinstance(body, ChatRequest):
         return ChatResponseBuilder(model, body, tokenizer)
     if isinstance(body, CompletionRequest):
-        return CompletionResponseBuilder(model, body, tokenizer, request.prompts if body.echo else None)
+        echoed = request.prompts if body.echo else None
+        return CompletionResponseBuilder(model, body, tokenizer, echoed, stats[0].skips_special_tokens)
     if isinstance(body, ResponsesRequest):
         return ResponsesBuilder(model, body)
     if isinstance(body, MessagesRequest):

@@ -1,4 +1,4 @@
-"""A request turns off the seed and the stop strings of the model's generation config."""
+"""Over HTTP, the defaults of a model's generation config apply throughout, and a request can turn them off."""
 
 import httpx2
 import pytest
@@ -18,6 +18,7 @@ def post():
     model = tiny("llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
     model.generation_config.seed = 7
     model.generation_config.stop_strings = ["aa"]
+    model.generation_config.skip_special_tokens = False
     with (
         compile_engine.load(model, tokenizer=tokenizer, compile=False) as engine,
         engine.serve(port=0, block=False) as server,
@@ -47,3 +48,10 @@ def test_minus_one_is_no_seed(post):
     assert texts() == texts(seed=7)
     assert len(texts()) == 1
     assert len(texts(seed=-1)) == 4
+
+
+def test_text_offsets_count_the_special_tokens_that_the_default_shows(post):
+    for given, width in (({}, len("<unused>")), ({"skip_special_tokens": True}, 0)):
+        (choice,) = post("completions", {"prompt": "b", "logprobs": 0} | given, ["<unused>"])["choices"]
+        assert len(choice["text"]) == 24 * width
+        assert choice["logprobs"]["text_offset"] == [i * width for i in range(24)]
