@@ -39,7 +39,7 @@ def _config_of(file: GGUFFile) -> dict[str, Any]:
     keys = keys_under(file, "adapter.")
     if file.metadata.get("general.type") != "adapter" or keys.get("type") != "lora":
         raise AdapterError(f"{file.path} is no LoRA adapter.")
-    check_namespaces(file, checked_elsewhere=["adapter"])
+    _check_other_keys(file)
     for key, value in keys.items():
         if key not in _KNOWN_KEYS and (key, value) != ("lora.prompt_prefix", ""):
             raise unsupported_key(file, f"adapter.{key}")
@@ -47,6 +47,22 @@ def _config_of(file: GGUFFile) -> dict[str, Any]:
     if invocation := keys.get("alora.invocation_tokens"):
         config |= {"alora_invocation_tokens": invocation, "task_type": "CAUSAL_LM"}
     return config
+
+
+def _check_other_keys(file: GGUFFile) -> None:
+    """Refuses unknown keys outside `adapter`, but not those that a converter has copied from the base model.
+
+    llama.cpp's converter once copied all the sizes and the tokenizer, and Ollama's copies the head counts. Neither
+    program reads them.
+    """
+    architecture = file.metadata["general.architecture"]
+    check_namespaces(file, checked_elsewhere=["adapter", architecture, "tokenizer"])
+    if f"{architecture}.block_count" in file.metadata:
+        return
+    head_counts = (f"{architecture}.attention.head_count", f"{architecture}.attention.head_count_kv")
+    for key in file.metadata:
+        if key.startswith((f"{architecture}.", "tokenizer.")) and key not in head_counts:
+            raise unsupported_key(file, key)
 
 
 def for_model(saved: LoRACheckpoint, meta_model: Any) -> LoRACheckpoint:

@@ -60,6 +60,24 @@ def test_an_adapter_with_its_sampling_defaults(served, tmp_path):
     assert by_default.token_ids == greedy.token_ids
 
 
+HEAD_COUNTS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
+COPY_OF_THE_BASE = {
+    **HEAD_COUNTS,
+    "llama.block_count": 2,
+    "llama.rope.freq_base": 10_000.0,
+    "tokenizer.ggml.tokens": ["a", "b"],
+    "tokenizer.chat_template": "a",
+}
+
+
+@pytest.mark.parametrize("keys", [COPY_OF_THE_BASE, HEAD_COUNTS], ids=["older llama.cpp", "Ollama"])
+def test_an_adapter_with_keys_that_its_converter_copied_from_the_base(served, keys, tmp_path):
+    engine, reference = served
+    adapted = trained(reference(), spread=0.03)
+    engine.add_adapter("copied", write_adapter(tmp_path / "a.gguf", adapted, keys=keys))
+    assert_serves(engine, "copied", adapted, reference())
+
+
 def test_an_activated_lora_starts_at_its_invocation(served, tmp_path):
     engine, reference = served
     adapted = trained(reference(), spread=0.03, alora_invocation_tokens=[7, 8], task_type="CAUSAL_LM")
