@@ -8,7 +8,10 @@ from pathlib import Path, PurePath
 from compile_engine.files import read_json
 
 _INDEX = "model.safetensors.index.json"
-_WEIGHTS = re.compile(r".*\.safetensors|adapter_model\.bin|trainable_params\.bin|" + re.escape(_INDEX))
+_WEIGHTS = (
+    *("model.safetensors", _INDEX),
+    *("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "trainable_params.bin"),
+)
 _SETTINGS = re.compile(
     r"""
       .*config.*\.json | modules\.json | chat_template\.json | .*\.jinja | .*\.py
@@ -38,7 +41,7 @@ def settings_files(folder: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[str]:
     """Lists the weights, relative to `folder`. An index may name shards that lie elsewhere."""
-    names = [name for name in os.listdir(folder) if _WEIGHTS.fullmatch(name)]
+    names = [name for name in os.listdir(folder) if name in _WEIGHTS]
     if _INDEX in names:
         with suppress(ValueError, KeyError, AttributeError):  # reading the weights reports it
             names += map(str, read_json(folder / _INDEX)["weight_map"].values())

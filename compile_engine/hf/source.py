@@ -134,6 +134,7 @@ def _quantization(config: Any) -> Mapping[str, Any] | None:
 
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     config, meta_model = _structure(location, revision, trust_remote_code)
+    _refuse_other_weights(location, revision, config)
     if quantization := _quantization(config):
         quantization = quantization_settings(quantization, location, revision)  # a refusal comes before the download
         read_all = QuantizedCheckpoint(location, safetensors_files(location, revision), quantization, meta_model).read
@@ -156,6 +157,20 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
     generation = partial(fields_of_checkpoint, location, revision, meta_model)
     read: Any = partial(checkpoint.read, meta_model, config)
     return ModelSource(location, meta_model, generation, checkpoint.dtype, read, revision, trust_remote_code)
+
+
+def _refuse_other_weights(location: str, revision: str | None, config: Any) -> None:
+    """Refuses a checkpoint of which transformers would load other files than those that we check and pin."""
+    if find_file(location, "adapter_config.json", revision):
+        raise CompileEngineError(
+            f"{location} holds an adapter beside its weights. If it is merged into them, download the other files to a "
+            "folder. If not, load its base model, and give it in adapters=."
+        )
+    if named := getattr(config, "transformers_weights", None):
+        is_single = find_file(location, "model.safetensors", revision)
+        if named != ("model.safetensors" if is_single else "model.safetensors.index.json"):
+            problem = f"The config.json of {location} sets transformers_weights={named!r}, which is not supported"
+            raise UnsupportedModelError(f"{problem}. Save the model again with save_pretrained().")
 
 
 def _structure(location: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Any]:

@@ -94,6 +94,12 @@ def test_an_adapters_file_in_an_outage(hub, llama, name):
     assert "it" not in llama.adapters
 
 
+def test_a_repository_with_an_adapter_beside_its_weights_is_refused_like_a_folder(hub, tmp_path):
+    shutil.copytree(tmp_path / "adapter", tmp_path / "model", dirs_exist_ok=True)
+    with pytest.raises(compile_engine.CompileEngineError, match="holds an adapter"):
+        answer()
+
+
 def test_a_pooling_file_in_an_outage(hub):
     with compile_engine.load("org/model", compile=False) as engine:
         hub.broken = "modules.json"

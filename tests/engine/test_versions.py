@@ -417,6 +417,22 @@ def test_an_adapter_is_read_from_one_version(llama_folder, tmp_path, monkeypatch
         assert_is_first()
 
 
+def test_weights_that_nothing_reads_are_no_part_of_a_version(llama_folder, tmp_path):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    before = pin_files(folder)
+    for name in ("consolidated", "optimizer", "0000100_adapters"):
+        (folder / f"{name}.safetensors").touch()
+    assert pin_files(folder) == before
+
+
+def test_a_config_that_names_another_file_of_weights_is_refused(llama_folder, tmp_path):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    save_file(tiny("llama", seed=1).state_dict(), folder / "other.safetensors")
+    edit_config(folder, "config.json", transformers_weights="other.safetensors")
+    with pytest.raises(CompileEngineError, match="transformers_weights"):
+        compile_engine.load(folder, compile=False)
+
+
 def test_the_files_of_all_of_transformers_tokenizers_count(tmp_path):
     names = set()
     for module in Path(transformers.__file__).parent.rglob("tokenization_*.py"):
