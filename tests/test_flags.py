@@ -59,6 +59,7 @@ def test_a_config_file_equals_its_flags_which_overrule_it(parsed, tmp_path, enco
         ("api-key:", "api_key"),
         ("api-key: []", "api_key"),
         ("api-key: a\napi-key: b", "line 2: api-key is set twice"),
+        ("api-key: a\napi_key: b", "line 2: api_key is set twice"),
         ("adapters: {a: x, a: y}", "a is set twice"),
         ("max-model-len: [64, 128]", "max-model-len takes one value"),
         ("model: [a, b]", "model takes one value"),

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -123,7 +123,7 @@ def with_config(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         typed, spelled = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
         if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
             raise ValueError("it must map the names of flags to their values")
-        _check_names_are_unique(yaml.compose(text, yaml.BaseLoader))
+        _check_names_are_unique(yaml.compose(text, yaml.BaseLoader), _option_name)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", None)
         reason = first_line(error) if line is None else f"line {line + 1}: {vars(error).get('problem')}"
@@ -148,15 +148,15 @@ def _option_name(key: str) -> str:
     return key.strip().lstrip("-").replace("-", "_")
 
 
-def _check_names_are_unique(mapping: Any) -> None:
+def _check_names_are_unique(mapping: Any, name_of: Callable[[str], str] = str) -> None:
     """PyYAML would keep only the last of two settings with one name, be it a flag's or an adapter's."""
     if mapping is None or mapping.id != "mapping":
         return
     seen = set()
     for key, value in mapping.value:
-        if key.value in seen:
+        if name_of(key.value) in seen:
             raise ValueError(f"line {key.start_mark.line + 1}: {key.value} is set twice. Give its values as one list")
-        seen.add(key.value)
+        seen.add(name_of(key.value))
         _check_names_are_unique(value)
 
 
