@@ -33,6 +33,7 @@ from compile_engine.executor.worker import Executor, Worker
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.scheduler.data_parallel import AnyScheduler
 from compile_engine.text.conversation import Conversation
+from compile_engine.text.matcher import forget_grammars
 from compile_engine.text.tokenizer import Tokenizer
 
 
@@ -181,5 +182,7 @@ class LocalClient(EngineClient):
     def close(self) -> None:
         self.core.close()
         self.registry.clear()
+        if tokenizer := self.tokenizer(None):
+            forget_grammars(tokenizer)
         if images := self.registry.processor(None).images:
             images.close()

@@ -9,15 +9,22 @@ from pathlib import Path
 import psutil
 import pytest
 
+import compile_engine
 from compile_engine import RequestError
+from compile_engine.text.conversation import Conversation
 from compile_engine.text.grammar import Grammar, grammar_for
 from compile_engine.text.matcher import Vocabulary
 from compile_engine.text.matching import isolated
+from compile_engine.text.matching.isolated import IsolatedMatcher
 from compile_engine.text.matching.plain import are_plain_schemas, is_plain_schema
+from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.schemas import argument_branches, fits
+from compile_engine.text.tokenizer import Tokenizer
 from tests.inside import wait_until
+from tests.models import tiny
 from tests.text import grammar_fuzz as fuzz
 from tests.text.grammars import accepts, token, vocabulary
+from tests.text.speaking import ASK, byte_tokenizer, tool
 
 
 def fuzzed(*arguments):
@@ -106,6 +113,25 @@ def test_the_grammars_of_waiting_requests_share_a_limit_on_memory(monkeypatch):
         for number in range(40):
             waiting.append(compiled({"type": "regex", "regex": r"\p{L}" * 200 + str(number)}, fresh))
     assert waiting
+
+
+def test_closing_an_engine_ends_the_processes_of_its_grammars():
+    before = set(psutil.Process().children(recursive=True))
+    model = tiny("llama", num_hidden_layers=1, vocab_size=264)
+    with compile_engine.load(model, tokenizer=byte_tokenizer(None), compile=False) as engine:
+        engine.generate("Hi", max_tokens=4, response_format={"type": "regex", "regex": "[ab]{8}"})
+        assert set(psutil.Process().children(recursive=True)) - before
+    wait_until(lambda: set(psutil.Process().children(recursive=True)) <= before)
+
+
+@pytest.mark.parametrize(("count", "is_isolated"), [(2, False), (12, True)])
+def test_many_plain_tools_are_isolated_together(count, is_isolated):
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "null"} for number in range(200)}}
+    tools = [tool(f"f{number}", schema) for number in range(count)]
+    inner = byte_tokenizer("{{ messages[0].content }}")
+    formats = OutputFormats(None, Tokenizer(inner), len(inner), frozenset([inner.eos_token_id]))
+    _, output = formats.for_chat(Conversation(ASK, tools, {}, "auto"))
+    assert isinstance(output.grammars.calls, IsolatedMatcher) == is_isolated
 
 
 def test_processes_that_were_killed_are_replaced():
