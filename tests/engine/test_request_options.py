@@ -95,9 +95,10 @@ def chain(rules, name="r", groups=0):
     return {"type": "grammar", "grammar": f'start: {name}0\n{body}{name}{rules}: "b"'}
 
 
-def test_the_deepest_grammars_that_are_allowed_compile(smol):
-    for grammar in (chain(1020), chain(1020, "T"), chain(48, "T", 20), chain(48, "r", 20)):
-        assert smol.generate("a", response_format=grammar, max_tokens=1, ignore_eos=True)[0].finish_reason
+def test_deep_grammars_are_followed(smol):
+    for grammar in (chain(5000), chain(1020, "T"), chain(100, "T", 20), chain(48, "r", 20)):
+        (completion,) = smol.generate("a", response_format=grammar, max_tokens=1, ignore_eos=True)
+        assert set(completion.text) == {"a"}
 
 
 @pytest.mark.parametrize(
@@ -112,11 +113,10 @@ def test_the_deepest_grammars_that_are_allowed_compile(smol):
         ({"max_tokens": [1, 2]}, "2 values for 1 prompts"),
         ({"response_format": {"type": "grammar", "grammar": "root ::= absent"}}, "absent"),
         ({"response_format": {"type": "grammar", "grammar": "start: absent"}}, "absent"),
-        ({"response_format": chain(5000)}, "rules and groups"),
-        ({"response_format": chain(100, "T", 20)}, "rules and groups"),
+        ({"response_format": chain(9000)}, "more than 131072 characters"),
         (
             {"response_format": {"type": "grammar", "grammar": "start: %json " + '{"not":' * 70 + "{}" + "}" * 70}},
-            "nested",
+            'Unimplemented keys: ."not"',
         ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
