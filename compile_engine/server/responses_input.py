@@ -97,7 +97,7 @@ def _chat_part(part: Any, path: str) -> Json:
         return {"type": "text", "text": _part_text(part, path)}
     if not part.get("image_url"):
         raise RequestError(
-            f"{path} has an image without an image_url. Images must be base64 data URLs: no file_id is looked up."
+            f"{path} has an image without an image_url. Images must be inline, as data URLs: no file_id is looked up."
         )
     return part | {"type": "image_url"}
 
