@@ -45,6 +45,12 @@ def descendants(process, name=None):
     return []
 
 
+def has_cpp_in_scratch(cache):
+    with suppress(FileNotFoundError):  # a scratch folder was removed during the walk
+        return any(cache.glob("*/scratch-*/**/*.cpp"))
+    return False
+
+
 @pytest.mark.parametrize(
     ("number", "status", "has_kernels", "flags"),
     [
@@ -61,7 +67,7 @@ def test_a_signal_during_the_first_start(llama_folder, compile_cache, tmp_path, 
         others = shutil.ignore_patterns("block-*", "spec-*", "weights-*", "manifest-*", "scratch-*", "*.lock")
         shutil.copytree(compile_cache, cache, ignore=others)
     with command(llama_folder, "--compile", *flags, COMPILE_ENGINE_CACHE=str(cache), TMPDIR=str(temporary)) as process:
-        wait_until(lambda: any(cache.glob("*/scratch-*/**/*.cpp")) and descendants(process, "cc1plus"), 240)
+        wait_until(lambda: has_cpp_in_scratch(cache) and descendants(process, "cc1plus"), 240)
         started = descendants(process)
         process.send_signal(number)
         assert process.wait(20) == status

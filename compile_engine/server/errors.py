@@ -74,7 +74,10 @@ def anthropic_body(body: dict[str, Any], status: int) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     # Its clients look for these words to decide whether to shorten the conversation.
     start = "prompt is too long: " * (body["error"]["code"] == _CODES[ContextLengthError])
-    return {"type": "error", "error": {"type": kind, "message": start + body["error"]["message"]}}
+    error = {"type": kind, "message": start + body["error"]["message"]}
+    if body["error"]["param"] == "thread":  # on this code, the SDK's tool runner sends whole conversations instead
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 def response_for(error: CompileEngineError, status: int, request: Body | None = None) -> Response:

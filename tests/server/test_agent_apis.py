@@ -252,3 +252,11 @@ def test_omitted_thinking_is_not_shown_and_comes_back_in_its_signature(messages,
 def test_a_message_without_output(messages):
     reply = message(messages, False, messages=ASK, max_tokens=0)
     assert (reply.usage.output_tokens, reply.stop_reason) == (0, "max_tokens")
+
+
+def test_the_sdks_tool_runner_goes_on_without_a_thread(server):
+    request = {"model": "", "max_tokens": 2, "messages": [{"role": "user", "content": "Hello"}]}
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as sdk:
+        with pytest.raises(anthropic.BadRequestError, match="thread"):
+            sdk.beta.messages.create(**request, thread={"type": "continue", "previous_message_id": "msg_1"})
+        assert sdk.beta.messages.tool_runner(**request, tools=[]).until_done().usage.output_tokens == 2
