@@ -52,14 +52,15 @@ def start_program(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
     }
     with near, far:
         try:
-            # It has a session of its own, since Ctrl-C is for us to handle. It exits when our end of the socket closes.
+            # It has a process group of its own, since Ctrl-C is for us to handle. With a session of its own, Linux would
+            # give it as much CPU time as the whole server, whatever its niceness. It exits when our socket closes.
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(far.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[far.fileno()],
-                start_new_session=True,
+                process_group=0,
                 env=environment,
             )
         except OSError as error:
