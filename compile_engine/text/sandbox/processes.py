@@ -52,8 +52,8 @@ def start_program(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
     }
     with near, far:
         try:
-            # It has a process group of its own, since Ctrl-C is for us to handle. With a session of its own, Linux would
-            # give it as much CPU time as the whole server, whatever its niceness. It exits when our socket closes.
+            # It has a process group of its own, since Ctrl-C is for us to handle. With a session of its own, Linux
+            # would give it as much CPU time as the server, whatever its niceness. It exits when our socket closes.
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(far.fileno())],
                 stdin=subprocess.DEVNULL,
