@@ -39,7 +39,7 @@ def stages(layers: str, model: str) -> tuple[float, float]:
     from compile_engine.compiler.build import ModelBundle, build_spec
     from compile_engine.compiler.cache import Cache
     from compile_engine.compiler.loader import load_kernels
-    from compile_engine.config import DeviceConfig, PassConfig
+    from compile_engine.config import DeviceConfig, ParallelConfig, PassConfig
     from compile_engine.engine.device_policy import compile_target
     from compile_engine.hf.source import open_structure
 
@@ -47,7 +47,8 @@ def stages(layers: str, model: str) -> tuple[float, float]:
         AutoConfig.from_pretrained(model, num_hidden_layers=int(layers)).save_pretrained(folder)
         source, cache = open_structure(folder, None, False), Cache()
     load_kernels(cache)
-    target, start = compile_target(torch.device("cpu"), source, DeviceConfig(), 1), time.perf_counter()
+    target = compile_target(torch.device("cpu"), source, DeviceConfig(), ParallelConfig())
+    start = time.perf_counter()
     spec = build_spec(ModelBundle(source, target, PassConfig()), cache).spec
     traced = time.perf_counter()
     for block in spec.subgraphs:
