@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.hf.private import fusion_places
-from compile_engine.hf.unread_tensors import CheckpointKeys, holds_plain_values, is_harmless
+from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
 from compile_engine.quant.scheme_config import checked_config
 from compile_engine.quant.schemes import Tensors, scheme_for
-from compile_engine.quant.weight import Matrix, QuantizedWeight, State
+from compile_engine.quant.weight import Matrix, QuantizedWeight, State, holds_plain_values
 
 # The weight that a tensor belongs to, and its role there. bitsandbytes' roles have dots, and gpt-oss's no module.
 _ROLE = re.compile(r"(.*)\.(weight\.(?:quant_state\.)?\w+)|(.*_proj)_(blocks|scales)|(.*)\.(\w+)")

@@ -18,6 +18,7 @@ from compile_engine.errors import RequestError, UnsupportedModelError, first_lin
 from compile_engine.files import read_json
 from compile_engine.hf.hub import find_file
 from compile_engine.metadata.graph_inputs import Task
+from compile_engine.quant.weight import holds_plain_values
 from compile_engine.validation import is_newer
 
 Layer = Callable[[Tensor], Tensor]
@@ -292,7 +293,7 @@ def _weights(find: Callable[..., Any], folder: str) -> dict[str, Tensor]:
     else:
         raise ValueError(f"{folder} has no weights")
     for name, tensor in state.items():
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
+        if not holds_plain_values(tensor):
             raise ValueError(f"{name} in {folder} is {tensor.dtype}, and quantized modules are not supported")
     return {name: tensor.to(torch.float32, copy=True) for name, tensor in state.items()}
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.private import ignored_key_patterns, key_converter
-from compile_engine.quant.weight import State
+from compile_engine.quant.weight import State, holds_plain_values
 
 # Activations and the KV cache have their own dtypes here.
 _ACTIVATION_SCALES = (
@@ -35,11 +35,6 @@ _PART_OF_A_MATRIX = re.compile(r"scale|zero|offset|absmax|g_idx|qweight|lora", r
 def is_harmless(key: str) -> bool:
     """Whether a tensor of this name changes no result, wherever it stands."""
     return bool(_HARMLESS.fullmatch(key))
-
-
-def holds_plain_values(tensor: Tensor) -> bool:
-    """Whether the tensor's dtype holds weights as they are. Integers and FP8 are codes, which need scales."""
-    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 class CheckpointKeys:

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.file_versions import FilesChangedError, FileVersions, pin_files, read_one_version
+from compile_engine.hf.pinned_model import is_location
 
 T = TypeVar("T")
 
 
 def pin_adapter(source: Any) -> FileVersions | None:
     """Returns None for an adapter in memory, or for one that cannot be found."""
-    if not isinstance(source, str | os.PathLike):
+    if not is_location(source):
         return None
     location = os.path.expanduser(source)
     may_be_hub_id = location.count("/") == 1
@@ -40,7 +41,7 @@ def source_name(source: Any) -> str | None:
     """Returns the location as the user typed it, or None if the source is no location."""
     if isinstance(source, FileVersions):
         return source.name
-    return os.path.expanduser(source) if isinstance(source, str | os.PathLike) else None
+    return os.path.expanduser(source) if is_location(source) else None
 
 
 def _read(read: Callable[[Any], T], files: FileVersions) -> T:

@@ -162,6 +162,11 @@ class QuantizedWeight:
 State = dict[str, Tensor | QuantizedWeight]  # a model's parameters and buffers, by name
 
 
+def holds_plain_values(tensor: Tensor) -> bool:
+    """Whether the tensor's dtype holds weights as they are. Integers and FP8 are codes, which need scales."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
 def dense(value: Tensor | QuantizedWeight) -> Tensor:
     return value if isinstance(value, Tensor) else value.dequantize()
 

@@ -64,7 +64,7 @@ def create_app(client: EngineClient, settings: ServerSettings, on_loopback: bool
     is_served = settings.adapters_on_demand or settings.adapter_uploads
     on_demand = app.state.on_demand = OnDemandAdapters(client, root if is_served else None, metrics)
     routes = _Routes(client, metrics, on_demand, redactor)
-    admission = AdmissionControl(client, metrics, on_demand, settings.max_queue)
+    admission = AdmissionControl(client, metrics, on_demand, settings.max_queue, redactor)
     adapters = LoRARoutes(client, root, on_demand, settings.adapter_uploads)
     app.get("/health")(routes.health)
     app.get("/version")(routes.version)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import AdapterError, CompileEngineError
+from compile_engine.hf.file_versions import calling_it
 from compile_engine.hf.tokenizer import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
 from compile_engine.lora.upload_limits import check_upload
 from compile_engine.server.adapter_root import AdapterRoot
@@ -84,14 +85,13 @@ class LoRARoutes:
         try:
             folder = root.stage(files)
             try:
-                self._try_out(folder)
+                with calling_it(name, str(folder)):
+                    self._try_out(folder)
                 root.check_upload_name(name)
                 root.publish(folder, name)
             except BaseException:
                 root.discard(folder)
                 raise
-        except AdapterError as error:
-            raise AdapterError(str(error).replace(str(folder), name)) from None
         except OSError as error:
             raise CompileEngineError(f"The upload cannot be written to the adapter root: {error.strerror}.") from None
 

@@ -18,7 +18,7 @@ from compile_engine.errors import (
     RequestError,
     blaming,
 )
-from compile_engine.hf.file_versions import FileVersions
+from compile_engine.hf.file_versions import FileVersions, calling_it
 from compile_engine.outputs import AdapterInfo
 from compile_engine.server.adapter_root import AdapterRoot
 from compile_engine.server.metrics import Metrics
@@ -177,10 +177,8 @@ class OnDemandAdapters:
         with suppress(OSError):  # which reading it will name
             if not root.holds(folder):
                 raise AdapterError(f"The adapter {name!r} has a link that leads outside the adapter root.")
-        try:
+        with calling_it(name, str(folder)):  # a client knows the name, and not the server's paths
             self._client.add_adapter(name, folder, None)
-        except AdapterError as error:  # a client knows the name, and not the server's paths
-            raise AdapterError(str(error).replace(str(folder), name)) from None
 
     async def _make_room(self, incoming: str) -> None:
         """Waits until one more adapter fits. Replaced versions count for as long as requests hold them."""

@@ -166,9 +166,16 @@ def _event_pieces(events: Iterable[dict[str, Any]], is_named: bool) -> Iterator[
 class AdmissionControl:
     """The inference routes. It bounds the sequences that are in the engine. Only the server's event loop touches it."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics, on_demand: OnDemandAdapters, max_queue: int) -> None:
+    def __init__(
+        self,
+        client: EngineClient,
+        metrics: Metrics,
+        on_demand: OnDemandAdapters,
+        max_queue: int,
+        redactor: PathRedactor,
+    ) -> None:
         self._client, self._metrics, self._on_demand = client, metrics, on_demand
-        self._redactor = PathRedactor(client)
+        self._redactor = redactor
         self._capacity = client.info.max_num_seqs + max_queue
         # By task: a request's number of sequences, and their stats once the engine has accepted it.
         self._admitted: dict[Any, int] = {}
