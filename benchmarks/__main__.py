@@ -11,11 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.comparison import LIMIT, Rounds, figures, plot, ratios, values
-from benchmarks.contenders import CONTENDERS, FILE_TYPES, OURS, OpenVino
-from benchmarks.measure import WORKS
+from benchmarks.inputs.workload import MODEL, THREADS
+from benchmarks.peers.comparison import LIMIT, Rounds, figures, plot, ratios, values
+from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OURS, OpenVino
+from benchmarks.peers.measure import WORKS
 from benchmarks.running import run, spread
-from benchmarks.workload import MODEL, THREADS
 
 _WORKS = (*WORKS, "tenants")
 
@@ -32,17 +32,17 @@ def available() -> list[str]:
 
 def compete(arguments: argparse.Namespace, work: Path) -> Rounds:
     names = arguments.only or available()
-    run("prepare", arguments.model, work, ",".join(arguments.works), *names)
+    run("peers.prepare", arguments.model, work, ",".join(arguments.works), *names)
     rounds: Rounds = {name: [] for name in (*names, LIMIT)}
     for _ in range(arguments.rounds):
         for name in names:
             entry = CONTENDERS[name]
             python = f"{os.environ[entry.place]}/bin/python" if entry.engine is OpenVino else sys.executable
             works = [each for each in arguments.works if each not in entry.skips]
-            rounds[name].append(run("measure", name, arguments.model, work, *works, python=python))
+            rounds[name].append(run("peers.measure", name, arguments.model, work, *works, python=python))
             print(rounds[name][-1], file=sys.stderr)
             if name == names[0]:  # the machine's speed drifts
-                rounds[LIMIT].append(run("limits", arguments.model))
+                rounds[LIMIT].append(run("peers.limits", arguments.model))
                 print(rounds[LIMIT][-1], file=sys.stderr)
     return rounds
 

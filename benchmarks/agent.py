@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import compile_engine
+from benchmarks.inputs.workload import MODEL, THREADS
 from benchmarks.options import prose
 from benchmarks.running import spread, table
-from benchmarks.workload import MODEL, THREADS
 
 _TURNS, _REQUESTS, _TOKENS = 20, 32, 96
 _TOPICS = ["syntax", "types", "classes", "imports", "errors"]

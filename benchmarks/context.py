@@ -5,8 +5,8 @@ import argparse
 import torch
 
 import compile_engine
+from benchmarks.inputs.workload import THREADS, random_prompts
 from benchmarks.running import spread, table
-from benchmarks.workload import THREADS, random_prompts
 
 _TOKENS = 48
 _COLUMNS = {"Attention": ("write_kv", "decode_attention"), "Recurrent layers": ("causal_conv", "state_scan")}

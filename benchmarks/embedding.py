@@ -11,8 +11,8 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import compile_engine
-from benchmarks.workload import THREADS
-from compile_engine.ops.chain import release_worker_threads
+from benchmarks.inputs.workload import THREADS
+from compile_engine.ops.cpu.chain import release_worker_threads
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",

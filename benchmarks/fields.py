@@ -21,9 +21,9 @@ import torch
 import transformers
 
 import compile_engine
-from benchmarks.field_cases import BASES, CASES, CLASSIFIER_ROUTES, STORED_ITEM, Case
+from benchmarks.inputs.field_cases import BASES, CASES, CLASSIFIER_ROUTES, STORED_ITEM, Case
+from benchmarks.inputs.workload import MODEL
 from benchmarks.running import table
-from benchmarks.workload import MODEL
 
 GROWTH = 10
 MOST_GROWTH = 15

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import compile_engine
+from benchmarks.inputs.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
 from benchmarks.running import spread, table
-from benchmarks.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
 
 _LAYER = "model.layers.12"
 _GREEDY: dict[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}

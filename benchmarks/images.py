@@ -26,8 +26,8 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import compile_engine
+from benchmarks.inputs.workload import THREADS
 from benchmarks.running import table
-from benchmarks.workload import THREADS
 
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32
 _GREEDY: dict[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import compile_engine
+from benchmarks.inputs.workload import MODEL, THREADS
 from benchmarks.running import spread, table
-from benchmarks.workload import MODEL, THREADS
 
 _CODE = """def mean_price(orders, currency):
     prices = [order.price for order in orders if order.currency == currency]

@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import torch
 
+from benchmarks.inputs.workload import LONG_TOKENS, MODEL, NEW_TOKENS, PROMPT_TOKENS, REQUESTS, THREADS, random_prompts
 from benchmarks.running import table
-from benchmarks.workload import LONG_TOKENS, MODEL, NEW_TOKENS, PROMPT_TOKENS, REQUESTS, THREADS, random_prompts
 from compile_engine import load
 from compile_engine.engine.client import GenerationRequest
 from compile_engine.hf.source import open_structure

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.inputs.workload import random_prompts
 from benchmarks.running import spread, table
-from benchmarks.workload import random_prompts
 
 _TOKENS = 1024
 INSIDE = "COMPILE_ENGINE_BENCHMARK_NAMESPACE"

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 import compile_engine
-from benchmarks.contenders import CONTENDERS, FILE_TYPES, OPENVINO_TYPES, OURS
+from benchmarks.inputs.workload import MODEL
 from benchmarks.options import prose
+from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OPENVINO_TYPES, OURS
 from benchmarks.running import run, table
-from benchmarks.workload import MODEL
 
 PASSAGES, TOKENS, TOP = 4, 192, 256
 Distribution = dict[int, float]  # the log-probabilities of the likeliest tokens
@@ -45,7 +45,7 @@ def llama_cpp(server: Any, passages: list[list[int]]) -> Scores:
 
 def openvino(folder: Path, passages: list[list[int]]) -> Scores:
     python = f"{os.environ['OPENVINO_VENV']}/bin/python"
-    rows = run("openvino_logprobs", folder, json.dumps(passages), TOP, python=python)
+    rows = run("peers.openvino_logprobs", folder, json.dumps(passages), TOP, python=python)
     return Scores([dict(row) for row in rows], [row[-1][1] for row in rows])
 
 

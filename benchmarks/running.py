@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.workload import THREADS
+from benchmarks.inputs.workload import THREADS
 
 
 def run(module: str, *arguments: Any, python: str = sys.executable, **environment: str) -> Any:

@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from benchmarks.inputs.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
 from benchmarks.wire import events, request, run, send
-from benchmarks.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
 
 
 async def job(port: int, seed: int, stream: bool) -> float:

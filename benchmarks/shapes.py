@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.workload import MODEL
+from benchmarks.inputs.workload import MODEL
 
 _COMMON = {"max_position_embeddings": 32768, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 SHAPES: dict[str, dict[str, Any]] = {

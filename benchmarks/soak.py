@@ -27,9 +27,9 @@ from urllib.request import urlopen
 
 import psutil
 
-from benchmarks.hostile import hostile_grammar, hostile_upload
+from benchmarks.inputs.hostile import hostile_grammar, hostile_upload
+from benchmarks.inputs.workload import ADAPTERS, MODEL, random_prompts
 from benchmarks.wire import events, request, run, send, upload
-from benchmarks.workload import ADAPTERS, MODEL, random_prompts
 
 CLIENTS, PARTS, FULL_DISK_PARTS = 64, 8, (2, 5)
 NAMES, PROMPTS, TOKENS = ("a", "b", "c"), 100, 16
@@ -183,7 +183,7 @@ def save_model(model: str | None, root: Path) -> str:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-    from benchmarks.prepare import save_adapters
+    from benchmarks.peers.prepare import save_adapters
 
     if model is None:
         torch.manual_seed(0)

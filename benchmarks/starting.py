@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.inputs.workload import MODEL
 from benchmarks.running import run, seconds_since_start, spread, table
-from benchmarks.workload import MODEL
 
 
 def first_token(way: str, model: str) -> float:
@@ -35,13 +35,13 @@ def stages(layers: str, model: str) -> tuple[float, float]:
     import torch
     from transformers import AutoConfig
 
+    from compile_engine.cache.store import Cache
     from compile_engine.compiler.backends import AOTInductorCompiler
     from compile_engine.compiler.build import ModelBundle, build_spec
-    from compile_engine.compiler.cache import Cache
     from compile_engine.compiler.loader import load_kernels
     from compile_engine.config import DeviceConfig, ParallelConfig, PassConfig
-    from compile_engine.engine.device_policy import compile_target
     from compile_engine.hf.source import open_structure
+    from compile_engine.startup.device_policy import compile_target
 
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.from_pretrained(model, num_hidden_layers=int(layers)).save_pretrained(folder)
@@ -58,7 +58,7 @@ def stages(layers: str, model: str) -> tuple[float, float]:
 
 def cold(*arguments: object) -> Any:
     """With only the kernels in the cache, as a wheel has them."""
-    from compile_engine.compiler.cache import Cache
+    from compile_engine.cache.store import Cache
 
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as inductors:
         for kernels in Cache().root.glob("kernels-*/"):

@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import compile_engine
+from benchmarks.inputs.workload import MODEL, NEW_TOKENS, PROMPT_TOKENS, RANK, REQUESTS, THREADS, random_prompts
 from benchmarks.running import spread, table
 from benchmarks.wire import request, run, send
-from benchmarks.workload import MODEL, NEW_TOKENS, PROMPT_TOKENS, RANK, REQUESTS, THREADS, random_prompts
 
 _ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS, _STEPS_BEFORE = 1000, 32, 3 * REQUESTS, 12
 

@@ -12,8 +12,8 @@ from itertools import pairwise
 import numpy
 import openai
 
+from benchmarks.inputs.workload import NEW_TOKENS, PROMPT_TOKENS, random_prompts
 from benchmarks.running import table
-from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, random_prompts
 
 
 async def one(client: openai.AsyncOpenAI, model: str, prompt: list[int], new_tokens: int, at: float) -> list[float]:

@@ -74,7 +74,7 @@ class SamplingParams:
     priority: int = 0  # the lowest goes first
     cache_salt: str | None = None
     rules: LogitRules | None = None  # not an option, nor is the next
-    processors: Any = None  # see engine/logits_processors.py
+    processors: Any = None  # see frontend/logits_processors.py
 
     @cached_property
     def needs_history(self) -> bool:

@@ -116,14 +116,18 @@ def steering_slots(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 def image_tokens(axes: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """An extra step, for a model that takes images. `image_rows` index the image tables, in the chunks' order."""
-    rows, ahead = np.zeros((2, len(fields["token_ids"])), np.int64)
+    rows, bidirectional_span = np.zeros((2, len(fields["token_ids"])), np.int64)
     shifts, count = [_by_token(_array(plan.columns.rope_shift), fields) for _ in range(axes)], 1
     for number in compress(range(len(plan.chunks)), plan.columns.images):
         start, own = fields["query_starts"][number], plan.columns.images[number]
         rows[start + own.places] = np.arange(count, count := count + len(own.places))
-        for whole, part in zip((ahead, *shifts), (own.ahead, *own.rope_shifts), strict=True):
+        for whole, part in zip((bidirectional_span, *shifts), (own.bidirectional_span, *own.rope_shifts), strict=True):
             whole[start : start + len(part)] = part
-    return {"image_rows": rows, "image_ahead": ahead, **{f"rope_shifts_{i}": x for i, x in enumerate(shifts)}}
+    return {
+        "image_rows": rows,
+        "bidirectional_span": bidirectional_span,
+        **{f"rope_shifts_{i}": x for i, x in enumerate(shifts)},
+    }
 
 
 def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:

@@ -19,7 +19,7 @@ class Task(StrEnum):
 
 
 class Quantized(StrEnum):
-    """How a matrix comes by the layout of ops/quantized_layout.py."""
+    """How a matrix comes by the layout of ops/quantization/layout.py."""
 
     AS_STORED = "as stored"  # in whatever format the checkpoint has it
     INT4 = "int4"

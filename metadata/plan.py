@@ -74,7 +74,7 @@ class ImageTokens(NamedTuple):
     places: Any  # of the placeholder tokens in the chunk
     features: Sequence[Any]  # for those in turn, in pieces of [tables, tokens, width] and float32
     rope_shifts: Any  # [axes, tokens], under M-RoPE: what each axis adds to the position
-    ahead: Any  # [tokens]; see ops/attention.py
+    bidirectional_span: Any  # [tokens]; see ops/attention.py
 
 
 class SampleSpec(NamedTuple):

@@ -164,7 +164,7 @@ class ProgramSpec:
     def images(self) -> ImageSpec:
         fields = [source.field for source, _ in self.inputs if isinstance(source, MetadataInput)]
         tables = sum(isinstance(source, ImageTable) for source, _ in self.inputs)
-        return ImageSpec(tables, sum(name.startswith("rope_shifts") for name in fields), "image_ahead" in fields)
+        return ImageSpec(tables, sum(name.startswith("rope_shifts") for name in fields), "bidirectional_span" in fields)
 
     @property
     def is_tensor_parallel(self) -> bool:
@@ -181,7 +181,7 @@ class ProgramSpec:
         return self.task != Task.GENERATE or self.pooling is not None
 
     @property
-    def decodes_alone(self) -> bool:
+    def runs_as_one_chain(self) -> bool:
         """Whether a decode step needs no collective, and so can run in C++ from end to end."""
         return self.task == Task.GENERATE and self.ranks == 1 and all(call.collective is None for call in self.calls)
 

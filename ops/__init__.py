@@ -7,7 +7,6 @@ from compile_engine.ops.attention import decode_attention, prefill_attention, wr
 from compile_engine.ops.collectives import all_reduce, expert_combine, expert_dispatch
 from compile_engine.ops.experts import expert_linear, packed_expert_linear
 from compile_engine.ops.hooks import hook_output
-from compile_engine.ops.int8 import int8_embedding, int8_linear
 from compile_engine.ops.linear import packed_embedding, packed_linear
 from compile_engine.ops.lora import (
     add_embedding_lora,
@@ -18,7 +17,8 @@ from compile_engine.ops.lora import (
     slots_by_head,
     sort_by_slot,
 )
-from compile_engine.ops.quantized import quantized_embedding, quantized_expert_linear, quantized_linear
+from compile_engine.ops.quantization.int8 import int8_embedding, int8_linear
+from compile_engine.ops.quantization.matmul import quantized_embedding, quantized_expert_linear, quantized_linear
 from compile_engine.ops.recurrent import causal_conv, state_scan
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
 from compile_engine.ops.sample import sample_tokens

@@ -7,7 +7,7 @@ score for each head, with no value. A zero turns each of these off. A `chunk` of
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
 caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantized_kv.py for 8 bits.
 
-`ahead` gives for each token how many later ones it sees as well, which must be in the same chunk: some models attend
+`bidirectional_span` gives for each token how many later ones it sees as well, which must be in the same chunk: some models attend
 both ways within an image.
 
 A query that is `key_size + value_size` wide is multi-head latent attention's (MLA): its last features are scored
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
-from compile_engine.ops.quantized_kv import codes_and_scales, hadamard, quantized_heads, scale_features
+from compile_engine.ops.quantization.kv_cache import codes_and_scales, hadamard, quantized_heads, scale_features
 from compile_engine.ops.registry import define
 
 
@@ -69,8 +69,8 @@ def _token(key: Tensor, *_: Any) -> Tensor:
     return key.new_empty(1, dtype=torch.float32)
 
 
-def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int, ahead: Tensor | int = 0) -> Tensor:
-    seen = (key_at <= query_at + ahead) | (chunk == WHOLE)
+def visible(query_at: Tensor, key_at: Tensor, window: int, chunk: int, bidirectional_span: Tensor | int = 0) -> Tensor:
+    seen = (key_at <= query_at + bidirectional_span) | (chunk == WHOLE)
     if window:
         seen &= ((query_at - key_at).abs() if chunk == WHOLE else query_at - key_at) < window
     if chunk > 0:
@@ -106,7 +106,7 @@ def _attend(
     window: int,
     chunk: int,
     softcap: float,
-    ahead: Tensor | None = None,
+    bidirectional_span: Tensor | None = None,
 ) -> None:
     starts, lengths, split = query_starts.tolist(), seq_lens.tolist(), int(counts[0])
     for sequence in range(split) if decodes else range(split, len(lengths)):
@@ -115,7 +115,9 @@ def _attend(
             continue
         key_at = torch.arange(length, device=query.device)
         query_at = key_at[length - (rows.stop - rows.start) :, None]
-        seen = visible(query_at, key_at, window, chunk, 0 if ahead is None else ahead[rows, None])
+        seen = visible(
+            query_at, key_at, window, chunk, 0 if bidirectional_span is None else bidirectional_span[rows, None]
+        )
         needed = seen.any(0)
         block, offset = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
         keys, values = _read_kv(key_cache, value_cache, block, offset)
@@ -144,7 +146,7 @@ def decode_attention_reference(out: Tensor, *args: Any) -> None:
 _ARGUMENTS = (
     "Tensor query, Tensor key_cache, Tensor value_cache, Tensor written, Tensor block_tables, Tensor query_starts, "
     "Tensor seq_lens, Tensor counts, Tensor? sinks, float scale, int window, int chunk, float softcap, "
-    "Tensor? ahead=None"
+    "Tensor? bidirectional_span=None"
 )
 write_kv = define(
     "write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slot_mapping) -> Tensor",

@@ -3,8 +3,8 @@
 import ctypes
 from typing import Self
 
-from compile_engine.ops import native
-from compile_engine.ops.glue import op_name
+from compile_engine.ops.cpu import native
+from compile_engine.ops.cpu.glue import op_name
 from compile_engine.ops.registry import KERNEL_OPS
 
 _NAMES = [op_name(op) for op in KERNEL_OPS]

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from compile_engine.ops import native
+from compile_engine.ops.cpu import native
 
 PANEL = 32
 _HEADER_BYTES, _ESCAPE_BYTES = 64, 8

@@ -21,10 +21,9 @@ from compile_engine.ops import (
 )
 from compile_engine.ops.lora import Entry
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, size, step_input
-from compile_engine.passes.expert_parallel import dispatched
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import (
+from compile_engine.passes.graph.editing import Builder, graph_input, size, step_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import (
     arguments,
     aten,
     calls,
@@ -35,8 +34,9 @@ from compile_engine.passes.nodes import (
     shape,
     value,
 )
+from compile_engine.passes.parallel.expert_parallel import dispatched
+from compile_engine.passes.parallel.shard_rules import RESHAPES
 from compile_engine.passes.projections import projections, weight_of
-from compile_engine.passes.shard_rules import RESHAPES
 
 _ELEMENTWISE = (aten.mul, aten.add, aten.sub, aten.rsub, aten.div, aten.to, aten._to_copy)
 

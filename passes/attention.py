@@ -7,11 +7,11 @@ from compile_engine.ops import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.markers import attention_marker
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, per_token_input, size, step_input
-from compile_engine.passes.graph_info import info_of
+from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, size, step_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import arguments, aten, calls, shape, unsupported, value
 from compile_engine.passes.kv_groups import group_layers
 from compile_engine.passes.mask import read_mask_spec
-from compile_engine.passes.nodes import arguments, aten, calls, shape, unsupported, value
 
 
 def paged_attention(graph: GraphModule) -> int:
@@ -48,8 +48,12 @@ def paged_attention(graph: GraphModule) -> int:
             step_input(graph, "block_tables", group),
             *(step_input(graph, field) for field in ("query_starts", "seq_lens", "counts")),
         ]
-        ahead = per_token_input(graph, "image_ahead") if marker.meta["module"] in info_of(graph).span_modules else None
-        options = (given["sinks"], given["scale"], *mask_spec, given["softcap"], ahead)
+        bidirectional_span = (
+            per_token_input(graph, "bidirectional_span")
+            if marker.meta["module"] in info_of(graph).span_modules
+            else None
+        )
+        options = (given["sinks"], given["scale"], *mask_spec, given["softcap"], bidirectional_span)
         out = emit(prefill_attention, query, *caches, written, *step, *options)
         emit(decode_attention, out, query, *caches, written, *step, *options)
         marker.replace_all_uses_with(emit.reshape(out, shape(marker)))

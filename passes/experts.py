@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 
 from compile_engine.ops import expert_linear
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, propagate, size
-from compile_engine.passes.nodes import ancestors, arguments, aten, calls, evaluate, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input, propagate, size
+from compile_engine.passes.graph.nodes import ancestors, arguments, aten, calls, evaluate, is_call, shape, value
 from compile_engine.passes.projections import weight_of
 
 _CASTS = (aten.to, aten._to_copy)

@@ -9,9 +9,9 @@ from compile_engine.metadata.graph_inputs import SteeringTable, Task
 from compile_engine.ops import hook_output
 from compile_engine.ops.markers import hook_marker
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, per_token_input, size
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import ancestors, aten, calls, dynamic_dims, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, size
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import ancestors, aten, calls, dynamic_dims, is_call, shape, value
 
 
 def hook_points(graph: GraphModule) -> int:

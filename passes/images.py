@@ -6,10 +6,10 @@ from torch.fx import GraphModule
 from compile_engine.metadata.graph_inputs import ImageTable, RopeCacheInput
 from compile_engine.ops import batched_rotary, rotary_lookup
 from compile_engine.ops.markers import image_marker
-from compile_engine.passes.editing import Builder, graph_input, per_token_input, step_input
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.inlining import constant
-from compile_engine.passes.nodes import aten, calls, input_of, is_call, placeholders, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, step_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import aten, calls, input_of, is_call, placeholders, shape, value
+from compile_engine.passes.user.inlining import constant
 
 
 def image_features(graph: GraphModule) -> int:

@@ -10,11 +10,11 @@ from compile_engine.metadata.graph_inputs import HeadRows
 from compile_engine.ops import decode_attention, expert_linear, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, propagate
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.inlining import constant
-from compile_engine.passes.nodes import DATA_MOVEMENT, arguments, aten, calls, evaluate, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input, propagate
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import DATA_MOVEMENT, arguments, aten, calls, evaluate, is_call, shape, value
 from compile_engine.passes.projections import projections, weight_of
+from compile_engine.passes.user.inlining import constant
 
 _PROBE_TOKENS = 3
 

@@ -4,8 +4,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, propagate, size, step_input
-from compile_engine.passes.nodes import aten, dynamic_dims, shape, unsupported, value
+from compile_engine.passes.graph.editing import Builder, propagate, size, step_input
+from compile_engine.passes.graph.nodes import aten, dynamic_dims, shape, unsupported, value
 
 
 def select_logit_rows(graph: GraphModule) -> int:

@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 from compile_engine.metadata.graph_inputs import Constant, MetadataInput, Task
 from compile_engine.metadata.plan import WHOLE, MaskSpec
 from compile_engine.ops.markers import mask_marker, mask_spec_of
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import arguments, evaluate, input_of, is_call, placeholders, unsupported
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import arguments, evaluate, input_of, is_call, placeholders, unsupported
 
 
 def read_mask_spec(graph: GraphModule, attention: Node) -> MaskSpec:

@@ -7,9 +7,9 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from compile_engine.metadata.graph_inputs import Task
-from compile_engine.passes.editing import Builder
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import ancestors, arguments, aten, dynamic_dims, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import ancestors, arguments, aten, dynamic_dims, is_call, shape, value
 
 _LOOKUPS = (aten.index, aten.index_select, aten.embedding, aten.gather, aten.one_hot, aten.scatter, aten.scatter_add)
 

@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.ops import expert_linear, packed_embedding, packed_expert_linear, packed_linear
 from compile_engine.ops.linear import packed_shape
-from compile_engine.passes.editing import Builder, graph_input
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import aten, calls, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import aten, calls, shape, value
 from compile_engine.passes.projections import projections, weight_of
 
 

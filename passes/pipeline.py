@@ -10,26 +10,26 @@ from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.ops.torch_private import size_one_is_dynamic
 from compile_engine.passes.adapters import adapt_matrices, adapt_vectors, sort_by_adapter
 from compile_engine.passes.attention import paged_attention
-from compile_engine.passes.editing import remove_dead_nodes
-from compile_engine.passes.expert_parallel import expert_parallel
+from compile_engine.passes.checks.flat_check import check_flat_batch, check_lengths
 from compile_engine.passes.experts import sparse_experts
-from compile_engine.passes.flat_check import check_flat_batch, check_lengths
-from compile_engine.passes.history import History
+from compile_engine.passes.graph.editing import remove_dead_nodes
+from compile_engine.passes.graph.history import History
 from compile_engine.passes.hooks import hook_points
 from compile_engine.passes.images import image_features, multimodal_rope
 from compile_engine.passes.latent_attention import latent_attention
 from compile_engine.passes.logit_rows import select_logit_rows
 from compile_engine.passes.packing import pack_weights
-from compile_engine.passes.positions import real_positions
+from compile_engine.passes.parallel.expert_parallel import expert_parallel
+from compile_engine.passes.parallel.sharding import tensor_parallel
 from compile_engine.passes.projections import merge_projections, plain_projections
 from compile_engine.passes.quantization import quantize_weights
 from compile_engine.passes.recurrent import recurrent_state
-from compile_engine.passes.rotary_table import rotary_table
-from compile_engine.passes.rotation import rotation
+from compile_engine.passes.rope.positions import real_positions
+from compile_engine.passes.rope.rotary_table import rotary_table
+from compile_engine.passes.rope.rotation import rotation
 from compile_engine.passes.rounding import round_products
-from compile_engine.passes.sharding import tensor_parallel
 from compile_engine.passes.tidy import tidy
-from compile_engine.passes.user_pass import user_pass
+from compile_engine.passes.user.user_pass import user_pass
 
 # A pass edits the graph in place and returns how many sites it changed.
 Pass = Callable[[GraphModule], int]

@@ -15,9 +15,9 @@ from compile_engine.ops import (
     quantized_expert_linear,
     quantized_linear,
 )
-from compile_engine.passes.editing import Builder, graph_input
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import arguments, aten, calls, dynamic_dims, input_of, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import arguments, aten, calls, dynamic_dims, input_of, is_call, shape, value
 
 _MATMULS = (aten.linear, expert_linear, packed_linear, packed_expert_linear, quantized_linear, quantized_expert_linear)
 

@@ -19,9 +19,9 @@ from compile_engine.ops import (
     quantized_linear,
 )
 from compile_engine.ops.linear import packed_shape
-from compile_engine.passes.editing import Builder, graph_input
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import aten, calls, shape, value
+from compile_engine.passes.graph.editing import Builder, graph_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import aten, calls, shape, value
 from compile_engine.passes.projections import is_router, projections, weight_of
 
 

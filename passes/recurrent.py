@@ -8,8 +8,8 @@ from compile_engine.ops import causal_conv, state_scan
 from compile_engine.ops.markers import conv_marker, scan_marker
 from compile_engine.ops.recurrent import conv_state_shape, scan_state_shape
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, graph_input, size, step_input
-from compile_engine.passes.nodes import arguments, calls, is_call, shape, unsupported
+from compile_engine.passes.graph.editing import Builder, graph_input, size, step_input
+from compile_engine.passes.graph.nodes import arguments, calls, is_call, shape, unsupported
 
 
 def recurrent_state(graph: GraphModule) -> int:

@@ -6,9 +6,9 @@ import torch
 from torch.fx import GraphModule
 
 from compile_engine.ops import decode_attention, packed_linear, prefill_attention
-from compile_engine.passes.editing import Builder, propagate
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import aten, calls, value
+from compile_engine.passes.graph.editing import Builder, propagate
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import aten, calls, value
 from compile_engine.passes.projections import is_router
 
 

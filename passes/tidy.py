@@ -8,9 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.editing import Builder, propagate, size, step_input
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.nodes import arguments, aten, dynamic_dims, is_call, shape, value
+from compile_engine.passes.graph.editing import Builder, propagate, size, step_input
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.nodes import arguments, aten, dynamic_dims, is_call, shape, value
 
 _ASSERTS = (aten._assert_tensor_metadata, aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
 _COPIES = (aten.contiguous, aten.clone, aten.detach, aten.alias, aten.lift_fresh_copy)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, ChunkResult, StepPlan
 from compile_engine.metadata.step import of_group
-from compile_engine.ops.chain import Chain, DecodeBatch
+from compile_engine.ops.cpu.chain import Chain, DecodeBatch
 from compile_engine.runner.program import SMALL_STEP, CompiledProgram, rows_at_once
 from compile_engine.runner.sampler import sampler_settings
 

@@ -18,7 +18,7 @@ from compile_engine.runner.activations import Captured
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
 from compile_engine.runner.decode_loop import DecodeLoop
 from compile_engine.runner.memory import keep_freed_activations
-from compile_engine.runner.program import CompiledProgram, Outputs, rows_at_once
+from compile_engine.runner.program import CompiledProgram, ForwardOutput, rows_at_once
 from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
 
 _LEAST_IMAGE_ROWS = 1024  # each time that the tables grow, CUDA graphs are captured again
@@ -160,7 +160,7 @@ class ModelRunner:
         token_ids.copy_(torch.where(token_ids < 0, tokens[(~token_ids).clamp(min=0)].clamp(min=0), token_ids))
 
 
-def _by_vocabulary(outputs: Outputs, plan: StepPlan, own_size: int) -> Iterator[Tensor]:
+def _by_vocabulary(outputs: ForwardOutput, plan: StepPlan, own_size: int) -> Iterator[Tensor]:
     """Runs of rows with just the columns of their own vocabulary, so that no request can sample another's token."""
     by_slot = {slot: adapter.vocab_size for slot, adapter in plan.adapters.items()}
     sizes = [by_slot.get(chunk.adapter_slot) or own_size for chunk in plan.chunks for _ in _rows(chunk, chunk.sample)]

@@ -32,7 +32,7 @@ from compile_engine.metadata.padding import dummy_chunk
 from compile_engine.metadata.plan import StepPlan
 from compile_engine.metadata.program_spec import Collective, CollectiveKind, ProgramSpec, Subgraph
 from compile_engine.metadata.step import StepMetadata, upload
-from compile_engine.ops.chain import Chain, Library, Link
+from compile_engine.ops.cpu.chain import Chain, Library, Link
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.expert_exchange import ExpertExchange, Pending
 from compile_engine.runner.memory import zeros_on
@@ -76,7 +76,7 @@ class CompiledProgram:
         self.micro_batches = micro_batches
         self.seconds = 0.0  # spent in it so far
         self.version = 0
-        self.added_tokens_index: Tensor | None = None  # the LoRA pool's; see `Outputs.added_logits`
+        self.added_tokens_index: Tensor | None = None  # the LoRA pool's; see `ForwardOutput.added_logits`
         self._fixed_shapes = fixed_shapes
         self._numbers = {source: number for number, (source, _) in enumerate(spec.inputs)}
         self._values: list[Any] = [None] * (spec.calls[-1].outputs[-1] + 1)
@@ -95,7 +95,7 @@ class CompiledProgram:
         self._calls = [(functions[call.subgraph], call, dead[i]) for i, call in enumerate(spec.calls)]
         self._chained: tuple[Sequence[Tensor], list[Any]] | None = None  # the caches that it holds, and the route
         self._whole: tuple[Sequence[Tensor], Chain] | None = None
-        self.is_one_chain = spec.decodes_alone and all(isinstance(function, Library) for function in functions)
+        self.is_one_chain = spec.runs_as_one_chain and all(isinstance(function, Library) for function in functions)
         vars(self).pop("_pooling", None)
 
     @property
@@ -156,7 +156,7 @@ class CompiledProgram:
         caches: Sequence[Tensor],
         observer: Observer | None = None,
         rank_tokens: Sequence[Sequence[int]] = (),
-    ) -> "Outputs":
+    ) -> "ForwardOutput":
         """See `StepPlan.rank_tokens`."""
         started, values = time.perf_counter(), self.inputs(metadata, caches)
         by_rank = rank_tokens or [self._split(metadata)] * self.communicator.world_size
@@ -172,7 +172,7 @@ class CompiledProgram:
         if batches[1:]:
             self._join(batches, values)
         self.seconds += time.perf_counter() - started
-        return Outputs(self, metadata, values)
+        return ForwardOutput(self, metadata, values)
 
     def _split(self, metadata: StepMetadata) -> Sequence[int]:
         """Where all ranks have the same step."""
@@ -266,7 +266,7 @@ class CompiledProgram:
             return self._calls[-1][0], self._calls[-1][1].inputs
         return eager(self.spec.pooling, str(self.device)), self.spec.pooling_inputs
 
-    def tail(self, values: list[Any], rows: Tensor | None, hidden: bool = False) -> Tensor:
+    def run_head(self, values: list[Any], rows: Tensor | None, hidden: bool = False) -> Tensor:
         """What follows the last layer, on these rows."""
         started, (function, call, _) = time.perf_counter(), self._calls[-1]
         function, inputs = self._pooling if hidden else (function, call.inputs)
@@ -279,24 +279,26 @@ class CompiledProgram:
         self.seconds += time.perf_counter() - started
         return result if selects or rows is None else result[rows]
 
-    def tails(self, values: list[Any], rows: Tensor, tokens: int, hidden: bool) -> Iterator[Tensor]:
+    def head_batches(self, values: list[Any], rows: Tensor, tokens: int, hidden: bool) -> Iterator[Tensor]:
         count = min(tokens, _FIXED_ROWS) if self._fixed_shapes else rows_at_once(self.num_logits, self.device)
         for start in range(0, len(rows), count):
             some = rows if len(rows) <= count else rows[start : start + count].clone()
             if self._fixed_shapes:
-                yield self.tail(values, torch.nn.functional.pad(some, (0, count - len(some))), hidden)[: len(some)]
+                yield self.run_head(values, torch.nn.functional.pad(some, (0, count - len(some))), hidden)[: len(some)]
             else:
-                yield self.tail(values, some, hidden)
+                yield self.run_head(values, some, hidden)
 
 
-class Outputs:
+class ForwardOutput:
     """The state of a step after its last layer."""
 
     def __init__(self, program: CompiledProgram, metadata: StepMetadata, values: list[Any]) -> None:
         self._program, self._metadata, self._values = program, metadata, values
 
     def logits(self) -> Iterator[Tensor]:
-        return self._program.tails(self._values, self._metadata.logit_rows, self._metadata.num_tokens, hidden=False)
+        return self._program.head_batches(
+            self._values, self._metadata.logit_rows, self._metadata.num_tokens, hidden=False
+        )
 
     def activations(self) -> list[Tensor]:
         """Each hook point's, with a row for each token."""
@@ -312,18 +314,20 @@ class Outputs:
         assert program.spec.head_site
         values[program.number(program.spec.head_site)] = program.added_tokens_index
         rows = upload([self._metadata.host_logit_rows[i] for i in which], torch.int64, program.device)
-        batches = program.tails(values, rows, self._metadata.num_tokens, hidden=False)
+        batches = program.head_batches(values, rows, self._metadata.num_tokens, hidden=False)
         return torch.cat([logits[:, :count].clone() for logits in batches])
 
     def hidden_states(self, pooling_rows: Mapping[int, range]) -> Sequence[Tensor]:
         program, scores = self._program, self._program.spec.task == Task.SCORE
         if program.spec.padded:
-            batch = program.tail(self._values, None)
+            batch = program.run_head(self._values, None)
             return [batch[i : i + 1] if scores else batch[i, at.start : at.stop] for i, at in pooling_rows.items()]
         starts = [0, *accumulate(self._metadata.query_lens)]
         spans = [range(starts[i] + at.start, starts[i] + at.stop) for i, at in pooling_rows.items()]
         if scores:  # a classifier looks along its sequence, so it gets one at a time
-            return [program.tail(self._values, torch.arange(at.start, at.stop, device=program.device)) for at in spans]
+            return [
+                program.run_head(self._values, torch.arange(at.start, at.stop, device=program.device)) for at in spans
+            ]
         rows = upload([row for span in spans for row in span], torch.int64, program.device)
-        hidden = torch.cat(list(program.tails(self._values, rows, self._metadata.num_tokens, hidden=True)))
+        hidden = torch.cat(list(program.head_batches(self._values, rows, self._metadata.num_tokens, hidden=True)))
         return hidden.split([len(span) for span in spans])

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import compile_engine
-from compile_engine.compiler.cache import Cache
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.loader import load_kernels
 from tests.models import SMOL, save_tiny
 

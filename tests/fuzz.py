@@ -20,13 +20,13 @@ from transformers import AutoTokenizer
 from compile_engine import CompileEngineError, RequestError
 from compile_engine.entrypoints.batch import _Row
 from compile_engine.entrypoints.batch_files import count_requests, read_lines
-from compile_engine.text.conversation import Conversation
+from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.output_format import OutputFormats
 from compile_engine.text.tokenizer import Tokenizer
 from tests.models import SMOL
-from tests.server.test_any_body import BODY, ODD, places
+from tests.server.api.test_any_body import BODY, ODD, places
+from tests.text.parsing.stray_calls import check_a_jumble, check_a_stray_call, speaker
 from tests.text.speaking import tool
-from tests.text.stray_calls import check_a_jumble, check_a_stray_call, speaker
 from tests.text.templates import FAMILIES
 
 MORE_BYTES, CPU_SECONDS = 1 << 30, 10  # beyond what the process has at the start; for one input

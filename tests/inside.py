@@ -10,9 +10,10 @@ import psutil
 import torch
 
 import compile_engine
-from compile_engine.engine import cold_start, startup
 from compile_engine.executor.worker import Worker
 from compile_engine.runner.memory import FreeMemory
+from compile_engine.startup import cold_start
+from compile_engine.startup import start as startup
 
 
 def executor_of(engine):

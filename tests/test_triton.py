@@ -13,8 +13,8 @@ import torch
 import triton
 from transformers import AutoConfig
 
-from benchmarks.gpu import all_rows, supervised
-from benchmarks.gpu_setup import LLAMA_3_8B, SMOKE
+from benchmarks.gpu.__main__ import all_rows, supervised
+from benchmarks.gpu.setup import LLAMA_3_8B, SMOKE
 from compile_engine import ops
 from compile_engine.debug.offline import MODULE, explain_for
 from compile_engine.entrypoints.cli import main

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_engine.compiler.cache import Cache, machine, source_digest
+from compile_engine.cache.store import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import UNCOMPILED, GeneratedCode
 from compile_engine.errors import RequestError, first_line
 from compile_engine.metadata.program_spec import ProgramSpec, Subgraph, TensorSpec
 from compile_engine.ops import torch_private
-from compile_engine.ops.chain import Library
-from compile_engine.ops.glue import c_declaration
+from compile_engine.ops.cpu.chain import Library
+from compile_engine.ops.cpu.glue import c_declaration
 from compile_engine.ops.registry import KERNEL_OPS
 from compile_engine.runner.program import SubgraphFunction, eager
 
@@ -127,7 +127,7 @@ class TorchCompiler(Compiler):
 
 def is_compiled(spec: ProgramSpec, cache: Cache) -> bool:
     """Whether AOTInductor's libraries for it are in the cache."""
-    built = (subgraph for subgraph in spec.subgraphs if spec.decodes_alone or has_work_to_fuse(subgraph))
+    built = (subgraph for subgraph in spec.subgraphs if spec.runs_as_one_chain or has_work_to_fuse(subgraph))
     return all(cache.has("block", _key(subgraph)) for subgraph in built)
 
 

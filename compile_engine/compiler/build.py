@@ -12,25 +12,25 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from compile_engine.compiler.cache import Cache, machine, source_digest
+from compile_engine.cache.store import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.partition import partition
 from compile_engine.compiler.saved_trace import restore_trace, save_trace
 from compile_engine.config import PassConfig
 from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
-from compile_engine.hf.export import trace
-from compile_engine.hf.fingerprint import fingerprint
-from compile_engine.hf.generation_check import check_generation
-from compile_engine.hf.images import find_image_sites, why_no_images
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
-from compile_engine.hf.recurrent import has_recurrent_layers
 from compile_engine.hf.rope import RopeModule, find_rope_modules
 from compile_engine.hf.source import ModelSource
-from compile_engine.hf.wrappers import ExportSignature
+from compile_engine.hf.trace.export import trace
+from compile_engine.hf.trace.fingerprint import fingerprint
+from compile_engine.hf.trace.generation_check import check_generation
+from compile_engine.hf.trace.images import find_image_sites, why_no_images
+from compile_engine.hf.trace.recurrent import has_recurrent_layers
+from compile_engine.hf.trace.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget, Task
-from compile_engine.passes.history import History
+from compile_engine.passes.graph.history import History
 from compile_engine.passes.pipeline import EARLY, Pass, build_pipeline, run_passes
 
 _FILE, _TRACE = "spec.pickle", "trace.pickle"

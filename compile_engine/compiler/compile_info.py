@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compile_engine.metadata.program_spec import ProgramSpec
-from compile_engine.ops.glue import op_name
+from compile_engine.ops.cpu.glue import op_name
 from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 
 UNCOMPILED = "torch, op by op"  # in the place of a compiler's name
@@ -22,7 +22,7 @@ class GeneratedCode:
 
 class CompileInfo(NamedTuple):
     spec: ProgramSpec
-    history: bytes  # see passes/history.py
+    history: bytes  # see passes/graph/history.py
     traces: int
     compiler: str = ""
     generated: Sequence[GeneratedCode] = ()  # for each subgraph

@@ -4,11 +4,11 @@ import hashlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-from compile_engine.compiler.cache import Cache, digest
-from compile_engine.compiler.eviction import LABEL
+from compile_engine.cache.eviction import LABEL
+from compile_engine.cache.store import Cache, digest
 from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError
-from compile_engine.hf.file_versions import FileStamp, FileVersions
+from compile_engine.hf.files.versions import FileStamp, FileVersions
 from compile_engine.hf.pinned_model import PinnedModel
 
 _KIND = "hashes"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from compile_engine.cache.store import Cache, machine, source_digest
 from compile_engine.compiler.backends import (
     AOTInductorCompiler,
     Compiler,
@@ -17,14 +18,13 @@ from compile_engine.compiler.backends import (
     is_compiled,
     with_fixed_sizes,
 )
-from compile_engine.compiler.cache import Cache, machine, source_digest
 from compile_engine.compiler.debug_backend import DebugCompiler
 from compile_engine.compiler.weights import build_weights
 from compile_engine.config import CompileConfig
 from compile_engine.console import progress, stage
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Weight
 from compile_engine.metadata.program_spec import ProgramSpec
-from compile_engine.ops import native, prebuilt
+from compile_engine.ops.cpu import native, prebuilt
 from compile_engine.quant.weight import State
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.program import CompiledProgram, SubgraphFunction
@@ -96,7 +96,7 @@ def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
     # Python out of the decode steps instead.
     if options.backend is not None or target.triton:
         return TorchCompiler(target.device, options.backend)
-    return AOTInductorCompiler(target.device, cache, config.spec.decodes_alone and not options.warmup_shapes)
+    return AOTInductorCompiler(target.device, cache, config.spec.runs_as_one_chain and not options.warmup_shapes)
 
 
 def build_kernels_soon(cache: Cache) -> None:

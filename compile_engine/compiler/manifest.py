@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from compile_engine.compiler.cache import Cache, machine, source_digest
+from compile_engine.cache.eviction import LABEL
+from compile_engine.cache.store import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.content_digests import content_digest
-from compile_engine.compiler.eviction import LABEL
 from compile_engine.compiler.stored_encoder import EncoderWeights, open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
 from compile_engine.config import EngineConfig
 from compile_engine.errors import CompileEngineError
-from compile_engine.hf.file_versions import FileVersions
+from compile_engine.hf.files.side_files import SideFiles
+from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
-from compile_engine.hf.side_files import SideFiles
 from compile_engine.metadata.graph_inputs import CompileTarget, Weight
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _KIND, _FILE = "manifest", "manifest.pickle"
 _LIBRARIES = ("transformers", "tokenizers", "safetensors", "jinja2", "numpy")
-_SOURCES = ("metadata", "ops", "passes", "hf", "compiler", "quant", "text", "engine", "runner")
+_SOURCES = ("metadata", "ops", "passes", "hf", "compiler", "quant", "text", "startup", "frontend", "runner", "cache")
 STORED_ROPE_ROWS = 2**18
 
 
@@ -45,7 +45,7 @@ class Manifest:
     vocab_size: int
     generation_fields: Mapping[str, Any]  # as the checkpoint has them
     config_end_tokens: frozenset[int]  # for a checkpoint that names none elsewhere
-    uncounted: int | None  # see hf/positions.py
+    padding_token_id: int | None  # see hf/positions.py
     max_model_len: int | None  # the option, or what a token indexer has made of it
     limit_note: str
     is_capped: bool  # by that indexer, below the model's own length
@@ -61,7 +61,7 @@ class Manifest:
     is_warm: bool = False  # whether it was itself read from the cache
 
 
-class Checkpoint(NamedTuple):
+class CheckpointKey(NamedTuple):
     """A model on disk with its options, as the cache knows it."""
 
     pinned: PinnedModel
@@ -84,7 +84,7 @@ class _Stored(NamedTuple):
     bundle: bytes
 
 
-def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
+def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
     """None for what no manifest can stand for: an object in memory, or code of the user's."""
     if config.model.trust_remote_code or config.passes.extra_passes or config.parallel.executor:
         return None
@@ -103,11 +103,11 @@ def identify(model: Any, config: EngineConfig) -> Checkpoint | None:
     checks = os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
     settings = repr((options, dataclasses.replace(config.device, device="cpu"), graph, guarded, checks))
     key = [places, settings, machine(), [*map(version, _LIBRARIES)], source_digest(*_SOURCES), sys.version]
-    return Checkpoint(pinned, key)
+    return CheckpointKey(pinned, key)
 
 
 def write_manifest(
-    cache: Cache, checkpoint: Checkpoint, manifest: Manifest, code: Sequence[str], weights_key: Any, *functions: Any
+    cache: Cache, checkpoint: CheckpointKey, manifest: Manifest, code: Sequence[str], weights_key: Any, *functions: Any
 ) -> None:
     """`code` names transformers' modules for the model, and `functions` are the last two fields of _Stored."""
     info = manifest.compile_info._replace(traces=0)
@@ -119,7 +119,7 @@ def write_manifest(
     cache.write(_KIND, checkpoint.key, {_FILE: pickle.dumps(stored), LABEL: os.fsencode(manifest.name)})
 
 
-def has_manifest(cache: Cache, checkpoint: Checkpoint) -> bool:
+def has_manifest(cache: Cache, checkpoint: CheckpointKey) -> bool:
     """Tells whether the cache has all of a manifest under the very stamps that the files have."""
     stored = _stored(cache, checkpoint)
     version = checkpoint.versions[0]
@@ -128,7 +128,7 @@ def has_manifest(cache: Cache, checkpoint: Checkpoint) -> bool:
     return not stored.has_encoder or open_encoder(cache, stored.weights_key, version) is not None
 
 
-def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
+def read_manifest(cache: Cache, checkpoint: CheckpointKey) -> Manifest | None:
     """Returns None on a miss. The result needs none of the checkpoint's files."""
     stored = _stored(cache, checkpoint)
     if stored is None or not _has_same_content(stored, checkpoint):
@@ -151,7 +151,7 @@ def read_manifest(cache: Cache, checkpoint: Checkpoint) -> Manifest | None:
     )
 
 
-def _stored(cache: Cache, checkpoint: Checkpoint) -> _Stored | None:
+def _stored(cache: Cache, checkpoint: CheckpointKey) -> _Stored | None:
     if not (files := cache.read(_KIND, checkpoint.key)):
         return None
     stored: _Stored = pickle.loads(files[_FILE])  # the cache is private, and holds code anyway
@@ -159,7 +159,7 @@ def _stored(cache: Cache, checkpoint: Checkpoint) -> _Stored | None:
     return stored if is_same_code else None
 
 
-def _has_same_content(stored: _Stored, checkpoint: Checkpoint) -> bool:
+def _has_same_content(stored: _Stored, checkpoint: CheckpointKey) -> bool:
     """Only the content can tell a chmod from a rewrite that has kept the size and the mtime."""
     if stored.versions == checkpoint.versions:
         return True
@@ -168,7 +168,7 @@ def _has_same_content(stored: _Stored, checkpoint: Checkpoint) -> bool:
     return stored.digests is not None and stored.digests == _digests(checkpoint)
 
 
-def _digests(checkpoint: Checkpoint) -> list[str] | None:
+def _digests(checkpoint: CheckpointKey) -> list[str] | None:
     """Returns None if a file cannot be read, or has changed since it was pinned."""
     try:
         return [content_digest(files) for files in checkpoint.versions]

@@ -22,11 +22,11 @@ from compile_engine.metadata.program_spec import (
 )
 from compile_engine.ops import all_reduce, expert_combine, expert_dispatch, hook_output
 from compile_engine.ops.torch_private import OpOverload, expression, schema_of
-from compile_engine.passes.custom_ops import is_custom
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.history import type_text
-from compile_engine.passes.nodes import ancestors, input_of, is_call, placeholders, shape, unsupported, value
-from compile_engine.passes.nodes import calls as calls_of
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.history import type_text
+from compile_engine.passes.graph.nodes import ancestors, input_of, is_call, placeholders, shape, unsupported, value
+from compile_engine.passes.graph.nodes import calls as calls_of
+from compile_engine.passes.user.custom_ops import is_custom
 
 _COLLECTIVES = (all_reduce, expert_dispatch, expert_combine)
 

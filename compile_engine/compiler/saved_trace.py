@@ -9,9 +9,9 @@ from torch.fx import Graph, GraphModule, Node
 from compile_engine.compiler.partition import encode_op, spec_of
 from compile_engine.metadata.program_spec import TensorSpec, decode_op
 from compile_engine.ops.torch_private import expression, hint_of, new_fake_mode, new_size, size_one_is_dynamic
-from compile_engine.passes.editing import propagate
-from compile_engine.passes.graph_info import info_of
-from compile_engine.passes.history import History
+from compile_engine.passes.graph.editing import propagate
+from compile_engine.passes.graph.graph_info import info_of
+from compile_engine.passes.graph.history import History
 
 
 def save_trace(graph: GraphModule, history: History) -> bytes:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from compile_engine.compiler.cache import Cache
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.stored_weights import WEIGHTS, is_sealed, seal
 from compile_engine.errors import CompileEngineError, ErrorInfo
 from compile_engine.quant.weight import State

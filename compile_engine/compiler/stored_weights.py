@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from compile_engine.compiler.cache import Cache
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import build_weights, tensor_in
 from compile_engine.metadata.graph_inputs import Weight

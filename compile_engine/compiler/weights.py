@@ -14,8 +14,8 @@ from torch import Tensor
 from compile_engine.console import progress
 from compile_engine.metadata.graph_inputs import Quantized, Shard, Weight
 from compile_engine.metadata.program_spec import ProgramSpec, TensorSpec
-from compile_engine.ops.int8 import quantized, scales_of
 from compile_engine.ops.linear import pack_into
+from compile_engine.ops.quantization.int8 import quantized, scales_of
 from compile_engine.ops.twelve_bit import encode_into
 from compile_engine.quant.rounding import rounded
 from compile_engine.quant.weight import QuantizedWeight, State, dense

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from compile_engine.debug.drawing import Drawing, draw
 from compile_engine.debug.listing import pieces, statements
 from compile_engine.metadata.program_spec import layer_numbers
-from compile_engine.passes.history import Line, Stage
+from compile_engine.passes.graph.history import Line, Stage
 
 
 class Change(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from compile_engine.passes.history import Line
+from compile_engine.passes.graph.history import Line
 
 BOX_WIDTH, BOX_HEIGHT = 168, 30
 _ROW, _GAP, _MARGIN, _SWEEPS = 44, 10, 8, 6

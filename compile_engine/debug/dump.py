@@ -13,7 +13,7 @@ from pathlib import Path
 from compile_engine.debug.listing import as_python, diff
 from compile_engine.debug.report import Report
 from compile_engine.errors import CompileEngineError
-from compile_engine.passes.history import Stage
+from compile_engine.passes.graph.history import Stage
 
 # The checksums of what earlier dumps wrote. Only a file that still has its checksum is ours to replace.
 _MANIFEST = ".compile_engine_dump.json"

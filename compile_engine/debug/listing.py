@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
-from compile_engine.passes.history import Line
+from compile_engine.passes.graph.history import Line
 
 _IMPORTS = """import operator
 

@@ -13,9 +13,8 @@ from compile_engine.compiler.build import ModelBundle
 from compile_engine.compiler.loader import bound_program
 from compile_engine.compiler.partition import partition
 from compile_engine.config import EngineConfig
-from compile_engine.engine.cold_start import worker_config
-from compile_engine.engine.local import LocalClient
 from compile_engine.executor.worker import Worker, on_device
+from compile_engine.frontend.local import LocalClient
 from compile_engine.hf.reference import Values
 from compile_engine.metadata.graph_inputs import AdapterIndex, RopeCacheInput, Weight
 from compile_engine.metadata.lora_weights import PackedAdapter
@@ -27,6 +26,7 @@ from compile_engine.runner.lora_pool import LoRAPool
 from compile_engine.runner.program import CompiledProgram
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.sequence import ModelVariant
+from compile_engine.startup.cold_start import worker_config
 
 # A layer has diverged once its error is this many times what it was in the last stage that was right.
 _GROWTH, _NOISE = 20, 1e-6

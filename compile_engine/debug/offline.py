@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import by_value, has_work_to_fuse, with_fake_inputs
 from compile_engine.compiler.build import ModelBundle, build_spec
-from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.config import EngineConfig
 from compile_engine.debug.dump import dump_report, dumping_on_failure
 from compile_engine.debug.report import Report
-from compile_engine.engine.device_policy import compile_target
 from compile_engine.errors import RequestError
 from compile_engine.hf.source import open_structure
 from compile_engine.metadata.program_spec import Subgraph
 from compile_engine.ops import torch_private
+from compile_engine.startup.device_policy import compile_target
 
 MODULE = "triton.py"
 

@@ -13,7 +13,7 @@ from compile_engine.debug.listing import printable, subgraph_lines
 from compile_engine.debug.rendering import Table, render, size_text
 from compile_engine.engine.client import EngineSnapshot
 from compile_engine.metadata.plan import BLOCK_SIZE
-from compile_engine.passes.history import Line, Stage, read_stages
+from compile_engine.passes.graph.history import Line, Stage, read_stages
 
 _ONLY_INDEXING = ("reshape", "slice", "transpose", "unsqueeze", "select", "expand", "permute", "sym_size", "getitem")
 _MOST_NAMES = 12

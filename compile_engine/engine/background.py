@@ -12,8 +12,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from compile_engine.cache.store import Cache, digest
 from compile_engine.compiler.backends import is_compiled
-from compile_engine.compiler.cache import Cache, digest
 from compile_engine.compiler.compile_info import CompileInfo, GeneratedCode
 from compile_engine.config import EngineConfig
 from compile_engine.engine.core import EngineCore
@@ -21,7 +21,7 @@ from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.hf.pinned_model import PinnedModel
 from compile_engine.metadata.program_spec import ProgramSpec
-from compile_engine.ops import native
+from compile_engine.ops.cpu import native
 from compile_engine.scheduler.data_parallel import AnyScheduler
 
 _POLL_S, _LONGEST_WAIT_S = 0.1, 30
@@ -39,7 +39,7 @@ class CompileJob(NamedTuple):
     pinned: PinnedModel | None = None  # if the model's manifest must be stored too
 
 
-def why_it_must_wait(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | None:
+def background_blocker(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | None:
     own, parallel = config.compile, config.parallel
     reasons = {
         "a GPU compiles as it warms up": not on_cpu,
@@ -116,7 +116,7 @@ class BackgroundCompile:
                 adapters=None, extra_passes=(), tokenizer=job.pinned and job.config.model.tokenizer
             )
             for part in (
-                ([os.path.abspath(path) for path in sys.path], f"{__package__}.precompile"),
+                ([os.path.abspath(path) for path in sys.path], "compile_engine.startup.precompile"),
                 job._replace(config=config),
             ):
                 pickle.dump(part, given)

@@ -15,7 +15,7 @@ from compile_engine.errors import CompileEngineError, ModelNotFoundError, Reques
 from compile_engine.executor.worker import WorkerMemory
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.outputs import AdapterInfo, Completion, Stats
-from compile_engine.text.conversation import Conversation
+from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.sandbox.lanes import in_lane
 from compile_engine.text.tokenizer import Tokenizer
 

@@ -20,7 +20,7 @@ from compile_engine.errors import CompileEngineError, ErrorInfo, capture_error, 
 from compile_engine.executor.dummy_steps import decode_step
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.metadata.plan import ChunkResult
-from compile_engine.ops.chain import limit_worker_threads, release_worker_threads
+from compile_engine.ops.cpu.chain import limit_worker_threads, release_worker_threads
 from compile_engine.runner.threads import thread_count
 from compile_engine.scheduler.data_parallel import AnyScheduler
 from compile_engine.scheduler.scheduler import SchedulerOutput

@@ -3,8 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +12,8 @@ from compile_engine.engine.streams import Deferred, Deliver
 from compile_engine.errors import ErrorInfo
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.scheduler.scheduler import SchedulerOutput
-from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
-from compile_engine.text.matcher import GrammarMatcher
+from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
+from compile_engine.text.grammar.matcher import GrammarMatcher
 from compile_engine.text.matching.isolated import IsolatedMatcher, wait_for
 from compile_engine.text.matching.local import fill_masks
 
@@ -28,7 +27,7 @@ MASK_POLL_S = 0.002  # the longest that a command waits while the engine is idle
 class RequestState(ABC):
     """The output side of one sequence. It is made in the caller's thread, and never writes to the sequence."""
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: SequenceState) -> None:
         self.sequence, self.stats = sequence, SequenceStats(sequence.prompt_len)
 
     @abstractmethod
@@ -36,11 +35,11 @@ class RequestState(ABC):
         """Sets `stats.finish_reason` when it is done. Raises NotFiniteError if the model's output was not finite."""
 
     @abstractmethod
-    def take_outputs(self) -> Items[Output | Deferred]:
+    def take_outputs(self) -> Sequence[Output | Deferred]:
         """Those that are ready."""
 
     @property
-    def matchers(self) -> Items[GrammarMatcher]:
+    def matchers(self) -> Sequence[GrammarMatcher]:
         """Of the grammars that hold its next token."""
         return ()
 
@@ -52,7 +51,7 @@ class RequestState(ABC):
 class RequestGroup:
     """The sequences of one request. If one fails, all end."""
 
-    states: Items[RequestState]
+    states: Sequence[RequestState]
     deliver: Deliver
     caller_waits: bool
 
@@ -76,8 +75,8 @@ class OutputProcessor:
 
     def __init__(self, count_commands: Callable[[], int]) -> None:
         self.groups: Counter[RequestGroup] = Counter()  # with the number of their unfinished sequences
-        self.parked: dict[Sequence, _Parked] = {}
-        self._live: dict[Sequence, tuple[RequestState, RequestGroup]] = {}
+        self.parked: dict[SequenceState, _Parked] = {}
+        self._live: dict[SequenceState, tuple[RequestState, RequestGroup]] = {}
         self._count_commands = count_commands
 
     def add(self, group: RequestGroup) -> None:
@@ -87,7 +86,7 @@ class OutputProcessor:
             self._live[state.sequence] = (state, group)
             self.groups[group] += 1
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         self.parked.pop(sequence, None)
         if sequence in self._live:
             _, group = self._live.pop(sequence)
@@ -95,14 +94,14 @@ class OutputProcessor:
             if not self.groups[group]:
                 del self.groups[group]
 
-    def __contains__(self, sequence: Sequence) -> bool:
+    def __contains__(self, sequence: SequenceState) -> bool:
         """Says whether the sequence still wants the results of a step."""
         return sequence in self._live and sequence not in self.parked
 
-    def group_of(self, sequence: Sequence) -> RequestGroup:
+    def group_of(self, sequence: SequenceState) -> RequestGroup:
         return self._live[sequence][1]
 
-    def process(self, step: SchedulerOutput, results: Items[ChunkResult]) -> Processed:
+    def process(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> Processed:
         """A sequence that this parks gets no tokens for now. The caller takes it out of the scheduler."""
         sent: list[IsolatedMatcher] = []
         for sequence, chunk, result in zip(step.sequences, step.plan.chunks, results, strict=True):
@@ -113,7 +112,7 @@ class OutputProcessor:
             self._unpark(step.sequences)
         return self._process(step.sequences, step.plan.chunks, results)
 
-    def resume(self, patience_s: float, in_flight: Container[Sequence]) -> tuple[list[Sequence], Processed]:
+    def resume(self, patience_s: float, in_flight: Container[SequenceState]) -> tuple[list[SequenceState], Processed]:
         """Processes the results of the parked sequences whose masks have come, except those in a running step."""
         wait_for([matcher for parked in self.parked.values() for matcher in parked.matchers], patience_s)
         ready = self._unpark([sequence for sequence in self.parked if sequence not in in_flight])
@@ -122,7 +121,7 @@ class OutputProcessor:
         return list(ready), self._process(list(ready), chunks, results)
 
     def _send_tokens(
-        self, sequence: Sequence, matchers: Items[GrammarMatcher], chunk: Chunk, result: ChunkResult
+        self, sequence: SequenceState, matchers: Sequence[GrammarMatcher], chunk: Chunk, result: ChunkResult
     ) -> list[IsolatedMatcher]:
         """Returns the matchers whose runners have to read the tokens, and parks the sequence until they have."""
         token_ids = [token_id for token_id, _ in result.sampled]
@@ -138,7 +137,7 @@ class OutputProcessor:
         while not is_ready and len(self.groups) == 1 and not self._count_commands() and time.monotonic() < deadline:
             is_ready = wait_for(matchers, MASK_POLL_S)
 
-    def _unpark(self, sequences: Items[Sequence]) -> dict[Sequence, _Parked]:
+    def _unpark(self, sequences: Sequence[SequenceState]) -> dict[SequenceState, _Parked]:
         """Takes those of these sequences out of `parked` whose masks have come."""
         ready = {}
         for sequence in sequences:
@@ -146,7 +145,9 @@ class OutputProcessor:
                 ready[sequence] = self.parked.pop(sequence)
         return ready
 
-    def _process(self, sequences: Items[Sequence], chunks: Items[Chunk], results: Items[ChunkResult]) -> Processed:
+    def _process(
+        self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk], results: Sequence[ChunkResult]
+    ) -> Processed:
         updates: list[SequenceUpdate] = []
         outputs: dict[RequestGroup, list[Output | Deferred]] = {}
         failures: dict[RequestGroup, ErrorInfo] = {}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 
-from compile_engine.compiler.interruption import ending_compilers_on_signal
+from compile_engine.cache.interruption import ending_compilers_on_signal
 from compile_engine.config import EngineConfig
 from compile_engine.console import drop_from_history, in_notebook, progress
 from compile_engine.engine.client import (
@@ -25,14 +25,14 @@ from compile_engine.engine.client import (
     Request,
     ScoreRequest,
 )
-from compile_engine.engine.hooks import steer_by_prompt
-from compile_engine.engine.input_processor import as_prompts
-from compile_engine.engine.startup import start_engine
 from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
-from compile_engine.lora.checkpoint import from_state_dict
+from compile_engine.frontend.hooks import steer_by_prompt
+from compile_engine.frontend.input_processor import as_prompts
+from compile_engine.lora.files.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
-from compile_engine.text.conversation import Conversation
+from compile_engine.startup.start import start_engine
+from compile_engine.text.chat.conversation import Conversation
 from compile_engine.validation import check_bool
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from compile_engine.engine.client import EngineClient
 from compile_engine.entrypoints.api import client_of
 from compile_engine.entrypoints.batch_files import Line, Output, count_requests, read_lines
 from compile_engine.errors import CompileEngineError, NotFiniteError, RequestError, first_line
-from compile_engine.server import protocol
-from compile_engine.server.errors import body_for, status_of
+from compile_engine.server.api import protocol
+from compile_engine.server.api.errors import body_for, status_of
+from compile_engine.server.api.responses_api import ResponsesRequest
 from compile_engine.server.limits import MAX_BODY_BYTES
-from compile_engine.server.responses_api import ResponsesRequest
 from compile_engine.server.serving import submit, whole_response
 from compile_engine.text.json_limits import check_json_size
 

@@ -15,9 +15,9 @@ from compile_engine.config import OPTIONS, EngineConfig
 from compile_engine.entrypoints.api import Engine, load
 from compile_engine.entrypoints.batch import run_batch
 from compile_engine.entrypoints.batch_files import model_names_in
-from compile_engine.hf.file_versions import FileVersions, pin_files, read_one_version
+from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
-from compile_engine.lora.pinning import pin_adapter
+from compile_engine.lora.files.pinning import pin_adapter
 
 # The arguments whose spelling a row's id is made from. Stored outputs hold its hash.
 _NAMED_IN_IDS = (

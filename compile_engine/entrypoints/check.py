@@ -13,17 +13,17 @@ from compile_engine.compiler.build import ModelBundle
 from compile_engine.config import EngineConfig
 from compile_engine.debug.listing import printable
 from compile_engine.debug.locate import Culprit, largest, locate
-from compile_engine.engine.cold_start import open_bundle
-from compile_engine.engine.device_policy import choose_device
-from compile_engine.engine.local import LocalClient
 from compile_engine.entrypoints.api import client_of, load
 from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
+from compile_engine.frontend.local import LocalClient
 from compile_engine.hf.pinned_model import pin_model
 from compile_engine.hf.reference import Values, generated_logprobs, load_reference, values_of, with_adapter
-from compile_engine.lora.pinning import pin_adapter
+from compile_engine.lora.files.pinning import pin_adapter
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.outputs import Completion
+from compile_engine.startup.cold_start import open_bundle
+from compile_engine.startup.device_policy import choose_device
 from compile_engine.validation import POSITIVE, Range
 
 _STEP_TOKENS, _NEW_TOKENS, _TOP = 48, 8, 5

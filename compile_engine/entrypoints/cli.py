@@ -115,9 +115,9 @@ def _function(text: str) -> Any:
         raise RequestError(f"Cannot get the pass {text}: {type(error).__name__}: {first_line(error)}") from None
 
 
-def _load(arguments: argparse.Namespace, in_a_hurry: bool = False) -> "Engine":
+def _load(arguments: argparse.Namespace, background: bool = False) -> "Engine":
     options = _options(arguments)
-    if in_a_hurry and arguments.compile is None and not (arguments.debug or arguments.backend or arguments.dump_dir):
+    if background and arguments.compile is None and not (arguments.debug or arguments.backend or arguments.dump_dir):
         options["compile"] = BACKGROUND
     return compile_engine.load(arguments.model, **options)
 
@@ -133,7 +133,7 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _serve(arguments: argparse.Namespace) -> None:
     """Serve OpenAI's API."""
-    from compile_engine.server.logs import logging_to_stderr
+    from compile_engine.server.http.logs import logging_to_stderr
     from compile_engine.server.settings import ServerSettings
 
     names = (field.name for field in dataclasses.fields(ServerSettings))
@@ -142,7 +142,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         if settings["api_key"] is None:
             settings["api_key"] = api_keys_from_environment()
         ServerSettings.parse(**settings)
-        with _load(arguments, in_a_hurry=True) as engine:
+        with _load(arguments, background=True) as engine:
             engine.serve(**settings, block=True)
 
 
@@ -186,9 +186,9 @@ def _check(arguments: argparse.Namespace) -> int:
 def _compile(arguments: argparse.Namespace) -> None:
     """Fill the compile cache, so that a start with the same options is a warm one."""
     config = EngineConfig.parse(_options(arguments))
-    from compile_engine.compiler.interruption import ending_compilers_on_signal
-    from compile_engine.engine.precompile import fill_cache
-    from compile_engine.server.logs import logging_to_stderr
+    from compile_engine.cache.interruption import ending_compilers_on_signal
+    from compile_engine.server.http.logs import logging_to_stderr
+    from compile_engine.startup.precompile import fill_cache
 
     with logging_to_stderr(), ending_compilers_on_signal():
         is_whole = fill_cache(arguments.model, config)
@@ -197,8 +197,8 @@ def _compile(arguments: argparse.Namespace) -> None:
 
 def _cache(arguments: argparse.Namespace) -> None:
     """List the compile cache's entries, or clear it."""
-    from compile_engine.compiler.cache import Cache
-    from compile_engine.compiler.eviction import list_entries, remove, size_limit
+    from compile_engine.cache.eviction import list_entries, remove, size_limit
+    from compile_engine.cache.store import Cache
 
     entries = list_entries(root := Cache().root)
     total = f"{len(entries)} entries, {sum(entry.nbytes for entry in entries) / 1e9:.2f} GB"
@@ -220,7 +220,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     """Continue each prompt."""
     sampling = _sampling(arguments)
     prompts = [*arguments.prompts, *arguments.prompt] or [_read_input()]
-    with _load(arguments, in_a_hurry=True) as engine:
+    with _load(arguments, background=True) as engine:
         if len(prompts) == 1 and not arguments.n and not arguments.json:
             _print_stream(engine.stream(prompts[0], **sampling))
             return
@@ -244,7 +244,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 
     sampling, images = _sampling(arguments), [*map(read_image, arguments.image)]
     messages: list[Any] = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with _load(arguments, in_a_hurry=True) as engine:
+    with _load(arguments, background=True) as engine:
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compile_engine.errors import RequestError
-from compile_engine.text.conversation import MAX_IMAGE_BYTES, has_images, image_source, is_image_part
+from compile_engine.text.chat.conversation import MAX_IMAGE_BYTES, has_images, image_source, is_image_part
 
 
 def read_image(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, ErrorInfo, RequestError, first_line
 from compile_engine.executor.worker import Executor, P, T, Worker, WorkerCall
 from compile_engine.executor.worker_process import Placement, WorkerProcess
-from compile_engine.hf.file_versions import FileVersions
+from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.source import ModelSource, open_model
 from compile_engine.metadata.plan import StepPlan
 from compile_engine.metadata.program_spec import ProgramSpec

@@ -12,8 +12,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler, NoCompiler
-from compile_engine.compiler.cache import Cache
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, build_program
 from compile_engine.console import progress
@@ -21,8 +21,8 @@ from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_
 from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
 from compile_engine.metadata.padding import FixedShapes, GraphShape
 from compile_engine.metadata.plan import ChunkResult, RopeSlice, SampleSpec, StepPlan
-from compile_engine.ops import native
-from compile_engine.ops.quantized_layout import DTYPES, read_header
+from compile_engine.ops.cpu import native
+from compile_engine.ops.quantization.layout import DTYPES, read_header
 from compile_engine.ops.timing import OpTimer
 from compile_engine.ops.twelve_bit import is_encoded
 from compile_engine.runner.cuda_graphs import GraphConfig
@@ -226,7 +226,7 @@ class Worker:
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
         """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
-        compiler = AOTInductorCompiler(str(self.program.device), Cache(), self.program.spec.decodes_alone)
+        compiler = AOTInductorCompiler(str(self.program.device), Cache(), self.program.spec.runs_as_one_chain)
         self.program.use([compiler.compile(subgraph) for subgraph in self.program.spec.subgraphs])
         self.compiler, compiler.warming = compiler, False
         return compiler.description, compiler.generated

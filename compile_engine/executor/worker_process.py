@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import distributed
 
-from compile_engine.compiler.cache import Cache
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.errors import capture_error
 from compile_engine.executor.worker import Worker

@@ -15,9 +15,9 @@ from transformers.utils import logging as transformers_logging
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.files import plain_utf8, read_json
-from compile_engine.hf.hub import find_file
+from compile_engine.hf.files.hub import find_file
+from compile_engine.hf.files.quantization import SETTINGS_FILES
 from compile_engine.hf.private import fusion_places, key_converter
-from compile_engine.hf.quantization_files import SETTINGS_FILES
 from compile_engine.hf.quantized_checkpoint import stacked_experts
 from compile_engine.hf.unread_tensors import CheckpointKeys
 from compile_engine.quant.weight import QuantizedWeight, State
@@ -52,7 +52,7 @@ def safetensors_files(location: str, revision: str | None) -> list[Path]:
     return [file for file in files.values() if file]
 
 
-class Checkpoint:
+class SafetensorsCheckpoint:
     def __init__(self, location: str, revision: str | None) -> None:
         self._location, self._revision = location, revision
         self._entries: dict[str, _Entry] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compile_engine.config import EngineConfig
-from compile_engine.hf.file_versions import FileVersions, pin_files
+from compile_engine.hf.files.versions import FileVersions, pin_files
 
 
 class OpenedModel(NamedTuple):

@@ -14,7 +14,9 @@ from compile_engine.hf.meta_model import traceable_copy
 
 class PositionNumbering(NamedTuple):
     offset: int = 0  # of the first token
-    uncounted: int | None = None  # a token that the model would leave out of the count, so no request may have it
+    padding_token_id: int | None = (
+        None  # a token that the model would leave out of the count, so no request may have it
+    )
 
 
 class _FirstLayerError(Exception):

@@ -11,9 +11,9 @@ from transformers.utils import is_torchvision_available
 
 from compile_engine.errors import RequestError, first_line
 from compile_engine.files import plain_utf8, read_json
-from compile_engine.hf.hub import find_file
-from compile_engine.hf.images import MEDIA_TOKEN
+from compile_engine.hf.files.hub import find_file
 from compile_engine.hf.private import processor_class
+from compile_engine.hf.trace.images import MEDIA_TOKEN
 from compile_engine.text.tokenizer import Tokenizer, dropping_escapes
 
 _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.files import plain_utf8
 from compile_engine.hf.checkpoint import quiet_transformers
-from compile_engine.hf.hub import find_file, is_gguf, revision_of
+from compile_engine.hf.files.hub import find_file, is_gguf, revision_of
 from compile_engine.hf.meta_model import class_for, meta_model_like
 from compile_engine.hf.source import ModelSource
 from compile_engine.quant.weight import dense

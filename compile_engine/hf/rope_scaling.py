@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_engine.errors import first_line
-from compile_engine.hf.fingerprint import module_settings
 from compile_engine.hf.meta_model import meta_model_like
 from compile_engine.hf.private import names_in
 from compile_engine.hf.rope import RopeModule, table_lengths, trained_length
+from compile_engine.hf.trace.fingerprint import module_settings
 from compile_engine.runner.rope_cache import MAX_LENGTH
 from compile_engine.validation import Range, check_bool
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from compile_engine.errors import RequestError, UnsupportedModelError, first_line
 from compile_engine.files import read_json
-from compile_engine.hf.hub import find_file
+from compile_engine.hf.files.hub import find_file
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.quant.weight import holds_plain_values
 from compile_engine.validation import is_newer

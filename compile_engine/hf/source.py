@@ -13,17 +13,17 @@ from transformers import AutoConfig, PreTrainedModel
 
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.files import plain_utf8
-from compile_engine.hf.checkpoint import Checkpoint, common_dtype, safetensors_files
-from compile_engine.hf.file_versions import FileVersions
-from compile_engine.hf.generation_files import fields_of_checkpoint, fields_of_model
-from compile_engine.hf.gguf_config import config_of
-from compile_engine.hf.gguf_location import open_gguf
-from compile_engine.hf.gguf_tokenizer import generation_fields
-from compile_engine.hf.gguf_weights import read_state
-from compile_engine.hf.hub import absolute, find_file, is_gguf, revision_of
+from compile_engine.hf.checkpoint import SafetensorsCheckpoint, common_dtype, safetensors_files
+from compile_engine.hf.files.generation import fields_of_checkpoint, fields_of_model
+from compile_engine.hf.files.hub import absolute, find_file, is_gguf, revision_of
+from compile_engine.hf.files.quantization import quantization_settings
+from compile_engine.hf.files.versions import FileVersions
+from compile_engine.hf.gguf.config import config_of
+from compile_engine.hf.gguf.location import open_gguf
+from compile_engine.hf.gguf.tokenizer import generation_fields
+from compile_engine.hf.gguf.weights import read_state
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
 from compile_engine.hf.private import is_unknown_model_type, pinned_revision
-from compile_engine.hf.quantization_files import quantization_settings
 from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint, completed, uses_integers
 from compile_engine.hf.unread_tensors import state_in_memory
 from compile_engine.metadata.graph_inputs import Task
@@ -149,7 +149,7 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
             quantized=True,
             integer_levels=uses_integers(read_all()),
         )
-    checkpoint = Checkpoint(location, revision)
+    checkpoint = SafetensorsCheckpoint(location, revision)
     if checkpoint.lacks_head(meta_model) and (
         meta_model.can_generate() or find_file(location, "modules.json", revision)
     ):

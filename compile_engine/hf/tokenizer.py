@@ -14,9 +14,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from compile_engine.config import ModelConfig
 from compile_engine.errors import CompileEngineError, HubUnavailableError, RequestError, first_line
 from compile_engine.files import decode_text, plain_utf8, read_json
-from compile_engine.hf.gguf_location import open_gguf
-from compile_engine.hf.gguf_tokenizer import tokenizer_of
-from compile_engine.hf.hub import find_file, is_gguf, revision_of
+from compile_engine.hf.files.hub import find_file, is_gguf, revision_of
+from compile_engine.hf.gguf.location import open_gguf
+from compile_engine.hf.gguf.tokenizer import tokenizer_of
 from compile_engine.hf.private import encodes_through_backend
 from compile_engine.text.saved_tokenizer import SavedTokenizer
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer

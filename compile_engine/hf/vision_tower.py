@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.hf.generation_check import longest_span
-from compile_engine.hf.images import image_token_id, placeholder_ids
 from compile_engine.hf.private import allows_sdpa, generation_positions, set_attention
+from compile_engine.hf.trace.generation_check import longest_span
+from compile_engine.hf.trace.images import image_token_id, placeholder_ids
 from compile_engine.ops.torch_private import leaves_of
 from compile_engine.quant.weight import State, dense
 from compile_engine.runner.encoder_ops import EncoderOps

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, adapts_weight
 from compile_engine.lora.experts import ExpertDeltas
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import Change
 from compile_engine.lora.targets import LoRATargets
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.meta_model import classification_parameters
-from compile_engine.lora.checkpoint import LoRACheckpoint
 from compile_engine.lora.classes import Classifier
 from compile_engine.lora.deltas import checked_values
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
 from compile_engine.lora.key_mapping import Saved, checked_tensor, parse_key
 
 

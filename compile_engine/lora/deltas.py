@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_engine.hf.meta_model import takes_lora
-from compile_engine.lora.config import PeftConfig
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import Change, Saved
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.graph_inputs import HeadRows

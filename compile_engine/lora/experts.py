@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.hf.private import concatenated_with
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import FUSED, PeftConfig
 from compile_engine.lora.deltas import LoRADelta, checked_values
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import FUSED, PeftConfig
 from compile_engine.lora.key_mapping import Saved, add_once, checked_tensor, parse_key
 from compile_engine.lora.targets import LoRATargets
 

@@ -3,9 +3,9 @@
 import re
 
 from compile_engine.errors import AdapterError
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, checked_values
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import Saved, add_once, checked_tensor, parse_key
 from compile_engine.lora.packing import pack_deltas
 from compile_engine.lora.targets import LoRATargets

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.private import key_converter
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import FUSED, PeftConfig
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import FUSED, PeftConfig
 
 # Parts of a path that differ between the classes that hold one model, and that trainers add.
 _WRAPPERS = {"base_model", "model", "module", "language_model", "text_model", "transformer"}

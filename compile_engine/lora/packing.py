@@ -11,10 +11,10 @@ from torch import Tensor
 
 from compile_engine.errors import AdapterError
 from compile_engine.lora.activated import check_activated
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta, delta_of, of_head, replacements
 from compile_engine.lora.experts import ExpertDeltas, split_experts
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import read_changes
 from compile_engine.lora.targets import LoRATargets, Part
 from compile_engine.lora.tower import lora_tower

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from compile_engine.errors import AdapterError
 from compile_engine.hf.rope import RopeModule, trained_length
 from compile_engine.hf.rope_scaling import RopeScaling, linear_for, parameters_in, rescale, scaling_type
-from compile_engine.lora.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
 
 
 class LoRARope(NamedTuple):

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from compile_engine.errors import CompileEngineError
-from compile_engine.lora.gguf import open_any_adapter
-from compile_engine.lora.pinning import read_adapter
+from compile_engine.lora.files.gguf import open_any_adapter
+from compile_engine.lora.files.pinning import read_adapter
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.lora_weights import ALIGNMENT, USUAL_RANK
 

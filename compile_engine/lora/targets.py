@@ -14,9 +14,9 @@ from compile_engine.hf.vision_tower import tower_names
 from compile_engine.lora.key_mapping import ModelNames
 from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Task, Weight
 from compile_engine.metadata.program_spec import ProgramSpec
-from compile_engine.ops.int8 import scales_of
 from compile_engine.ops.linear import unpack
-from compile_engine.ops.quantized_layout import dequantize
+from compile_engine.ops.quantization.int8 import scales_of
+from compile_engine.ops.quantization.layout import dequantize
 
 
 class Part(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.meta_model import takes_lora
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import checked_values
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import Change, Saved
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.lora_weights import TowerChanges, TowerDelta

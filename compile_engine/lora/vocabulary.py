@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.errors import AdapterError
-from compile_engine.lora.checkpoint import LoRACheckpoint
-from compile_engine.lora.config import PeftConfig
 from compile_engine.lora.deltas import LoRADelta
+from compile_engine.lora.files.checkpoint import LoRACheckpoint
+from compile_engine.lora.files.config import PeftConfig
 from compile_engine.lora.key_mapping import Change
 from compile_engine.lora.targets import LoRATargets
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_engine.ops.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat
+from compile_engine.ops.quantization.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat
 from compile_engine.quant.bits import fields
 
 _IQ4 = WeightFormat(4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from compile_engine.ops.quantized_layout import STEP
-from compile_engine.ops.weight_format import WHOLE_ROW, Codes, Factor, WeightFormat
+from compile_engine.ops.quantization.layout import STEP
+from compile_engine.ops.quantization.weight_format import WHOLE_ROW, Codes, Factor, WeightFormat
 from compile_engine.quant.weight import Matrix
 
 

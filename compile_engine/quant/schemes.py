@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.ops.weight_format import (
+from compile_engine.ops.quantization.weight_format import (
     FLOATS,
     FP4,
     INT8,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.ops.linear import PANEL
-from compile_engine.ops.quantized_layout import Header, Segment, plan, write_header, write_rows
-from compile_engine.ops.weight_format import FLOATS, Codes, Factor, as_integers
+from compile_engine.ops.quantization.layout import Header, Segment, plan, write_header, write_rows
+from compile_engine.ops.quantization.weight_format import FLOATS, Codes, Factor, as_integers
 
 Rows = slice | Tensor
 _CHUNK_WEIGHTS = 1 << 21  # decoded at once, which bounds the memory that loading takes

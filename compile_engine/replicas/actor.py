@@ -12,8 +12,8 @@ import torch
 
 from compile_engine.config import EngineConfig
 from compile_engine.engine.client import Gauges, GenerationRequest, ModelInfo, Output, Request, SequenceStats
-from compile_engine.engine.local import LocalClient
 from compile_engine.errors import CompileEngineError, ErrorInfo, capture_error
+from compile_engine.frontend.local import LocalClient
 from compile_engine.outputs import AdapterInfo
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
 from compile_engine.replicas.portable_model import PortableModel

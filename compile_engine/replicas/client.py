@@ -24,8 +24,6 @@ from compile_engine.engine.client import (
     Submission,
 )
 from compile_engine.engine.core import CLOSED, FORKED, OWN_THREAD
-from compile_engine.engine.local import LocalClient
-from compile_engine.engine.lora_registry import check_adapter_name, unknown_adapter
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import Deliver, areceive, receive
 from compile_engine.errors import (
@@ -38,7 +36,9 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.ray_cluster import device_in_cluster, joined, ray, resources, wants_gpus
-from compile_engine.lora.tokenizer import LoRATokenizers
+from compile_engine.frontend.local import LocalClient
+from compile_engine.frontend.lora_registry import check_adapter_name, unknown_adapter
+from compile_engine.lora.files.tokenizer import LoRATokenizers
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, shift_times
 from compile_engine.replicas.lora_snapshot import LoRASnapshot

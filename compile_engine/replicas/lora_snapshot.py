@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from compile_engine.errors import AdapterError, HubUnavailableError, first_line
-from compile_engine.hf.side_files import SideFiles
-from compile_engine.lora.checkpoint import LoRACheckpoint, TensorFile
-from compile_engine.lora.gguf import open_any_adapter
-from compile_engine.lora.pinning import read_adapter, source_name
+from compile_engine.hf.files.side_files import SideFiles
+from compile_engine.lora.files.checkpoint import LoRACheckpoint, TensorFile
+from compile_engine.lora.files.gguf import open_any_adapter
+from compile_engine.lora.files.pinning import read_adapter, source_name
 
 
 @dataclass(frozen=True)

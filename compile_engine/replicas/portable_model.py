@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from compile_engine.compiler.content_digests import model_digests
 from compile_engine.config import EngineConfig
-from compile_engine.engine.local import LocalClient
-from compile_engine.engine.startup import start_engine
-from compile_engine.hf.file_versions import FilesChangedError, read_one_version
+from compile_engine.frontend.local import LocalClient
+from compile_engine.hf.files.versions import FilesChangedError, read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, is_location, pin_model
 from compile_engine.hf.tokenizer import load_tokenizer, template_from
+from compile_engine.startup.start import start_engine
 from compile_engine.text.tokenizer import Tokenizer
 
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from compile_engine.engine.client import Gauges, ModelInfo, Request
 from compile_engine.engine.core import CLOSED
-from compile_engine.engine.local import LocalClient
 from compile_engine.errors import CompileEngineError, ErrorInfo, first_line, unwrap
 from compile_engine.executor.ray_cluster import ray
+from compile_engine.frontend.local import LocalClient
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, Replica, ReplicaLostError
 from compile_engine.replicas.router import Router

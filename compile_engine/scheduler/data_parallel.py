@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from itertools import islice
 
 from compile_engine.metadata.micro_batches import plan_lockstep
 from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
 from compile_engine.scheduler.lora_slots import LoRAAdmission
 from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput, new_cache
-from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
+from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 
 # A rank is much busier if it has so many more sequences than the least busy, or a quarter more if that is more.
 _SLACK = 4
@@ -19,13 +19,13 @@ _DUMMY = Chunk((0,), 0, ())
 class DataParallelScheduler:
     """A sequence stays on its rank. LoRA slots are the same on all, since experts compute every rank's tokens."""
 
-    def __init__(self, ranks: Items[Scheduler], micro_batches: int) -> None:
+    def __init__(self, ranks: Sequence[Scheduler], micro_batches: int) -> None:
         self.ranks, self._micro_batches = ranks, micro_batches
         for rank in ranks:
             rank.slots = ranks[0].slots
         self._steps: list[SchedulerOutput] = []
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
         """It goes where most of its prefix is cached, or else where that or its adapter is in use."""
         loads = {rank: len(rank.running) + len(rank.waiting) for rank in self.ranks}
         least, (_, cache) = min(loads.values()), new_cache(sequence, len(sequence.token_ids))
@@ -39,7 +39,7 @@ class DataParallelScheduler:
 
         max((rank for rank in self.ranks if loads[rank] < least + max(_SLACK, least // 4)), key=appeal).add(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         for rank in self.ranks:
             rank.remove(sequence)
 
@@ -52,7 +52,9 @@ class DataParallelScheduler:
         adapters = {slot: adapter for plan in plans for slot, adapter in plan.adapters.items()}
         lengths = [[len(chunk.token_ids) for chunk in plan.chunks] for plan in plans]
         has_drafts = any(chunk.drafts for plan in plans for chunk in plan.chunks)  # these decode too
-        has_spans = any(chunk.images and chunk.images.ahead.any() for plan in plans for chunk in plan.chunks)
+        has_spans = any(
+            chunk.images and chunk.images.bidirectional_span.any() for plan in plans for chunk in plan.chunks
+        )
         sizes = plan_lockstep(lengths, 1 if has_drafts or has_spans else self._micro_batches)
         tokens = [(first or 1, *rest) for first, *rest in sizes]
         own = [
@@ -61,7 +63,7 @@ class DataParallelScheduler:
         whole = StepPlan(tuple(chunk for plan in plans for chunk in plan.chunks), adapters, by_rank=own)
         return SchedulerOutput(tuple(sequence for step in self._steps for sequence in step.sequences), whole)
 
-    def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate], launched: bool = False) -> None:
+    def update(self, step: SchedulerOutput, updates: Sequence[SequenceUpdate], launched: bool = False) -> None:
         """For the step that it has scheduled last."""
         left = iter(updates)
         for rank, own in zip(self.ranks, self._steps, strict=True):

@@ -24,7 +24,7 @@ class PromptImage(NamedTuple):
 class PromptImages:
     images: Sequence[PromptImage]
     rope_shifts: np.ndarray  # [axes, prompt]; see ImageTokens
-    ahead: np.ndarray  # [prompt]
+    bidirectional_span: np.ndarray  # [prompt]
 
     @cached_property
     def end(self) -> int:
@@ -47,15 +47,15 @@ class PromptImages:
 
     def span_start(self, position: int) -> int:
         """The first token that sees this one ahead, or else its own position."""
-        if not 0 < position <= len(self.ahead) or not self.ahead[position - 1]:
+        if not 0 < position <= len(self.bidirectional_span) or not self.bidirectional_span[position - 1]:
             return position
-        return int(np.flatnonzero(self.ahead[:position] == 0).max(initial=-1)) + 1
+        return int(np.flatnonzero(self.bidirectional_span[:position] == 0).max(initial=-1)) + 1
 
     def chunk_end(self, start: int, end: int, may_grow: bool) -> int:
         """No chunk ends inside a bidirectional span. One that begins with it takes it whole, or nothing."""
         if (before := self.span_start(end)) == end or before > start:
             return before
-        return end + int(self.ahead[end - 1]) if may_grow else start
+        return end + int(self.bidirectional_span[end - 1]) if may_grow else start
 
     def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens:
         places, pieces = [np.empty(0, np.int64)], []
@@ -65,7 +65,9 @@ class PromptImages:
                 replaced = first + np.flatnonzero(~np.isnan(features[image.key][0, first:last, 0]))
                 places.append(image.positions[replaced] - start)
                 pieces.append(features[image.key][:, replaced])
-        return ImageTokens(np.concatenate(places), pieces, self.rope_shifts[:, start:end], self.ahead[start:end])
+        return ImageTokens(
+            np.concatenate(places), pieces, self.rope_shifts[:, start:end], self.bidirectional_span[start:end]
+        )
 
 
 class EncoderCache:

@@ -54,7 +54,7 @@ class LoRASlots:
 
 
 @dataclass
-class Ticket:
+class ArrivalOrder:
     """A sequence's place in the order of arrival."""
 
     arrival: int  # how many came before it
@@ -73,7 +73,7 @@ class LoRAAdmission:
     _waiting: set[bytes] = field(default_factory=set)
     _closed_from: dict[bytes, int] = field(default_factory=dict)
 
-    def allows(self, key: bytes, ticket: Ticket) -> bool:
+    def allows(self, key: bytes, ticket: ArrivalOrder) -> bool:
         if self.slots.can_hold(key):
             return ticket.arrival < self._closed_from.get(key, math.inf)
         if key not in self._waiting:

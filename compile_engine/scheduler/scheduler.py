@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -23,9 +23,9 @@ from compile_engine.scheduler.block_pool import BlockPool
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.deferred_adapter import DeferredAdapter
 from compile_engine.scheduler.images import EncoderCache, PromptImage
-from compile_engine.scheduler.lora_slots import LoRAAdmission, LoRASlots, Ticket
+from compile_engine.scheduler.lora_slots import ArrivalOrder, LoRAAdmission, LoRASlots
 from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
-from compile_engine.scheduler.sequence import Sequence, SequenceUpdate
+from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
@@ -33,14 +33,14 @@ _ENCODER_SHARE = 0.25  # of a step's token budget: what the vision encoder gets 
 
 
 class SchedulerOutput(NamedTuple):
-    sequences: tuple[Sequence, ...]  # one for each chunk of the plan
+    sequences: tuple[SequenceState, ...]  # one for each chunk of the plan
     plan: StepPlan
 
 
 class EncoderTask(NamedTuple):
     """The image that a waiting sequence needs next."""
 
-    sequence: Sequence
+    sequence: SequenceState
     image: PromptImage
     features: dict[bytes, np.ndarray]  # the sequence's own, which the result joins
 
@@ -49,7 +49,7 @@ class EncoderTask(NamedTuple):
 class Allocation:
     """What the scheduler has given a sequence. A preempted one starts again with a new allocation."""
 
-    ticket: Ticket
+    ticket: ArrivalOrder
     rope: RopeSlice
     cache: SequenceCache
     preempted: bool = False
@@ -88,12 +88,14 @@ class Scheduler:
         self._corpus = OutputCorpus()
         self._steering_slots, self._new_steering = BlockPool(max_sequences), list[tuple[int, Steering]]()
         self._admission: LoRAAdmission | None = None  # one that several ranks share
-        self._in_flight: dict[Sequence, int] = {}  # those whose next token is being sampled, with what stands for it
+        self._in_flight: dict[
+            SequenceState, int
+        ] = {}  # those whose next token is being sampled, with what stands for it
         self._stalled = False  # nobody in the queue can get a slot, and nothing has changed since that was found
         # Oldest first, and those that wait by priority.
-        self.waiting: OrderedDict[Sequence, Allocation] = OrderedDict()
-        self.running: dict[Sequence, Allocation] = {}
-        self.awaiting_weights: dict[Sequence, DeferredAdapter] = {}  # passed over in the last step, for their mix
+        self.waiting: OrderedDict[SequenceState, Allocation] = OrderedDict()
+        self.running: dict[SequenceState, Allocation] = {}
+        self.awaiting_weights: dict[SequenceState, DeferredAdapter] = {}  # passed over in the last step, for their mix
         self.preemptions = self.prefix_hit_tokens = 0
         self.encoder_cache = encoder_cache or EncoderCache()
         # What the vision encoder should work on after the last step that was scheduled, and for how many tokens' time.
@@ -101,16 +103,18 @@ class Scheduler:
         self.encoder_budget = 0.0
 
     @property
-    def ranks(self) -> Items["Scheduler"]:
+    def ranks(self) -> Sequence["Scheduler"]:
         """As a DataParallelScheduler has several."""
         return (self,)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
         """A sequence that has output already was parked, and comes back as a preempted one does."""
-        self._enqueue(sequence, Ticket(self.slots.arrivals), preempted=len(sequence.token_ids) > sequence.prompt_len)
+        self._enqueue(
+            sequence, ArrivalOrder(self.slots.arrivals), preempted=len(sequence.token_ids) > sequence.prompt_len
+        )
         self.slots.arrivals += 1
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         """For a sequence that is finished or cancelled, wherever it is."""
         self.awaiting_weights.pop(sequence, None)
         allocation = self.waiting.pop(sequence, None)
@@ -131,8 +135,8 @@ class Scheduler:
                 self._keep_running(sequence)
         # After a preemption there is no room, and whoever entered would be the next to leave.
         admits = self.preemptions == preemptions and not self._stalled
-        chunks: dict[Sequence, Chunk] = {}
-        prefills: dict[Sequence, int] = {}  # with the tokens that are left of each
+        chunks: dict[SequenceState, Chunk] = {}
+        prefills: dict[SequenceState, int] = {}  # with the tokens that are left of each
         budget, self.encoder_task = self._max_tokens, None
         self.awaiting_weights.clear()
         for sequence, allocation in self.running.items():
@@ -172,7 +176,7 @@ class Scheduler:
         self._admission, self._stalled = admission, False
         return self.schedule()
 
-    def cached_blocks(self, sequence: Sequence, cache: SequenceCache) -> int:
+    def cached_blocks(self, sequence: SequenceState, cache: SequenceCache) -> int:
         """Of a new sequence's prefix."""
         return self.caches.lookup(cache, sequence.token_ids, _cacheable(sequence)).blocks
 
@@ -189,7 +193,7 @@ class Scheduler:
             number += chunk.sample is not None
         return samples
 
-    def update(self, step: SchedulerOutput, updates: Items[SequenceUpdate], launched: bool = False) -> None:
+    def update(self, step: SchedulerOutput, updates: Sequence[SequenceUpdate], launched: bool = False) -> None:
         """Gives the step's sequences their tokens, and removes those that are finished."""
         self._in_flight.clear()
         for sequence, chunk, (token_ids, finished, mask) in zip(step.sequences, step.plan.chunks, updates, strict=True):
@@ -206,7 +210,7 @@ class Scheduler:
                 if sequence.params and sequence.params.n > 1:
                     sequence.token_ids = []  # its copy of the prompt would stay until all choices have ended
 
-    def _advance(self, sequence: Sequence, chunk: Chunk, further: int) -> None:
+    def _advance(self, sequence: SequenceState, chunk: Chunk, further: int) -> None:
         """Counts the chunk as computed, and so many accepted drafts or further steps."""
         if chunk.prompt_logprobs:
             sequence.num_scored += len(chunk.prompt_logprobs.token_ids)
@@ -218,15 +222,15 @@ class Scheduler:
             self.caches.publish(cache, sequence.token_ids, end - 1, cache.num_computed)
             self.caches.checkpoint(cache)
 
-    def _sample_spec(self, sequence: Sequence, allocation: Allocation) -> SampleSpec:
+    def _sample_spec(self, sequence: SequenceState, allocation: Allocation) -> SampleSpec:
         assert sequence.params
-        known: Items[int] = range(len(sequence.token_ids))
+        known: Sequence[int] = range(len(sequence.token_ids))
         if sequence.params.needs_history:
             known = allocation.history
             known.extend(sequence.token_ids[len(known) :])
         return SampleSpec(sequence.params, sequence.seed, known, sequence.prompt_len, sequence.token_mask)
 
-    def _enqueue(self, sequence: Sequence, ticket: Ticket, preempted: bool = False) -> None:
+    def _enqueue(self, sequence: SequenceState, ticket: ArrivalOrder, preempted: bool = False) -> None:
         rope, cache = new_cache(sequence, len(sequence.token_ids) + (sequence in self._in_flight))
         # A preempted sequence goes before the others of its priority, and a new one after them.
         if preempted:
@@ -239,12 +243,12 @@ class Scheduler:
             self.waiting.move_to_end(other, last=not preempted)
         self._stalled = False
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: SequenceState) -> None:
         ticket = self.running[sequence].ticket
         self.remove(sequence)
         self._enqueue(sequence, ticket, preempted=True)
 
-    def _keep_running(self, sequence: Sequence) -> None:
+    def _keep_running(self, sequence: SequenceState) -> None:
         allocation = self.running[sequence]
         if len(sequence.token_ids) > allocation.rope.length:
             # Keys from two RoPE tables must never meet, so all of them are recomputed.
@@ -260,7 +264,9 @@ class Scheduler:
         if length == cache.num_computed + 1:
             allocation.reserved_end = min(len(cache.block_ids[0]) * BLOCK_SIZE, allocation.rope.length)
 
-    def _overtake(self, prefills: dict[Sequence, int], share: int, admits: bool, chunks: dict[Sequence, Chunk]) -> int:
+    def _overtake(
+        self, prefills: dict[SequenceState, int], share: int, admits: bool, chunks: dict[SequenceState, Chunk]
+    ) -> int:
         """Spends up to `share` on those that are much shorter than the oldest prefill. Returns what it spent."""
         budget, longest = share, next(iter(prefills.values())) // _OVERTAKES_BY
         if admits:
@@ -270,14 +276,14 @@ class Scheduler:
                 budget -= self._add_chunk(sequence, budget, chunks)
         return share - budget
 
-    def _admit(self, budget: int, chunks: dict[Sequence, Chunk], longest: int | None = None) -> int:
+    def _admit(self, budget: int, chunks: dict[SequenceState, Chunk], longest: int | None = None) -> int:
         """Passes over those that await something or have more than `longest` to compute. Returns the budget left."""
         admission, admitted, passed = self._admission or LoRAAdmission(self.slots), [], None
         for sequence, allocation in self.waiting.items():
             key, tokens = sequence.variant.adapter_key, sequence.token_ids
             if key and not allocation.adapter_slot and not admission.allows(key, allocation.ticket):
                 continue
-            if sequence.whole:
+            if sequence.no_chunking:
                 if chunks and not self._fits_whole(sequence, budget, chunks):
                     break
                 budget = max(budget, len(tokens))  # alone, it may be longer than a step
@@ -309,7 +315,7 @@ class Scheduler:
             del self.waiting[sequence]
         return budget
 
-    def _has_weights(self, sequence: Sequence, allocation: Allocation) -> bool:
+    def _has_weights(self, sequence: SequenceState, allocation: Allocation) -> bool:
         """Tells whether its adapter can run. A deferred one first takes its slot, which bounds how many are built."""
         adapter = sequence.variant.adapter
         if not isinstance(adapter, DeferredAdapter):
@@ -321,7 +327,7 @@ class Scheduler:
         self.awaiting_weights[sequence] = adapter
         return False
 
-    def _has_features(self, sequence: Sequence, allocation: Allocation, start: int) -> bool:
+    def _has_features(self, sequence: SequenceState, allocation: Allocation, start: int) -> bool:
         """Of its images past `start`. The encoder is asked for the first that is missing."""
         assert sequence.images
         for image in sequence.images.images:
@@ -332,7 +338,7 @@ class Scheduler:
                 allocation.features[image.key] = found
         return True
 
-    def _give_slots(self, sequence: Sequence, allocation: Allocation) -> None:
+    def _give_slots(self, sequence: SequenceState, allocation: Allocation) -> None:
         if sequence.variant.adapter and not allocation.adapter_slot:
             allocation.adapter_slot = self.slots.hold(sequence.variant.adapter)
         if sequence.steering:
@@ -350,12 +356,12 @@ class Scheduler:
         )
         allocation.decode_fields = decode[Chunk._fields.index("state_slot") :]
 
-    def _fits_whole(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> bool:
+    def _fits_whole(self, sequence: SequenceState, budget: int, chunks: dict[SequenceState, Chunk]) -> bool:
         if self._padded:
             return max(len(other.token_ids) for other in (sequence, *chunks)) * (len(chunks) + 1) <= self._max_tokens
         return len(sequence.token_ids) <= budget
 
-    def _add_chunk(self, sequence: Sequence, budget: int, chunks: dict[Sequence, Chunk]) -> int:
+    def _add_chunk(self, sequence: SequenceState, budget: int, chunks: dict[SequenceState, Chunk]) -> int:
         """Of its next tokens, within the budget. Returns their number."""
         allocation, params, rows = self.running[sequence], sequence.params, sequence.pooling_rows
         start = allocation.cache.num_computed
@@ -396,7 +402,7 @@ class Scheduler:
         self.caches.publish(allocation.cache, sequence.token_ids, start, end)
         return min(end - start, budget)
 
-    def _steps_ahead(self, chunks: dict[Sequence, Chunk]) -> int:
+    def _steps_ahead(self, chunks: dict[SequenceState, Chunk]) -> int:
         """How many decode steps can run with no decision between them. It reserves their blocks, if they are spare."""
         steps = BLOCK_SIZE if len(chunks) == len(self.running) and self.caches.has_spare_blocks(len(chunks)) else 1
         for sequence, chunk in chunks.items():
@@ -410,7 +416,7 @@ class Scheduler:
         wanted = ((self.running[sequence].cache, len(sequence.token_ids) + steps - 1) for sequence in chunks)
         return steps if all(self.caches.reserve(cache, tokens) for cache, tokens in wanted) else 1
 
-    def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
+    def _add_drafts(self, chunks: dict[SequenceState, Chunk]) -> None:
         """Speculative decoding. Draft tokens use only spare budget, and nobody is preempted for them."""
         room = self._draft_budget - sum(len(chunk.token_ids) for chunk in chunks.values())
         for others, (sequence, chunk) in zip(range(len(chunks), 0, -1), chunks.items(), strict=True):
@@ -435,7 +441,7 @@ class Scheduler:
                 room -= len(drafts)
 
 
-def new_cache(sequence: Sequence, length: int) -> tuple[RopeSlice, SequenceCache]:
+def new_cache(sequence: SequenceState, length: int) -> tuple[RopeSlice, SequenceCache]:
     """The RoPE table for so many tokens, and a cache without blocks."""
     rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
     key, start = sequence.variant.adapter_key, sequence.adapter_start
@@ -445,12 +451,12 @@ def new_cache(sequence: Sequence, length: int) -> tuple[RopeSlice, SequenceCache
     return rope, SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt, late_salts=late_salts)
 
 
-def _awaits_prompt_logprobs(sequence: Sequence) -> bool:
+def _awaits_prompt_logprobs(sequence: SequenceState) -> bool:
     params = sequence.params
     return sequence.num_scored < sequence.prompt_len and params is not None and params.prompt_logprobs is not None
 
 
-def _cacheable(sequence: Sequence) -> int:
+def _cacheable(sequence: SequenceState) -> int:
     """How many tokens may come from the prefix cache, which holds no logits or hidden states."""
     if sequence.captures:
         return 0

@@ -1,8 +1,7 @@
 """What the scheduler knows of a request."""
 
 import hashlib
-from collections.abc import Callable
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -32,7 +31,7 @@ class ModelVariant:
 
 
 @dataclass(eq=False)
-class Sequence:
+class SequenceState:
     """There are no phases: some tokens are known, and some of those are computed. Only the scheduler writes it."""
 
     token_ids: list[int]  # a prompt's choices share one list, until each has a token of its own
@@ -44,17 +43,17 @@ class Sequence:
     seed: int = 0
     token_mask: bytes | None = None  # under a grammar; see SampleSpec
     # Under a grammar: the mask after each of the first so many draft tokens, which it allows.
-    draft_masks: Callable[[Items[int]], Items[bytes | None]] | None = None
+    draft_masks: Callable[[Sequence[int]], Sequence[bytes | None]] | None = None
     num_scored: int = 1  # prompt tokens whose log-probability is settled; the first has none
     shared_len: int = 0  # tokens that other prompts are likely to begin with too, such as a system prompt
     runs_ahead: bool = False  # nobody needs to see a token before the next is sampled
     steering: Steering | None = None
-    captures: Items[int] = ()  # hook points
+    captures: Sequence[int] = ()  # hook points
     images: PromptImages | None = None
     # For pooling.
     pooling_rows: range = range(0)  # the tokens whose hidden states are still wanted
-    whole: bool = False  # an encoder's, whose prefill cannot be chunked
-    token_types: Items[int] = ()
+    no_chunking: bool = False  # an encoder's, whose prefill cannot be chunked
+    token_types: Sequence[int] = ()
 
     @property
     def priority(self) -> int:
@@ -75,6 +74,6 @@ class Sequence:
 class SequenceUpdate(NamedTuple):
     """What a step came to, for one sequence."""
 
-    token_ids: Items[int] = ()  # the sampled token, and one more for each accepted draft token or further step
+    token_ids: Sequence[int] = ()  # the sampled token, and one more for each accepted draft token or further step
     finished: bool = False
     token_mask: bytes | None = None

@@ -14,13 +14,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import compile_engine
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import ModelNotFoundError, ResponseNotFoundError, blaming
-from compile_engine.server import protocol
-from compile_engine.server.adapter_root import AdapterRoot
-from compile_engine.server.errors import error_response, handle_errors, json_response
-from compile_engine.server.lora_routes import LoRARoutes
-from compile_engine.server.messages_api import CountTokensRequest, MessagesRequest
-from compile_engine.server.metrics import Metrics
-from compile_engine.server.middleware import (
+from compile_engine.server.api import protocol
+from compile_engine.server.api.errors import error_response, handle_errors, json_response
+from compile_engine.server.api.messages_api import CountTokensRequest, MessagesRequest
+from compile_engine.server.api.response_store import ResponseStore
+from compile_engine.server.api.responses_api import ResponsesRequest
+from compile_engine.server.http.middleware import (
     AnthropicMiddleware,
     APIKeyMiddleware,
     BodyLimitMiddleware,
@@ -28,11 +27,12 @@ from compile_engine.server.middleware import (
     PriorityMiddleware,
     RequestLogMiddleware,
 )
-from compile_engine.server.on_demand import OnDemandAdapters
+from compile_engine.server.http.same_origin import SameOriginMiddleware
+from compile_engine.server.lora.adapter_root import AdapterRoot
+from compile_engine.server.lora.on_demand import OnDemandAdapters
+from compile_engine.server.lora.routes import LoRARoutes
+from compile_engine.server.metrics import Metrics
 from compile_engine.server.redaction import PathRedactor
-from compile_engine.server.response_store import ResponseStore
-from compile_engine.server.responses_api import ResponsesRequest
-from compile_engine.server.same_origin import SameOriginMiddleware
 from compile_engine.server.serving import AdmissionControl
 from compile_engine.server.settings import ServerSettings
 from compile_engine.server.tokenize import count_tokens, detokenize, tokenize

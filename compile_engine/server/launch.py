@@ -20,10 +20,10 @@ import uvicorn
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import CompileEngineError
 from compile_engine.server.app import create_app
-from compile_engine.server.deadlines import Deadlines
-from compile_engine.server.event_loop import PriorityLoop
+from compile_engine.server.http.deadlines import Deadlines
+from compile_engine.server.http.event_loop import PriorityLoop
+from compile_engine.server.http.logs import LogQueue, logging_to_stderr
 from compile_engine.server.limits import DRAIN_S, KEEP_ALIVE_S
-from compile_engine.server.logs import LogQueue, logging_to_stderr
 from compile_engine.server.settings import ServerSettings
 from compile_engine.text.output_format import prepare_for_grammars
 

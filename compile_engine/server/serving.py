@@ -15,21 +15,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from compile_engine.engine.client import EngineClient, Request, SequenceStats
 from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError, blaming
 from compile_engine.server import limits
-from compile_engine.server.builders import (
+from compile_engine.server.api.builders import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
     PoolingResponseBuilder,
     ResponseBuilder,
 )
-from compile_engine.server.errors import body_for, error_response, response_for, status_of
-from compile_engine.server.json_writer import PIECE_BYTES, json_pieces
-from compile_engine.server.messages_api import MessagesBuilder, MessagesRequest
+from compile_engine.server.api.errors import body_for, error_response, response_for, status_of
+from compile_engine.server.api.json_writer import PIECE_BYTES, json_pieces
+from compile_engine.server.api.messages_api import MessagesBuilder, MessagesRequest
+from compile_engine.server.api.protocol import Body, ChatRequest, CompletionRequest, GenerationBody, InferenceBody
+from compile_engine.server.api.responses_api import ResponsesBuilder, ResponsesRequest
+from compile_engine.server.http.middleware import LOG_KEY
+from compile_engine.server.lora.on_demand import OnDemandAdapters
 from compile_engine.server.metrics import Metrics
-from compile_engine.server.middleware import LOG_KEY
-from compile_engine.server.on_demand import OnDemandAdapters
-from compile_engine.server.protocol import Body, ChatRequest, CompletionRequest, GenerationBody, InferenceBody
 from compile_engine.server.redaction import PathRedactor
-from compile_engine.server.responses_api import ResponsesBuilder, ResponsesRequest
 from compile_engine.text.tokenizer import Tokenizer
 
 _SSE_HEADERS = [

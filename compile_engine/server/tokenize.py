@@ -4,13 +4,13 @@ from typing import Any
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import RequestError
+from compile_engine.server.api.protocol import ChatBody, DetokenizeRequest, TokenizeRequest
 from compile_engine.server.limits import MAX_TOKENIZE_CHARS
-from compile_engine.server.protocol import ChatBody, DetokenizeRequest, TokenizeRequest
 from compile_engine.server.serving import resolve_model
-from compile_engine.text.chat import render_chat, text_placeholders
-from compile_engine.text.conversation import Conversation, has_images
+from compile_engine.text.chat.conversation import Conversation, has_images
+from compile_engine.text.chat.template import render_chat, text_placeholders
+from compile_engine.text.chat.tools import checked_tools
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
-from compile_engine.text.tools import checked_tools
 
 
 def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from compile_engine.errors import RequestError, first_line
-from compile_engine.text.conversation import MAX_IMAGE_BYTES
+from compile_engine.text.chat.conversation import MAX_IMAGE_BYTES
 
 # A processor that scales the short side up would make a thin strip huge.
 MAX_ASPECT_RATIO = 200

@@ -7,15 +7,12 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.errors import RequestError, blaming
-from compile_engine.text.chat import NO_PLACEHOLDERS, Placeholders, RenderedChat, learn_template, render_chat
-from compile_engine.text.constraint import Grammars
-from compile_engine.text.conversation import Conversation
-from compile_engine.text.grammar import Grammar, grammar_for, within_limits
-from compile_engine.text.matcher import GrammarMatcher, Vocabulary, grammar_vocabulary
-from compile_engine.text.matching.plain import are_plain_schemas
-from compile_engine.text.parsing import ParseOptions
-from compile_engine.text.reply_format import ReplyFormat
-from compile_engine.text.reply_grammar import (
+from compile_engine.text.chat.conversation import Conversation
+from compile_engine.text.chat.template import NO_PLACEHOLDERS, Placeholders, RenderedChat, learn_template, render_chat
+from compile_engine.text.chat.tools import ANY_ARGUMENTS, ToolUse, argument_schemas, checked_tools, tool_use
+from compile_engine.text.grammar.constraint import Grammars
+from compile_engine.text.grammar.matcher import GrammarMatcher, Vocabulary, grammar_vocabulary
+from compile_engine.text.grammar.reply import (
     ANSWER,
     Calls,
     answer_grammar,
@@ -23,9 +20,12 @@ from compile_engine.text.reply_grammar import (
     lazy_grammar,
     opener_grammar,
 )
+from compile_engine.text.grammar.response_format import Grammar, grammar_for, within_limits
+from compile_engine.text.matching.plain import are_plain_schemas
+from compile_engine.text.parsing.reply_format import ReplyFormat
+from compile_engine.text.parsing.reply_parser import ParseOptions
+from compile_engine.text.parsing.tool_formats import HERMES
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
-from compile_engine.text.tool_formats import HERMES
-from compile_engine.text.tools import ANY_ARGUMENTS, ToolUse, argument_schemas, checked_tools, tool_use
 
 T = TypeVar("T")
 

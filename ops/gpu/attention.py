@@ -12,7 +12,7 @@ from compile_engine.ops.attention import value_size_of
 from compile_engine.ops.gpu import split_kv_kernels as split_kv
 from compile_engine.ops.gpu.attention_kernels import prefill_kernel, write_kv_kernel
 from compile_engine.ops.gpu.ragged import num_tiles
-from compile_engine.ops.quantized_kv import hadamard, scale_features
+from compile_engine.ops.quantization.kv_cache import hadamard, scale_features
 
 # Split-KV (flash-decoding) aims at about this many programs, which is four for each SM of an H100.
 _PROGRAMS = 512
@@ -99,7 +99,7 @@ def _attend(
     window: int,
     chunk: int,
     softcap: float,
-    ahead: Tensor | None = None,
+    bidirectional_span: Tensor | None = None,
 ) -> None:
     step = Counts(*counts.tolist())
     first, end = (0, step.decodes) if decodes else (step.decodes, len(seq_lens))
@@ -111,15 +111,15 @@ def _attend(
     group, sizes, tiles = (
         query.shape[1] // kv_heads,
         _sizes(key_cache, value_cache),
-        _tiles(query, key_cache, value_cache, bool(softcap or window) or ahead is not None),
+        _tiles(query, key_cache, value_cache, bool(softcap or window) or bidirectional_span is not None),
     )
-    short = 1 if chunk == WHOLE or ahead is not None else max(_SHORT_ROWS // group, 1)
+    short = 1 if chunk == WHOLE or bidirectional_span is not None else max(_SHORT_ROWS // group, 1)
     rows, longest = (end * group, 1) if decodes else ((len(query) - first) * group, step.longest_prefill)
     tensors = (out, query, *_as_bytes(key_cache, value_cache), tables, starts, lengths, sinks)
     numbers = (*query.stride()[:2], tables.stride(0), first, end, scale, window, chunk, softcap, group)
     if longest > short:
         grid = (num_tiles(rows, end - first, tiles["ROWS"]), kv_heads)
-        prefill_kernel[grid](ahead, *tensors, *numbers, short, **sizes, **tiles)
+        prefill_kernel[grid](bidirectional_span, *tensors, *numbers, short, **sizes, **tiles)
     # These are bounds, from shapes alone, and so hold for every replay of a CUDA graph.
     each = triton.cdiv(min(longest, short) * group, split_kv.ROWS)
     row_tiles, budget = (

@@ -15,7 +15,7 @@ _BLOCK = tl.constexpr(BLOCK_SIZE)
 
 @triton.jit
 def _page(cache, page, SIZE: tl.constexpr):
-    """Where one head of a block begins. In 8 bits, its scales follow its codes: see ops/quantized_kv.py."""
+    """Where one head of a block begins. In 8 bits, its scales follow its codes: see ops/quantization/kv_cache.py."""
     return cache + page * ((SIZE + (4 if cache.dtype.element_ty.primitive_bitwidth == 8 else 0)) * _BLOCK)
 
 

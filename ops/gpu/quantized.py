@@ -16,7 +16,7 @@ from compile_engine.errors import UnsupportedModelError
 from compile_engine.ops.gpu.attention import dense_rows
 from compile_engine.ops.gpu.experts import num_expert_tiles, sorted_by_expert, tile_of_experts
 from compile_engine.ops.gpu.matmul import own_depth, split_result, sum_splits, tile_rows, tiles, tuned
-from compile_engine.ops.quantized_layout import STEP, Header, Segment, read_header
+from compile_engine.ops.quantization.layout import STEP, Header, Segment, read_header
 
 _TILES = {
     16: [tiles(64, 4, 3), tiles(32, 2, 3), tiles(128, 8, 3)],

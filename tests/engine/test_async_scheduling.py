@@ -9,10 +9,10 @@ import pytest
 
 import compile_engine
 from compile_engine.executor.worker import Worker
-from tests.distributed.threads import load_on_threads
+from tests.executor.threads import load_on_threads
 from tests.inside import is_idle, wait_until
-from tests.lora import trained
 from tests.models import prompts, tiny
+from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches
 from tests.text.speaking import tokenizer_of
 from tests.text.templates import FAMILIES

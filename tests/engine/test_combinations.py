@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from tests.distributed.threads import load_on_threads
-from tests.lora import save_adapter, with_peft
+from tests.executor.threads import load_on_threads
+from tests.hf.gguf.files import small, write_gguf
 from tests.models import prompts, rounded, with_weights_in_groups
-from tests.quant.files import small, write_gguf
+from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 from tests.text.speaking import tokenizer_of, tool
 from tests.text.templates import FAMILIES

@@ -12,8 +12,8 @@ import torch
 import compile_engine
 from compile_engine import CompileEngineError, RequestError
 from tests.inside import is_idle, program_of, wait_until, worker_of
-from tests.lora import trained
 from tests.models import prompts, tiny
+from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}

@@ -15,8 +15,8 @@ from compile_engine import RequestError
 from compile_engine.engine import output_processor
 from tests.inside import is_idle, wait_until
 from tests.models import tiny
-from tests.text.grammar_fuzz import grammar
-from tests.text.grammars import byte_tokenizer
+from tests.text.gbnf.grammars import byte_tokenizer
+from tests.text.grammar.fuzz import grammar
 
 NESTED = grammar('root ::= item{12}\nitem ::= [ab]+ "," | "(" item ")"')
 # After the fourth letter, llguidance looks for the end of the fixed text without end.

@@ -21,7 +21,7 @@ SMALL = {"max_num_batched_tokens": 40, "max_num_seqs": 4, "kv_cache_tokens": 512
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow if INTERPRETED else ())])
 def test_mixed_adapters(compiled):
     pytest.importorskip("peft")
-    from tests.lora import trained
+    from tests.peft_adapters import trained
 
     def llama(**settings):
         return tiny("llama", num_hidden_layers=2, **settings)
@@ -68,7 +68,7 @@ def test_recurrent_layers_and_latent_attention_with_an_adapter(model_type, compi
     pytest.importorskip("peft")
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers is too old")
-    from tests.lora import trained
+    from tests.peft_adapters import trained
 
     targets = ["q_proj", "kv_b_proj", "in_proj"]
     references = {None: tiny_of(model_type), "it": trained(tiny_of(model_type), target_modules=targets)}

@@ -9,9 +9,9 @@ from compile_engine import ops
 from compile_engine.metadata.plan import BLOCK_SIZE, WHOLE
 from compile_engine.metadata.step import Counts
 from compile_engine.ops import attention, gpu
-from compile_engine.ops.int8 import quantized, scales_of
 from compile_engine.ops.linear import pack
-from compile_engine.ops.quantized_kv import codes_and_scales
+from compile_engine.ops.quantization.int8 import quantized, scales_of
+from compile_engine.ops.quantization.kv_cache import codes_and_scales
 from compile_engine.ops.sample import SamplerMode, sample_tokens_reference
 from compile_engine.runner.memory import untouched
 from compile_engine.scheduler.block_pool import blocks_for

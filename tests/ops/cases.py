@@ -9,8 +9,17 @@ from compile_engine.metadata.plan import BLOCK_SIZE, Chunk, StepPlan
 from compile_engine.metadata.step import Counts
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.lora import Entry, float_bits
-from compile_engine.ops.quantized_kv import hadamard, quantized_heads, scale_features
-from compile_engine.ops.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat, as_integers
+from compile_engine.ops.quantization.kv_cache import hadamard, quantized_heads, scale_features
+from compile_engine.ops.quantization.weight_format import (
+    FLOATS,
+    FP4,
+    INT8,
+    WHOLE_ROW,
+    Codes,
+    Factor,
+    WeightFormat,
+    as_integers,
+)
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 from compile_engine.scheduler.block_pool import blocks_for
 

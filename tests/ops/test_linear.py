@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_engine.ops import int8_linear, packed_embedding, packed_linear
-from compile_engine.ops.int8 import int8_linear_reference, quantized, scales_of
 from compile_engine.ops.linear import (
     pack,
     pack_into,
@@ -13,6 +12,7 @@ from compile_engine.ops.linear import (
     packed_shape,
     unpack,
 )
+from compile_engine.ops.quantization.int8 import int8_linear_reference, quantized, scales_of
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 

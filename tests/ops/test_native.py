@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_engine.ops import native
+from compile_engine.ops.cpu import native
 from compile_engine.ops.registry import KERNEL_OPS
 
 
@@ -44,7 +44,7 @@ def test_the_integer_tiles_compile_for_other_cpus(arch, instruction):
 
 @pytest.mark.slow
 def test_the_kernels_and_the_spin_pool_without_openmp():
-    tests = [Path(__file__).parent, Path(__file__).parents[1] / "engine/test_chain.py"]
+    tests = [Path(__file__).parent, Path(__file__).parents[1] / "runner/test_chain.py"]
     flags = f"{native.build_flags()[-1]} -fno-openmp"
     # MKL would lower torch's count to that of the cores.
     settings = {native.FLAGS_VARIABLE: flags, "OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"}

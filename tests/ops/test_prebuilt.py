@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from compile_engine.ops import native, prebuilt
+from compile_engine.ops.cpu import native, prebuilt
 
 ROOT, DIGEST = Path(__file__).parents[2], "0123456789abcdef" * 4
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 abm movbe"
@@ -65,7 +65,7 @@ def test_none_is_for_other_sources_another_system_or_flags_of_the_users(chosen, 
 
 _GENERATE = """
 import sys, compile_engine
-from compile_engine.ops import native
+from compile_engine.ops.cpu import native
 with compile_engine.load(sys.argv[1]) as engine:
     print(list(engine.generate([[5, 6, 7]], max_tokens=8, temperature=0)[0].token_ids))
 print(native.library._name, native.instruction_set(), native.find_compiler(), sep="\\n")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from compile_engine import ops
-from compile_engine.ops import quantized
-from compile_engine.ops.quantized_layout import dequantize
-from compile_engine.ops.weight_format import Codes, Factor, WeightFormat
+from compile_engine.ops.quantization import matmul as quantized
+from compile_engine.ops.quantization.layout import dequantize
+from compile_engine.ops.quantization.weight_format import Codes, Factor, WeightFormat
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 from tests.ops.cases import QUANTIZED, quantized_case
 

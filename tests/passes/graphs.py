@@ -4,10 +4,10 @@ from collections import Counter
 
 import torch
 
-from compile_engine.hf.export import trace
 from compile_engine.hf.meta_model import meta_model_from_model
 from compile_engine.hf.rope import find_rope_modules
-from compile_engine.hf.wrappers import ExportSignature
+from compile_engine.hf.trace.export import trace
+from compile_engine.hf.trace.wrappers import ExportSignature
 from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.passes.pipeline import build_pipeline, run_passes
 

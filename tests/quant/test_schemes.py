@@ -18,11 +18,11 @@ import compile_engine
 from compile_engine import CompileEngineError, UnsupportedModelError
 from compile_engine.hf.source import open_model
 from compile_engine.quant.weight import dense
-from tests.distributed.threads import load_on_threads, weight_bytes_of
+from tests.executor.threads import load_on_threads, weight_bytes_of
+from tests.hf.gguf.files import small
 from tests.inside import ops_by_layer
-from tests.lora import assert_serves, edit_config, save_adapter, with_peft
 from tests.models import VOCAB, prompts, tiny, with_weights_in_groups
-from tests.quant.files import small
+from tests.peft_adapters import assert_serves, edit_config, save_adapter, with_peft
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 from tests.zoo.shrinking import tiny_of
 

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import compile_engine
 from compile_engine import passes
-from tests.lora import trained
 from tests.models import tiny
+from tests.peft_adapters import trained
 
 COMMANDS = ("serve", "batch", "generate", "chat", "explain", "check")
 

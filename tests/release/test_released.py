@@ -10,8 +10,8 @@ import pytest
 import compile_engine
 from compile_engine.config import OPTIONS
 from compile_engine.entrypoints.cli import main
-from tests.lora import save_adapter
 from tests.models import save_tiny, tiny
+from tests.peft_adapters import save_adapter
 from tests.release.surface import surface
 
 RELEASES = sorted(each.parent for each in Path(__file__).parent.glob("*/surface.txt"))

@@ -6,7 +6,7 @@ from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
 from compile_engine.metadata.plan import MaskSpec, RopeSlice
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
-from compile_engine.scheduler.sequence import ModelVariant, Sequence, SequenceUpdate
+from compile_engine.scheduler.sequence import ModelVariant, SequenceState, SequenceUpdate
 
 SPANS = (RopeSlice(b"short", 0, 40), RopeSlice(b"long", 40, 200))
 GROUPS = [[MaskSpec()], [MaskSpec(window=5)], [MaskSpec(window=20), MaskSpec(), MaskSpec(chunk=24)]]
@@ -19,7 +19,7 @@ def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0)
 
 def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):
     variant = ModelVariant(spans, adapter and SimpleNamespace(key=adapter.encode(), rank=1))
-    return Sequence(list(token_ids), len(token_ids), variant, SamplingParams(max_tokens=max_tokens, **options))
+    return SequenceState(list(token_ids), len(token_ids), variant, SamplingParams(max_tokens=max_tokens, **options))
 
 
 def run_step(scheduler):

@@ -11,7 +11,7 @@ import pytest
 
 import compile_engine
 from compile_engine.server import limits
-from compile_engine.server.protocol import ChatRequest, DetokenizeRequest, RerankRequest
+from compile_engine.server.api.protocol import ChatRequest, DetokenizeRequest, RerankRequest
 from tests.inside import is_idle, wait_until
 from tests.models import SMOL, tiny
 from tests.server.wire import fetch, send

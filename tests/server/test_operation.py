@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import compile_engine
 from tests.inside import is_idle, wait_until
-from tests.lora import save_adapter
 from tests.models import prompts, tiny
+from tests.peft_adapters import save_adapter
 from tests.reference import SCORED, assert_matches
 from tests.server.wire import fetch, send
 

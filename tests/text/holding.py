@@ -8,8 +8,8 @@ import re
 import sys
 from pathlib import Path
 
-from compile_engine.text.chat import learn_template
-from compile_engine.text.marks import common_prefix
+from compile_engine.text.chat.template import learn_template
+from compile_engine.text.parsing.marks import common_prefix
 from tests.text.speaking import ASK, Speaker, as_history, byte_tokenizer, calls_of, tool
 
 _ENDS = re.compile(

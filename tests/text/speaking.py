@@ -9,13 +9,13 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from compile_engine.engine.client import GenerationRequest
-from compile_engine.engine.generation import GenerationState
+from compile_engine.frontend.generation import GenerationState
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.sampling_params import SamplingParams
-from compile_engine.scheduler.sequence import ModelVariant, Sequence
-from compile_engine.text.conversation import Conversation
+from compile_engine.scheduler.sequence import ModelVariant, SequenceState
+from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.output_format import OutputFormats
-from compile_engine.text.parsing import Parsed
+from compile_engine.text.parsing.reply_parser import Parsed
 from compile_engine.text.tokenizer import Tokenizer
 
 ASK = [{"role": "user", "content": "How high is the tide?"}]
@@ -104,7 +104,7 @@ class Speaker:
         params = SamplingParams(**{"max_tokens": 3000, "stop_token_ids": frozenset(self.ends), **more})
         ids, request = prompt.tokenize(), GenerationRequest([], [], {}, stream=True, stream_calls=stream)
         state = GenerationState(
-            Sequence(ids, len(ids), ModelVariant(()), params), 0, ids, self.tokenizer, output_format, request
+            SequenceState(ids, len(ids), ModelVariant(()), params), 0, ids, self.tokenizer, output_format, request
         )
         out = Parsed()
         out.tokens, out.deltas = [], []

@@ -14,9 +14,9 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 from transformers.utils import is_torchvision_available
 
-from compile_engine.hf.images import MEDIA_TOKEN
 from compile_engine.hf.private import processor_class
 from compile_engine.hf.processor import for_images, open_processor, unused_parts
+from compile_engine.hf.trace.images import MEDIA_TOKEN
 from tests.zoo.image_settings import SETTINGS
 from tests.zoo.shrinking import random_model, shrunk_settings
 

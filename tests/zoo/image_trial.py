@@ -10,9 +10,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 import compile_engine
 from compile_engine.errors import first_line
-from compile_engine.hf.images import why_no_images
 from compile_engine.hf.reference import generated_logprobs
 from compile_engine.hf.source import open_structure
+from compile_engine.hf.trace.images import why_no_images
 from tests.reference import TOLERANCE
 from tests.zoo.image_models import picture, save_tiny
 from tests.zoo.trial import Verdict

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_engine.ops import native
-from compile_engine.ops.glue import glue_source, op_name
+from compile_engine.ops.cpu import native
+from compile_engine.ops.cpu.glue import glue_source, op_name
 from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 
 COMPILER, OBJDUMP, QEMU = "aarch64-linux-gnu-g++", "aarch64-linux-gnu-objdump", "qemu-aarch64"

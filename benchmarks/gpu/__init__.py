@@ -1,0 +1,1 @@
+"""These are the benchmarks of the GPU path."""

@@ -1,0 +1,1 @@
+"""These are the prompts and requests that the benchmarks send."""

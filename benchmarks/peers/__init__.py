@@ -1,0 +1,1 @@
+"""These modules prepare, run and compare compile_engine and its peers."""

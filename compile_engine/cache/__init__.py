@@ -1,0 +1,1 @@
+"""The compile cache keeps traces, libraries and packed weights on disk, for the next start."""

@@ -1,0 +1,39 @@
+"""A copy in memory of the small files beside some weights, for reading them when the originals may be gone."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from compile_engine.hf.files.hub import is_gguf
+from compile_engine.hf.files.listing import settings_files
+from compile_engine.hf.files.versions import calling_it
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    contents: Mapping[str, bytes] = field(default_factory=dict)  # by the name within the folder
+    hub_id: str = ""  # in their place, for files on the Hub: a commit can be fetched again
+
+    @classmethod
+    def of(cls, location: str) -> "SideFiles":
+        if os.path.isdir(location):
+            folder = Path(location)
+            return cls({name: (folder / name).read_bytes() for name in settings_files(folder)})
+        if is_gguf(location) or location.startswith((".", os.sep)):
+            return cls()
+        return cls(hub_id=location)
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[str]:
+        """Yields a location that has the files, or "" if there are none. Errors call it `name`."""
+        if not self.contents:
+            yield self.hub_id
+            return
+        with tempfile.TemporaryDirectory(prefix="compile_engine-files-") as folder, calling_it(name, folder):
+            for file, content in self.contents.items():
+                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, file).write_bytes(content)
+            yield folder

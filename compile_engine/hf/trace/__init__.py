@@ -1,0 +1,1 @@
+"""An unmodified transformers model is traced here, with markers where the passes will rewrite it."""

@@ -1,0 +1,1 @@
+"""These are the request bodies and the replies of OpenAI's and Anthropic's APIs."""

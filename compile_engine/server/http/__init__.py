@@ -1,0 +1,1 @@
+"""These parts handle connections and requests before any route sees them."""

@@ -1,0 +1,1 @@
+"""A server loads, uploads and unloads adapters here, inside its adapter root."""

@@ -1,0 +1,1 @@
+"""Response formats and tools become grammars, which constrain what is sampled."""

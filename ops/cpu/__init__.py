@@ -1,0 +1,1 @@
+"""The C++ kernels in csrc/ are built, loaded and called from here."""

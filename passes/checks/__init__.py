@@ -1,0 +1,1 @@
+"""These checks refuse a graph that would be wrong on a flattened batch."""

@@ -1,0 +1,1 @@
+"""Every pass reads and edits its graph with these tools."""

@@ -1,0 +1,1 @@
+"""These passes shard a graph over several ranks."""

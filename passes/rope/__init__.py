@@ -1,0 +1,1 @@
+"""These passes give each token its own position and RoPE table."""

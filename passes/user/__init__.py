@@ -1,0 +1,1 @@
+"""A user's own passes and ops run through these modules."""
