@@ -12,7 +12,9 @@ from benchmarks.inputs.workload import MODEL, THREADS
 from benchmarks.options import prose
 from benchmarks.running import spread, table
 
-_TURNS, _REQUESTS, _TOKENS = 20, 32, 96
+_TURNS = 20
+_REQUESTS = 32
+_TOKENS = 96
 _TOPICS = ["syntax", "types", "classes", "imports", "errors"]
 _READ = {
     "type": "object",
@@ -60,8 +62,10 @@ def tool_loop(engine: Any, questions: int) -> tuple[float, float]:
             messages.append({"role": "user", "content": f"What does the manual say about {_TOPICS[turn % 4]}?"})
         options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
         (out,) = engine.chat(messages, _TOOLS, **options, cache_salt=str(questions))
-        (call,), prompt = out.tool_calls, out.prompt_token_ids
-        total, hits = total + len(prompt), hits + out.num_cached_tokens
+        (call,) = out.tool_calls
+        prompt = out.prompt_token_ids
+        total = total + len(prompt)
+        hits = hits + out.num_cached_tokens
         possible += max((_common(prompt, other) for other in earlier), default=0)
         earlier.append(prompt + out.token_ids)
         calls = [{"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}]
@@ -97,12 +101,14 @@ def main() -> None:
     prompts = [f"List {i} of people, in JSON:" for i in range(_REQUESTS)]
     people = [{"name": f"Ada {i}", "age": 30 + i, "city": "Leeds"} for i in range(20)]
     copying = [f"{json.dumps(people[:6])}\nThe same again:\n"]
-    free, held = {"ignore_eos": True, "seed": 0}, {"response_format": _PEOPLE, "seed": 0}
+    free = {"ignore_eos": True, "seed": 0}
+    held = {"response_format": _PEOPLE, "seed": 0}
     with (
         compile_engine.load(arguments.model) as plain,
         compile_engine.load(arguments.model, speculative="ngram") as speculating,
     ):
-        batch, drafts = [], []
+        batch = []
+        drafts = []
         for _ in range(arguments.rounds + 1):  # the first warms up
             batch.append(_seconds(plain, prompts, **free) / _seconds(plain, prompts, **held))
             slow, fast = (_seconds(engine, copying, **held, temperature=0) for engine in (plain, speculating))

@@ -30,7 +30,8 @@ def _with_hook(model: Any, vectors: torch.Tensor | None, prompts: list[list[int]
 
 
 def _seconds(job: Callable[[Any], Any], seed: int) -> float:
-    prompts, started = random_prompts(REQUESTS, seed), time.perf_counter()
+    prompts = random_prompts(REQUESTS, seed)
+    started = time.perf_counter()
     job(prompts)
     return time.perf_counter() - started
 
@@ -39,7 +40,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hooks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    plain, hooked = compile_engine.load(MODEL), compile_engine.load(MODEL, hook_points=["model.layers.*"])
+    plain = compile_engine.load(MODEL)
+    hooked = compile_engine.load(MODEL, hook_points=["model.layers.*"])
     models = {name: AutoModelForCausalLM.from_pretrained(MODEL, dtype=name) for name in ("float32", "bfloat16")}
     vectors = torch.randn(REQUESTS, models["float32"].config.hidden_size)
     ours = {

@@ -29,14 +29,18 @@ import compile_engine
 from benchmarks.inputs.workload import THREADS
 from benchmarks.running import table
 
-MODEL, NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NEW_TOKENS = 32
 _GREEDY: dict[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
 Chats = list[list[dict[str, Any]]]
 
 
 def _chat(seed: int, size: tuple[int, int], question: str = "Describe the image.") -> list[dict[str, Any]]:
-    chance, image, file = random.Random(seed), Image.new("RGB", size, "white"), io.BytesIO()
-    draw, side = ImageDraw.Draw(image), min(size)
+    chance = random.Random(seed)
+    image = Image.new("RGB", size, "white")
+    file = io.BytesIO()
+    draw = ImageDraw.Draw(image)
+    side = min(size)
     draw.ellipse((side / 8, side / 8, side * 7 / 8, side * 7 / 8), fill=chance.choice(["red", "green", "blue"]))
     draw.text((side, side / 3), f"Total: {chance.randrange(10**4)}", fill="black", font_size=side / 3)
     image.save(file, "PNG")
@@ -45,7 +49,8 @@ def _chat(seed: int, size: tuple[int, int], question: str = "Describe the image.
 
 
 def _timed(job: Callable[[], Any]) -> tuple[float, Any]:
-    started, result = time.perf_counter(), job()
+    started = time.perf_counter()
+    result = job()
     return time.perf_counter() - started, result
 
 
@@ -66,9 +71,11 @@ def _transformers() -> Callable[[Chats], list[list[int]]]:
 @contextmanager
 def _llama_cpp(tree: Path, requests: int) -> Iterator[Callable[[Chats], list[int]]]:
     """Its job returns the prompts' lengths, since it tiles images by code of its own."""
-    source, send = snapshot_download(MODEL, ignore_patterns=["onnx/*"]), build_opener(ProxyHandler({})).open
+    source = snapshot_download(MODEL, ignore_patterns=["onnx/*"])
+    send = build_opener(ProxyHandler({})).open
     with tempfile.TemporaryDirectory() as work, socket.create_server(("127.0.0.1", 0)) as probe:
-        files, port = [f"{work}/text.gguf", f"{work}/mmproj.gguf"], probe.getsockname()[1]
+        files = [f"{work}/text.gguf", f"{work}/mmproj.gguf"]
+        port = probe.getsockname()[1]
         for file, flags in zip(files, ([], ["--mmproj"]), strict=True):
             command = [
                 sys.executable,
@@ -121,7 +128,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--size", type=int, nargs=2, default=(2048, 512), help="of an image; this one makes 5 tiles")
     arguments = parser.parse_args()
-    size, warm_up = tuple(arguments.size), [_chat(-1, tuple(arguments.size))]
+    size = tuple(arguments.size)
+    warm_up = [_chat(-1, tuple(arguments.size))]
     chats = [_chat(seed, size) for seed in range(10, 10 + arguments.requests)]
     with compile_engine.load(MODEL) as engine:
         engine.chat(warm_up, max_tokens=2)

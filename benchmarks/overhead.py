@@ -55,10 +55,8 @@ def memory(engine: Any, imports: int) -> str:
         )
         snapshot = engine._client.snapshot()
         held = snapshot.memory
-        kv, peak = (
-            held.kv_block * snapshot.kv_blocks_touched,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        )
+        kv = held.kv_block * snapshot.kv_blocks_touched
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         sizes = (held.weights, kv, peak - imports, peak - imports - held.weights - kv, (held.weights + kv) / 10 + 200e6)
         rows.append((f"{requests} x {length}", *(f"{each / 1e6:.0f}" for each in sizes)))
     return table(["Prompts", "Weights (MB)", "KV", "Peak above the imports", "The rest", "10% + 200 MB"], rows)

@@ -19,7 +19,9 @@ from benchmarks.options import prose
 from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OPENVINO_TYPES, OURS
 from benchmarks.running import run, table
 
-PASSAGES, TOKENS, TOP = 4, 192, 256
+PASSAGES = 4
+TOKENS = 192
+TOP = 256
 Distribution = dict[int, float]  # the log-probabilities of the likeliest tokens
 
 
@@ -65,7 +67,9 @@ def main() -> None:
     parser.add_argument("keep", type=Path, metavar="DIR")
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
-    model, work, rows = arguments.model, arguments.keep / Path(arguments.model).name, []
+    model = arguments.model
+    work = arguments.keep / Path(arguments.model).name
+    rows = []
     passages = [ids[:TOKENS] for ids in AutoTokenizer.from_pretrained(model)(prose(PASSAGES))["input_ids"]]
     original = ours(model, passages)
 

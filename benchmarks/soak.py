@@ -31,10 +31,16 @@ from benchmarks.inputs.hostile import hostile_grammar, hostile_upload
 from benchmarks.inputs.workload import ADAPTERS, MODEL, random_prompts
 from benchmarks.wire import events, request, run, send, upload
 
-CLIENTS, PARTS, FULL_DISK_PARTS = 64, 8, (2, 5)
-NAMES, PROMPTS, TOKENS = ("a", "b", "c"), 100, 16
+CLIENTS = 64
+PARTS = 8
+FULL_DISK_PARTS = (2, 5)
+NAMES = ("a", "b", "c")
+PROMPTS = 100
+TOKENS = 16
 # The folders of all are served on demand, a few at a time. An upload has the weights of one of those that have no name.
-ON_DEMAND, UPLOADS, MAX_CPU_LORAS = [f"adapter{number}" for number in range(ADAPTERS)], ("up/0", "up/1"), 4
+ON_DEMAND = [f"adapter{number}" for number in range(ADAPTERS)]
+UPLOADS = ("up/0", "up/1")
+MAX_CPU_LORAS = 4
 MIXES = {"mix 0": {"a": 0.7, "adapter3": 0.3}, "mix 1": {"adapter1": -1, "adapter4": 2}}  # of equal RoPE scalings
 MOST_GROWTH_MB = 30
 HEALTH_P99_MS = 100
@@ -73,8 +79,11 @@ def oversized() -> list[bytes]:
 async def one_request(port: int, chance: random.Random, expected: Expected, uploads: dict[str, list[str]]) -> str:
     """`uploads` has each one's sources so far. The last may be under way, or else it repeats the one before."""
     kind = chance.choices(("valid", "left", "invalid", "oversized"), (900, 30, 68, 2))[0]
-    model, prompt = chance.choice([None, *NAMES, *ON_DEMAND, *MIXES, *uploads]), chance.randrange(PROMPTS)
-    key, count, stream = (model, prompt), chance.randint(1, TOKENS), chance.random() < 0.5
+    model = chance.choice([None, *NAMES, *ON_DEMAND, *MIXES, *uploads])
+    prompt = chance.randrange(PROMPTS)
+    key = (model, prompt)
+    count = chance.randint(1, TOKENS)
+    stream = chance.random() < 0.5
     sources = uploads.get(model, [model])
     first = max(len(sources) - 2, 0)
     body: Any = greedy(*key, count, stream=stream)
@@ -109,13 +118,21 @@ async def slow_peer(port: int, chance: random.Random) -> str:
 
 class Clients:
     def __init__(self, port: int, root: Path, expected: Expected) -> None:
-        self.port, self.expected, self.outcomes, self.chance = port, expected, Counter[str](), random.Random(0)
-        self.root, self.uploads, self.uploading, self.disk_is_full = root, dict[str, list[str]](), asyncio.Lock(), False
+        self.port = port
+        self.expected = expected
+        self.outcomes = Counter[str]()
+        self.chance = random.Random(0)
+        self.root = root
+        self.uploads = dict[str, list[str]]()
+        self.uploading = asyncio.Lock()
+        self.disk_is_full = False
 
     async def replace_upload(self) -> str:
         async with self.uploading:
-            name, source = self.chance.choice(UPLOADS), self.chance.choice(ON_DEMAND[len(NAMES) :])
-            sources, is_full = self.uploads.get(name, [source]), self.disk_is_full
+            name = self.chance.choice(UPLOADS)
+            source = self.chance.choice(ON_DEMAND[len(NAMES) :])
+            sources = self.uploads.get(name, [source])
+            is_full = self.disk_is_full
             sources.append(source)
             status, _ = await send(self.port, upload(name, self.root / source))
             sources += [sources[-1 if status == 200 else -2]] * 2
@@ -160,7 +177,9 @@ class Clients:
 
 async def rough_use(port: int, server: int, root: Path, requests: int) -> tuple[Counter[str], list[float]]:
     """The outcomes, and the server's memory after each part."""
-    clients, done, sizes = Clients(port, root, await answers_when_alone(port)), asyncio.Event(), []
+    clients = Clients(port, root, await answers_when_alone(port))
+    done = asyncio.Event()
+    sizes = []
     slow = asyncio.gather(*(clients.slow(done) for _ in range(4)))
     limit = resource.prlimit(server, resource.RLIMIT_FSIZE)
     children = []
@@ -187,7 +206,8 @@ def save_model(model: str | None, root: Path) -> str:
 
     if model is None:
         torch.manual_seed(0)
-        model, tokenizer = str(root / "model"), AutoTokenizer.from_pretrained(MODEL)
+        model = str(root / "model")
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
         config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=8192, initializer_range=0.2, **sizes)
         AutoModelForCausalLM.from_config(config).save_pretrained(model)
@@ -202,7 +222,8 @@ def serving(model: str, root: Path) -> Iterator[tuple[int, int]]:
     flags = ["--port=0", "--kv-cache-tokens=65536", f"--adapter-root={root}"]
     flags += ["--adapters-on-demand", "--adapter-uploads", f"--max-cpu-loras={MAX_CPU_LORAS}"]
     flags += [f"--adapter={name}={root}/adapter{number}" for number, name in enumerate(NAMES)]
-    command, log = [sys.executable, "-m", "compile_engine", "serve", model, *flags], root / "log"
+    command = [sys.executable, "-m", "compile_engine", "serve", model, *flags]
+    log = root / "log"
     environment = os.environ | {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) - 1, 1))}  # a core is the clients'
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=environment) as server:
         try:
@@ -219,16 +240,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--model", help="in place of a tiny random one")
     parser.add_argument("--requests", type=int, default=100_000)
-    arguments, spawn, health = parser.parse_args(), multiprocessing.get_context("spawn"), []
+    arguments = parser.parse_args()
+    spawn = multiprocessing.get_context("spawn")
+    health = []
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as other:
         with serving(other.submit(save_model, arguments.model, Path(root)).result(), Path(root)) as (port, server):
-            job, started = other.submit(run, rough_use, port, server, Path(root), arguments.requests), time.monotonic()
+            job = other.submit(run, rough_use, port, server, Path(root), arguments.requests)
+            started = time.monotonic()
             while not job.done():
                 asked = time.perf_counter()
                 urlopen(f"http://127.0.0.1:{port}/health").read()
                 health.append((time.perf_counter() - asked) * 1e3)
                 time.sleep(0.05)
-            (outcomes, sizes), metrics = job.result(), urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+            (outcomes, sizes) = job.result()
+            metrics = urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
         faults = Path(root, "log").read_text().count("Traceback")
     held = dict(re.findall(r"^compile_engine_(\w+_sequences|kv_tokens_in_use) (.*)", metrics, re.M))
     health.sort()

@@ -45,7 +45,8 @@ def stages(layers: str, model: str) -> tuple[float, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.from_pretrained(model, num_hidden_layers=int(layers)).save_pretrained(folder)
-        source, cache = open_structure(folder, None, False), Cache()
+        source = open_structure(folder, None, False)
+        cache = Cache()
     load_kernels(cache)
     target = compile_target(torch.device("cpu"), source, DeviceConfig(), ParallelConfig())
     start = time.perf_counter()
@@ -72,10 +73,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--depths", type=int, nargs="*", default=(8, 80))
     arguments = parser.parse_args()
-    model, ways = (
-        arguments.model,
-        {"pipeline": partial(run, "starting"), "warm": partial(run, "starting"), "cold": cold},
-    )
+    model = arguments.model
+    ways = {"pipeline": partial(run, "starting"), "warm": partial(run, "starting"), "cold": cold}
     run("starting", "first_token", "warm", model)
     rounds = [[start("first_token", way, model) for way, start in ways.items()] for _ in range(arguments.rounds)]
     times = dict(zip(ways, zip(*rounds, strict=True), strict=True))

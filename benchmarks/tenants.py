@@ -23,7 +23,10 @@ from benchmarks.inputs.workload import MODEL, NEW_TOKENS, PROMPT_TOKENS, RANK, R
 from benchmarks.running import spread, table
 from benchmarks.wire import request, run, send
 
-_ON_DISK, _IN_MEMORY, _ZIPF_REQUESTS, _STEPS_BEFORE = 1000, 32, 3 * REQUESTS, 12
+_ON_DISK = 1000
+_IN_MEMORY = 32
+_ZIPF_REQUESTS = 3 * REQUESTS
+_STEPS_BEFORE = 12
 
 
 def save_adapters(model: str, root: Path, names: set[str]) -> None:
@@ -57,7 +60,8 @@ async def longest_gap(port: int, base: str, new: str) -> float:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     body = {"model": base, "prompt": [5], "max_tokens": 1000, "ignore_eos": True, "logprobs": 0, "stream": True}
     writer.write(request("/v1/completions", body))
-    times, first_use = [], None
+    times = []
+    first_use = None
     while not (first_use and first_use.done()):
         await reader.readuntil(b"data: ")
         times.append(time.perf_counter())
@@ -80,7 +84,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
-    names, chance, seeds = [f"a{i}" for i in range(_ON_DISK)], random.Random(0), iter(range(10**6))
+    names = [f"a{i}" for i in range(_ON_DISK)]
+    chance = random.Random(0)
+    seeds = iter(range(10**6))
     weights = [1 / rank for rank in range(1, _ON_DISK + 1)]
     zipf = [chance.choices(names, weights, k=_ZIPF_REQUESTS) for _ in range(arguments.rounds)]
     fresh = [f"fresh{i}" for i in range(arguments.rounds)]
@@ -99,7 +105,8 @@ def main() -> None:
 
             seconds([arguments.model] * REQUESTS)
             seconds(names[:1], 1)
-            before, size = resident_bytes(), Path(root, names[0], "adapter_model.safetensors").stat().st_size
+            before = resident_bytes()
+            size = Path(root, names[0], "adapter_model.safetensors").stat().st_size
             seconds(names[:REQUESTS], 1)
             found["Memory for each loaded adapter, of its file"] = [(resident_bytes() - before) / (REQUESTS - 1) / size]
             for traffic, new in zip(zipf, fresh, strict=True):

@@ -25,7 +25,8 @@ async def one(client: openai.AsyncOpenAI, model: str, prompt: list[int], new_tok
 
 
 async def load(arguments: argparse.Namespace) -> str:
-    key, chance = os.environ.get("OPENAI_API_KEY", "none"), random.Random(0)
+    key = os.environ.get("OPENAI_API_KEY", "none")
+    chance = random.Random(0)
     async with openai.AsyncOpenAI(base_url=arguments.url, api_key=key, max_retries=0) as client:
         models = arguments.model or [(await client.models.list()).data[0].id]
         prompts = random_prompts(arguments.requests, time.time_ns(), arguments.prompt_tokens)
@@ -36,7 +37,8 @@ async def load(arguments: argparse.Namespace) -> str:
             for i, (prompt, at) in enumerate(zip(prompts, arrivals, strict=True))
         )
         results = await asyncio.gather(*requests, return_exceptions=True)
-    elapsed, completed = time.perf_counter() - start, [each for each in results if isinstance(each, list) and each[1:]]
+    elapsed = time.perf_counter() - start
+    completed = [each for each in results if isinstance(each, list) and each[1:]]
     if not completed:
         sys.exit(f"No request completed: {results[0]!r}")
     latencies = {

@@ -158,7 +158,9 @@ class EngineConfig:
         return EngineConfig(**sections)
 
     def _check_together(self) -> None:
-        compile, parallel, device = self.compile, self.parallel, self.device
+        compile = self.compile
+        parallel = self.parallel
+        device = self.device
         if compile.backend is not None and not compile.compile:
             raise RequestError("backend has no effect with compile=False: leave one of them out.")
         if compile.debug and (compile.backend is not None or not compile.compile):
@@ -190,7 +192,8 @@ OPTIONS = {option.name: option for section in vars(EngineConfig()).values() for 
 
 
 def _checked(name: str, value: Any) -> Any:
-    kind, allowed = OPTIONS[name].metadata["kind"], OPTIONS[name].metadata["allowed"]
+    kind = OPTIONS[name].metadata["kind"]
+    allowed = OPTIONS[name].metadata["allowed"]
     if kind in (int, float):
         return (allowed or POSITIVE).check(name, value)
     if name == "compile" and isinstance(value, str):

@@ -8,7 +8,8 @@ import compile_engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of Italy?", "What colour is grass?", "What do bees make?"]
-ROUNDS, SAMPLES = 4, 6
+ROUNDS = 4
+SAMPLES = 6
 
 
 def logprobs(policy: peft.PeftModel, completion: compile_engine.Completion) -> torch.Tensor:

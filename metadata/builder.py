@@ -24,7 +24,8 @@ def _array(numbers: Iterable[int]) -> np.ndarray:
 
 
 def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    query_lens, context_lens = tuple(map(len, plan.columns.token_ids)), plan.columns.context_len
+    query_lens = tuple(map(len, plan.columns.token_ids))
+    context_lens = plan.columns.context_len
     num_decodes = query_lens.count(1)
     assert min(query_lens[num_decodes:], default=2) > 1, "decodes come first, and no chunk is empty"
     lengths = _array((0, *query_lens))
@@ -52,7 +53,8 @@ def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 
 def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     index, place = np.divmod(fields["positions"], BLOCK_SIZE)
-    owners, found = _by_token(np.arange(len(plan.chunks)), fields), {}
+    owners = _by_token(np.arange(len(plan.chunks)), fields)
+    found = {}
     for group in range(groups):
         rows = [own[group] if own else () for own in plan.columns.block_ids]
         width = max(int(index.max()) + 1, plan.table_width, max(map(len, rows)))
@@ -117,9 +119,11 @@ def steering_slots(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
 def image_tokens(axes: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """An extra step, for a model that takes images. `image_rows` index the image tables, in the chunks' order."""
     rows, bidirectional_span = np.zeros((2, len(fields["token_ids"])), np.int64)
-    shifts, count = [_by_token(_array(plan.columns.rope_shift), fields) for _ in range(axes)], 1
+    shifts = [_by_token(_array(plan.columns.rope_shift), fields) for _ in range(axes)]
+    count = 1
     for number in compress(range(len(plan.chunks)), plan.columns.images):
-        start, own = fields["query_starts"][number], plan.columns.images[number]
+        start = fields["query_starts"][number]
+        own = plan.columns.images[number]
         rows[start + own.places] = np.arange(count, count := count + len(own.places))
         for whole, part in zip((bidirectional_span, *shifts), (own.bidirectional_span, *own.rope_shifts), strict=True):
             whole[start : start + len(part)] = part
@@ -133,7 +137,8 @@ def image_tokens(axes: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields
 def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
     """An extra step, after `token_types`, for an encoder that cannot run on a flattened batch."""
     mask = np.arange(max(fields["query_lens"])) < np.array(fields["query_lens"])[:, None]
-    ids, types = np.zeros(mask.shape, np.int64), np.zeros(mask.shape, np.int64)
+    ids = np.zeros(mask.shape, np.int64)
+    types = np.zeros(mask.shape, np.int64)
     ids[mask], types[mask] = fields["token_ids"], fields["token_types"]
     return {"padded_ids": ids, "padded_types": types, "padded_mask": mask.astype(np.int64)}
 

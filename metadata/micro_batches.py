@@ -23,7 +23,8 @@ def plan_split(query_lens: Sequence[int], count: int, along_sequence: bool = Tru
 
 def plan_lockstep(query_lens: Sequence[Sequence[int]], count: int) -> list[tuple[int, ...]]:
     """From each rank's lengths to its micro-batches. All get equally many, with 0 where one has too little."""
-    totals, most_requests = [*map(sum, query_lens)], max(map(len, query_lens))
+    totals = [*map(sum, query_lens)]
+    most_requests = max(map(len, query_lens))
     if max(totals) < MIN_TOKENS or any(1 in own for own in query_lens):
         return [(total,) for total in totals]
     if most_requests > 1:
@@ -44,6 +45,7 @@ def _by_request(query_lens: Sequence[int], count: int) -> tuple[int, ...]:
         return (sum(query_lens),)
     if len(set(query_lens)) == 1:
         return tuple(requests * query_lens[0] for requests in near_equal(len(query_lens), count))
-    ends, share = list(accumulate(query_lens[: len(query_lens) - count + 1])), sum(query_lens) / count
+    ends = list(accumulate(query_lens[: len(query_lens) - count + 1]))
+    share = sum(query_lens) / count
     last = min(range(len(ends)), key=lambda i: abs(ends[i] - share))
     return (ends[last], *_by_request(query_lens[last + 1 :], count - 1))

@@ -44,7 +44,8 @@ def padded_fields(fields: Fields, shape: GraphShape) -> Fields:
         array[: len(fields[name])], array[len(fields[name]) :] = fields[name], value
         return array
 
-    tokens, sequences = len(fields["token_ids"]), len(fields["seq_lens"])
+    tokens = len(fields["token_ids"])
+    sequences = len(fields["seq_lens"])
     added = np.full(shape.sequences - sequences, 0 if shape.mixed else 1)
     added[:1] = shape.tokens - tokens if shape.mixed else 1
     per_token = [name for name in fields if name in PER_TOKEN or name.startswith(_ALSO_PER_TOKEN)]

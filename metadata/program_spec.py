@@ -65,7 +65,8 @@ class Subgraph:
 
 
 def layer_numbers(numbers: Sequence[int]) -> str:
-    first, last = numbers[0], numbers[-1]
+    first = numbers[0]
+    last = numbers[-1]
     if len(numbers) == 1:
         return f"layer {first}"
     if list(numbers) == list(range(first, last + 1)):

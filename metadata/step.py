@@ -150,7 +150,8 @@ def upload_all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[s
         return {name: torch.from_numpy(array.reshape(-1)) for name, array in arrays.items()}
     *starts, size = accumulate((-(-array.nbytes // 16) * 16 for array in arrays.values()), initial=0)
     staging = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    staged, bounds = staging.numpy(), list[int]()
+    staged = staging.numpy()
+    bounds = list[int]()
     for array, start in zip(arrays.values(), starts, strict=True):
         staged[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
         bounds += start, start + array.nbytes
@@ -165,9 +166,11 @@ class Download:
     """A copy to the host. Waiting for it does not wait for the work that is queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._done = tensor, None
+        self._tensor = tensor
+        self._done = None
         if tensor.is_cuda:
-            self._tensor, self._done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._tensor = tensor.to("cpu", non_blocking=True)
+            self._done = torch.cuda.Event()
             self._done.record()
 
     def wait(self) -> Tensor:

@@ -5,10 +5,10 @@ The other tensors are the step's metadata. Attention is causal; `window` is a sl
 query to the keys of its own chunk. `softcap` is logit soft-capping with tanh, and `sinks` are attention sinks: one more
 score for each head, with no value. A zero turns each of these off. A `chunk` of WHOLE is bidirectional, for encoders: a
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
-caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantized_kv.py for 8 bits.
+caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantization/kv_cache.py for 8 bits.
 
-`bidirectional_span` gives for each token how many later ones it sees as well, which must be in the same chunk: some models attend
-both ways within an image.
+`bidirectional_span` gives for each token how many later ones it sees as well, which must be in the same chunk: some
+models attend both ways within an image.
 
 A query that is `key_size + value_size` wide is multi-head latent attention's (MLA): its last features are scored
 against the value, which is the latent, and so is stored once.
@@ -42,13 +42,13 @@ def value_size_of(value_cache: Tensor) -> int:
 
 def write_kv_reference(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> Tensor:
     live = slots >= 0
-    block, offset = slots[live] // BLOCK_SIZE, slots[live] % BLOCK_SIZE
-    key, value = key[live], value[live]
+    block = slots[live] // BLOCK_SIZE
+    offset = slots[live] % BLOCK_SIZE
+    key = key[live]
+    value = value[live]
     if scale_features(dtype := key_cache.dtype):
-        (key_cache, key_scales), (value_cache, value_scales) = (
-            codes_and_scales(key_cache, 2),
-            codes_and_scales(value_cache, 3),
-        )
+        (key_cache, key_scales) = codes_and_scales(key_cache, 2)
+        (value_cache, value_scales) = codes_and_scales(value_cache, 3)
         key, key_scales[block, :, offset] = quantized_heads(hadamard(key) if dtype == torch.int8 else key, dtype)
         value, value_scales[block, :, offset] = quantized_heads(value, dtype)
     key_cache[block, :, :, offset] = key.to(key_cache.dtype)
@@ -59,7 +59,8 @@ def write_kv_reference(key: Tensor, value: Tensor, key_cache: Tensor, value_cach
 def _read_kv(key_cache: Tensor, value_cache: Tensor, block: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
     if not scale_features(key_cache.dtype):
         return key_cache[block, :, :, offset], value_cache[block, :, offset]
-    (keys, key_scales), (values, value_scales) = codes_and_scales(key_cache, 2), codes_and_scales(value_cache, 3)
+    (keys, key_scales) = codes_and_scales(key_cache, 2)
+    (values, value_scales) = codes_and_scales(value_cache, 3)
     keys = keys[block, :, :, offset].float() * key_scales[block, :, offset, None]
     values = values[block, :, offset].float() * value_scales[block, :, offset, None]
     return hadamard(keys) if key_cache.dtype == torch.int8 else keys, values
@@ -108,9 +109,12 @@ def _attend(
     softcap: float,
     bidirectional_span: Tensor | None = None,
 ) -> None:
-    starts, lengths, split = query_starts.tolist(), seq_lens.tolist(), int(counts[0])
+    starts = query_starts.tolist()
+    lengths = seq_lens.tolist()
+    split = int(counts[0])
     for sequence in range(split) if decodes else range(split, len(lengths)):
-        rows, length = slice(starts[sequence], starts[sequence + 1]), lengths[sequence]
+        rows = slice(starts[sequence], starts[sequence + 1])
+        length = lengths[sequence]
         if not length:  # a padding sequence
             continue
         key_at = torch.arange(length, device=query.device)
@@ -119,7 +123,8 @@ def _attend(
             query_at, key_at, window, chunk, 0 if bidirectional_span is None else bidirectional_span[rows, None]
         )
         needed = seen.any(0)
-        block, offset = block_tables[sequence, key_at[needed] // BLOCK_SIZE], key_at[needed] % BLOCK_SIZE
+        block = block_tables[sequence, key_at[needed] // BLOCK_SIZE]
+        offset = key_at[needed] % BLOCK_SIZE
         keys, values = _read_kv(key_cache, value_cache, block, offset)
         keys = torch.cat((keys, values), -1) if query.shape[2] > keys.shape[2] else keys
         out[rows] = attend(

@@ -25,7 +25,8 @@ def packed_expert_linear_reference(x: Tensor, weight: Tensor, ids: Tensor, out_f
 
 
 def _by_expert(x: Tensor, ids: Tensor, out_features: int, matrix_of: Callable[[int], Tensor]) -> Tensor:
-    rows, out = x.expand(*ids.shape, -1), x.new_empty(*ids.shape, out_features)
+    rows = x.expand(*ids.shape, -1)
+    out = x.new_empty(*ids.shape, out_features)
     for expert in ids.unique().tolist():
         out[ids == expert] = torch.nn.functional.linear(rows[ids == expert], matrix_of(expert).to(x.dtype))
     return out

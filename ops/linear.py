@@ -31,7 +31,8 @@ def pack_into(packed: Tensor, weights: Iterable[Tensor]) -> Tensor:
                 rows[panel : panel + whole] = weight[:count].unflatten(0, (whole, PANEL))
             else:
                 rows[panel, offset : offset + count] = weight[:count]
-            weight, done = weight[count:], done + count
+            weight = weight[count:]
+            done = done + count
     if done % PANEL:
         rows[-1, done % PANEL :] = 0
     return packed

@@ -67,7 +67,8 @@ def _apply(
     for slot in set(slots.tolist()) - {0}:
         rows = (slots == slot).nonzero()[:, 0]
         for entry in (Entry(*fields) for fields in index[:, slot].tolist()):
-            columns, width = slice(entry.start, entry.start + entry.width), entry.width
+            columns = slice(entry.start, entry.start + entry.width)
+            width = entry.width
             result = project(x[rows], entry.whole, width) if entry.whole else out[rows, columns].float()
             if entry.rank:
                 up = _stored(arena, entry.up, entry.rank * width).view(entry.rank, width)
@@ -127,7 +128,8 @@ def sort_by_slot_reference(slots: Tensor, counts: Tensor) -> Tensor:
     """
     if not Counts(*counts.tolist()).adapter_rank:
         return slots.new_empty(len(slots), 3)
-    (ordered, tokens), places = slots.sort(stable=True), torch.arange(len(slots), device=slots.device)
+    (ordered, tokens) = slots.sort(stable=True)
+    places = torch.arange(len(slots), device=slots.device)
     begins = ((places - torch.searchsorted(ordered, ordered)) % tile_rows(len(slots)) == 0) & (ordered > 0)
     return torch.stack((tokens, ordered, torch.searchsorted(begins.cumsum(0), places, right=True)), 1)
 

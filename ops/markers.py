@@ -29,7 +29,8 @@ def mask_spec_of(allowed: Tensor, probes: Sequence[int], size: int) -> MaskSpec 
 
 
 def _mask(allowed: Tensor, padding: Tensor | None, probes: Sequence[int], size: int, tokens: int) -> Tensor:
-    at, spec = torch.arange(tokens, device=allowed.device), mask_spec_of(allowed, probes, size)
+    at = torch.arange(tokens, device=allowed.device)
+    spec = mask_spec_of(allowed, probes, size)
     assert spec, "the attention pass has refused any other mask"
     return visible(at[:, None], at, *spec)[None, None]
 

@@ -28,7 +28,8 @@ def scan_state_shape(heads: int, key_size: int, value_size: int) -> tuple[int, i
 
 def convolve(past: Tensor, x: Tensor, weight: Tensor, dilation: int) -> tuple[Tensor, Tensor]:
     """One sequence: the result, and the next state. x is `[tokens, channels]`, and weight `[channels, width]`."""
-    inputs, width = torch.cat((past, x.float())), weight.shape[1]
+    inputs = torch.cat((past, x.float()))
+    width = weight.shape[1]
     starts = (len(past) - (width - 1 - tap) * dilation for tap in range(width))
     taps = [inputs[start : start + len(x)] * weight[:, tap].float() for tap, start in enumerate(starts)]
     return torch.stack(taps).sum(0).to(x.dtype), inputs[len(x) :]
@@ -53,7 +54,8 @@ def scan(
     `beta [tokens, heads]` selects the delta rule: the value added is beta times what the key does not yet retrieve.
     """
     heads, size = value.shape[1:]
-    matrices, rows = state.transpose(1, 2).flatten(2)[..., :size], []
+    matrices = state.transpose(1, 2).flatten(2)[..., :size]
+    rows = []
     query, key = (x.float().repeat_interleave(heads // x.shape[1], 1)[..., None] for x in (query, key))
     for t, (added, decay) in enumerate(zip(value.float(), log_decay.float(), strict=True)):
         matrices = matrices * (decay[..., None] if rates is None else decay[:, None] * rates.float()).exp()
@@ -84,7 +86,9 @@ def causal_conv_reference(x: Tensor, weight: Tensor, dilation: int, *step: Tenso
 
 
 def state_scan_reference(*args: Any) -> Tensor:
-    per_token, rates, out = args[:5], args[5], args[2].new_empty(args[2].shape)
+    per_token = args[:5]
+    rates = args[5]
+    out = args[2].new_empty(args[2].shape)
     for rows, state in _sequences(*args[6:]):
         own: Any = [*(None if x is None else x[rows] for x in per_token), rates]
         out[rows], state[:] = scan(state, *own)

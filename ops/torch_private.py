@@ -130,7 +130,8 @@ def new_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    shapes, source = fake_mode.shape_env, ConstantSource(name)
+    shapes = fake_mode.shape_env
+    source = ConstantSource(name)
     symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
     shapes.constrain_symbol_range(symbol, 1, 2**40)
     return shapes.create_symintnode(symbol, hint=hint, source=source)
@@ -221,7 +222,9 @@ def _objects_built_at_once() -> Iterator[None]:
     """AOTInductor compiles its wrapper and then its kernels, each for seconds. Only the linker needs both."""
     from torch._inductor.cpp_builder import CppBuilder
 
-    build, thread, started = CppBuilder.build, threading.get_ident(), []
+    build = CppBuilder.build
+    thread = threading.get_ident()
+    started = []
 
     def build_soon(builder: Any) -> None:
         if threading.get_ident() != thread:

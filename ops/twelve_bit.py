@@ -17,7 +17,8 @@ from torch import Tensor
 from compile_engine.ops.cpu import native
 
 PANEL = 32
-_HEADER_BYTES, _ESCAPE_BYTES = 64, 8
+_HEADER_BYTES = 64
+_ESCAPE_BYTES = 8
 _MOST_ESCAPES = 1 / 256  # of the weights. A pruned matrix has more, and stays as it is
 _FEWEST_WEIGHTS = 1 << 16  # a smaller matrix has nothing to gain
 _CHUNK_WEIGHTS = 1 << 22
@@ -33,13 +34,18 @@ def encode_into(room: Tensor, parts: Sequence[Tensor]) -> int:
 
     Returns how many it took, or 0 if it must stay at 16 bits. `room` is then overwritten all the same.
     """
-    depth, panels = parts[0].shape[1], -(-sum(map(len, parts)) // PANEL)
-    weights, fixed, escapes, done = panels * PANEL * depth, sum(_sizes(panels, depth)), 0, 0
+    depth = parts[0].shape[1]
+    panels = -(-sum(map(len, parts)) // PANEL)
+    weights = panels * PANEL * depth
+    fixed = sum(_sizes(panels, depth))
+    escapes = 0
+    done = 0
     most = int(weights * _MOST_ESCAPES)
     if native.library is None or depth % 4 or weights < _FEWEST_WEIGHTS or fixed + most * _ESCAPE_BYTES > len(room):
         return 0
     encode = native.library["compile_engine_encode"]
-    encode.restype, encode.argtypes = ctypes.c_int64, [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 3
+    encode.restype = ctypes.c_int64
+    encode.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 3
     room[:16].view(torch.int64).copy_(torch.tensor([panels, depth]))
     for rows in _whole_panels(parts, max(_CHUNK_WEIGHTS // depth // PANEL, 1) * PANEL):
         if (escapes := encode(room.data_ptr(), rows.data_ptr(), done, len(rows) // PANEL, most)) < 0:
@@ -75,9 +81,7 @@ def decoded(weight: Tensor) -> Tensor:
     fourth = (a >> 11 & 0x000F) | (b >> 7 & 0x00F0) | (c >> 3 & 0x0700) | (c << 1 & -0x8000)
     bits = (torch.stack((a, b, c, fourth), 2) & ~0x7800).view(panels, depth, PANEL)
     bits += offsets.view(torch.int16).view(panels, 1, PANEL)
-    owners, (places, escaped) = (
-        torch.repeat_interleave(starts.view(torch.int64).diff()),
-        escapes.view(torch.int32).view(-1, 2).t(),
-    )
+    owners = torch.repeat_interleave(starts.view(torch.int64).diff())
+    (places, escaped) = escapes.view(torch.int32).view(-1, 2).t()
     bits.view(panels, -1)[owners, places] = escaped.short()
     return bits.view(torch.bfloat16)

@@ -86,9 +86,11 @@ def adapt_matrices(graph: GraphModule) -> int:
         sizes = (len(source.names), "slots", len(Entry._fields))
         index = graph_input(graph, source, f"{source.names[0].removesuffix('.weight')}_adapters", sizes, torch.int64)
         op = add_embedding_lora if source.kind == "embedding" else add_lora
-        emit, slots = Builder(graph, node.next, like=node), step_input(graph, "adapter_slots")
+        emit = Builder(graph, node.next, like=node)
+        slots = step_input(graph, "adapter_slots")
         if source.heads:
-            slots, index = emit(slots_by_head, index, slots), emit(aten.reshape.default, index, [1, -1, sizes[2]])
+            slots = emit(slots_by_head, index, slots)
+            index = emit(aten.reshape.default, index, [1, -1, sizes[2]])
         if source.of_experts and (dispatch := _dispatch_of(node)):  # each row's slot travels with it
             beside = Builder(graph, dispatch.next, like=dispatch)
             travelling[dispatch] = slots = travelling.get(dispatch) or dispatched(
@@ -129,7 +131,8 @@ def _is_token_ids(node: Node) -> bool:
 
 def _as_rows(graph: GraphModule, node: Node) -> tuple[Node, Node]:
     """The result and the input of a matmul by heads, with a row for each head of each token."""
-    users, emit = list(node.users), Builder(graph, node.next, like=node)
+    users = list(node.users)
+    emit = Builder(graph, node.next, like=node)
     x, out = (emit(aten.reshape.default, rows, [-1, shape(rows)[2]]) for rows in (node.all_input_nodes[0], node))
     result = emit(aten.reshape.default, out, [-1, *shape(node)[1:]])
     for user in users:
@@ -153,7 +156,8 @@ def adapt_vectors(graph: GraphModule) -> int:
         if (uses := _broadcast_uses(graph, vector)) is None:
             info_of(graph).fixed_weights.update(weight.names)
             continue
-        source, sizes = dataclasses.replace(weight, stacked=True), ("stack_rows", *shape(vector))
+        source = dataclasses.replace(weight, stacked=True)
+        sizes = ("stack_rows", *shape(vector))
         stack = graph_input(graph, source, f"{vector.name}_stack", sizes, value(vector).dtype)
         for operand, user in uses:
             emit = Builder(graph, user)
@@ -176,7 +180,8 @@ def _has_token_rows(graph: GraphModule, node: Node) -> bool:
 
 
 def _split_off_affine(graph: GraphModule, node: Node) -> None:
-    given, emit = arguments(node), Builder(graph, node)
+    given = arguments(node)
+    emit = Builder(graph, node)
     if len(given["normalized_shape"]) != 1 or not (given["weight"] or given.get("bias")):
         return
     assert callable(node.target)

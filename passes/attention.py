@@ -30,11 +30,14 @@ def paged_attention(graph: GraphModule) -> int:
     shapes = [[shape(arguments(marker)[name])[1::2] for name in ("key", "value")] for marker in markers]
     info_of(graph).kv_groups, cache_slots = group_layers(mask_specs, [tuple(pair) for pair in shapes])
     for marker, mask_spec, (group, index) in zip(markers, mask_specs, cache_slots, strict=True):
-        given, emit = arguments(marker), Builder(graph, marker)
+        given = arguments(marker)
+        emit = Builder(graph, marker)
         query, key, values = (_token_major(graph, emit, marker, given[name]) for name in ("query", "key", "value"))
         if shape(query)[1] % shape(key)[1] or shape(key)[1] != shape(values)[1]:
             raise unsupported(marker, "The attention's query heads do not divide among its key and value heads")
-        dtype, (_, kv_heads, key_size), value_size = info_of(graph).target.kv_dtype, shape(key), shape(values)[2]
+        dtype = info_of(graph).target.kv_dtype
+        (_, kv_heads, key_size) = shape(key)
+        value_size = shape(values)[2]
         blocks = {
             "key": key_block_shape(kv_heads, key_size, dtype),
             "value": value_block_shape(kv_heads, value_size, dtype),

@@ -61,7 +61,8 @@ def _match_dense_moe(graph: GraphModule, first: Node) -> tuple[Node, Node, Node,
     scaled = _skip(first.args[0], aten.reshape)
     if not weight_of(first.args[1]) or not is_call(scaled, aten.mul) or not is_call(scaled.args[0], aten.repeat):
         return None
-    (x, repeats), gates = scaled.args[0].args, _skip(scaled.args[1], aten.reshape, aten.clone)
+    (x, repeats) = scaled.args[0].args
+    gates = _skip(scaled.args[1], aten.reshape, aten.clone)
     experts, tokens, hidden = shape(first.args[0])  # type: ignore[arg-type]
     if list(repeats) != [experts, 1] or shape(x) != (tokens, hidden) or tokens != expression(size(graph, "tokens")):
         return None

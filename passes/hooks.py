@@ -22,11 +22,14 @@ def hook_points(graph: GraphModule) -> int:
     """
     if info_of(graph).task != Task.GENERATE:
         raise RequestError("hook_points needs a model that generates.")
-    markers, tokens = calls(graph, hook_marker), expression(size(graph, "tokens"))
+    markers = calls(graph, hook_marker)
+    tokens = expression(size(graph, "tokens"))
     last = max(node for node in graph.graph.nodes if node.meta.get("layer") is not None)
     slots = per_token_input(graph, "steering_slots")
     for number, marker in enumerate(markers):
-        (x, path), sizes, emit = _checked(marker, last, tokens), shape(marker), Builder(graph, marker)
+        (x, path) = _checked(marker, last, tokens)
+        sizes = shape(marker)
+        emit = Builder(graph, marker)
         table = graph_input(graph, SteeringTable(number), f"steering_{number}", ("steered", sizes[-1]), value(x).dtype)
         between = [1] * (len(sizes) - dynamic_dims(marker)[0] - 2)
         vectors = emit.reshape(emit(aten.index_select.default, table, 0, slots), (tokens, *between, sizes[-1]))
@@ -39,7 +42,8 @@ def hook_points(graph: GraphModule) -> int:
 
 
 def _checked(marker: Node, last: Node, tokens: Any) -> tuple[Any, ...]:
-    path, sizes = marker.args[1], shape(marker)
+    path = marker.args[1]
+    sizes = shape(marker)
     has_rows = sizes[:2] == (1, tokens) if len(sizes) > 2 else len(sizes) == 2 and sizes[0] == tokens
     if not has_rows or len(dynamic_dims(marker)) > 1:
         raise RequestError(f"{path} cannot be a hook point: its output does not have one row for each token.")

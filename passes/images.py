@@ -20,9 +20,12 @@ def image_features(graph: GraphModule) -> int:
     """
     markers = calls(graph, image_marker)
     for marker in markers:
-        (x,), number, emit = marker.all_input_nodes, marker.args[1], Builder(graph, marker)
+        (x,) = marker.all_input_nodes
+        number = marker.args[1]
+        emit = Builder(graph, marker)
         assert isinstance(number, int)
-        rows, sizes = per_token_input(graph, "image_rows"), shape(x)
+        rows = per_token_input(graph, "image_rows")
+        sizes = shape(x)
         table = graph_input(graph, ImageTable(number), f"image_table_{number}", ("images", sizes[-1]), value(x).dtype)
         features = emit.reshape(emit(aten.index_select.default, table, 0, rows), sizes)
         if number:
@@ -45,8 +48,10 @@ def multimodal_rope(graph: GraphModule) -> int:
         source = input_of(table)
         if not isinstance(source, RopeCacheInput) or not (axes := info_of(graph).rope_axes.get(source.index)):
             continue
-        users, first = list(table.users), calls(graph, image_marker)[0]
-        emit, positions = Builder(graph, first), step_input(graph, "positions")
+        users = list(table.users)
+        first = calls(graph, image_marker)[0]
+        emit = Builder(graph, first)
+        positions = step_input(graph, "positions")
         shifts = [per_token_input(graph, f"rope_shifts_{axis}") for axis in range(max(axes) + 1)]
         by_axis = emit(aten.stack.default, [emit(aten.add.Tensor, positions, shift) for shift in shifts], 1)
         by_pair = emit(aten.index_select.default, by_axis, 1, constant(graph, torch.tensor(axes)))

@@ -29,7 +29,8 @@ def group_layers(specs: Sequence[MaskSpec], shapes: Sequence[Hashable]) -> tuple
         return [specs[0] if len(counts) == 1 else MaskSpec()], [CacheSlot(0, i) for i in range(len(specs))]
     size = max(min(counts.values()), -(-len(specs) // _MAX_GROUPS))
     groups: dict[tuple[MaskSpec, int], int] = {}
-    slots, seen = [], Counter[MaskSpec]()
+    slots = []
+    seen = Counter[MaskSpec]()
     for spec in specs:
         number, cache = divmod(seen[spec], size)
         slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), cache))

@@ -69,10 +69,12 @@ def _match(write: Node, matmuls: set[Node]) -> _Site | None:
     expansion, *others = _sources(values)
     if others or expansion not in matmuls or not is_call(joined, aten.cat) or len(joined.args[0]) != 2:
         return None
-    shared, (tokens, heads, key_size) = joined.args[0][1], shape(key)
+    shared = joined.args[0][1]
+    (tokens, heads, key_size) = shape(key)
     if expansion in _sources(shared) or _ends(expansion) != {write} or shape(shared)[:-1] != (1, heads, tokens):
         return None
-    own, latent_size = key_size - shape(shared)[-1], shape(expansion.all_input_nodes[0])[1]
+    own = key_size - shape(shared)[-1]
+    latent_size = shape(expansion.all_input_nodes[0])[1]
     smaller = key_size - own + latent_size < heads * (key_size + shape(values)[2])
     if (
         not smaller
@@ -88,7 +90,8 @@ def _match(write: Node, matmuls: set[Node]) -> _Site | None:
         for node in write.graph.nodes
         if is_call(node, aten.sym_size) and expression(value(node)) == tokens
     }
-    keys, rest = evaluate(key, known), evaluate(shared, known)[0, :1].transpose(0, 1).expand(-1, heads, -1)
+    keys = evaluate(key, known)
+    rest = evaluate(shared, known)[0, :1].transpose(0, 1).expand(-1, heads, -1)
     expanded = torch.cat((keys[..., :own], evaluate(values, known)), -1).flatten(1)
     fits = torch.equal(expanded, known[expansion]) and torch.equal(keys[..., own:], rest)
     return _Site(write, expansion, shared) if fits else None
@@ -104,7 +107,8 @@ def _readers(write: Node, op: Any) -> list[Node]:
 
 
 def _resize_caches(graph: GraphModule, write: Node, shared_size: int, latent_size: int) -> None:
-    given, dtype = arguments(write), info_of(graph).target.kv_dtype
+    given = arguments(write)
+    dtype = info_of(graph).target.kv_dtype
     blocks = {
         "key_cache": key_block_shape(1, shared_size, dtype),
         "value_cache": value_block_shape(1, latent_size, dtype),
@@ -115,16 +119,22 @@ def _resize_caches(graph: GraphModule, write: Node, shared_size: int, latent_siz
 
 
 def _absorb(graph: GraphModule, site: _Site) -> None:
-    (prefill,), (decode,) = _readers(site.write, prefill_attention), _readers(site.write, decode_attention)
-    (latent, matrix), given = site.expansion.all_input_nodes, arguments(prefill)
-    (tokens, heads, key_size), latent_size = shape(given["query"]), shape(latent)[1]
-    own, takes_bias = key_size - shape(site.shared)[-1], not given["sinks"] and not given["softcap"]
+    (prefill,) = _readers(site.write, prefill_attention)
+    (decode,) = _readers(site.write, decode_attention)
+    (latent, matrix) = site.expansion.all_input_nodes
+    given = arguments(prefill)
+    (tokens, heads, key_size) = shape(given["query"])
+    latent_size = shape(latent)[1]
+    own = key_size - shape(site.shared)[-1]
+    takes_bias = not given["sinks"] and not given["softcap"]
 
     def by_head(emit: Builder, x: Node, rows: HeadRows) -> Node:
         """The heads are multiplied as an MoE's experts are, with every token routed to all."""
-        weight, sizes = weight_of(matrix), (rows.stop - rows.start, latent_size)
+        weight = weight_of(matrix)
+        sizes = (rows.stop - rows.start, latent_size)
         assert weight
-        source, name = dataclasses.replace(weight, heads=rows, transposed=rows.of_keys), f"{matrix.name}_{rows.start}"
+        source = dataclasses.replace(weight, heads=rows, transposed=rows.of_keys)
+        name = f"{matrix.name}_{rows.start}"
         matrices = graph_input(
             graph, source, name, (heads, *(sizes[::-1] if rows.of_keys else sizes)), value(matrix).dtype
         )
@@ -138,7 +148,8 @@ def _absorb(graph: GraphModule, site: _Site) -> None:
     emit = Builder(graph, prefill)
     first, rest = (emit(aten.slice.Tensor, given["query"], 2, *bounds) for bounds in ((0, own), (own, key_size)))
     absorbed = by_head(Builder(graph, prefill, like=site.expansion), first, HeadRows(heads, 0, own, True, takes_bias))
-    query, users = emit(aten.cat.default, [rest, absorbed], 2), [user for user in prefill.users if user is not decode]
+    query = emit(aten.cat.default, [rest, absorbed], 2)
+    users = [user for user in prefill.users if user is not decode]
     prefill.update_arg(0, query)
     decode.update_arg(1, query)
     propagate(graph, prefill)

@@ -19,7 +19,8 @@ def select_logit_rows(graph: GraphModule) -> int:
     tail = [node for node in nodes[last + 1 :] if node.op != "output"]
     if not tail:
         raise unsupported(nodes[last], "The model has no LM head after its last layer")
-    inside, selected = set(tail), {}
+    inside = set(tail)
+    selected = {}
     for node in tail:
         for outer in node.all_input_nodes:
             if outer not in inside:
@@ -31,7 +32,8 @@ def select_logit_rows(graph: GraphModule) -> int:
 
 
 def _select(graph: GraphModule, emit: Builder, node: Node) -> Node:
-    rows, tokens = step_input(graph, "logit_rows"), expression(size(graph, "tokens"))
+    rows = step_input(graph, "logit_rows")
+    tokens = expression(size(graph, "tokens"))
     if isinstance(value(node), torch.SymInt) and expression(value(node)) == tokens:
         return emit(aten.sym_size.int, rows, 0)
     if not isinstance(value(node), torch.Tensor):

@@ -53,7 +53,8 @@ def pack_weights(graph: GraphModule) -> int:
 
 
 def _packed(graph: GraphModule, matrix: Any, weight: Weight) -> Node:
-    source, dtype = dataclasses.replace(weight, packed=True), info_of(graph).target.weight_dtype
+    source = dataclasses.replace(weight, packed=True)
+    dtype = info_of(graph).target.weight_dtype
     return graph_input(
         graph, source, f"{matrix.name}_packed", (*shape(matrix)[:-2], *packed_shape(*shape(matrix)[-2:])), dtype
     )

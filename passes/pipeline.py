@@ -60,7 +60,8 @@ def build_pipeline(
     if padded and target.ranks > 1:
         option = "attention_data_parallel_size" if target.splits_experts else "tensor_parallel_size"
         raise RequestError(f"{option} is not supported for an encoder that runs padded.")
-    flat, users = not padded, [user_pass(function) for function in extra]
+    flat = not padded
+    users = [user_pass(function) for function in extra]
     order: list[tuple[Pass, bool]] = [
         (tidy, True),
         (real_positions, flat),
@@ -98,7 +99,8 @@ def build_pipeline(
 
 def _make_names_unique(users: Sequence[Pass], taken: set[str]) -> None:
     for function in users:
-        base, number = function.__name__, 1
+        base = function.__name__
+        number = 1
         while function.__name__ in taken:
             function.__name__ = f"{base}_{(number := number + 1)}"
         taken.add(function.__name__)

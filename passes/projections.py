@@ -76,7 +76,8 @@ def plain_projections(graph: GraphModule) -> int:
 def _with_weight_last(graph: GraphModule, node: Node) -> Node:
     """`w @ x` is `linear(x.mT, w).mT`. Returns the linear, or the node if it is no such product."""
     args: Any = node.args
-    (matrix, x), emit = args, Builder(graph, node)
+    (matrix, x) = args
+    emit = Builder(graph, node)
     if len(shape(matrix)) != 2 or len(shape(x)) < 2:
         return node
     dims = (len(shape(x)) - 2, len(shape(x)) - 1)

@@ -38,7 +38,8 @@ def quantize_weights(graph: GraphModule) -> int:
         if not is_router(node):
             results[node] = lowering.linear(Builder(graph, node), node, weight)
     for node in calls(graph, aten.embedding):
-        args, emit = node.args, Builder(graph, node)
+        args = node.args
+        emit = Builder(graph, node)
         if table := weight_of(args[0]):
             rows = lowering.embedding(emit, node, table, emit.reshape(args[1], (math.prod(shape(args[1])),)))
             results[node] = emit.reshape(_as_type(emit, rows, node), shape(node))
@@ -55,7 +56,9 @@ class _Formats:
     """Any format, which the graph does not know: a weight is bytes of a dynamic size that describe themselves."""
 
     def __init__(self, graph: GraphModule) -> None:
-        self._graph, self._target, self._counts = graph, info_of(graph).target, Counter[int | None]()
+        self._graph = graph
+        self._target = info_of(graph).target
+        self._counts = Counter[int | None]()
 
     def linear(self, emit: Builder, node: Node, weight: Weight) -> Node:
         packed = self._input(node, node.args[1], weight)
@@ -65,16 +68,19 @@ class _Formats:
         return emit(quantized_embedding, ids, self._input(node, node.args[0], weight), shape(node)[-1])
 
     def experts(self, emit: Builder, node: Node, weight: Weight) -> Node:
-        (x, matrix, ids), int8 = node.args, int(self._target.int8_matmuls)
+        (x, matrix, ids) = node.args
+        int8 = int(self._target.int8_matmuls)
         return emit(quantized_expert_linear, x, self._input(node, matrix, weight), ids, shape(node)[2], int8)
 
     def _input(self, node: Node, matrix: Any, weight: Weight) -> Node:
         """Sizes are named by their place in the layer, so that layers stay alike."""
-        layer, how = node.meta["layer"], self._target.quantized
+        layer = node.meta["layer"]
+        how = self._target.quantized
         if layer is None and how == Quantized.INT4:  # the embedding and the LM head lose the most at 4 bits
             how = Quantized.INT8
         self._counts[layer] += 1
-        source, size = dataclasses.replace(weight, quantized=how), f"bytes_{self._counts[layer]}"
+        source = dataclasses.replace(weight, quantized=how)
+        size = f"bytes_{self._counts[layer]}"
         return graph_input(self._graph, source, f"{matrix.name}_quantized", (size,), torch.uint8)
 
 
@@ -91,7 +97,8 @@ class _PerChannel:
         return emit(int8_embedding, ids, *_inputs(self._graph, node.args[0], weight))
 
     def experts(self, emit: Builder, node: Node, weight: Weight) -> Node:
-        (x, matrix, ids), packed = node.args, not info_of(self._graph).target.triton
+        (x, matrix, ids) = node.args
+        packed = not info_of(self._graph).target.triton
         values, scales = _inputs(self._graph, matrix, weight, packed)
         out = (
             emit(packed_expert_linear, x, values, ids, shape(node)[2])

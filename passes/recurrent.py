@@ -26,9 +26,11 @@ def recurrent_state(graph: GraphModule) -> int:
             raise unsupported(marker, "The recurrent layer runs over something other than the tokens")
         slot: tuple[int, ...]
         if is_call(marker, conv_marker):
-            op, slot = causal_conv, conv_state_shape(shape(marker)[1], shape(given["weight"])[1], given["dilation"])
+            op = causal_conv
+            slot = conv_state_shape(shape(marker)[1], shape(given["weight"])[1], given["dilation"])
         else:
-            op, slot = state_scan, scan_state_shape(shape(marker)[1], shape(given["key"])[2], shape(marker)[2])
+            op = state_scan
+            slot = scan_state_shape(shape(marker)[1], shape(given["key"])[2], shape(marker)[2])
         state = graph_input(graph, StateCache(index), f"state_{index}", ("states", *slot), torch.float32)
         step = [step_input(graph, field) for field in ("state_slots", "query_starts", "seq_lens", "counts")]
         marker.replace_all_uses_with(Builder(graph, marker)(op, *given.values(), state, *step))

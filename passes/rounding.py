@@ -23,7 +23,8 @@ def round_products(graph: GraphModule) -> int:
     for node in (*matmuls, *attentions):
         node.update_arg(0, Builder(graph, node)(aten.to.dtype, node.args[0], torch.bfloat16))
     for prefill in attentions:
-        dtype, users = value(prefill).dtype, list(prefill.users)
+        dtype = value(prefill).dtype
+        users = list(prefill.users)
         decode: Any = next(user for user in users if user.target is decode_attention)
         decode.update_arg(1, prefill.args[0])
         propagate(graph, prefill)

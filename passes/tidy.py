@@ -70,7 +70,8 @@ def tidy_nodes(graph: GraphModule, nodes: Sequence[Node]) -> int:
 
 def _unfold_heads(graph: GraphModule) -> int:
     """A norm over `[tokens * heads, size]` gets `[tokens, heads, size]`, so that adapters and shards can follow it."""
-    tokens, regions = expression(size(graph, "tokens")), dict[Any, list[Node]]()
+    tokens = expression(size(graph, "tokens"))
+    regions = dict[Any, list[Node]]()
     for node in graph.graph.nodes:
         if isinstance(node.meta.get("val"), torch.Tensor) and dynamic_dims(node) == [0] and len(shape(node)) == 2:
             heads = shape(node)[0] / tokens
@@ -147,7 +148,8 @@ def _expanded_sizes(repeat: Any) -> list[Any]:
 def _as_masked_fill(graph: GraphModule, node: Node) -> Node | None:
     """`x[mask] = number` or `= row`, as multimodal wrappers hide their placeholder tokens from the embedding."""
     given = arguments(node)
-    (mask, *others), number = given["indices"], given["values"]
+    (mask, *others) = given["indices"]
+    number = given["values"]
     if others or not mask or value(mask).dtype != torch.bool or given["accumulate"]:
         return None
     row_dims = len(shape(node)) - len(shape(mask))
@@ -164,8 +166,10 @@ def _as_cat(graph: GraphModule, node: Node) -> Node | None:
     first: Any = node.args[0]
     if not is_call(first, aten.slice_scatter):
         return None
-    a, b = arguments(first), arguments(node)
-    dim, parts = b["dim"], [a["src"], b["src"]]
+    a = arguments(first)
+    b = arguments(node)
+    dim = b["dim"]
+    parts = [a["src"], b["src"]]
     cut = shape(a["src"])[dim]
     adjacent = (a["dim"], a["start"] or 0, a["step"], b["start"], b["step"]) == (dim, 0, 1, cut, 1)
     whole = cut + shape(b["src"])[dim] == shape(node)[dim] and {value(x).dtype for x in parts} == {value(node).dtype}

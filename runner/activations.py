@@ -14,7 +14,8 @@ from compile_engine.metadata.step import Download
 class Captured:
     def __init__(self, plan: StepPlan, activations: Sequence[Tensor]) -> None:
         """`plan` is the one that ran, with any dummy chunks. `activations` may be overwritten afterwards."""
-        starts, tokens = accumulate(map(len, plan.columns.token_ids), initial=0), plan.num_tokens
+        starts = accumulate(map(len, plan.columns.token_ids), initial=0)
+        tokens = plan.num_tokens
         self._chunks = [(start, chunk) for start, chunk in zip(starts, plan.chunks, strict=False) if chunk.captures]
         wanted = {number for _, chunk in self._chunks for number in chunk.captures}
         self._rows = {number: Download(activations[number][:tokens].to(torch.float32, copy=True)) for number in wanted}

@@ -49,7 +49,8 @@ class CudaCapture:
 
     def __init__(self) -> None:
         # torch's own stream for captures belongs to one device, and its cuBLAS workspace to whoever captured first.
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], Any]) -> Callable[[], Any]:
         graph = torch.cuda.CUDAGraph()
@@ -88,9 +89,13 @@ class StepGraphs:
     """With several ranks, each has the same plans, and so captures the same graphs at the same time."""
 
     def __init__(self, program: CompiledProgram, caches: Sequence[Tensor], config: GraphConfig) -> None:
-        self._program, self._caches, self._config, self._builder = program, caches, config, program.builder
+        self._program = program
+        self._caches = caches
+        self._config = config
+        self._builder = program.builder
         self._sizes = _up_to(_DECODE_SIZES, config.sequences), _up_to(_MIXED_SIZES, config.tokens)
-        self.captures, self._has_warned = 0, False
+        self.captures = 0
+        self._has_warned = False
         self._last: _Batch | None = None
         rows = max(self._sizes[0][-1], config.draft_tokens)
         self._logits = torch.empty(rows, program.num_logits, dtype=torch.float32, device=program.device)
@@ -109,9 +114,11 @@ class StepGraphs:
 
     def run(self, plan: StepPlan, fill_in: Callable[[Tensor], None]) -> Tensor | None:
         """The logits that the plan wants, or None if it is no step for a graph. `fill_in` completes the token ids."""
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None
         if last and follows(plan, last.plan) and max(plan.columns.context_len) < self._tables.shape[2] * BLOCK_SIZE:
-            batch, new = last._replace(plan=plan), advance(last.arrays, plan, len(self._tables))
+            batch = last._replace(plan=plan)
+            new = advance(last.arrays, plan, len(self._tables))
             if len(new.rows):
                 entries = upload(np.vstack(new), torch.int64, self._tables.device)
                 self._tables[:, entries[0], entries[1]] = entries[2:]
@@ -129,13 +136,15 @@ class StepGraphs:
 
     def _new_batch(self, plan: StepPlan) -> _Batch | None:
         """Uploads its block tables."""
-        tokens, sequences = plan.num_tokens, len(plan.chunks)
+        tokens = plan.num_tokens
+        sequences = len(plan.chunks)
         size = next_size(self._sizes[tokens > sequences], tokens)
         if size is None or any(plan.columns.pooling_rows) or plan.has_other_vocabulary:
             return None
         shape = self._shape(size, tokens > sequences, plan.adapter_rank, len(plan.adapters))
         fields = self._builder.fields(plan)
-        rows, width = len(fields["logit_rows"]), fields["block_tables"].shape[1]
+        rows = len(fields["logit_rows"])
+        width = fields["block_tables"].shape[1]
         if rows > shape.rows or sequences + shape.mixed > shape.sequences:
             return None
         if width > self._tables.shape[2]:
@@ -177,14 +186,18 @@ class StepGraphs:
 
     def _record(self, shape: GraphShape) -> _Graph | None:
         """On padding alone: a capture runs the step, which would advance a recurrent state once more."""
-        program, caches, out, activations = self._program, self._caches, self._logits, self.activations
+        program = self._program
+        caches = self._caches
+        out = self._logits
+        activations = self.activations
         fields = padded_fields(self._builder.fields(StepPlan((dummy_chunk(1),))), shape)
         buffer = StepBuffer(self._apart(fields)[0], program.device)
         tables = {of_group("block_tables", i): own_storage(x[: shape.sequences]) for i, x in enumerate(self._tables)}
         metadata = record_of(fields, buffer.tensors | tables)
 
         def step() -> None:
-            row, outputs = 0, program(metadata, caches)
+            row = 0
+            outputs = program(metadata, caches)
             for kept, rows in zip(activations, outputs.activations(), strict=True):
                 kept[: len(rows)].copy_(rows)
             for logits in outputs.logits():
@@ -192,7 +205,8 @@ class StepGraphs:
                 row += len(logits)
 
         step()  # whatever compiles or tunes must do so now
-        graph, reason = None, "another rank's capture failed"
+        graph = None
+        reason = "another rank's capture failed"
         try:
             graph = _Graph(buffer, self._capture(step))
         except RuntimeError as error:

@@ -17,18 +17,25 @@ class DecodeLoop:
     """The step's record is advanced in place, and built again only for a plan that does not follow from the last."""
 
     def __init__(self, program: CompiledProgram, caches: Sequence[Tensor], interrupt: ctypes.c_int64) -> None:
-        self._program, self._caches, self._interrupt = program, caches, interrupt
-        self._builder, self._most_rows = program.builder, rows_at_once(program.num_logits, program.device)
+        self._program = program
+        self._caches = caches
+        self._interrupt = interrupt
+        self._builder = program.builder
+        self._most_rows = rows_at_once(program.num_logits, program.device)
         self._batch: DecodeBatch | None = None
         self._described: list[Any] = []  # what the batch's record now stands for
 
     def run(self, plan: StepPlan) -> list[ChunkResult] | None:
         """Up to `plan.steps` of them. None if the plan needs more than the chain and the sampler's kernel."""
-        program, chunks, rows = self._program, plan.chunks, len(plan.chunks)
+        program = self._program
+        chunks = plan.chunks
+        rows = len(plan.chunks)
         specs = [spec for chunk in chunks if (spec := chunk.sample) and _is_plain_decode(chunk)]
         if not program.is_one_chain or not len(specs) == rows <= self._most_rows:
             return None
-        chain, described, self._described = program.whole_chain(self._caches), self._described, []
+        chain = program.whole_chain(self._caches)
+        described = self._described
+        self._described = []
         if self._batch is None or described != [chain.given, plan.adapter_rank, *map(_description, chunks)]:
             self._batch = self._new_batch(plan, chain)
         settings = [x for ahead in range(plan.steps) for spec in specs for x in sampler_settings(spec, ahead)]
@@ -41,7 +48,8 @@ class DecodeLoop:
 
     def _new_batch(self, plan: StepPlan, chain: Chain) -> DecodeBatch:
         record = self._builder.build(plan)
-        values, names = self._program.inputs(record, self._caches), ["token_ids", "positions", "seq_lens"]
+        values = self._program.inputs(record, self._caches)
+        names = ["token_ids", "positions", "seq_lens"]
         for group in range(self._program.num_groups):
             names += of_group("slot_mapping", group), of_group("block_tables", group)
         given = [values[number] for number in chain.given]
@@ -57,6 +65,7 @@ def _is_plain_decode(chunk: Chunk) -> bool:
 
 def _description(chunk: Chunk, steps: int = 0, token_id: int | None = None) -> tuple[Any, ...]:
     """All of a chunk that enters the record, as it will be after so many steps, the last of which sampled this."""
-    blocks, token_id = [*map(list, chunk.block_ids)], chunk.token_ids[0] if token_id is None else token_id
+    blocks = [*map(list, chunk.block_ids)]
+    token_id = chunk.token_ids[0] if token_id is None else token_id
     slots = (chunk.adapter_slot, chunk.state_slot, chunk.steering_slot)
     return token_id, chunk.context_len + steps, blocks, chunk.rotary_offset, chunk.rope_shift, slots

@@ -13,7 +13,9 @@ _PIECE_ROWS = {"cpu": 1024, "cuda": 1 << 16}
 
 class EncoderOps:
     def __init__(self, device: torch.device, dtype: torch.dtype, bf16_matmuls: bool = False) -> None:
-        self.device, self.dtype, self._matmul_dtype = device, dtype, torch.bfloat16 if bf16_matmuls else dtype
+        self.device = device
+        self.dtype = dtype
+        self._matmul_dtype = torch.bfloat16 if bf16_matmuls else dtype
         self.count: Callable[[int], None] = lambda flops: None  # is called before each piece
         self._rows = _PIECE_ROWS[device.type]
         self._packed = WeakTensorKeyDictionary()
@@ -44,12 +46,14 @@ class EncoderOps:
         self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Tensor:
         """From `[batch, heads, tokens, size]` to `[batch, tokens, heads, size]`, by tiles and, if long, by heads."""
-        (batch, heads, tokens, _), pieces = query.shape, []
+        (batch, heads, tokens, _) = query.shape
+        pieces = []
         tiles = max(self._rows // tokens, 1)
         by_heads = tokens > self._rows and key.shape[1] == heads and (mask is None or mask.shape[1] == 1)
         width = max(heads * self._rows**2 // tokens**2, 1) if by_heads else heads
         for first in range(0, batch, tiles):
-            own, parts = slice(first, first + tiles), []
+            own = slice(first, first + tiles)
+            parts = []
             for head in range(0, heads, width):
                 q, k, v = (x[own, head : head + width] for x in (query, key, value))
                 self.count(4 * q.numel() * key.shape[2])

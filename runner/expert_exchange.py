@@ -17,7 +17,8 @@ class ExpertExchange:
     """For one micro-batch. Each `combine` undoes the `dispatch` before it."""
 
     def __init__(self, communicator: Communicator, tokens_by_rank: Sequence[int]) -> None:
-        self._communicator, self._tokens = communicator, list(tokens_by_rank)
+        self._communicator = communicator
+        self._tokens = list(tokens_by_rank)
         self._own = [self._tokens[communicator.rank]] * communicator.world_size
 
     def dispatch(self, tensors: Sequence[Tensor], experts_per_rank: int) -> Pending:

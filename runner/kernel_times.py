@@ -44,7 +44,8 @@ class KernelTimer:
     """It starts as it is made. The profiler must stop in the thread that started it, which Ray does not promise."""
 
     def __init__(self) -> None:
-        self._thread, self._profile = ThreadPoolExecutor(1), profile(activities=[ProfilerActivity.CUDA])
+        self._thread = ThreadPoolExecutor(1)
+        self._profile = profile(activities=[ProfilerActivity.CUDA])
         self._thread.submit(self._profile.start).result()
 
     def stop(self) -> dict[str, tuple[float, int]]:

@@ -48,7 +48,8 @@ class LogitEdits:
     def _add_penalties(self, name: str, options: list[str], specs: Mapping[int, SampleSpec], with_prompt: bool) -> None:
         """Every occurrence of a token, with its row's value of each option."""
         histories = [spec.token_ids if with_prompt else spec.token_ids[spec.prompt_len :] for spec in specs.values()]
-        tokens, counts = array("q"), [*map(len, histories)]
+        tokens = array("q")
+        counts = [*map(len, histories)]
         for history in histories:
             tokens.extend(history)
         if tokens:
@@ -69,7 +70,8 @@ class LogitEdits:
             flat.index_add_(0, given["biased"], given["biases"])
         # Each occurrence of a token writes the same value, so these two penalties apply once.
         if "seen" in given:
-            values, penalty = flat[given["seen"]], given["repetition_penalty"]
+            values = flat[given["seen"]]
+            penalty = given["repetition_penalty"]
             flat[given["seen"]] = torch.where(values > 0, values / penalty, values * penalty)
         if "generated" in given:
             flat[given["generated"]] -= given["presence_penalty"]
@@ -92,7 +94,8 @@ def _biases_of(spec: SampleSpec) -> Iterator[LogitBias]:
 
 
 def _biases(rules: LogitRules, token_ids: Sequence[int], prompt_len: int) -> Iterator[LogitBias]:
-    length, size = len(token_ids), rules.no_repeat_ngram_size
+    length = len(token_ids)
+    size = rules.no_repeat_ngram_size
     for count, by_prefix in rules.sequence_bias.items():
         if count <= length and (bias := by_prefix.get(tuple(token_ids[length - count :]))):
             yield bias

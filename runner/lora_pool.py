@@ -31,7 +31,8 @@ class LoRAPool:
 
     def __init__(self, program: CompiledProgram, max_loras: int, in_place: bool) -> None:
         """`in_place`: the kernels read an adapter where it is, and the arena stays empty."""
-        self._program, self._in_place = program, in_place
+        self._program = program
+        self._in_place = in_place
         specs = dict(program.spec.inputs)
         sites = [source for source in specs if isinstance(source, AdapterIndex)]
         counts = [*(len(site.names) for site in sites), 1]
@@ -42,7 +43,9 @@ class LoRAPool:
         self._stacks = {source.names[0]: source for source in specs if isinstance(source, Weight) and source.stacked}
         self._residents: dict[int, _Resident] = {}
         self._on_host: dict[int, PackedAdapter] = {}  # each slot's latest
-        self._reserved, self._least_stack_rows, self._step_bytes = ALIGNMENT, 1, 0
+        self._reserved = ALIGNMENT
+        self._least_stack_rows = 1
+        self._step_bytes = 0
         self._arena = torch.zeros(0, dtype=specs[AdapterArena()].torch_dtype if sites else torch.float32)
         self._resize_arena(0)
 
@@ -144,12 +147,15 @@ class LoRAPool:
 
     def _resize_arena(self, room: int, headroom: float = _HEADROOM) -> None:
         """Closes the gaps, and leaves at least `room` at the end."""
-        needed, arena, end = self._numbers_in_use() + room, self._arena, 0
+        needed = self._numbers_in_use() + room
+        arena = self._arena
+        end = 0
         size = self._reserved if needed <= self._reserved else int(needed * headroom)
         if size != len(arena):
             arena = self._new_arena(size)
         for slot, resident in sorted(self._residents.items(), key=lambda item: item[1].place.start):
-            old, place = resident.place, range(end, end + len(resident.place))
+            old = resident.place
+            place = range(end, end + len(resident.place))
             numbers = self._arena[old.start : old.stop]
             arena[place.start : place.stop] = numbers.clone() if arena is self._arena else numbers
             self._index[:, slot] = _moved(self._index[:, slot], place.start - old.start)
@@ -159,7 +165,8 @@ class LoRAPool:
 
     def _new_arena(self, size: int) -> Tensor:
         """Beyond the reserve, it must leave what the largest step needs. All ranks move theirs, or none does."""
-        device, arena = self._program.device, None
+        device = self._program.device
+        arena = None
         if size <= self._reserved:
             return zeros_on(device, [size], self._arena.dtype, huge_pages=True)
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -182,7 +189,9 @@ def _moved(entries: Tensor, distance: int) -> Tensor:
 
 
 def _at_host_places(adapter: LoRAShard) -> Tensor:
-    entries, offsets, start = adapter.entries.clone(), adapter.entries[:, PLACE_FIELDS], 0
+    entries = adapter.entries.clone()
+    offsets = adapter.entries[:, PLACE_FIELDS]
+    start = 0
     for flat in adapter.matrices:
         is_here = offsets >= max(start, 1)
         entries[:, PLACE_FIELDS] = torch.where(is_here, host_place(flat, offsets - start), entries[:, PLACE_FIELDS])
@@ -198,7 +207,8 @@ def staged(adapter: PackedAdapter, dtype: torch.dtype, pinned: bool) -> PackedAd
     size = max(shard.numel for shard in adapter.shards)
 
     def joined(*tensors: Tensor) -> Tensor:
-        whole, sizes = torch.empty(size, dtype=dtype, pin_memory=pinned), [*map(len, tensors)]
+        whole = torch.empty(size, dtype=dtype, pin_memory=pinned)
+        sizes = [*map(len, tensors)]
         for piece, tensor in zip(whole.split([*sizes, size - sum(sizes)]), tensors, strict=False):
             piece.copy_(tensor)
         return whole

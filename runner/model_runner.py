@@ -57,7 +57,8 @@ class ModelRunner:
         graphs: GraphConfig | None = None,
         shapes: FixedShapes | None = None,
     ) -> None:
-        self._program, self._shapes = program, shapes
+        self._program = program
+        self._shapes = shapes
         self._builder = program.builder
         self._caches = program.new_caches(num_blocks, num_state_slots)
         self._states = self._caches[len(program.entries(KVCache)) :]
@@ -90,7 +91,8 @@ class ModelRunner:
     def sample(self, specs: Sequence[SampleSpec | None]) -> None:
         """These replace the chunks' own. So penalties and grammars see the token before, and need no device state."""
         assert self._forwarded
-        (plan, batches, hidden, captured), self._forwarded = self._forwarded, None
+        (plan, batches, hidden, captured) = self._forwarded
+        self._forwarded = None
         rows = (row for chunk, spec in zip(plan.chunks, specs, strict=True) for row in _rows(chunk, spec))
         sampled = [sample(logits, list(islice(rows, len(logits)))) for logits in batches if len(logits)]
         states = Download(torch.cat(hidden).float()) if hidden else None
@@ -98,10 +100,12 @@ class ModelRunner:
 
     def results(self) -> list[ChunkResult]:
         assert self._in_flight
-        (plan, sampled, numbers, hidden, hidden_rows, captured), self._in_flight = self._in_flight, None
+        (plan, sampled, numbers, hidden, hidden_rows, captured) = self._in_flight
+        self._in_flight = None
         tokens = iter(unpack(sampled, numbers) if numbers else ())
         states = iter(hidden.wait().clone().split(hidden_rows) if hidden else ())  # out of pinned memory
-        activations, results = iter(captured.by_chunk() if captured else ()), []
+        activations = iter(captured.by_chunk() if captured else ())
+        results = []
         for chunk in plan.chunks:
             scored = islice(tokens, len(chunk.prompt_logprobs.token_ids)) if chunk.prompt_logprobs else ()
             prompt_logprobs = [logprob for _, logprob in scored if logprob]
@@ -127,7 +131,9 @@ class ModelRunner:
 
     @torch.no_grad()
     def _forward(self, plan: StepPlan) -> None:
-        program, is_resized, captures = self._program, plan.has_other_vocabulary, any(plan.columns.captures)
+        program = self._program
+        is_resized = plan.has_other_vocabulary
+        captures = any(plan.columns.captures)
         if self.graphs and (replayed := self.graphs.run(plan, self._fill_in)) is not None:
             batches = replayed.split(rows_at_once(program.num_logits, program.device))
             captured = Captured(plan, self.graphs.activations) if captures else None
@@ -148,7 +154,8 @@ class ModelRunner:
         """Gives the decodes the tokens that the step before has sampled. See `Chunk.token_ids`."""
         if not self._in_flight or not self._in_flight.sampled:
             return
-        chunks, tokens = self._in_flight.plan.chunks, torch.cat([batch.token_ids for batch in self._in_flight.sampled])
+        chunks = self._in_flight.plan.chunks
+        tokens = torch.cat([batch.token_ids for batch in self._in_flight.sampled])
         if any(self._in_flight.plan.columns.prompt_logprobs):
             rows = (row for chunk in chunks for row in _rows(chunk, chunk.sample))
             tokens = tokens[
@@ -164,13 +171,15 @@ def _by_vocabulary(outputs: ForwardOutput, plan: StepPlan, own_size: int) -> Ite
     """Runs of rows with just the columns of their own vocabulary, so that no request can sample another's token."""
     by_slot = {slot: adapter.vocab_size for slot, adapter in plan.adapters.items()}
     sizes = [by_slot.get(chunk.adapter_slot) or own_size for chunk in plan.chunks for _ in _rows(chunk, chunk.sample)]
-    grown, left = [row for row, size in enumerate(sizes) if size > own_size], iter(sizes)
+    grown = [row for row, size in enumerate(sizes) if size > own_size]
+    left = iter(sizes)
     added = outputs.added_logits(grown, max(sizes) - own_size) if grown else torch.empty(0)
     for logits in outputs.logits():
         runs = [(size, len(list(run))) for size, run in groupby(islice(left, len(logits)))]
         for (size, count), rows in zip(runs, logits.split([count for _, count in runs]), strict=True):
             if size > own_size:
-                rows, added = torch.cat((rows, added[:count, : size - own_size]), 1), added[count:]
+                rows = torch.cat((rows, added[:count, : size - own_size]), 1)
+                added = added[count:]
             yield rows[:, :size].contiguous()
 
 

@@ -71,8 +71,11 @@ class CompiledProgram:
         communicator: Communicator = _ALONE,
         micro_batches: int = 1,
     ) -> None:
-        self.spec, self.device, self.communicator = spec, device, communicator
-        self.num_logits, self.num_groups = spec.num_logits, len(spec.kv_groups)
+        self.spec = spec
+        self.device = device
+        self.communicator = communicator
+        self.num_logits = spec.num_logits
+        self.num_groups = len(spec.kv_groups)
         self.micro_batches = micro_batches
         self.seconds = 0.0  # spent in it so far
         self.version = 0
@@ -87,7 +90,8 @@ class CompiledProgram:
 
     def use(self, functions: Sequence[SubgraphFunction]) -> None:
         """One for each subgraph."""
-        spec, self.functions = self.spec, functions
+        spec = self.spec
+        self.functions = functions
         last_use = {number: call for call in spec.calls for number in call.inputs if number >= len(spec.inputs)}
         for hook_point in spec.hook_points:
             last_use.pop(hook_point.value, None)
@@ -158,7 +162,8 @@ class CompiledProgram:
         rank_tokens: Sequence[Sequence[int]] = (),
     ) -> "ForwardOutput":
         """See `StepPlan.rank_tokens`."""
-        started, values = time.perf_counter(), self.inputs(metadata, caches)
+        started = time.perf_counter()
+        values = self.inputs(metadata, caches)
         by_rank = rank_tokens or [self._split(metadata)] * self.communicator.world_size
         sizes = [size for size in by_rank[self.communicator.rank] if size]
         batches = [self.inputs(batch, caches) for batch in metadata.split(sizes)] if sizes[1:] else [values]
@@ -268,7 +273,8 @@ class CompiledProgram:
 
     def run_head(self, values: list[Any], rows: Tensor | None, hidden: bool = False) -> Tensor:
         """What follows the last layer, on these rows."""
-        started, (function, call, _) = time.perf_counter(), self._calls[-1]
+        started = time.perf_counter()
+        (function, call, _) = self._calls[-1]
         function, inputs = self._pooling if hidden else (function, call.inputs)
         selects = MetadataInput("logit_rows") in self._numbers  # or else select_logit_rows has not run
         if selects:
@@ -293,7 +299,9 @@ class ForwardOutput:
     """The state of a step after its last layer."""
 
     def __init__(self, program: CompiledProgram, metadata: StepMetadata, values: list[Any]) -> None:
-        self._program, self._metadata, self._values = program, metadata, values
+        self._program = program
+        self._metadata = metadata
+        self._values = values
 
     def logits(self) -> Iterator[Tensor]:
         return self._program.head_batches(
@@ -310,7 +318,8 @@ class ForwardOutput:
         The LM head runs again, with the added rows in the place of its first. So whatever the model does around its
         matmul, such as scaling or soft-capping, applies to them too.
         """
-        program, values = self._program, self._values.copy()
+        program = self._program
+        values = self._values.copy()
         assert program.spec.head_site
         values[program.number(program.spec.head_site)] = program.added_tokens_index
         rows = upload([self._metadata.host_logit_rows[i] for i in which], torch.int64, program.device)
@@ -318,7 +327,8 @@ class ForwardOutput:
         return torch.cat([logits[:, :count].clone() for logits in batches])
 
     def hidden_states(self, pooling_rows: Mapping[int, range]) -> Sequence[Tensor]:
-        program, scores = self._program, self._program.spec.task == Task.SCORE
+        program = self._program
+        scores = self._program.spec.task == Task.SCORE
         if program.spec.padded:
             batch = program.run_head(self._values, None)
             return [batch[i : i + 1] if scores else batch[i, at.start : at.stop] for i, at in pooling_rows.items()]

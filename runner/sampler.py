@@ -82,7 +82,8 @@ def _indices(values: Sequence[int], beside: Tensor) -> Tensor:
 
 
 def _sample_rows(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
-    settings, edits = [sampler_settings(spec) for spec in specs], LogitEdits(specs, logits.shape[1])
+    settings = [sampler_settings(spec) for spec in specs]
+    edits = LogitEdits(specs, logits.shape[1])
     uploaded = upload_all(edits.arrays | {"settings": np.array(settings, np.float64)}, logits.device)
     return sample_tokens(edits.apply(logits, uploaded), uploaded["settings"].view(-1, 6), SamplerMode.of(settings))
 

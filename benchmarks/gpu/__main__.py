@@ -25,7 +25,8 @@ _HEADER = "| | Ours (ms) | Peer (ms) | Peer / ours | Of the bandwidth |\n" + "|-
 
 def all_rows(setup: Setup) -> list[Row]:
     """The targets are the engine's, so its rows come first. On a CPU its kernels would replace the interpreted ones."""
-    engine, kernels = [*engine_rows(setup)], [*kernel_rows(setup)]
+    engine = [*engine_rows(setup)]
+    kernels = [*kernel_rows(setup)]
     return kernels + engine if setup.device == "cpu" else engine + kernels
 
 
@@ -46,7 +47,8 @@ def supervised(command: Sequence[str], titles: Sequence[str], seconds: float, ro
 
     After a failure, the rows whose titles begin with the same word go last, since they may all fail as slowly.
     """
-    left, deadline = list(range(len(titles))), time.monotonic() + seconds
+    left = list(range(len(titles)))
+    deadline = time.monotonic() + seconds
     while left and time.monotonic() < deadline:
         with subprocess.Popen([*command, *map(str, left)], stdout=subprocess.PIPE, text=True) as child:
             while left:
@@ -74,7 +76,8 @@ def main() -> None:
     setup = SMOKE if given.smoke else FULL
     rows = [row for row in all_rows(setup) if given.only.lower() in row.title.lower()]
     if given.rows:
-        own, rows = {number: rows[number] for number in given.rows}, []
+        own = {number: rows[number] for number in given.rows}
+        rows = []
         return measure(setup, own)
     opening = f"{'A CPU' if given.smoke else torch.cuda.get_device_name()}, torch {torch.__version__}.\n\n{_HEADER}"
     command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--rows"]

@@ -26,7 +26,8 @@ class _Loaded:
 
     @functools.cached_property
     def engine(self) -> compile_engine.Engine:
-        setup, most = self.setup, self.setup.batches[-1]
+        setup = self.setup
+        most = self.setup.batches[-1]
         room = most * (setup.prompt_tokens + 4 * setup.new_tokens + 16)
         options = {"kv_cache_tokens": room, "enable_prefix_caching": False, "max_num_seqs": most}
         return compile_engine.load(self.model, device=setup.device, compile=setup.device == "cuda", **options)
@@ -56,7 +57,8 @@ class _Loaded:
         return torch.randint(1, setup.shape["vocab_size"], (count, setup.prompt_tokens), device=setup.device)
 
     def step_seconds(self, generate: Generate, batch: int, repeats: int = 2) -> float:
-        ids, count = self.prompts(batch), self.setup.new_tokens
+        ids = self.prompts(batch)
+        count = self.setup.new_tokens
         whole, first = (seconds(self.setup, partial(generate, ids, tokens), repeats) for tokens in (count, 1))
         return (whole - first) / (count - 1)
 
@@ -78,8 +80,10 @@ def _with_adapters(loaded: _Loaded, batch: int) -> Figures:
 
 def _mixed(loaded: _Loaded) -> Figures:
     """Requests queue, and end at different times, so new ones are prefilled among the decodes."""
-    setup, count = loaded.setup, 2 * loaded.setup.batches[-1]
-    ids, lengths = loaded.prompts(count), [1 + row * 37 % (4 * setup.new_tokens) for row in range(count)]
+    setup = loaded.setup
+    count = 2 * loaded.setup.batches[-1]
+    ids = loaded.prompts(count)
+    lengths = [1 + row * 37 % (4 * setup.new_tokens) for row in range(count)]
     names = [loaded.adapters[row % len(loaded.adapters)] for row in range(count)]
     ours, base = (seconds(setup, partial(loaded.ours, ids, lengths, adapter), 1) for adapter in (names, None))
     return Figures(ours, base, "the base model")

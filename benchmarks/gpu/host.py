@@ -22,15 +22,23 @@ from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import ModelVariant, SequenceState, SequenceUpdate
 
-_CONTEXT, _PROMPT, _STEPS, _ADAPTERS = 1100, 256, 400, 32
+_CONTEXT = 1100
+_PROMPT = 256
+_STEPS = 400
+_ADAPTERS = 32
 _VOCAB = LLAMA_3_8B["vocab_size"]
 
 
 class _NoProgram:
     """A replay runs none of the program's Python, so none is needed. The buffers are in host memory, and are filled."""
 
-    device, num_logits, num_groups, version, communicator = torch.device("cpu"), 1, 1, 0, Communicator()
-    builder, spec = MetadataBuilder(device), SimpleNamespace(hook_points=())
+    device = torch.device("cpu")
+    num_logits = 1
+    num_groups = 1
+    version = 0
+    communicator = Communicator()
+    builder = MetadataBuilder(device)
+    spec = SimpleNamespace(hook_points=())
 
     def __call__(self, *_: Any) -> Any:
         return SimpleNamespace(logits=tuple, activations=tuple)
@@ -44,7 +52,8 @@ def _timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[tuple[float, ...]]:
     """Each one's seconds to schedule, to fill the graph's buffers, to update, and to prepare sampling."""
     caches = CacheCoordinator([CacheSpec.of_attention(MaskSpec())], 10**5, True)
-    scheduler, program = Scheduler(caches, 512, 10**6, _ADAPTERS), _NoProgram()
+    scheduler = Scheduler(caches, 512, 10**6, _ADAPTERS)
+    program = _NoProgram()
     graphs = StepGraphs(program, (), GraphConfig(lambda: lambda _: tuple, 256, 8192, 0, 8192))  # type: ignore[arg-type]
     adapters: Any = [SimpleNamespace(key=b"%d" % number, rank=16, vocab_size=0) for number in range(_ADAPTERS)]
     variants = [ModelVariant((RopeSlice(b"", 0, 8192),), adapter) for adapter in adapters]

@@ -23,12 +23,11 @@ from compile_engine.sampling_params import SamplingParams
 
 
 def attention(setup: Setup, sequences: int, queries: int, fp8: bool = False) -> Figures:
-    heads, kv_heads = setup.shape["num_attention_heads"], setup.shape["num_key_value_heads"]
-    size, blocks, stored = (
-        setup.widths[0] // heads,
-        setup.context // BLOCK_SIZE,
-        torch.float8_e4m3fn if fp8 else setup.dtype,
-    )
+    heads = setup.shape["num_attention_heads"]
+    kv_heads = setup.shape["num_key_value_heads"]
+    size = setup.widths[0] // heads
+    blocks = setup.context // BLOCK_SIZE
+    stored = torch.float8_e4m3fn if fp8 else setup.dtype
     query, *kv = (setup.random(sequences, *own, size) for own in [(heads, queries), *[(kv_heads, setup.context)] * 2])
     shapes = (shape(kv_heads, size, stored) for shape in (key_block_shape, value_block_shape))
     caches = [torch.empty(sequences * blocks, *shape, dtype=stored, device=setup.device) for shape in shapes]
@@ -53,13 +52,19 @@ def attention(setup: Setup, sequences: int, queries: int, fp8: bool = False) -> 
 
 def adapters(setup: Setup, tokens: int) -> Figures:
     """Rank 16 on gate_up_proj, beside the matmul that it follows."""
-    (depth, width), count = setup.widths, min(tokens, setup.adapters)
-    size, index = 16 * (depth + width), torch.zeros(2, count + 1, len(Entry._fields), dtype=torch.int64)
+    (depth, width) = setup.widths
+    count = min(tokens, setup.adapters)
+    size = 16 * (depth + width)
+    index = torch.zeros(2, count + 1, len(Entry._fields), dtype=torch.int64)
     for number in range(2 * count):
-        down, part = 16 + number * size, number % 2
+        down = 16 + number * size
+        part = number % 2
         index[part, number // 2 + 1] = torch.tensor(Entry(part * width, width, 16, 0, down, down + 16 * depth))
-    x, out, arena = setup.random(tokens, depth), setup.random(tokens, 2 * width), setup.random(16 + 2 * count * size)
-    counts, index = torch.tensor(Counts(tokens, 0, 16, count)), index.to(setup.device)
+    x = setup.random(tokens, depth)
+    out = setup.random(tokens, 2 * width)
+    arena = setup.random(16 + 2 * count * size)
+    counts = torch.tensor(Counts(tokens, 0, 16, count))
+    index = index.to(setup.device)
     tiles = ops.sort_by_slot(torch.arange(tokens, device=setup.device) % count + 1, counts)
     ours = kernel_seconds(setup, lambda own: ops.add_sorted_lora(out, x, own, index, tiles, counts), [arena])
     base = kernel_seconds(setup, partial(functional.linear, x), [setup.random(2 * width, depth)])
@@ -74,8 +79,10 @@ def _int4(width: int, depth: int) -> torch.Tensor:
 
 def quantized(setup: Setup, tokens: int, bits: int) -> Figures:
     """down_proj."""
-    (width, depth), device = setup.widths, setup.device
-    x, scales = setup.random(tokens, depth), torch.ones(width, device=device)
+    (width, depth) = setup.widths
+    device = setup.device
+    x = setup.random(tokens, depth)
+    scales = torch.ones(width, device=device)
     weight = (_int4(width, depth) if bits == 4 else pack(torch.randint(127, (width, depth), dtype=torch.int8))).to(
         device
     )
@@ -89,12 +96,12 @@ def quantized(setup: Setup, tokens: int, bits: int) -> Figures:
 
 def experts(setup: Setup, tokens: int) -> Figures:
     """Two of eight, as in Mixtral, beside a batched matmul of as many rows that are routed evenly."""
-    (depth, width), used = setup.widths, min(2 * tokens, 8)
-    x, weight = setup.random(tokens, 1, depth), setup.random(8, width, depth)
-    ids, even = (
-        torch.arange(2 * tokens, device=setup.device).view(-1, 2) % 8,
-        setup.random(used, 2 * tokens // used, depth),
-    )
+    (depth, width) = setup.widths
+    used = min(2 * tokens, 8)
+    x = setup.random(tokens, 1, depth)
+    weight = setup.random(8, width, depth)
+    ids = torch.arange(2 * tokens, device=setup.device).view(-1, 2) % 8
+    even = setup.random(used, 2 * tokens // used, depth)
     ours = kernel_seconds(setup, lambda own: ops.expert_linear(x, own, ids), [weight], weight[:used].nbytes)
     return Figures(ours, kernel_seconds(setup, lambda own: even @ own.mT, [weight[:used]]), "bmm", weight[:used].nbytes)
 
@@ -115,7 +122,8 @@ def scan(setup: Setup, sequences: int, tokens: int) -> Figures:
 
 def sampling(setup: Setup, rows: int, **options: float) -> Figures:
     """Outside a graph, as in a step, and so with the host's time."""
-    logits, params = setup.random(rows, setup.shape["vocab_size"]).float(), SamplingParams.parse(options, 1)
+    logits = setup.random(rows, setup.shape["vocab_size"]).float()
+    params = SamplingParams.parse(options, 1)
     specs = [SampleSpec(params, row, [*range(setup.prompt_tokens)], 1) for row in range(rows)]
     plain = seconds(setup, lambda: logits.softmax(1).multinomial(1))
     return Figures(seconds(setup, lambda: sample(logits, specs), repeats=9), plain, "softmax and multinomial")

@@ -57,7 +57,8 @@ class Row(NamedTuple):
 
 def seconds(setup: Setup, function: Callable[[], Any], repeats: int = 3) -> float:
     """The median, after one run to warm up."""
-    times, device = [], getattr(torch, setup.device)
+    times = []
+    device = getattr(torch, setup.device)
     for _ in range(2 if setup is SMOKE else repeats + 1):
         device.synchronize()
         start = time.perf_counter()

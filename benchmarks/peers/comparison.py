@@ -47,10 +47,12 @@ def values(rounds: list[dict[str, float]], key: str) -> list[float]:
 
 def advantage(rounds: Rounds, ours: str, peers: list[str], key: str) -> str:
     """From each round's own ratio, so that a slow spell of the machine hits both sides."""
-    own, theirs = values(rounds[ours], key), [found for each in peers if (found := values(rounds[each], key))]
+    own = values(rounds[ours], key)
+    theirs = [found for each in peers if (found := values(rounds[each], key))]
     if not own or not theirs:
         return ""
-    more, by_round = COLUMNS[key][1], zip(own, *theirs, strict=True)
+    more = COLUMNS[key][1]
+    by_round = zip(own, *theirs, strict=True)
     return spread([each / max(others) if more else min(others) / each for each, *others in by_round], 2)
 
 

@@ -82,7 +82,9 @@ class LlamaCpp:
         """`tree` is the environment variable that names a build, of llama.cpp or of its fork ik_llama.cpp."""
         self._server = Path(os.environ[tree], "build/bin/llama-server")
         self._flags = f"{flags} {os.environ.get(f'{tree}_FLAGS', '')}"
-        self._file, self._process, self._open = work / f"{dtype}.gguf", None, build_opener(ProxyHandler({})).open
+        self._file = work / f"{dtype}.gguf"
+        self._process = None
+        self._open = build_opener(ProxyHandler({})).open
         self._state: Any = None
         atexit.register(self.close)
         self.expect(1, [])
@@ -91,7 +93,8 @@ class LlamaCpp:
         if self._state == (requests, adapters):
             return
         self.close()
-        self._state, self._adapters = (requests, adapters), [each.name for each in adapters]
+        self._state = (requests, adapters)
+        self._adapters = [each.name for each in adapters]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         tokens = (PROMPT_TOKENS if requests > 1 else LONG_TOKENS + 3 * NEW_TOKENS) + NEW_TOKENS + 1
@@ -142,7 +145,9 @@ class OpenVino:
     def __init__(self, model: str, work: Path, arithmetic: str, weights: str = "fp16") -> None:
         import openvino_genai
 
-        self._genai, self._folder, self._adapters = openvino_genai, work / f"openvino-{weights}", {}
+        self._genai = openvino_genai
+        self._folder = work / f"openvino-{weights}"
+        self._adapters = {}
         self._types = {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": arithmetic.replace("32", "16")}
         if weights != "fp16":  # its default, in 8 bits
             del self._types["KV_CACHE_PRECISION"]
@@ -150,7 +155,8 @@ class OpenVino:
 
     def _start(self, **properties: Any) -> None:
         scheduler = self._genai.SchedulerConfig()
-        scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 512, False
+        scheduler.max_num_batched_tokens = 512
+        scheduler.enable_prefix_caching = False
         properties |= {"INFERENCE_NUM_THREADS": THREADS, **self._types}
         self._pipeline = self._genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", properties)
 
@@ -163,7 +169,8 @@ class OpenVino:
         import numpy
         from openvino import Tensor
 
-        names, counts = adapters or [None] * len(prompts), []
+        names = adapters or [None] * len(prompts)
+        counts = []
         for name in dict.fromkeys(names):
             config = self._genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
             if name:
@@ -185,7 +192,9 @@ class Entry(NamedTuple):
         return self.engine(model, work, **self.options)
 
 
-OURS, OURS_BFLOAT16, OURS_INT8 = "compile_engine", "compile_engine, bfloat16", "compile_engine, int8"
+OURS = "compile_engine"
+OURS_BFLOAT16 = "compile_engine, bfloat16"
+OURS_INT8 = "compile_engine, int8"
 OURS_16_BITS = "compile_engine, 16 bits held"
 CONTENDERS = {
     OURS: Entry(CompileEngine, {}),

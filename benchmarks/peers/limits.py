@@ -17,7 +17,8 @@ def best_s(work: Callable[[], object]) -> float:
 
 
 def limits(model: str) -> dict[str, float]:
-    big, square = torch.ones(2**28), torch.randn(2048, 2048)
+    big = torch.ones(2**28)
+    square = torch.randn(2048, 2048)
     # A matrix-vector product reads several rows at once. On a Xeon that is half again as fast as a sum's one stream.
     reads = big.sum, partial(torch.mv, big.view(-1, 4096), torch.ones(4096))
     bytes_per_s = big.nbytes / min(map(best_s, reads))

@@ -42,15 +42,18 @@ def convert(name: str, model: str, work: Path) -> None:
 
     entry = CONTENDERS[name]
     if entry.engine is OpenVino:
-        tool, options = Path(os.environ["OPENVINO_VENV"], "bin/optimum-cli"), ["--task", "text-generation-with-past"]
+        tool = Path(os.environ["OPENVINO_VENV"], "bin/optimum-cli")
+        options = ["--task", "text-generation-with-past"]
         weights = entry.options.get("weights", "fp16")
         options += ["--sym", "--group-size", "64", "--ratio", "1"] if weights == "int4" else []
         folder = work / f"openvino-{weights}"
         make(folder, tool, "export", "openvino", "-m", source, *options, "--weight-format", weights, folder)
     elif entry.place.endswith("LLAMA_CPP"):
-        tree, kind = Path(os.environ["LLAMA_CPP"]), entry.options.get("file") or entry.options["dtype"]
+        tree = Path(os.environ["LLAMA_CPP"])
+        kind = entry.options.get("file") or entry.options["dtype"]
         dtype = "f16" if kind in FILE_TYPES else kind
-        whole, file = work / f"{dtype}.gguf", work / f"{kind}.gguf"
+        whole = work / f"{dtype}.gguf"
+        file = work / f"{kind}.gguf"
         # Its converter expects Qwen3.5 to have a draft head, which a random model lacks.
         flags = ["--no-mtp"] * (AutoConfig.from_pretrained(source).model_type == "qwen3_5_text")
         make(
@@ -66,7 +69,8 @@ def convert(name: str, model: str, work: Path) -> None:
         )
         make(file, tree / "build/bin/llama-quantize", whole, file, kind)
         for folder in (each for each in work.glob("adapters/*") if each.is_dir() and entry.engine is LlamaCpp):
-            file, script = folder.with_suffix(".gguf"), tree / "convert_lora_to_gguf.py"
+            file = folder.with_suffix(".gguf")
+            script = tree / "convert_lora_to_gguf.py"
             make(file, sys.executable, script, folder, "--base", source, "--outtype", "f16", "--outfile", file)
     if entry.engine is CompileEngine:
         run("peers.measure", name, model, work)  # a process that has imported transformers writes no manifest

@@ -11,7 +11,8 @@ from compile_engine.cache.scratch import scratch_folder
 from compile_engine.errors import RequestError
 
 LABEL = "label.txt"  # in an entry that belongs to one model: its name
-_VARIABLE, _DEFAULT_GB = "COMPILE_ENGINE_CACHE_GB", 20
+_VARIABLE = "COMPILE_ENGINE_CACHE_GB"
+_DEFAULT_GB = 20
 
 
 class CacheEntry(NamedTuple):
@@ -39,7 +40,8 @@ def list_entries(root: Path) -> list[CacheEntry]:
     for folder in root.glob("*-*"):
         with suppress(OSError):  # another process has just removed it
             if re.fullmatch("[a-z]+-[0-9a-f]{32}", folder.name):
-                size, label = sum(file.stat().st_size for file in folder.rglob("*")), folder / LABEL
+                size = sum(file.stat().st_size for file in folder.rglob("*"))
+                label = folder / LABEL
                 name = label.read_text(errors="replace") if label.exists() else ""
                 entries.append(CacheEntry(folder, size, folder.stat().st_mtime, name))
     return sorted(entries, key=lambda entry: entry.last_used)

@@ -53,12 +53,14 @@ class NoCompiler(Compiler):
 class AOTInductorCompiler(Compiler):
     """Builds a shared library that calls Inductor's fused kernels and ours, with no Python in between."""
 
-    description, culprit = "AOTInductor", "Inductor"
+    description = "AOTInductor"
+    culprit = "Inductor"
 
     def __init__(self, device: str, cache: Cache, whole: bool = False) -> None:
         """If `whole`, it also builds what has no work to fuse, so that a chain can run the whole step."""
         super().__init__(device)
-        self._cache, self._whole = cache, whole
+        self._cache = cache
+        self._whole = whole
 
     def compile(self, subgraph: Subgraph) -> SubgraphFunction:
         if not (self._whole or has_work_to_fuse(subgraph)):
@@ -87,7 +89,8 @@ class TorchCompiler(Compiler):
     def __init__(self, device: str, backend: str | Callable[..., Any] | None) -> None:
         """Without a back end of the user's, it is Inductor."""
         super().__init__(device)
-        self.takes_free_sizes, backend = backend is None, backend or "inductor"
+        self.takes_free_sizes = backend is None
+        backend = backend or "inductor"
         try:
             self._backend = torch_private.compile_backend(backend)
         except Exception as error:
@@ -150,7 +153,8 @@ def _matmuls(subgraph: Subgraph) -> list[str]:
 
 
 def with_fake_inputs(subgraph: Subgraph, device: str) -> tuple[torch.fx.GraphModule, list[Tensor]]:
-    graph, fake_mode = subgraph.to_graph(device), torch_private.new_fake_mode()
+    graph = subgraph.to_graph(device)
+    fake_mode = torch_private.new_fake_mode()
     names = dict.fromkeys(size for spec in subgraph.inputs for size in spec.shape if isinstance(size, str))
     sizes: dict[Any, Any] = {name: torch_private.new_size(fake_mode, name, 67 + 2 * i) for i, name in enumerate(names)}
     inputs = []

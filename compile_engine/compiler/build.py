@@ -33,7 +33,8 @@ from compile_engine.metadata.graph_inputs import CompileTarget, Task
 from compile_engine.passes.graph.history import History
 from compile_engine.passes.pipeline import EARLY, Pass, build_pipeline, run_passes
 
-_FILE, _TRACE = "spec.pickle", "trace.pickle"
+_FILE = "spec.pickle"
+_TRACE = "trace.pickle"
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,14 @@ class ModelBundle:
         """Of the graph that these passes of ours leave."""
         if (model := fingerprint(self.source.meta_model)) is None:
             return None
-        ours, names = source_digest("metadata", "ops", "passes", "hf", "compiler"), [one.__name__ for one in passes]
+        ours = source_digest("metadata", "ops", "passes", "hf", "compiler")
+        names = [one.__name__ for one in passes]
         return [model, repr(self.target), names, self.pass_config.hook_points, machine(), ours]
 
     def trace(self) -> GraphModule:
-        model, hook_points, images = self.source.meta_model, self.pass_config.hook_points, None
+        model = self.source.meta_model
+        hook_points = self.pass_config.hook_points
+        images = None
         with suppress(UnsupportedModelError):  # then it serves text, and a request with an image is told why
             images = find_image_sites(model, self.rope_modules) if self.takes_images else None
         return trace(model, self.rope_modules, self.target, self.signature, hook_points, images)
@@ -107,7 +111,9 @@ def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
 
 def _build(bundle: ModelBundle, cache: Cache | None = None) -> CompileInfo:
     """With a `cache`, that keeps the graph as the user's passes get it."""
-    history, passes, started = History(), bundle.passes, time.perf_counter()
+    history = History()
+    passes = bundle.passes
+    started = time.perf_counter()
     early = [graph_pass for graph_pass in passes if graph_pass in EARLY]
     key = bundle.key_after(early) if cache else None
     with stage("Tracing"):

@@ -46,7 +46,9 @@ class WorkerConfig(NamedTuple):
 
 
 def build_program(config: WorkerConfig, cache: Cache) -> tuple[CompiledProgram, Compiler]:
-    spec, target, options = config.spec, config.target, config.compile
+    spec = config.spec
+    target = config.target
+    options = config.compile
     if target.triton:
         from compile_engine.ops import gpu
 
@@ -64,7 +66,9 @@ def build_program(config: WorkerConfig, cache: Cache) -> tuple[CompiledProgram, 
 
 def bound_program(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -> CompiledProgram:
     """With its weights and constants."""
-    spec, device, fixed = config.spec, torch.device(config.target.device), bool(config.compile.warmup_shapes)
+    spec = config.spec
+    device = torch.device(config.target.device)
+    fixed = bool(config.compile.warmup_shapes)
     program = CompiledProgram(spec, functions, device, fixed, config.communicator, config.micro_batches)
     how = config.owns_weights, device, config.twelve_bit
     program.bind(config.weights or build_weights(spec.weights, config.read_state(), *how))
@@ -78,7 +82,8 @@ def bound_program(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -
 
 
 def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
-    options, target = config.compile, config.target
+    options = config.compile
+    target = config.target
     is_built = native.is_loaded() and options.backend is None and not options.warmup_shapes
     can_compile = target.triton or native.find_compiler() or (is_built and is_compiled(config.spec, cache))
     if not can_compile and (options.compile or not native.is_loaded()):

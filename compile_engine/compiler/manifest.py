@@ -30,7 +30,8 @@ from compile_engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from compile_engine.compiler.build import ModelBundle
 
-_KIND, _FILE = "manifest", "manifest.pickle"
+_KIND = "manifest"
+_FILE = "manifest.pickle"
 _LIBRARIES = ("transformers", "tokenizers", "safetensors", "jinja2", "numpy")
 _SOURCES = ("metadata", "ops", "passes", "hf", "compiler", "quant", "text", "startup", "frontend", "runner", "cache")
 STORED_ROPE_ROWS = 2**18

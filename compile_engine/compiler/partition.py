@@ -107,7 +107,9 @@ def _pieces(graph: GraphModule) -> list[tuple[int | None, list[Node]]]:
     """What comes before the layers, each layer with whatever follows it, and the LM head. A collective ends one."""
     nodes = [node for node in graph.graph.nodes if node.op == "call_function" and not _is_size(node)]
     last = max(i for i, node in enumerate(nodes) if node.meta["layer"] is not None)
-    places, layer, collectives = {}, None, 0
+    places = {}
+    layer = None
+    collectives = 0
     for node in nodes[: last + 1]:
         layer = layer if node.meta["layer"] is None else node.meta["layer"]
         places[node] = (layer, collectives)

@@ -16,7 +16,8 @@ from compile_engine.passes.graph.history import History
 
 def save_trace(graph: GraphModule, history: History) -> bytes:
     """Without its fake values. Their shape environment would carry one pass's guards over to the next."""
-    info, (*nodes, output) = info_of(graph), graph.graph.nodes
+    info = info_of(graph)
+    (*nodes, output) = graph.graph.nodes
     numbers = {node: number for number, node in enumerate(nodes)}
     size_names = {expression(size): name for name, size in info.sizes.items()}
     saved = [
@@ -33,7 +34,9 @@ def save_trace(graph: GraphModule, history: History) -> bytes:
 
 def restore_trace(data: bytes, history: History) -> GraphModule:
     saved, outputs, info, history.stages = pickle.loads(data)  # the cache is private, and holds code anyway
-    info.fake_mode, graph, nodes = new_fake_mode(takes_real_tensors=True), Graph(), list[Node]()
+    info.fake_mode = new_fake_mode(takes_real_tensors=True)
+    graph = Graph()
+    nodes = list[Node]()
     info.sizes = {name: new_size(info.fake_mode, name, hint) for name, hint in info.sizes.items()}
     for name, what, meta in saved:
         if isinstance(what, TensorSpec):

@@ -28,8 +28,10 @@ WEIGHTS = "weights"  # the kind of entry
 _FILE = "weights.bin"
 _UNTOUCHED_S = 10**9
 _TRAILER_BYTES = 32 + 8
-_HUGE_PAGE, _CHUNK = 2 << 20, 32 << 20
-_MAP_FIXED, _MOVE_TO_FIXED = 0x10, 3
+_HUGE_PAGE = 2 << 20
+_CHUNK = 32 << 20
+_MAP_FIXED = 0x10
+_MOVE_TO_FIXED = 3
 _libc = ctypes.CDLL(None)
 
 
@@ -114,7 +116,8 @@ def has_weights(cache: Cache, key: Any, version: Any) -> bool:
 def _layout(file: BinaryIO) -> tuple[int, Any, dict[Weight, Any]]:
     """The weights' size, the checkpoint's version and each weight's place. Raises OSError if the file is damaged."""
     end = file.seek(-_TRAILER_BYTES, os.SEEK_END)
-    digest, length = file.read(32), int.from_bytes(file.read())
+    digest = file.read(32)
+    length = int.from_bytes(file.read())
     size = file.seek(max(end - length, 0))
     if not is_sealed(file) or length > end or hashlib.sha256(layout := file.read(length)).digest() != digest:
         raise OSError("the file was changed")

@@ -32,7 +32,8 @@ def state_shard(read: Callable[[set[str]], State], spec: ProgramSpec, rank: int)
     distinct: dict[Any, Any] = {}
     own = {}
     for name in names:
-        shard, whole = spec.shards.get(name), state[name]
+        shard = spec.shards.get(name)
+        whole = state[name]
         key = (_place(whole), repr(shard))  # tied weights stay one tensor
         if key not in distinct:
             distinct[key] = _shard_of(whole, shard, rank) if shard else whole
@@ -74,7 +75,8 @@ def build_weights(
     state.clear()
     uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
     release = _page_releaser() if owned else lambda tensor: None
-    arena, built = _Arena(list(specs.values()), device, memory), {}
+    arena = _Arena(list(specs.values()), device, memory)
+    built = {}
     for key, weight in progress(distinct.items(), "Loading weights"):
         spec = specs[weight]
         if weight.quantized:
@@ -108,7 +110,8 @@ def _as_quantized(weight: Weight, state: State) -> QuantizedWeight:
         if isinstance(value, Tensor) or value.transposed != weight.transposed:
             value = QuantizedWeight.of_floats(name, dense(value), weight.transposed)
         parts.append(value)
-    joined, bits = QuantizedWeight.concat(parts), _BITS.get(weight.quantized)
+    joined = QuantizedWeight.concat(parts)
+    bits = _BITS.get(weight.quantized)
     return joined.map(lambda matrix: rounded(matrix, bits)) if bits else joined
 
 
@@ -137,12 +140,14 @@ class _Arena:
     def __init__(self, specs: list[TensorSpec], device: torch.device, memory: Callable[[int], Tensor] | None) -> None:
         size = sum(_aligned(_nbytes(spec)) for spec in specs) if device.type == "cpu" else 0
         self._flat = memory(size) if memory else untouched([size], torch.uint8, huge_pages=True)
-        self._device, self._end = device, 0
+        self._device = device
+        self._end = 0
 
     def take(self, spec: TensorSpec) -> Tensor:
         if self._device.type != "cpu":
             return torch.empty(_shape(spec), dtype=spec.torch_dtype, device=self._device)
-        start, self._end = self._end, self._end + _aligned(_nbytes(spec))
+        start = self._end
+        self._end = self._end + _aligned(_nbytes(spec))
         return tensor_in(self._flat, start, _shape(spec), spec.torch_dtype)
 
     def encode(self, parts: list[Tensor], spec: TensorSpec) -> Tensor | None:

@@ -36,7 +36,8 @@ def change_of(earlier: Stage | None, stage: Stage) -> Change:
             break
     else:
         return Change(stage, "", None, None, {}, [])
-    before, after = old.get(changed[0], []), new[changed[0]]
+    before = old.get(changed[0], [])
+    after = new[changed[0]]
     alike = [key for key in changed if key in layers and _ops(new[key]) == _ops(after)] or changed[:1]
     lines_before, lines_after = ({line.name: line for line in lines} for lines in (before, after))
     marks = dict.fromkeys(lines_before.keys() - lines_after.keys(), "removed")

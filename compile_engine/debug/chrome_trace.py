@@ -14,8 +14,10 @@ def trace_events(steps: Sequence[StepRecord], phases: Sequence[StepPhases]) -> I
     for track, name in ((_STEPS, "Steps"), (_OPS, "Time per op in each step")):
         yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": name}}
     for step, own in zip(steps, phases, strict=False):
-        start, end = step.start_s, step.start_s + step.seconds
-        scheduled, ran = start + own.scheduler, start + own.scheduler + own.executor
+        start = step.start_s
+        end = step.start_s + step.seconds
+        scheduled = start + own.scheduler
+        ran = start + own.scheduler + own.executor
         kind = "mixed" if step.prefill_tokens and step.decode_tokens else "prefill" if step.prefill_tokens else "decode"
         yield _slice(_STEPS, kind, start, end, {name: getattr(step, name) for name in StepRecord._fields[2:]})
         yield _slice(_STEPS, "scheduler", start, scheduled, {})
@@ -29,5 +31,6 @@ def trace_events(steps: Sequence[StepRecord], phases: Sequence[StepPhases]) -> I
 
 def _slice(track: int, name: str, start: float, end: float, args: dict[str, Any]) -> dict[str, Any]:
     """In whole microseconds, so that rounding makes no slice overlap the next."""
-    first, last = round(start * 1e6), round(end * 1e6)
+    first = round(start * 1e6)
+    last = round(end * 1e6)
     return {"ph": "X", "name": name, "pid": 1, "tid": track, "ts": first, "dur": last - first, "args": args}

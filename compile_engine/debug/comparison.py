@@ -18,7 +18,8 @@ from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import Constant
 from compile_engine.metadata.program_spec import layer_numbers
 
-_MOST_PROMPTS, _MOST_LINES = 20, 40
+_MOST_PROMPTS = 20
+_MOST_LINES = 40
 _OUTSIDE_LAYERS = {-1: "the embedding", None: "the LM head"}
 
 
@@ -61,7 +62,9 @@ def compare(first: Any, other: Any, prompts: Any, max_tokens: int) -> Comparison
     greedy = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     if not (completions := first.generate(prompts, **greedy)):
         raise RequestError("compare needs at least one prompt.")
-    sequences, scored, times = [own.prompt_token_ids + own.token_ids for own in completions], [], []
+    sequences = [own.prompt_token_ids + own.token_ids for own in completions]
+    scored = []
+    times = []
     for engine in (first, other):
         scored.append([own.prompt_logprobs[1:] for own in engine.generate(sequences, max_tokens=0, prompt_logprobs=0)])
         with engine.profile() as profile:
@@ -77,7 +80,8 @@ def _largest(first: list[float], other: list[float]) -> float:
 
 def _graph_changes(first: Report, other: Report) -> dict[str, list[str]]:
     """Layers that changed in the same way are named together."""
-    before, after = dict(_ops_by_piece(first)), dict(_ops_by_piece(other))
+    before = dict(_ops_by_piece(first))
+    after = dict(_ops_by_piece(other))
     alike: dict[Any, list[Any]] = defaultdict(list)
     for piece in before | after:
         diff = list(difflib.unified_diff(before.get(piece, []), after.get(piece, []), lineterm="", n=0))[2:]
@@ -88,7 +92,8 @@ def _graph_changes(first: Report, other: Report) -> dict[str, list[str]]:
 
 def _ops_by_piece(report: Report) -> Iterator[tuple[int | None, list[str]]]:
     """Without the nodes' names, which one new node shifts. An input shows its type, and a constant also a digest."""
-    lines, constants = report.stages[-1].lines, report.compile_info.spec.constants
+    lines = report.stages[-1].lines
+    constants = report.compile_info.spec.constants
     digests = {repr(Constant(name)): f" #{_digest(tensor)}" for name, tensor in constants.items()}
     shown = {line.name: line.type + digests.get(line.arguments, "") if line.op == "input" else "_" for line in lines}
     for piece, own in pieces(lines).items():

@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 from compile_engine.passes.graph.history import Line
 
-BOX_WIDTH, BOX_HEIGHT = 168, 30
-_ROW, _GAP, _MARGIN, _SWEEPS = 44, 10, 8, 6
+BOX_WIDTH = 168
+BOX_HEIGHT = 30
+_ROW = 44
+_GAP = 10
+_MARGIN = 8
+_SWEEPS = 6
 
 
 class Box(NamedTuple):
@@ -119,7 +123,8 @@ def _top(place: _Place) -> int:
 
 
 def _path(upper: _Place, lower: _Place) -> str:
-    start, end = _top(upper) + BOX_HEIGHT, _top(lower)
+    start = _top(upper) + BOX_HEIGHT
+    end = _top(lower)
     middle = (start + end) // 2
     curve = f"M{upper.x} {start}C{upper.x} {middle} {lower.x} {middle} {lower.x} {end}"
     return curve if lower.line else f"{curve}v{BOX_HEIGHT}"

@@ -29,8 +29,10 @@ from compile_engine.scheduler.sequence import ModelVariant
 from compile_engine.startup.cold_start import worker_config
 
 # A layer has diverged once its error is this many times what it was in the last stage that was right.
-_GROWTH, _NOISE = 20, 1e-6
-_CHUNK_TOKENS, _DECODES = 40, 6
+_GROWTH = 20
+_NOISE = 1e-6
+_CHUNK_TOKENS = 40
+_DECODES = 6
 
 
 class Errors(NamedTuple):
@@ -85,7 +87,8 @@ def _programs(
     for graph_pass in bundle.passes:
         run_passes(graph, [graph_pass])
         specs_by_stage[f"the pass {graph_pass.__name__}"] = partition(graph)
-    compiler, last = NoCompiler(bundle.target.device), None
+    compiler = NoCompiler(bundle.target.device)
+    last = None
     for stage, spec in specs_by_stage.items():
         if _can_run(spec, variant) and _computation(spec) != last:
             last = _computation(spec)
@@ -137,18 +140,22 @@ def replay(
     program: CompiledProgram, sequences: Sequence[Sequence[int]], expected: Sequence[Values], variant: ModelVariant
 ) -> Errors:
     """Runs the sequences in mixed, chunked and decode steps. The variant's adapter must be in slot 1."""
-    offset, adapters = variant.ropes[0].offset, {1: variant.adapter} if variant.adapter else {}
+    offset = variant.ropes[0].offset
+    adapters = {1: variant.adapter} if variant.adapter else {}
     slot = len(adapters)
-    width, groups = blocks_for(max(map(len, sequences))), program.num_groups
+    width = blocks_for(max(map(len, sequences)))
+    groups = program.num_groups
     tables = torch.arange(len(sequences) * groups * width).view(len(sequences), groups, width)
     caches = program.new_caches(tables.numel(), len(sequences))
-    hidden, worst = [0.0] * len(expected[0].hidden), 0.0
+    hidden = [0.0] * len(expected[0].hidden)
+    worst = 0.0
     for step in _steps(
         [len(sequence) for sequence in sequences], paged=bool(caches) and not _has_markers(program.spec)
     ):
         chunks = []
         for i, at in step:
-            block_ids, logprobs = tables[i].tolist(), PromptLogprobsSpec(0, at, 0)
+            block_ids = tables[i].tolist()
+            logprobs = PromptLogprobsSpec(0, at, 0)
             token_ids = sequences[i][at.start : at.stop]
             chunks.append(Chunk(token_ids, at.start, block_ids, offset, slot, prompt_logprobs=logprobs, state_slot=i))
         outputs: dict[int, Sequence[Tensor]] = {}

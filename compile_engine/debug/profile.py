@@ -15,7 +15,9 @@ from compile_engine.engine.client import EngineClient
 from compile_engine.engine.step_profiler import StepProfiler, StepRecord
 from compile_engine.errors import CompileEngineError, first_line
 
-_MOST_BARS, _MOST_LANES, _MOST_ROWS = 400, 12, 30
+_MOST_BARS = 400
+_MOST_LANES = 12
+_MOST_ROWS = 30
 
 
 class _Bar(NamedTuple):
@@ -56,7 +58,8 @@ class Profile:
     def __enter__(self) -> Self:
         if self._profiling is None:
             raise CompileEngineError("This profile has been used. Call profile() again for a new one.")
-        profiling, self._profiling = self._profiling, None
+        profiling = self._profiling
+        self._profiling = None
         self._open = ExitStack()
         self._open.enter_context(profiling)
         return self
@@ -67,13 +70,15 @@ class Profile:
     @property
     def summary(self) -> str:
         steps = self.steps
-        prefill, decode = sum(step.prefill_tokens for step in steps), sum(step.decode_tokens for step in steps)
+        prefill = sum(step.prefill_tokens for step in steps)
+        decode = sum(step.decode_tokens for step in steps)
         seconds = sum(step.seconds for step in steps)
         return f"{len(steps)} steps in {seconds:.3f} s: {prefill} prefill tokens and {decode} decode tokens."
 
     @property
     def op_table(self) -> Table:
-        total, calls = sum(self.ops.values()) or 1, self._profiler.calls
+        total = sum(self.ops.values()) or 1
+        calls = self._profiler.calls
         rows = [
             (name, f"{seconds * 1e3:.1f}", f"{seconds / total:.1%}", f"{calls.get(name, '')}")
             for name, seconds in self.ops.items()
@@ -85,7 +90,8 @@ class Profile:
         # Steps that look alike share a row.
         for _, group in itertools.groupby(enumerate(self.steps), lambda item: item[1][2:6]):
             numbers, steps = zip(*group, strict=True)
-            first, mean_ms = steps[0], sum(step.seconds for step in steps) / len(steps) * 1e3
+            first = steps[0]
+            mean_ms = sum(step.seconds for step in steps) / len(steps) * 1e3
             span = f"{numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else f"{numbers[0]}"
             counts = (first.prefill_tokens, first.decode_tokens, first.preemptions)
             rows.append((span, f"{first.start_s:.3f}", f"{mean_ms:.1f}", *map(str, counts), ", ".join(first.adapters)))

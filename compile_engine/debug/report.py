@@ -42,7 +42,8 @@ class Report:
 
     @cached_property
     def subgraphs(self) -> list[SubgraphView]:
-        spec, views = self.compile_info.spec, []
+        spec = self.compile_info.spec
+        views = []
         for number, (subgraph, generated) in enumerate(zip(spec.subgraphs, self.compile_info.generated, strict=True)):
             lines = subgraph_lines(self.stages[-1].lines, subgraph.names, len(subgraph.inputs), subgraph.outputs)
             own = Counter(line.op.split(".")[1] for line in lines if line.op in self.compile_info.kernel_ops)
@@ -55,7 +56,8 @@ class Report:
 
     @property
     def summary(self) -> str:
-        info, spec = self.compile_info, self.compile_info.spec
+        info = self.compile_info
+        spec = self.compile_info.spec
         origin = "Traced by this load" if info.traces else "Read from the cache, with the first load's times"
         return f"{origin}. {len(spec.calls)} calls of {len(spec.subgraphs)} subgraphs, run by {info.compiler}."
 
@@ -85,7 +87,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         # In a frame, so that neither its styles nor its ids meet the notebook's.
-        page, style = html.escape(self.html()), "width:100%;height:80vh;border:0"
+        page = html.escape(self.html())
+        style = "width:100%;height:80vh;border:0"
         return f'<iframe srcdoc="{page}" sandbox title="compile_engine" style="{style}"></iframe>'
 
     def __repr__(self) -> str:
@@ -126,11 +129,15 @@ def _some(names: list[str]) -> str:
 
 
 def _memory(snapshot: EngineSnapshot) -> Table:
-    memory, gauges = snapshot.memory, snapshot.gauges
-    spec, adapters = snapshot.compile_info.spec, snapshot.adapter_bytes
+    memory = snapshot.memory
+    gauges = snapshot.gauges
+    spec = snapshot.compile_info.spec
+    adapters = snapshot.adapter_bytes
     per_token = size_text(memory.kv_block * len(spec.kv_groups) // BLOCK_SIZE)
-    pool, touched = memory.kv_block * snapshot.kv_blocks, memory.kv_block * snapshot.kv_blocks_touched
-    slot, slots = memory.state_slot, snapshot.state_slots
+    pool = memory.kv_block * snapshot.kv_blocks
+    touched = memory.kv_block * snapshot.kv_blocks_touched
+    slot = memory.state_slot
+    slots = snapshot.state_slots
     kv_rows = [
         ("KV pool", pool, f"{gauges.kv_tokens} tokens of {per_token}"),
         ("  touched so far", touched, f"{gauges.kv_tokens_in_use} tokens are held by requests"),

@@ -27,10 +27,12 @@ class AsyncCore(EngineCore):
         return bool(self._in_flight.sequences) or super()._has_work()
 
     def _step(self) -> None:
-        previous, self._in_flight = self._in_flight, _NO_STEP
+        previous = self._in_flight
+        self._in_flight = _NO_STEP
         if self._profiler and not previous.sequences:  # a profile times each step by itself
             return super()._step()
-        executor, step = self._executor, _NO_STEP if self._profiler else self._scheduler.schedule()
+        executor = self._executor
+        step = _NO_STEP if self._profiler else self._scheduler.schedule()
         try:
             if step.sequences:
                 executor.with_plan(Worker.forward, step.plan)
@@ -51,5 +53,6 @@ class AsyncCore(EngineCore):
         live = [i for i, sequence in enumerate(step.sequences) if sequence in self._outputs]
         if len(live) < len(results):
             plan = dataclasses.replace(step.plan, chunks=tuple(step.plan.chunks[i] for i in live))
-            step, results = SchedulerOutput(tuple(step.sequences[i] for i in live), plan), [results[i] for i in live]
+            step = SchedulerOutput(tuple(step.sequences[i] for i in live), plan)
+            results = [results[i] for i in live]
         self._finish(step, results, launched=True)

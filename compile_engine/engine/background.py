@@ -24,7 +24,8 @@ from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.cpu import native
 from compile_engine.scheduler.data_parallel import AnyScheduler
 
-_POLL_S, _LONGEST_WAIT_S = 0.1, 30
+_POLL_S = 0.1
+_LONGEST_WAIT_S = 30
 _PROGRAM = """
 import os, pickle, sys
 os.nice(19)
@@ -40,7 +41,8 @@ class CompileJob(NamedTuple):
 
 
 def background_blocker(config: EngineConfig, on_cpu: bool, cache: Cache) -> str | None:
-    own, parallel = config.compile, config.parallel
+    own = config.compile
+    parallel = config.parallel
     reasons = {
         "a GPU compiles as it warms up": not on_cpu,
         "backend, warmup_shapes, dump_dir and debug are about the compiled program": any(
@@ -62,7 +64,8 @@ class BackgroundCompile:
         self._core = core
         self._cache = cache
         self._process: subprocess.Popen[bytes] | None = None
-        self._done, self._cancelled = threading.Event(), False
+        self._done = threading.Event()
+        self._cancelled = False
         if job is None:
             self._done.set()
             return
@@ -135,7 +138,8 @@ class BackgroundCompile:
     def _finish(self, job: CompileJob, status: int, reason: str, started: float) -> None:
         if not is_compiled(job.spec, self._cache):
             raise CompileEngineError(reason or f"its process ended with the status {status}.")
-        was_compiled, deadline = self.info.is_compiled, time.monotonic() + _LONGEST_WAIT_S
+        was_compiled = self.info.is_compiled
+        deadline = time.monotonic() + _LONGEST_WAIT_S
 
         def switch(scheduler: AnyScheduler, executor: Executor) -> bool:
             """Between requests, since rounding changes. A server that is never idle switches between two steps."""

@@ -187,10 +187,12 @@ class EngineCore:
 
     def _encode(self, budget: float = 0) -> None:
         """Within the scheduler's budget, unless another is given."""
-        encoder, ranks = self.encoder, self._scheduler.ranks
+        encoder = self.encoder
+        ranks = self._scheduler.ranks
         self._drop_unwanted_image()  # its sequence may have had a prefix hit after all
         for rank in ranks:
-            task, rank.encoder_task = rank.encoder_task, None
+            task = rank.encoder_task
+            rank.encoder_task = None
             if task and not encoder.task and task.sequence in self._outputs:
                 encoder.start(task)
         if task := encoder.task:
@@ -291,7 +293,8 @@ class EngineCore:
     def _stop(self, reason: str) -> None:
         self._watchdog.close()
         self._executor.close()
-        self._stopped, self._command = self._stopped or reason, None
+        self._stopped = self._stopped or reason
+        self._command = None
         self._fail([(group, ErrorInfo(reason)) for group in self._outputs.groups])
         self._refuse_commands()
 

@@ -13,7 +13,8 @@ class EncoderLoop:
     """For the engine's thread. It works on one image at a time."""
 
     def __init__(self, cache: EncoderCache) -> None:
-        self._cache, self._left = cache, 0.0
+        self._cache = cache
+        self._left = 0.0
         self._greenlet: Any = None
         self.task: EncoderTask | None = None
         self.encoded = 0  # images so far

@@ -28,7 +28,8 @@ class RequestState(ABC):
     """The output side of one sequence. It is made in the caller's thread, and never writes to the sequence."""
 
     def __init__(self, sequence: SequenceState) -> None:
-        self.sequence, self.stats = sequence, SequenceStats(sequence.prompt_len)
+        self.sequence = sequence
+        self.stats = SequenceStats(sequence.prompt_len)
 
     @abstractmethod
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
@@ -162,7 +163,8 @@ class OutputProcessor:
                 update = state.process(chunk, result)
                 outputs.setdefault(group, []).extend(state.take_outputs())
             except Exception as error:
-                update, failures[group] = SequenceUpdate(finished=True), ErrorInfo.of(error, "The request failed")
+                update = SequenceUpdate(finished=True)
+                failures[group] = ErrorInfo.of(error, "The request failed")
             updates.append(update)
         going = [(i, state, group) for i, (state, group) in enumerate(live) if not updates[i].finished]
         if self.parked:

@@ -39,7 +39,8 @@ class StepProfiler:
         self._scheduler_s = self._executor_s = self._program_s = self._outputs_s = 0.0
 
     def start(self, scheduler: AnyScheduler) -> None:
-        self._origin, self._preemptions = time.perf_counter(), gauges_of(scheduler).preemptions
+        self._origin = time.perf_counter()
+        self._preemptions = gauges_of(scheduler).preemptions
 
     def record(
         self,
@@ -62,7 +63,8 @@ class StepProfiler:
         adapters = tuple(sorted({sequence.variant.name for sequence in step.sequences if sequence.variant.name}))
         gauges = gauges_of(scheduler)
         counts = (gauges.preemptions - self._preemptions, gauges.running, gauges.waiting)
-        times, self._preemptions = (started - self._origin, ended - started), gauges.preemptions
+        times = (started - self._origin, ended - started)
+        self._preemptions = gauges.preemptions
         self.phases.append(StepPhases(scheduled - started, ran - scheduled, cost.ops))
         self.steps.append(StepRecord(*times, step.plan.num_tokens - decodes, decodes, adapters, *counts))
 

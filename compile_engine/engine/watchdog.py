@@ -21,7 +21,9 @@ class Watchdog:
         Ranks in lockstep get no time to recover, since one holds up the requests of all.
         """
         self._dead_after = DEAD_AFTER if patient else DEAD_IN_LOCKSTEP_AFTER
-        self._activity, self._on_gpu, self._on_dead = activity, on_gpu, on_dead
+        self._activity = activity
+        self._on_gpu = on_gpu
+        self._on_dead = on_dead
         self.work: object = None  # the engine's thread sets a new object for each step or command, and None when idle
         self._stalled: tuple[object, str] | None = None
         self._closed = threading.Event()
@@ -44,10 +46,16 @@ class Watchdog:
         same_work = still = 0
         while not self._closed.wait(SAMPLE_S):
             if self.work is None or self.work is not work:
-                work, activity, same_work, still, self._stalled = self.work, None, 0, 0, None
+                work = self.work
+                activity = None
+                same_work = 0
+                still = 0
+                self._stalled = None
                 continue
-            earlier, activity = activity, self._activity()
-            same_work, still = same_work + 1, still + 1 if activity == earlier else 0
+            earlier = activity
+            activity = self._activity()
+            same_work = same_work + 1
+            still = still + 1 if activity == earlier else 0
             samples = same_work if self._on_gpu and same_work >= STALLED_ON_GPU_AFTER else still
             reason = f"A step has made no progress for {samples * SAMPLE_S:.0f} s. A rank or a device may hang."
             self._stalled = (work, reason) if samples >= STALLED_AFTER else None

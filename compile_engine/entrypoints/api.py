@@ -294,7 +294,8 @@ def load(model: Any, **options: Any) -> Engine:
         for name, source in progress(config.lora.adapters.items(), "Loading adapters") if config.lora.adapters else ():
             engine.add_adapter(name, source)
         client.capture_graphs()
-        own, asked = client.info.max_model_len, config.model.max_model_len or 0
+        own = client.info.max_model_len
+        asked = config.model.max_model_len or 0
         if asked > max([own, *(adapter.max_model_len for adapter in engine.adapters.values())]):
             message = f"max_model_len={asked} only lowers limits. The model's own stays {own} tokens"
             warnings.warn(f"{message}; long_context raises it.", stacklevel=2)

@@ -73,14 +73,16 @@ async def _run(client: EngineClient, lines: Iterator[Line], output: Output, bar:
         nonlocal sequences, chars
         task, count, length = pending.popleft()
         output.write(await task)
-        sequences, chars = sequences - count, chars - length
+        sequences = sequences - count
+        chars = chars - length
         bar.update()
 
     try:
         for line in lines:
             row = _Row(line)
             pending.append((asyncio.create_task(row.run(client)), row.count, len(line.text or "")))
-            sequences, chars = sequences + row.count, chars + len(line.text or "")
+            sequences = sequences + row.count
+            chars = chars + len(line.text or "")
             await asyncio.sleep(0)
             most = _BATCHES_AHEAD * client.info.max_num_seqs
             while pending and (pending[0][0].done() or sequences > most or chars > _CHARS_AHEAD):
@@ -95,7 +97,8 @@ async def _run(client: EngineClient, lines: Iterator[Line], output: Output, bar:
 
 class _Row:
     def __init__(self, line: Line) -> None:
-        self._line, self.count = line, 1
+        self._line = line
+        self.count = 1
         self._fields = {"id": line.row_id, "fingerprint": line.fingerprint, "custom_id": None}
         self._body: Any = None
         try:

@@ -40,7 +40,8 @@ def read_lines(file: Path, spelling: str, identity: str = "") -> Iterator[Line]:
         stream = io.TextIOWrapper(raw, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
         number = count = 0
         while line := _next_line(stream, file, number := number + 1):
-            too_long, rest = len(line) > MAX_BODY_BYTES, line
+            too_long = len(line) > MAX_BODY_BYTES
+            rest = line
             while rest and not rest.endswith("\n"):
                 rest = _next_line(stream, file, number)
             # Files that were joined have a byte order mark in the middle.
@@ -56,9 +57,13 @@ def _hash(job: str, text: str) -> str:
 
 def count_requests(file: Path) -> int:
     """Refuses a file that is not JSON Lines at all, since an error row for each of its lines would hide the cause."""
-    count, objects, first, second = 0, 0, None, None
+    count = 0
+    objects = 0
+    first = None
+    second = None
     for count, line in enumerate(read_lines(file, ""), 1):
-        first, second = first or line, line if count == 2 else second
+        first = first or line
+        second = line if count == 2 else second
         objects += line.start[0] == "{"
     if first is None:
         return 0
@@ -106,7 +111,8 @@ class Output:
     """Holds a lock on the file while it is open."""
 
     def __init__(self, file: Path) -> None:
-        self._file, self._stream = file, file.open("a+b")
+        self._file = file
+        self._stream = file.open("a+b")
         self._synced = time.monotonic()
         self.rows = self.errors = 0
         try:

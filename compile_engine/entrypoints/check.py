@@ -26,7 +26,9 @@ from compile_engine.startup.cold_start import open_bundle
 from compile_engine.startup.device_policy import choose_device
 from compile_engine.validation import POSITIVE, Range
 
-_STEP_TOKENS, _NEW_TOKENS, _TOP = 48, 8, 5
+_STEP_TOKENS = 48
+_NEW_TOKENS = 8
+_TOP = 5
 _IMAGE_STEP_TOKENS = 512  # an image's bidirectional span must fit one step
 
 
@@ -36,7 +38,8 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
     Prompts of up to `tokens` tokens go through it in one batch. True if all log-probabilities agree within `tolerance`.
     With `image`, a path or a PIL image, a chat about that is compared too.
     """
-    tokens, tolerance = POSITIVE.check("tokens", tokens), Range(float, 0, math.inf).check("tolerance", tolerance)
+    tokens = POSITIVE.check("tokens", tokens)
+    tolerance = Range(float, 0, math.inf).check("tolerance", tolerance)
     config = EngineConfig.parse(options)
     parts = [{"type": "image", "image": image}, {"type": "text", "text": "Describe the image."}]
     chat: Any = None if image is None else with_images_read([{"role": "user", "content": parts}])
@@ -62,7 +65,8 @@ def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any 
             raise RequestError("check compares log-probabilities, and so needs a model that generates.")
         config = config.replace(adapters=_opened_adapters(config.lora.adapters or {}, stack))
         engine = stack.enter_context(load(pinned, **{**options, **changes, "adapters": config.lora.adapters}))
-        client, names = cast(LocalClient, client_of(engine)), [None, *engine.adapters]
+        client = cast(LocalClient, client_of(engine))
+        names = [None, *engine.adapters]
         prompts = {name: _prompts(client, name, tokens) for name in names}
         batch = [prompt for name in names for prompt in prompts[name]]
         adapters = [name for name in names for _ in prompts[name]]
@@ -94,7 +98,8 @@ def _opened_adapters(sources: Mapping[str, Any], stack: ExitStack) -> dict[str, 
 
 def _prompts(client: LocalClient, name: str | None, tokens: int) -> list[list[int]]:
     """Within the first RoPE table: beyond it, `dynamic` and `long_context` differ from transformers on purpose."""
-    processor, rng = client.registry.processor(name), random.Random(0)
+    processor = client.registry.processor(name)
+    rng = random.Random(0)
     limit = processor.variant.ropes[0].length
     longest = min(tokens, max(limit - _NEW_TOKENS, limit // 2))
     lengths = (1, 9, longest // 3 + 1, longest)
@@ -109,7 +114,8 @@ def _compare(
     completions: Sequence[Completion],
     tolerance: float,
 ) -> bool:
-    registry, layers = client.registry, client.compile_info.spec.layers
+    registry = client.registry
+    layers = client.compile_info.spec.layers
     sequences = [completion.prompt_token_ids + completion.token_ids for completion in completions]
     variant = registry.processor(name).variant
     reference = load_reference(bundle.source, registry.hf_config(name))
@@ -145,8 +151,10 @@ def _compare_image(
 ) -> bool:
     from compile_engine.text.images import open_image
 
-    registry, (image, question) = client.registry, chat[0]["content"]
-    processor, reference = registry.processor(name), load_reference(bundle.source, registry.hf_config(name))
+    registry = client.registry
+    (image, question) = chat[0]["content"]
+    processor = registry.processor(name)
+    reference = load_reference(bundle.source, registry.hf_config(name))
     reference = _adapted(reference, config, name)
     assert processor.images and processor.tokenizer
     parts = [image | {"image": open_image(image["image"], "The image").decoded()}, question]

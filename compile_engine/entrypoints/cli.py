@@ -242,7 +242,8 @@ def _chat(arguments: argparse.Namespace) -> None:
     """Talk to the model, a line a turn. A line `/image FILE` adds an image to the next. Ctrl-D ends."""
     from compile_engine.entrypoints.image_paths import read_image
 
-    sampling, images = _sampling(arguments), [*map(read_image, arguments.image)]
+    sampling = _sampling(arguments)
+    images = [*map(read_image, arguments.image)]
     messages: list[Any] = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _load(arguments, background=True) as engine:
         while True:
@@ -258,7 +259,8 @@ def _chat(arguments: argparse.Namespace) -> None:
                         raise
                     print(error, file=sys.stderr)
             elif line.strip():
-                content, images = [*images, {"type": "text", "text": line}] if images else line, []
+                content = [*images, {"type": "text", "text": line}] if images else line
+                images = []
                 messages.append({"role": "user", "content": content})
                 messages.append({"role": "assistant", "content": _print_stream(engine.stream(messages, **sampling))})
 

@@ -120,7 +120,8 @@ def with_config(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     try:
         text = decode_text(file.expanduser().read_bytes())
         # As it is spelled too, where a flag takes text: YAML reads the key 0123 as the number 83.
-        typed, spelled = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
+        typed = yaml.safe_load(text) or {}
+        spelled = yaml.load(text, yaml.BaseLoader) or {}
         if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
             raise ValueError("it must map the names of flags to their values")
         _check_names_are_unique(yaml.compose(text, yaml.BaseLoader), _option_name)

@@ -47,7 +47,8 @@ class MultiprocExecutor(RemoteExecutor):
         return [Placement(rendezvous, rendezvous.host, own, threads) for own in devices]
 
     def _spawn(self, threads: int) -> None:
-        (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
+        (channel, far_channel) = socket.socketpair()
+        (lifeline, far_lifeline) = socket.socketpair()
         self._connections.append(Connection(channel.detach()))
         self._lifelines.append(lifeline)
         with far_channel, far_lifeline:

@@ -12,7 +12,9 @@ from compile_engine.executor.ray_cluster import joined, ray, resources
 from compile_engine.executor.remote import RankDiedError, RemoteExecutor
 from compile_engine.executor.worker_process import Placement, WorkerProcess
 
-_PLACING_S, _DYING_S, _POLL_S = 60, 2, 0.1
+_PLACING_S = 60
+_DYING_S = 2
+_POLL_S = 0.1
 
 
 class _Actor(WorkerProcess):
@@ -44,7 +46,8 @@ class RayExecutor(RemoteExecutor):
         self._address = address
         self._actors: list[Any] = []
         self._lives: list[Any] = []
-        self._stack, self._closing = contextlib.ExitStack(), threading.Event()
+        self._stack = contextlib.ExitStack()
+        self._closing = threading.Event()
         self._probing = threading.RLock()
 
     def _launch(self, device: str) -> list[Placement]:

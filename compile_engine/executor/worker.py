@@ -166,7 +166,8 @@ class Worker:
 
     def time_kernels(self, on: bool) -> dict[str, tuple[float, int]]:
         """On a GPU. Switching it off returns each op's seconds and calls."""
-        timer, self._kernel_timer = self._kernel_timer, None
+        timer = self._kernel_timer
+        self._kernel_timer = None
         if on and self.program.device.type == "cuda" and not self.program.communicator.rank:
             self._kernel_timer = KernelTimer()
         return timer.stop() if timer else {}
@@ -201,7 +202,9 @@ class Worker:
         self, num_blocks: int, num_slots: int, sequences: int, graphs: GraphConfig | None, shapes: FixedShapes | None
     ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
         """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
-        idle, spec, compiler = self.lora_pool.idle_adapter(), self.program.spec, self.compiler
+        idle = self.lora_pool.idle_adapter()
+        spec = self.program.spec
+        compiler = self.compiler
         is_ready = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.program.device.type == "cpu"
         for plan in () if shapes else islice(small_steps(idle, spec.task), 1 if is_ready else None):
             self.execute(plan)
@@ -228,7 +231,8 @@ class Worker:
         """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
         compiler = AOTInductorCompiler(str(self.program.device), Cache(), self.program.spec.runs_as_one_chain)
         self.program.use([compiler.compile(subgraph) for subgraph in self.program.spec.subgraphs])
-        self.compiler, compiler.warming = compiler, False
+        self.compiler = compiler
+        compiler.warming = False
         return compiler.description, compiler.generated
 
     def kernels(self) -> str:
@@ -271,7 +275,8 @@ class UniProcExecutor(Executor):
     """One worker, in the engine's own thread."""
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, self._device = worker, worker.program.device
+        self.worker = worker
+        self._device = worker.program.device
 
     @property
     def takes_several_steps(self) -> bool:

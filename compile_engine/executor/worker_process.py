@@ -69,13 +69,15 @@ class WorkerProcess:
             if any(entry.address == own_host for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-        rank, world_size = communicator.rank, communicator.world_size
+        rank = communicator.rank
+        world_size = communicator.world_size
         store: distributed.Store
         if rendezvous.file:
             store = distributed.FileStore(rendezvous.file, world_size)
         else:
             listener = self._listener.detach() if rank == 0 else None
-            host, port = rendezvous.host, rendezvous.port
+            host = rendezvous.host
+            port = rendezvous.port
             store = distributed.TCPStore(host, port, world_size, rank == 0, _TIMEOUT, master_listen_fd=listener)
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
@@ -102,7 +104,8 @@ def main(channel: int, lifeline: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.siginterrupt(signal.SIGTERM, False)
     threading.Thread(target=leave_with_the_engine, daemon=True).start()
-    connection, process = Connection(channel), WorkerProcess()
+    connection = Connection(channel)
+    process = WorkerProcess()
     try:
         while True:
             connection.send_bytes(process.handle(connection.recv_bytes()))

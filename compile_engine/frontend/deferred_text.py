@@ -21,14 +21,19 @@ class DeferredTextState(RequestState):
     def __init__(self, text: GenerationState, stream: bool) -> None:
         super().__init__(text.sequence)
         assert text.sequence.params
-        self._text, self._params, self._batch = text, text.sequence.params, 1 if stream else _BATCH_TOKENS
+        self._text = text
+        self._params = text.sequence.params
+        self._batch = 1 if stream else _BATCH_TOKENS
         self._pending: list[tuple[int, TokenLogprob | None]] = []
         self._handed_over = 0  # tokens
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
         if result.prompt_logprobs:  # at once, since they are large until they are in the log
             self._text.record_prompt(result.prompt_logprobs)
-        accepted, stats, times, now = [], self.stats, self.stats.token_times, time.monotonic()
+        accepted = []
+        stats = self.stats
+        times = self.stats.token_times
+        now = time.monotonic()
         # The steps of one call took about equally long.
         gap = (now - times[-1]) / len(result.sampled) if times and result.sampled and not chunk.drafts else 0
         for count, (token_id, _) in enumerate(result.sampled, 1):
@@ -45,7 +50,9 @@ class DeferredTextState(RequestState):
         count = len(self.stats.token_times)
         if not self.stats.finish_reason and count < self._handed_over + self._batch:
             return ()
-        pending, self._pending, self._handed_over = self._pending, [], count
+        pending = self._pending
+        self._pending = []
+        self._handed_over = count
         return (Deferred(partial(self._write, pending)),)
 
     def _write(self, sampled: list[tuple[int, TokenLogprob | None]]) -> Sequence[Output]:

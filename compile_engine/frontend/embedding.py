@@ -48,7 +48,9 @@ class Embedder:
     def __init__(
         self, task: Task, has_hidden_states: bool, read_config: Callable[[], PoolerConfig], read_now: bool
     ) -> None:
-        self._task, self._has_hidden_states, self._base_config = task, has_hidden_states, cache(read_config)
+        self._task = task
+        self._has_hidden_states = has_hidden_states
+        self._base_config = cache(read_config)
         # Truncation and lowercasing are settings of a tokenizer, so each gets copies, used by one thread at a time.
         self._truncating: weakref.WeakKeyDictionary[Tokenizer, dict[bool, Any]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -65,14 +67,16 @@ class Embedder:
             raise RequestError(
                 "An adapter has its own sentence-transformers files. Embed its texts in a separate call."
             )
-        config, indices = unwrap(own) or self._base_config(), [*(request.indices or range(len(processors)))]
+        config = unwrap(own) or self._base_config()
+        indices = [*(request.indices or range(len(processors)))]
         if isinstance(request, EmbedRequest):
             tokens, head = self._for_embedding(request, processors, config)
         else:
             assert isinstance(request, ScoreRequest)
             tokens, head = self._for_reranking(request, processors, config)
             if len(tokens) > len(indices):
-                processors, indices = [*processors, processors[0]], [*indices, QUERY]
+                processors = [*processors, processors[0]]
+                indices = [*indices, QUERY]
         states = [self._state(*text, config, head) for text in zip(processors, tokens, indices, strict=True)]
         if indices and indices[-1] == QUERY:
             states[-1].stats.is_query = True
@@ -80,7 +84,8 @@ class Embedder:
 
     def _for_classifying(self, request: ClassifyRequest, processors: Sequence[InputProcessor]) -> list[PoolingState]:
         """Each text with the head of its own adapter, or else the model's."""
-        config, states = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN, []
+        config = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN
+        states = []
         indices = request.indices or range(len(processors))
         classifiers = [_classifier(processor, request.as_score) for processor in processors]
         if request.as_score:
@@ -110,7 +115,9 @@ class Embedder:
         self, request: ScoreRequest, processors: Sequence[InputProcessor], config: PoolerConfig
     ) -> tuple[list[_Tokens], Head]:
         """A cross-encoder reads each pair. Any other model embeds the documents, and then the query."""
-        query, documents, truncate = request.query, request.prompts, request.truncate
+        query = request.query
+        documents = request.prompts
+        truncate = request.truncate
         if not all(isinstance(text, str) for text in (query, *documents)):
             raise RequestError("rerank takes a text and a list of texts.")
         if not documents:
@@ -133,14 +140,16 @@ class Embedder:
         prompt_name: str | None,
         truncate: int | None,
     ) -> list[_Tokens]:
-        prompt, found = _prompt(config, prompt_name), {}
+        prompt = _prompt(config, prompt_name)
+        found = {}
         for i, given in enumerate(texts):
             if not isinstance(given, str):
                 cut = truncate and isinstance(given, list)
                 found[i] = _Tokens(given[: _limit(processors[i], config, truncate)] if cut else given)
         for processor in set(processors):
             places = [i for i, other in enumerate(processors) if other is processor and i not in found]
-            encoded, skipped = self._encode(processor, config, [prompt + texts[i] for i in places], truncate), 0
+            encoded = self._encode(processor, config, [prompt + texts[i] for i in places], truncate)
+            skipped = 0
             if places and prompt and not config.pools_prompt:
                 ((ids, _, _),) = self._encode(processor, config, [prompt], -1)
                 skipped = len(ids) - (ids[-1] in require_tokenizer(processor.tokenizer, "text").inner.all_special_ids)
@@ -175,7 +184,8 @@ class Embedder:
     ) -> list[_Tokens]:
         if not texts:
             return []
-        tokenizer, limit = require_tokenizer(processor.tokenizer, "text"), _limit(processor, config, truncate)
+        tokenizer = require_tokenizer(processor.tokenizer, "text")
+        limit = _limit(processor, config, truncate)
         most = limit * _CHARS_PER_TOKEN
         distinct = {*texts, *pairs}
         if truncate is None and any(len(text) > most or tokenizer.enough_of(text, limit) for text in distinct):
@@ -197,13 +207,15 @@ class Embedder:
     def _state(
         self, processor: InputProcessor, tokens: _Tokens, index: int, config: PoolerConfig, head: Head
     ) -> PoolingState:
-        label, scores = "The query" if index == QUERY else f"Input {index}", self._task == Task.SCORE
+        label = "The query" if index == QUERY else f"Input {index}"
+        scores = self._task == Task.SCORE
         if isinstance(tokens.ids, list) and len(tokens.ids) > (limit := _limit(processor, config, None)):
             raise ContextLengthError(
                 f"{label} has more than the limit of {limit} tokens (max_model_len). Shorten it, or ask for "
                 "truncation: with truncate=True in Python, or truncate_prompt_tokens over HTTP."
             )
-        ids, whole = processor.token_ids(tokens.ids, label), self._task != Task.GENERATE
+        ids = processor.token_ids(tokens.ids, label)
+        whole = self._task != Task.GENERATE
         if (all_prompt := tokens.skipped >= len(ids)) and "max" in config.modes:
             raise RequestError(f"{label} adds no token to its prompt, so max pooling has nothing to pool.")
         rows = range(len(ids)) if scores else pooling_rows(config.modes, tokens.skipped, len(ids))
@@ -238,7 +250,8 @@ def _prompt(config: PoolerConfig, name: str | None) -> str:
 
 
 def _limit(processor: InputProcessor, config: PoolerConfig, truncate: int | None) -> int:
-    limit, tokenizer = min(processor.max_model_len, processor.kv_tokens), processor.tokenizer
+    limit = min(processor.max_model_len, processor.kv_tokens)
+    tokenizer = processor.tokenizer
     if not processor.has_own_length:  # an adapter's own length is meant to be used
         limit = min(limit, config.max_tokens or (tokenizer.inner.model_max_length if tokenizer else limit))
     return limit if truncate in (None, -1) else min(limit, POSITIVE.check("truncate_prompt_tokens", truncate))

@@ -49,7 +49,8 @@ class EncoderLoader:
         self._config = config
         self._step_tokens = step_tokens
         self._intake: MultimodalProcessor | None = None
-        self._lock, self._refusal = threading.Lock(), ""
+        self._lock = threading.Lock()
+        self._refusal = ""
 
     def intake(self) -> "MultimodalProcessor":
         """Raises RequestError with the reason why there is none."""
@@ -77,7 +78,8 @@ class EncoderLoader:
     def _check(self) -> None:
         from compile_engine.hf.trace.images import find_image_sites, why_no_images
 
-        bundle, config = self._bundle(), self._config
+        bundle = self._bundle()
+        config = self._config
         if not config.images.max_images:
             raise UnsupportedModelError("it was loaded with max_images=0")
         if is_gguf(bundle.source.location):
@@ -100,8 +102,10 @@ class EncoderLoader:
         from compile_engine.hf.vision_tower import VisionTower
         from compile_engine.runner.encoder_ops import EncoderOps
 
-        bundle, config = self._bundle(), self._config
-        source, target = bundle.source, bundle.target
+        bundle = self._bundle()
+        config = self._config
+        source = bundle.source
+        target = bundle.target
         assert self._tokenizer and self._read_encoder
         model_type = source.meta_model.config.model_type
         with self._side_files.opened(self._name) as location:

@@ -42,14 +42,19 @@ class GenerationState(RequestState):
         """`prompt` is the copy that the user gets. `prompt_log` is for its scores. A prompt's choices share both."""
         super().__init__(sequence)
         assert sequence.params
-        self._params, self._index, self._prompt = sequence.params, index, prompt
-        self._stream, self._stream_calls = request.stream, request.stream_calls
+        self._params = sequence.params
+        self._index = index
+        self._prompt = prompt
+        self._stream = request.stream
+        self._stream_calls = request.stream_calls
         self._packs_logprobs = request.packs_logprobs
-        self._detokenizer, self._recording = None, recording
+        self._detokenizer = None
+        self._recording = recording
         if tokenizer:
             shown = output_format.shown if self._params.skip_special_tokens else tokenizer.special_tokens
             self._detokenizer = Detokenizer(tokenizer, () if output_format.is_fresh else prompt, shown)
-        stops, inclusive = self._params.stop, self._params.include_stop_str_in_output
+        stops = self._params.stop
+        inclusive = self._params.include_stop_str_in_output
         self._stops = StopScanner(stops, inclusive) if stops else None
         self._parser = ReplyParser(output_format.parsing) if output_format.parsing else None
         self._constraint = Constraint(output_format.grammars, self._parser) if output_format.grammars else None
@@ -105,7 +110,8 @@ class GenerationState(RequestState):
         self.stats.token_times.append(time.monotonic())
         if logprob and self._log is not None:
             self._log.append(logprob)
-        constraint, parser = self._constraint, self._parser
+        constraint = self._constraint
+        parser = self._parser
         is_end = constraint.is_end(token_id) if constraint else None
         if is_end or (is_end is None and token_id in self._params.stop_token_ids):
             if self._params.include_stop_str_in_output:

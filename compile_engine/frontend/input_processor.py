@@ -86,7 +86,9 @@ def _checked_prompts(request: GenerationRequest, processors: Sequence["InputProc
         steering = processor.hooks.steering(own.pop("steer", request.sampling.get("steer")))
         if (key := (processor, repr(own))) not in parsed:
             parsed[key] = processor.parse({**request.sampling, **own})
-        (params, formats), output_format, context_len = parsed[key], OutputFormat(), 0
+        (params, formats) = parsed[key]
+        output_format = OutputFormat()
+        context_len = 0
         if isinstance(prompt, Conversation):
             with blaming("messages"):
                 template = processor.template(prompt)
@@ -117,22 +119,30 @@ def _checked_prompts(request: GenerationRequest, processors: Sequence["InputProc
 
 
 def _choices(prompt: _Prompt, captures: Sequence[int], request: GenerationRequest) -> Iterator[RequestState]:
-    processor, token_ids, params = prompt.processor, prompt.token_ids, prompt.params
-    users_copy, adapter_start = token_ids.copy(), processor.adapter_start(token_ids)
+    processor = prompt.processor
+    token_ids = prompt.token_ids
+    params = prompt.params
+    users_copy = token_ids.copy()
+    adapter_start = processor.adapter_start(token_ids)
     seed = secrets.randbits(64) if params.seed is None or request.is_unseeded else params.seed
     points = processor.hooks.points
     prompt_log = None if params.prompt_logprobs is None else LogprobLog()
     for choice in range(params.n):
         sequence = SequenceState(token_ids, len(token_ids), processor.variant, params, seed * MAX_CHOICES + choice)
-        sequence.shared_len, sequence.adapter_start = prompt.shared_len, adapter_start
-        sequence.num_scored, sequence.steering, sequence.captures = prompt.num_scored, prompt.steering, captures
+        sequence.shared_len = prompt.shared_len
+        sequence.adapter_start = adapter_start
+        sequence.num_scored = prompt.num_scored
+        sequence.steering = prompt.steering
+        sequence.captures = captures
         sequence.images = prompt.images
         recording = Recording([points[number] for number in captures], prompt.most_fed) if captures else None
-        number, tokenizer = prompt.number * params.n + choice, processor.tokenizer
+        number = prompt.number * params.n + choice
+        tokenizer = processor.tokenizer
         text = GenerationState(
             sequence, number, users_copy, tokenizer, prompt.output_format, request, recording, prompt_log
         )
-        sequence.token_mask, sequence.draft_masks = text.token_mask(), text.draft_masks
+        sequence.token_mask = text.token_mask()
+        sequence.draft_masks = text.draft_masks
         sequence.runs_ahead = text.can_be_deferred and params.is_plain and not request.stream
         state = DeferredTextState(text, request.stream) if text.can_be_deferred else text
         state.stats.skips_special_tokens = params.skip_special_tokens
@@ -200,7 +210,8 @@ class InputProcessor:
 
     def joined(self, prompt: Continuation, label: str) -> tuple[list[int], int]:
         """Its tokens, and how many are the context's. Text is tokenized as a whole, unless a token would span both."""
-        context, own = self.token_ids(prompt.context, "The context"), prompt.continuation
+        context = self.token_ids(prompt.context, "The context")
+        own = prompt.continuation
         if isinstance(own, str) and own:
             whole = self.token_ids(prompt.context + own, label) if isinstance(prompt.context, str) else []
             alone = require_tokenizer(self.tokenizer, "text").encode_continuation
@@ -261,7 +272,8 @@ class InputProcessor:
 
     def max_tokens(self, length: int, asked: int | None, default: int | None, label: str) -> int:
         """A default gives way to the limits. A number that was asked for is met or refused."""
-        limit, needed = self.max_model_len, 1 if asked is None else asked
+        limit = self.max_model_len
+        needed = 1 if asked is None else asked
         if length + needed > limit:
             raise ContextLengthError(
                 f"{label} has {length} tokens, which leaves room for {limit - length} within the limit of {limit} "

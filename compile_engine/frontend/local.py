@@ -48,7 +48,10 @@ class LocalClient(EngineClient):
         embedder: Embedder,
         compiling: BackgroundCompile,
     ) -> None:
-        self.info, self.core, self.registry, self.compiling = info, core, registry, compiling
+        self.info = info
+        self.core = core
+        self.registry = registry
+        self.compiling = compiling
         self._embedder = embedder
         # The embedder tokenizes for one request at a time. An event loop's others wait here, and not in its threads.
         self._pooling_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -71,7 +74,8 @@ class LocalClient(EngineClient):
         self.registry.capture_graphs()
 
     def submit(self, request: Request) -> Generator[Output, None, None]:
-        states, core = self._prepare(request), self.core
+        states = self._prepare(request)
+        core = self.core
         return receive(partial(core.add, states, caller_waits=True), partial(core.abort, states), core.next_event)
 
     async def asubmit(self, request: Request) -> Submission:
@@ -148,7 +152,9 @@ class LocalClient(EngineClient):
 
         def read(scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
             first = scheduler.ranks[0]
-            pool, states, variants = first.caches.pool, first.caches.states, list(self.registry.variants)
+            pool = first.caches.pool
+            states = first.caches.states
+            variants = list(self.registry.variants)
             return EngineSnapshot(
                 self.compile_info,
                 executor.collective_rpc(Worker.memory)[0],

@@ -15,11 +15,13 @@ class LogitsProcessors:
     def __init__(self, functions: Any) -> None:
         if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
             raise RequestError(f"logits_processors must be a list of functions, not {reprlib.repr(functions)}.")
-        self._functions, self._failure = tuple(functions), ""
+        self._functions = tuple(functions)
+        self._failure = ""
 
     def apply(self, token_ids: Sequence[int], logits: Tensor) -> None:
         """To one row, in place. After a failure it is NaN, so that no token is sampled."""
-        input_ids, scores = upload(token_ids, torch.int64, logits.device)[None], logits[None].clone()
+        input_ids = upload(token_ids, torch.int64, logits.device)[None]
+        scores = logits[None].clone()
         for number, function in enumerate(self._functions):
             try:
                 scores = function(input_ids, scores)

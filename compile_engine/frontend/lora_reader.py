@@ -56,8 +56,12 @@ class LoRAReader:
         max_rank: int,
         config: ModelConfig,
     ) -> None:
-        self._base, self.targets, self._rope_modules, self._new_variant = base, targets, rope_modules, new_variant
-        self._max_rank, self._config = max_rank, config
+        self._base = base
+        self.targets = targets
+        self._rope_modules = rope_modules
+        self._new_variant = new_variant
+        self._max_rank = max_rank
+        self._config = config
         self._tokenizers = LoRATokenizers(base.tokenizer)
 
     def mix(self, named: Mapping[str, InputProcessor], mix: Mapping[str, float]) -> Mix:
@@ -67,7 +71,8 @@ class LoRAReader:
         return Mix(weighted, self.targets)
 
     def read(self, name: str, source: Any, rope_parameters: Any) -> LoadedAdapter:
-        base, meta_model = self._base, self.targets.meta_model
+        base = self._base
+        meta_model = self.targets.meta_model
         checkpoint = with_resized_embeddings(for_model(open_any_adapter(source, name), meta_model), self.targets)
         checkpoint, classifier = split_classifier(checkpoint, meta_model)
         is_ia3 = checkpoint.config.get("peft_type") == "IA3"
@@ -141,10 +146,12 @@ class LoRAReader:
 
 
 def _check_mixable(named: Mapping[str, InputProcessor], max_rank: int) -> None:
-    (first_name, first), rank = next(iter(named.items())), 0
+    (first_name, first) = next(iter(named.items()))
+    rank = 0
     for name, processor in named.items():
         adapter = cast(PackedAdapter, processor.variant.adapter)
-        rank, problem = rank + adapter.rank, why_not_additive(adapter)
+        rank = rank + adapter.rank
+        problem = why_not_additive(adapter)
         if processor.variant.ropes != first.variant.ropes:
             problem = f"has another RoPE scaling or context length than {first_name!r}"
         if _text_settings(processor.tokenizer) != _text_settings(first.tokenizer):

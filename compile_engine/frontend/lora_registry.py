@@ -64,13 +64,18 @@ class LoRARegistry:
         core: EngineCore,
         config: EngineConfig,
     ) -> None:
-        self._base, self._bundle, self._spec, self._core, self._config = base, bundle, spec, core, config
+        self._base = base
+        self._bundle = bundle
+        self._spec = spec
+        self._core = core
+        self._config = config
         self._entries: dict[str, LoadedAdapter] = {}
         self._reader: LoRAReader | None = None
         self.variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
         # Mixes in use, and the latest ones, which so keep their slots between requests.
         self._mixes: weakref.WeakValueDictionary[Any, ModelVariant] = weakref.WeakValueDictionary()
-        self._recent_mixes, self._mixing = deque[ModelVariant](maxlen=_RECENT_MIXES), threading.Lock()
+        self._recent_mixes = deque[ModelVariant](maxlen=_RECENT_MIXES)
+        self._mixing = threading.Lock()
         self._mix_builder = ThreadPoolExecutor(1, "compile_engine mixes")
         self._reading = threading.RLock()  # one adapter at a time, which bounds the memory that reading takes
 
@@ -81,7 +86,9 @@ class LoRARegistry:
                 from compile_engine.frontend.lora_reader import LoRAReader
                 from compile_engine.lora.targets import LoRATargets
 
-                bundle, core, config = self._bundle(), self._core, self._config
+                bundle = self._bundle()
+                core = self._core
+                config = self._config
                 targets = LoRATargets(bundle.source.meta_model, self._spec, partial(core.collective_rpc, Worker.weight))
                 new_variant = partial(_staged_variant, core, self.variants, self._stage(), self._base.variant.ropes)
                 self._reader = self._reader or LoRAReader(
@@ -91,7 +98,8 @@ class LoRARegistry:
 
     def _stage(self) -> Stage:
         """A CPU reads adapters in place. For ranks in other processes, pinning would not survive the pickle."""
-        target, is_local = self._bundle().target, self._config.parallel.executor is None
+        target = self._bundle().target
+        is_local = self._config.parallel.executor is None
         pinned = is_local and target.device_type == "cuda"
         return partial(staged, dtype=target.compute_dtype, pinned=pinned) if target.triton else lambda packed: packed
 

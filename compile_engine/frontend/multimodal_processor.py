@@ -58,9 +58,14 @@ class MultimodalProcessor:
         config: ImageConfig,
         step_tokens: int,
     ) -> None:
-        self._name, self.processor, self._tower, self._spec = name, processor, tower, spec
-        self._config, self._step_tokens = config, step_tokens
-        self._holding, self._lock = weakref.WeakSet[_Pixels](), threading.Lock()
+        self._name = name
+        self.processor = processor
+        self._tower = tower
+        self._spec = spec
+        self._config = config
+        self._step_tokens = step_tokens
+        self._holding = weakref.WeakSet[_Pixels]()
+        self._lock = threading.Lock()
 
     def template(self, tokenizer: Tokenizer) -> tuple[Placeholders, Tokenizer]:
         """How a chat with images is rendered."""
@@ -118,7 +123,8 @@ class MultimodalProcessor:
         self, tokenizer: Tokenizer, files: Sequence[ImageFile], images: Sequence[Any], digests: Sequence[bytes]
     ) -> list[_Call]:
         """So that each image's features are cached by themselves."""
-        text, calls = render_chat(self.processor.renderer(tokenizer), _ONE_IMAGE).text, dict[bytes, _Call]()
+        text = render_chat(self.processor.renderer(tokenizer), _ONE_IMAGE).text
+        calls = dict[bytes, _Call]()
         for file, image, digest in zip(files, images, digests, strict=True):
             if digest not in calls:
                 prepare = partial(self._inputs, tokenizer, text, [file])
@@ -129,10 +135,12 @@ class MultimodalProcessor:
         return self.processor(tokenizer, text, [file.decoded() for file in files])
 
     def _call(self, digest: bytes, inputs: Inputs, prepare: Callable[[], Inputs]) -> _Call:
-        pixels, nbytes = _Pixels(prepare), sum(given.nbytes for given in inputs.values() if isinstance(given, Tensor))
+        pixels = _Pixels(prepare)
+        nbytes = sum(given.nbytes for given in inputs.values() if isinstance(given, Tensor))
         with self._lock:
             if nbytes + sum(other.nbytes for other in self._holding if other.held) <= _MAX_HELD_BYTES:
-                pixels.held, pixels.nbytes = inputs, nbytes
+                pixels.held = inputs
+                pixels.nbytes = nbytes
                 self._holding.add(pixels)
         # The features have a row for each of these, and another template may put other ones around the same image.
         placeholders = inputs["input_ids"][0, self._tower.is_placeholder(inputs)].numpy()
@@ -143,7 +151,8 @@ class MultimodalProcessor:
             positions = self._tower.positions(inputs).numpy()
         except Exception as error:  # it is the model's code
             raise RequestError(f"The model cannot number the positions of these images: {first_line(error)}") from None
-        shifts, axes = positions - np.arange(positions.shape[1]), self._spec.rope_axes
+        shifts = positions - np.arange(positions.shape[1])
+        axes = self._spec.rope_axes
         if not shifts.any():
             return np.zeros((axes, shifts.shape[1]), np.int64)
         own = shifts[len(shifts) - axes :]
@@ -165,7 +174,8 @@ class MultimodalProcessor:
                 bidirectional_span[start:end] = np.arange(end - start)[::-1]
         if bidirectional_span.max() >= self._step_tokens:
             raise RequestError(
-                f"An image has {bidirectional_span.max() + 1} tokens that attend to each other, and so must fit one step. "
+                f"An image has {bidirectional_span.max() + 1} tokens that attend to each other, "
+                "and so must fit one step. "
                 f"Raise max_num_batched_tokens, which is {self._step_tokens}."
             )
         if self._tower.longest_span and bidirectional_span.max() >= self._tower.longest_span:
@@ -174,7 +184,8 @@ class MultimodalProcessor:
 
     def _encode(self, call: _Call, deltas: Sequence[TowerDelta], meter: Meter) -> np.ndarray:
         """In the engine's thread."""
-        inputs, call.pixels.held = call.pixels.held, None
+        inputs = call.pixels.held
+        call.pixels.held = None
         if inputs is None:
             pool = ThreadPoolExecutor(1, "compile_engine images")
             coming = pool.submit(call.pixels.prepare)
@@ -182,7 +193,8 @@ class MultimodalProcessor:
             while not wait([coming], _POLL_S).done:
                 meter(torch.inf)
             inputs = coming.result()
-        tower, changes = self._tower, dict[str, list[TowerDelta]]()
+        tower = self._tower
+        changes = dict[str, list[TowerDelta]]()
         for delta in deltas:
             changes.setdefault(delta.name, []).append(delta)
         tower.ops.count = lambda flops: meter(flops / tower.flops_per_token)

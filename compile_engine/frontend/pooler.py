@@ -33,7 +33,10 @@ class PoolingState(RequestState):
         """`all_prompt`: the prompt, which is not pooled, has as many tokens as it has together with the text."""
         super().__init__(sequence)
         self._all_prompt = all_prompt
-        self._index, self._modes, self._head, self._wanted = index, modes, head, sequence.pooling_rows
+        self._index = index
+        self._modes = modes
+        self._head = head
+        self._wanted = sequence.pooling_rows
         self._rows: list[Tensor] = []
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
@@ -48,7 +51,8 @@ class PoolingState(RequestState):
     def take_outputs(self) -> Sequence[Output]:
         if not self.stats.finish_reason:
             return ()
-        rows, self._rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows), []
+        rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows)
+        self._rows = []
         # With no token to pool, sentence-transformers gives zeros, and the very first token for "cls".
         kept = {mode: torch.zeros_like(rows) if self._all_prompt and mode != "cls" else rows for mode in self._modes}
         pooled = [POOLINGS[mode](kept[mode], self._wanted.start) for mode in self._modes]

@@ -54,7 +54,8 @@ def safetensors_files(location: str, revision: str | None) -> list[Path]:
 
 class SafetensorsCheckpoint:
     def __init__(self, location: str, revision: str | None) -> None:
-        self._location, self._revision = location, revision
+        self._location = location
+        self._revision = revision
         self._entries: dict[str, _Entry] = {}
         self._files: dict[str, str] = {}  # of every tensor, also of those that are not floats of 16 bits or more
         matrix_dtypes = set()
@@ -74,7 +75,8 @@ class SafetensorsCheckpoint:
 
     def lacks_head(self, meta_model: Any) -> bool:
         """Whether the model's LM head or classifier has weights of its own, and the files have none of them."""
-        body, output = set(map(id, meta_model.base_model.parameters())), meta_model.get_output_embeddings()
+        body = set(map(id, meta_model.base_model.parameters()))
+        output = meta_model.get_output_embeddings()
         weights = {name: weight for name, weight in meta_model.named_parameters() if id(weight) not in body}
         head = () if id(getattr(output, "weight", None)) in body else tuple(f".{name}" for name in weights)
         if not head or any(f".{name}".endswith(head) for name in self._entries):
@@ -113,7 +115,8 @@ class SafetensorsCheckpoint:
         # cannot be found by name, the whole checkpoint goes through float32. That would be too costly for the biases
         # of a large MoE model's routers, which are found by their values.
         lost = any(own is None and not name.endswith(("inv_freq", "bias")) for name, own in names.items())
-        dtype, (stacks, others) = torch.float32 if lost else self.dtype, self._single_experts(meta_model)
+        dtype = torch.float32 if lost else self.dtype
+        (stacks, others) = self._single_experts(meta_model)
         # transformers would read all experts to stack them, even for a rank that has only some. It gets stand-ins.
         stand_ins = {name: torch.zeros((), dtype=dtype).expand(stack.shape) for name, stack in stacks.items()}
         state = self._load(meta_model, config, needed, dtype, others | stand_ins if stacks else None)
@@ -127,12 +130,14 @@ class SafetensorsCheckpoint:
         """The stacks of those that are saved one by one. If there are any, also the other tensors, as saved."""
         if not any(re.search(r"experts\.\d+\.", name) for name in self._entries):
             return {}, {}
-        place, others = fusion_places(meta_model), {}
+        place = fusion_places(meta_model)
+        others = {}
         found: dict[str, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         for file in safetensors_files(self._location, self._revision):
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    (target, part, expert), tensor = place(name), tensors.get_tensor(name)
+                    (target, part, expert) = place(name)
+                    tensor = tensors.get_tensor(name)
                     if expert >= 0 and tensor.dim() == 2 and (own := _name_in(meta_model, target)):
                         found[own][part, expert] = tensor
                     else:

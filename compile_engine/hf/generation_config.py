@@ -145,7 +145,8 @@ class GenerationDefaults:
             SamplingParams.parse(sampling, vocab_size)
         except RequestError as error:
             raise CompileEngineError(f"The generation config of {label}: {error}") from None
-        new, total = fields.get("max_new_tokens") or None, fields.get("max_length")
+        new = fields.get("max_new_tokens") or None
+        total = fields.get("max_length")
         total = None if new or total == _PLACEHOLDER_LENGTH else total
         return cls(fields, sampling, _rules(fields, vocab_size, ends), new, total)
 

@@ -27,7 +27,8 @@ def _is_encoder(config: Any) -> bool:
 
 
 def class_for(config: Any) -> Any:
-    saved_as, kind = (config.architectures or [""])[0], type(config)
+    saved_as = (config.architectures or [""])[0]
+    kind = type(config)
     if saved_as.endswith("ForSequenceClassification"):
         return transformers.AutoModelForSequenceClassification
     if "AutoModelForCausalLM" in getattr(config, "auto_map", ()):

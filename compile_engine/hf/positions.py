@@ -38,7 +38,8 @@ class _Lookups(TorchFunctionMode):
 
 def numbering_of(meta_model: Any) -> PositionNumbering:
     """Watches which rows the embeddings look up, with positions given and without."""
-    model, padding = traceable_copy(meta_model, torch.float32), getattr(meta_model.config, "pad_token_id", None)
+    model = traceable_copy(meta_model, torch.float32)
+    padding = getattr(meta_model.config, "pad_token_id", None)
     tokens = [token for token in range(5, 9) if token != padding][:3]
 
     def lookups(token_ids: list[int], offset: int | None) -> list[list[int]]:
@@ -49,7 +50,8 @@ def numbering_of(meta_model: Any) -> PositionNumbering:
             model(input_ids=ids, attention_mask=torch.ones_like(ids), **given)
         return seen.ids
 
-    own, told = lookups(tokens, None), lookups(tokens, 0)
+    own = lookups(tokens, None)
+    told = lookups(tokens, 0)
     offset = next((a[0] - b[0] for a, b in zip(own, told, strict=False) if a != b), 0)
     if offset and (offset < 0 or own != lookups(tokens, offset)):
         name = type(meta_model).__name__

@@ -101,7 +101,9 @@ def fusion_places(model: Any) -> Callable[[str], tuple[str, int, int]]:
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
-    convert, parts, joined = key_converter(model), dict[str, int](), dict[str, int]()
+    convert = key_converter(model)
+    parts = dict[str, int]()
+    joined = dict[str, int]()
     for rule in conversion_mapping.get_model_conversion_mapping(model):
         steps = [(type(step), getattr(step, "dim", None)) for step in getattr(rule, "operations", None) or ()]
         if steps and steps == [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]:

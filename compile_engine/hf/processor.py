@@ -22,7 +22,8 @@ _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer
 def open_processor(location: str, revision: str | None, model_type: str, trust_remote_code: bool) -> Any:
     files = filter(None, (find_file(location, name, revision) for name in _NAMING_FILES))
     name = next(filter(None, (read_json(file).get("processor_class") for file in files)), None)
-    kind, settings = processor_class(name, model_type), {"revision": revision, "trust_remote_code": trust_remote_code}
+    kind = processor_class(name, model_type)
+    settings = {"revision": revision, "trust_remote_code": trust_remote_code}
     with plain_utf8(location) as folder:
         if kind is None:
             return AutoProcessor.from_pretrained(folder, **settings)
@@ -44,7 +45,9 @@ class ImageProcessor:
 
     def __init__(self, inner: Any, base: Tokenizer, has_own_template: bool) -> None:
         """`has_own_template`: whether the user has chosen the template of `base`."""
-        self._inner, self._base, self._has_own_template = inner, base, has_own_template
+        self._inner = inner
+        self._base = base
+        self._has_own_template = has_own_template
         self._variants: weakref.WeakKeyDictionary[Tokenizer, tuple[Any, Tokenizer]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self.image_token = str(getattr(inner, "image_token", None) or "")
@@ -74,7 +77,8 @@ class ImageProcessor:
     def _variant(self, tokenizer: Tokenizer) -> tuple[Any, Tokenizer]:
         with self._lock:
             if tokenizer not in self._variants:
-                processor, template = copy.copy(self._inner), tokenizer.inner.chat_template
+                processor = copy.copy(self._inner)
+                template = tokenizer.inner.chat_template
                 own = processor.tokenizer = copy.deepcopy(processor.tokenizer)
                 added = tokenizer.inner.added_tokens_decoder
                 own.add_tokens([added[token] for token in sorted(added.keys() - own.added_tokens_decoder.keys())])

@@ -25,9 +25,12 @@ _OF_A_MATRIX = re.compile(r"weight.*|qweight|qzeros|g_idx|scales|biases|blocks")
 
 class QuantizedCheckpoint:
     def __init__(self, location: str, files: Sequence[Path], config: Mapping[str, Any], meta_model: Any) -> None:
-        self._location, self._files, self._model = location, files, meta_model
+        self._location = location
+        self._files = files
+        self._model = meta_model
         self._config = checked_config(config)
-        self._scheme, self._place = scheme_for(config), fusion_places(meta_model)
+        self._scheme = scheme_for(config)
+        self._place = fusion_places(meta_model)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
         self._tables = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
 
@@ -60,7 +63,8 @@ class QuantizedCheckpoint:
                         found = _ROLE.fullmatch(name)
                         owner, role = filter(None, found.groups()) if found else ("", "")
                         if not _OF_A_MATRIX.fullmatch(role):
-                            owner, role = name, "weight"
+                            owner = name
+                            role = "weight"
                         elif found and not found[3]:
                             owner += ".weight"
                         weights[owner][role] = tensors.get_tensor(name)
@@ -75,7 +79,9 @@ class QuantizedCheckpoint:
         return next(known, target), part, expert
 
     def _weight(self, name: str, target: str, tensors: Tensors) -> Tensor | QuantizedWeight:
-        shape, sources, is_stack = self._shapes[target], list(tensors.values()), "blocks" in tensors
+        shape = self._shapes[target]
+        sources = list(tensors.values())
+        is_stack = "blocks" in tensors
         transposed = is_stack or isinstance(self._model.get_submodule(target.rpartition(".")[0]), Conv1D)
         experts = [tensors]
         if is_stack:

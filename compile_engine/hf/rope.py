@@ -135,7 +135,8 @@ def table_lengths(parameters: Mapping[str, Any], trained: int) -> tuple[int, ...
 
     `dynamic` and `longrope` have two tables, and switch when a sequence outgrows the first.
     """
-    kind, factor = parameters.get("rope_type"), parameters.get("factor") or 1
+    kind = parameters.get("rope_type")
+    factor = parameters.get("factor") or 1
     original = parameters.get("original_max_position_embeddings") or trained
     if kind == "dynamic":
         lengths = {trained, max(int(trained * factor), trained)}

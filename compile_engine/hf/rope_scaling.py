@@ -169,7 +169,8 @@ def _check_only_angles_change(meta_model: Any, ropes: Sequence[RopeModule], chan
         return
     changed = set()
     for rope in ropes:
-        old, new = rope.parameters, changes.get(rope.layer_type, rope.parameters)
+        old = rope.parameters
+        new = changes.get(rope.layer_type, rope.parameters)
         changed |= {name for name in (*old, *new) if new.get(name) != old.get(name)}
     before = meta_model_like(meta_model, meta_model.config)
     after = dict(meta_model_like(meta_model, _changed_config(meta_model.config, changes, trained)).named_modules())

@@ -53,7 +53,8 @@ _ARGUMENTS |= {"trust_remote_code", "subfolder", "token", "cache_dir", "revision
 # The settings of each file that are followed, or that leave the result as it is. With _REFUSED, they are all that
 # this release of sentence-transformers knows.
 _RELEASE = (6, 3)
-_OWN, _ROUTING = "config_sentence_transformers.json", ("module_input_name", "module_output_name")
+_OWN = "config_sentence_transformers.json"
+_ROUTING = ("module_input_name", "module_output_name")
 _SETTINGS = {
     _OWN: {"model_type", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim", "activation_fn"}
     | {"__version__", "requirements", "keep_in_fp32_modules"},
@@ -159,7 +160,8 @@ def _read(find: Callable[..., Any], config: Any, task: Task) -> PoolerConfig | N
 
     if not (listing := find("modules.json")):
         return None
-    own, entries = settings(_OWN), read_json(listing, list)
+    own = settings(_OWN)
+    entries = read_json(listing, list)
     (_, folder), *later = _modules(entries, task)
     saved_as = own.get("model_type", "SentenceTransformer")
     if task == Task.SCORE and saved_as == "SentenceTransformer":
@@ -196,7 +198,8 @@ def _modules(entries: Sequence[Any], task: Task) -> list[tuple[str, str]]:
     """The kind and the folder of each module. One replaces an earlier one of its name."""
     modules = []
     for entry in {entry.get("name", place): entry for place, entry in enumerate(entries)}.values():
-        (package, _, kind), path = entry["type"].rpartition("."), entry.get("path", "")
+        (package, _, kind) = entry["type"].rpartition(".")
+        path = entry.get("path", "")
         if PurePath(path).is_absolute() or ".." in PurePath(path).parts:
             raise ValueError(f"the module at {path!r} lies outside its folder")
         # A class from elsewhere may have a stock module's name, and do anything.
@@ -299,7 +302,8 @@ def _weights(find: Callable[..., Any], folder: str) -> dict[str, Tensor]:
 
 
 def _dense(options: Mapping[str, Any], state: Mapping[str, Tensor]) -> Layer:
-    activation, weight = _activation(options.get("activation_function") or "torch.nn.Tanh"), state["linear.weight"]
+    activation = _activation(options.get("activation_function") or "torch.nn.Tanh")
+    weight = state["linear.weight"]
     expected = {"linear.weight"}
     if options.get("bias", True):
         expected.add("linear.bias")

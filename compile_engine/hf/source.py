@@ -103,7 +103,8 @@ def open_structure(location: str, revision: str | None, trust_remote_code: bool)
     if is_gguf(location):
         return open_model(location, revision, trust_remote_code)
     config, meta_model = _structure(os.path.expanduser(location), revision, trust_remote_code)
-    fields, dtype = partial(fields_of_model, meta_model), common_dtype({config.dtype})
+    fields = partial(fields_of_model, meta_model)
+    dtype = common_dtype({config.dtype})
     return ModelSource(location, meta_model, fields, dtype, lambda names: {}, quantized=bool(_quantization(config)))
 
 

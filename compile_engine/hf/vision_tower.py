@@ -52,9 +52,12 @@ class VisionTower:
     """`positions` is for any thread, and the rest for one call at a time."""
 
     def __init__(self, meta_model: Any, state: State, ops: EncoderOps, has_spans: bool) -> None:
-        self._model, self.ops = (model := copy.deepcopy(meta_model)), ops
-        self._meta_model, self._lock = copy.deepcopy(meta_model), threading.Lock()
-        self.token_id, decoder = image_token_id(model.config), model.get_decoder()
+        self._model = (model := copy.deepcopy(meta_model))
+        self.ops = ops
+        self._meta_model = copy.deepcopy(meta_model)
+        self._lock = threading.Lock()
+        self.token_id = image_token_id(model.config)
+        decoder = model.get_decoder()
         self.placeholders = torch.tensor(sorted(placeholder_ids(model.config)))
         self.longest_span = longest_span(meta_model, self.token_id or 0) if has_spans else None
         # Twice the decoder's matrices, without its experts.
@@ -68,7 +71,8 @@ class VisionTower:
         own = tower_names(model)
         for path, module in model.named_modules():
             for leaf, old in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                name, is_parameter = f"{path}.{leaf}".lstrip("."), isinstance(old, nn.Parameter)
+                name = f"{path}.{leaf}".lstrip(".")
+                is_parameter = isinstance(old, nn.Parameter)
                 dtype = ops.dtype if is_parameter and old.is_floating_point() else old.dtype
                 if name in own and name in state:
                     new = dense(state[name]).to(ops.device, dtype, copy=True)
@@ -112,7 +116,8 @@ class VisionTower:
 
         Raises UnsupportedModelError with the end of a sentence.
         """
-        may_be, is_image = self.is_placeholder(inputs), inputs["input_ids"][0] == self.token_id
+        may_be = self.is_placeholder(inputs)
+        is_image = inputs["input_ids"][0] == self.token_id
         inputs = {name: _moved(given, self.ops) for name, given in inputs.items()}
         token_ids = inputs["input_ids"]
         by_token = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.shape == token_ids.shape}
@@ -168,7 +173,8 @@ def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:
         return False
     x = torch.randn(2, 4, layers[0].in_features, generator=torch.Generator().manual_seed(0)).to(ops.device, ops.dtype)
     try:
-        whole, apart = mlp(x), torch.cat([mlp(row[None]) for row in x.flatten(0, 1)])
+        whole = mlp(x)
+        apart = torch.cat([mlp(row[None]) for row in x.flatten(0, 1)])
         return whole.shape[:2] == (2, 4) and torch.allclose(whole.flatten(0, 1), apart, rtol=1e-4, atol=1e-4)
     except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # it takes or returns something else
         return False
@@ -183,7 +189,8 @@ def _moved(given: Any, ops: EncoderOps) -> Any:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    ours, theirs = leaves_of(a), leaves_of(b)
+    ours = leaves_of(a)
+    theirs = leaves_of(b)
     if len(ours) != len(theirs) or any(
         isinstance(x, Tensor) != isinstance(y, Tensor) for x, y in zip(ours, theirs, strict=True)
     ):

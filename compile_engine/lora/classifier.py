@@ -15,7 +15,8 @@ def split_classifier(saved: LoRACheckpoint, meta_model: Any) -> tuple[LoRACheckp
     """The adapter without its head, and that. A model that is a classifier itself keeps its own kind of head."""
     if saved.config.get("task_type") != "SEQ_CLS" or type(meta_model).__name__.endswith("ForSequenceClassification"):
         return saved, None
-    file, tensors = saved.files[0], dict(saved.files[0].read())
+    file = saved.files[0]
+    tensors = dict(saved.files[0].read())
     if not any(parse_key(key)[1].startswith(("score.", "classifier.")) for key in tensors):
         return saved, None  # it was saved without its head
     shapes = classification_parameters(meta_model)

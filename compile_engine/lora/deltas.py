@@ -66,7 +66,8 @@ def _replaceable(saved: Saved, name: str, base: LoRATargets, tensor: Tensor) -> 
 
 
 def _fitted(saved: Saved, name: str, base: LoRATargets) -> Tensor:
-    shape, tensor = base.names.shapes[name], saved.tensor
+    shape = base.names.shapes[name]
+    tensor = saved.tensor
     is_longer = len(shape) == tensor.dim() == 2 and len(tensor) > shape[0]
     # Rows that the LM head lacks, such as LongLoRA's for padding, are never looked up: no prompt may have such ids.
     if is_longer and {part.kind for part in base.parts.get(name, ())} == {"embedding"}:
@@ -122,7 +123,8 @@ def delta_of(
     down = checked_values(tensors[roles[0]], (rank, depth))
     up = checked_values(tensors[roles[1]], (width, rank), scaling)
     bias = checked_values(tensors["up_bias"], (width,)).float() * scaling if "up_bias" in tensors else None
-    head, scale = base.parts[name][0].head, None
+    head = base.parts[name][0].head
+    scale = None
     if head and bias is not None and not head[0].takes_bias:
         raise tensors["up_bias"].error("needs expanded keys and values: load with disable_passes=['latent_attention']")
     if saved := tensors.get("magnitude"):
@@ -142,7 +144,8 @@ def of_head(delta: LoRADelta, side: HeadRows, rows: slice) -> LoRADelta:
         return LoRADelta(whole, delta.down, up, scale, bias, delta.scaling)
     # Transposed, DoRA's scale comes first, and so is folded in. A bias shifts all scores alike, which changes nothing.
     factor = 1 if scale is None else scale
-    whole, down = None if whole is None else whole.t() * factor, None if up is None else up * factor
+    whole = None if whole is None else whole.t() * factor
+    down = None if up is None else up * factor
     return LoRADelta(whole, down, delta.down, scaling=delta.scaling)
 
 

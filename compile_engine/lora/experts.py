@@ -22,12 +22,14 @@ _Pair = dict[str, Saved]  # "down" and "up"
 
 def split_experts(saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets) -> tuple[LoRACheckpoint, ExpertDeltas]:
     """The adapter without its matrices for experts, and those."""
-    file, rest = saved.files[0], dict[str, Tensor]()
+    file = saved.files[0]
+    rest = dict[str, Tensor]()
     wrapped: dict[str, str] = {}  # the adapter's name for the module that holds each stack's matrices
     stacked: dict[str, _Pair] = defaultdict(dict)
     single: dict[tuple[str, int], dict[tuple[str, str], _Pair]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in file.read().items() if base.expert_parts else ():
-        (role, spelled), entry = parse_key(key), Saved(tensor, key, file.label)
+        (role, spelled) = parse_key(key)
+        entry = Saved(tensor, key, file.label)
         module = spelled.removesuffix(".weight")
         if role not in ("down", "up") or base.names.find(spelled):
             rest[key] = tensor
@@ -56,7 +58,8 @@ def _stack_of(module: str, config: PeftConfig, base: LoRATargets) -> str | None:
     owner = re.sub(r"(\.base_layer)+$", "", module)
     leaves = dict.fromkeys(name.rpartition(".")[2] for name in base.expert_parts)
     found = next(filter(None, (base.names.find(f"{owner}.{leaf}") for leaf in leaves)), "")
-    path, depth = found.rpartition(".")[0], module[len(owner) :].count(".")
+    path = found.rpartition(".")[0]
+    depth = module[len(owner) :].count(".")
     own = base.meta_model.get_submodule(path).named_parameters(recurse=False) if found else ()
     targeted = [f"{path}.{leaf}" for leaf, _ in own if config.targets_parameter(f"{path}.{leaf}")]
     return targeted[-1 - depth] if depth < len(targeted) and targeted[-1 - depth] in base.expert_parts else None
@@ -80,7 +83,8 @@ def _from_stack(
     rank = config.rank(names)
     a, b = _matrices(pair, (experts * rank, depth), (width, rank * experts))
     scaling = saved.scalings.get(module, config.scaling(names))
-    downs, ups = a.reshape(experts, rank, depth), b.reshape(width, rank, experts).permute(2, 1, 0)
+    downs = a.reshape(experts, rank, depth)
+    ups = b.reshape(width, rank, experts).permute(2, 1, 0)
     if is_told != (base.expert_parts[name][0].kind == "transposed experts"):
         downs, ups = ups, downs
     pairs = enumerate(zip(downs, ups, strict=True))
@@ -92,7 +96,9 @@ def _from_modules(
 ) -> LoRADelta:
     """The matrices that are now joined, such as gate and up, each add to their own columns."""
     _, rows, depth = base.names.shapes[name]
-    width, downs, ups = rows // len(patterns), [], []
+    width = rows // len(patterns)
+    downs = []
+    ups = []
     scalings = {config.scaling([module]) for _, module in pairs}
     common = scalings.pop() if len(scalings) == 1 else None
     for (pattern, module), pair in sorted(pairs.items()):
@@ -100,7 +106,8 @@ def _from_modules(
             raise next(iter(pair.values())).error(
                 "is for an expert, which takes only plain LoRA that the config targets"
             )
-        rank, start = config.rank([module]), patterns.index(pattern) * width
+        rank = config.rank([module])
+        start = patterns.index(pattern) * width
         down, up = _matrices(pair, (rank, depth), (width, rank))
         downs.append(down)
         up = up.float() * config.scaling([module]) if common is None else up

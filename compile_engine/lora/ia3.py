@@ -16,7 +16,8 @@ from compile_engine.metadata.lora_weights import PackedAdapter
 def pack_ia3(saved: LoRACheckpoint, base: LoRATargets) -> PackedAdapter:
     """A scaled input becomes a whole new matrix, since the kernels scale only outputs."""
     selection = {name: saved.config.get(name) for name in ("target_modules", "exclude_modules")}
-    config, vectors = PeftConfig({"peft_type": "LORA", **selection}, saved.config_label, max_rank=8), dict[str, Saved]()
+    config = PeftConfig({"peft_type": "LORA", **selection}, saved.config_label, max_rank=8)
+    vectors = dict[str, Saved]()
     tower: dict[str, Saved] = {}
     for file in saved.files:
         for key, tensor in file.read().items():
@@ -45,7 +46,8 @@ def _is_the_models(name: str, entry: Saved, base: LoRATargets) -> bool:
 
 
 def _delta(name: str, entry: Saved, base: LoRATargets) -> LoRADelta:
-    part, shape = base.parts[name][0], base.names.shapes[name]
+    part = base.parts[name][0]
+    shape = base.names.shapes[name]
     width, depth = shape if part.kind == "linear" else shape[::-1]
     on_input = tuple(entry.tensor.shape) == (1, depth)
     vector = checked_values(entry, (1, depth) if on_input else (width, 1)).float()

@@ -91,9 +91,11 @@ def _shard(
     parts = [(part, name) for name in own for part in base.parts[name]]
     by_part = [(part, of_head(own[name], *part.head) if part.head else own[name]) for part, name in parts]
     for name, by_expert in experts.items():
-        stack, shard = base.expert_parts[name], base.shards.get(name)
+        stack = base.expert_parts[name]
+        shard = base.shards.get(name)
         if shard and shard.dim == 0:  # the experts are split between the ranks
-            first, shard = shard.runs[rank][0][0], None
+            first = shard.runs[rank][0][0]
+            shard = None
             by_expert = {
                 expert - first: delta for expert, delta in by_expert.items() if 0 <= expert - first < len(stack)
             }

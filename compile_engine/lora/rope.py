@@ -53,7 +53,8 @@ def _beside(saved: LoRACheckpoint, meta_model: Any, rope_modules: Sequence[RopeM
     config = saved.model_config.get("text_config") or saved.model_config
     if not isinstance(config, dict) or not rope_modules:
         return None
-    given, length = parameters_in(config), config.get("max_position_embeddings")
+    given = parameters_in(config)
+    length = config.get("max_position_embeddings")
     if config.get("rope_scaling", ...) is None and not config.get("rope_parameters") and scaling_type(rope_modules):
         given = {"rope_type": "default", **(given or {})}  # the older way to say that it has none
     if isinstance(given, dict) and (original := config.get("original_max_position_embeddings")):

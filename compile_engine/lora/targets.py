@@ -40,9 +40,13 @@ class LoRATargets:
     """Holds no weights. `fetch` gets each rank's from the engine's thread."""
 
     def __init__(self, meta_model: Any, spec: ProgramSpec, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
-        self.meta_model, self.names, self._fetch = meta_model, ModelNames(meta_model), fetch
+        self.meta_model = meta_model
+        self.names = ModelNames(meta_model)
+        self._fetch = fetch
         self.modules = dict(meta_model.named_modules(remove_duplicate=False))
-        self.ranks, self.shards, self.is_tensor_parallel = spec.ranks, spec.shards, spec.is_tensor_parallel
+        self.ranks = spec.ranks
+        self.shards = spec.shards
+        self.is_tensor_parallel = spec.is_tensor_parallel
         self._weights = {name: weight for weight in spec.weights if weight.int8 != "scales" for name in weight.names}
         self.tower = tower_names(meta_model) if spec.images.tables else set()
         self._absorbed = [weight for weight in spec.weights if weight.heads]
@@ -59,7 +63,8 @@ class LoRATargets:
         self._own: LoRATargets | None = None  # what this is a resized view of
         for site in sites:
             if site.of_experts:
-                width, first = self.own_shape(site.names[0])[1 if site.kind == "experts" else 2], self.num_parts
+                width = self.own_shape(site.names[0])[1 if site.kind == "experts" else 2]
+                first = self.num_parts
                 self.num_parts += len(site.names)
                 self.expert_parts[site.names[0]] = [
                     Part(row, 0, width, site.kind) for row in range(first, self.num_parts)
@@ -119,7 +124,8 @@ class LoRATargets:
     def read(self, name: str) -> Tensor:
         """The model's own values, in the checkpoint's shape and in the program's dtype, on the host."""
         if self._own:
-            own, shape = self._own.read(name), self.names.shapes[name]
+            own = self._own.read(name)
+            shape = self.names.shapes[name]
             return torch.cat((own[: shape[0]], own.new_full((max(shape[0] - len(own), 0), *shape[1:]), torch.nan)))
         source = self._weights[name]
         scales = self._fetch(dataclasses.replace(source, int8="scales", packed=False)) if source.int8 else ()
@@ -154,7 +160,8 @@ class LoRATargets:
 
     def has(self, name: str, values: Tensor) -> bool:
         """Whether the model's weight is these values, or what quantization made of them. They may lack last rows."""
-        own, source = self.read(name)[: len(values)].float(), self._weights[name]
+        own = self.read(name)[: len(values)].float()
+        source = self._weights[name]
         if not source.int8:
             return torch.equal(values, own)
         half_steps = scales_of(values.mT if source.transposed else values)[..., None] * 0.501

@@ -44,7 +44,8 @@ def mixed_tower(weighted: Sequence[tuple[TowerChanges, float]]) -> TowerChanges:
 
 def _gathered(make: Callable[[], Iterable[TowerDelta]]) -> TowerChanges:
     try:
-        deltas, digest = tuple(make()), hashlib.sha256()
+        deltas = tuple(make())
+        digest = hashlib.sha256()
     except AdapterError as error:
         return TowerChanges(problem=str(error).rstrip("."))
     for part in (part for delta in deltas for part in delta):
@@ -55,8 +56,11 @@ def _gathered(make: Callable[[], Iterable[TowerDelta]]) -> TowerChanges:
 def _lora(
     name: str, change: Change, saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets
 ) -> Iterator[TowerDelta]:
-    tensors, shape, path = dict(change.tensors), base.names.shapes[name], name.rpartition(".")[0]
-    first, module = next(iter(tensors.values())), base.modules[path]
+    tensors = dict(change.tensors)
+    shape = base.names.shapes[name]
+    path = name.rpartition(".")[0]
+    first = next(iter(tensors.values()))
+    module = base.modules[path]
     if config.invocation:
         raise first.error("changes the vision encoder, which an activated LoRA cannot do")
     if wholes := [tensors.pop(role) for role in ("copy", "in_place") if role in tensors]:
@@ -70,12 +74,11 @@ def _lora(
     is_layer = is_conv or (isinstance(module, nn.Linear | nn.Embedding) and takes_lora(module))
     if not is_layer or tensors.keys() != set(roles) or not config.targets(change.names):
         raise first.error("is no LoRA of a targeted linear layer, convolution or embedding of the vision encoder")
-    rank, scaling = config.rank(change.names), saved.scalings.get(path, config.scaling(change.names))
+    rank = config.rank(change.names)
+    scaling = saved.scalings.get(path, config.scaling(change.names))
     if is_embedding:
-        up, down = (
-            checked_values(tensors[roles[0]], (rank, shape[0])).t(),
-            checked_values(tensors[roles[1]], (shape[1], rank)).t(),
-        )
+        up = checked_values(tensors[roles[0]], (rank, shape[0])).t()
+        down = checked_values(tensors[roles[1]], (shape[1], rank)).t()
     else:
         down = checked_values(tensors["down"], (rank, *shape[1:])).flatten(1)
         up = checked_values(tensors["up"], (shape[0], rank, *[1] * (len(shape) - 2))).flatten(1)
@@ -89,7 +92,8 @@ def _lora(
 
 
 def _ia3(name: str, entry: Saved, base: LoRATargets) -> Iterator[TowerDelta]:
-    shape, module = base.names.shapes[name], base.modules[name.rpartition(".")[0]]
+    shape = base.names.shapes[name]
+    module = base.modules[name.rpartition(".")[0]]
     if not isinstance(module, nn.Linear) or ".ia3_l" not in entry.key:
         raise entry.error("is no IA3 vector of one of the vision encoder's linear layers")
     on_input = tuple(entry.tensor.shape) == (1, shape[1])

@@ -77,7 +77,8 @@ def split_vocabulary(
             raise AdapterError(f"{label} {problem}. Save it with save_embedding_layers=True.")
     if not head:
         return Vocabulary(size, None)
-    delta, added = deltas.pop(head[0], LoRADelta()), None
+    delta = deltas.pop(head[0], LoRADelta())
+    added = None
     bias = vectors.get(head[-1])
     if size > own:
         added = _columns(delta, own, size)

@@ -16,8 +16,10 @@ from compile_engine.quant.weight import Matrix, QuantizedWeight
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
-_MAX_DIMS, _MAX_ITEMS = 4, 1 << 22
+_STRING = 8
+_ARRAY = 9
+_MAX_DIMS = 4
+_MAX_ITEMS = 1 << 22
 
 
 class GGUFTensor(NamedTuple):
@@ -58,7 +60,8 @@ def read_gguf(path: Path) -> GGUFFile:
     paths = [path.with_name(name) for name in split_names(path.name)]
     first, *others = parts = [_read_part(part) for part in (paths if paths[0].exists() else [path])]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    count, total = first.metadata.get("split.count") or 1, first.metadata.get("split.tensors.count", len(tensors))
+    count = first.metadata.get("split.count") or 1
+    total = first.metadata.get("split.tensors.count", len(tensors))
     if (
         count != len(parts)
         or total != len(tensors)
@@ -89,13 +92,16 @@ def _read_part(path: Path) -> GGUFFile:
 
 class _Reader:
     def __init__(self, path: Path, pages: mmap.mmap) -> None:
-        self._path, self._pages, self._at = path, pages, 4
+        self._path = path
+        self._pages = pages
+        self._at = 4
 
     def file(self) -> GGUFFile:
         if (version := self._number("I")) not in (2, 3):
             problem = "is big-endian" if version >> 16 else f"has GGUF version {version}"
             raise UnsupportedModelError(f"{self._path} {problem}. Little-endian versions 2 and 3 are supported.")
-        num_tensors, num_keys = self._count(), self._count()
+        num_tensors = self._count()
+        num_keys = self._count()
         metadata: dict[str, Any] = {}
         for _ in range(num_keys):
             key = self._string()
@@ -106,7 +112,9 @@ class _Reader:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 4 or alignment & alignment - 1:
             raise ValueError("its alignment is not a power of two")
-        start, end, tensors = self._at + -self._at % alignment, 0, {}
+        start = self._at + -self._at % alignment
+        end = 0
+        tensors = {}
         data = torch.frombuffer(self._pages, dtype=torch.uint8)
         for offset, name, shape, kind in sorted(entries, key=lambda entry: entry[0]):
             size = math.prod(shape) // kind.weights * kind.nbytes
@@ -118,10 +126,13 @@ class _Reader:
         return GGUFFile(self._path, metadata, tensors)
 
     def _entry(self) -> tuple[int, str, tuple[int, ...], BlockType]:
-        name, dims = self._string(), self._number("I")
+        name = self._string()
+        dims = self._number("I")
         if not 1 <= dims <= _MAX_DIMS:
             raise ValueError(f"the tensor {name!r} has {dims} dimensions")
-        shape, number, offset = tuple(self._numbers("Q", dims)[::-1]), self._number("I"), self._number("Q")
+        shape = tuple(self._numbers("Q", dims)[::-1])
+        number = self._number("I")
+        offset = self._number("Q")
         if number not in TYPES:
             known = ", ".join(kind.name for kind in TYPES.values())
             problem = f"has the type {REFUSED_TYPES.get(number, number)}, which is not supported. These are: {known}"
@@ -154,7 +165,8 @@ class _Reader:
     def _value(self, kind: int) -> Any:
         count = None
         if kind == _ARRAY:
-            kind, count = self._number("I"), self._count()
+            kind = self._number("I")
+            count = self._count()
         if kind == _STRING:
             return self._string() if count is None else [self._string() for _ in range(count)]
         if kind not in _SCALARS:

@@ -16,9 +16,11 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
 
 def round_rows(values: Tensor, bits: int) -> Codes:
     """A group's largest weight gets the lowest level, and the scale is then fitted to the levels by least squares."""
-    zero, depth = 2 ** (bits - 1), values.shape[1]
+    zero = 2 ** (bits - 1)
+    depth = values.shape[1]
     groups = torch.nn.functional.pad(values, (0, -depth % STEP)).unflatten(1, (-1, STEP))
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     step = torch.where(-low > high, low, high) / -zero
     levels = (groups * step.reciprocal().nan_to_num_(posinf=0, neginf=0)).round_().clamp_(-zero, zero - 1)
     scale = torch.linalg.vecdot(groups, levels) / torch.linalg.vecdot(levels, levels).clamp_(min=1)

@@ -85,7 +85,9 @@ def _with_zero_points(
     if zeros.shape != scales.shape:
         raise ValueError("its zero points do not fit its scales")
     shared = int(zeros[0, 0]) if (zeros == zeros[0, 0]).all() else None
-    form, order, kept = WeightFormat(max(bits, 4), shared or 0, zero_points=shared is None), None, None
+    form = WeightFormat(max(bits, 4), shared or 0, zero_points=shared is None)
+    order = None
+    kept = None
     if groups is not None:
         if groups.dim() != 1 or groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise ValueError("its g_idx names groups that it does not have")
@@ -95,7 +97,8 @@ def _with_zero_points(
         return Factor(values if kept is None else values[:, kept], span)
 
     def decode(rows: Rows) -> Codes:
-        own, offset = codes(rows), factor(zeros[rows]) if shared is None else None
+        own = codes(rows)
+        offset = factor(zeros[rows]) if shared is None else None
         if groups is not None and own.shape[1] != len(groups):
             raise ValueError("its g_idx does not fit its codes")
         return Codes(form, own if order is None else own[:, order], factor(scales[rows]), offset=offset, order=order)
@@ -106,17 +109,16 @@ def _with_zero_points(
 def _gptq(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     if "qweight" not in tensors:
         return None
-    words, zero_words, scales = (
-        _words(tensors.pop("qweight")),
-        _words(tensors.pop("qzeros")),
-        _scales(tensors.pop("scales")),
-    )
+    words = _words(tensors.pop("qweight"))
+    zero_words = _words(tensors.pop("qzeros"))
+    scales = _scales(tensors.pop("scales"))
     bits = _bits(len(words), depth, values_of(config, "bits"))
     if bits in (5, 6):
         raise UnsupportedModelError(f"GPTQ with {bits} bits is not supported: its writers pack it in different ways.")
     if words.shape[1] != scales.shape[1]:
         raise ValueError("its codes and its scales differ in their output features")
-    zeros, middle = bit_stream(zero_words, bits)[:, : scales.shape[1]], 2 ** (bits - 1)
+    zeros = bit_stream(zero_words, bits)[:, : scales.shape[1]]
+    middle = 2 ** (bits - 1)
     if config.get("sym", True) and ((zeros == middle).all() or (zeros == middle - 1).all()):
         zeros = torch.full_like(zeros, middle)  # some files name the wrong version
     elif config["checkpoint_format"] == "gptq":
@@ -138,11 +140,9 @@ def _gptq(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
 def _awq(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     if "qweight" not in tensors:
         return None
-    words, zero_words, scales = (
-        _words(tensors.pop("qweight")),
-        _words(tensors.pop("qzeros")),
-        _scales(tensors.pop("scales")),
-    )
+    words = _words(tensors.pop("qweight"))
+    zero_words = _words(tensors.pop("qzeros"))
+    scales = _scales(tensors.pop("scales"))
     if not words.shape[1] * 8 == zero_words.shape[1] * 8 == scales.shape[1]:
         raise ValueError("its codes are not 4 bits in AWQ's GEMM packing")
     outputs = torch.arange(scales.shape[1])
@@ -162,7 +162,9 @@ def _bytes(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     name = next((name for name in ("weight_scale_inv", "weight_scale") if name in tensors), None)
     if name is None:
         return None
-    weight, scales, zeros = tensors.pop("weight"), _scales(tensors.pop(name)), tensors.pop("weight_zero_point", None)
+    weight = tensors.pop("weight")
+    scales = _scales(tensors.pop(name))
+    zeros = tensors.pop("weight_zero_point", None)
     if weight.dtype not in (torch.int8, torch.float8_e4m3fn):
         raise UnsupportedModelError(f"Scaled weights in {weight.dtype} are not supported: only int8 and FP8 E4M3.")
     if scales.dim() < 2:
@@ -179,11 +181,13 @@ def _bytes(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
         and scales.shape != (-(-len(weight) // blocks[0][0]), -(-depth // blocks[0][1]))
     ):
         raise ValueError(f"its scales do not fit blocks of {blocks[0]}")
-    owners, is_int = torch.arange(len(weight)) // height, weight.dtype == torch.int8
+    owners = torch.arange(len(weight)) // height
+    is_int = weight.dtype == torch.int8
     zeros = zeros.reshape(scales.shape) if zeros is not None and zeros.float().any() else None
 
     def decode(rows: Rows) -> Codes:
-        codes, offset = _rows(weight, rows), None if zeros is None else Factor(_rows(zeros, owners[rows]), span)
+        codes = _rows(weight, rows)
+        offset = None if zeros is None else Factor(_rows(zeros, owners[rows]), span)
         form = (INT8 if is_int else FLOATS)._replace(zero_points=zeros is not None)
         scale = Factor(_rows(scales, owners[rows]), span)
         return Codes(form, codes.view(torch.uint8) ^ 128 if is_int else codes, scale, offset=offset)
@@ -222,7 +226,8 @@ def _compressed(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     _check_compressed_is_whole(tensors, config)
     if "weight_packed" not in tensors:
         return _bytes(tensors, depth, config)
-    packed, scales = tensors.pop("weight_packed"), tensors.pop("weight_scale")
+    packed = tensors.pop("weight_packed")
+    scales = tensors.pop("weight_scale")
     if packed.dtype == torch.uint8:
         return _fp4(packed, scales, tensors.pop("weight_global_scale", None))
     bits = _bits(_words(packed).shape[1], depth, values_of(config, "num_bits"))
@@ -233,7 +238,8 @@ def _compressed(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
         zeros = bit_stream(given.T, bits)[:, : len(packed)].T if is_packed else zeros + given.view(torch.uint8)
     if len(scales) != len(packed):
         raise ValueError("its codes and its scales differ in their output features")
-    span, groups = _span(scales.shape[1], depth, values_of(config, "group_size")), tensors.pop("weight_g_idx", None)
+    span = _span(scales.shape[1], depth, values_of(config, "group_size"))
+    groups = tensors.pop("weight_g_idx", None)
     return _with_zero_points(bits, lambda rows: bit_stream(packed[rows], bits)[:, :depth], scales, zeros, span, groups)
 
 
@@ -245,12 +251,14 @@ def _bitsandbytes(tensors: Tensors, depth: int, config: Config) -> Decoder | Non
     name = next((name for name in tensors if name.startswith("weight.quant_state.bitsandbytes__")), None)
     if name is None:
         return None
-    state, maxima = json.loads(bytes(tensors.pop(name).tolist())), tensors.pop("weight.absmax")
+    state = json.loads(bytes(tensors.pop(name).tolist()))
+    maxima = tensors.pop("weight.absmax")
     if "weight.nested_absmax" in tensors:  # double quantization
         outer = tensors.pop("weight.nested_absmax")[torch.arange(len(maxima)) // state["nested_blocksize"]]
         maxima = tensors.pop("weight.nested_quant_map")[maxima.long()] * outer + state["nested_offset"]
     packed = tensors.pop("weight").flatten().view(torch.uint8).view(-1, depth // 2)
-    form, size = WeightFormat(4, levels=tuple(tensors.pop("weight.quant_map").tolist())), state["blocksize"]
+    form = WeightFormat(4, levels=tuple(tensors.pop("weight.quant_map").tolist()))
+    size = state["blocksize"]
     if (
         state["shape"] != [len(packed), depth]
         or len(form.levels) != 16
@@ -270,8 +278,11 @@ def _bitsandbytes(tensors: Tensors, depth: int, config: Config) -> Decoder | Non
 def _mlx(tensors: Tensors, depth: int, config: Config) -> Decoder | None:
     if "scales" not in tensors:
         return None
-    words, scales, offsets = _words(tensors.pop("weight")), tensors.pop("scales"), tensors.pop("biases", None)
-    bits, span = _bits(words.shape[1], depth, iter(())), _span(scales.shape[1], depth, iter(()))
+    words = _words(tensors.pop("weight"))
+    scales = tensors.pop("scales")
+    offsets = tensors.pop("biases", None)
+    bits = _bits(words.shape[1], depth, iter(()))
+    span = _span(scales.shape[1], depth, iter(()))
     if offsets is None:
         if (bits, span) != (4, 32):
             raise UnsupportedModelError(f"MLX's mode {config.get('mode')!r} is not supported: only affine and mxfp4.")

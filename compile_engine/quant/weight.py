@@ -60,7 +60,8 @@ class Matrix:
 
         def decode(rows: Rows) -> Codes:
             index = torch.arange(2 * self.out_features)[rows]
-            even, odd = self.read(index // 2), other.read(index // 2)
+            even = self.read(index // 2)
+            odd = other.read(index // 2)
             if (even.format, even.codes.dtype, *map(bool, even.factors)) != (
                 odd.format,
                 odd.codes.dtype,

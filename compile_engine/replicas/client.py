@@ -53,10 +53,13 @@ _THREAD = "compile_engine replicas"
 
 class ReplicaClient(EngineClient):
     def __init__(self, model: Any, config: EngineConfig) -> None:
-        self._closed, count = False, config.parallel.data_parallel_size
+        self._closed = False
+        count = config.parallel.data_parallel_size
         self._adapters: dict[str, tuple[AdapterInfo, Tokenizer | None]] = {}
-        self._changing, self._one_version = threading.Lock(), asyncio.Lock()
-        self._process, self._calls = os.getpid(), set[concurrent.futures.Future[Any]]()
+        self._changing = threading.Lock()
+        self._one_version = asyncio.Lock()
+        self._process = os.getpid()
+        self._calls = set[concurrent.futures.Future[Any]]()
         with contextlib.ExitStack() as stack, stage("Starting the replicas"):
             prepared = prepare_model(model, config)
             stack.enter_context(joined(config.parallel.ray_address))
@@ -234,7 +237,8 @@ def _warn(messages: Iterable[str]) -> None:
 
 def _split(request: Request, replicas: int) -> Iterator[tuple[Request, str | None, int]]:
     """Parts with one adapter each, and each one's number of sequences."""
-    by_adapter, count = defaultdict(list), len(request.prompts)
+    by_adapter = defaultdict(list)
+    count = len(request.prompts)
     for index, adapter in enumerate(request.adapters):
         by_adapter[adapter if isinstance(adapter, str | None) else repr(adapter)].append(index)
     size = min(-(-count // replicas), _MAX_PROMPTS_PER_PART)

@@ -20,7 +20,10 @@ from compile_engine.replicas.router import Router
 logger = logging.getLogger("compile_engine")
 T = TypeVar("T")
 _ATTEMPTS = 3  # so that a request which kills its replica does not go on for ever
-_HEARTBEAT_S, _HEARTBEAT_TIMEOUT_S, _RESTART_S, _WAIT_S = 0.5, 60, 2, 120
+_HEARTBEAT_S = 0.5
+_HEARTBEAT_TIMEOUT_S = 60
+_RESTART_S = 2
+_WAIT_S = 120
 _COUNTERS = ("preemptions", "prefix_hit_tokens")
 NONE_READY = "No replica is ready. Those that died are being replaced."
 
@@ -75,7 +78,9 @@ class ReplicaHandle:
             return
         if self.ready and reason != CLOSED:
             logger.warning("Replica %d is out of service: %s", self.number, reason)
-        self.ready, self._lost, self.gauges = False, reason, Gauges()
+        self.ready = False
+        self._lost = reason
+        self.gauges = Gauges()
         ray.kill(self.actor)
         with contextlib.suppress(ValueError):  # if its ranks are on Ray, their placement group has its name
             ray.util.remove_placement_group(ray.util.get_placement_group(self._name))
@@ -83,10 +88,13 @@ class ReplicaHandle:
 
 class ReplicaSupervisor:
     def __init__(self, count: int, resources: Mapping[str, float], load_args: tuple[Any, ...], max_loras: int) -> None:
-        self._resources, self._load_args, self._router = resources, load_args, Router(count, max_loras)
+        self._resources = resources
+        self._load_args = load_args
+        self._router = Router(count, max_loras)
         self.replicas = [ReplicaHandle(number, resources, Counter()) for number in range(count)]
         self._adapters: dict[str, Any] = {}  # references to snapshots
-        self._changing, self._became_ready = asyncio.Lock(), asyncio.Event()
+        self._changing = asyncio.Lock()
+        self._became_ready = asyncio.Event()
 
     async def start(self) -> tuple[ModelInfo, list[str]]:
         """With a replica's warnings."""

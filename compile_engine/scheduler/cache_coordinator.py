@@ -40,7 +40,8 @@ class CacheCoordinator:
     def __init__(
         self, specs: Sequence[CacheSpec], num_blocks: int, caching: bool, step_tokens: int = 2**62, num_slots: int = 0
     ) -> None:
-        self.pool, self._caching = BlockPool(num_blocks), caching
+        self.pool = BlockPool(num_blocks)
+        self._caching = caching
         self.states: StateManager | None = None
         self._kv: list[PagedManager] = []
         self._windowed: dict[int, WindowedManager] = {}
@@ -81,9 +82,11 @@ class CacheCoordinator:
         for block in chain(*blocks):
             if block != NO_BLOCK:
                 self.pool.hold(block)
-        cache.block_ids, cache.num_computed = [array("q", ids) for ids in blocks], hit.blocks * BLOCK_SIZE
+        cache.block_ids = [array("q", ids) for ids in blocks]
+        cache.num_computed = hit.blocks * BLOCK_SIZE
         if self.states:
-            hashes, branches = self._hashes(cache, token_ids, len(token_ids) - 1), (hit.kv_blocks, shared // BLOCK_SIZE)
+            hashes = self._hashes(cache, token_ids, len(token_ids) - 1)
+            branches = (hit.kv_blocks, shared // BLOCK_SIZE)
             cache.state = self.states.admit(hashes, hit.blocks, branches, len(token_ids))
         return self.grow(cache, len(token_ids), budget)
 
@@ -145,7 +148,8 @@ class CacheCoordinator:
 
     def _hashes(self, cache: SequenceCache, token_ids: Sequence[int], tokens: int) -> list[bytes]:
         """One for each full block of the first `tokens`. A collision would be a wrong answer, hence SHA-256."""
-        count, hashes = tokens // BLOCK_SIZE if self._caching else 0, cache.block_hashes
+        count = tokens // BLOCK_SIZE if self._caching else 0
+        hashes = cache.block_hashes
         for index in range(len(hashes), count):
             content = array("q", token_ids[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
             content += cache.late_salts.get(index, b"")

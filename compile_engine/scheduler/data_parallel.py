@@ -20,7 +20,8 @@ class DataParallelScheduler:
     """A sequence stays on its rank. LoRA slots are the same on all, since experts compute every rank's tokens."""
 
     def __init__(self, ranks: Sequence[Scheduler], micro_batches: int) -> None:
-        self.ranks, self._micro_batches = ranks, micro_batches
+        self.ranks = ranks
+        self._micro_batches = micro_batches
         for rank in ranks:
             rank.slots = ranks[0].slots
         self._steps: list[SchedulerOutput] = []
@@ -28,8 +29,10 @@ class DataParallelScheduler:
     def add(self, sequence: SequenceState) -> None:
         """It goes where most of its prefix is cached, or else where that or its adapter is in use."""
         loads = {rank: len(rank.running) + len(rank.waiting) for rank in self.ranks}
-        least, (_, cache) = min(loads.values()), new_cache(sequence, len(sequence.token_ids))
-        key, opening = sequence.variant.adapter_key, sequence.token_ids[:BLOCK_SIZE]
+        least = min(loads.values())
+        (_, cache) = new_cache(sequence, len(sequence.token_ids))
+        key = sequence.variant.adapter_key
+        opening = sequence.token_ids[:BLOCK_SIZE]
 
         def appeal(rank: Scheduler) -> tuple[int, bool, bool, int]:
             recent = (*islice(reversed(rank.running), 256), *islice(reversed(rank.waiting), 256))

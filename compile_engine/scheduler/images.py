@@ -58,7 +58,8 @@ class PromptImages:
         return end + int(self.bidirectional_span[end - 1]) if may_grow else start
 
     def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens:
-        places, pieces = [np.empty(0, np.int64)], []
+        places = [np.empty(0, np.int64)]
+        pieces = []
         for image in self.images:
             first, last = np.searchsorted(image.positions, (start, end))
             if last > first:
@@ -75,7 +76,8 @@ class EncoderCache:
 
     def __init__(self, max_bytes: int = 0) -> None:
         self._entries: OrderedDict[bytes, np.ndarray] = OrderedDict()
-        self._max_bytes, self.nbytes = max_bytes, 0
+        self._max_bytes = max_bytes
+        self.nbytes = 0
 
     def get(self, key: bytes) -> np.ndarray | None:
         if key in self._entries:

@@ -11,7 +11,8 @@ class PagedManager:
     """Full attention: a sequence holds a block for each 16 of its tokens."""
 
     def __init__(self, pool: BlockPool, group: int) -> None:
-        self._pool, self._group = pool, group
+        self._pool = pool
+        self._group = group
 
     def peak(self, tokens: int) -> int:
         """The most blocks that a sequence of this length holds at once."""
@@ -38,7 +39,8 @@ class WindowedManager(PagedManager):
 
     def __init__(self, pool: BlockPool, group: int, mask: MaskSpec, step_tokens: int) -> None:
         super().__init__(pool, group)
-        self._mask, self._step_tokens = mask, step_tokens
+        self._mask = mask
+        self._step_tokens = step_tokens
 
     def peak(self, tokens: int) -> int:
         return min(blocks_for(tokens), blocks_for(self._mask.reach + self._step_tokens) + 1)

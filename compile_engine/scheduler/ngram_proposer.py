@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 _LENGTHS = (4, 2)  # of the n-grams that are indexed, best first
 _LONGEST_MATCH = 32
-_CORPUS_TOKENS, _OUTPUT_TOKENS = 2**16, 2**12
+_CORPUS_TOKENS = 2**16
+_OUTPUT_TOKENS = 2**12
 _Key = tuple[Hashable, ...]
 
 
@@ -17,7 +18,8 @@ class Occurrence(NamedTuple):
 
     def matched(self, own: Sequence[int]) -> int:
         """How many of the tokens before it are the last of `own`."""
-        count, most = 0, min(self.start, len(own), _LONGEST_MATCH)
+        count = 0
+        most = min(self.start, len(own), _LONGEST_MATCH)
         while count < most and self.token_ids[self.start - 1 - count] == own[-1 - count]:
             count += 1
         return count
@@ -50,7 +52,8 @@ class OutputCorpus:
 
 
 def _ngrams(scope: Hashable, output: Occurrence) -> Iterator[tuple[_Key, Occurrence]]:
-    tokens, length = output.token_ids, _LENGTHS[0]
+    tokens = output.token_ids
+    length = _LENGTHS[0]
     for end in range(max(output.start, length), len(tokens)):
         yield (scope, *tokens[end - length : end]), Occurrence(tokens, end)
 

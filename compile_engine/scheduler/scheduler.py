@@ -82,11 +82,15 @@ class Scheduler:
         encoder_cache: EncoderCache | None = None,
     ) -> None:
         """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step to `draft_budget`."""
-        self.caches, self._padded, self._draft_budget = caches, padded, min(draft_budget, max_tokens)
-        self._max_sequences, self._max_tokens = max_sequences, max_tokens
+        self.caches = caches
+        self._padded = padded
+        self._draft_budget = min(draft_budget, max_tokens)
+        self._max_sequences = max_sequences
+        self._max_tokens = max_tokens
         self.slots = LoRASlots(max_loras)
         self._corpus = OutputCorpus()
-        self._steering_slots, self._new_steering = BlockPool(max_sequences), list[tuple[int, Steering]]()
+        self._steering_slots = BlockPool(max_sequences)
+        self._new_steering = list[tuple[int, Steering]]()
         self._admission: LoRAAdmission | None = None  # one that several ranks share
         self._in_flight: dict[
             SequenceState, int
@@ -129,7 +133,8 @@ class Scheduler:
 
     def schedule(self, several_steps: bool = False) -> SchedulerOutput:
         """Hands out blocks and slots, and changes no sequence. Call `update` or `launched` before the next step."""
-        preemptions, in_flight = self.preemptions, self._in_flight
+        preemptions = self.preemptions
+        in_flight = self._in_flight
         for sequence in [key for key, own in self.running.items() if own.cache.num_computed >= own.reserved_end]:
             if sequence in self.running:
                 self._keep_running(sequence)
@@ -137,10 +142,12 @@ class Scheduler:
         admits = self.preemptions == preemptions and not self._stalled
         chunks: dict[SequenceState, Chunk] = {}
         prefills: dict[SequenceState, int] = {}  # with the tokens that are left of each
-        budget, self.encoder_task = self._max_tokens, None
+        budget = self._max_tokens
+        self.encoder_task = None
         self.awaiting_weights.clear()
         for sequence, allocation in self.running.items():
-            cache, token_id = allocation.cache, in_flight.get(sequence)
+            cache = allocation.cache
+            token_id = in_flight.get(sequence)
             if token_id is not None:
                 if budget and (start := cache.num_computed) < allocation.decodes_end:
                     slot = allocation.adapter_slot if start >= sequence.adapter_start else 0
@@ -163,17 +170,20 @@ class Scheduler:
             self._add_drafts(chunks)
         for sequence in [sequence for sequence, chunk in chunks.items() if len(chunk.token_ids) > 1]:
             chunks[sequence] = chunks.pop(sequence)  # to the end
-        order, slots = tuple(chunks), {chunk.adapter_slot: sequence for sequence, chunk in chunks.items()}
+        order = tuple(chunks)
+        slots = {chunk.adapter_slot: sequence for sequence, chunk in chunks.items()}
         adapters = {slot: weights for slot, user in slots.items() if slot and (weights := user.variant.weights)}
         copies = self.caches.states.take_copies() if self.caches.states and order else ()
         steps = self._steps_ahead(chunks) if several_steps and not self._draft_budget else 1
-        steering, self._new_steering = self._new_steering, []
+        steering = self._new_steering
+        self._new_steering = []
         plan = StepPlan(tuple(chunks.values()), adapters, state_copies=copies, steering=steering, steps=steps)
         return SchedulerOutput(order, plan)
 
     def schedule_among_ranks(self, admission: LoRAAdmission) -> SchedulerOutput:
         """They share the LoRA slots, so another may have freed one."""
-        self._admission, self._stalled = admission, False
+        self._admission = admission
+        self._stalled = False
         return self.schedule()
 
     def cached_blocks(self, sequence: SequenceState, cache: SequenceCache) -> int:
@@ -216,7 +226,8 @@ class Scheduler:
             sequence.num_scored += len(chunk.prompt_logprobs.token_ids)
         if chunk.pooling_rows:
             sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
-        cache, end = self.running[sequence].cache, chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
+        cache = self.running[sequence].cache
+        end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
         cache.num_computed = end + further
         if further or end % BLOCK_SIZE == 0:  # the last tokens may have been unknown when it was scheduled
             self.caches.publish(cache, sequence.token_ids, end - 1, cache.num_computed)
@@ -268,7 +279,8 @@ class Scheduler:
         self, prefills: dict[SequenceState, int], share: int, admits: bool, chunks: dict[SequenceState, Chunk]
     ) -> int:
         """Spends up to `share` on those that are much shorter than the oldest prefill. Returns what it spent."""
-        budget, longest = share, next(iter(prefills.values())) // _OVERTAKES_BY
+        budget = share
+        longest = next(iter(prefills.values())) // _OVERTAKES_BY
         if admits:
             budget = self._admit(budget, chunks, longest=min(prefills.values()) // _OVERTAKES_BY)
         for sequence in sorted(prefills, key=prefills.__getitem__):
@@ -278,9 +290,12 @@ class Scheduler:
 
     def _admit(self, budget: int, chunks: dict[SequenceState, Chunk], longest: int | None = None) -> int:
         """Passes over those that await something or have more than `longest` to compute. Returns the budget left."""
-        admission, admitted, passed = self._admission or LoRAAdmission(self.slots), [], None
+        admission = self._admission or LoRAAdmission(self.slots)
+        admitted = []
+        passed = None
         for sequence, allocation in self.waiting.items():
-            key, tokens = sequence.variant.adapter_key, sequence.token_ids
+            key = sequence.variant.adapter_key
+            tokens = sequence.token_ids
             if key and not allocation.adapter_slot and not admission.allows(key, allocation.ticket):
                 continue
             if sequence.no_chunking:
@@ -363,7 +378,9 @@ class Scheduler:
 
     def _add_chunk(self, sequence: SequenceState, budget: int, chunks: dict[SequenceState, Chunk]) -> int:
         """Of its next tokens, within the budget. Returns their number."""
-        allocation, params, rows = self.running[sequence], sequence.params, sequence.pooling_rows
+        allocation = self.running[sequence]
+        params = sequence.params
+        rows = sequence.pooling_rows
         start = allocation.cache.num_computed
         end = min(len(sequence.token_ids), start + budget, *allocation.cache.state.stops)
         is_adapted = start >= sequence.adapter_start
@@ -422,7 +439,9 @@ class Scheduler:
         for others, (sequence, chunk) in zip(range(len(chunks), 0, -1), chunks.items(), strict=True):
             if not chunk.sample or chunk.sample.params.processors:  # these may keep state, so they see no draft
                 continue
-            allocation, params, known = self.running[sequence], chunk.sample.params, sequence.token_ids
+            allocation = self.running[sequence]
+            params = chunk.sample.params
+            known = sequence.token_ids
             limit = min(sequence.prompt_len + (params.max_tokens or 0) - 1, allocation.rope.length)
             count = min(limit - len(known), -(-room // others))
             earlier = self._corpus.lookup(sequence.draft_scope, known)
@@ -444,7 +463,8 @@ class Scheduler:
 def new_cache(sequence: SequenceState, length: int) -> tuple[RopeSlice, SequenceCache]:
     """The RoPE table for so many tokens, and a cache without blocks."""
     rope = next(rope for rope in sequence.variant.ropes if length <= rope.length)
-    key, start = sequence.variant.adapter_key, sequence.adapter_start
+    key = sequence.variant.adapter_key
+    start = sequence.adapter_start
     late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
     for block, salt in sequence.images.salts.items() if sequence.images else ():
         late_salts[block] = salt + late_salts.get(block, b"")

@@ -29,7 +29,8 @@ class StateManager:
     """Copies are queued, and made in order before the next step. So a slot can be reused as soon as it is released."""
 
     def __init__(self, num_slots: int, step_tokens: int, caching: bool) -> None:
-        self.pool, self._step_tokens = BlockPool(num_slots), step_tokens
+        self.pool = BlockPool(num_slots)
+        self._step_tokens = step_tokens
         # Kept for checkpoints, or a full batch would evict the prefix that all of its requests share.
         self._reserved = max(num_slots // 8, min(num_slots // 4, 2)) if caching else 0
         self._planned: set[bytes] = set()  # the stops of all running sequences
@@ -80,7 +81,8 @@ class StateManager:
         self.pool.release(lease.slot)
 
     def take_copies(self) -> list[tuple[int, int]]:
-        copies, self._copies = self._copies, []
+        copies = self._copies
+        self._copies = []
         return copies
 
     def _save(self, lease: StateLease, digest: bytes) -> None:

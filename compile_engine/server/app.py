@@ -103,7 +103,8 @@ class _Routes:
         self._metrics = metrics
         self._on_demand = on_demand
         self._redactor = redactor
-        self._created, self.responses = int(time.time()), ResponseStore()
+        self._created = int(time.time())
+        self.responses = ResponseStore()
 
     async def health(self) -> Response:
         if reason := self._client.unhealthy:
@@ -159,7 +160,8 @@ class _Routes:
     async def _models(self) -> dict[str, dict[str, Any]]:
         """An adapter's length is not known before it is loaded."""
         on_disk = await run_in_threadpool(root.names) if (root := self._on_demand.root) else []
-        info, adapters = self._client.info, self._client.adapters
+        info = self._client.info
+        adapters = self._client.adapters
         limits: dict[str, int | None] = dict.fromkeys(info.names, info.max_model_len)
         limits |= {name: adapter.max_model_len for name, adapter in adapters.items()}
         limits |= {name: None for name in on_disk if name not in limits}

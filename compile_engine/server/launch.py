@@ -38,13 +38,16 @@ class Server:
     """It is listening at `url`, to which OpenAI clients add "/v1"."""
 
     def __init__(self, client: EngineClient, settings: ServerSettings, owner: object) -> None:
-        host, port = settings.host, settings.port
+        host = settings.host
+        port = settings.port
         if port in _running:
             _running[port].stop()  # a notebook's cell is being run again
         listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
-        self._name, self._owner, self._client = client.info.name, owner, client
+        self._name = client.info.name
+        self._owner = owner
+        self._client = client
         if client.info.replicas == 1 and (tokenizer := client.tokenizer(None)):
             prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
         if settings.adapter_root:

@@ -35,7 +35,8 @@ class Metrics(Collector):
     """
 
     def __init__(self, client: EngineClient) -> None:
-        self._client, self._registry = client, CollectorRegistry()
+        self._client = client
+        self._registry = CollectorRegistry()
         self._counted_models = {client.info.name}
         self._timed_models: set[str] = set()
         by_model: dict[str, Any] = {"labelnames": ["model"], "registry": self._registry}
@@ -67,13 +68,15 @@ class Metrics(Collector):
             self._forget_removed()
             self._timed_models.add(model)
         label = self._counter_label(model)
-        first_token, between = self._first_token.labels(model), self._between.labels(model)
+        first_token = self._first_token.labels(model)
+        between = self._between.labels(model)
         if sum(len(sequence.token_times) for sequence in sequences) < _OBSERVED_AT_ONCE:
             _observe_gaps(between, sequences)
         else:
             asyncio.get_running_loop().run_in_executor(None, _observe_gaps, between, sequences)
         for sequence in sequences:
-            times, cached = sequence.token_times, sequence.cached_tokens
+            times = sequence.token_times
+            cached = sequence.cached_tokens
             if times:
                 first_token.observe(times[0] - arrival)
             counts = (0 if cached is None else sequence.prompt_tokens, cached or 0, len(times))

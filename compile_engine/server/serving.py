@@ -74,7 +74,8 @@ def _tokenizer(client: EngineClient, adapter: str | None) -> Tokenizer | None:
 
 async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
     """The routes and batch jobs share it."""
-    (adapter, tokenizer), model = resolve_model(client, body), body.model or client.info.name
+    (adapter, tokenizer) = resolve_model(client, body)
+    model = body.model or client.info.name
     request = await asyncio.to_thread(body.to_request, body.adapters or adapter)  # it may parse a large schema
     try:
         outputs, stats = await client.asubmit(request)
@@ -174,7 +175,9 @@ class AdmissionControl:
         max_queue: int,
         redactor: PathRedactor,
     ) -> None:
-        self._client, self._metrics, self._on_demand = client, metrics, on_demand
+        self._client = client
+        self._metrics = metrics
+        self._on_demand = on_demand
         self._redactor = redactor
         self._capacity = client.info.max_num_seqs + max_queue
         # By task: a request's number of sequences, and their stats once the engine has accepted it.
@@ -223,7 +226,9 @@ class AdmissionControl:
             work.result()
 
     async def _respond(self, body: InferenceBody, scope: Scope, receive: Receive, send: Send) -> None:
-        prepared, log, held = None, scope[LOG_KEY], AsyncExitStack()
+        prepared = None
+        log = scope[LOG_KEY]
+        held = AsyncExitStack()
         try:
             await held.enter_async_context(self._on_demand.holding(body.adapter_names))
             prepared = await submit(self._client, body)
@@ -247,7 +252,8 @@ class AdmissionControl:
         return 503 if self._client.unhealthy else status_of(error)
 
     async def _stream(self, prepared: PreparedRequest, send: Send) -> None:
-        builder, sent = prepared.builder, 0
+        builder = prepared.builder
+        sent = 0
         assert isinstance(builder, ResponseBuilder)
 
         async def send_events(events: Iterable[dict[str, Any]]) -> None:

@@ -15,7 +15,8 @@ from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
 def tokenize(client: EngineClient, body: TokenizeRequest) -> dict[str, Any]:
     body.refuse_unsupported()
-    (adapter, found), text = resolve_model(client, body), body.prompt
+    (adapter, found) = resolve_model(client, body)
+    text = body.prompt
     tokenizer = require_tokenizer(found, "/tokenize")
     if (text is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
@@ -40,7 +41,8 @@ def count_tokens(client: EngineClient, body: ChatBody) -> int:
 def _chat_tokens(client: EngineClient, adapter: str | None, tokenizer: Tokenizer, chat: Conversation) -> list[int]:
     if has_images(chat.messages):
         return client.tokenize_with_images(chat, adapter)
-    tools, info = checked_tools(chat.tools), client.info
+    tools = checked_tools(chat.tools)
+    info = client.info
     rest = (chat.template_options, info.end_tokens, chat.reasoning, text_placeholders(tokenizer, info.placeholder_ids))
     rendered = render_chat(tokenizer, chat.messages, tools, *rest)
     _check_length(client, adapter, rendered.text)

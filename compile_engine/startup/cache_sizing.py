@@ -23,7 +23,8 @@ def within_utilization(memory: FreeMemory, weight_bytes: int, share: float) -> i
     """What `gpu_memory_utilization` leaves for the caches and adapters. Graphs are allowed as much as one step."""
     left = int(share * memory.total) - weight_bytes - 2 * memory.step
     if not 0 < left <= memory.free - memory.step:
-        taken, most = weight_bytes + 2 * memory.step, weight_bytes + memory.step + memory.free
+        taken = weight_bytes + 2 * memory.step
+        most = weight_bytes + memory.step + memory.free
         raise RequestError(
             f"gpu_memory_utilization={share} is {share * memory.total / 2**30:.1f} GiB. The weights and a step take "
             f"{taken / 2**30:.1f} GiB, and the engine can have at most {most / 2**30:.1f} GiB."
@@ -44,7 +45,8 @@ def _room(kind: str, free: int) -> int:
 
 def cache_sizes(kind: str, free: int, block_bytes: int, slot_bytes: int, config: EngineConfig) -> tuple[int, int]:
     """The KV blocks of each group, and the state slots. `block_bytes` is for a block in all groups together."""
-    options, block_bytes = config.scheduler, block_bytes or _EMPTY_BLOCK_BYTES
+    options = config.scheduler
+    block_bytes = block_bytes or _EMPTY_BLOCK_BYTES
     # Replicas may share a host, and an untouched pool does not show in its free memory.
     sharers = config.parallel.data_parallel_size if kind == "cpu" else 1
     share = _SHARE_IN_A_NOTEBOOK if kind == "cuda" and in_notebook() else _SHARE_OF_FREE_MEMORY[kind]

@@ -13,7 +13,7 @@ from compile_engine.compiler.build import ModelBundle, build_spec
 from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon, load_kernels
 from compile_engine.compiler.manifest import (
     STORED_ROPE_ROWS,
-    Checkpoint,
+    CheckpointKey,
     Manifest,
     has_manifest,
     write_manifest,
@@ -67,7 +67,8 @@ def describe(opened: OpenedModel, cache: Cache) -> Manifest:
     source = bundle.source
     tokenizer = load_tokenizer(config.model, source.location, source.revision, not source.owns_weights)
     fields = source.generation_fields()
-    asked, (config, limit_note) = config.model.max_model_len, _within_indexer_budget(bundle, config)
+    asked = config.model.max_model_len
+    (config, limit_note) = _within_indexer_budget(bundle, config)
     own_length = own_table_lengths(source.config, bundle.rope_modules)[-1]
     rope_specs = _rope_specs(bundle, config.model, config.compile.warmup_shapes)
 
@@ -130,7 +131,7 @@ def is_storable(manifest: Manifest) -> bool:
 
 
 def store(
-    manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig, cache: Cache, only_weights: bool = False
+    manifest: Manifest, checkpoint: CheckpointKey, config: EngineConfig, cache: Cache, only_weights: bool = False
 ) -> None:
     """Stores the weights and the manifest, if there is room. Raises FilesChangedError rather than store a blend."""
     if has_manifest(cache, checkpoint):
@@ -165,7 +166,7 @@ def store(
         write_manifest(cache, checkpoint, manifest, code, key, tokenizer, _saved_bundle(bundle))
 
 
-def with_stored_weights(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig, cache: Cache) -> Manifest:
+def with_stored_weights(manifest: Manifest, checkpoint: CheckpointKey, config: EngineConfig, cache: Cache) -> Manifest:
     key = _weights_key(manifest, checkpoint, config)
     version = checkpoint.versions[0]
     encoder = open_encoder(cache, key, version) if manifest.compile_info.spec.images.tables else None
@@ -173,8 +174,9 @@ def with_stored_weights(manifest: Manifest, checkpoint: Checkpoint, config: Engi
     return dataclasses.replace(manifest, weights=weights, read_encoder=encoder.read if encoder else None)
 
 
-def _weights_key(manifest: Manifest, checkpoint: Checkpoint, config: EngineConfig) -> str:
-    bundle, shrinks = manifest.bundle(), takes_twelve_bits(manifest.target, config)
+def _weights_key(manifest: Manifest, checkpoint: CheckpointKey, config: EngineConfig) -> str:
+    bundle = manifest.bundle()
+    shrinks = takes_twelve_bits(manifest.target, config)
     return digest(
         [checkpoint.versions[0].location, bundle.source.revision, bundle.spec_key, shrinks, source_digest("quant")]
     )
@@ -206,8 +208,10 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
 
 def _within_indexer_budget(bundle: ModelBundle, config: EngineConfig) -> tuple[EngineConfig, str]:
     """And the reason, if that is what limits the length."""
-    source, asked = bundle.source, config.model.max_model_len
-    budget, own = indexer_budget(source.meta_model), own_table_lengths(source.config, bundle.rope_modules)[-1]
+    source = bundle.source
+    asked = config.model.max_model_len
+    budget = indexer_budget(source.meta_model)
+    own = own_table_lengths(source.config, bundle.rope_modules)[-1]
     if budget is None or (asked or (MAX_LENGTH if bundle.rope_modules else own)) < budget:  # RoPE can be scaled
         return config, ""
     reason = f"Sparse attention is served only within the token indexer's budget of {budget}, where it is exact."
@@ -217,7 +221,9 @@ def _within_indexer_budget(bundle: ModelBundle, config: EngineConfig) -> tuple[E
 
 
 def _rope_specs(bundle: ModelBundle, config: ModelConfig, warmup_shapes: Sequence[int]) -> list[RopeSpec]:
-    source, modules, limit = bundle.source, bundle.rope_modules, config.max_model_len
+    source = bundle.source
+    modules = bundle.rope_modules
+    limit = config.max_model_len
     own = tuple(length - bundle.numbering.offset for length in own_table_lengths(source.config, modules))
     if not modules and has_recurrent_layers(source.meta_model) and not named_length(source.config):
         own = (_RECURRENT_LENGTH,)
@@ -241,7 +247,9 @@ def _rope_specs(bundle: ModelBundle, config: ModelConfig, warmup_shapes: Sequenc
 
 
 def worker_config(bundle: ModelBundle, spec: ProgramSpec, config: EngineConfig, rank: int = 0) -> WorkerConfig:
-    source, counts = bundle.source, (config.lora.max_loras, config.parallel.micro_batches)
-    read, communicator = partial(state_shard, source.read_weights, spec, rank), Communicator(rank, spec.ranks)
+    source = bundle.source
+    counts = (config.lora.max_loras, config.parallel.micro_batches)
+    read = partial(state_shard, source.read_weights, spec, rank)
+    communicator = Communicator(rank, spec.ranks)
     how = source.owns_weights, takes_twelve_bits(bundle.target, config)
     return WorkerConfig(spec, bundle.target, config.compile, *counts, communicator, read, *how)

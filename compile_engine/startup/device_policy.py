@@ -63,7 +63,8 @@ def compile_target(
     def chosen(name: str, default: torch.dtype) -> torch.dtype:
         return default if name == "auto" else torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
 
-    on_cpu, asked = device.type == "cpu", options.matmul_dtype
+    on_cpu = device.type == "cpu"
+    asked = options.matmul_dtype
     if on_cpu and options.kv_cache_dtype == "fp8":
         raise RequestError("kv_cache_dtype='fp8' needs a GPU. On a CPU, 'int8' takes as little memory.")
     int8_matmuls = _int8_matmuls(on_cpu, source, options)
@@ -114,7 +115,9 @@ def takes_twelve_bits(target: CompileTarget, config: EngineConfig) -> bool:
 
 
 def step_limits(target: CompileTarget, config: EngineConfig) -> StepLimits:
-    kind, given, shapes = target.device_type, config.scheduler.max_num_batched_tokens, config.compile.warmup_shapes
+    kind = target.device_type
+    given = config.scheduler.max_num_batched_tokens
+    shapes = config.compile.warmup_shapes
     if shapes:
         tokens = min(given or shapes[-1], shapes[-1])
     else:

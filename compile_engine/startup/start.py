@@ -85,7 +85,9 @@ def _start(pinned: PinnedModel, config: EngineConfig) -> LocalClient:
         cache = Cache()
         cache.remove_stale_scratch()
         manifest, job = _manifest(pinned, config, cache, reading)
-        spec, target, tokenizer = manifest.compile_info.spec, manifest.target, manifest.tokenizer
+        spec = manifest.compile_info.spec
+        target = manifest.target
+        tokenizer = manifest.tokenizer
         defaults, ends = _generation_defaults(manifest, config.model)
         _check_options(manifest, config)
         waits = bool(config.compile.compile) and (job is None or is_compiled(spec, cache))
@@ -105,7 +107,8 @@ def _start(pinned: PinnedModel, config: EngineConfig) -> LocalClient:
         variant = ModelVariant(executor.collective_rpc(Worker.add_rope_tables, tables)[0])
 
         # Warm-up.
-        sizes, capture = config.compile.warmup_shapes, graph_capture(target, spec.task, config.compile)
+        sizes = config.compile.warmup_shapes
+        capture = graph_capture(target, spec.task, config.compile)
         shapes = FixedShapes(sizes, limits.sequences, caches.longest(manifest.rope_lengths[0])) if sizes else None
         graphs = capture and GraphConfig(
             capture, limits.sequences, limits.tokens, limits.draft_tokens, tables[-1].length
@@ -125,7 +128,8 @@ def _start(pinned: PinnedModel, config: EngineConfig) -> LocalClient:
         base = InputProcessor(
             tokenizer, manifest.vocab_size, variant, kv_tokens, defaults, ends, manifest.padding_token_id, spec.task
         )
-        hooks, is_local = HookPoints(spec.hook_points, config.model.max_capture_bytes), not config.parallel.executor
+        hooks = HookPoints(spec.hook_points, config.model.max_capture_bytes)
+        is_local = not config.parallel.executor
         base = dataclasses.replace(
             base, recurrent=spec.recurrent, limit_note=manifest.limit_note, hooks=hooks, samples_here=is_local
         )
@@ -221,7 +225,8 @@ def _check_options(manifest: Manifest, config: EngineConfig) -> None:
 
 def _generation_defaults(manifest: Manifest, config: ModelConfig) -> tuple[GenerationDefaults, frozenset[int]]:
     """And the end tokens."""
-    tokenizer, name = manifest.tokenizer, manifest.name
+    tokenizer = manifest.tokenizer
+    name = manifest.name
     enabled = config.generation_config == "auto" and manifest.compile_info.spec.task == Task.GENERATE
     fields = honored_fields(manifest.generation_fields, name, tokenizer is not None, enabled)
     ends = (
@@ -242,8 +247,11 @@ def _rope_tables(manifest: Manifest, config: EngineConfig, max_rows: int) -> lis
 
 
 def _pooler_config(manifest: Manifest, pooling: str | None) -> PoolerConfig:
-    spec, config, tokenizer = manifest.compile_info.spec, manifest.bundle().source.meta_model.config, manifest.tokenizer
-    causal, templated = not spec.padded and not spec.bidirectional, bool(tokenizer and tokenizer.inner.chat_template)
+    spec = manifest.compile_info.spec
+    config = manifest.bundle().source.meta_model.config
+    tokenizer = manifest.tokenizer
+    causal = not spec.padded and not spec.bidirectional
+    templated = bool(tokenizer and tokenizer.inner.chat_template)
     name = manifest.name if manifest.has_location else ""
     with manifest.side_files.opened(name) as location:
         return read_pooler_config(location, manifest.revision, config, spec.task, causal, pooling, templated, name)
@@ -271,8 +279,10 @@ def _start_executor(manifest: Manifest, config: EngineConfig, cache: Cache) -> E
 
 
 def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: EngineConfig) -> CacheCoordinator:
-    spec, target = manifest.compile_info.spec, manifest.target
-    groups, specs = len(spec.kv_groups), spec.cache_specs
+    spec = manifest.compile_info.spec
+    target = manifest.target
+    groups = len(spec.kv_groups)
+    specs = spec.cache_specs
     if spec.task != Task.GENERATE:  # nothing outlives its request
         tokens = max(limits.tokens, manifest.rope_lengths[-1])
         slots = min(config.scheduler.state_cache_slots or _POOLING_SLOTS, limits.sequences)
@@ -280,7 +290,8 @@ def _caches(executor: Executor, manifest: Manifest, limits: StepLimits, config: 
     table = _rope_tables(manifest, config, limits.tokens)[0] if target.triton else None
     memory = executor.collective_rpc(Worker.memory)[0]
     found = min(executor.collective_rpc(Worker.free_memory, table, limits.tokens, limits.sequences))
-    share, entries = config.scheduler.gpu_memory_utilization, (memory.kv_block * groups, memory.state_slot)
+    share = config.scheduler.gpu_memory_utilization
+    entries = (memory.kv_block * groups, memory.state_slot)
     free = within_utilization(found, memory.weights, share) if share else found.free
     if target.triton:
         reserved = lora_bytes(_lora_numbers(manifest, config) * target.compute_dtype.itemsize, free, *entries, config)
@@ -310,7 +321,8 @@ def _lora_numbers(manifest: Manifest, config: EngineConfig) -> int:
 
 
 def _summary(executor: Executor, manifest: Manifest, caches: CacheCoordinator) -> str:
-    target, memory = manifest.target, executor.collective_rpc(Worker.memory)[0]
+    target = manifest.target
+    memory = executor.collective_rpc(Worker.memory)[0]
     kv = (
         f"{caches.tokens_in(caches.pool.num_blocks):,} tokens of {str(target.kv_dtype).removeprefix('torch.')} KV cache"
     )

@@ -69,7 +69,9 @@ def check_schema(schema: Mapping[str, Any], label: str) -> int:
     Schemas that refer to each other in a cycle count once, side by side.
     """
     whole = _extent(schema, with_definitions=True)
-    depth, chars, levels = whole.depth, whole.chars, 0
+    depth = whole.depth
+    chars = whole.chars
+    levels = 0
     if whole.references and depth <= MAX_SCHEMA_DEPTH and chars <= MAX_SCHEMA_CHARS:
         depth, chars, levels = map(max, (depth, chars, 0), _resolved(schema))
         if any(scope or reference_target(schema, link) is None for _, link, scope in whole.references):
@@ -86,13 +88,17 @@ def check_schema(schema: Mapping[str, Any], label: str) -> int:
 
 def _extent(schema: Any, with_definitions: bool = False) -> _Extent:
     """It stops once it is past a limit, so even a Python object that holds itself is safe."""
-    deepest, chars, references, pending = 0, 0, [], [(schema, 1, 0, False)]
+    deepest = 0
+    chars = 0
+    references = []
+    pending = [(schema, 1, 0, False)]
     while pending and deepest <= MAX_SCHEMA_DEPTH and chars <= MAX_SCHEMA_CHARS:
         node, depth, scope, keys_are_names = pending.pop()
         if not isinstance(node, Mapping | list | tuple):
             chars += len(node) + 2 if isinstance(node, str) else 1
             continue
-        deepest, chars = max(deepest, depth), chars + 1 + len(node)
+        deepest = max(deepest, depth)
+        chars = chars + 1 + len(node)
         if not isinstance(node, Mapping):
             pending += [(item, depth + 1, scope, False) for item in node]
             continue
@@ -127,7 +133,9 @@ def _resolved(schema: Any) -> tuple[int, int, int]:
     """The depth, the characters, and a bound on the levels that a recursive walk can be in at once."""
     import networkx
 
-    graph, pending, read = networkx.DiGraph(), [(schema, 0)], 0
+    graph = networkx.DiGraph()
+    pending = [(schema, 0)]
+    read = 0
     extents: dict[int, tuple[_Extent, list[tuple[int, int]]]] = {}  # with each reference's depth and target
     while pending:
         node, levels = pending.pop()
@@ -145,7 +153,8 @@ def _resolved(schema: Any) -> tuple[int, int, int]:
             graph.add_edges_from((id(node), id(found)) for _, found in targets)
             pending += [(found, levels + at + 1) for at, found in targets]
     cycles = networkx.condensation(graph)
-    cycle_of, totals = cycles.graph["mapping"], dict[int, tuple[int, int, int]]()
+    cycle_of = cycles.graph["mapping"]
+    totals = dict[int, tuple[int, int, int]]()
     for cycle in reversed(list(networkx.topological_sort(cycles))):
         members = [extents[node] for node in cycles.nodes[cycle]["members"]]
         below = [(at, totals[cycle_of[to]]) for _, links in members for at, to in links if cycle_of[to] != cycle]

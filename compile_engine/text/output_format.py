@@ -45,7 +45,8 @@ class OutputFormat(NamedTuple):
 
 def mark_tokens(tokenizer: Tokenizer, marks: Iterable[str], end_tokens: frozenset[int]) -> dict[int, str]:
     """The added tokens that these marks are made of."""
-    text, added = "\0".join(marks), tokenizer.added_tokens
+    text = "\0".join(marks)
+    added = tokenizer.added_tokens
     return {token: added[token] for token in added.keys() - end_tokens if added[token] in text}
 
 
@@ -111,18 +112,22 @@ class OutputFormats:
         self, chat: Conversation, placeholders: Placeholders = NO_PLACEHOLDERS, renderer: Tokenizer | None = None
     ) -> tuple[RenderedChat, OutputFormat]:
         """The rendered prompt too. `renderer` has the chat template, if the tokenizer does not."""
-        plain, tools, use = self._plain, [], ToolUse({})
+        plain = self._plain
+        tools = []
+        use = ToolUse({})
         if chat.tools or chat.tool_choice:
             with blaming("tools"):
                 tools = checked_tools(chat.tools)
             with blaming("tool_choice"):
                 use = tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
-        tokenizer, wish = require_tokenizer(self.tokenizer, "chat"), chat.reasoning
+        tokenizer = require_tokenizer(self.tokenizer, "chat")
+        wish = chat.reasoning
         with blaming("messages"):
             prompt = render_chat(
                 renderer or tokenizer, chat.messages, tools, chat.template_options, self.end_tokens, wish, placeholders
             )
-        reply, is_strict = prompt.reply, use.required or plain is not None
+        reply = prompt.reply
+        is_strict = use.required or plain is not None
         if use.functions and not is_strict and not reply.is_readable:
             with blaming("tool_choice"):
                 raise RequestError(

@@ -40,7 +40,8 @@ class SavedTokenizer:
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self._pickled, self.backend_tokenizer = state["pickled"], tokenizers.Tokenizer.from_str(state["backend"])
+        self._pickled = state["pickled"]
+        self.backend_tokenizer = tokenizers.Tokenizer.from_str(state["backend"])
         self.backend_tokenizer.no_padding()
         self.backend_tokenizer.no_truncation()
         self.backend_tokenizer.encode_special_tokens = self.split_special_tokens

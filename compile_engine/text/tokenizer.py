@@ -179,14 +179,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], shown: Mapping[int, str] | None = None) -> None:
         """Special tokens are left out, but for those in `shown`."""
-        self._tokenizer, self._shown = tokenizer, shown or {}
+        self._tokenizer = tokenizer
+        self._shown = shown or {}
         self._restart(list(prompt_ids[-_CONTEXT_TOKENS:]))
 
     def _restart(self, context: list[int]) -> None:
         # Half a character would change once the other half follows.
         if REPLACEMENT in self._tokenizer.decode(context):
             context = self._tokenizer.encode("a", add_special_tokens=False)
-        self._context, self._pending = context, list[int]()
+        self._context = context
+        self._pending = list[int]()
         self._stream = DecodeStream(context, skip_special_tokens=True) if self._tokenizer.backend else None
 
     def push(self, token_id: int) -> str:
@@ -204,7 +206,8 @@ class Detokenizer:
             # It raises a bare Exception when an invalid byte changes the text of the bytes before it.
             with suppress(Exception):
                 if text := self._stream.step(self._tokenizer.backend, token_id) or "":
-                    self._context, self._pending = self._pending, []
+                    self._context = self._pending
+                    self._pending = []
                 return text
             self._stream = None
         text = self.rest()
@@ -215,12 +218,17 @@ class Detokenizer:
 
     def _flush(self) -> str:
         """The text of a run of invalid bytes, but for the last few, which may start a character."""
-        whole, context, pending = self.rest(), self._context, self._pending
-        anchor, self._stream = self._tokenizer.encode("a", add_special_tokens=False), None
+        whole = self.rest()
+        context = self._context
+        pending = self._pending
+        anchor = self._tokenizer.encode("a", add_special_tokens=False)
+        self._stream = None
         for kept in range(3, 8):  # until the cut is not within a character
-            self._context, self._pending = context, pending[:-kept]
+            self._context = context
+            self._pending = pending[:-kept]
             text = self.rest()
-            self._context, self._pending = anchor, pending[-kept:]
+            self._context = anchor
+            self._pending = pending[-kept:]
             if text + self.rest() == whole:
                 break
         return text

@@ -19,8 +19,10 @@ class Library:
 
     def __init__(self, file: Path, own_matmuls: bool) -> None:
         """`own_matmuls` is False if torch computes any. Under csrc/spin_pool.h those would get one thread."""
-        self._run, self.own_matmuls = aot_load(file), own_matmuls
-        library, container = ctypes.CDLL(str(file)), ctypes.c_void_p()
+        self._run = aot_load(file)
+        self.own_matmuls = own_matmuls
+        library = ctypes.CDLL(str(file))
+        container = ctypes.c_void_p()
         if library.AOTInductorModelContainerCreateWithDevice(ctypes.byref(container), ctypes.c_size_t(1), b"cpu", None):
             raise CompileEngineError("A compiled subgraph cannot be started.")
         entry = ctypes.cast(library.AOTInductorModelContainerRunSingleThreaded, ctypes.c_void_p)
@@ -69,7 +71,8 @@ class Chain:
         plan = [number for part in lists for number in (len(part), *part)]
         ops = torch.ops.compile_engine_chain
         self._decode = ops.decode.default
-        self._run, self._address = ops.run.default, ops.make(plan, [persistent[number] for number in kept])
+        self._run = ops.run.default
+        self._address = ops.make(plan, [persistent[number] for number in kept])
         weakref.finalize(self, ops.drop, self._address).atexit = False
 
     def run(self, values: list[Tensor | None], small: bool) -> None:
@@ -91,7 +94,8 @@ class Chain:
 
         It ends early after a stop token, or once `interrupt` is set. Returns the tokens, and the chain's seconds.
         """
-        small, address = batch.is_small and self._suits_spin_pool, ctypes.addressof(interrupt)
+        small = batch.is_small and self._suits_spin_pool
+        address = ctypes.addressof(interrupt)
         arguments = batch.given, small, batch.advancing, batch.block_size, settings, stop_tokens, address
         tokens = self._decode(self._address, *arguments)
         return tokens, tokens.pop() / 1e9

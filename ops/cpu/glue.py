@@ -76,7 +76,8 @@ def c_declaration(op: OpOverload) -> str:
 def glue_source() -> str:
     parts = [_HEADER]
     for number, op in enumerate(KERNEL_OPS):
-        arguments, returns = _arguments(op), bool(schema_of(op).returns)
+        arguments = _arguments(op)
+        returns = bool(schema_of(op).returns)
         parts.append(
             _KERNEL.format(
                 name=op_name(op),

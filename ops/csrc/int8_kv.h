@@ -1,4 +1,4 @@
-// What the int8 KV cache does to a head before it is stored. See quantized_kv.py.
+// What the int8 KV cache does to a head before it is stored. See quantization/kv_cache.py.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Reads the weights of quantized_layout.py: their scales and offsets as floats, and their codes as bytes or floats.
+// Reads the weights of quantization/layout.py: their scales and offsets as floats, and their codes as bytes or floats.
 #pragma once
 
 #include "matmul.h"
@@ -7,7 +7,7 @@
 
 namespace ce {
 
-constexpr int kStep = 32;               // STEP in quantized_layout.py
+constexpr int kStep = 32;               // STEP in quantization/layout.py
 constexpr int kVecs = kPanel / kLanes;  // across a panel
 constexpr int kQuadBytes = 4 * kPanel;
 

@@ -31,7 +31,9 @@ def _key_size(key_cache: Tensor) -> int:
 
 def _sizes(key_cache: Tensor, value_cache: Tensor) -> dict[str, Any]:
     assert key_cache.is_contiguous() and value_cache.is_contiguous()
-    heads, key, value = key_cache.shape[1], _key_size(key_cache), value_size_of(value_cache)
+    heads = key_cache.shape[1]
+    key = _key_size(key_cache)
+    value = value_size_of(value_cache)
     return {"KV_HEADS": heads, "KEY": key, "VALUE": value, "KEY_PAD": _padded(key), "VALUE_PAD": _padded(value)}
 
 
@@ -41,7 +43,9 @@ def _tiles(query: Tensor, key_cache: Tensor, value_cache: Tensor, is_heavy: bool
     rows, keys = (64, 64) if nbytes <= 256 else (64, 32) if nbytes <= 512 else (32, 16) if nbytes <= 1024 else (16, 16)
     warps = 4 if nbytes <= 256 else 8
     if query.dtype == torch.float32:  # its matmuls use no tensor cores, and larger tiles spill kilobytes of registers
-        rows, keys, warps = 32 if nbytes <= 512 else 16, max(keys // 2, 16), 8
+        rows = 32 if nbytes <= 512 else 16
+        keys = max(keys // 2, 16)
+        warps = 8
     elif key_cache.itemsize == 1 or is_heavy:  # dequantizing, tanh, windows and spans take registers too
         keys = max(keys // 2, 16)
     tiles = {"ROWS": rows, "KEYS": keys, "LATENT": query.shape[2] > _key_size(key_cache)}
@@ -66,9 +70,11 @@ def _as_bytes(*caches: Tensor) -> list[Tensor]:
 
 
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> Tensor:
-    key, value = _rotated(key, key_cache), dense_rows(value)
+    key = _rotated(key, key_cache)
+    value = dense_rows(value)
     strides = (*key.stride()[:2], *value.stride()[:2])
-    caches, sizes = _as_bytes(key_cache, value_cache), _sizes(key_cache, value_cache)
+    caches = _as_bytes(key_cache, value_cache)
+    sizes = _sizes(key_cache, value_cache)
     write_kv_kernel[key.shape[:2]](key, value, *caches, slot_mapping.contiguous(), *strides, **sizes)
     return key.new_empty(1, dtype=torch.float32)
 
@@ -106,13 +112,14 @@ def _attend(
     if first == end:
         return
     assert out.is_contiguous()
-    query, tables = _rotated(query, key_cache), dense_rows(block_tables)
-    starts, lengths, kv_heads = query_starts.contiguous(), seq_lens.contiguous(), key_cache.shape[1]
-    group, sizes, tiles = (
-        query.shape[1] // kv_heads,
-        _sizes(key_cache, value_cache),
-        _tiles(query, key_cache, value_cache, bool(softcap or window) or bidirectional_span is not None),
-    )
+    query = _rotated(query, key_cache)
+    tables = dense_rows(block_tables)
+    starts = query_starts.contiguous()
+    lengths = seq_lens.contiguous()
+    kv_heads = key_cache.shape[1]
+    group = query.shape[1] // kv_heads
+    sizes = _sizes(key_cache, value_cache)
+    tiles = _tiles(query, key_cache, value_cache, bool(softcap or window) or bidirectional_span is not None)
     short = 1 if chunk == WHOLE or bidirectional_span is not None else max(_SHORT_ROWS // group, 1)
     rows, longest = (end * group, 1) if decodes else ((len(query) - first) * group, step.longest_prefill)
     tensors = (out, query, *_as_bytes(key_cache, value_cache), tables, starts, lengths, sinks)
@@ -122,12 +129,11 @@ def _attend(
         prefill_kernel[grid](bidirectional_span, *tensors, *numbers, short, **sizes, **tiles)
     # These are bounds, from shapes alone, and so hold for every replay of a CUDA graph.
     each = triton.cdiv(min(longest, short) * group, split_kv.ROWS)
-    row_tiles, budget = (
-        min((end - first) * each, num_tiles(rows, end - first, split_kv.ROWS)),
-        -(-_PROGRAMS // kv_heads),
-    )
+    row_tiles = min((end - first) * each, num_tiles(rows, end - first, split_kv.ROWS))
+    budget = -(-_PROGRAMS // kv_heads)
     splits = min(triton.cdiv(tables.shape[1] * BLOCK_SIZE, split_kv.KEYS_PER_SPLIT), split_kv.MAX_SPLITS)
-    items, merged = min(row_tiles + budget, row_tiles * splits), min(2 * budget, row_tiles * splits)
+    items = min(row_tiles + budget, row_tiles * splits)
+    merged = min(2 * budget, row_tiles * splits)
     plan = query.new_empty(end - first, split_kv.PLAN_COLUMNS, dtype=torch.int32)
     partials = query.new_empty(merged, kv_heads, split_kv.ROWS, sizes["VALUE"] + 2, dtype=torch.float32)
     del tiles["ROWS"]

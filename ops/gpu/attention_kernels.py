@@ -65,10 +65,12 @@ def write_kv_kernel(
     key, value, key_cache, value_cache, slots, key_token_stride, key_head_stride, value_token_stride, value_head_stride,
     KV_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     slot = tl.load(slots + token)
     if slot >= 0:
-        page, offset = slot // _BLOCK * KV_HEADS + head, slot % _BLOCK
+        page = slot // _BLOCK * KV_HEADS + head
+        offset = slot % _BLOCK
         d = tl.arange(0, KEY_PAD)
         row = tl.load(key + token * key_token_stride + head * key_head_stride + d, d < KEY, 0.0)
         _store_head(_page(key_cache, page, KEY), offset, d * _BLOCK + offset, row, d < KEY, KEY)
@@ -90,7 +92,8 @@ def first_visible(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 @triton.jit
 def _tanh(x):
     """Near zero, 1 - e cancels; the series does not."""
-    e, square = tl.exp(-2 * tl.abs(x)), x * x
+    e = tl.exp(-2 * tl.abs(x))
+    square = x * x
     near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
     return tl.where(tl.abs(x) < 0.15, near, tl.where(x < 0, e - 1, 1 - e) / (1 + e))
 
@@ -105,19 +108,22 @@ def attend(
 
     Returns each row's largest score, its sum of weights, and its weighted values, not yet normalized.
     """
-    d, e = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+    d = tl.arange(0, KEY_PAD)
+    e = tl.arange(0, VALUE_PAD)
     query = tl.load(queries[:, None] + d[None, :], real[:, None] & (d < KEY)[None, :], 0.0)
     if LATENT:
         absorbed = tl.load(queries[:, None] + KEY + e[None, :], real[:, None] & (e < VALUE)[None, :], 0.0)
     top = tl.full([ROWS], float("-inf"), tl.float32)
-    total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, VALUE_PAD], tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, VALUE_PAD], tl.float32)
     for step in range(first // KEYS, tl.cdiv(end, KEYS)):
         at = step * KEYS + tl.arange(0, KEYS)
         # Keys are loaded in whole blocks, which vectorizes. An unwritten slot may hold anything, so scores are
         # selected below, never added to.
         in_table = (at // _BLOCK >= first // _BLOCK) & (at // _BLOCK * _BLOCK < end)
         page = tl.load(table + at // _BLOCK, in_table, 0) * KV_HEADS + kv_head
-        key_page, value_page = _page(key_cache, page, KEY), _page(value_cache, page, VALUE)
+        key_page = _page(key_cache, page, KEY)
+        value_page = _page(value_cache, page, VALUE)
         addresses = (key_page + at % _BLOCK)[None, :] + d[:, None] * _BLOCK
         keys = _levels(tl.load(addresses, in_table[None, :] & (d < KEY)[:, None], 0.0))
         scores = tl.dot(query, keys.to(query.dtype), input_precision="ieee") * scale
@@ -136,9 +142,11 @@ def attend(
         scores = tl.where(seen, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
+        weights = tl.exp(scores - shift[:, None])
+        decay = tl.exp(top - shift)
         sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * decay[:, None], input_precision="ieee")
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        top = new_top
+        total = total * decay + tl.sum(weights, 1)
     return top, total, sums
 
 
@@ -147,7 +155,8 @@ def store_rows(out, token, head, real, top, total, sums, sinks, HEADS: tl.conste
     """Normalizes what `attend` returned, with the attention sinks."""
     if sinks is not None:
         total += tl.exp(tl.load(sinks + head).to(tl.float32) - tl.where(real, top, 0.0))
-    e, result = tl.arange(0, sums.shape[1]), sums / tl.where(real, total, 1.0)[:, None]
+    e = tl.arange(0, sums.shape[1])
+    result = sums / tl.where(real, total, 1.0)[:, None]
     to = out + ((token * HEADS + head) * VALUE)[:, None] + e[None, :]
     tl.store(to, result.to(out.dtype.element_ty), real[:, None] & (e < VALUE)[None, :])
 
@@ -160,14 +169,17 @@ def prefill_kernel(
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
     """Chunks of more than SHORT tokens. The grid is (tiles, KV heads). Late tiles see the most keys, and go first."""
-    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1)
     sequence, first_row = find_tile(starts, first_sequence, end_sequence, tile, GROUP, ROWS)
     start = tl.load(starts + sequence)
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     if (first_row < count * GROUP) & (count > SHORT):
         context = tl.load(lengths + sequence).to(tl.int32) - count
         row = first_row + tl.arange(0, ROWS)
-        own, head, real = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
+        own = row // GROUP
+        head = kv_head * GROUP + row % GROUP
+        real = row < count * GROUP
         queries = query + (start + own) * token_stride + head * head_stride
         first = first_visible(context + first_row // GROUP, WINDOW, CHUNK)
         # An encoder's rows see ahead too.

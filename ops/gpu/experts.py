@@ -50,7 +50,8 @@ def experts_kernel(
     """The grid is (tiles of the sorted pairs, tiles of the columns). Each finds its own expert."""
     expert, at = tile_of_experts(starts, EXPERTS, EXPERTS_PAD, ROWS)
     if expert < EXPERTS:
-        real, c = at < tl.load(starts + expert + 1), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        real = at < tl.load(starts + expert + 1)
+        c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         pair = tl.load(pairs + at, real, 0)
         rows = x + pair // CHOICES * token_stride + pair % CHOICES * choice_stride
         columns = weight + (expert * OUT + c) * IN

@@ -39,8 +39,10 @@ def int8_kernel(
 
 
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    (count, depth), width = x.shape, scales.shape[0]
-    out, rows = x.new_empty(count, width), tile_rows(count, x, [*_TILES])
+    (count, depth) = x.shape
+    width = scales.shape[0]
+    out = x.new_empty(count, width)
+    rows = tile_rows(count, x, [*_TILES])
     result = split_result(out, row_tiles := triton.cdiv(count, rows), depth)
     launch = int8_kernel[lambda tile: (row_tiles, triton.cdiv(width, tile["COLUMNS"]), len(result))]
     launch(result, x.contiguous(), weight, scales, count, depth, width, PANEL, ROWS=rows)

@@ -36,8 +36,12 @@ def add_expert_lora(
 def _launch(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, tiles: Tensor, rank: int, slots: int) -> None:
     """`slots` only sizes the grid. If the step has more, programs take several tiles each."""
     assert out.stride(1) == 1 and index.is_contiguous()
-    (tokens, columns), (parts, num_slots, _), depth = out.shape, index.shape, x.shape[1] if x.dim() > 1 else 0
-    x, rows, rank_tiles = dense_rows(x).to(arena.dtype) if depth else x, tile_rows(tokens), triton.cdiv(rank, RANKS)
+    (tokens, columns) = out.shape
+    (parts, num_slots, _) = index.shape
+    depth = x.shape[1] if x.dim() > 1 else 0
+    x = dense_rows(x).to(arena.dtype) if depth else x
+    rows = tile_rows(tokens)
+    rank_tiles = triton.cdiv(rank, RANKS)
     splits = min(triton.cdiv(depth, _FEATURES_PER_SPLIT), _MAX_SPLITS) if tokens <= _FEW_TOKENS else 1
     programs = min(triton.cdiv(tokens, rows) + max(slots - 1, 0), tokens)
     shared = (x, arena, index, tiles, x.stride(0), tokens, num_slots, rank_tiles * RANKS, splits, parts, depth, rows)

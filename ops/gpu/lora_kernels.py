@@ -11,7 +11,8 @@ import triton.language as tl
 from compile_engine.metadata.lora_weights import ALIGNMENT
 from compile_engine.ops.lora import Entry
 
-RANKS, COLUMNS = 16, 128
+RANKS = 16
+COLUMNS = 128
 _RANKS, _COLUMNS, _ALIGNMENT, _DEPTH, _NARROW = map(tl.constexpr, (RANKS, COLUMNS, ALIGNMENT, 128, 16))
 _FIELDS = tl.constexpr(len(Entry._fields))
 _START, _WIDTH, _RANK, _WHOLE, _DOWN, _UP, _SCALE, _BIAS, _SCALING = map(tl.constexpr, range(len(Entry._fields)))
@@ -26,7 +27,8 @@ def _first_place(tiles, tile, tokens):
 @triton.jit
 def _tile(tiles, first, tokens, ROWS: tl.constexpr):
     """Its tokens, which of them are real, and its slot."""
-    place, slot = first + tl.arange(0, ROWS), tl.load(tiles + first * 3 + 1)
+    place = first + tl.arange(0, ROWS)
+    slot = tl.load(tiles + first * 3 + 1)
     real = tl.load(tiles + place * 3 + 1, place < tokens, 0) == slot
     return tl.load(tiles + place * 3, place < tokens, 0), real, slot
 
@@ -56,16 +58,20 @@ def shrink_kernel(
 ):  # fmt: skip
     """The grid is (tiles, parts * tiles of the rank, splits). `shrunk` is `[splits, tokens, parts, rank]`."""
     STEP: tl.constexpr = 32 if arena.dtype.element_ty == tl.float32 else _DEPTH
-    part, first_rank = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS * _RANKS
-    r, split_size = first_rank + tl.arange(0, _RANKS), tl.cdiv(tl.cdiv(IN, STEP), splits) * STEP
-    tile, begin = tl.program_id(0), tl.program_id(2) * split_size
+    part = tl.program_id(1) % PARTS
+    first_rank = tl.program_id(1) // PARTS * _RANKS
+    r = first_rank + tl.arange(0, _RANKS)
+    split_size = tl.cdiv(tl.cdiv(IN, STEP), splits) * STEP
+    tile = tl.program_id(0)
+    begin = tl.program_id(2) * split_size
     first = _first_place(tiles, tile, tokens)
     while first < tokens:
         token, real, slot = _tile(tiles, first, tokens, ROWS)
         entry = index + (part * num_slots + slot) * _FIELDS
         rank = tl.load(entry + _RANK)
         if first_rank < rank:
-            down, end = arena + _multiple(tl.load(entry + _DOWN), _ALIGNMENT), tl.minimum(begin + split_size, IN)
+            down = arena + _multiple(tl.load(entry + _DOWN), _ALIGNMENT)
+            end = tl.minimum(begin + split_size, IN)
             sums = _matmul(x + token * x_stride, real, down, r, r < rank, begin, end, IN, STEP)
             to = shrunk + ((tl.program_id(2) * tokens + token) * PARTS + part) * _multiple(max_rank, _RANKS)
             tl.store(to[:, None] + r[None, :], sums, real[:, None])
@@ -78,10 +84,13 @@ def _expand(
     out, shrunk, x, real, arena, entry, c, split_stride, splits, IN: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """The columns `c` of one part. `out`, `shrunk` and `x` point to the tile's rows. ALIGNED rules out a `whole`."""
-    start, width = tl.load(entry + _START).to(tl.int32), tl.load(entry + _WIDTH).to(tl.int32)
+    start = tl.load(entry + _START).to(tl.int32)
+    width = tl.load(entry + _WIDTH).to(tl.int32)
     if ALIGNED:
-        start, width = _multiple(start, 8), _multiple(width, 8)
-    rank, both = tl.load(entry + _RANK).to(tl.int32), real[:, None] & (c < width)[None, :]
+        start = _multiple(start, 8)
+        width = _multiple(width, 8)
+    rank = tl.load(entry + _RANK).to(tl.int32)
+    both = real[:, None] & (c < width)[None, :]
     to = (out + start)[:, None] + c[None, :]
     if shrunk is None:
         ids = tl.load(x, real, 0)
@@ -109,7 +118,8 @@ def _expand(
             result += tl.load(arena + whole + ids[:, None] * width + c[None, :], both, 0.0).to(tl.float32)
         else:
             result += _matmul(x, real, arena + whole, c, c < width, 0, IN, IN, 32)
-    scale, bias = _multiple(tl.load(entry + _SCALE), _ALIGNMENT), _multiple(tl.load(entry + _BIAS), _ALIGNMENT)
+    scale = _multiple(tl.load(entry + _SCALE), _ALIGNMENT)
+    bias = _multiple(tl.load(entry + _BIAS), _ALIGNMENT)
     if scale != 0:
         result *= tl.load(arena + scale + c, c < width, 1.0).to(tl.float32)[None, :]
     if bias != 0:
@@ -123,19 +133,24 @@ def expand_kernel(
     PARTS: tl.constexpr, IN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles, tiles of the columns of all parts). For an embedding, `x` holds ids and `shrunk` is None."""
-    tile, row_size = tl.program_id(0), _multiple(max_rank, _RANKS)
+    tile = tl.program_id(0)
+    row_size = _multiple(max_rank, _RANKS)
     first = _first_place(tiles, tile, tokens)
     while first < tokens:
         token, real, slot = _tile(tiles, first, tokens, ROWS)
-        part, column = tile * 0, tl.program_id(1) * _COLUMNS
+        part = tile * 0
+        column = tl.program_id(1) * _COLUMNS
         for earlier in tl.static_range(PARTS - 1):
             padded = tl.cdiv(tl.load(index + (earlier * num_slots + slot) * _FIELDS + _WIDTH), _COLUMNS).to(tl.int32)
             is_past = ((part == earlier) & (column >= padded * _COLUMNS)).to(tl.int32)
-            part, column = part + is_past, column - is_past * padded * _COLUMNS
+            part = part + is_past
+            column = column - is_past * padded * _COLUMNS
         entry = index + (part * num_slots + slot) * _FIELDS
         width = tl.load(entry + _WIDTH).to(tl.int32)
         if column < width:
-            to, rows, stride = out + token * out_stride, x + token * x_stride, tokens * PARTS * row_size
+            to = out + token * out_stride
+            rows = x + token * x_stride
+            stride = tokens * PARTS * row_size
             low = None if shrunk is None else shrunk + (token * PARTS + part) * row_size
             if ((tl.load(entry + _START) | width) % 8 == 0) & (tl.load(entry + _WHOLE) == 0):
                 _expand(to, low, rows, real, arena, entry, column + tl.arange(0, _COLUMNS), stride, splits, IN, True)

@@ -9,7 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_PROGRAMS, _NOMINAL_COLUMNS, _MAX_SPLITS, _FEATURES_PER_SPLIT = 512, 64, 16, 256
+_PROGRAMS = 512
+_NOMINAL_COLUMNS = 64
+_MAX_SPLITS = 16
+_FEATURES_PER_SPLIT = 256
 _SUMMED = 1024
 # Matmuls in float32 use no tensor cores, and spill registers in any larger tile.
 _FLOAT32_ROWS = 32
@@ -57,7 +60,8 @@ def own_depth(DEPTH: tl.constexpr, STEP: tl.constexpr):
 @triton.jit(do_not_specialize=["splits"])
 def sum_splits_kernel(out, partials, count, splits, BLOCK: tl.constexpr):
     """In a fixed order, which atomics would not keep."""
-    i, sums = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros([BLOCK], tl.float32)
     for split in range(splits):
         sums += tl.load(partials + split * count + i, i < count, 0.0)
     tl.store(out + i, sums.to(out.dtype.element_ty), i < count)

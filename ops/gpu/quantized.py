@@ -28,7 +28,7 @@ _headers: dict[tuple[Any, int], tuple[Header, list[Segment]]] = {}
 
 @triton.jit
 def load_floats(address, index, DTYPE: tl.constexpr):
-    """By the numbers of quantized_layout.DTYPES. Float8 is widened by its bits, since sm_80 cannot convert it."""
+    """By the numbers of layout.DTYPES. Float8 is widened by its bits, since sm_80 cannot convert it."""
     if DTYPE == 1:
         values = tl.load(address.to(tl.pointer_type(tl.float32)) + index)
     elif DTYPE == 2:
@@ -67,7 +67,8 @@ def weights_of_step(weight, panel, lane, k, F: tl.constexpr):
     if F[1] == 0:
         values = load_floats(panel + F[5], (k + i) * 32 + lane, F[0])
     else:
-        step, quad = panel + F[5] + k * (F[1] * 4) + lane * 4 + i % 4, i // 4
+        step = panel + F[5] + k * (F[1] * 4) + lane * 4 + i % 4
+        quad = i // 4
         if F[1] == 8:
             codes = tl.load(step + quad * 128).to(tl.int32)
         else:
@@ -107,18 +108,18 @@ def quantized_kernel(
     if EXPERTS:
         expert, at = tile_of_experts(starts, EXPERTS, EXPERTS_PAD, ROWS)
         real = at < tl.load(starts + expert + 1, expert < EXPERTS, 0)
-        pair, has_work = tl.load(pairs + at, real, 0), expert < EXPERTS
+        pair = tl.load(pairs + at, real, 0)
+        has_work = expert < EXPERTS
         weight += expert * expert_bytes
     else:
         pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        real, has_work = pair < count, count > 0
+        real = pair < count
+        has_work = count > 0
     if has_work:
         c = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
         inside = tl.minimum(c, WIDTH - 1)[None, :]
-        panel, rows = (
-            weight + panels + inside // 32 * PANEL_BYTES,
-            x + pair // CHOICES * token_stride + pair % CHOICES * choice_stride,
-        )
+        panel = weight + panels + inside // 32 * PANEL_BYTES
+        rows = x + pair // CHOICES * token_stride + pair % CHOICES * choice_stride
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         begin, end = own_depth(DEPTH, 32)
         for k in range(begin, end, 32):
@@ -136,7 +137,8 @@ def embedding_kernel(
     IN: tl.constexpr, PANEL_BYTES: tl.constexpr, ORDERED: tl.constexpr, F: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tokens, steps)."""
-    token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * 32
+    token = tl.program_id(0).to(tl.int64)
+    k = tl.program_id(1) * 32
     row = tl.load(ids + token + tl.zeros([1, 1], tl.int64))
     values = weights_of_step(weight + levels, weight + panels + row // 32 * PANEL_BYTES, row % 32, k, F)
     features = features_of_step(weight + order, k, ORDERED)[:, None]
@@ -165,12 +167,14 @@ def _header(weight: Tensor) -> tuple[Header, list[Segment]]:
 
 def _multiply(out: Tensor, x: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
     """`x` is [tokens, choices or 1, in]."""
-    (header, segments), count = _header(weight), out.shape[:-1].numel()
+    (header, segments) = _header(weight)
+    count = out.shape[:-1].numel()
     routing, experts = ((out, out), 0) if ids is None else (sorted_by_expert(ids, header.experts), header.experts)
     rows = tile_rows(count / (experts or 1), x, [*_TILES])
     row_tiles = num_expert_tiles(count, experts, rows) if experts else triton.cdiv(count, rows)
     result = split_result(out, row_tiles, header.in_features)
-    strides, choices = (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0), 1 if ids is None else ids.shape[1]
+    strides = (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0)
+    choices = 1 if ids is None else ids.shape[1]
     expert_bytes = segments[header.segments].panels - segments[0].panels if header.experts > 1 else 0
     for one in segments[: header.segments]:
         quantized_kernel[lambda tile: (row_tiles, triton.cdiv(tile["WIDTH"], tile["COLUMNS"]), len(result))](
@@ -191,7 +195,9 @@ def quantized_expert_linear(x: Tensor, weight: Tensor, ids: Tensor, out_features
 
 
 def quantized_embedding(ids: Tensor, weight: Tensor, in_features: int) -> Tensor:
-    (one,), out = _header(weight)[1], weight.new_empty(len(ids), in_features, dtype=torch.float32)
-    places, constants = (one.levels, one.order, one.panels), (in_features, one.panel_bytes, one.order > 0, _format(one))
+    (one,) = _header(weight)[1]
+    out = weight.new_empty(len(ids), in_features, dtype=torch.float32)
+    places = (one.levels, one.order, one.panels)
+    constants = (in_features, one.panel_bytes, one.order > 0, _format(one))
     embedding_kernel[len(ids), one.depth // STEP](out, ids.contiguous(), weight, *places, *constants)
     return out

@@ -15,7 +15,8 @@ def num_tiles(rows: int, sequences: int, tile_rows: int) -> int:
 @triton.jit
 def find_tile(starts, first, end, tile, PER_TOKEN: tl.constexpr, ROWS: tl.constexpr):
     """Which of the sequences [first, end) has this one of `num_tiles`, and its first row within the sequence."""
-    origin, passed = tl.load(starts + first), first * 0
+    origin = tl.load(starts + first)
+    passed = first * 0
     for base in range(first + 1, end, SCANNED):
         i = base + tl.arange(0, SCANNED)
         begins = (tl.load(starts + i, i < end, 0) - origin).to(tl.int32) * PER_TOKEN // ROWS + i - first

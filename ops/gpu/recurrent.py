@@ -8,7 +8,8 @@ from compile_engine.ops.gpu.attention import dense_rows
 from compile_engine.ops.gpu.ragged import num_tiles
 from compile_engine.ops.gpu.recurrent_kernels import chunked_scan_kernel, conv_kernel, conv_state_kernel, scan_kernel
 
-_CHANNELS, _TOKENS = 128, 16
+_CHANNELS = 128
+_TOKENS = 16
 
 
 def causal_conv(
@@ -23,8 +24,10 @@ def causal_conv(
 ) -> Tensor:
     x, out, (channels, width), kept = dense_rows(x), x.new_empty(x.shape), weight.shape, state.shape[1]
     shared = (x, state, state_slots.contiguous(), query_starts.contiguous(), seq_lens.contiguous(), x.stride(0))
-    sizes, columns = {"CHANNELS": channels, "KEPT": kept, "COLUMNS": _CHANNELS}, triton.cdiv(channels, _CHANNELS)
-    decodes, end = Counts(*counts.tolist()).decodes, len(seq_lens)
+    sizes = {"CHANNELS": channels, "KEPT": kept, "COLUMNS": _CHANNELS}
+    columns = triton.cdiv(channels, _CHANNELS)
+    decodes = Counts(*counts.tolist()).decodes
+    end = len(seq_lens)
     for first, rows, tiles in (
         (0, 1, decodes),
         (decodes, _TOKENS, num_tiles(len(x) - decodes, end - decodes, _TOKENS)),
@@ -49,14 +52,17 @@ def state_scan(
     seq_lens: Tensor,
     counts: Tensor,
 ) -> Tensor:
-    out, (_, heads, panels, size, _) = value.new_empty(value.shape), state.shape
+    out = value.new_empty(value.shape)
+    (_, heads, panels, size, _) = state.shape
     inputs = [None if x is None else x.contiguous() for x in (query, key, value, log_decay, beta)]
     step = (state, state_slots.contiguous(), query_starts.contiguous(), seq_lens.contiguous())
     sizes = {"HEADS": heads, "KEY_HEADS": key.shape[1], "KEY": size, "VALUE": value.shape[2]}
     sizes["KEY_PAD"] = max(triton.next_power_of_2(size), 16)
-    (decodes, longest, *_), given = counts.tolist(), None if rates is None else rates.contiguous()
+    (decodes, longest, *_) = counts.tolist()
+    given = None if rates is None else rates.contiguous()
     if longest > 1 and rates is None and log_decay.shape[2] == 1:  # one decay a head
-        grid, longest = (len(seq_lens) - decodes, heads, panels), 1
+        grid = (len(seq_lens) - decodes, heads, panels)
+        longest = 1
         chunked_scan_kernel[grid](
             out, *inputs, *step, decodes, **sizes, ROWS=_TOKENS, SLICE=16, num_warps=8, num_stages=1, maxnreg=255
         )

@@ -13,7 +13,8 @@ _PANEL = tl.constexpr(STATE_PANEL)
 @triton.jit
 def _sequence(slots, starts, lengths, sequence):
     """Its slot, its first row, its number of tokens, and whether its slot holds its past."""
-    slot, start = tl.load(slots + sequence), tl.load(starts + sequence)
+    slot = tl.load(slots + sequence)
+    start = tl.load(starts + sequence)
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     return slot, start, count, (slot >= 0) & (tl.load(lengths + sequence) > count)
 
@@ -34,13 +35,16 @@ def conv_kernel(
 ):  # fmt: skip
     """The grid is (tiles of the tokens, tiles of the channels). With ROWS of 1, all sequences are decodes."""
     if ROWS == 1:
-        sequence, first_token = tl.program_id(0), 0
+        sequence = tl.program_id(0)
+        first_token = 0
     else:
         sequence, first_token = find_tile(starts, first, end, tl.program_id(0), 1, ROWS)
     slot, start, count, has_past = _sequence(slots, starts, lengths, sequence)
     if first_token < count:
-        t, c = first_token + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        rows, past = x + start * stride, state + slot * (KEPT * CHANNELS)
+        t = first_token + tl.arange(0, ROWS)
+        c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        rows = x + start * stride
+        past = state + slot * (KEPT * CHANNELS)
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         for tap in tl.static_range(WIDTH):
             inputs = _inputs(rows, past, stride, t - (WIDTH - 1 - tap) * DILATION, c, count, has_past, CHANNELS, KEPT)
@@ -57,7 +61,8 @@ def conv_state_kernel(
     """The grid is (sequences, tiles of the channels)."""
     slot, start, count, has_past = _sequence(slots, starts, lengths, tl.program_id(0))
     if (slot >= 0) & (count > 0):
-        i, c = tl.arange(0, KEPT_PAD), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        i = tl.arange(0, KEPT_PAD)
+        c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         past = state + slot * (KEPT * CHANNELS)
         last = _inputs(x + start * stride, past, stride, count - KEPT + i, c, count, has_past, CHANNELS, KEPT)
         tl.debug_barrier()  # the rows move up
@@ -85,14 +90,17 @@ def scan_kernel(
     slot, start, count, has_past = _sequence(slots, starts, lengths, tl.program_id(0))
     if (count == 0) | (count > longest):
         return
-    head, d, e = tl.program_id(1), tl.arange(0, KEY_PAD), tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
+    head = tl.program_id(1)
+    d = tl.arange(0, KEY_PAD)
+    e = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
     panel = _panel(state, slot, HEADS, KEY) + d[:, None] * _PANEL + tl.arange(0, _PANEL)[None, :]
     matrix = tl.load(panel, (d < KEY)[:, None] & has_past, 0.0)
     if rates is not None:
         at = rates + (head * KEY + d)[:, None] * VALUE + e[None, :]
         own_rates = tl.load(at, (d < KEY)[:, None] & (e < VALUE)[None, :], 0.0).to(tl.float32)
     for t in range(count):
-        row, key_row = (start + t) * HEADS + head, (start + t) * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        row = (start + t) * HEADS + head
+        key_row = (start + t) * KEY_HEADS + head // (HEADS // KEY_HEADS)
         q = tl.load(query + key_row * KEY + d, d < KEY, 0.0).to(tl.float32)[:, None]
         k = tl.load(key + key_row * KEY + d, d < KEY, 0.0).to(tl.float32)[:, None]
         added = tl.load(value + row * VALUE + e, e < VALUE, 0.0).to(tl.float32)
@@ -117,15 +125,21 @@ def chunked_scan_kernel(
     slot, start, count, has_past = _sequence(slots, starts, lengths, first + tl.program_id(0))
     if count <= 1:  # the other kernel's
         return
-    head, e, i = tl.program_id(1), tl.program_id(2) * _PANEL + tl.arange(0, _PANEL), tl.arange(0, ROWS)
+    head = tl.program_id(1)
+    e = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
+    i = tl.arange(0, ROWS)
     d = tl.arange(0, KEY_PAD // SLICE)[:, None] * SLICE + tl.arange(0, SLICE)[None, :]
     panel = _panel(state, slot, HEADS, KEY) + d[:, :, None] * _PANEL + tl.arange(0, _PANEL)[None, None, :]
     matrix = tl.load(panel, (d < KEY)[:, :, None] & has_past, 0.0)
-    earlier, last = i[None, :] < i[:, None], i == ROWS - 1
+    earlier = i[None, :] < i[:, None]
+    last = i == ROWS - 1
     for base in range(0, count, ROWS):
-        real, token = base + i < count, start + base + i
-        row, key_row = token * HEADS + head, token * KEY_HEADS + head // (HEADS // KEY_HEADS)
-        features, columns = real[None, :, None] & (d < KEY)[:, None, :], real[:, None] & (e < VALUE)[None, :]
+        real = base + i < count
+        token = start + base + i
+        row = token * HEADS + head
+        key_row = token * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        features = real[None, :, None] & (d < KEY)[:, None, :]
+        columns = real[:, None] & (e < VALUE)[None, :]
         at = key_row[None, :, None] * KEY + d[:, None, :]
         k = tl.load(key + at, features, 0.0).to(tl.float32)
         added = tl.load(value + row[:, None] * VALUE + e[None, :], columns, 0.0).to(tl.float32)

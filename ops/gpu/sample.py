@@ -29,15 +29,19 @@ def _inverse_cdf(weights, uniform):
 @triton.jit
 def _nucleus(logits, ranked, top, temperature, lowest, top_p, VOCAB: tl.constexpr, RANKED: tl.constexpr):
     """The lowest logit that top-p keeps. The total is over all logits, since top-k keeps its ties."""
-    i, totals = tl.arange(0, _RANKED_AT_ONCE), tl.zeros([_RANKED_AT_ONCE], tl.float64)
+    i = tl.arange(0, _RANKED_AT_ONCE)
+    totals = tl.zeros([_RANKED_AT_ONCE], tl.float64)
     for base in range(0, VOCAB, _RANKED_AT_ONCE):
         totals += _weights(logits, base + i, top, temperature, lowest, 0.0, VOCAB).to(tl.float64)
     wanted = top_p * tl.sum(totals, 0)
-    mass, seen, below = wanted * 0, tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    mass = wanted * 0
+    seen = tl.zeros([], tl.int32)
+    below = tl.zeros([], tl.int32)
     while (seen < RANKED) & (mass < wanted):
         weights = _weights(ranked, seen + i, top, temperature, lowest, 0.0, RANKED).to(tl.float64)
         below += tl.sum((mass + tl.cumsum(weights, 0) < wanted).to(tl.int32), 0)
-        mass, seen = mass + tl.sum(weights, 0), seen + _RANKED_AT_ONCE
+        mass = mass + tl.sum(weights, 0)
+        seen = seen + _RANKED_AT_ONCE
     return tl.maximum(lowest, tl.load(ranked + tl.minimum(below, RANKED - 1)))
 
 
@@ -47,14 +51,20 @@ def sample_kernel(
 ):  # fmt: skip
     """A program for each row. `tokens` arrives with the greedy ones, and `sums` is room for each bucket's weight."""
     row = tl.program_id(0).to(tl.int64)
-    logits, sums, settings = logits + row * VOCAB, sums + row * BUCKETS, settings + row * 6
-    top, temperature = tl.load(tops + row), tl.load(settings).to(tl.float32)
+    logits = logits + row * VOCAB
+    sums = sums + row * BUCKETS
+    settings = settings + row * 6
+    top = tl.load(tops + row)
+    temperature = tl.load(settings).to(tl.float32)
     if (top != top) | (tl.abs(top) == float("inf")):
         tl.store(tokens + row, -1)
     elif temperature > 0:
-        lowest, min_p = tl.full([], float("-inf"), tl.float32), tl.load(settings + 3).to(tl.float32)
+        lowest = tl.full([], float("-inf"), tl.float32)
+        min_p = tl.load(settings + 3).to(tl.float32)
         if ranked is not None:
-            best, top_k, top_p = ranked + row * RANKED, tl.load(settings + 1), tl.load(settings + 2)
+            best = ranked + row * RANKED
+            top_k = tl.load(settings + 1)
+            top_p = tl.load(settings + 2)
             if (top_k > 0) & (top_k <= RANKED):
                 lowest = tl.load(best + top_k.to(tl.int32) - 1)
             if top_p < 1:

@@ -11,7 +11,9 @@ import triton.language as tl
 from compile_engine.ops.gpu.attention_kernels import attend, first_visible, store_rows
 from compile_engine.ops.gpu.ragged import SCANNED
 
-ROWS, MAX_SPLITS, KEYS_PER_SPLIT = 16, 32, 128
+ROWS = 16
+MAX_SPLITS = 32
+KEYS_PER_SPLIT = 128
 _ROWS, _MAX_SPLITS, _KEYS_PER_SPLIT = map(tl.constexpr, (ROWS, MAX_SPLITS, KEYS_PER_SPLIT))
 # The plan's columns, for each sequence: where its items end, the same among those that need a merge, and its splits.
 PLAN_COLUMNS = 3
@@ -37,12 +39,16 @@ def plan_kernel(
     for base in range(first, end, SCANNED):
         tiles, keys = _work(starts, lengths, base + tl.arange(0, SCANNED), end, WINDOW, CHUNK, GROUP, SHORT)
         work += tl.sum(tiles.to(tl.int64) * keys, 0)
-    span, items, merged = tl.maximum(tl.cdiv(work, budget), _KEYS_PER_SPLIT), first * 0, first * 0
+    span = tl.maximum(tl.cdiv(work, budget), _KEYS_PER_SPLIT)
+    items = first * 0
+    merged = first * 0
     for base in range(first, end, SCANNED):
         i = base + tl.arange(0, SCANNED)
         tiles, keys = _work(starts, lengths, i, end, WINDOW, CHUNK, GROUP, SHORT)
         splits = tl.minimum(tl.cdiv(keys, span), _MAX_SPLITS).to(tl.int32)
-        to, own, own_merged = plan + (i - first) * _COLUMNS, tiles * splits, tl.where(splits > 1, tiles * splits, 0)
+        to = plan + (i - first) * _COLUMNS
+        own = tiles * splits
+        own_merged = tl.where(splits > 1, tiles * splits, 0)
         tl.store(to + _ITEMS, items + tl.cumsum(own, 0), i < end)
         tl.store(to + _MERGED, merged + tl.cumsum(own_merged, 0), i < end)
         tl.store(to + _SPLITS, splits, i < end)
@@ -72,15 +78,22 @@ def split_kernel(
     `partials` is `[items to merge, KV heads, ROWS, VALUE + 2]`: weighted values, the largest score, the weights' sum.
     """
     if tl.program_id(0) < tl.load(plan + (end_sequence - first_sequence - 1) * _COLUMNS + _ITEMS):
-        number, kv_head = _owner(plan + _ITEMS, end_sequence - first_sequence), tl.program_id(1)
-        sequence, planned = (first_sequence + number).to(tl.int64), plan + number * _COLUMNS
-        start, length = tl.load(starts + sequence), tl.load(lengths + sequence).to(tl.int32)
-        count, splits = (tl.load(starts + sequence + 1) - start).to(tl.int32), tl.load(planned + _SPLITS)
+        number = _owner(plan + _ITEMS, end_sequence - first_sequence)
+        kv_head = tl.program_id(1)
+        sequence = (first_sequence + number).to(tl.int64)
+        planned = plan + number * _COLUMNS
+        start = tl.load(starts + sequence)
+        length = tl.load(lengths + sequence).to(tl.int32)
+        count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+        splits = tl.load(planned + _SPLITS)
         from_end = tl.load(planned + _ITEMS) - tl.program_id(0)
         item = tl.cdiv(count * GROUP, _ROWS) * splits - from_end
         row = item // splits * _ROWS + tl.arange(0, _ROWS)
-        own, head, real = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
-        lowest, position = first_visible(length - count, WINDOW, CHUNK), length - count + own
+        own = row // GROUP
+        head = kv_head * GROUP + row % GROUP
+        real = row < count * GROUP
+        lowest = first_visible(length - count, WINDOW, CHUNK)
+        position = length - count + own
         split_size = tl.cdiv(tl.cdiv(length, KEYS) - lowest // KEYS, splits) * KEYS
         begin = lowest // KEYS * KEYS + item % splits * split_size
         top, total, sums = attend(
@@ -92,7 +105,8 @@ def split_kernel(
         if splits == 1:
             store_rows(out, start + own, head, real, top, total, sums, sinks, KV_HEADS * GROUP, VALUE)
         else:
-            e, merged = tl.arange(0, VALUE_PAD), tl.load(planned + _MERGED) - from_end
+            e = tl.arange(0, VALUE_PAD)
+            merged = tl.load(planned + _MERGED) - from_end
             to = partials + ((merged * KV_HEADS + kv_head) * _ROWS + tl.arange(0, _ROWS)) * (VALUE + 2)
             tl.store(to[:, None] + e[None, :], sums, real[:, None] & (e < VALUE)[None, :])
             tl.store(to + VALUE, top, real)
@@ -106,15 +120,21 @@ def merge_kernel(
 ):  # fmt: skip
     """Merges the partial softmaxes. The grid is (items to merge, KV heads), and a tile's items share out its rows."""
     if tl.program_id(0) < tl.load(plan + (end_sequence - first_sequence - 1) * _COLUMNS + _MERGED):
-        number, kv_head = _owner(plan + _MERGED, end_sequence - first_sequence), tl.program_id(1)
-        sequence, planned = first_sequence + number, plan + number * _COLUMNS
-        start, splits = tl.load(starts + sequence), tl.load(planned + _SPLITS)
+        number = _owner(plan + _MERGED, end_sequence - first_sequence)
+        kv_head = tl.program_id(1)
+        sequence = first_sequence + number
+        planned = plan + number * _COLUMNS
+        start = tl.load(starts + sequence)
+        splits = tl.load(planned + _SPLITS)
         rows = (tl.load(starts + sequence + 1) - start).to(tl.int32) * GROUP
         item = tl.cdiv(rows, _ROWS) * splits - (tl.load(planned + _MERGED) - tl.program_id(0))
-        split, e, first_row = tl.arange(0, _MAX_SPLITS), tl.arange(0, VALUE_PAD), item // splits * _ROWS
+        split = tl.arange(0, _MAX_SPLITS)
+        e = tl.arange(0, VALUE_PAD)
+        first_row = item // splits * _ROWS
         tiles = ((tl.program_id(0) - item % splits + split) * KV_HEADS + kv_head) * _ROWS
         for row in range(first_row + item % splits, tl.minimum(first_row + _ROWS, rows), splits):
-            at, head = partials + (tiles + row - first_row) * (VALUE + 2), kv_head * GROUP + row % GROUP
+            at = partials + (tiles + row - first_row) * (VALUE + 2)
+            head = kv_head * GROUP + row % GROUP
             tops = tl.load(at + VALUE, split < splits, float("-inf"))
             top = tl.max(tops, 0)
             weights = tl.exp(tops - top)

@@ -26,7 +26,8 @@ def codes_and_scales(cache: Tensor, features_dim: int) -> tuple[Tensor, Tensor]:
 
 
 def quantized_heads(heads: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
-    largest, most = heads.float().abs().amax(-1), 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    largest = heads.float().abs().amax(-1)
+    most = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     levels = heads.float() * (most / largest.clamp(min=1e-30))[..., None]
     return (levels.round() if dtype == torch.int8 else levels).to(dtype), largest / most
 

@@ -75,17 +75,22 @@ def _aligned(size: int, to: int = ALIGNMENT) -> int:
 
 def plan(experts: Sequence[Sequence[tuple[Codes, int]]]) -> list[Segment]:
     """From one row of each matrix, and its number of rows."""
-    segments, at = [], _aligned(8 * (len(Header._fields) + _SEGMENT_NUMBERS * sum(map(len, experts))))
+    segments = []
+    at = _aligned(8 * (len(Header._fields) + _SEGMENT_NUMBERS * sum(map(len, experts))))
     for parts in experts:
         start = 0
         for sample, width in parts:
             segments.append(_segment(sample, start, width, at))
-            start, at = start + width, segments[-1].end
+            start = start + width
+            at = segments[-1].end
     return segments
 
 
 def _segment(sample: Codes, start: int, width: int, at: int) -> Segment:
-    form, depth, planes, size = sample.format, _aligned(sample.codes.shape[1], STEP), [], 0
+    form = sample.format
+    depth = _aligned(sample.codes.shape[1], STEP)
+    planes = []
+    size = 0
     for factor in sample.factors:
         planes.append(Plane(DTYPES.index(factor.values.dtype), factor.span, size) if factor else Plane())
         size += _aligned(-(-depth // factor.span) * PANEL * factor.values.itemsize) if factor else 0
@@ -112,7 +117,8 @@ def write_header(packed: Tensor, header: Header, segments: Sequence[Segment]) ->
 def read_header(packed: Tensor) -> tuple[Header, list[Segment]]:
     header = Header(*packed[: 8 * len(Header._fields)].view(torch.int64).tolist())
     table = packed[8 * len(header) :][: 8 * _SEGMENT_NUMBERS * header.experts * header.segments].view(torch.int64)
-    own, rows = len(Segment._fields) - 1, table.view(-1, _SEGMENT_NUMBERS).tolist()
+    own = len(Segment._fields) - 1
+    rows = table.view(-1, _SEGMENT_NUMBERS).tolist()
     planes = (tuple(Plane(*row[at : at + 3]) for at in range(own, len(row), 3)) for row in rows)
     return header, [Segment._make([*row[:own], four]) for row, four in zip(rows, planes, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Linear layers, MoE experts and embeddings on the weights of quantized_layout.py.
+"""Linear layers, MoE experts and embeddings on the weights of quantization/layout.py.
 
 With `int8`, a matrix of integer levels multiplies activations that are rounded to int8, in groups of 32 with a scale
 each. Every other matrix, and all without it, is dequantized and multiplied in the activations' dtype.
@@ -37,7 +37,8 @@ def quantized_linear_reference(x: Tensor, weight: Tensor, out_features: int, int
 
 def quantized_expert_linear_reference(x: Tensor, weight: Tensor, ids: Tensor, out_features: int, int8: int) -> Tensor:
     """The shapes are those of `expert_linear`."""
-    rows, out = x.expand(*ids.shape, -1), x.new_empty(*ids.shape, out_features)
+    rows = x.expand(*ids.shape, -1)
+    out = x.new_empty(*ids.shape, out_features)
     for expert in ids.unique().tolist():
         out[ids == expert] = _matmul(rows[ids == expert], weight, expert, int8)
     return out

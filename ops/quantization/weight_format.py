@@ -43,7 +43,8 @@ class Factor(NamedTuple):
 
     def at(self, positions: Tensor, span: int) -> "Factor":
         """For new groups of `span` codes, which come from these positions."""
-        index, ratio = positions // self.span, max(self.span // span, 1)
+        index = positions // self.span
+        ratio = max(self.span // span, 1)
         if (index == index[0]).all():
             return Factor(take_columns(self.values, index[:1]), WHOLE_ROW)
         if len(index) % ratio or (index.view(-1, ratio) != index[::ratio, None]).any():
@@ -76,7 +77,8 @@ class Codes:
 
     def levels_scaled(self) -> Tensor:
         """In float32, in the order of the codes."""
-        form, depth = self.format, self.codes.shape[1]
+        form = self.format
+        depth = self.codes.shape[1]
         scale, super_scale, offset, super_offset = (factor.spread(depth) if factor else 1.0 for factor in self.factors)
         if form.levels:
             levels = torch.tensor(form.levels, dtype=torch.float32, device=self.codes.device)[self.codes.long()]

@@ -69,7 +69,8 @@ def check_lengths(graph: GraphModule) -> int:
 
 class _Check:
     def __init__(self, symbols: set[Any], constants: Mapping[str, torch.Tensor]) -> None:
-        self._symbols, self._custom_ops = symbols, CustomOpCheck(constants)
+        self._symbols = symbols
+        self._custom_ops = CustomOpCheck(constants)
 
     def _counts_tokens(self, size: Any) -> bool:
         size = expression(size) if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size

@@ -28,7 +28,9 @@ class Builder:
     """Adds nodes just before `anchor`. They get fake values, and the origin of `like`, or else of the anchor."""
 
     def __init__(self, graph: GraphModule, anchor: Node, like: Node | None = None) -> None:
-        self._graph, self._anchor, self._like = graph, anchor, like or anchor
+        self._graph = graph
+        self._anchor = anchor
+        self._like = like or anchor
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         with self._graph.graph.inserting_before(self._anchor):

@@ -70,7 +70,8 @@ def read_stages(packed: bytes) -> list[Stage]:
 
 def _line(node: Node, size_names: dict[str, str]) -> Line:
     if node.op == "placeholder":
-        op, arguments = "input", repr(node.meta.get("input"))
+        op = "input"
+        arguments = repr(node.meta.get("input"))
     else:
         op = "output" if node.op == "output" else _op_name(node.target)
         given = [*map(_show, node.args), *(f"{key}={_show(arg)}" for key, arg in node.kwargs.items())]

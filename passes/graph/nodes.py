@@ -61,7 +61,8 @@ def dynamic_dims(node: Node) -> list[int]:
 
 def ancestors(*nodes: Node) -> set[Node]:
     """The nodes, and all that they are computed from."""
-    found, pending = set(nodes), list(nodes)
+    found = set(nodes)
+    pending = list(nodes)
     while pending:
         fresh = set(pending.pop().all_input_nodes) - found
         found |= fresh
@@ -85,7 +86,8 @@ def evaluate(node: Node, known: Mapping[Node, Any]) -> Any:
 
 def unsupported(node: Node, problem: str) -> UnsupportedModelError:
     place = ", ".join(str(node.meta[key]) for key in ("module", "source") if node.meta.get(key))
-    path, graph = (node.meta.get("module") or "").partition("@")[0].split("."), node.graph.owning_module
+    path = (node.meta.get("module") or "").partition("@")[0].split(".")
+    graph = node.graph.owning_module
     classes = info_of(graph).module_classes if graph else {}
     if opening := not_supported(classes.get(".".join(path[:count]), "") for count in range(len(path), 0, -1)):
         problem = opening + problem[0].lower() + problem[1:]

@@ -44,14 +44,10 @@ def expert_parallel(graph: GraphModule) -> int:
 
 
 def _check(graph: GraphModule) -> None:
-    ranks, counts = (
-        info_of(graph).target.ranks,
-        {shape(node.all_input_nodes[1])[0] for node in calls(graph, expert_linear)},
-    )
-    opening, others = (
-        f"attention_data_parallel_size={ranks}",
-        f"Use data_parallel_size={ranks} or tensor_parallel_size.",
-    )
+    ranks = info_of(graph).target.ranks
+    counts = {shape(node.all_input_nodes[1])[0] for node in calls(graph, expert_linear)}
+    opening = f"attention_data_parallel_size={ranks}"
+    others = f"Use data_parallel_size={ranks} or tensor_parallel_size."
     if not counts:
         raise RequestError(f"{opening} splits an MoE's experts between the ranks, and this model is dense. {others}")
     if info_of(graph).task != Task.GENERATE:
@@ -77,7 +73,8 @@ def _with_sizes(graph: GraphModule, node: Node, sizes: Any) -> Node:
 
 def _region(matmuls: list[Node]) -> list[Node]:
     """From the first matmul to the sum over each token's choices."""
-    first, total = matmuls[0], matmuls[-1]
+    first = matmuls[0]
+    total = matmuls[-1]
     while not (is_call(total, aten.sum) and arguments(total).get("dim") == [1] and matmuls[-1] in ancestors(total)):
         if (total := total.next).meta.get("layer") != first.meta["layer"]:
             raise unsupported(first, "The experts cannot be split between ranks, since their results are not summed")
@@ -89,15 +86,20 @@ def _region(matmuls: list[Node]) -> list[Node]:
 
 def _distribute(graph: GraphModule, ids: Node, matmuls: list[Node]) -> None:
     """Biases are small, and stay whole."""
-    region, ranks, experts = _region(matmuls), info_of(graph).target.ranks, shape(matmuls[0].all_input_nodes[1])[0]
+    region = _region(matmuls)
+    ranks = info_of(graph).target.ranks
+    experts = shape(matmuls[0].all_input_nodes[1])[0]
     sources = dict.fromkeys([ids, *(arg for node in region for arg in node.all_input_nodes if arg not in region)])
     inputs = [arg for arg in sources if isinstance(value(arg), torch.Tensor) and dynamic_dims(arg)]
     if any(shape(arg)[:2] not in (shape(ids), (shape(ids)[0], 1)) for arg in inputs):
         raise unsupported(
             region[0], "The experts cannot be split between ranks, since an input has no row for each token"
         )
-    emit, shapes, total = Builder(graph, region[0]), {node: shape(node) for node in region}, region[-1]
-    sizes, users = value(total).shape, list(total.users)
+    emit = Builder(graph, region[0])
+    shapes = {node: shape(node) for node in region}
+    total = region[-1]
+    sizes = value(total).shape
+    users = list(total.users)
     replaced = {arg: dispatched(graph, emit, arg, experts // ranks) for arg in inputs}
     local_ids = emit(aten.remainder.Scalar, replaced[ids], experts // ranks)
     for node in region:

@@ -32,7 +32,8 @@ class IndivisibleError(Exception):
 
 class ShardPlan:
     def __init__(self, graph: GraphModule, ranks: int, row_parallel: Collection[Node]) -> None:
-        self._graph, self._ranks = graph, ranks
+        self._graph = graph
+        self._ranks = ranks
         self.shards: dict[Node, ShardSpec] = {}  # of the nodes that are not replicated
         self.needs: dict[Node, Needs] = {}
         self.partial: list[Node] = []
@@ -86,7 +87,8 @@ class ShardPlan:
 
     def saves_work(self, node: Node) -> bool:
         """Whether the input shards that a node needs come from a column-parallel matmul or a sharded attention."""
-        seen, pending = set(), [source for source in self.needs[node] if source.op != "placeholder"]
+        seen = set()
+        pending = [source for source in self.needs[node] if source.op != "placeholder"]
         for source in pending:
             if source in self.shards and source not in seen:
                 if is_matmul(source) or is_call(source, prefill_attention):

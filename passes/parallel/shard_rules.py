@@ -81,7 +81,8 @@ def slice_of(node: Node) -> tuple[int, range] | None:
     if not is_call(node, aten.slice):
         return None
     given = arguments(node)
-    dim, bounds = given["dim"] % value(node).dim(), (given["start"], given["end"], given["step"])
+    dim = given["dim"] % value(node).dim()
+    bounds = (given["start"], given["end"], given["step"])
     size = shape(given["self"])[dim]
     fixed = isinstance(size, int) and not any(isinstance(bound, Node) for bound in bounds)
     return (dim, range(size)[slice(*bounds)]) if fixed else None
@@ -137,9 +138,11 @@ def _moved(node: Node, dim: int, dims: int) -> int | None:
         return dim if dim == 1 else None
     if not hasattr(node.target, "overloadpacket") or not node.all_input_nodes:
         return None
-    given, first = arguments(node), node.all_input_nodes[0]
+    given = arguments(node)
+    first = node.all_input_nodes[0]
     if is_call(node, aten.transpose):
-        a, b = given["dim0"] % dims, given["dim1"] % dims
+        a = given["dim0"] % dims
+        b = given["dim1"] % dims
         return {a: b, b: a}.get(dim, dim)
     if is_call(node, aten.permute):
         return given["dims"][dim] % dims

@@ -51,11 +51,13 @@ def _divides(graph: GraphModule, ranks: int) -> bool:
 
 def _splits_to_slices(graph: GraphModule) -> None:
     for node in calls(graph, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
-        source, dim = arguments(node)["self"], arguments(node)["dim"]
+        source = arguments(node)["self"]
+        dim = arguments(node)["dim"]
         if not isinstance(shape(source)[dim], int):
             continue
         for item in list(node.users):
-            emit, number = Builder(graph, item), item.args[1]
+            emit = Builder(graph, item)
+            number = item.args[1]
             if is_call(node, aten.unbind):
                 item.replace_all_uses_with(emit(aten.select.int, source, dim, number))
             else:
@@ -85,7 +87,8 @@ def shard_input(graph: GraphModule, node: Node, shard: ShardSpec) -> None:
 
 class _Rewriter:
     def __init__(self, graph: GraphModule, plan: ShardPlan) -> None:
-        self._graph, self._plan = graph, plan
+        self._graph = graph
+        self._plan = plan
         self._partial = set(plan.partial)
         self._sizes = {node: shape(node) for node in plan.needs if isinstance(node.meta.get("val"), Tensor)}
         self._slices = {node: slice_of(node) for node in plan.needs}
@@ -93,12 +96,14 @@ class _Rewriter:
 
     def run(self) -> None:
         for node in list(self._graph.graph.nodes):
-            shard, needs = self._plan.shards.get(node), self._plan.needs[node]
+            shard = self._plan.shards.get(node)
+            needs = self._plan.needs[node]
             if node.op == "placeholder":
                 if shard:
                     shard_input(self._graph, node, shard)
                 continue
-            emit, inputs = Builder(self._graph, node, node.prev if node.op == "output" else node), node.all_input_nodes
+            emit = Builder(self._graph, node, node.prev if node.op == "output" else node)
+            inputs = node.all_input_nodes
             sliced = self._slices[node]
             if sliced and not shard and inputs[0] not in self._plan.shards:
                 needs = {}
@@ -132,7 +137,8 @@ class _Rewriter:
 
     def _reshard(self, emit: Builder, old: Node, wanted: ShardSpec | None) -> Node:
         """From the shard that a node has to the one that its user needs."""
-        node, has = self._replaced.get(old, old), self._plan.shards.get(old)
+        node = self._replaced.get(old, old)
+        has = self._plan.shards.get(old)
         if has == wanted:
             return node
         if has and wanted and has.dim == wanted.dim:
@@ -163,12 +169,14 @@ class _Rewriter:
 def _shard_embedding(graph: GraphModule, node: Node, ranks: int) -> None:
     """Vocab-parallel, in the same shards as the LM head, so that a rank still holds tied weights once."""
     args: Any = node.args
-    (matrix, ids), source = args[:2], args[1]
+    (matrix, ids) = args[:2]
+    source = args[1]
     while is_call(source, *RESHAPES):
         source = source.args[0]
     if not weight_of(matrix) or len(matrix.users) > 1 or input_of(source) != MetadataInput("token_ids"):
         return
-    emit, vocabulary = Builder(graph, node), shape(matrix)[0]
+    emit = Builder(graph, node)
+    vocabulary = shape(matrix)[0]
     shard = even_shard(0, vocabulary, ranks)
     shard_input(graph, matrix, shard)
     local = emit(aten.sub.Tensor, ids, _rank_input(graph, torch.arange(ranks)[:, None] * shard.count))

@@ -15,10 +15,12 @@ def real_positions(graph: GraphModule) -> int:
     """
     changed = 0
     for node in calls(graph, aten.arange):
-        start, step = arguments(node).get("start", 0), arguments(node).get("step", 1)
+        start = arguments(node).get("start", 0)
+        step = arguments(node).get("step", 1)
         if shape(node) != (expression(size(graph, "tokens")),) or step != 1 or not isinstance(start, int | float):
             continue
-        emit, result = Builder(graph, node), step_input(graph, "positions")
+        emit = Builder(graph, node)
+        result = step_input(graph, "positions")
         if value(node).dtype != value(result).dtype:
             result = emit(aten.to.dtype, result, value(node).dtype)
         node.replace_all_uses_with(emit(aten.add.Tensor, result, start) if start else result)

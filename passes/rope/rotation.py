@@ -98,7 +98,8 @@ def _candidate_inputs(mul: Node, angles: dict[Node, Node], rotary_dim: int) -> I
 
 def _region(x: Node, angles: dict[Node, Node]) -> list[Node]:
     """The nodes that are computed from x and the angles alone, in order."""
-    inside, pending = {x}, list(x.users)
+    inside = {x}
+    pending = list(x.users)
     for node in pending:
         known = all(arg in inside or arg in angles for arg in _tensor_inputs(node))
         if node not in inside and known and is_call(node, *_DATA_MOVEMENT, *_ARITHMETIC):

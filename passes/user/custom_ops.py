@@ -33,7 +33,8 @@ class CustomOpCheck:
     """Runs an op on a batch of random tokens, and on its parts."""
 
     def __init__(self, constants: Mapping[str, Tensor]) -> None:
-        self._constants, self._generator = constants, torch.Generator().manual_seed(0)
+        self._constants = constants
+        self._generator = torch.Generator().manual_seed(0)
 
     def problem(self, node: Any) -> str | None:
         if qualified_name(node.target) not in _declared and torch.Tag.pointwise not in node.target.tags:
@@ -45,7 +46,8 @@ class CustomOpCheck:
             return leaves_of(node.target(*map_arg(node.args, own.get), **map_arg(node.kwargs, own.get)))[1:]
 
         try:
-            whole, fakes = results(slice(_TOKENS)), leaves_of(value(node))[1:]
+            whole = results(slice(_TOKENS))
+            fakes = leaves_of(value(node))[1:]
             for tensor, fake in zip(whole, fakes, strict=True):
                 if (tensor.shape, tensor.dtype) != (_sizes(fake), fake.dtype):
                     return "returns another shape or dtype than its fake does"

@@ -24,7 +24,8 @@ from compile_engine.passes.user.inlining import constant, inline, refuse_in_plac
 def user_pass(function: Callable[[GraphModule], int]) -> Callable[[GraphModule], int]:
     def run(graph: GraphModule) -> int:
         before = {node: _signature(node) for node in graph.graph.nodes}
-        logits, known = _result_shape(graph), len(assumptions(info_of(graph).fake_mode))
+        logits = _result_shape(graph)
+        known = len(assumptions(info_of(graph).fake_mode))
         info_of(graph).misses.clear()
         try:
             sites = function(graph)

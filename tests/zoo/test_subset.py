@@ -39,7 +39,7 @@ def test_right(model_type, compiled, caplog):
     [("minimax", "linear attention"), ("recurrent_gemma", "recurrent layer"), ("bloom", "attention")],
 )
 def test_refused_by_layer_type_before_the_weights_are_read(model_type, layer_type, monkeypatch):
-    monkeypatch.delattr("compile_engine.hf.checkpoint.Checkpoint._load")
+    monkeypatch.delattr("compile_engine.hf.checkpoint.SafetensorsCheckpoint._load")
     verdict = try_type(model_type, False)
     assert verdict.outcome == "refused" and verdict.detail.startswith(f"The model's {layer_type} ("), verdict.detail
 
@@ -63,7 +63,7 @@ def test_a_model_that_generates_unlike_its_trace_is_refused(model_type, settings
     traced = logprobs_of(model, prompt + output)[len(prompt) - 1 : -1]
     assert (generated_logprobs(model, prompt, output) - traced).abs().max() > 0.01
     model.save_pretrained(tmp_path)
-    monkeypatch.delattr("compile_engine.hf.checkpoint.Checkpoint._load")
+    monkeypatch.delattr("compile_engine.hf.checkpoint.SafetensorsCheckpoint._load")
     with pytest.raises(compile_engine.UnsupportedModelError, match=reason):
         compile_engine.load(tmp_path, compile=False)
 

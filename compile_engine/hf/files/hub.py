@@ -76,7 +76,8 @@ def find_file(location: str, name: str, revision: str | None = None) -> Path | N
     except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
         raise OSError(f"{location} is neither a folder nor a repository on the Hub: {first_line(error)}") from None
     except Exception as error:  # the Hub's client and its HTTP library raise many kinds
-        cause, marker = error.__cause__ or error, _absence_marker(location, name, commit or revision)
+        cause = error.__cause__ or error
+        marker = _absence_marker(location, name, commit or revision)
         if 404 in (_status(error), _status(cause)):
             if marker:
                 with suppress(OSError):

@@ -97,7 +97,8 @@ def read_state(file: GGUFFile, meta_model: Any) -> State:
         names = gguf_names(name, present)
         if names and all(part in present for part in names):
             used.update(names)
-            module, tensors = meta_model.get_submodule(name.rpartition(".")[0]), [present[part] for part in names]
+            module = meta_model.get_submodule(name.rpartition(".")[0])
+            tensors = [present[part] for part in names]
             if sum(torch.Size(tensor.shape).numel() for tensor in tensors) != parameter.numel():
                 shapes = f"{list(tensors[0].shape)}, which does not fit the metadata's {list(parameter.shape)}"
                 raise CompileEngineError(f"{tensors[0].label} has the shape {shapes}.")
@@ -123,10 +124,8 @@ def _permuted(value: Tensor | QuantizedWeight, dim: int, order: Tensor, label: s
 
 def _parameter(name: str, tensors: list[GGUFTensor], shape: torch.Size, module: Any) -> Tensor | QuantizedWeight:
     # gpt-oss's experts are [in, out], and their gate and up alternate.
-    transposed, alternates = (
-        getattr(module, "is_transposed", isinstance(module, Conv1D)),
-        not getattr(module, "is_concatenated", True),
-    )
+    transposed = getattr(module, "is_transposed", isinstance(module, Conv1D))
+    alternates = not getattr(module, "is_concatenated", True)
     if name.endswith("bias") or 1 in (len(tensors[0].shape), len(shape)) or isinstance(module, torch.nn.Conv1d):
         return torch.stack([tensor.floats() for tensor in tensors], -1 if alternates else -2).reshape(shape)
     if len(tensors) == 1 and tensors[0].type.dtype:

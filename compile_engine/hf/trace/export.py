@@ -67,7 +67,8 @@ def trace(
     check_marks(graph, hooked)
     info_of(graph).module_classes = {path: type(module).__name__ for path, module in model.named_modules()}
     if images and calls(graph, image_marker):
-        info_of(graph).rope_axes, info_of(graph).span_modules = images.rope_axes, images.span_modules
+        info_of(graph).rope_axes = images.rope_axes
+        info_of(graph).span_modules = images.span_modules
     drop_selections(graph)
     info_of(graph).fixed_weights = _borrowed_matrices(graph)
     if not info_of(graph).layers:
@@ -108,7 +109,8 @@ def _mutates(node: Node) -> bool:
 
 def _failing_modules(error: Exception) -> tuple[list[str], str]:
     """Their classes, innermost first, and the innermost's line."""
-    owners, place = list[str](), ""
+    owners = list[str]()
+    place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and not _LIBRARY.search(frame.f_code.co_filename):
@@ -123,7 +125,8 @@ def _own_graph(exported: ExportedProgram, target: CompileTarget, task: Task) -> 
     copied.output(copied.graph_copy(exported.graph, {}))
     graph = GraphModule(exported.graph_module, copied)
     inputs = list(placeholders(graph))
-    fake_mode, dims = torch_private.fake_mode_of(value(inputs[-1])), value(inputs[-1]).shape
+    fake_mode = torch_private.fake_mode_of(value(inputs[-1]))
+    dims = value(inputs[-1]).shape
     assert not any(isinstance(torch_private.expression(n), int) for n in dims), "export refuses to fix a dynamic size"
     sizes = dict(zip(("tokens",) if len(dims) == 1 else ("batch", "width"), dims, strict=True))
     GraphInfo(target, task, fake_mode, sizes, torch_private.assumptions(fake_mode)).attach(graph)

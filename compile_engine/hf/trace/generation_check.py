@@ -22,7 +22,8 @@ from compile_engine.hf.trace.stand_in_weights import StandInWeights
 from compile_engine.metadata.graph_inputs import Task
 
 _IMPLEMENTATION = "compile_engine_check"
-_PROMPT, _NEXT = [5, 6, 7], 8
+_PROMPT = [5, 6, 7]
+_NEXT = 8
 _IMAGE_OF = torch.tensor([0, 1, 1, 1, 0, 2, 2, 0], device="cpu")  # each token's, in a prompt with two
 _IN_ONE_IMAGE = _IMAGE_OF.eq(_IMAGE_OF[:, None]) & _IMAGE_OF.gt(0)
 _CAUSAL = torch.ones_like(_IN_ONE_IMAGE).tril()
@@ -39,7 +40,8 @@ class _AttentionCall(NamedTuple):
 
 
 def check_generation(meta_model: Any, task: Task) -> None:
-    name, token_types = type(meta_model).__name__, _text_token_types(meta_model)
+    name = type(meta_model).__name__
+    token_types = _text_token_types(meta_model)
     if budget := indexer_budget(meta_model):
         _check_indexers(meta_model, min(budget, _INDEXED_TOKENS))
     if task != Task.GENERATE and not token_types:
@@ -70,7 +72,8 @@ def span_modules(meta_model: Any, image_token: int) -> frozenset[str] | None:
     """The attentions in which an image's tokens see each other both ways. None if images change the mask otherwise."""
     if not _text_token_types(meta_model):
         return frozenset()
-    model, found = _recording_copy(meta_model), set()
+    model = _recording_copy(meta_model)
+    found = set()
     paths = {module: path for path, module in model.named_modules()}
     for call in _run_with_images(model, image_token):
         seen = _CAUSAL if call.mask is None else call.mask[0, 0] == 0
@@ -87,7 +90,8 @@ def longest_span(meta_model: Any, image_token: int) -> int | None:
     config = model.config.get_text_config(decoder=True)
     if not (window := getattr(config, "sliding_window", None)):
         return None
-    config.sliding_window, near = 2, _CAUSAL.tril(-2).logical_not()
+    config.sliding_window = 2
+    near = _CAUSAL.tril(-2).logical_not()
     allowed = [mask & reach for mask in (_CAUSAL, _CAUSAL | _IN_ONE_IMAGE) for reach in (near, True)]
     masks = [call.mask[0, 0] == 0 for call in _run_with_images(model, image_token) if call.mask is not None]
     return None if all(any(torch.equal(mask, own) for own in allowed) for mask in masks) else window
@@ -100,7 +104,8 @@ def _run_with_images(model: Any, image_token: int) -> list[_AttentionCall]:
 
 def _check_indexers(meta_model: Any, tokens: int) -> None:
     """The trace takes them to select every earlier token. Here the model's own run."""
-    model, at = _recording_copy(meta_model), torch.arange(tokens)
+    model = _recording_copy(meta_model)
+    at = torch.arange(tokens)
     for call in _run(model, list(range(5, 5 + tokens)), use_cache=False)[0]:
         if call.mask is not None and not call.mask_function and ((call.mask == 0) != (at <= at[:, None])).any():
             raise UnsupportedModelError(

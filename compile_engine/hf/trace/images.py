@@ -46,7 +46,8 @@ def placeholder_ids(config: Any) -> frozenset[int]:
 
 def why_no_images(meta_model: Any) -> str | None:
     """As far as the class tells."""
-    accepted, config = inspect.signature(meta_model.forward).parameters, meta_model.config
+    accepted = inspect.signature(meta_model.forward).parameters
+    config = meta_model.config
     if any("cross_attention" in name or name == "image_attention_mask" for name in accepted):
         return "it reads them through cross-attention, which is not supported"
     if not meta_model.can_generate() or "image" not in meta_model.input_modalities:

@@ -67,10 +67,8 @@ def drop_selections(graph: GraphModule) -> None:
 
 def _is_causal(graph: GraphModule, mask: Node) -> bool:
     try:
-        values, at = (
-            evaluate(mask, dict.fromkeys(calls(graph, aten.sym_size), _PROBE_TOKENS)),
-            torch.arange(_PROBE_TOKENS),
-        )
+        values = evaluate(mask, dict.fromkeys(calls(graph, aten.sym_size), _PROBE_TOKENS))
+        at = torch.arange(_PROBE_TOKENS)
     except KeyError:  # it depends on more than the selection
         return False
     allowed = values == 0 if values.is_floating_point() else values

@@ -64,7 +64,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     unknown = [name for name, given in rest.items() if not (given is None or name in _HARMLESS or selects_all(given))]
     if unknown or dropout:
-        owner, argument = type(module).__name__, unknown[0] if unknown else "dropout"
+        owner = type(module).__name__
+        argument = unknown[0] if unknown else "dropout"
         raise UnsupportedModelError(f"The model's attention is not supported: {owner} passes {argument!r} to it.")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal

@@ -64,7 +64,8 @@ def _mamba2(
     **_: Any,
 ) -> Tensor:
     """`hidden_states` is `[1, tokens, heads, size]`, and B and C are `[1, tokens, groups, state_size]`."""
-    x, (least, most) = hidden_states.squeeze(0).float(), dt_limit
+    x = hidden_states.squeeze(0).float()
+    (least, most) = dt_limit
     dt = _step_sizes(dt.squeeze(0), dt_bias, dt_softplus).clamp(least, None if most == torch.inf else most)
     out = scan_marker(C.squeeze(0), B.squeeze(0), x * dt.unsqueeze(-1), (dt * A).unsqueeze(-1), None, None)
     return (out if D is None else out + x * D.unsqueeze(-1)).unsqueeze(0)
@@ -150,7 +151,8 @@ def _over_ngrams(module: Any, forward: Callable[..., Tensor], input_ids: Tensor,
 
     A convolution with one-hot taps gathers them. Its state starts from zero, and the module's from the end token.
     """
-    count, start = module.context_len + 1, module.eos_token_id
+    count = module.context_len + 1
+    start = module.eos_token_id
     ids = (input_ids.squeeze(0) - start).float().unsqueeze(1).repeat(1, count)
     ngrams = conv_marker(ids, torch.eye(count, dtype=torch.float32), 1).long() + start
     return forward(ngrams, *args, **kwargs)[:, -1].unsqueeze(0)

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.ops.torch_private import assume
 
-_EXAMPLE_TOKENS, _EXAMPLE_SEQUENCES = 7, 3
+_EXAMPLE_TOKENS = 7
+_EXAMPLE_SEQUENCES = 3
 
 
 class ExportSignature(NamedTuple):
@@ -38,7 +39,8 @@ class _NoConvolution(TorchFunctionMode):
 class _Wrapper(nn.Module):
     def __init__(self, model: Any, signature: ExportSignature) -> None:
         super().__init__()
-        self.root, self._signature = model, signature
+        self.root = model
+        self._signature = signature
         # GPT-2 takes token types too, and looks them up among its words.
         takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         num_types = getattr(model.config, "type_vocab_size", None)
@@ -56,10 +58,13 @@ class _FlattenedBatch(_Wrapper):
     def forward(self, token_ids: Tensor, positions: Tensor, token_types: Tensor) -> tuple[Tensor, ...]:
         assume(token_ids.shape[0] == positions.shape[0])
         assume(token_ids.shape[0] == token_types.shape[0])
-        offset, task, bodies = self._signature.offset, self._signature.task, []
+        offset = self._signature.offset
+        task = self._signature.task
+        bodies = []
         # Some LM heads skip their base model, and call its decoder.
         inner = {self.root.base_model, self.root.get_decoder()} - {self.root} if task == Task.GENERATE else set()
-        types, ids = token_types[None], token_ids[None]
+        types = token_types[None]
+        ids = token_ids[None]
         position_ids = (positions + offset if offset else positions)[None]
         mask = torch.ones_like(positions)[None]  # without one, transformers looks for packed sequences in the positions
         with contextlib.ExitStack() as hooks:

@@ -105,8 +105,11 @@ def _from_files(location: str) -> LoRACheckpoint:
 
 def _from_mlx(location: str, config_file: Path, weights: Path) -> LoRACheckpoint:
     """In PEFT's terms. mlx-lm's config is all of a run's arguments, and its matrices are transposed."""
-    config, tensors, ranks = json_in(config_file), dict[str, Tensor](), dict[str, int]()
-    kind, parameters = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
+    config = json_in(config_file)
+    tensors = dict[str, Tensor]()
+    ranks = dict[str, int]()
+    kind = config.get("fine_tune_type", "lora")
+    parameters = config.get("lora_parameters")
     scale = parameters.get("scale") if isinstance(parameters, dict) else None
     if kind not in ("lora", "dora") or type(scale) not in (int, float):
         raise AdapterError(f"{config_file}: an MLX adapter needs the fine_tune_type lora or dora, and a scale.")
@@ -163,8 +166,10 @@ def _from_memory(model: Any, name: str) -> LoRACheckpoint:
     scalings = {path: scaling[own] for path, scaling in by_path.items() if isinstance(scaling, dict) and own in scaling}
     label = f"the PEFT model's adapter {own!r}"
     settings = model.peft_config[own].to_dict()
-    files, whole = (TensorFile(label, read),), TensorFile(label, lambda: read(embeddings=True))
-    config, rows = inner.config.to_dict(), len(getattr(inner.get_input_embeddings(), "weight", ()))
+    files = (TensorFile(label, read),)
+    whole = TensorFile(label, lambda: read(embeddings=True))
+    config = inner.config.to_dict()
+    rows = len(getattr(inner.get_input_embeddings(), "weight", ()))
     return LoRACheckpoint("", label, settings, files, "the PEFT model's config", config, scalings, rows, whole)
 
 

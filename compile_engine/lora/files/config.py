@@ -46,7 +46,8 @@ class PeftConfig:
     """`names` are always the names of one module: as the adapter spells it, and as the model does."""
 
     def __init__(self, config: Mapping[str, Any], label: str, max_rank: int) -> None:
-        self._config, self._label = config, label
+        self._config = config
+        self._label = label
         self._check_options()
         self._rank = self._checked_rank("r", config.get("r", 8), max_rank)
         ranks = self._typed("rank_pattern", dict, {})
@@ -73,7 +74,8 @@ class PeftConfig:
             raise self.error(
                 f"peft_type is {reprlib.repr(getattr(kind, 'value', kind))}, and only LORA and IA3 are supported"
             )
-        known, notes = _IMPLEMENTED | _HARMLESS, []
+        known = _IMPLEMENTED | _HARMLESS
+        notes = []
         for name, value in self._config.items():
             if not value or name in known or name.startswith(("_", "unsloth_")):
                 continue

@@ -21,7 +21,9 @@ from compile_engine.lora.files.checkpoint import json_in
 from compile_engine.text.sandbox.template import UntrustedSource
 from compile_engine.text.tokenizer import Tokenizer
 
-_SETTINGS, _SPECIAL, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
 _NAMED = "additional_chat_templates"
 _FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, *PROCESSOR_FILES)
 # Of the settings that come without a vocabulary: those that are applied as they stand, and those that change no ids.

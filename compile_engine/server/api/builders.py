@@ -78,7 +78,8 @@ class _ChoicesBuilder(ResponseBuilder):
     def __init__(self, model: str, body: protocol.GenerationBody, tokenizer: Tokenizer | None) -> None:
         super().__init__(body.num_choices)
         self._header: Json = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._tokenizer, self._options = tokenizer, body.stream_options or protocol.StreamOptions()
+        self._tokenizer = tokenizer
+        self._options = body.stream_options or protocol.StreamOptions()
         self._bytes = cache(tokenizer.token_bytes) if tokenizer else _numbered
 
     def whole(self, outputs: Sequence[Completion]) -> Json:
@@ -105,7 +106,8 @@ class _ChoicesBuilder(ResponseBuilder):
     def _choice(self, output: Completion, first: bool, streaming: bool) -> Json: ...
 
     def _usage(self) -> Json:
-        prompt, completion = self._tokens["prompt"], self._tokens["completion"]
+        prompt = self._tokens["prompt"]
+        completion = self._tokens["completion"]
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -124,7 +126,9 @@ class _ChoicesBuilder(ResponseBuilder):
 
 
 class ChatResponseBuilder(_ChoicesBuilder):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def _choice(self, output: Completion, first: bool, streaming: bool) -> Json:
         message: Json = {"role": "assistant", "refusal": None} if first else {}
@@ -172,7 +176,9 @@ class _UnfinishedChoice:
 
 
 class CompletionResponseBuilder(_ChoicesBuilder):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def __init__(
         self,
@@ -273,7 +279,8 @@ class PoolingResponseBuilder:
     prompt_tokens: int
 
     def whole(self, outputs: Sequence[PoolingOutput]) -> Json:
-        body, tokens = self.body, self.prompt_tokens
+        body = self.body
+        tokens = self.prompt_tokens
         header: Json = {"model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
         if isinstance(body, protocol.EmbeddingRequest):
             encode = _base64 if body.encoding_format == "base64" else Tensor.tolist

@@ -334,7 +334,8 @@ class EmbeddingRequest(_PoolingBody):
         return self.input
 
     def to_request(self, adapter: Any) -> Request:
-        texts, options = self._texts(), (self.truncate_prompt_tokens, self.prompt_name, self.dimensions)
+        texts = self._texts()
+        options = (self.truncate_prompt_tokens, self.prompt_name, self.dimensions)
         return EmbedRequest(texts, [adapter] * len(texts), *options)
 
 
@@ -363,7 +364,8 @@ class PairsRequest(_PoolingBody):
         return self.text_2
 
     def to_request(self, adapter: Any) -> Request:
-        firsts, seconds = as_prompts(self.text_1), self._texts()
+        firsts = as_prompts(self.text_1)
+        seconds = self._texts()
         if len(firsts) not in (1, len(seconds)):
             with blaming("text_1"):
                 raise RequestError(f"text_1 has {len(firsts)} texts for {len(seconds)}. Give one, or as many.")

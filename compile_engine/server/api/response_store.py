@@ -31,7 +31,8 @@ class ResponseStore:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
     def add(self, response: Json, input_items: Sequence[Json]) -> None:
         output = {item["id"]: json.dumps(item) for item in response["output"]}

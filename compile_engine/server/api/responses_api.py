@@ -116,7 +116,9 @@ class ResponsesRequest(SingleChatBody):
 class ResponsesBuilder(BlockBuilder):
     def __init__(self, model: str, body: ResponsesRequest) -> None:
         super().__init__()
-        self._body, self._key, self._numbers = body, uuid.uuid4().hex, itertools.count()
+        self._body = body
+        self._key = uuid.uuid4().hex
+        self._numbers = itertools.count()
         self._output: list[Json] = []
         echoed = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
         self._header = {name: getattr(body, name) for name in echoed} | {
@@ -162,10 +164,8 @@ class ResponsesBuilder(BlockBuilder):
         return {"type": _EVENT_STEMS[block.kind], "text": block.text} | extra
 
     def _item(self, block: Block, status: str) -> Json:
-        item, content = (
-            {"id": self._id(block), "status": status},
-            [] if status == "in_progress" else [self._part(block)],
-        )
+        item = {"id": self._id(block), "status": status}
+        content = [] if status == "in_progress" else [self._part(block)]
         if call := block.call:
             function = self._body.function_named(call.name)
             names = {key: function[key] for key in ("name", "namespace") if function.get(key)}
@@ -184,7 +184,8 @@ class ResponsesBuilder(BlockBuilder):
         return self._event(f"{_EVENT_STEMS[block.kind]}.delta", **self._place(block), delta=text, **extra)
 
     def _close(self, block: Block, is_cut: bool) -> Iterator[Json]:
-        done, place = f"{_EVENT_STEMS[block.kind]}.done", self._place(block)
+        done = f"{_EVENT_STEMS[block.kind]}.done"
+        place = self._place(block)
         if block.call:
             yield self._event(done, **place, arguments=block.text)
         else:
@@ -199,7 +200,8 @@ class ResponsesBuilder(BlockBuilder):
         yield self._event(response["status"], response=response)
 
     def _response(self, last: Completion) -> Json:
-        tokens, is_cut = self._tokens, last.finish_reason == "length"
+        tokens = self._tokens
+        is_cut = last.finish_reason == "length"
         return self._header | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

@@ -29,7 +29,8 @@ class Deadlines:
 
     def enforce(self) -> None:
         """To be called a few times a second."""
-        now, waits = time.monotonic(), {}
+        now = time.monotonic()
+        waits = {}
         for connection in list(self._connections):
             if found := self._wait_of(connection, crowded=now - self._crowded_at < 2 * _CROWDED_S):
                 state, seconds = found
@@ -41,7 +42,8 @@ class Deadlines:
 
     def _wait_of(self, connection: Any, crowded: bool) -> tuple[Any, float] | None:
         """A value that changes when the client gets on, and how long it may stay the same."""
-        transport, cycle = connection.transport, connection.cycle
+        transport = connection.transport
+        cycle = connection.cycle
         if unsent := transport.get_write_buffer_size():
             return (unsent, _queued_in_kernel(transport)), limits.READ_PAUSE_S
         if cycle and not cycle.response_complete:  # the middleware has the body's deadline

@@ -45,7 +45,8 @@ class RequestLogMiddleware:
     """Gives a request its id, and logs and counts it. Nothing that a client wrote is logged, but an id of safe form."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
@@ -68,7 +69,8 @@ class RequestLogMiddleware:
                 response = error_response(500, f"The server failed. Its log has the id {request_id}.")
                 await response(scope, receive, send_with_id)
         finally:
-            route, status = getattr(scope.get("route"), "path", "other"), log.status or CLIENT_LEFT
+            route = getattr(scope.get("route"), "path", "other")
+            status = log.status or CLIENT_LEFT
             self._metrics.count_response(route, status)
             elapsed_ms = (time.monotonic() - log.started) * 1e3
             level = logging.DEBUG if route in _QUIET else logging.INFO
@@ -132,8 +134,11 @@ class _Paced:
     """A request's `receive`, which raises HTTPException once the body is too large or too slow."""
 
     def __init__(self, scope: Scope, receive: Receive, limit: int) -> None:
-        self._receive, self._limit, self._started = receive, limit, time.monotonic()
-        self._size, self._announced = 0, int(Headers(scope=scope).get("content-length", 0))
+        self._receive = receive
+        self._limit = limit
+        self._started = time.monotonic()
+        self._size = 0
+        self._announced = int(Headers(scope=scope).get("content-length", 0))
 
     async def __call__(self) -> Message:
         behind = max(time.monotonic() - self._started - self._size / limits.MIN_BODY_BYTES_PER_S, 0)
@@ -161,7 +166,9 @@ class BodyLimitMiddleware:
             with suppress(ClientDisconnect):
                 await self._app(scope, _Paced(scope, receive, limits.MAX_UPLOAD_BYTES), send)
             return
-        chunks, more, paced = [], True, _Paced(scope, receive, MAX_BODY_BYTES)
+        chunks = []
+        more = True
+        paced = _Paced(scope, receive, MAX_BODY_BYTES)
         while more:
             try:
                 message = await paced()

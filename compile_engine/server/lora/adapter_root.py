@@ -22,7 +22,8 @@ _SEGMENT = r"\w[\w.+-]{0,99}"
 class AdapterRoot:
     def __init__(self, path: Path, serves_all: bool) -> None:
         """Unless it `serves_all`, only uploads are found by name."""
-        self.path, self._serves_all = path, serves_all
+        self.path = path
+        self._serves_all = serves_all
 
     def folder(self, name: str) -> Path | None:
         """With links resolved. A hidden folder has no name, and no folder has two spellings."""
@@ -54,7 +55,8 @@ class AdapterRoot:
 
     def holds(self, folder: Path) -> bool:
         """Whether it, and all below it, resolves inside the root. Raises OSError if it is no folder."""
-        pending, seen = [folder], {folder}
+        pending = [folder]
+        seen = {folder}
         while pending and folder.is_relative_to(self.path):
             found = {Path(os.path.realpath(path)) for path in pending.pop().iterdir()} - seen
             if not all(path.is_relative_to(self.path) for path in found):
@@ -67,7 +69,8 @@ class AdapterRoot:
         if not re.fullmatch(f"{_SEGMENT}(/{_SEGMENT})?", name, re.ASCII):
             problem = "is letters, digits and any of _.+- with at most one slash, and no part of it begins with a dot"
             raise AdapterError(f"The name of an upload {problem}: {reprlib.repr(name)}.")
-        link, parent = self.path / name, (self.path / name).parent
+        link = self.path / name
+        parent = (self.path / name).parent
         is_taken = os.path.lexists(link) and not self._upload_at(link)
         is_plain = parent == self.path or not os.path.lexists(parent) or (parent.is_dir() and not parent.is_symlink())
         if is_taken or not is_plain or (parent != self.path and (parent / CONFIG).exists()):
@@ -95,7 +98,8 @@ class AdapterRoot:
 
     def publish(self, folder: Path, name: str) -> None:
         """One rename gives the name to the new folder, so a reader or a crash finds the old files or the new."""
-        link, new = self.path / name, folder.with_suffix(".link")
+        link = self.path / name
+        new = folder.with_suffix(".link")
         old = self._upload_at(link)
         link.parent.mkdir(exist_ok=True)
         new.symlink_to(os.path.relpath(folder, link.parent))

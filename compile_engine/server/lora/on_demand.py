@@ -53,7 +53,9 @@ class OnDemandAdapters:
 
     def __init__(self, client: EngineClient, root: AdapterRoot | None, metrics: Metrics) -> None:
         """Without a root, it does nothing."""
-        self._client, self.root, self._metrics = client, root, metrics
+        self._client = client
+        self.root = root
+        self._metrics = metrics
         self._residents: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
         self._superseded: list[_Resident] = []  # earlier versions, which requests still hold
         self._failures: dict[str, _Failure] = {}

@@ -40,7 +40,10 @@ class LoRARoutes:
     def __init__(
         self, client: EngineClient, root: AdapterRoot | None, on_demand: OnDemandAdapters, takes_uploads: bool
     ) -> None:
-        self._client, self._root, self._on_demand, self._takes_uploads = client, root, on_demand, takes_uploads
+        self._client = client
+        self._root = root
+        self._on_demand = on_demand
+        self._takes_uploads = takes_uploads
         # Loads wait here, and not in the threads that tokenize.
         self._lock = asyncio.Lock()
 

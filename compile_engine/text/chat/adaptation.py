@@ -103,11 +103,13 @@ def _with_instructions_placed(messages: Sequence[Message], traits: Traits) -> li
 def _with_calls_placed(messages: list[Message], traits: Traits, call_format: ToolCallFormat) -> Iterator[Message]:
     at = 0
     while at < len(messages):
-        message, calls = messages[at], _calls(messages[at])
+        message = messages[at]
+        calls = _calls(messages[at])
         end = at + 1
         while calls and end < len(messages) and messages[end]["role"] == "tool":
             end += 1
-        results, at = messages[at + 1 : end], end
+        results = messages[at + 1 : end]
+        at = end
         if calls and not (traits.calls and traits.parallel and traits.result_ids):  # then only order pairs them
             order = {call.get("id"): i for i, call in enumerate(calls)}
             if len(order) == len(calls) and all(result.get("tool_call_id") in order for result in results):
@@ -237,7 +239,8 @@ def _styled(call: dict[str, Any], style: str, number: int) -> str:
 
 
 def _encoded(message: Message, traits: Traits) -> Message:
-    encoded, text = {key: value for key, value in message.items() if key != _FOLDED}, message["content"]
+    encoded = {key: value for key, value in message.items() if key != _FOLDED}
+    text = message["content"]
     if len(pieces := IMAGE_MARK.split(text)) > 1:
         encoded["content"] = [
             {"type": "image", "number": int(piece)} if i % 2 else {"type": "text", "text": piece}

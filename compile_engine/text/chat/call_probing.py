@@ -15,7 +15,8 @@ from compile_engine.text.parsing.tool_formats import Members, Notation, ToolCall
 # The arguments of one or two calls, to the text of their section. It is empty if the template does not take them.
 Section = Callable[..., str]
 
-_VALUE, _OTHER = marker("a"), marker("b")
+_VALUE = marker("a")
+_OTHER = marker("b")
 _ONE = {KEYS[0]: _VALUE}
 _SAMPLES = {"integer": 7, "number": 0.5, "boolean": True, "null": None, "array": [1], "object": {"a": 1}}
 _HARD = {KEYS[0]: "a <b>\n c", KEYS[1]: -75, KEYS[2]: ["d", "e"]}
@@ -70,7 +71,8 @@ def _as_members(rest: str, section: Section) -> tuple[ToolCallFormat, str] | Non
     before_key = common_suffix(pair[1].removeprefix(after_value), opening)
     separator = pair[1].removeprefix(after_value).removesuffix(before_key)
     if after_value in ("'", '"') and after_key.endswith(after_value):
-        members, notation = Members(before_key, after_key[:-1], "", separator), Notation(python=True)
+        members = Members(before_key, after_key[:-1], "", separator)
+        notation = Notation(python=True)
     else:
         members = Members(before_key.lstrip(), after_key, after_value, separator, _typed(after_key, section))
         notation = Notation(python=True, raw=True)
@@ -86,7 +88,8 @@ def _typed(after_key: str, section: Section) -> dict[str, str]:
 
 
 def _with_repetition(call_format: ToolCallFormat, between: str | None) -> ToolCallFormat:
-    first, end = call_format.first.strip(), call_format.end.rstrip()
+    first = call_format.first.strip()
+    end = call_format.end.rstrip()
     if between is None or not between.rstrip().endswith(first):
         return replace(call_format, end=end, between=between, glue="; " if between is None and first[:1] == "{" else "")
     # Each call stands by itself. What follows only the last one is the end of the turn.
@@ -102,6 +105,7 @@ def _trigger(first: str, other_marks: list[str]) -> str:
 
 
 def _reads(call_format: ToolCallFormat, text: str, arguments: list[Any]) -> bool:
-    schemas, parsed = dict.fromkeys(FUNCTIONS, PARAMETERS), Parsed()
+    schemas = dict.fromkeys(FUNCTIONS, PARAMETERS)
+    parsed = Parsed()
     ReplyParser(ParseOptions(ReplyFormat(), [call_format], schemas)).push(text, parsed, last=True)
     return [json.loads(call.arguments) for call in parsed.calls] == arguments

@@ -121,7 +121,8 @@ def _text(content: Any, path: str, images: list[ImagePart]) -> str:
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{path}.content must be a string or a list of parts, not {reprlib.repr(content)}.")
-    texts, follows_text = [], False
+    texts = []
+    follows_text = False
     for number, part in enumerate(content):
         kind = part.get("type") if isinstance(part, Mapping) else None
         if is_image_part(part):

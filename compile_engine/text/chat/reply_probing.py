@@ -23,7 +23,8 @@ from compile_engine.text.parsing.marks import TAG, common_prefix, common_suffix,
 from compile_engine.text.parsing.reply_format import HARMONY_REPLY, ReasoningMarks, ReplyFormat
 from compile_engine.text.parsing.tool_formats import GENERIC, HERMES, KNOWN, ToolCallFormat, json_call, json_list
 
-_TEXT, _REASONING = ANSWER["content"], marker("reasoning")
+_TEXT = ANSWER["content"]
+_REASONING = marker("reasoning")
 _CALL = calling({KEYS[0]: marker("a")})
 # For templates that never write reasoning back into a prompt.
 _CLOSER = re.compile(r"([<\[◁])/([\w:|]*(?:think|thought|reasoning)[\w:|]*[>\]▷])", re.IGNORECASE)
@@ -58,7 +59,8 @@ class _ReplyProbe:
     """Its texts all begin after the user's message."""
 
     def __init__(self, prober: Prober, checkpoint: TemplateHints) -> None:
-        self._prober, self._checkpoint = prober, checkpoint
+        self._prober = prober
+        self._checkpoint = checkpoint
         self._on = dict.fromkeys(prober.traits.switches, True)
         self._prompt = self._after_user(add_generation_prompt=True)
         self.before_text, _, self._after_text = self._after_user(ANSWER).partition(_TEXT)

@@ -187,7 +187,8 @@ def _render_unframed(
     text, tokenize, image_order = render(conversation, tools)
     images = [images[number] for number in image_order]
     if prefill and learned.reply.reasoning:  # an opener in the middle of a text is only mentioned
-        opener, last = learned.reply.reasoning.opener, checked[-1]["content"].strip()
+        opener = learned.reply.reasoning.opener
+        last = checked[-1]["content"].strip()
         prefill = prefill if not last or last.startswith(opener) else prefill.replace(last, last.replace(opener, ""))
 
     def opening_len(token_ids: Sequence[int]) -> int:
@@ -248,7 +249,8 @@ class _Renderer:
         marked = [_marked(message, i, picky) for i, message in enumerate(conversation)]
         marked[-1] = conversation[-1] if continues else marked[-1]  # transformers makes sure of that one
         named = [tool | {"function": {**tool["function"], "name": marker(f"tool{i}")}} for i, tool in enumerate(tools)]
-        placement, errors = self._placement(named), []
+        placement = self._placement(named)
+        errors = []
         for repairs in REPAIRS:
             render = partial(self._render, placement="text" if repairs.flat else placement, repairs=repairs)
             try:
@@ -281,7 +283,8 @@ class _Renderer:
             given = [{key: value for key, value in tool["function"].items() if value} for tool in tools]
             tools = [{"type": "function", "function": empty | function} for function in given]
         elif tools and placement != "variable":
-            messages, tools = self._with_tools(messages, tools, placement), None
+            messages = self._with_tools(messages, tools, placement)
+            tools = None
         turns = adapt(messages, self._traits, repairs, self._call_format)
         parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
         image_order = [part["number"] for part in parts if part["type"] == "image"]
@@ -300,10 +303,8 @@ class _Renderer:
 
 
 def _marked(message: Message, index: int, with_arguments: bool) -> Message:
-    images, text = (
-        "".join(x[0] for x in IMAGE_MARK.finditer(message["content"])),
-        IMAGE_MARK.sub("", message["content"]),
-    )
+    images = "".join(x[0] for x in IMAGE_MARK.finditer(message["content"]))
+    text = IMAGE_MARK.sub("", message["content"])
     marked = message | {"content": images + (marker(index) if text.strip() else text)}
     if message.get("reasoning_content"):
         marked["reasoning_content"] = marker("reasoning")
@@ -333,7 +334,8 @@ def _check_kept(marked: list[Message], tools: Sequence[Any], kept: set[str], wit
 
 def _guarded(message: Message, learned: Learned, guard: str) -> Message:
     """Hides from the template what it would take for a mark and cut, where a text only happens to contain it."""
-    text, marks = message["content"], learned.reply.reasoning
+    text = message["content"]
+    marks = learned.reply.reasoning
     if learned.cuts_switches:
         text = _SWITCH_IN_A_WORD.sub(f"/{guard}", text)
     if learned.cuts_answers and marks and message["role"] == "assistant":
@@ -356,7 +358,8 @@ def _checked_options(options: Any) -> dict[str, Any]:
 
 def _with_reasoning(options: dict[str, Any], wish: str | None, learned: Learned) -> tuple[dict[str, Any], bool]:
     """Sets the template's own switches. Also says whether the request asks for reasoning."""
-    traits, effort = learned.traits, options.get("reasoning_effort")
+    traits = learned.traits
+    effort = options.get("reasoning_effort")
     if effort not in (None, "none") and not (traits.effort or traits.switches or learned.reply.reasoning):
         with blaming("reasoning_effort"):
             raise UnsupportedParameterError(

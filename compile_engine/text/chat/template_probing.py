@@ -53,13 +53,18 @@ def result(index: int) -> Message:
     return turn("tool", f"result{index}") | {"tool_call_id": IDS[index], "name": FUNCTIONS[index]}
 
 
-USER, ANSWER, AGAIN, SYSTEM = turn("user"), turn("assistant"), turn("user", "again"), turn("system")
-_ONE, _TWO = calling({KEYS[0]: marker("a")}), calling({KEYS[0]: marker("a")}, {KEYS[0]: marker("b")})
+USER = turn("user")
+ANSWER = turn("assistant")
+AGAIN = turn("user", "again")
+SYSTEM = turn("system")
+_ONE = calling({KEYS[0]: marker("a")})
+_TWO = calling({KEYS[0]: marker("a")}, {KEYS[0]: marker("b")})
 
 
 class Prober:
     def __init__(self, render: Render) -> None:
-        self._render, self.traits = render, Traits()
+        self._render = render
+        self.traits = Traits()
         if render([USER], None) is None and render([USER], TOOLS):  # a template that is only for tools
             self._render = lambda messages, tools, **options: render(messages, TOOLS, **options)
         self._probe_content()
@@ -104,7 +109,8 @@ class Prober:
         self._learn(system=self._takes_role("system", SYSTEM, USER))
         if "system" in self.traits.parts:
             self._learn(parts=self.traits.parts | {"developer"})
-        developer, unknown = turn("developer"), turn("developer") | {"role": "zqroleqz"}
+        developer = turn("developer")
+        unknown = turn("developer") | {"role": "zqroleqz"}
         generic = (self.text([unknown, USER]) or "").lower().replace("zqroleqz", "developer")
         knows = self._shows(developer, USER) and generic != (self.text([developer, USER]) or "").lower()
         second = developer if knows else turn("system", "second")
@@ -137,7 +143,8 @@ class Prober:
         self._probe_results(calling({}) if names_them else ANSWER)
 
     def _probe_results(self, call: Message) -> None:
-        tools, last = self.tools, turn("assistant", "last")
+        tools = self.tools
+        last = turn("assistant", "last")
         self._learn(results=self._takes_role("tool", USER, call, result(0), last, AGAIN, tools=tools))
         results = [result(0), result(1)] if self.traits.results else []
         if self.traits.calls:
@@ -158,7 +165,8 @@ class Prober:
             return len(texts - {None}) > 1
 
         switches = tuple(name for name in ("enable_thinking", "thinking") if matters(name, True, False))
-        efforts, on = ("low", "medium", "high", "max"), dict.fromkeys(switches, True)
+        efforts = ("low", "medium", "high", "max")
+        on = dict.fromkeys(switches, True)
         by_effort = {self.text([USER], add_generation_prompt=True, reasoning_effort=level, **on) for level in efforts}
         self._learn(
             switches=switches, effort=len(by_effort | {self.text([USER], add_generation_prompt=True, **on)}) > 1

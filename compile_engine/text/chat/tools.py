@@ -78,11 +78,15 @@ def _described(function: Any) -> dict[str, Any]:
 def tool_use(tools: list[dict[str, Any]], choice: Any, parallel: bool | None) -> ToolUse:
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     kind = choice.get("type") if isinstance(choice, Mapping) else None
-    mode, named = choice or "auto", None
+    mode = choice or "auto"
+    named = None
     if kind == "function":
-        mode, named, parallel = "required", [choice], False
+        mode = "required"
+        named = [choice]
+        parallel = False
     elif kind == "allowed_tools" and isinstance(choice.get(kind), Mapping):
-        mode, named = choice[kind].get("mode"), choice[kind].get("tools") or []
+        mode = choice[kind].get("mode")
+        named = choice[kind].get("tools") or []
     if mode not in ("none", "auto", "required") or not isinstance(named or [], list | tuple):
         raise RequestError(f"tool_choice must be 'none', 'auto', 'required' or a function, not {reprlib.repr(choice)}.")
     if named is not None:

@@ -28,8 +28,12 @@ class ArgumentRules:
     """For one tool in one format."""
 
     def __init__(self, rules: Rules, call_format: ToolCallFormat, schema: Schema) -> None:
-        self._rules, self._format, self._root, self._is_exact = rules, call_format, schema, True
-        self._notation, self._scalars = call_format.notation, ScalarRules(rules, call_format.notation)
+        self._rules = rules
+        self._format = call_format
+        self._root = schema
+        self._is_exact = True
+        self._notation = call_format.notation
+        self._scalars = ScalarRules(rules, call_format.notation)
         self._values: dict[int, tuple[str, Any]] = {}  # by the schema's identity, which the entry keeps alive
         self._pending: list[tuple[str, Any]] = []
         self._containers = 0
@@ -74,7 +78,8 @@ class ArgumentRules:
         if not isinstance(node, Mapping) or not node:
             node = None
         elif self._containers > _MAX_CONTAINERS:
-            node, self._is_exact = None, False
+            node = None
+            self._is_exact = False
         if id(node) not in self._values:
             self._values[id(node)] = self._rules.new_name(), node
             self._pending.append(self._values[id(node)])
@@ -119,7 +124,8 @@ class ArgumentRules:
             members, free, self._is_exact = members[:_MAX_PROPERTIES], free + members[_MAX_PROPERTIES:], False
         needed = len(set(required) & set(keys[:_MAX_PROPERTIES]))
         separator = self._format.patterns.separator if listed else f"{SPACE},{SPACE}"
-        separator, more = separator and self._rules.regex(separator), self._rules.new_name()
+        separator = separator and self._rules.regex(separator)
+        more = self._rules.new_name()
         choices = ['""' + (f" %if is_ones([0:{needed}])" if needed else "")]
         choices += [f"{separator} {rule} {more}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(members)]
         choices += [f"{separator} {rule} {more}::_" for rule in free]
@@ -152,7 +158,9 @@ class ArgumentRules:
         return f"({' | '.join(f'{literal(quote)} ({key} & /[^{quote}]*/) {literal(quote)}' for quote in quotes)})"
 
     def _member(self, key: str, node: Any, listed: bool, may_be_last: bool = True) -> str:
-        rules, patterns, members = self._rules, self._format.patterns, self._format.members
+        rules = self._rules
+        patterns = self._format.patterns
+        members = self._format.members
 
         def head(after_key: str) -> str:
             before = patterns.before_key if listed else ""
@@ -183,7 +191,8 @@ class ArgumentRules:
         Where a required member is likely to follow, a tag that stands as the template writes it ends the string.
         Otherwise a model that leaves that member out would be held inside the string.
         """
-        rules, patterns = self._rules, self._format.patterns
+        rules = self._rules
+        patterns = self._format.patterns
         whole = self._scalars.raw(schema, patterns.after_value)
         if not patterns.followers or self._scalars.text(schema):
             return whole

@@ -32,11 +32,13 @@ class Grammars(NamedTuple):
 
 class Constraint:
     def __init__(self, grammars: Grammars, parser: ReplyParser | None) -> None:
-        self._grammars, self._parser = grammars, parser
+        self._grammars = grammars
+        self._parser = parser
         self._is_strict = bool(grammars.start or grammars.answer)
         self._mask_bytes = -(-grammars.vocab_size // 8)
         self.matchers = [matcher.copy() for matcher in grammars.start]  # those that the text still fits
-        self._phase, self._changes = Phase.START, 0
+        self._phase = Phase.START
+        self._changes = 0
         self._closing: list[int] = []  # the tokens that are still to be forced, to end the reasoning
         self._closed_at = -1  # the parser's count of changes when that began
         self.holds_call = False  # the open call cannot fail to parse
@@ -104,19 +106,24 @@ class Constraint:
 
     def follow(self, reasoning_tokens: int, unparsed: str) -> bool:
         """Call it after each token. `unparsed` is text that the parser has yet to see. Says if the grammar changed."""
-        before, budget = (self.matchers, self.is_closing), self._grammars.budget
+        before = (self.matchers, self.is_closing)
+        budget = self._grammars.budget
         if self._parser and self._parser.changes != self._changes:
             self._enter(self._parser, unparsed)
         if not self._is_strict and self.matchers and self.matchers[0].is_complete:
-            self.matchers, self.holds_call = [], False
+            self.matchers = []
+            self.holds_call = False
         is_spent = budget is not None and reasoning_tokens >= budget
         if self._phase is Phase.REASONING and is_spent and self._closed_at != self._changes:
             self._closing, self._closed_at = list(self._grammars.closer), self._changes
         return before != (self.matchers, self.is_closing)
 
     def _enter(self, parser: ReplyParser, unparsed: str) -> None:
-        grammars, previous = self._grammars, self._phase
-        self._phase, self._changes, self._closing = parser.phase, parser.changes, []
+        grammars = self._grammars
+        previous = self._phase
+        self._phase = parser.phase
+        self._changes = parser.changes
+        self._closing = []
         if parser.phase is Phase.REASONING:
             self.matchers = []
         elif previous is Phase.REASONING and grammars.answer:
@@ -132,4 +139,5 @@ class Constraint:
                 self.matchers = []
             self.holds_call = bool(calls) or (self._is_strict and not grammars.calls)
         elif not self._is_strict:
-            self.matchers, self.holds_call = [], False
+            self.matchers = []
+            self.holds_call = False

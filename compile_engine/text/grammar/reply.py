@@ -29,7 +29,9 @@ def lazy_grammar(calls: Calls) -> str:
 
 def forced_grammar(calls: Calls) -> tuple[str, set[str]]:
     """Calls and nothing else. Also the functions of whose schemas something was skipped."""
-    rules, choices, skipped = Rules(), [], set()
+    rules = Rules()
+    choices = []
+    skipped = set()
     for call_format in calls.formats:
         section, inexact = _section(rules, call_format, calls)
         skipped |= inexact
@@ -50,7 +52,10 @@ def opener_grammar(mark: str) -> str:
 
 
 def _section(rules: Rules, call_format: ToolCallFormat, calls: Calls) -> tuple[str, set[str]]:
-    patterns, firsts, others, skipped = call_format.patterns, list[str](), list[str](), set()
+    patterns = call_format.patterns
+    firsts = list[str]()
+    others = list[str]()
+    skipped = set()
     for name, schema in calls.schemas.items():
         arguments = ArgumentRules(rules, call_format, schema)
         whole = arguments.whole()

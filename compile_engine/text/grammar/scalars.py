@@ -9,7 +9,8 @@ from compile_engine.text.parsing.schemas import BOUNDS, Schema, in_bounds
 from compile_engine.text.parsing.tool_formats import Notation
 
 # Given any amount of white space, a model may write it forever. It gets less where it is forced to call.
-_FREE_SPACE, _FORCED_SPACE = r"(?: |\n{1,3}[ \t]{0,16})?", r"(?: |\n{1,3}|\n {4})?"
+_FREE_SPACE = r"(?: |\n{1,3}[ \t]{0,16})?"
+_FORCED_SPACE = r"(?: |\n{1,3}|\n {4})?"
 ANY_TEXT = "(?s:.*)"
 _KEYWORDS = {"string": ("minLength", "maxLength", "pattern", "format"), "number": (*BOUNDS, "multipleOf")}
 _KEYWORDS["integer"] = _KEYWORDS["number"]
@@ -25,7 +26,8 @@ class Rules:
     def __init__(self, is_lazy: bool = False) -> None:
         self.is_lazy = is_lazy  # the model has opened the call itself
         self.lines: list[str] = []
-        self._space, self._names = _FREE_SPACE if is_lazy else _FORCED_SPACE, dict[tuple[str, str], str]()
+        self._space = _FREE_SPACE if is_lazy else _FORCED_SPACE
+        self._names = dict[tuple[str, str], str]()
 
     def new_name(self) -> str:
         return self._names.setdefault(("", str(len(self._names))), f"r{len(self._names)}")
@@ -51,7 +53,9 @@ class ScalarRules:
     """`is_exact` stays true while no keyword has been skipped that JSON's rules would enforce."""
 
     def __init__(self, rules: Rules, notation: Notation) -> None:
-        self._rules, self._notation, self.is_exact = rules, notation, True
+        self._rules = rules
+        self._notation = notation
+        self.is_exact = True
 
     def leaf(self, schema: Schema) -> str | None:
         """By llguidance's compiler, if that takes it."""
@@ -77,10 +81,12 @@ class ScalarRules:
             return self.raw(schema, quote, opener=quote)
         choices = [self.json(schema)]
         if self._notation.python and schema.keys() & {"enum", "pattern", "format"}:
-            single, plain = literal("'"), regex_rule(r"[^'\\\n]*")
+            single = literal("'")
+            plain = regex_rule(r"[^'\\\n]*")
             choices.append(self._rules.terminal(f"{single} (({self.text(schema) or plain}) & {plain}) {single}"))
         elif self._notation.python:
-            count, escaped = _length(schema), rf"\\(?:[^uUx]|u{_HEX}{{4}}|U000{_HEX}{{5}}|x{_HEX}{{2}})"
+            count = _length(schema)
+            escaped = rf"\\(?:[^uUx]|u{_HEX}{{4}}|U000{_HEX}{{5}}|x{_HEX}{{2}})"
             # An escape that Python does not know is two characters.
             escaped = escaped.replace("[^uUx]", r"[\\'\x22bfnrt]") if count else escaped
             for quote in "'\"":
@@ -104,7 +110,8 @@ class ScalarRules:
 
     def raw(self, schema: Schema, closer: str, opener: str = "") -> str:
         """A string that ends at the first `closer`, with that."""
-        rules, text = self._rules, self.text(schema)
+        rules = self._rules
+        text = self.text(schema)
         if not text:
             return rules.define(rules.regex(opener + ANY_TEXT + closer), "[lazy]")
         body = f"({text}) {rules.regex(closer)}"

@@ -60,7 +60,8 @@ def _read_members(
     reader: Reader, call_format: ToolCallFormat, schema: Schema, ends: list[str], emit: Emit
 ) -> Parse[Any]:
     """Returns the match of the mark that follows the last member."""
-    patterns, members = call_format.patterns, call_format.members
+    patterns = call_format.patterns
+    members = call_format.members
     assert members
     typed = [call_format.raw_after_key(mark) for mark in dict.fromkeys(members.typed.values())]
     keys = [
@@ -76,7 +77,8 @@ def _read_members(
         if index < len(ends):
             emit("}")
             return found
-        key, count = found["key"].strip(), count + 1
+        key = found["key"].strip()
+        count = count + 1
         emit(f'{", " * (count > 1)}"{json_string(key)}": ')
         choices = branches({"type": "string"}, {}) * (index == len(ends)) if typed else argument_branches(key, schema)
         if call_format.notation.raw and any(choice["type"] == "string" for choice in choices):
@@ -89,7 +91,8 @@ def _read_members(
 
 def _is_unclosed(text: str, call_format: ToolCallFormat) -> bool:
     """Whether the completion ended inside the section's last mark, where no member can follow."""
-    rest, end = "".join(text.split()), "".join(call_format.end.split())
+    rest = "".join(text.split())
+    end = "".join(call_format.end.split())
     before_key = call_format.members.before_key if call_format.members else ""
     return any(
         rest and end.startswith(lead + rest) and not before_key.startswith(lead + rest) for lead in ("", end[:1])
@@ -100,7 +103,8 @@ def _read_raw(
     reader: Reader, call_format: ToolCallFormat, choices: list[Schema], root: Schema, emit: Emit
 ) -> Parse[None]:
     """A value that may be a string without quotes. If it fits another of the schema's types, it is of that type."""
-    patterns, others = call_format.patterns, [choice for choice in choices if choice["type"] != "string"]
+    patterns = call_format.patterns
+    others = [choice for choice in choices if choice["type"] != "string"]
     ends = [f"{patterns.after_value}(?:{'|'.join(map(escape, patterns.followers))})"]
     if not others:
         emit('"')

@@ -194,8 +194,10 @@ def _unescaped(sequence: str) -> str:
 
 def whole_value(text: str, notation: Notation) -> str | None:
     """As JSON, if all of the text is one value."""
-    reader, pieces = Reader(), list[str]()
-    reader.text, reader.ended = text, True
+    reader = Reader()
+    pieces = list[str]()
+    reader.text = text
+    reader.ended = True
     try:
         next(read_value(reader, notation, pieces.append), None)
     except Malformed:

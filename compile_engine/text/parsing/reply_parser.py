@@ -94,7 +94,9 @@ class ReplyParser:
     """
 
     def __init__(self, options: ParseOptions) -> None:
-        self._options, self._reader, self._out = options, Reader(), Parsed()
+        self._options = options
+        self._reader = Reader()
+        self._out = Parsed()
         self.phase = Phase.START
         self.changes = 0  # of the phase
         self.num_calls = 0
@@ -123,7 +125,8 @@ class ReplyParser:
         With the last text, `is_cut_short` says that a limit or a stop string ended the completion, and not the model.
         """
         self._is_cut_short = is_cut_short
-        self._out, self._reader.ended = out, last
+        self._out = out
+        self._reader.ended = last
         self._reader.text += text
         if self.phase is Phase.CALL:
             self._section.append(text)
@@ -145,11 +148,15 @@ class ReplyParser:
             self._gap = "\n\n"
 
     def _read_reply(self) -> Parse[None]:
-        options, reader = self._options, self._reader
-        reply, is_first, may_reason = options.reply, True, options.reply.reasoning is not None
+        options = self._options
+        reader = self._reader
+        reply = options.reply
+        is_first = True
+        may_reason = options.reply.reasoning is not None
         if options.in_reasoning:
             yield from self._read_reasoning(trims=not options.prefilled)
-            is_first, may_reason = False, bool(reply.headers)
+            is_first = False
+            may_reason = bool(reply.headers)
         while reader.text or not reader.ended:
             if not is_first and options.trims:
                 yield from reader.match(SPACE)
@@ -177,7 +184,8 @@ class ReplyParser:
         return [*map(pattern, glues), *self._options.reply.separator_patterns, *commas]
 
     def _read_reasoning(self, trims: bool) -> Parse[None]:
-        reader, marks = self._reader, self._options.reply.reasoning
+        reader = self._reader
+        marks = self._options.reply.reasoning
         assert marks
         self._close_finder()
         self._enter(Phase.REASONING)
@@ -225,7 +233,8 @@ class ReplyParser:
 
     def _hand_out_reasoning(self, text: str) -> None:
         self._out.reasoning += self._gap * self._has_reasoned + text
-        self._has_reasoned, self._gap = True, ""
+        self._has_reasoned = True
+        self._gap = ""
 
     def _add_text(self, text: str) -> None:
         if not self._options.forced and not (self._options.constrained and self.num_calls):  # or it is part of a mark
@@ -260,7 +269,8 @@ class ReplyParser:
 
     def _read_text(self) -> Parse[None]:
         """Up to the end of its message, or through a section of calls."""
-        options, reader = self._options, self._reader
+        options = self._options
+        reader = self._reader
         self._enter(Phase.TEXT)
         separators = [] if options.constrained else options.reply.separator_patterns
         ends = [] if options.constrained else [*options.triggers, *separators]
@@ -277,7 +287,8 @@ class ReplyParser:
 
     def _read_calls(self, at_start: bool) -> Parse[bool]:
         """Says if the text began with a section of calls, or with something that has now been passed on as text."""
-        options, reader = self._options, self._reader
+        options = self._options
+        reader = self._reader
         formats = [call for call in options.formats if at_start or (call.trigger and not call.is_message)]
         _, trigger = yield from reader.peek(
             *(SPACE + pattern(call.trigger.strip()) for call in formats if call.trigger)
@@ -308,7 +319,8 @@ class ReplyParser:
 
     def _open_section(self) -> None:
         self._enter(Phase.CALL)
-        self._section, self._unparsed = [self._reader.text], 0
+        self._section = [self._reader.text]
+        self._unparsed = 0
 
     def _close_section(self, consumed: int) -> None:
         """It is no call from here on. `consumed` more characters are passed on, so that they do not open it again."""

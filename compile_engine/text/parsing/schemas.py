@@ -88,7 +88,8 @@ def _merged(first: dict[str, Any], second: Schema) -> dict[str, Any]:
     merged = first | {key: second[key] for key in second if key not in ("$ref", "allOf", "anyOf", "oneOf")}
     for name, kind in (("properties", dict), ("required", list)):
         if name in first and name in second:
-            old, new = keyword(first, name, kind), keyword(second, name, kind)
+            old = keyword(first, name, kind)
+            new = keyword(second, name, kind)
             merged[name] = old | new if kind is dict else [*old, *new]
     return merged
 
@@ -150,7 +151,8 @@ def _fits(value: Any, branch: Schema, root: Schema, steps: _Steps) -> bool:
     if kind == "array":
         return all(fits_any(item, branch.get("items")) for item in value)
     if kind == "object":
-        properties, others = keyword(branch, "properties", dict), branch.get("additionalProperties")
+        properties = keyword(branch, "properties", dict)
+        others = branch.get("additionalProperties")
         is_whole = all(key in value for key in keyword(branch, "required", list) if isinstance(key, str))
         return is_whole and all(fits_any(item, properties.get(key, others)) for key, item in value.items())
     return kind not in ("integer", "number") or in_bounds(value, branch)

@@ -66,14 +66,20 @@ class ToolCallFormat:
 
     @cached_property
     def patterns(self) -> Patterns:
-        first, head, end = pattern(self.first), NAME + pattern(self.after_name), pattern(self.end)
+        first = pattern(self.first)
+        head = NAME + pattern(self.after_name)
+        end = pattern(self.end)
         between = None if self.between is None else pattern(self.between)
         if (members := self.members) is None:
-            head, end = _spaced(head) + r"\{", end and _spaced(end, before=True)
+            head = _spaced(head) + r"\{"
+            end = end and _spaced(end, before=True)
             next_head = None if between is None else _spaced(between, before=True) + head
             return Patterns(first + head, next_head, end, self._unclosed)
-        before_key, separator = pattern(members.before_key), pattern(members.separator.strip())
-        after_key, after_value, lead = pattern(members.after_key), pattern(members.after_value.strip()), ""
+        before_key = pattern(members.before_key)
+        separator = pattern(members.separator.strip())
+        after_key = pattern(members.after_key)
+        after_value = pattern(members.after_value.strip())
+        lead = ""
         followers: tuple[str, ...] = ()
         if self.notation.raw:
             # White space belongs to the value, but for what the template itself puts there.
@@ -85,11 +91,14 @@ class ToolCallFormat:
                 for mark in (members.before_key, self.end, self.between or self.end)
             ]
             if len({start[:1] for start in starts}) == 1 and after_value and not separator:
-                lead, followers = escape(starts[0][:1]), tuple(dict.fromkeys(start[1:] for start in starts))
+                lead = escape(starts[0][:1])
+                followers = tuple(dict.fromkeys(start[1:] for start in starts))
                 before_key, end = (mark.removeprefix(SPACE).removeprefix(lead) for mark in (before_key, end))
                 between = between and between.removeprefix(SPACE).removeprefix(lead)
-        head, after_value = _spaced(head) + lead, after_value + SPACE + lead
-        next_head, unclosed = None if between is None else between + head, None if lead else self._unclosed
+        head = _spaced(head) + lead
+        after_value = after_value + SPACE + lead
+        next_head = None if between is None else between + head
+        unclosed = None if lead else self._unclosed
         inner = (before_key, after_key, after_value, separator and separator + SPACE, followers)
         return Patterns(first + head, next_head, end, unclosed, *inner)
 
@@ -167,7 +176,8 @@ def json_list(opener: str, closer: str = "") -> ToolCallFormat:
 
 
 def python_list(opener: str = "", closer: str = "") -> ToolCallFormat:
-    members, notation = Members("", "=", separator=", "), Notation(python=True)
+    members = Members("", "=", separator=", ")
+    notation = Notation(python=True)
     return ToolCallFormat(opener + "[", "(", ")]" + closer, "), ", "", members, notation, opener)
 
 

@@ -1,4 +1,4 @@
-"""A GGUF file's token ids, text and end tokens. test_gguf_llama_cpp.py checks the same values against llama.cpp."""
+"""A GGUF file's token ids, text and end tokens. test_llama_cpp.py checks the same values against llama.cpp."""
 
 import pickle
 from pathlib import Path
