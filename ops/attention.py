@@ -5,7 +5,8 @@ The other tensors are the step's metadata. Attention is causal; `window` is a sl
 query to the keys of its own chunk. `softcap` is logit soft-capping with tanh, and `sinks` are attention sinks: one more
 score for each head, with no value. A zero turns each of these off. A `chunk` of WHOLE is bidirectional, for encoders: a
 query sees later keys too, and a window reaches both ways. The result has the query's dtype. Where the query and the
-caches are all in bfloat16, a kernel may round the softmax's weights to it as well. See quantization/kv_cache.py for 8 bits.
+caches are all in bfloat16, a kernel may round the softmax's weights to it as well.
+See quantization/kv_cache.py for 8 bits.
 
 `bidirectional_span` gives for each token how many later ones it sees as well, which must be in the same chunk: some
 models attend both ways within an image.
