@@ -104,6 +104,9 @@ async def whole_response(prepared: PreparedRequest) -> bytes:
     return b"".join([piece async for piece in _response_pieces(prepared)])
 
 
+response_json = whole_response
+
+
 async def _response_pieces(prepared: PreparedRequest) -> AsyncIterator[bytes]:
     """Waits for all outputs, and then yields the response's JSON as `json_pieces` does."""
     async with aclosing(prepared.outputs) as outputs:
