@@ -94,7 +94,7 @@ class OutputFormats:
     @cached_property
     def _none(self) -> Grammars:
         ends = frozenset() if self.ignore_eos else self.end_tokens
-        own = self.tokenizer.inner.eos_token_id if self.tokenizer else None
+        own = self.tokenizer.eos_token_id if self.tokenizer else None
         return Grammars(self.vocab_size, ends or frozenset(() if own is None else [own]))
 
     @cached_property

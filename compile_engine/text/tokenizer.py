@@ -1,9 +1,8 @@
-"""Tokenizing, and incremental detokenizing."""
+"""This module turns text into token ids, and a stream of token ids back into text."""
 
 import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +10,259 @@ from tokenizers import AddedToken, normalizers
 from tokenizers.decoders import DecodeStream
 
 from compile_engine.errors import RequestError
+from compile_engine.text.saved_tokenizer import SavedTokenizer
+
+REPLACEMENT = "\ufffd"
+ESCAPE = "\ufdd1"  # A noncharacter. Inside a special token's spelling, it keeps that spelling plain text.
 
 # Byte-level BPE spells the unprintable bytes with the characters from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
-REPLACEMENT = "\ufffd"
-ESCAPE = "\ufdd1"  # a noncharacter. Within a special token's spelling, it keeps that plain text
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE_BYTES = sorted(set(range(256)) - set(_PRINTABLE_BYTES))
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE_BYTES}
+_BYTE_OF_CHAR |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
+
+_WINDOW_CHARS = 1 << 15  # A long text's tokens are counted in windows of this size.
+_TOKENS_PER_CUT = 256  # This is more than cutting a word in two can add.
 _CONTEXT_TOKENS = 6
-_WINDOW_CHARS = 1 << 15
-_CUT_TOKENS = 256  # more than cutting a word in two can add
-_MAX_PENDING = 32  # tokens without text; each new one decodes them all again
+_MAX_PENDING_TOKENS = 32  # While tokens give no text, each new one decodes them all again.
+
+
+class Tokenizer:
+    """A Tokenizer wraps a transformers tokenizer, or the `SavedTokenizer` of a warm start.
+
+    Its members are all that the engine uses of either. Only `as_transformers` and `transformers_copy`
+    import transformers. It is safe to use from several threads.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.inner = inner
+        self.is_saved = isinstance(inner, SavedTokenizer)
+        # This is the tokenizers library's object, or None for a tokenizer that is written in Python.
+        self.backend: Any = getattr(inner, "backend_tokenizer", None)
+        # The first call turns off any saved truncation or padding, which must not happen during
+        # another thread's call.
+        self.encode("a")
+
+    def as_transformers(self) -> Any:
+        """Returns the transformers tokenizer. Requests share it, so the caller must not change it."""
+        return self._inner.unpickled if self.is_saved else self._inner
+
+    def transformers_copy(self) -> Any:
+        """Returns a copy of the transformers tokenizer, which the caller may change."""
+        return copy.deepcopy(self._inner)
+
+    # Settings
+
+    @property
+    def chat_template(self) -> Any:
+        """The chat template is a string, a dict of named templates, or None."""
+        return self._inner.chat_template
+
+    @chat_template.setter
+    def chat_template(self, template: Any) -> None:
+        self._inner.chat_template = template
+
+    @property
+    def frames_chats(self) -> bool:
+        """A GGUF file's tokenizer puts its BOS and EOS around chats too. See `framed_chat`."""
+        return bool(getattr(self._inner, "frames_chats", False))
+
+    @frames_chats.setter
+    def frames_chats(self, frames_chats: bool) -> None:
+        self._inner.frames_chats = frames_chats
+
+    @property
+    def sanitizes_control_tokens(self) -> bool:
+        """A sanitizing tokenizer takes a special token in a chat's messages for plain text."""
+        return bool(getattr(self._inner, "sanitize_control_tokens", False))
+
+    @property
+    def response_template(self) -> Any:
+        """The response template is transformers' description of a reply. Most tokenizers have None."""
+        return getattr(self._inner, "response_template", None)
+
+    @property
+    def model_max_length(self) -> int:
+        return self._inner.model_max_length
+
+    # The vocabulary
+
+    @property
+    def num_tokens(self) -> int:
+        """This count includes the added tokens."""
+        return len(self._inner)
+
+    @property
+    def num_base_tokens(self) -> int:
+        """This count leaves out the added tokens."""
+        return self._inner.vocab_size
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._inner.eos_token_id
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return self._inner.all_special_ids
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        """The map holds the tokens that a chat template knows by name, such as `bos_token`."""
+        return self._inner.special_tokens_map
+
+    @property
+    def added_tokens_decoder(self) -> dict[int, AddedToken]:
+        return self._inner.added_tokens_decoder
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {token_id: token.content for token_id, token in self.added_tokens_decoder.items()}
+
+    @cached_property
+    def skipped(self) -> frozenset[int]:
+        """The skipped tokens are the special ones that `decode` leaves out."""
+        special_ids = (token_id for token_id, token in self.added_tokens_decoder.items() if token.special)
+        return frozenset(token_id for token_id in special_ids if not self.decode([token_id]))
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """This maps each skipped token to its text."""
+        return {token_id: self.added_tokens[token_id] for token_id in self.skipped}
+
+    @cached_property
+    def longest_token_chars(self) -> int:
+        return max(map(len, self._inner.get_vocab()))
+
+    def spellings(self, token_ids: list[int]) -> list[str]:
+        """Returns each token as the vocabulary spells it, such as "Ġthe"."""
+        return self._inner.convert_ids_to_tokens(token_ids)
+
+    def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
+        """Returns, by id, those of the texts that are tokens which `decode` leaves out."""
+        texts_by_id = {self._inner.convert_tokens_to_ids(text): text for text in texts}
+        special = {}
+        for token_id, text in texts_by_id.items():
+            if token_id is None or self.decode([token_id], skip_special_tokens=False) != text:
+                continue
+            if not self.decode([token_id]):
+                special[token_id] = text
+        return special
+
+    # Encoding
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_unicode(text)
+        if self.is_saved:
+            # Only the call for a batch lets other threads run.
+            return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Encodes a text in which `ESCAPE` keeps some special tokens plain. The escapes get no tokens."""
+        return self._escaping_backend.encode(check_unicode(text), add_special_tokens=False).ids
+
+    @cached_property
+    def _escaping_backend(self) -> Any:
+        return dropping_escapes(copy.deepcopy(self.backend))
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes a text that follows another, so without the space that SentencePiece puts first."""
+        # No token of SentencePiece spans a line feed, so a new token begins after one.
+        for lead in ("", "\n"):
+            lead_ids = self.encode(lead, add_special_tokens=False)
+            joined_ids = self.encode(lead + text, add_special_tokens=False)
+            text_ids = joined_ids[len(lead_ids) :]
+            keeps_spaces = _leading_spaces(self._decode_mid_text(text_ids)) == _leading_spaces(text)
+            if joined_ids[: len(lead_ids)] == lead_ids and keeps_spaces:
+                return text_ids
+        raise RequestError(f"The tokenizer cannot start a token at {text[:40]!a}. Give token ids.")
+
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Returns the ids between the special tokens that `encode` puts around a text."""
+        prefix, suffix = self._text_frame
+        return [*prefix, *token_ids, *suffix]
+
+    def framed_chat(self, token_ids: list[int]) -> list[int]:
+        """Returns a chat's ids with the BOS and EOS that a GGUF file asks for, unless the template wrote them.
+
+        llama.cpp adds them to every chat, so a file's template may leave them out. transformers never adds them.
+        """
+        if not self.frames_chats:
+            return token_ids
+        prefix, suffix = self._text_frame
+        if token_ids[: len(prefix)] != prefix:
+            token_ids = prefix + token_ids
+        if suffix and token_ids[-len(suffix) :] != suffix:
+            token_ids = token_ids + suffix
+        return token_ids
+
+    @cached_property
+    def _text_frame(self) -> tuple[list[int], list[int]]:
+        bare_ids = self.encode("a", add_special_tokens=False)
+        framed_ids = self.encode("a")
+        start = framed_ids.index(bare_ids[0])
+        return framed_ids[:start], framed_ids[start + len(bare_ids) :]
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Returns whether a text certainly has more than `tokens` tokens.
+
+        It does not tokenize the whole text, which takes seconds and hundreds of times its size in memory.
+        """
+        if len(text) > 4 * tokens and len(text) > tokens * self.longest_token_chars:
+            return True
+        return len(text) > tokens and self.enough_of(text, tokens) is not None
+
+    def enough_of(self, text: str, tokens: int, from_end: bool = False) -> str | None:
+        """Returns a start, or an end, of the text that has far more than `tokens` tokens.
+
+        The result is None if only the whole text could have that many.
+        """
+        num_tokens = 0
+        for num_chars in range(_WINDOW_CHARS, len(text), _WINDOW_CHARS):
+            start = len(text) - num_chars if from_end else num_chars - _WINDOW_CHARS
+            window = text[start : start + _WINDOW_CHARS]
+            num_tokens += len(self.encode(window, add_special_tokens=False))
+            num_cuts = num_chars // _WINDOW_CHARS
+            if num_tokens > 2 * tokens + _TOKENS_PER_CUT * num_cuts:
+                return text[start:] if from_end else text[:num_chars]
+        return None
+
+    # Decoding
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        if self.backend is not None:
+            return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        return self._inner.decode(
+            token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns the bytes that a token adds in the middle of a text. They may be part of a character."""
+        text = self._decode_mid_text([token_id])
+        if REPLACEMENT in text:
+            (spelling,) = self.spellings([token_id])
+            if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(match[1])
+            if all(char in _BYTE_OF_CHAR for char in spelling):
+                return bytes(_BYTE_OF_CHAR[char] for char in spelling)
+        return text.encode()
+
+    def _decode_mid_text(self, token_ids: list[int]) -> str:
+        """Decodes tokens after a letter, since a decoder may treat the start of a text differently."""
+        anchor_ids, anchor_chars = self._anchor
+        return self.decode([*anchor_ids, *token_ids], skip_special_tokens=False)[anchor_chars:]
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        anchor_ids = self.encode("a", add_special_tokens=False)
+        return anchor_ids, len(self.decode(anchor_ids, skip_special_tokens=False))
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, need: str) -> Tokenizer:
+    if tokenizer is None:
+        raise RequestError(f"The engine has no tokenizer, which is needed for {need}. Pass tokenizer= to load().")
+    return tokenizer
 
 
 def check_unicode(text: str) -> str:
@@ -33,209 +274,92 @@ def check_unicode(text: str) -> str:
 
 
 def dropping_escapes(backend: Any) -> Any:
-    """Edits it. Special tokens are then looked for before the text is normalized."""
+    """Edits a backend so that it looks for special tokens first and then drops each `ESCAPE`, and returns it."""
     for token in backend.get_added_tokens_decoder().values():
         if token.special and token.normalized:
-            backend.add_special_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
+            settings = token.__getstate__() | {"normalized": False}
+            backend.add_special_tokens([AddedToken(**settings)])
     steps = [normalizers.Replace(ESCAPE, ""), backend.normalizer]
     backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     return backend
-
-
-class Tokenizer:
-    """Safe to use from several threads."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
-        self.backend: Any = getattr(inner, "backend_tokenizer", None)
-        # The first call turns off any saved truncation or padding, which must not happen during another thread's.
-        self.encode("a")
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.inner(check_unicode(text), add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-
-    def encode_escaped(self, text: str) -> list[int]:
-        return self._escaping.encode(check_unicode(text), add_special_tokens=False).ids
-
-    @cached_property
-    def _escaping(self) -> Any:
-        return dropping_escapes(copy.deepcopy(self.backend))
-
-    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
-        """Between the tokens that `encode` puts around a text."""
-        before, after = self._text_frame
-        return [*before, *token_ids, *after]
-
-    @cached_property
-    def _text_frame(self) -> tuple[list[int], list[int]]:
-        bare = self.encode("a", add_special_tokens=False)
-        wrapped = self.encode("a")
-        start = wrapped.index(bare[0])
-        return wrapped[:start], wrapped[start + len(bare) :]
-
-    def framed_chat(self, token_ids: list[int]) -> list[int]:
-        """Returns a whole chat's ids with the BOS and EOS that a GGUF file asks for, unless the template wrote them.
-
-        llama.cpp adds them to every chat, so a file's template may leave them out. transformers never adds them.
-        """
-        before, after = self._chat_frame
-        if token_ids[: len(before)] != before:
-            token_ids = before + token_ids
-        if after and token_ids[-len(after) :] != after:
-            token_ids = token_ids + after
-        return token_ids
-
-    @cached_property
-    def _chat_frame(self) -> tuple[list[int], list[int]]:
-        if getattr(self.inner, "frames_chats", False):
-            return self._text_frame
-        return [], []
-
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Tells without tokenizing it whole, which takes seconds and hundreds of times its size in memory."""
-        if len(text) > 4 * tokens and len(text) > tokens * self._longest_token:
-            return True
-        return len(text) > tokens and self.enough_of(text, tokens) is not None
-
-    def enough_of(self, text: str, tokens: int, from_end: bool = False) -> str | None:
-        """A start, or an end, that has far more than `tokens` tokens. None if only the whole text could."""
-        count = 0
-        for size in range(_WINDOW_CHARS, len(text), _WINDOW_CHARS):
-            start = len(text) - size if from_end else size - _WINDOW_CHARS
-            count += len(self.encode(text[start : start + _WINDOW_CHARS], add_special_tokens=False))
-            if count > 2 * tokens + _CUT_TOKENS * size // _WINDOW_CHARS:
-                return text[start:] if from_end else text[:size]
-        return None
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.inner.get_vocab()))
-
-    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        if self.backend is not None:
-            return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
-        return self.inner.decode(token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
-
-    @cached_property
-    def skipped(self) -> frozenset[int]:
-        """The special tokens that `decode` leaves out."""
-        added = self.inner.added_tokens_decoder
-        return frozenset(token for token in added if added[token].special and not self.decode([token]))
-
-    @cached_property
-    def added_tokens(self) -> dict[int, str]:
-        return {token: added.content for token, added in self.inner.added_tokens_decoder.items()}
-
-    @cached_property
-    def special_tokens(self) -> dict[int, str]:
-        return {token: self.added_tokens[token] for token in self.skipped}
-
-    def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
-        """Those of `texts` that are tokens which `decode` leaves out."""
-        ids = {self.inner.convert_tokens_to_ids(text): text for text in texts}
-        exact = [token for token, text in ids.items() if token is not None and self.decode([token], False) == text]
-        return {token: ids[token] for token in exact if not self.decode([token])}
-
-    @cached_property
-    def _anchor(self) -> tuple[list[int], int]:
-        ids = self.encode("a", add_special_tokens=False)
-        return ids, len(self.decode(ids, skip_special_tokens=False))
-
-    def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before a text. No token of theirs spans a line feed."""
-        anchor, length = self._anchor
-        for lead in ("", "\n"):
-            before, whole = (self.encode(part, add_special_tokens=False) for part in (lead, lead + text))
-            decoded = self.decode([*anchor, *whole[len(before) :]], skip_special_tokens=False)[length:]
-            if whole[: len(before)] == before and _leading_spaces(decoded) == _leading_spaces(text):
-                return whole[len(before) :]
-        raise RequestError(f"The tokenizer cannot start a token at {text[:40]!a}. Give token ids.")
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text. It may be part of a character."""
-        ids, length = self._anchor
-        text = self.decode([*ids, token_id], skip_special_tokens=False)[length:]
-        if REPLACEMENT in text:
-            spelling = self.inner.convert_ids_to_tokens(token_id)
-            if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
-                return bytes.fromhex(match[1])
-            if all(char in _BYTE_OF for char in spelling):
-                return bytes(_BYTE_OF[char] for char in spelling)
-        return text.encode()
 
 
 def _leading_spaces(text: str) -> int:
     return len(text) - len(text.lstrip(" "))
 
 
-def require_tokenizer(tokenizer: Tokenizer | None, need: str) -> Tokenizer:
-    if tokenizer is None:
-        raise RequestError(f"The engine has no tokenizer, which is needed for {need}. Pass tokenizer= to load().")
-    return tokenizer
-
-
 class Detokenizer:
-    """Turns a sequence's new tokens into text. A token's text depends on its neighbors, hence the context."""
+    """A Detokenizer turns a sequence's new tokens into text.
+
+    A token's text depends on its neighbors, so it keeps a few earlier tokens as context. It leaves out
+    special tokens, except those in `shown`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], shown: Mapping[int, str] | None = None) -> None:
-        """Special tokens are left out, but for those in `shown`."""
         self._tokenizer = tokenizer
         self._shown = shown or {}
         self._restart(list(prompt_ids[-_CONTEXT_TOKENS:]))
 
-    def _restart(self, context: list[int]) -> None:
-        # Half a character would change once the other half follows.
-        if REPLACEMENT in self._tokenizer.decode(context):
-            context = self._tokenizer.encode("a", add_special_tokens=False)
-        self._context = context
-        self._pending = list[int]()
-        self._stream = DecodeStream(context, skip_special_tokens=True) if self._tokenizer.backend else None
-
     def push(self, token_id: int) -> str:
-        """The text that is now certain. The start of a character waits for its end."""
+        """Returns the text that is now certain. The start of a character waits for its end."""
         if token_id in self._shown:
             text = self.rest() + self._shown[token_id]
-            self._restart(self._context or self._tokenizer.encode("a", add_special_tokens=False))
+            self._restart(self._context or self._neutral_context())
             return text
         if token_id in self._tokenizer.skipped:
             return ""
         self._pending.append(token_id)
-        if len(self._pending) > _MAX_PENDING:
+        if len(self._pending) > _MAX_PENDING_TOKENS:
             return self._flush()
         if self._stream:
-            # It raises a bare Exception when an invalid byte changes the text of the bytes before it.
-            with suppress(Exception):
-                if text := self._stream.step(self._tokenizer.backend, token_id) or "":
+            try:
+                text = self._stream.step(self._tokenizer.backend, token_id) or ""
+            except Exception:  # It raises this when an invalid byte changes the text of earlier bytes.
+                self._stream = None
+            else:
+                if text:
                     self._context = self._pending
                     self._pending = []
                 return text
-            self._stream = None
         text = self.rest()
         if not text or text.endswith(REPLACEMENT):
             return ""
         self._restart(self._pending)
         return text
 
-    def _flush(self) -> str:
-        """The text of a run of invalid bytes, but for the last few, which may start a character."""
-        whole = self.rest()
-        context = self._context
-        pending = self._pending
-        anchor = self._tokenizer.encode("a", add_special_tokens=False)
-        self._stream = None
-        for kept in range(3, 8):  # until the cut is not within a character
-            self._context = context
-            self._pending = pending[:-kept]
-            text = self.rest()
-            self._context = anchor
-            self._pending = pending[-kept:]
-            if text + self.rest() == whole:
-                break
-        return text
-
     def rest(self) -> str:
-        """The text of the tokens that are still waiting, which DecodeStream cannot flush."""
+        """Returns the text of the tokens that are still waiting, which DecodeStream cannot flush."""
         if not self._pending:
             return ""
-        decode = self._tokenizer.decode
-        return decode(self._context + self._pending)[len(decode(self._context)) :]
+        context_chars = len(self._tokenizer.decode(self._context))
+        return self._tokenizer.decode(self._context + self._pending)[context_chars:]
+
+    def _restart(self, context: list[int]) -> None:
+        # Half a character would change once the other half follows.
+        if REPLACEMENT in self._tokenizer.decode(context):
+            context = self._neutral_context()
+        self._context = context
+        self._pending = list[int]()
+        self._stream = None
+        if self._tokenizer.backend:
+            self._stream = DecodeStream(context, skip_special_tokens=True)
+
+    def _neutral_context(self) -> list[int]:
+        return self._tokenizer.encode("a", add_special_tokens=False)
+
+    def _flush(self) -> str:
+        """Returns the text of a run of invalid bytes, except the last few, which may start a character."""
+        pending_text = self.rest()
+        context = self._context
+        pending = self._pending
+        neutral_context = self._neutral_context()
+        self._stream = None
+        for num_kept in range(3, 8):  # The cut moves until it is not inside a character.
+            self._context = context
+            self._pending = pending[:-num_kept]
+            text = self.rest()
+            self._context = neutral_context
+            self._pending = pending[-num_kept:]
+            if text + self.rest() == pending_text:
+                break
+        return text
