@@ -14,7 +14,6 @@ from transformers.pytorch_utils import Conv1D
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.hf.private import fusion_places
 from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
-from compile_engine.quant.scheme_config import checked_config
 from compile_engine.quant.schemes import Tensors, scheme_for
 from compile_engine.quant.weight import Matrix, QuantizedWeight, State, holds_plain_values
 
@@ -28,7 +27,7 @@ class QuantizedCheckpoint:
         self._location = location
         self._files = files
         self._model = meta_model
-        self._config = checked_config(config)
+        self._config = config
         self._scheme = scheme_for(config)
         self._place = fusion_places(meta_model)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedModel
 
+from compile_engine.config import ModelConfig
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line
 from compile_engine.files import plain_utf8
 from compile_engine.hf.checkpoint import SafetensorsCheckpoint, common_dtype, safetensors_files
@@ -25,9 +26,11 @@ from compile_engine.hf.gguf.weights import read_state
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
 from compile_engine.hf.private import is_unknown_model_type, pinned_revision
 from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint, completed, uses_integers
+from compile_engine.hf.tokenizer import load_tokenizer
 from compile_engine.hf.unread_tensors import state_in_memory
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.quant.weight import State
+from compile_engine.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,14 @@ class ModelSource:
         if self.files:  # reading a mapped file that was cut short would end the process
             self.files.check_unchanged()
         return dict(self.meta_model.named_buffers(remove_duplicate=False)) | self.read_state(names)
+
+    def load_tokenizer(self, config: ModelConfig) -> Tokenizer | None:
+        """Returns the tokenizer that the options name, or else the model's, if it has one."""
+        return load_tokenizer(config, self.location, self.revision, in_memory=not self.owns_weights)
+
+    def without_files(self) -> "ModelSource":
+        """Returns a copy that keeps no file mapped and no model of the user's alive. It can read nothing more."""
+        return replace(self, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:

@@ -1,4 +1,4 @@
-"""The files in which quantizers write their settings besides config.json."""
+"""This module reads the files in which quantizers write their settings besides config.json."""
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.files import read_json
@@ -15,26 +15,30 @@ SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.
 
 
 def quantization_settings(config: Config, location: str, revision: str | None) -> Config:
-    """Returns config.json's quantization config, checked and completed from the quantizer's own file.
+    """Completes config.json's quantization config from the quantizer's own file, and returns its `checked_config`.
 
     Raises UnsupportedModelError if either has a setting that is not supported, or if they name different packings.
     """
-    checked_config(config)
+    checked = checked_config(config)
     for name in _FILES_BY_METHOD.get(method_of(config), ()):
         file = find_file(location, name, revision)
         if file is None:
             continue
         try:
-            beside = read_json(file)
+            file_settings = read_json(file)
         except ValueError as error:
             raise CompileEngineError(f"{name} of {location} is not valid: {first_line(error)}") from None
+
+        # Where the two disagree, the quantizer's library follows its own file, and transformers follows config.json.
         try:
-            by_their_loader = checked_config({**config, **beside})
-            checked = checked_config({**beside, **config})
+            as_quantizer_reads = checked_config({**config, **file_settings})
+            config = {**file_settings, **config}
+            checked = checked_config(config)
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{name} of {location}: {error}") from None
-        if any(checked[key] != by_their_loader.get(key) for key in ("quant_method", "checkpoint_format")):
-            problem = f"{name} and config.json of {location} name different packings of the weights"
-            raise UnsupportedModelError(f"{problem}. Correct the one that is wrong.")
-        config = {**beside, **config}
-    return config
+        if any(checked[key] != as_quantizer_reads.get(key) for key in ("quant_method", "checkpoint_format")):
+            raise UnsupportedModelError(
+                f"{name} and config.json of {location} name different packings of the weights. "
+                "Correct the one that is wrong."
+            )
+    return checked
