@@ -330,6 +330,17 @@ def triton_source(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], capabil
     return ""
 
 
+def libomp_folders(compiler: str) -> tuple[list[str], list[str]]:
+    """Returns the include folders and the library folders in which Inductor looks for libomp on macOS.
+
+    It tries OMP_PREFIX, then conda's llvm-openmp, and then Homebrew's libomp.
+    """
+    from torch._inductor.cpp_builder import _get_openmp_args
+
+    _, _, include_folders, library_folders, _, _ = _get_openmp_args(compiler)
+    return include_folders, library_folders
+
+
 def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
 

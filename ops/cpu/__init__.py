@@ -1,1 +1,1 @@
-"""The C++ kernels in csrc/ are built, loaded and called from here."""
+"""This package builds, loads and calls the C++ kernels in csrc/."""

@@ -1,4 +1,4 @@
-"""Writes the C++ that exposes each kernel in csrc/, from the op's schema.
+"""This module writes the C++ that exposes each kernel in csrc/, from the op's schema.
 
 A kernel is reached in two ways: through torch's dispatcher, and as a plain C function that AOTInductor's code calls
 directly. The second skips the boxing of arguments, which would cost a fifth of a small model's decode step.
@@ -10,24 +10,41 @@ from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 from compile_engine.ops.torch_private import OpOverload, schema_of
 
 
-class _Argument(NamedTuple):
-    in_kernel: str
-    in_c: str
+class _ArgumentType(NamedTuple):
+    """An _ArgumentType spells one type of a schema in C++. A conversion is a template for the argument's name."""
+
+    kernel_type: str
+    c_type: str
     from_c: str
-    in_dispatcher: str
+    dispatcher_type: str
     from_dispatcher: str
 
 
-_ARGUMENTS = {
-    "Tensor": _Argument("ce::Tensor", "AtenTensorHandle", "{0}", "Stable", "{0}.get()"),
-    "Optional[Tensor]": _Argument(
-        "ce::Tensor", "AtenTensorHandle*", "{0} ? *{0} : nullptr", "std::optional<Stable>", "{0} ? {0}->get() : nullptr"
+def _scalar_type(name: str) -> _ArgumentType:
+    return _ArgumentType(kernel_type=name, c_type=name, from_c="{0}", dispatcher_type=name, from_dispatcher="{0}")
+
+
+_ARGUMENT_TYPES = {
+    "Tensor": _ArgumentType(
+        kernel_type="ce::Tensor",
+        c_type="AtenTensorHandle",
+        from_c="{0}",
+        dispatcher_type="Stable",
+        from_dispatcher="{0}.get()",
     ),
-    "int": _Argument("int64_t", "int64_t", "{0}", "int64_t", "{0}"),
-    "float": _Argument("double", "double", "{0}", "double", "{0}"),
+    "Optional[Tensor]": _ArgumentType(
+        kernel_type="ce::Tensor",
+        c_type="AtenTensorHandle*",
+        from_c="{0} ? *{0} : nullptr",
+        dispatcher_type="std::optional<Stable>",
+        from_dispatcher="{0} ? {0}->get() : nullptr",
+    ),
+    "int": _scalar_type("int64_t"),
+    "float": _scalar_type("double"),
 }
 
 _HEADER = """
+#include <omp.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
@@ -37,6 +54,7 @@ _HEADER = """
 using Stable = torch::stable::Tensor;
 extern "C" { const char* compile_engine_instruction_set = ce::kInstructionSet; }
 extern "C" void compile_engine_time_into(double* totals) { ce::Timer::totals = totals; }
+extern "C" void compile_engine_limit_threads(int count) { omp_set_num_threads(count); }
 """
 
 _KERNEL = """
@@ -59,38 +77,38 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, m) {{ m.impl("{name}", TORCH_BOX(&di
 """
 
 
-def _arguments(op: OpOverload) -> list[tuple[str, _Argument]]:
-    return [(argument.name, _ARGUMENTS[str(argument.type)]) for argument in schema_of(op).arguments]
-
-
 def op_name(op: OpOverload) -> str:
     return op.name().removeprefix(f"{NAMESPACE}::")
 
 
 def c_declaration(op: OpOverload) -> str:
-    """The function that AOTInductor calls for `op`. It prescribes the name."""
-    parameters = [f"{kind.in_c} {name}" for name, kind in _arguments(op)]
-    return f"AOTITorchError aoti_torch_cpu_{op_name(op)}({', '.join(parameters)}, AtenTensorHandle* result)"
+    """Returns the declaration of the function that AOTInductor calls for `op`. AOTInductor prescribes its name."""
+    parameters = ", ".join(f"{kind.c_type} {name}" for name, kind in _arguments(op))
+    return f"AOTITorchError aoti_torch_cpu_{op_name(op)}({parameters}, AtenTensorHandle* result)"
 
 
 def glue_source() -> str:
-    parts = [_HEADER]
-    for number, op in enumerate(KERNEL_OPS):
-        arguments = _arguments(op)
-        returns = bool(schema_of(op).returns)
-        parts.append(
-            _KERNEL.format(
-                name=op_name(op),
-                number=number,
-                namespace=NAMESPACE,
-                kernel_result="AtenTensorHandle" if returns else "void",
-                kernel_parameters=", ".join(kind.in_kernel for _, kind in arguments),
-                c_declaration=c_declaration(op),
-                c_assignment="*result = " if returns else "",
-                c_arguments=", ".join(kind.from_c.format(name) for name, kind in arguments),
-                result="Stable" if returns else "void",
-                parameters=", ".join(f"{kind.in_dispatcher} {name}" for name, kind in arguments),
-                arguments=", ".join(kind.from_dispatcher.format(name) for name, kind in arguments),
-            )
-        )
-    return "".join(parts)
+    kernels = [_kernel_glue(op, number) for number, op in enumerate(KERNEL_OPS)]
+    return _HEADER + "".join(kernels)
+
+
+def _kernel_glue(op: OpOverload, number: int) -> str:
+    arguments = _arguments(op)
+    returns_tensor = bool(schema_of(op).returns)
+    return _KERNEL.format(
+        name=op_name(op),
+        number=number,
+        namespace=NAMESPACE,
+        kernel_result="AtenTensorHandle" if returns_tensor else "void",
+        kernel_parameters=", ".join(kind.kernel_type for _, kind in arguments),
+        c_declaration=c_declaration(op),
+        c_assignment="*result = " if returns_tensor else "",
+        c_arguments=", ".join(kind.from_c.format(name) for name, kind in arguments),
+        result="Stable" if returns_tensor else "void",
+        parameters=", ".join(f"{kind.dispatcher_type} {name}" for name, kind in arguments),
+        arguments=", ".join(kind.from_dispatcher.format(name) for name, kind in arguments),
+    )
+
+
+def _arguments(op: OpOverload) -> list[tuple[str, _ArgumentType]]:
+    return [(argument.name, _ARGUMENT_TYPES[str(argument.type)]) for argument in schema_of(op).arguments]

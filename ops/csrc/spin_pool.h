@@ -5,11 +5,12 @@
 // prefetches the weights of the next matmul.
 #pragma once
 
+#include <omp.h>
+
 #include <atomic>
 #include <thread>
 
 #include "tensor.h"
-#include "thread_team.h"
 
 namespace ce {
 
@@ -21,7 +22,7 @@ class SpinThreadPool {
   };
   static inline thread_local SpinThreadPool* current = nullptr;  // the pool that this thread leads
 
-  // Runs `step`, which must not throw. If OpenMP runs the pool, regions inside it are nested, and have one thread.
+  // Runs `step`, which must not throw. OpenMP regions inside it are nested, and have one thread.
   // `weights` are those that the last step multiplied by, in order, and become those of this one.
   template <class Step>
   static void lead(std::vector<Span>& weights, Step step) {
@@ -34,12 +35,8 @@ class SpinThreadPool {
       current = nullptr;
       pool.state_ += kStop;
     };
-#ifdef _OPENMP
 #pragma omp parallel
     take_part(omp_get_thread_num(), omp_get_num_threads());
-#else
-    run_on_team(take_part);
-#endif
     weights = std::move(pool.seen_);
   }
 

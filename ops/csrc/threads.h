@@ -1,11 +1,11 @@
-// Parallel loops for the kernels: on the SpinThreadPool if the caller leads one, and else on OpenMP or a ThreadTeam.
+// Parallel loops for the kernels: on the SpinThreadPool if the caller leads one, and else on OpenMP.
 #pragma once
 
 #include "spin_pool.h"
 
 namespace ce {
 
-inline int threads() { return SpinThreadPool::current ? SpinThreadPool::current->size() : max_threads(); }
+inline int threads() { return SpinThreadPool::current ? SpinThreadPool::current->size() : omp_get_max_threads(); }
 
 // Runs `work(next)` on each thread. `next()` gives tasks of [0, count), and then -1.
 //
@@ -32,12 +32,8 @@ void run_parallel(int64_t count, bool worthwhile, Work work) {
   };
   if (parts == 1) return job(0);
   if (SpinThreadPool::current) return SpinThreadPool::current->run(job);
-#ifdef _OPENMP
 #pragma omp parallel
   job(omp_get_thread_num());
-#else
-  run_on_team([&](int worker, int) { job(worker); });
-#endif
 }
 
 template <class Work>

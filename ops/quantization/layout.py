@@ -18,7 +18,7 @@ from compile_engine.ops.quantization.weight_format import Codes, Factor, WeightF
 
 STEP = 32
 ALIGNMENT = 64
-# By their numbers in csrc/quantized.h.
+# By their numbers in csrc/matmul/quantized.h.
 DTYPES = (
     *(None, torch.float32, torch.float16, torch.bfloat16),
     *(torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu),
@@ -40,7 +40,7 @@ class Plane(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Offsets are in bytes, and 0 means none. csrc/quantized.h has the same fields."""
+    """Offsets are in bytes, and 0 means none. csrc/matmul/quantized.h has the same fields."""
 
     start: int  # its first output feature
     width: int

@@ -1,16 +1,15 @@
 """The kernels, cross-compiled for aarch64, pass their tests under qemu."""
 
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.ops.arm.emulated import COMMAND_VARIABLE, COMPILER, OBJDUMP, QEMU, build
+from tests.ops.nested import run_nested_suite
 
 pytestmark = [
     pytest.mark.slow,
@@ -24,10 +23,10 @@ CANNOT_TRAVEL = "not more_than_2_to_the_31 and not host_places"
 
 @pytest.mark.parametrize(
     ("flags", "cpu"),
-    [("-march=armv8.2-a+dotprod -fno-openmp", "neoverse-n1"), ("-march=armv8-a", "cortex-a72")],
-    ids=["sdot and std::thread", "baseline and OpenMP"],
+    [("-march=armv8.2-a+dotprod", "neoverse-n1"), ("-march=armv8-a", "cortex-a72")],
+    ids=["sdot", "baseline"],
 )
-def test_the_kernels_on_arm(flags, cpu, tmp_path):
+def test_the_kernels_on_arm(flags, cpu, tmp_path, subtests):
     driver = build(tmp_path, flags)
 
     def has(source, instruction):
@@ -38,17 +37,6 @@ def test_the_kernels_on_arm(flags, cpu, tmp_path):
     assert has("quantized", r"sdot\s+v\d+\.4s, v\d+\.16b, v\d+\.4b\[3\]") == ("dotprod" in flags)
     assert has("linear", r"fcvtl\s+v\d+\.4s, v\d+\.4h")
     assert has("attention", r"fcvtn\s+v\d+\.4h, v\d+\.4s")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        build.__module__,
-        "-k",
-        CANNOT_TRAVEL,
-        Path(__file__).parent,
-    ]
+    arguments = ["-x", "-p", build.__module__, "-k", CANNOT_TRAVEL, Path(__file__).parent]
     emulator = {COMMAND_VARIABLE: shlex.join([QEMU, "-cpu", cpu, str(driver)])}
-    result = subprocess.run(command, env=os.environ | emulator, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
+    run_nested_suite(subtests, arguments, emulator)

@@ -1,17 +1,21 @@
-"""The kernels are written for any vector width."""
+"""The kernels build for any vector width, and a build that cannot work says why."""
 
-import os
 import platform
 import re
+import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from compile_engine.ops.cpu import native
+from compile_engine.errors import CompileEngineError
+from compile_engine.ops.cpu import glue, native
 from compile_engine.ops.registry import KERNEL_OPS
+from compile_engine.ops.torch_private import libomp_folders
+from tests.ops.nested import run_nested_suite
+
+KERNEL_TESTS = Path(__file__).parent
 
 
 def test_every_kernel_is_loaded():
@@ -19,15 +23,43 @@ def test_every_kernel_is_loaded():
     assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU) for op in KERNEL_OPS)
 
 
+def test_the_digest_follows_a_header_in_a_subfolder_and_the_glue(tmp_path, monkeypatch):
+    digest = native.source_digest.__wrapped__
+    original = digest()
+    monkeypatch.setattr(native, "SOURCES", shutil.copytree(native.SOURCES, tmp_path / "csrc"))
+    assert digest() == original
+    with (native.SOURCES / "matmul/matmul.h").open("a") as header:
+        header.write("\n")
+    edited = digest()
+    monkeypatch.setattr(glue, "KERNEL_OPS", KERNEL_OPS[::-1])
+    assert len({original, edited, digest()}) == 3
+
+
+def test_a_compiler_that_finds_no_openmp_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(CompileEngineError, match=r"need OpenMP.*brew install libomp"):
+        native.build(tmp_path, "-nostdinc")
+
+
+def test_no_flag_of_the_target_turns_openmp_off():
+    command = [native.find_compiler(), *native.build_flags("-fno-openmp"), "-dM", "-E", "-x", "c++", "-"]
+    assert "#define _OPENMP" in subprocess.check_output(command, input="", text=True)
+
+
+def test_libomp_is_looked_for_where_inductor_looks_on_macos(tmp_path, monkeypatch):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include/omp.h").touch()
+    monkeypatch.setenv("OMP_PREFIX", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.cpp_builder._IS_MACOS", True)
+    assert libomp_folders(native.find_compiler()) == ([f"{tmp_path}/include"], [f"{tmp_path}/lib"])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
 @pytest.mark.parametrize(
     "flags", ["-march=x86-64 -DCE_WIDE", "-march=x86-64-v3", "-march=x86-64"], ids=["16 lanes", "8 lanes", "4 lanes"]
 )
-def test_the_kernels_at_other_vector_widths(flags):
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent)]
-    result = subprocess.run(command, env=os.environ | {"COMPILE_ENGINE_CPU_FLAGS": flags}, capture_output=True)
-    assert result.returncode == 0, result.stdout.decode()[-3000:]
+def test_the_kernels_at_other_vector_widths(flags, subtests):
+    run_nested_suite(subtests, [KERNEL_TESTS], {native.FLAGS_VARIABLE: flags})
 
 
 @pytest.mark.slow
@@ -37,27 +69,14 @@ def test_the_kernels_at_other_vector_widths(flags):
     [("alderlake", r"vpdpbusd.*ymm"), ("skylake-avx512", r"vpmaddubsw.*zmm"), ("cascadelake", r"vpdpbusd.*zmm")],
 )
 def test_the_integer_tiles_compile_for_other_cpus(arch, instruction):
-    include, source = Path(torch.__file__).parent / "include", native.SOURCES / "quantized.cpp"
-    command = [native.find_compiler(), "-std=c++20", "-O2", f"-march={arch}", f"-I{include}", "-S", source, "-o", "-"]
-    assert re.search(instruction, subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-
-
-@pytest.mark.slow
-def test_the_kernels_and_the_spin_pool_without_openmp():
-    tests = [Path(__file__).parent, Path(__file__).parents[1] / "runner/test_chain.py"]
-    flags = f"{native.build_flags()[-1]} -fno-openmp"
-    # MKL would lower torch's count to that of the cores.
-    settings = {native.FLAGS_VARIABLE: flags, "OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"}
-    command = [sys.executable, "-m", "pytest", "-q", *tests]
-    result = subprocess.run(command, env=os.environ | settings, capture_output=True)
-    assert result.returncode == 0, result.stdout.decode()[-3000:]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["-fsanitize=thread"]], ids=["plain", "ThreadSanitizer"])
-def test_the_thread_team_with_several_callers(flags, tmp_path):
     includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{native.SOURCES}"]
-    sources = [Path(__file__).with_name("thread_team_check.cpp"), native.SOURCES / "thread_team.cpp"]
-    command = [native.find_compiler(), "-std=c++20", "-O1", "-pthread", *flags, *includes, *sources]
-    subprocess.run([*command, "-o", tmp_path / "check"], check=True)
-    subprocess.run([tmp_path / "check"], check=True, timeout=120)
+    source = native.SOURCES / "matmul/quantized.cpp"
+    command = [native.find_compiler(), *native.build_flags(f"-march={arch}"), *includes, "-S", source, "-o", "-"]
+    assert re.search(instruction, subprocess.check_output(command, text=True))
+
+
+@pytest.mark.slow
+def test_the_kernels_and_the_spin_pool_on_three_threads(subtests):
+    # MKL would lower torch's count to that of the cores.
+    environment = {"OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"}
+    run_nested_suite(subtests, [KERNEL_TESTS, KERNEL_TESTS.parent / "runner/test_chain.py"], environment)

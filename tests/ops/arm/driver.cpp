@@ -2,6 +2,8 @@
 //
 //   request: op, storages, each (size, bytes), arguments, each (kind, value or tensor)
 //   reply:   error (size, bytes), each storage's bytes, 0 or 1 results, each (dtype, dim, sizes, size, bytes)
+#include <omp.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -9,7 +11,6 @@
 #include <string>
 
 #include "tensor.h"
-#include "thread_team.h"
 
 // Written by emulated.py. Each argument is a tensor's handle, an integer, or the bits of a double.
 AtenTensorHandle call(int64_t op, const int64_t* arguments);
@@ -101,7 +102,6 @@ int32_t aoti_torch_dtype_float32() { return kFloat32; }
 int32_t aoti_torch_dtype_int32() { return kInt32; }
 int32_t aoti_torch_dtype_float64() { return kFloat64; }
 int32_t aoti_torch_dtype_int64() { return kInt64; }
-AOTITorchError torch_get_num_threads(uint32_t* to) { return *to = 1, 0; }
 AOTITorchError aoti_torch_get_data_ptr(AtenTensorHandle of, void** to) { return *to = view(of).data(), 0; }
 AOTITorchError aoti_torch_get_dim(AtenTensorHandle of, int64_t* to) { return *to = view(of).sizes.size(), 0; }
 AOTITorchError aoti_torch_get_sizes(AtenTensorHandle of, int64_t** to) { return *to = view(of).sizes.data(), 0; }
@@ -135,6 +135,6 @@ AOTITorchError aoti_torch_copy_(AtenTensorHandle target, AtenTensorHandle source
 }
 
 int main() {
-  compile_engine_limit_threads(kThreads);
+  omp_set_num_threads(kThreads);
   for (;;) serve_request();
 }

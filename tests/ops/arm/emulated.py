@@ -44,7 +44,7 @@ def build(folder, flags):
     (folder / "glue.cpp").write_text(glue_source())
     includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{native.SOURCES}"]
     command = [COMPILER, *native.build_flags(flags), *includes]
-    linked = [*native.SOURCES.glob("*.cpp"), Path(__file__).with_name("driver.cpp"), folder / "calls.cpp"]
+    linked = [*native.source_files(".cpp"), Path(__file__).with_name("driver.cpp"), folder / "calls.cpp"]
     subprocess.run([*command, "-c", *linked, "glue.cpp"], cwd=folder, check=True)
     objects = [f"{source.stem}.o" for source in linked]
     subprocess.run([*command, "-static", *objects, "-o", "driver"], cwd=folder, check=True)
