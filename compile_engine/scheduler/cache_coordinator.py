@@ -1,4 +1,4 @@
-"""A sequence's place in all cache groups at once, and the prefix cache across them."""
+"""The coordinator gives a sequence its place in all cache groups at once, and finds prefix hits across them."""
 
 import hashlib
 from array import array
@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK
-from compile_engine.scheduler.block_pool import BlockPool, blocks_for
-from compile_engine.scheduler.kv_managers import PagedManager, WindowedManager
+from compile_engine.scheduler.block_pool import BlockPool, PagedManager, WindowedManager, blocks_for
+from compile_engine.scheduler.cache_identity import CacheIdentity
 from compile_engine.scheduler.state_manager import StateLease, StateManager
 
+_NO_IDENTITY = CacheIdentity(weights="", program="", dtypes="", layout="", sharding="")
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, kw_only=True)
 class SequenceCache:
-    """One sequence's KV blocks and recurrent state."""
+    """This record holds one sequence's KV blocks and recurrent state."""
 
-    salt: bytes  # everything but the tokens that they depend on
-    late_salts: dict[int, bytes] = field(default_factory=dict, kw_only=True)  # more of that, from these blocks on
-    # For each KV cache group, equally many. In arrays, which are copied to a block table or a rank as bytes.
+    salt: bytes  # what the blocks depend on, besides the tokens and the CacheIdentity
+    late_salts: dict[int, bytes] = field(default_factory=dict)  # what they also depend on, from each of these blocks on
+    # Each KV cache group has equally many. They are in arrays, which are copied to a block table or a rank as bytes.
     block_ids: list["array[int]"] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     num_computed: int = 0  # tokens
@@ -29,112 +31,133 @@ class SequenceCache:
 
 
 class PrefixHit(NamedTuple):
-    blocks: int  # after so many, every group can resume
-    kv_blocks: int  # after so many, the KV cache groups could
+    blocks: int  # every group can resume after so many blocks
+    kv_blocks: int  # the KV cache groups alone could resume after so many
     pending: bool = False  # a running sequence is about to leave a checkpoint that gives a longer hit
 
 
 class CacheCoordinator:
-    """It has a manager for each group."""
+    """The coordinator has a manager for each cache group."""
 
     def __init__(
-        self, specs: Sequence[CacheSpec], num_blocks: int, caching: bool, step_tokens: int = 2**62, num_slots: int = 0
+        self,
+        specs: Sequence[CacheSpec],
+        num_blocks: int,
+        caching: bool,
+        step_tokens: int = 2**62,
+        num_slots: int = 0,
+        *,
+        identity: CacheIdentity = _NO_IDENTITY,
     ) -> None:
         self.pool = BlockPool(num_blocks)
-        self._caching = caching
+        self.identity = identity
         self.states: StateManager | None = None
-        self._kv: list[PagedManager] = []
-        self._windowed: dict[int, WindowedManager] = {}
-        for group, (kind, mask) in enumerate(specs):
-            if kind == CacheKind.RECURRENT:
+        self._identity_digest = identity.digest
+        self._caching = caching
+        self._kv_managers: list[PagedManager] = []
+        self._windowed_managers: dict[int, WindowedManager] = {}
+        for group, spec in enumerate(specs):
+            if spec.kind == CacheKind.PAGED:
+                self._kv_managers.append(PagedManager(self.pool, group))
+            elif spec.kind == CacheKind.WINDOWED:
+                manager = WindowedManager(self.pool, group, spec.mask, step_tokens)
+                self._windowed_managers[group] = manager
+                self._kv_managers.append(manager)
+            elif spec.kind == CacheKind.RECURRENT:
                 self.states = StateManager(num_slots, step_tokens, caching)
-            elif kind == CacheKind.WINDOWED:
-                self._windowed[group] = WindowedManager(self.pool, group, mask, step_tokens)
-                self._kv.append(self._windowed[group])
             else:
-                self._kv.append(PagedManager(self.pool, group))
+                raise NotImplementedError(f"The cache kind {spec.kind!r} has no manager in CacheCoordinator.")
 
     def tokens_in(self, blocks: int) -> int:
-        """How many tokens' keys, in all layers, take as much memory."""
-        return -(-blocks * BLOCK_SIZE // len(self._kv))
+        """Returns how many tokens' keys and values, in all layers, take as much memory as these blocks."""
+        return -(-blocks * BLOCK_SIZE // len(self._kv_managers))
 
     def longest(self, limit: int) -> int:
-        """The most tokens, up to `limit`, that a sequence can compute when it is alone."""
-        return bisect_right(range(limit + 1), self.pool.num_blocks, key=self._peak) - 1
+        """Returns the most tokens, up to `limit`, that a sequence can compute when it is alone."""
+        return bisect_right(range(limit + 1), self.pool.num_blocks, key=self._peak_blocks) - 1
 
-    def lookup(self, cache: SequenceCache, token_ids: Sequence[int], cacheable: int) -> PrefixHit:
-        """Among the first `cacheable` tokens."""
-        hashes = self._hashes(cache, token_ids, cacheable)
-        verdicts = zip(*(manager.resumable(hashes) for manager in self._kv), strict=False)
-        counts = [count for count, agreed in enumerate(map(all, verdicts), 1) if agreed]
-        longest = counts[-1] if counts else 0
+    def lookup(self, cache: SequenceCache, token_ids: Sequence[int], num_cacheable: int) -> PrefixHit:
+        """Finds the longest cached prefix of the first `num_cacheable` tokens."""
+        hashes = self._hashes(cache, token_ids, num_cacheable)
+        by_group = [manager.resumable(hashes) for manager in self._kv_managers]
+        by_length = enumerate(zip(*by_group, strict=False), 1)
+        resumable = [num_blocks for num_blocks, verdicts in by_length if all(verdicts)]
+        kv_blocks = resumable[-1] if resumable else 0
         if self.states is None:
-            return PrefixHit(longest, longest)
-        blocks = next((count for count in reversed(counts) if self.states.has(hashes[count - 1])), 0)
-        return PrefixHit(blocks, longest, self.states.will_have(hashes[blocks:]))
+            return PrefixHit(blocks=kv_blocks, kv_blocks=kv_blocks)
+        checkpointed = (count for count in reversed(resumable) if self.states.has(hashes[count - 1]))
+        blocks = next(checkpointed, 0)
+        return PrefixHit(blocks=blocks, kv_blocks=kv_blocks, pending=self.states.will_have(hashes[blocks:]))
 
-    def admit(self, cache: SequenceCache, token_ids: Sequence[int], hit: PrefixHit, budget: int, shared: int) -> bool:
-        """Gives a new sequence its hit and room to go on, or else nothing. Others may begin with `shared` tokens."""
-        blocks = [manager.cached_blocks(cache.block_hashes[: hit.blocks]) for manager in self._kv]
-        needed = self._peak(len(token_ids)) - sum(map(self.pool.is_held, chain(*blocks)))
-        if needed > self.pool.num_free or (self.states and not self.states.can_admit):
+    def admit(
+        self, cache: SequenceCache, token_ids: Sequence[int], hit: PrefixHit, budget: int, shared_len: int
+    ) -> bool:
+        """Gives a new sequence its hit and the room to go on, or returns False and gives it nothing.
+
+        Other prompts are likely to begin with its first `shared_len` tokens.
+        """
+        hit_hashes = cache.block_hashes[: hit.blocks]
+        hit_blocks = [manager.cached_blocks(hit_hashes) for manager in self._kv_managers]
+        num_shared = sum(map(self.pool.is_held, chain(*hit_blocks)))
+        if self._peak_blocks(len(token_ids)) - num_shared > self.pool.num_free:
             return False
-        for block in chain(*blocks):
+        if self.states and not self.states.can_admit:
+            return False
+        for block in chain(*hit_blocks):
             if block != NO_BLOCK:
                 self.pool.hold(block)
-        cache.block_ids = [array("q", ids) for ids in blocks]
+        cache.block_ids = [array("q", blocks) for blocks in hit_blocks]
         cache.num_computed = hit.blocks * BLOCK_SIZE
         if self.states:
             hashes = self._hashes(cache, token_ids, len(token_ids) - 1)
-            branches = (hit.kv_blocks, shared // BLOCK_SIZE)
+            branches = (hit.kv_blocks, shared_len // BLOCK_SIZE)
             cache.state = self.states.admit(hashes, hit.blocks, branches, len(token_ids))
         return self.grow(cache, len(token_ids), budget)
 
     def grow(self, cache: SequenceCache, tokens: int, budget: int) -> bool:
-        """Frees the blocks behind each window, and makes room for the known tokens, if there is enough.
+        """Frees the blocks behind each window, and then reserves room for `tokens`.
 
         With windows, the room is only for the next `budget` tokens.
         """
-        for group, manager in self._windowed.items():
+        for group, manager in self._windowed_managers.items():
             tokens = min(tokens, cache.num_computed + budget)
             manager.free_unseen(cache.block_ids[group], cache.num_computed)
         return self.reserve(cache, tokens)
 
     def reserve(self, cache: SequenceCache, tokens: int) -> bool:
-        missing = blocks_for(tokens) - len(cache.block_ids[0])
-        if missing > 0:
-            if missing * len(self._kv) > self.pool.num_free:
-                return False
-            for blocks in cache.block_ids:
-                blocks.extend([self.pool.take() for _ in range(missing)])
+        """Gives the sequence blocks for `tokens` in all, or returns False and gives it nothing."""
+        num_missing = blocks_for(tokens) - len(cache.block_ids[0])
+        if num_missing <= 0:
+            return True
+        if num_missing * len(self._kv_managers) > self.pool.num_free:
+            return False
+        for blocks in cache.block_ids:
+            blocks.extend([self.pool.take() for _ in range(num_missing)])
         return True
-
-    def has_spare_blocks(self, sequences: int) -> bool:
-        """Whether so many could each take another block, and leave as many for others."""
-        return self.pool.num_free >= 2 * sequences * len(self._kv)
 
     def publish(self, cache: SequenceCache, token_ids: Sequence[int], start: int, end: int) -> None:
         """Offers the KV blocks that the tokens [start, end) fill to the prefix cache.
 
         They may be hit within the same step, since every layer writes all keys before it reads any.
         """
-        first = start // BLOCK_SIZE
-        if first < end // BLOCK_SIZE:
-            hashes = self._hashes(cache, token_ids, end)[first:]
-            for manager, blocks in zip(self._kv, cache.block_ids, strict=True):
-                manager.publish(hashes, blocks[first:])
+        first_block = start // BLOCK_SIZE
+        if first_block < end // BLOCK_SIZE:
+            hashes = self._hashes(cache, token_ids, end)[first_block:]
+            for manager, blocks in zip(self._kv_managers, cache.block_ids, strict=True):
+                manager.publish(hashes, blocks[first_block:])
 
     def checkpoint(self, cache: SequenceCache) -> None:
-        """After a step, offers the sequence's state to the prefix cache."""
+        """Offers the sequence's recurrent state, as a step has left it, to the prefix cache."""
         if self.states and self._caching and cache.num_computed % BLOCK_SIZE == 0:
-            digest = cache.block_hashes[cache.num_computed // BLOCK_SIZE - 1]
-            self.states.advance(cache.state, cache.num_computed, digest)
+            block_hash = cache.block_hashes[cache.num_computed // BLOCK_SIZE - 1]
+            self.states.advance(cache.state, cache.num_computed, block_hash)
 
     def release(self, cache: SequenceCache) -> None:
-        # Last block first: it is the least likely to be shared, so it should be evicted first.
-        for block in chain(*zip(*map(reversed, cache.block_ids), strict=True)):
-            if block != NO_BLOCK:
-                self.pool.release(block)
+        # The last block is the least likely to be shared, so it is released, and later evicted, first.
+        for blocks in zip(*map(reversed, cache.block_ids), strict=True):
+            for block in blocks:
+                if block != NO_BLOCK:
+                    self.pool.release(block)
         if self.states:
             self.states.release(cache.state)
 
@@ -143,15 +166,18 @@ class CacheCoordinator:
         if self.states:
             self.states.pool.forget_all()
 
-    def _peak(self, tokens: int) -> int:
-        return sum(manager.peak(tokens) for manager in self._kv)
+    def _peak_blocks(self, tokens: int) -> int:
+        return sum(manager.peak_blocks(tokens) for manager in self._kv_managers)
 
     def _hashes(self, cache: SequenceCache, token_ids: Sequence[int], tokens: int) -> list[bytes]:
-        """One for each full block of the first `tokens`. A collision would be a wrong answer, hence SHA-256."""
-        count = tokens // BLOCK_SIZE if self._caching else 0
+        """Returns a hash for each full block of the first `tokens`. A collision is a wrong answer, hence SHA-256."""
+        if not self._caching:
+            return []
+        num_blocks = tokens // BLOCK_SIZE
         hashes = cache.block_hashes
-        for index in range(len(hashes), count):
+        for index in range(len(hashes), num_blocks):
+            parent = hashes[-1] if hashes else self._identity_digest + cache.salt
             content = array("q", token_ids[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
-            content += cache.late_salts.get(index, b"")
-            hashes.append(hashlib.sha256((hashes[-1] if hashes else cache.salt) + content).digest())
-        return hashes[:count]
+            late_salt = cache.late_salts.get(index, b"")
+            hashes.append(hashlib.sha256(parent + content + late_salt).digest())
+        return hashes[:num_blocks]

@@ -421,7 +421,7 @@ class Scheduler:
 
     def _steps_ahead(self, chunks: dict[SequenceState, Chunk]) -> int:
         """How many decode steps can run with no decision between them. It reserves their blocks, if they are spare."""
-        steps = BLOCK_SIZE if len(chunks) == len(self.running) and self.caches.has_spare_blocks(len(chunks)) else 1
+        steps = BLOCK_SIZE if len(chunks) == len(self.running) and self.caches.pool.num_free >= 8 * len(chunks) else 1
         for sequence, chunk in chunks.items():
             known = len(sequence.token_ids)
             if not (sequence.runs_ahead and chunk.sample and len(chunk.token_ids) == 1 and known > sequence.prompt_len):
@@ -468,7 +468,7 @@ def new_cache(sequence: SequenceState, length: int) -> tuple[RopeSlice, Sequence
     late_salts = {start // BLOCK_SIZE: key + b"%d" % start} if start else {}
     for block, salt in sequence.images.salts.items() if sequence.images else ():
         late_salts[block] = salt + late_salts.get(block, b"")
-    return rope, SequenceCache(rope.key + (b"" if start else key) + sequence.cache_salt, late_salts=late_salts)
+    return rope, SequenceCache(salt=rope.key + (b"" if start else key) + sequence.cache_salt, late_salts=late_salts)
 
 
 def _awaits_prompt_logprobs(sequence: SequenceState) -> bool:
