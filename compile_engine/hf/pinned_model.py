@@ -1,29 +1,31 @@
-"""The model, the tokenizer and the chat template that `load` was given, each pinned to one version."""
+"""This module pins the model, the tokenizer and the chat template that `load` was given, each to one version."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from compile_engine.config import EngineConfig
-from compile_engine.hf.files.versions import FileVersions, pin_files
+from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_version
+
+T = TypeVar("T")
 
 
 class OpenedModel(NamedTuple):
-    """The arguments of `load`, with the locations to read the pinned versions from."""
+    """An OpenedModel holds the arguments of `load`, with the locations to read the pinned versions from."""
 
     model: Any
     config: EngineConfig
-    files: FileVersions | None = None  # the model's
+    files: FileVersions | None = None  # These are the model's files.
 
 
 @dataclass(frozen=True)
 class PinnedModel:
-    """A part is None if it is not given, is in memory, or was not found."""
+    """A PinnedModel holds one version of each part. A part is None if it is not given, in memory, or not found."""
 
-    given: Any  # the model, as the user passed it
+    given: Any  # This is the model as the user passed it.
     model: FileVersions | None
     tokenizer: FileVersions | None
     template: FileVersions | None
@@ -35,9 +37,11 @@ class PinnedModel:
 
     @contextmanager
     def opened(self, config: EngineConfig) -> Iterator[OpenedModel]:
-        """Raises FilesChangedError at the end, unless all that was read within it is of these versions."""
+        """Yields the locations to read. Raises FilesChangedError at the end if any file has changed meanwhile."""
         with ExitStack() as stack:
-            model = stack.enter_context(self.model.opened()) if self.model else self.given
+            model = self.given
+            if self.model:
+                model = stack.enter_context(self.model.opened())
             if self.tokenizer:
                 config = config.replace(tokenizer=stack.enter_context(self.tokenizer.opened()))
             if self.template:
@@ -49,32 +53,50 @@ class PinnedModel:
             files.check_unchanged()
 
     def restamped(self) -> "PinnedModel":
-        return self._with_each(FileVersions.restamped)
+        return self._map_parts(FileVersions.restamped)
 
     def with_downloads(self) -> "PinnedModel":
         """Returns the same versions, with stamps for what has come from the Hub since they were pinned."""
-        return self._with_each(lambda files: files.restamped() if files.commit else files)
+        return self._map_parts(lambda files: files.restamped() if files.commit else files)
 
     def on_this_machine(self) -> "PinnedModel":
-        return self._with_each(FileVersions.on_this_machine)
+        return self._map_parts(FileVersions.on_this_machine)
 
-    def _with_each(self, change: Callable[[FileVersions], FileVersions]) -> "PinnedModel":
-        return dataclasses.replace(self, **{name: change(files) for name, files in self.parts.items()})
+    def _map_parts(self, change: Callable[[FileVersions], FileVersions]) -> "PinnedModel":
+        changed = {name: change(files) for name, files in self.parts.items()}
+        return dataclasses.replace(self, **changed)
 
 
 def pin_model(model: Any, config: EngineConfig) -> PinnedModel:
-    """A model that is pinned already stays as it is."""
+    """Pins the files of the model, its tokenizer and its template. A model that is pinned already stays as it is."""
     if isinstance(model, PinnedModel):
         return model
+    model_files = None
+    if is_location(model):
+        model_files = pin_files(model, config.model.revision)
+
     tokenizer = config.model.tokenizer
+    tokenizer_files = None
+    if tokenizer and is_location(tokenizer):
+        tokenizer_files = pin_files(tokenizer, with_weights=False)
+
     template = config.model.chat_template
-    return PinnedModel(
-        given=model,
-        model=pin_files(model, config.model.revision) if is_location(model) else None,
-        tokenizer=pin_files(tokenizer, with_weights=False) if tokenizer and is_location(tokenizer) else None,
-        template=pin_files(template) if template and os.path.isfile(os.path.expanduser(template)) else None,
-    )
+    template_file = None
+    if template and os.path.isfile(os.path.expanduser(template)):
+        template_file = pin_files(template)
+    return PinnedModel(given=model, model=model_files, tokenizer=tokenizer_files, template=template_file)
 
 
-def is_location(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
+def read_pinned(model: Any, config: EngineConfig, read: Callable[[PinnedModel], T]) -> T:
+    """Pins the model's files and calls `read`, and calls it again if the files were only touched meanwhile.
+
+    A caller that has pinned `model` itself also tries again itself.
+    """
+    if isinstance(model, PinnedModel):
+        return read(model)
+    return read_one_version(pin_model(model, config), read)
+
+
+def is_location(source: Any) -> bool:
+    """Tells a path or a Hub id from an object in memory."""
+    return isinstance(source, str | os.PathLike)
