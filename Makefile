@@ -20,8 +20,8 @@ serve: $(READY)
 
 # With the CPU kernels for each x86 instruction set, or for those in VARIANTS, in dist/.
 wheel: $(READY)
-	$(BIN)/python -c 'from compile_engine.cache.store import source_digest; from compile_engine.ops.cpu import prebuilt; \
-		prebuilt.build_all(source_digest("ops"), "$(VARIANTS)".split())'
+	$(BIN)/python -c 'from compile_engine.ops.cpu import native, prebuilt; \
+		prebuilt.build_all(native.source_digest(), "$(VARIANTS)".split())'
 	rm -rf build
 	$(BIN)/python -m build --wheel --config-setting=--build-option=--plat-name=linux_x86_64
 	rm -rf build ops/prebuilt_kernels

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from compile_engine.cache.store import Cache, machine, source_digest
+from compile_engine.cache.store import Cache, machine
 from compile_engine.compiler.backends import (
     AOTInductorCompiler,
     Compiler,
@@ -43,6 +43,7 @@ class WorkerConfig(NamedTuple):
     owns_weights: bool  # False if they are the user's
     twelve_bit: bool = False  # see ops/twelve_bit.py
     weights: Mapping[Weight, torch.Tensor] | None = None  # if they are packed already
+    defers_compile: bool = False  # a background process compiles, and the worker runs uncompiled until then
 
 
 def build_program(config: WorkerConfig, cache: Cache) -> tuple[CompiledProgram, Compiler]:
@@ -95,7 +96,7 @@ def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
         )
     if options.debug:
         return DebugCompiler(target.device, options.dump_dir)
-    if not options.compile or not can_compile:
+    if not options.compile or config.defers_compile or not can_compile:
         return NoCompiler(target.device)
     # AOTInductor's library can call only C functions, and the Triton kernels are launched from Python. CUDA graphs take
     # Python out of the decode steps instead.
@@ -124,8 +125,8 @@ def load_kernels(cache: Cache) -> None:
 
 
 def _prebuilt_kernels() -> Path | None:
-    return prebuilt.best_for_this_cpu(source_digest("ops"))
+    return prebuilt.best_for_this_cpu(native.source_digest())
 
 
 def _kernels_key() -> list[object]:
-    return [source_digest("ops"), native.build_flags(), machine()]
+    return [native.source_digest(), native.build_flags(), machine()]
