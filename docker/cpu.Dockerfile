@@ -1,4 +1,4 @@
-# The server on a CPU. See docs/deploy.md.
+# This image runs the server on a CPU. See docs/guides/deploying.md.
 #   docker build -f docker/cpu.Dockerfile --build-arg TORCH_INDEX=URL -t compile-engine:cpu .
 FROM python:3.11-slim-bookworm
 

@@ -1,4 +1,4 @@
-# The server on NVIDIA GPUs. See docs/deploy.md.
+# This image runs the server on NVIDIA GPUs. See docs/guides/deploying.md.
 #   docker build -f docker/cuda.Dockerfile -t compile-engine:cuda .
 # torch's default build brings the CUDA libraries, and the NVIDIA Container Toolkit mounts the driver.
 FROM python:3.11-slim-bookworm

@@ -1,4 +1,4 @@
-"""A batch of prompts, a streamed chat, and the same engine behind an OpenAI-compatible server."""
+"""This example completes a batch of prompts, streams a chat, and then asks the same engine over HTTP."""
 
 from openai import OpenAI
 

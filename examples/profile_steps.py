@@ -1,4 +1,4 @@
-"""Shows the chunked prefill of a long prompt among short ones, and where the time went."""
+"""This example profiles the chunked prefill of a long prompt among short ones, and shows where the time went."""
 
 import compile_engine
 

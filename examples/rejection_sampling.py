@@ -1,4 +1,4 @@
-"""Rejection sampling with PEFT: sample from the engine, train on the shortest answers, and swap the weights in."""
+"""This example samples from the engine, trains an adapter on the shortest answers, and swaps it in, in a loop."""
 
 import peft
 import torch
@@ -22,7 +22,8 @@ def main() -> None:
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     policy = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
-    optimizer = torch.optim.AdamW([parameter for parameter in policy.parameters() if parameter.requires_grad], lr=1e-3)
+    trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-3)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     with compile_engine.load(MODEL) as engine:
         for step in range(ROUNDS):
@@ -32,9 +33,10 @@ def main() -> None:
             gap = 0.0
             for start in range(0, len(samples), SAMPLES):
                 best = min(samples[start : start + SAMPLES], key=lambda sample: len(sample.token_ids))
-                theirs = logprobs(policy, best)
-                gap = max(gap, float((theirs.detach() - torch.tensor(best.logprobs)).abs().max()))
-                (-theirs.mean()).backward()
+                trainer_logprobs = logprobs(policy, best)
+                differences = trainer_logprobs.detach() - torch.tensor(best.logprobs)
+                gap = max(gap, float(differences.abs().max()))
+                (-trainer_logprobs.mean()).backward()
             assert gap < 1e-3, "the engine samples from the policy that is being trained"
             optimizer.step()
             optimizer.zero_grad()

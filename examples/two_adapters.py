@@ -1,4 +1,4 @@
-"""Trains two LoRA adapters with PEFT, in a minute or two on a CPU, and serves them in one batch with the base model."""
+"""This example trains two LoRA adapters, in a minute or two on a CPU, and serves them beside the base model."""
 
 import json
 import tempfile
@@ -31,12 +31,14 @@ def train(style: Callable[[str], str], folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-3)
     for question, answer in [*FACTS.items()] * 5:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
         reply = tokenizer.encode(style(answer) + tokenizer.eos_token)
         labels = [-100] * len(prompt["input_ids"]) + reply
-        model(input_ids=torch.tensor([prompt["input_ids"] + reply]), labels=torch.tensor([labels])).loss.backward()
+        input_ids = torch.tensor([prompt["input_ids"] + reply])
+        model(input_ids=input_ids, labels=torch.tensor([labels])).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
@@ -48,7 +50,7 @@ with tempfile.TemporaryDirectory() as root, compile_engine.load(MODEL) as engine
     engine.add_adapter("pirate", Path(root, "pirate"))
     # Each adapter may have its own RoPE scaling and context length, in the same batch.
     engine.add_adapter("json", Path(root, "json"), rope_parameters={"rope_type": "dynamic", "factor": 2})
-    print({name: each.max_model_len for name, each in engine.adapters.items()})
+    print({name: adapter.max_model_len for name, adapter in engine.adapters.items()})
 
     names = [None, *STYLES]
     question = [{"role": "user", "content": "What is the capital of France?"}]
