@@ -1,4 +1,14 @@
-"""An LLM inference engine on torch.compile and FX graphs: `compile_engine.load(model).serve()`."""
+"""compile_engine is an LLM inference engine on torch.compile and FX graphs.
+
+    import compile_engine
+
+    engine = compile_engine.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(engine.generate("The capital of France is", max_tokens=8)[0].text)
+    engine.serve()  # OpenAI's API, on 127.0.0.1:8000
+
+`load` returns an `Engine`, and `check` compares an engine with transformers. Every error that the package raises on
+purpose is a `CompileEngineError`.
+"""
 
 import gc
 from importlib import import_module
@@ -24,22 +34,26 @@ __all__ = [
 ]
 
 # These import torch and transformers, which takes seconds that `--help` and the scheduler should not pay.
+# Each name maps to its module in entrypoints/.
 _LAZY = {"Engine": "api", "load": "api", "check": "check"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'compile_engine' has no attribute {name!r}")
-    # The cycle collector would spend a fifth of that time on objects that stay.
-    collecting = gc.isenabled()
+    # The cycle collector would spend a fifth of the import's time on objects that stay.
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return globals().setdefault(name, getattr(import_module(f"compile_engine.entrypoints.{_LAZY[name]}"), name))
+        module = import_module(f"compile_engine.entrypoints.{_LAZY[name]}")
+        return globals().setdefault(name, getattr(module, name))
     finally:
-        if not gc.get_freeze_count():  # these two make them old, which spares them two scans
+        if (
+            not gc.get_freeze_count()
+        ):  # these two calls move the objects to the oldest generation, which spares two scans
             gc.freeze()
             gc.unfreeze()
-        if collecting:
+        if was_collecting:
             gc.enable()
 
 

@@ -1,4 +1,4 @@
-"""The exceptions that users catch, and an error as plain data. A leaf module: every layer may import it."""
+"""This module has the exceptions that users catch, and an error as plain data. Every layer may import it."""
 
 import difflib
 import logging
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class CompileEngineError(Exception):
-    """Base of every error that compile_engine raises on purpose."""
+    """This is the base class of every error that compile_engine raises on purpose."""
 
     graphs: Sequence[Any] = ()  # if a pass failed: the stages before it, for the dump
     param: str | None = None  # the field of a request that is at fault; see `blaming`
@@ -55,12 +55,15 @@ class NotFiniteError(CompileEngineError):
 
 
 class HubUnavailableError(CompileEngineError):
-    """The Hub gave neither a file nor word that there is none. Not an OSError, which callers take for absence."""
+    """The Hub gave neither a file nor word that there is none.
+
+    This is not an OSError, which callers would take to mean that the file does not exist.
+    """
 
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """A RequestError from its body is about this field, unless it names one already."""
+    """Marks a RequestError that is raised in the body as being about this field, unless it names one already."""
     try:
         yield
     except RequestError as error:
@@ -69,12 +72,15 @@ def blaming(param: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    """Returns the first line of another library's error, which is short enough to quote in one of ours."""
+    for line in str(error).splitlines():
+        if line.strip():
+            return line.strip()
+    return type(error).__name__
 
 
 class ErrorInfo(NamedTuple):
-    """Crosses threads and processes in place of an exception, whose frames would keep the weights alive."""
+    """This record crosses threads and processes in place of an exception, whose frames would keep the weights alive."""
 
     message: str
     kind: type[CompileEngineError] = CompileEngineError
@@ -82,10 +88,10 @@ class ErrorInfo(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, context: str) -> "ErrorInfo":
-        """An error that is not one of ours is logged."""
+        """Describes an exception. One that is not ours is logged, and its message gets `context` before it."""
         if isinstance(error, CompileEngineError):
             return cls(str(error), type(error), error.param)
-        # As text, since a handler may keep the record, and with it the frames.
+        # The traceback is logged as text, since a handler may keep the record, and with it the frames.
         logger.error("%s\n%s", context, "".join(traceback.format_exception(error)))
         return cls(f"{context}: {first_line(error)}")
 
@@ -96,6 +102,7 @@ class ErrorInfo(NamedTuple):
 
 
 def capture_error(function: Callable[[], T], context: str) -> T | ErrorInfo:
+    """Returns the function's result, or the description of the exception that it raises."""
     try:
         return function()
     except Exception as error:
@@ -103,11 +110,12 @@ def capture_error(function: Callable[[], T], context: str) -> T | ErrorInfo:
 
 
 def unwrap(result: T | ErrorInfo) -> T:
+    """Returns the result, or raises the error that stands in its place."""
     if isinstance(result, ErrorInfo):
         raise result.exception()
     return result
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """For a message: the names that are most like one that is not known."""
+    """Lists the three known names that are most like an unknown one, for an error message."""
     return ", ".join(difflib.get_close_matches(name[:200], list(known), 3, cutoff=0))

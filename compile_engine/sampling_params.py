@@ -1,4 +1,4 @@
-"""A request's sampling options, checked once at the edge."""
+"""This module has a request's sampling options, which are checked once, in the caller's thread."""
 
 import dataclasses
 import math
@@ -18,24 +18,29 @@ MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 4096
 MAX_SALT_CHARS = 1024
-# Finite, so that a grammar which allows only banned tokens still gets one of them.
+# This bias is finite, so that a grammar which allows only banned tokens still gets one of them.
 BANNED = -1e30
+_MAX_LOGIT_BIAS = 100
+# Users pass these beside the sampling options, and SamplingParams does not hold them.
+OTHER_OPTIONS = ("response_format", "logits_processors", "capture", "steer")
 
 
 @dataclass(frozen=True, eq=False)
 class LogitBias:
-    """In arrays, which a step adds and sends to the ranks whole. The sampler knows one by its identity."""
+    """A bias is held in arrays, which a step adds and sends to the ranks whole. The sampler knows it by identity."""
 
     token_ids: np.ndarray
     values: np.ndarray
 
     @classmethod
     def of(cls, bias: Mapping[int, float]) -> "LogitBias":
-        return cls(np.fromiter(bias, np.int64, len(bias)), np.fromiter(bias.values(), np.float32, len(bias)))
+        token_ids = np.fromiter(bias, np.int64, len(bias))
+        values = np.fromiter(bias.values(), np.float32, len(bias))
+        return cls(token_ids, values)
 
 
 class LogitRules(NamedTuple):
-    """What a generation config asks for, and a request's min_tokens, bad_words and allowed_token_ids."""
+    """These rules come from a generation config, and from a request's min_tokens, bad_words and allowed_token_ids."""
 
     sequence_bias: Mapping[int, Mapping[tuple[int, ...], LogitBias]] = {}  # by the prefix's length, and the prefix
     banned_first: LogitBias | None = None
@@ -47,7 +52,7 @@ class LogitRules(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults are OpenAI's. Build one with `parse`, which checks it."""
+    """This record holds a request's sampling options, with OpenAI's defaults. `parse` builds and checks one."""
 
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -73,30 +78,31 @@ class SamplingParams:
     thinking_token_budget: int | None = None
     priority: int = 0  # the lowest goes first
     cache_salt: str | None = None
-    rules: LogitRules | None = None  # not an option, nor is the next
+    # These two are not options. The frontend sets them.
+    rules: LogitRules | None = None
     processors: Any = None  # see frontend/logits_processors.py
 
     @cached_property
     def needs_history(self) -> bool:
-        """Whether sampling needs the sequence's tokens, and not only their number."""
+        """Returns whether sampling needs the sequence's tokens, and not only their number."""
         if self.processors:
             return True
         if self.rules and (self.rules.no_repeat_ngram_size or any(self.rules.sequence_bias)):
             return True
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
-        """Whether the sampler's kernel does all of it: no logits are edited, and no log-probabilities are wanted."""
+        """Returns whether the sampler's kernel does all the work: it edits no logits and gives no log-probabilities."""
         return not (self.logprobs is not None or self.logit_bias or self.rules or self.needs_history)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
-        """Checks users' options. One that is None keeps its default."""
+        """Checks a user's options. An option that is None keeps its default."""
         values: dict[str, Any] = {}
         for name, value in options.items():
             if name not in SAMPLING_OPTIONS:
-                listed = ", ".join([*SAMPLING_OPTIONS, "response_format", "logits_processors", "capture", "steer"])
+                listed = ", ".join([*SAMPLING_OPTIONS, *OTHER_OPTIONS])
                 raise RequestError(f"Unknown sampling option {name!r}. The options are: {listed}.")
             if value is not None:
                 with blaming(name):
@@ -135,11 +141,7 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
     if name in ("stop", "bad_words"):
         return _strings(name, value)
     if name in ("stop_token_ids", "allowed_token_ids"):
-        if not isinstance(value, list | tuple | set | frozenset | range):
-            raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(value)}.")
-        if name == "allowed_token_ids" and not value:
-            raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
-        return frozenset(t if type(t) is int and 0 <= t < vocab_size else _token_id(name, t, vocab_size) for t in value)
+        return _token_ids(name, value, vocab_size)
     if name == "cache_salt":
         if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARS:
             raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_CHARS} characters.")
@@ -149,15 +151,29 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
     return check_bool(name, value)
 
 
+def _token_ids(name: str, value: Any, vocab_size: int) -> frozenset[int]:
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(value)}.")
+    if name == "allowed_token_ids" and not value:
+        raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
+    token_ids = set()
+    for token_id in value:
+        # The list may cover the vocabulary, so the usual case skips the general check.
+        if type(token_id) is not int or not 0 <= token_id < vocab_size:
+            token_id = _token_id(name, token_id, vocab_size)
+        token_ids.add(token_id)
+    return frozenset(token_ids)
+
+
 def _token_id(name: str, value: Any, vocab_size: int) -> int:
     return Range(int, 0, vocab_size - 1).check(f"A token id in {name}", value)
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(stop, str) and stop for stop in strings):
+    if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
         raise RequestError(f"{name} must be a non-empty string or a list of them, not {reprlib.repr(value)}.")
-    if len(strings) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in strings):
+    if len(strings) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_CHARS for text in strings):
         raise RequestError(f"{name} takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each.")
     return tuple(strings)
 
@@ -166,14 +182,13 @@ def _logit_bias(value: Any, vocab_size: int) -> LogitBias | None:
     if not isinstance(value, Mapping):
         raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(value)}.")
     biases = {}
-    for key, bias in value.items():
-        # JSON keys are strings.
-        token_id = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-        # It may cover the vocabulary, so the usual case skips the general checks.
-        if not (
-            type(token_id) is int and 0 <= token_id < vocab_size and type(bias) in (int, float) and abs(bias) <= 100
-        ):
-            bias = Range(float, -100, 100).check("A value in logit_bias", bias)
+    for token_id, bias in value.items():
+        if isinstance(token_id, str) and token_id.isdecimal() and len(token_id) < 20:  # JSON keys are strings
+            token_id = int(token_id)
+        # The bias may cover the vocabulary, so the usual case skips the general checks.
+        if type(bias) not in (int, float) or not abs(bias) <= _MAX_LOGIT_BIAS:
+            bias = Range(float, -_MAX_LOGIT_BIAS, _MAX_LOGIT_BIAS).check("A value in logit_bias", bias)
+        if type(token_id) is not int or not 0 <= token_id < vocab_size:
             token_id = _token_id("logit_bias", token_id, vocab_size)
         biases[token_id] = bias
     return LogitBias.of(biases) if biases else None

@@ -1,9 +1,11 @@
-"""Checks of single values, for every kind of option. Not pydantic, which a machine for `make test-gpu` may lack."""
+"""This module checks single values, for every kind of option.
+
+It does without pydantic, which a machine for `make test-gpu` may lack.
+"""
 
 import numbers
 import re
 import reprlib
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError, blaming
@@ -12,20 +14,31 @@ _UNBOUNDED = 2**62
 
 
 class Range(NamedTuple):
+    """A range holds the numbers that an option accepts, with both bounds included."""
+
     kind: type  # int or float
     low: float
     high: float = _UNBOUNDED
     words: str = ""  # for the error, in place of the bounds
 
     def check(self, name: str, value: Any) -> Any:
-        """`value` as a plain int or float, or a RequestError that names the option."""
+        """Returns the value as a plain int or float, or raises a RequestError that names the option."""
         accepted: Any = numbers.Integral if self.kind is int else numbers.Real
         if isinstance(value, accepted) and not isinstance(value, bool) and self.low <= value <= self.high:
             return self.kind(value)
-        bounds = f"of {self.low} or more" if self.high == _UNBOUNDED else f"from {self.low:.10g} to {self.high:.10g}"
+        message = f"{name} must be {self._describe()}, not {reprlib.repr(value)}."
+        if not name.isidentifier():  # a flag or a phrase is no field of a request
+            raise RequestError(message)
+        with blaming(name):
+            raise RequestError(message)
+
+    def _describe(self) -> str:
         noun = "an integer" if self.kind is int else "a number"
-        with blaming(name) if name.isidentifier() else nullcontext():
-            raise RequestError(f"{name} must be {noun} {self.words or bounds}, not {reprlib.repr(value)}.")
+        if self.words:
+            return f"{noun} {self.words}"
+        if self.high == _UNBOUNDED:
+            return f"{noun} of {self.low} or more"
+        return f"{noun} from {self.low:.10g} to {self.high:.10g}"
 
 
 POSITIVE = Range(int, 1)
@@ -47,6 +60,6 @@ def check_texts(name: str, value: Any) -> tuple[str, ...]:
 
 
 def is_newer(version: Any, release: tuple[int, int]) -> bool:
-    """Whether a library's version, as a file states it, is past this major and minor release."""
+    """Returns whether a library's version, as a file states it, is past this major and minor release."""
     match = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))
     return match is not None and (int(match[1]), int(match[2])) > release

@@ -1,4 +1,4 @@
-"""Carries a request's outputs from the thread that makes them to a caller's thread or event loop."""
+"""This module carries a request's outputs from the thread that makes them to a caller's thread or event loop."""
 
 import asyncio
 import queue
@@ -7,21 +7,25 @@ from typing import Any, NamedTuple
 
 from compile_engine.errors import ErrorInfo, capture_error, unwrap
 
-# Some outputs. A request's last event is an error, or else None.
+# An event is a batch of outputs. A request's last event is an error, or None if it has succeeded.
 Event = Sequence[Any] | ErrorInfo | None
-# Runs in the engine's thread, and must not block or raise.
+# This function runs in the engine's thread, and must not block or raise.
 Deliver = Callable[[Event], None]
 
 
 class Deferred(NamedTuple):
-    """In an event, it stands for the outputs that the receiver's thread gets by calling `make`."""
+    """A deferred item of an event stands for the outputs that the receiver's thread gets by calling `make`."""
 
     make: Callable[[], Sequence[Any]]
 
 
-def _outputs(event: Sequence[Any]) -> Iterator[Any]:
-    for item in event:
-        yield from unwrap(capture_error(item.make, "The request failed")) if isinstance(item, Deferred) else (item,)
+def resolve_outputs(items: Sequence[Any]) -> Iterator[Any]:
+    """Yields the outputs of an event, and makes those that were deferred."""
+    for item in items:
+        if isinstance(item, Deferred):
+            yield from unwrap(capture_error(item.make, "The request failed"))
+        else:
+            yield item
 
 
 def receive(
@@ -29,7 +33,7 @@ def receive(
     cancel: Callable[[], None],
     wait: Callable[[queue.SimpleQueue[Event]], Event] = queue.SimpleQueue.get,
 ) -> Generator[Any, None, None]:
-    """Starts the request at the first `next`. Leaving early cancels it."""
+    """Yields a request's outputs. The request starts at the first `next`, and leaving early cancels it."""
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     event: Event = ()
     try:
@@ -37,13 +41,14 @@ def receive(
         while (event := wait(events)) is not None:
             if isinstance(event, ErrorInfo):
                 raise event.exception()
-            yield from _outputs(event)
+            yield from resolve_outputs(event)
     finally:
         if event is not None:
             cancel()
 
 
 async def areceive(start: Callable[[Deliver], None], cancel: Callable[[], None]) -> AsyncGenerator[Any, None]:
+    """Yields a request's outputs in an event loop, as `receive` does in a thread."""
     events: asyncio.Queue[Event] = asyncio.Queue()
     event: Event = ()
     loop = asyncio.get_running_loop()
@@ -59,7 +64,7 @@ async def areceive(start: Callable[[Deliver], None], cancel: Callable[[], None])
         while (event := await events.get()) is not None:
             if isinstance(event, ErrorInfo):
                 raise event.exception()
-            for output in _outputs(event):
+            for output in resolve_outputs(event):
                 yield output
     finally:
         if event is not None:

@@ -1,1 +1,1 @@
-"""What users call: `load`, `Engine` and the commands."""
+"""This package has what users call: `load`, `Engine` and the commands."""

@@ -1,13 +1,12 @@
-"""`load`, and the one public Engine, over an EngineClient."""
+"""This module has `load` and the public `Engine`, which turns users' calls into requests to an `EngineClient`."""
 
 import contextlib
-import copy
 import functools
 import math
 import os
 import warnings
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -17,6 +16,7 @@ from compile_engine.cache.interruption import ending_compilers_on_signal
 from compile_engine.config import EngineConfig
 from compile_engine.console import drop_from_history, in_notebook, progress
 from compile_engine.engine.client import (
+    TRUNCATE_TO_LIMIT,
     ClassifyRequest,
     Continuation,
     EmbedRequest,
@@ -24,11 +24,12 @@ from compile_engine.engine.client import (
     GenerationRequest,
     Request,
     ScoreRequest,
+    as_prompts,
 )
 from compile_engine.entrypoints.image_paths import with_images_read
 from compile_engine.errors import RequestError
 from compile_engine.frontend.hooks import steer_by_prompt
-from compile_engine.frontend.input_processor import as_prompts
+from compile_engine.frontend.logprob_log import with_logprob_lists
 from compile_engine.lora.files.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
 from compile_engine.startup.start import start_engine
@@ -42,15 +43,22 @@ if TYPE_CHECKING:
     from compile_engine.server.launch import Server
 
 _DEFAULT_MAX_TOKENS = 256
-_PER_PROMPT = ("max_tokens", "temperature", "steer")
-_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls")
+_PER_PROMPT = ("max_tokens", "temperature", "steer")  # these options may be lists, with a value for each prompt
 
 Adapter = str | Mapping[str, float] | None  # a name, or a weighted mix
 Adapters = Adapter | Sequence[Adapter]
 
 
 class Engine:
-    """Made by `load`. Any number of threads and event loops may call it at once; their requests share batches."""
+    """An engine runs one model and any number of its adapters. `load` makes one.
+
+    Any number of threads and event loops may call it at once, and their requests share batches. A bad prompt or option
+    raises a `RequestError` before any prompt of the call has started. Use the engine in a `with` block, or call
+    `close`, to free its memory.
+
+    In every method, `adapter` is the name of a loaded adapter, a mix such as `{"a": 0.5, "b": 0.5}`, or None for the
+    base model. Where a call takes many prompts, it may also be a list with one of those for each prompt.
+    """
 
     def __init__(self, client: EngineClient) -> None:
         self._client = client
@@ -58,9 +66,13 @@ class Engine:
         self._finalizer = weakref.finalize(self, client.close)
 
     def generate(self, prompts: Any, adapter: Adapters = None, **sampling: Any) -> list[Completion]:
-        """Continues a prompt, or each of many. A prompt is text or token ids; `adapter` is one name, or one a prompt.
+        """Continues one prompt, or each of a list. A prompt is text or token ids.
 
-        The result is always a flat list, in order, with `n` completions in a row for each prompt.
+        The result is always a flat list, in the prompts' order, with `n` completions in a row for each prompt.
+
+        `sampling` takes `max_tokens` (256 by default), `temperature`, `top_p`, `top_k`, `seed`, `n`, `stop`,
+        `logprobs`, `response_format` and the other options in docs/reference/python.md. Their defaults come from the
+        model's generation config.
         """
         return self._generate(as_prompts(prompts), adapter, sampling, _DEFAULT_MAX_TOKENS)
 
@@ -75,48 +87,90 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> list[Completion]:
-        """Like `generate`, through the chat template, for one conversation or a list of them."""
-        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        options = (tools, chat_template_kwargs, tool_choice, parallel_tool_calls)
-        prompts = [Conversation(with_images_read(turns), *options) for turns in (messages if many else [messages])]
+        """Answers one conversation, or each of a list, through the model's chat template.
+
+        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`. `tools`, `tool_choice` and
+        `parallel_tool_calls` are as in OpenAI's API, and `chat_template_kwargs` are variables for the template.
+
+        `sampling` and the result are those of `generate`, but `max_tokens` defaults to the rest of the context.
+        """
+        conversations = messages if _starts_with(messages, list | tuple) else [messages]
+        prompts = [
+            Conversation(
+                messages=with_images_read(conversation),
+                tools=tools,
+                template_options=chat_template_kwargs,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+            )
+            for conversation in conversations
+        ]
         return self._generate(prompts, adapter, sampling, None)
 
     def stream(self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any) -> Iterator[CompletionDelta]:
-        """Yields the completion of one prompt or conversation in deltas. Leaving the loop cancels the request."""
-        return self._keeping_alive(self._client.submit(_streamed(prompt_or_messages, adapter, sampling)))
+        """Yields the completion of one prompt or one conversation, in deltas. Leaving the loop cancels the request.
+
+        It takes the options of `generate`, and for a conversation those of `chat`.
+        """
+        request = _stream_request(prompt_or_messages, adapter, sampling)
+        return self._deltas(self._client.submit(request))
 
     async def astream(
         self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any
     ) -> AsyncIterator[CompletionDelta]:
-        """`stream`, for `async for`."""
-        submission = await self._client.asubmit(_streamed(prompt_or_messages, adapter, sampling))
+        """Yields deltas as `stream` does, for `async for`. It never blocks the event loop while the model runs."""
+        submission = await self._client.asubmit(_stream_request(prompt_or_messages, adapter, sampling))
         async with aclosing(submission.outputs) as deltas:
             async for delta in deltas:
-                yield cast(CompletionDelta, delta)
+                yield with_logprob_lists(cast(CompletionDelta, delta))
 
     def score(self, context: Any, continuations: Sequence[Any], adapter: Adapters = None) -> list[Score]:
-        """Each continuation's log-probability after the context, which is computed once. Both are text or token ids."""
-        prompts = [Continuation(context, own) for own in as_prompts(continuations)]
+        """Returns the log-probability of each continuation after the context, which is computed only once.
+
+        The context and each continuation are text or token ids.
+        """
+        prompts = [Continuation(context, continuation) for continuation in as_prompts(continuations)]
         request = GenerationRequest(
-            prompts, _per_prompt(adapter, len(prompts)), {"max_tokens": 0, "prompt_logprobs": 0}
+            prompts=prompts,
+            adapters=_adapter_per_prompt(adapter, len(prompts)),
+            sampling={"max_tokens": 0, "prompt_logprobs": 0},
         )
-        scored = [(output.prompt_logprobs[1:], output.prompt_token_ids) for output in self._collect(request, "Scoring")]
-        return [Score(math.fsum(logprobs), logprobs, token_ids[-len(logprobs) :]) for logprobs, token_ids in scored]
+        scores = []
+        for completion in self._collect(request, "Scoring"):
+            logprobs = completion.prompt_logprobs[1:]  # after the leading None come only the continuation's
+            token_ids = completion.prompt_token_ids[-len(logprobs) :]
+            scores.append(Score(logprob=math.fsum(logprobs), logprobs=logprobs, token_ids=token_ids))
+        return scores
 
     def embed(
         self, texts: Any, adapter: Adapters = None, *, prompt_name: str | None = None, dimensions: int | None = None
     ) -> torch.Tensor:
-        """A float32 tensor with one row for each text. Overlong texts are truncated, as in sentence-transformers."""
+        """Returns the embeddings of one text or many, as a float32 tensor with one row for each text.
+
+        `prompt_name` picks one of the model's sentence-transformers prompts, and `dimensions` shortens the embeddings.
+        A text that is too long is truncated, as in sentence-transformers.
+        """
         texts = as_prompts(texts)
-        request = EmbedRequest(texts, _per_prompt(adapter, len(texts)), -1, prompt_name, dimensions)
+        request = EmbedRequest(
+            prompts=texts,
+            adapters=_adapter_per_prompt(adapter, len(texts)),
+            truncate=TRUNCATE_TO_LIMIT,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+        )
         rows = [output.data for output in self._collect(request, "Embedding")]
         return torch.stack(rows) if rows else torch.empty(0, 0)
 
     def rerank(self, query: str, documents: Sequence[str], adapter: Adapter = None) -> list[float]:
-        """How relevant each document is to the query, in the order given."""
+        """Returns how relevant each document is to the query, in the documents' order. A higher score is better.
+
+        It needs a cross-encoder or an embedding model.
+        """
         if not isinstance(documents, list | tuple):
             raise RequestError("rerank takes a text and a list of texts.")
-        request = ScoreRequest(documents, [adapter] * len(documents), -1, query)
+        request = ScoreRequest(
+            prompts=documents, adapters=[adapter] * len(documents), truncate=TRUNCATE_TO_LIMIT, query=query
+        )
         return [float(output.data) for output in self._collect(request, "Reranking")]
 
     def classify(self, texts: Any, adapter: Adapters = None, *, truncate: bool = False) -> list[Classification]:
@@ -125,8 +179,12 @@ class Engine:
         A text that is too long is refused. With `truncate`, it is cut to the limit, as the tokenizer would cut it.
         """
         texts = as_prompts(texts)
-        kept_tokens = -1 if check_bool("truncate", truncate) else None
-        request = ClassifyRequest(texts, _per_prompt(adapter, len(texts)), kept_tokens)
+        check_bool("truncate", truncate)
+        request = ClassifyRequest(
+            prompts=texts,
+            adapters=_adapter_per_prompt(adapter, len(texts)),
+            truncate=TRUNCATE_TO_LIMIT if truncate else None,
+        )
         return [output.data for output in self._collect(request, "Classifying")]
 
     def add_adapter(
@@ -134,24 +192,28 @@ class Engine:
     ) -> None:
         """Adds a LoRA adapter, or replaces the one of this name. Requests under way finish on their own weights.
 
-        `source` is a folder, a Hub id, a PEFT model, or with `config`, a LoraConfig or its dict, a state dict.
+        `source` is a folder, a Hub id or a PEFT model. It may also be a state dict, if `config` is its LoraConfig or
+        that config's dict. `rope_parameters` gives the adapter a RoPE scaling of its own. If the adapter cannot be
+        loaded, this raises an `AdapterError` and changes nothing.
         """
-        self._client.add_adapter(name, source if config is None else from_state_dict(source, config), rope_parameters)
+        if config is not None:
+            source = from_state_dict(source, config)
+        self._client.add_adapter(name, source, rope_parameters)
 
     def remove_adapter(self, name: str) -> None:
-        """Its memory is freed once the requests that use it have ended."""
+        """Removes an adapter. Its memory is freed once the requests that use it have ended."""
         self._client.remove_adapter(name)
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:
-        """A copy, by name."""
+        """This dict describes the loaded adapters, by name. It is a copy."""
         return self._client.adapters
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """The base model's transformers tokenizer, or None. It is a copy, so changing it changes no request."""
-        own = self._client.tokenizer(None)
-        return own and copy.deepcopy(own.inner)
+        """This is a copy of the base model's transformers tokenizer, or None. Changing it changes no request."""
+        tokenizer = self._client.tokenizer(None)
+        return tokenizer.transformers_copy() if tokenizer else None
 
     def reset_prefix_cache(self) -> None:
         """Forgets all cached prefixes. Running requests go on."""
@@ -171,7 +233,21 @@ class Engine:
         adapters_on_demand: bool = False,
         adapter_uploads: bool = False,
     ) -> "Server":
-        """Serves OpenAI's API. Blocks in a script; in a notebook, or with `block=False`, returns once it listens."""
+        """Serves OpenAI's API over HTTP, and returns the server, which has a `url` and a `stop` method.
+
+        Args:
+            host: The address to listen on.
+            port: The port to listen on. 0 picks a free one.
+            api_key: The key that clients must send, or a list of keys.
+            block: Whether to run until a signal comes, or to return once the server listens. By default it blocks in a
+                script, and not in a notebook.
+            adapter_root: The folder from inside which clients may load adapters.
+            allowed_origins: The origins of the web pages that may call the server, for CORS.
+            allowed_hosts: More names that a request's Host header may have, such as a proxy's.
+            max_queue: The most sequences that may wait. Further requests get a 429.
+            adapters_on_demand: Whether a request's `model` may name any folder under `adapter_root`.
+            adapter_uploads: Whether clients may upload adapters into `adapter_root`.
+        """
         from compile_engine.server.launch import Server
         from compile_engine.server.settings import ServerSettings
 
@@ -189,26 +265,31 @@ class Engine:
         )
         server = Server(self._client, settings, owner=self)
         self._servers.add(server)
-        if block or (block is None and not in_notebook()):
+        if block is None:
+            block = not in_notebook()
+        if block:
             server.run_until_signal()
         return server
 
     def explain(self) -> "Report":
-        """What the trace, each pass and Inductor did, and where the memory is. Print it, or show it in a notebook."""
+        """Returns a report of what the trace, each pass and Inductor did, and of where the memory is.
+
+        Print it, or show it in a notebook.
+        """
         from compile_engine.debug.report import Report, state_tables
 
         snapshot = self._client.snapshot()
         return Report(self._client.info.name, snapshot.compile_info, state_tables(snapshot))
 
     def profile(self) -> "Profile":
-        """`with engine.profile() as profile:` records the steps in its body, and the time per op."""
+        """Returns a profile. `with engine.profile() as profile:` records each step, and the time for each op."""
         from compile_engine.debug.profile import Profile
 
         self._client.check_open()
         return Profile(self._client)
 
     def compare(self, other: "Engine", prompts: Any, max_tokens: int = 16) -> "Comparison":
-        """What differs between two engines: their graphs, their log-probabilities on the prompts, and time per op."""
+        """Compares two engines: their graphs, their log-probabilities on the prompts, and their time for each op."""
         from compile_engine.debug.comparison import compare
 
         if not isinstance(other, Engine):
@@ -216,6 +297,7 @@ class Engine:
         return compare(self, other, prompts, max_tokens)
 
     def stats(self) -> Stats:
+        """Returns the engine's counters and its load, after everything that was submitted or cancelled before."""
         return self._client.stats()
 
     def close(self) -> None:
@@ -233,78 +315,129 @@ class Engine:
     def __repr__(self) -> str:
         info = self._client.info
         replicas = f", {info.replicas} replicas" if info.replicas > 1 else ""
-        return f"<Engine {info.name!r}{replicas}{' (closed)' if self._client.stopped else ''}>"
+        closed = " (closed)" if self._client.stopped else ""
+        return f"<Engine {info.name!r}{replicas}{closed}>"
 
     def _generate(
-        self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], max_tokens: int | None
+        self, prompts: list[Any], adapter: Adapters, sampling: Mapping[str, Any], default_max_tokens: int | None
     ) -> list[Completion]:
         sampling = {**sampling, "steer": steer_by_prompt(sampling.get("steer"), len(prompts))}
-        lists = {name: sampling[name] for name in _PER_PROMPT if isinstance(sampling.get(name), list | tuple)}
-        for name, values in lists.items():
+        per_prompt = {name: sampling[name] for name in _PER_PROMPT if isinstance(sampling.get(name), list | tuple)}
+        for name, values in per_prompt.items():
             if len(values) != len(prompts):
                 raise RequestError(
                     f"{name} has {len(values)} values for {len(prompts)} prompts. Give one, or one a prompt."
                 )
-        request = GenerationRequest(prompts, _per_prompt(adapter, len(prompts)), sampling, max_tokens, per_prompt=lists)
-        return Completions(self._collect(request, "Generating", sampling.get("n") or 1))
+        request = GenerationRequest(
+            prompts=prompts,
+            adapters=_adapter_per_prompt(adapter, len(prompts)),
+            sampling=sampling,
+            default_max_tokens=default_max_tokens,
+            per_prompt=per_prompt,
+        )
+        completions = self._collect(request, "Generating", num_choices=sampling.get("n") or 1)
+        return Completions(map(with_logprob_lists, completions))
 
-    def _collect(self, request: Request, label: str, choices: int = 1) -> list[Any]:
+    def _collect(self, request: Request, label: str, num_choices: int = 1) -> list[Any]:
+        """Runs a request to its end, with a progress bar, and returns its outputs in the prompts' order."""
         with closing(self._client.submit(request)) as outputs:
-            total = len(request.prompts) * choices if request.prompts else 0
-            return sorted(
-                progress(outputs, label, logged=False, total=total) if total > 1 else outputs,
-                key=lambda item: item.index,
-            )
+            # Without a prompt, nothing has checked that `num_choices` is a number.
+            total = len(request.prompts) * num_choices if request.prompts else 0
+            if total > 1:
+                outputs = progress(outputs, label, logged=False, total=total)
+            return sorted(outputs, key=lambda output: output.index)
 
-    def _keeping_alive(self, outputs: Iterator[Any]) -> Iterator[CompletionDelta]:
-        """As a method, this generator holds the engine."""
-        yield from outputs
+    def _deltas(self, outputs: Generator[Any, None, None]) -> Iterator[CompletionDelta]:
+        """Yields a stream's deltas. It is a method, so that a stream keeps its engine alive."""
+        with closing(outputs):
+            for delta in outputs:
+                yield with_logprob_lists(delta)
 
 
-def _per_prompt(adapter: Adapters, count: int) -> Sequence[Any]:
+def _starts_with(items: Any, kind: Any) -> bool:
+    """Returns whether `items` is a list or a tuple whose first item is of this kind."""
+    return isinstance(items, list | tuple) and bool(items) and isinstance(items[0], kind)
+
+
+def _adapter_per_prompt(adapter: Adapters, num_prompts: int) -> Sequence[Any]:
     if not isinstance(adapter, list | tuple):
-        return [adapter] * count
-    if len(adapter) != count:
-        raise RequestError(f"adapter has {len(adapter)} names for {count} prompts. Give one, or one a prompt.")
+        return [adapter] * num_prompts
+    if len(adapter) != num_prompts:
+        raise RequestError(f"adapter has {len(adapter)} names for {num_prompts} prompts. Give one, or one a prompt.")
     return adapter
 
 
-def _streamed(prompt: Any, adapter: Adapters, sampling: dict[str, Any]) -> GenerationRequest:
-    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-    if is_chat:
-        prompt = Conversation(with_images_read(prompt), *(sampling.pop(name, None) for name in _CHAT_OPTIONS))
-    max_tokens = None if is_chat else _DEFAULT_MAX_TOKENS
-    return GenerationRequest([prompt], _per_prompt(adapter, 1), sampling, max_tokens, True)
+def _stream_request(prompt: Any, adapter: Adapters, options: dict[str, Any]) -> GenerationRequest:
+    default_max_tokens: int | None = _DEFAULT_MAX_TOKENS
+    if _starts_with(prompt, Mapping):
+        default_max_tokens = None
+        prompt = Conversation(
+            messages=with_images_read(prompt),
+            tools=options.pop("tools", None),
+            template_options=options.pop("chat_template_kwargs", None),
+            tool_choice=options.pop("tool_choice", None),
+            parallel_tool_calls=options.pop("parallel_tool_calls", None),
+        )
+    return GenerationRequest(
+        prompts=[prompt],
+        adapters=_adapter_per_prompt(adapter, 1),
+        sampling=options,
+        default_max_tokens=default_max_tokens,
+        stream=True,
+    )
 
 
 def client_of(engine: Engine) -> EngineClient:
-    """For the other entry points."""
+    """Returns an engine's client, for the other entry points."""
     return engine._client
 
 
 def load(model: Any, **options: Any) -> Engine:
-    """Loads a Hub id, a folder or a transformers model, which is left as it was.
+    """Loads a model, and returns an `Engine` that runs it.
 
-    When it returns, nothing is left to trace or compile, unless `compile="background"`. See docs/python.md.
+    `model` is a Hub id, a folder, a GGUF file, or a transformers model in memory, which is left as it was. When `load`
+    returns, nothing is left to trace or compile, unless `compile="background"`. Compiled code is cached on disk, so a
+    later start is quicker than the first.
+
+    These are the common options, and docs/reference/python.md has all of them:
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        dtype: The dtype of the weights. By default, the checkpoint's.
+        compile: False runs the model without compiling it, and "background" does so until it is compiled.
+        adapters: A dict from a name to an adapter's source, as `Engine.add_adapter` takes it.
+        quantization: "int8" or "int4", to quantize the weights as they are loaded.
+        max_model_len: Lowers the limit on the tokens of a prompt and its output.
+        kv_cache_tokens: The size of the KV cache. By default, a share of the free memory.
+        tensor_parallel_size, data_parallel_size: The number of ranks, and of replicas.
+
+    A bad option raises a `RequestError`, and a model that cannot be served correctly an `UnsupportedModelError`.
     """
     config = EngineConfig.parse(options)
     drop_from_history(Engine)
     with ending_compilers_on_signal(), contextlib.ExitStack() as undo:
-        engine = undo.enter_context(Engine(client := _start_client(model, config)))
-        for name, source in progress(config.lora.adapters.items(), "Loading adapters") if config.lora.adapters else ():
-            engine.add_adapter(name, source)
+        client = _start_client(model, config)
+        engine = undo.enter_context(Engine(client))
+        if config.lora.adapters:
+            for name, source in progress(config.lora.adapters.items(), "Loading adapters"):
+                engine.add_adapter(name, source)
         client.capture_graphs()
-        own = client.info.max_model_len
-        asked = config.model.max_model_len or 0
-        if asked > max([own, *(adapter.max_model_len for adapter in engine.adapters.values())]):
-            message = f"max_model_len={asked} only lowers limits. The model's own stays {own} tokens"
-            warnings.warn(f"{message}; long_context raises it.", stacklevel=2)
+        _warn_if_length_is_unreachable(client, config.model.max_model_len)
         if config.compile.dump_dir:
             from compile_engine.debug.dump import dump_report
 
             dump_report(engine.explain(), config.compile.dump_dir)
         undo.pop_all()
     return engine
+
+
+def _warn_if_length_is_unreachable(client: EngineClient, asked_len: int | None) -> None:
+    model_len = client.info.max_model_len
+    lengths = [model_len] + [adapter.max_model_len for adapter in client.adapters.values()]
+    if asked_len and asked_len > max(lengths):
+        message = (
+            f"max_model_len={asked_len} only lowers limits. The model's own stays {model_len} tokens; "
+            "long_context raises it."
+        )
+        warnings.warn(message, stacklevel=3)  # which points at the caller of `load`
 
 
 def _start_client(model: Any, config: EngineConfig) -> EngineClient:

@@ -1,4 +1,7 @@
-"""API keys in the environment. Other servers' variables count too, so that swapping the command opens no server."""
+"""This module reads API keys from the environment.
+
+The variables of vLLM and llama.cpp count too, so that swapping their command for ours leaves no server open.
+"""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""What makes two runs of `compile-engine batch` one job, so that the second may go on where the first has stopped."""
+"""This module decides when two runs of `compile-engine batch` are one job, so that the second may resume the first."""
 
 import argparse
 import dataclasses
@@ -19,10 +19,20 @@ from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_v
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.lora.files.pinning import pin_adapter
 
-# The arguments whose spelling a row's id is made from. Stored outputs hold its hash.
+# A row's id is made from the spelling of these arguments. Stored outputs hold its hash, so the list must not change.
 _NAMED_IN_IDS = (
-    "adapters chat_template dtype extra_passes long_context matmul_dtype quantization revision served_model_name "
-    "tokenizer pooling generation_config"
+    "adapters",
+    "chat_template",
+    "dtype",
+    "extra_passes",
+    "long_context",
+    "matmul_dtype",
+    "quantization",
+    "revision",
+    "served_model_name",
+    "tokenizer",
+    "pooling",
+    "generation_config",
 )
 # These choose where and how fast a job runs, and change its results by rounding at most. All others count.
 RESOURCE_OPTIONS = {
@@ -36,7 +46,7 @@ RESOURCE_OPTIONS = {
 
 @dataclass(frozen=True)
 class BatchJob:
-    """The options of `load`, with all their files pinned, so that the engine runs on the version that was hashed."""
+    """A job holds the options of `load` with their files pinned, so the engine runs the version that was hashed."""
 
     model: PinnedModel
     adapters: Mapping[str, FileVersions]  # those that were found
@@ -48,12 +58,17 @@ class BatchJob:
         return dataclasses.replace(self, model=self.model.restamped(), adapters=adapters)
 
     def load(self, output: Path) -> Engine:
-        """A model that was moved since `output` was begun also answers to its earlier name, which lines may have."""
+        """Loads the job's engine.
+
+        A model that has been moved since `output` was begun also answers to its earlier name, which lines may have.
+        """
         adapters = {**(self.options["adapters"] or {}), **self.adapters}
         names = self.options["served_model_name"]
         if not names and self.model.model:
-            earlier = next((name for name in model_names_in(output) if name not in adapters), None)
-            names = list(dict.fromkeys(filter(None, (self.model.model.name, earlier))))
+            names = [self.model.model.name]
+            earlier_name = next((name for name in model_names_in(output) if name not in adapters), None)
+            if earlier_name and earlier_name not in names:
+                names.append(earlier_name)
         return load(self.model, **{**self.options, "adapters": adapters, "served_model_name": names})
 
     def identity(self) -> str:
@@ -62,12 +77,11 @@ class BatchJob:
         An option at its default is left out, so that a release which adds one still resumes earlier outputs.
         """
         config = EngineConfig.parse(self.options)
-        values = {name: value for section in vars(config).values() for name, value in vars(section).items()}
-        identity = {
-            name: value
-            for name, value in values.items()
-            if name not in RESOURCE_OPTIONS and value not in (OPTIONS[name].default, {})
-        }
+        identity = {}
+        for section in vars(config).values():
+            for name, value in vars(section).items():
+                if name not in RESOURCE_OPTIONS and value not in (OPTIONS[name].default, {}):
+                    identity[name] = value
         identity.pop("revision", None)  # the commit counts
         digests = model_digests(self.model, config.model.trust_remote_code)
         identity["model"] = digests.get("model", self.model.given)
@@ -84,21 +98,28 @@ class BatchJob:
 
 def run_job(arguments: argparse.Namespace, options: Mapping[str, Any]) -> None:
     """Runs the command. `options` are those of `load`, with the passes imported."""
-    adapters = {name: files for name, source in (arguments.adapters or {}).items() if (files := pin_adapter(source))}
+    adapters = {}
+    for name, source in (arguments.adapters or {}).items():
+        if files := pin_adapter(source):
+            adapters[name] = files
     model = pin_model(arguments.model, EngineConfig.parse(options))
-    job = BatchJob(model, adapters, options, arguments.extra_passes or ())
+    job = BatchJob(model=model, adapters=adapters, options=options, passes=arguments.extra_passes or ())
     read_one_version(job, partial(_run, arguments))
 
 
 def _run(arguments: argparse.Namespace, job: BatchJob) -> None:
-    given = {name: value for name in _NAMED_IN_IDS.split() if (value := getattr(arguments, name))}
-    spelling = json.dumps({"model": arguments.model, **given}, sort_keys=True)
-    run_batch(arguments.input, arguments.output, spelling, partial(job.load, arguments.output), job.identity)
+    named = {name: value for name in _NAMED_IN_IDS if (value := getattr(arguments, name))}
+    spelling = json.dumps({"model": arguments.model, **named}, sort_keys=True)
+    load_engine = partial(job.load, arguments.output)
+    run_batch(arguments.input, arguments.output, spelling, load_engine, job.identity)
 
 
 def _pass_identity(text: str) -> list[str]:
-    """A pass counts by its name and by the content of the file that was named, but not by what that file imports."""
+    """Identifies a pass by its name and by the content of its file, but not by what that file imports."""
     module, _, function = text.rpartition(":")
-    file = module if module.endswith(".py") else getattr(sys.modules[module], "__file__", None)
-    files = pin_files(file) if file else None
-    return [content_digest(files) if files else module, function]
+    file: str | None = module
+    if not module.endswith(".py"):
+        file = getattr(sys.modules[module], "__file__", None)
+    if file and (files := pin_files(file)):
+        return [content_digest(files), function]
+    return [module, function]

@@ -1,7 +1,9 @@
-"""In Python and on the command line, an image may be a path. It is read here, so that the engine never opens one."""
+"""This module reads the images that are given as paths, in Python and on the command line.
+
+So the engine itself never opens a path.
+"""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from compile_engine.text.chat.conversation import MAX_IMAGE_BYTES, has_images, i
 
 
 def read_image(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """As a content part."""
+    """Returns a message's content part that holds the file's bytes."""
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_IMAGE_BYTES + 1)
@@ -21,22 +23,32 @@ def read_image(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def with_images_read(messages: Any) -> Any:
-    return (
-        [_message(message) if has_images([message]) else message for message in messages]
-        if has_images(messages)
-        else messages
-    )
+    """Returns a conversation with the bytes of each image in place of its path. It has not been checked yet."""
+    if not has_images(messages):
+        return messages
+    return [_read_message_images(message) for message in messages]
 
 
-def _message(message: Mapping[str, Any]) -> dict[str, Any]:
-    return {**message, "content": [read_image(image_source(x)) if _has_path(x) else x for x in message["content"]]}
+def _read_message_images(message: Any) -> Any:
+    if not has_images([message]):
+        return message
+    parts = []
+    for part in message["content"]:
+        if _has_path(part):
+            part = read_image(image_source(part))
+        parts.append(part)
+    return {**message, "content": parts}
 
 
 def _has_path(part: Any) -> bool:
-    """Only in transformers' form of a part. OpenAI's is what a program would pass on from its own clients."""
+    """Returns whether a content part names an image file.
+
+    Only transformers' form of a part may do so. OpenAI's form is what a program would pass on from its own clients.
+    """
     if not is_image_part(part) or part["type"] != "image":
         return False
     source = image_source(part)
-    return isinstance(source, os.PathLike) or (
-        isinstance(source, str) and source[:5].lower() != "data:" and "://" not in source
-    )
+    if isinstance(source, str):
+        is_url = source[:5].lower() == "data:" or "://" in source
+        return not is_url
+    return isinstance(source, os.PathLike)

@@ -1,20 +1,13 @@
-"""The input side of a pooling request: prompts, tokenizing and truncation, as sentence-transformers has them."""
+"""This module is the input side of a pooling request: it makes a sequence of each text, and picks its head."""
 
-import copy
-import reprlib
-import threading
-import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import dropwhile
-from operator import eq
-from typing import Any, NamedTuple
+from functools import cache
 
 import torch
 
 from compile_engine.engine.client import ClassifyRequest, EmbedRequest, PoolingRequest, ScoreRequest
 from compile_engine.errors import ContextLengthError, RequestError, unwrap
-from compile_engine.frontend.input_processor import InputProcessor
+from compile_engine.frontend.input_processor import adapter_start, prompt_token_ids
 from compile_engine.frontend.pooler import (
     QUERY,
     Head,
@@ -25,209 +18,152 @@ from compile_engine.frontend.pooler import (
     score_head,
     similarity_head,
 )
-from compile_engine.hf.sentence_transformers import PoolerConfig, lowercase
+from compile_engine.frontend.pooling_tokenizer import PoolingTokenizer, PoolingTokens, token_limit
+from compile_engine.frontend.served_model import ServedModel
+from compile_engine.hf.sentence_transformers import PoolerConfig
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.scheduler.sequence import SequenceState
-from compile_engine.text.tokenizer import Tokenizer, check_unicode, require_tokenizer
-from compile_engine.text.truncation import truncated
 from compile_engine.validation import POSITIVE
 
-# Far more than any limit needs. Text beyond it is cut off before it is tokenized.
-_CHARS_PER_TOKEN = 256
-_LAST_TOKEN = PoolerConfig(["lasttoken"], [torch.sigmoid])  # for an adapter's head
-
-
-class _Tokens(NamedTuple):
-    ids: Any
-    types: Any = ()
-    skipped: int = 0  # tokens at the start that are not pooled
+_LAST_TOKEN = PoolerConfig(["lasttoken"], [torch.sigmoid])  # the pooling under an adapter's classification head
 
 
 class Embedder:
+    """An embedder prepares the requests that embed, rerank or classify. It is safe to use from any thread."""
+
     def __init__(
         self, task: Task, has_hidden_states: bool, read_config: Callable[[], PoolerConfig], read_now: bool
     ) -> None:
         self._task = task
         self._has_hidden_states = has_hidden_states
         self._base_config = cache(read_config)
-        # Truncation and lowercasing are settings of a tokenizer, so each gets copies, used by one thread at a time.
-        self._truncating: weakref.WeakKeyDictionary[Tokenizer, dict[bool, Any]] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._tokenizer = PoolingTokenizer()
         if read_now or task != Task.GENERATE:
             self._base_config()  # so that files which cannot be followed are refused at load
 
-    def prepare(self, request: PoolingRequest, processors: Sequence[InputProcessor]) -> list[PoolingState]:
+    def prepare(self, request: PoolingRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
+        """Returns a state for each text, or raises a RequestError. `models` has the model of each text."""
         if not self._has_hidden_states:
             raise RequestError("The model gives no hidden states, and so cannot embed.")
         if isinstance(request, ClassifyRequest):
-            return self._for_classifying(request, processors)
-        own, *others = {id(processor.pooler): processor.pooler for processor in processors}.values() or [None]
-        if others:
-            raise RequestError(
-                "An adapter has its own sentence-transformers files. Embed its texts in a separate call."
-            )
-        config = unwrap(own) or self._base_config()
-        indices = [*(request.indices or range(len(processors)))]
-        if isinstance(request, EmbedRequest):
-            tokens, head = self._for_embedding(request, processors, config)
+            states = self._classify(request, models)
+        elif isinstance(request, EmbedRequest):
+            states = self._embed(request, models)
         else:
             assert isinstance(request, ScoreRequest)
-            tokens, head = self._for_reranking(request, processors, config)
-            if len(tokens) > len(indices):
-                processors = [*processors, processors[0]]
-                indices = [*indices, QUERY]
-        states = [self._state(*text, config, head) for text in zip(processors, tokens, indices, strict=True)]
-        if indices and indices[-1] == QUERY:
-            states[-1].stats.is_query = True
+            states = self._rerank(request, models)
         return sorted(states, key=lambda state: -state.sequence.prompt_len)  # which keeps padded batches even
 
-    def _for_classifying(self, request: ClassifyRequest, processors: Sequence[InputProcessor]) -> list[PoolingState]:
-        """Each text with the head of its own adapter, or else the model's."""
-        config = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN
-        states = []
-        indices = request.indices or range(len(processors))
-        classifiers = [_classifier(processor, request.as_score) for processor in processors]
-        if request.as_score:
-            encoded = self._tokenize_pairs(processors, config, request.prompts, request.truncate)
-        else:
-            encoded = self._tokenize(processors, config, request.prompts, None, request.truncate)
-        for index, processor, classifier, tokens in zip(indices, processors, classifiers, encoded, strict=True):
-            if classifier.weight is not None and isinstance(tokens.ids, list):
-                kept = [*dropwhile(partial(eq, classifier.pad_token_id), reversed(tokens.ids))]
-                tokens = tokens._replace(ids=kept[::-1] or tokens.ids[:1])
-            head = classifier_head(classifier, config if request.as_score else None)
-            states.append(self._state(processor, tokens, index, config, head))
-        return sorted(states, key=lambda state: -state.sequence.prompt_len)
-
-    def _for_embedding(
-        self, request: EmbedRequest, processors: Sequence[InputProcessor], config: PoolerConfig
-    ) -> tuple[list[_Tokens], Head]:
+    def _embed(self, request: EmbedRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
+        config = self._shared_config(models)
         if self._task == Task.SCORE:
             raise RequestError("The model is a cross-encoder. It can rerank, and has no embeddings.")
-        dimensions = None if request.dimensions is None else POSITIVE.check("dimensions", request.dimensions)
+        dimensions = request.dimensions
+        if dimensions is not None:
+            dimensions = POSITIVE.check("dimensions", dimensions)
         if request.prompt_name is not None and not all(isinstance(text, str) for text in request.prompts):
             raise RequestError("prompt_name applies to texts, and not to token ids.")
-        tokens = self._tokenize(processors, config, request.prompts, request.prompt_name, request.truncate)
-        return tokens, embedding_head(config, dimensions)
+        texts = self._tokenizer.tokenize(models, config, request.prompts, request.prompt_name, request.truncate)
+        return self._states(request, models, texts, config, embedding_head(config, dimensions))
 
-    def _for_reranking(
-        self, request: ScoreRequest, processors: Sequence[InputProcessor], config: PoolerConfig
-    ) -> tuple[list[_Tokens], Head]:
-        """A cross-encoder reads each pair. Any other model embeds the documents, and then the query."""
-        query = request.query
-        documents = request.prompts
-        truncate = request.truncate
-        if not all(isinstance(text, str) for text in (query, *documents)):
+    def _rerank(self, request: ScoreRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
+        """A cross-encoder reads each pair. Any other model embeds the documents and the query, and compares them."""
+        config = self._shared_config(models)
+        if not all(isinstance(text, str) for text in (request.query, *request.prompts)):
             raise RequestError("rerank takes a text and a list of texts.")
-        if not documents:
-            return [], score_head(config)
+        if not request.prompts:
+            return []
         if self._task == Task.SCORE:
-            pairs = [(query, document) for document in documents]
-            return self._tokenize_pairs(processors, config, pairs, truncate), score_head(config)
+            pairs = [(request.query, document) for document in request.prompts]
+            texts = self._tokenizer.tokenize_pairs(models, config, pairs, request.truncate)
+            return self._states(request, models, texts, config, score_head(config))
         if self._task == Task.GENERATE and not config.is_stated:
             raise RequestError(
                 "rerank needs a cross-encoder or an embedding model, and this is a plain language model."
             )
-        tokens = self._tokenize(processors, config, documents, "document", truncate)
-        return tokens + self._tokenize(processors[:1], config, [query], "query", truncate), similarity_head(config)
+        documents = self._tokenizer.tokenize(models, config, request.prompts, "document", request.truncate)
+        (query,) = self._tokenizer.tokenize(models[:1], config, [request.query], "query", request.truncate)
+        head = similarity_head(config)
+        states = self._states(request, models, documents, config, head)
+        states.append(self._state(QUERY, models[0], query, config, head))
+        return states
 
-    def _tokenize(
-        self,
-        processors: Sequence[InputProcessor],
-        config: PoolerConfig,
-        texts: Sequence[Any],
-        prompt_name: str | None,
-        truncate: int | None,
-    ) -> list[_Tokens]:
-        prompt = _prompt(config, prompt_name)
-        found = {}
-        for i, given in enumerate(texts):
-            if not isinstance(given, str):
-                cut = truncate and isinstance(given, list)
-                found[i] = _Tokens(given[: _limit(processors[i], config, truncate)] if cut else given)
-        for processor in set(processors):
-            places = [i for i, other in enumerate(processors) if other is processor and i not in found]
-            encoded = self._encode(processor, config, [prompt + texts[i] for i in places], truncate)
-            skipped = 0
-            if places and prompt and not config.pools_prompt:
-                ((ids, _, _),) = self._encode(processor, config, [prompt], -1)
-                skipped = len(ids) - (ids[-1] in require_tokenizer(processor.tokenizer, "text").inner.all_special_ids)
-            found |= {i: tokens._replace(skipped=skipped) for i, tokens in zip(places, encoded, strict=True)}
-        return [found[i] for i in range(len(texts))]
+    def _classify(self, request: ClassifyRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
+        """Each text gets the classification head of its own adapter, or else the model's."""
+        config = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN
+        classifiers = [_classifier(model, request.as_score) for model in models]
+        if request.as_score:
+            texts = self._tokenizer.tokenize_pairs(models, config, request.prompts, request.truncate)
+        else:
+            texts = self._tokenizer.tokenize(models, config, request.prompts, None, request.truncate)
+        states = []
+        indices = request.indices or range(len(models))
+        for index, model, classifier, tokens in zip(indices, models, classifiers, texts, strict=True):
+            if classifier.weight is not None and isinstance(tokens.ids, list):
+                tokens = tokens._replace(ids=_without_trailing_padding(tokens.ids, classifier.pad_token_id))
+            head = classifier_head(classifier, scoring=config if request.as_score else None)
+            states.append(self._state(index, model, tokens, config, head))
+        return states
 
-    def _tokenize_pairs(
-        self,
-        processors: Sequence[InputProcessor],
-        config: PoolerConfig,
-        pairs: Sequence[Sequence[str]],
-        truncate: int | None,
-    ) -> list[_Tokens]:
-        """One query may be in every pair, so nothing is done to it for each."""
-        prompt = _prompt(config, None)
-        queries = {query: prompt + query for query in {query for query, _ in pairs}}
-        found: dict[int, _Tokens] = {}
-        for processor in set(processors):
-            places = [i for i, other in enumerate(processors) if other is processor]
-            firsts = [queries[pairs[i][0]] for i in places]
-            seconds = [pairs[i][1] for i in places]
-            found |= zip(places, self._encode(processor, config, firsts, truncate, seconds), strict=True)
-        return [found[i] for i in range(len(pairs))]
+    def _shared_config(self, models: Sequence[ServedModel]) -> PoolerConfig:
+        """Returns the pooling config of these models, which must all have the same."""
+        pooler = models[0].adapter.pooler if models else None
+        if any(model.adapter.pooler is not pooler for model in models):
+            raise RequestError(
+                "An adapter has its own sentence-transformers files. Embed its texts in a separate call."
+            )
+        return unwrap(pooler) or self._base_config()
 
-    def _encode(
+    def _states(
         self,
-        processor: InputProcessor,
+        request: PoolingRequest,
+        models: Sequence[ServedModel],
+        texts: Sequence[PoolingTokens],
         config: PoolerConfig,
-        texts: Sequence[str],
-        truncate: int | None,
-        pairs: Sequence[str] = (),
-    ) -> list[_Tokens]:
-        if not texts:
-            return []
-        tokenizer = require_tokenizer(processor.tokenizer, "text")
-        limit = _limit(processor, config, truncate)
-        most = limit * _CHARS_PER_TOKEN
-        distinct = {*texts, *pairs}
-        if truncate is None and any(len(text) > most or tokenizer.enough_of(text, limit) for text in distinct):
-            raise ContextLengthError(f"A text has far more than the limit of {limit} tokens (max_model_len).")
-        with self._lock:
-            copies = self._truncating.setdefault(tokenizer, {})
-            if config.lower_case not in copies:
-                copies[config.lower_case] = copy.deepcopy(tokenizer.inner)
-                if config.lower_case:
-                    lowercase(copies[True])
-            inner = copies[config.lower_case]
-            from_end = inner.truncation_side != "right"
-            cut = {text: _cut(tokenizer, text, limit, from_end) for text in distinct}
-            # One more than the limit shows that a text is too long.
-            max_length = limit + (truncate is None)
-            encoded = truncated(inner, [cut[text] for text in texts], [cut[text] for text in pairs], max_length)
-            return [_Tokens(*tokens) for tokens in encoded]
+        head: Head,
+    ) -> list[PoolingState]:
+        indices = request.indices or range(len(models))
+        return [
+            self._state(index, model, tokens, config, head)
+            for index, model, tokens in zip(indices, models, texts, strict=True)
+        ]
 
     def _state(
-        self, processor: InputProcessor, tokens: _Tokens, index: int, config: PoolerConfig, head: Head
+        self, index: int, model: ServedModel, tokens: PoolingTokens, config: PoolerConfig, head: Head
     ) -> PoolingState:
         label = "The query" if index == QUERY else f"Input {index}"
-        scores = self._task == Task.SCORE
-        if isinstance(tokens.ids, list) and len(tokens.ids) > (limit := _limit(processor, config, None)):
+        limit = token_limit(model, config, None)
+        if isinstance(tokens.ids, list) and len(tokens.ids) > limit:
             raise ContextLengthError(
                 f"{label} has more than the limit of {limit} tokens (max_model_len). Shorten it, or ask for "
                 "truncation: with truncate=True in Python, or truncate_prompt_tokens over HTTP."
             )
-        ids = processor.token_ids(tokens.ids, label)
-        whole = self._task != Task.GENERATE
-        if (all_prompt := tokens.skipped >= len(ids)) and "max" in config.modes:
+        token_ids = prompt_token_ids(model, tokens.ids, label)
+        is_all_prompt = tokens.num_skipped >= len(token_ids)
+        if is_all_prompt and "max" in config.modes:
             raise RequestError(f"{label} adds no token to its prompt, so max pooling has nothing to pool.")
-        rows = range(len(ids)) if scores else pooling_rows(config.modes, tokens.skipped, len(ids))
+        modes: Sequence[str]
+        if self._task == Task.SCORE:
+            modes = ["cls"]
+            rows = range(len(token_ids))
+        else:
+            modes = config.modes
+            rows = pooling_rows(modes, tokens.num_skipped, len(token_ids))
         sequence = SequenceState(
-            ids, len(ids), processor.variant, pooling_rows=rows, no_chunking=whole, token_types=tokens.types
+            token_ids=token_ids,
+            prompt_len=len(token_ids),
+            variant=model.variant,
+            adapter_start=adapter_start(model, token_ids),
+            pooling_rows=rows,
+            no_chunking=self._task != Task.GENERATE,
+            token_types=tokens.types,
         )
-        sequence.adapter_start = processor.adapter_start(ids)
-        return PoolingState(sequence, index, ["cls"] if scores else config.modes, head, all_prompt)
+        return PoolingState(sequence, index=index, modes=modes, head=head, is_all_prompt=is_all_prompt)
 
 
-def _classifier(processor: InputProcessor, as_score: bool) -> Classifier:
-    classifier = processor.classifier
+def _classifier(model: ServedModel, as_score: bool) -> Classifier:
+    classifier = model.classifier
     if classifier is None:
         raise RequestError("That needs a sequence classifier, or an adapter that was trained as one.")
     if as_score and len(classifier.labels) > 1:
@@ -235,23 +171,9 @@ def _classifier(processor: InputProcessor, as_score: bool) -> Classifier:
     return classifier
 
 
-def _cut(tokenizer: Tokenizer, text: str, limit: int, from_end: bool) -> str:
-    """The part that truncation could keep."""
-    most = limit * _CHARS_PER_TOKEN
-    text = text[-most:] if from_end else text[:most]
-    return tokenizer.enough_of(text, limit, from_end) or check_unicode(text)
-
-
-def _prompt(config: PoolerConfig, name: str | None) -> str:
-    name = config.default_prompt if name is None else name
-    if name is not None and (not isinstance(name, str) or name not in config.prompts):
-        raise RequestError(f"prompt_name must be one of {list(config.prompts)}, not {reprlib.repr(name)}.")
-    return "" if name is None else config.prompts[name]
-
-
-def _limit(processor: InputProcessor, config: PoolerConfig, truncate: int | None) -> int:
-    limit = min(processor.max_model_len, processor.kv_tokens)
-    tokenizer = processor.tokenizer
-    if not processor.has_own_length:  # an adapter's own length is meant to be used
-        limit = min(limit, config.max_tokens or (tokenizer.inner.model_max_length if tokenizer else limit))
-    return limit if truncate in (None, -1) else min(limit, POSITIVE.check("truncate_prompt_tokens", truncate))
+def _without_trailing_padding(token_ids: list[int], pad_token_id: int | None) -> list[int]:
+    """Drops the padding tokens at the end, since the head reads the last other token. One token always stays."""
+    end = len(token_ids)
+    while end > 1 and token_ids[end - 1] == pad_token_id:
+        end -= 1
+    return token_ids[:end]

@@ -1,12 +1,13 @@
-"""Whether an engine takes images, and what that needs. The processor and the encoder are built at the first image."""
+"""This module decides whether an engine takes images, and builds the processor and the encoder at the first image."""
 
 import importlib.util
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from compile_engine.compiler.manifest import Manifest
+from compile_engine.compiler.stored_encoder import EncoderWeights
 from compile_engine.config import EngineConfig
 from compile_engine.console import stage
 from compile_engine.errors import (
@@ -17,13 +18,20 @@ from compile_engine.errors import (
     unwrap,
 )
 from compile_engine.hf.files.hub import is_gguf
+from compile_engine.hf.files.side_files import SideFiles
+from compile_engine.metadata.program_spec import ImageSpec
 from compile_engine.ops.torch_private import without_callers_modes
+from compile_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from compile_engine.compiler.build import ModelBundle
     from compile_engine.frontend.multimodal_processor import MultimodalProcessor
 
+# After one of these, the next image tries again. Any other failure is remembered.
+_TRANSIENT_ERRORS = (OSError, MemoryError, torch.OutOfMemoryError, HubUnavailableError)
 
-def tower_bytes(manifest: Manifest, config: EngineConfig) -> int:
+
+def tower_bytes(manifest: Any, config: EngineConfig) -> int:  # OLD
     """What a GPU keeps free for the vision encoder: its weights, and as much again for an adapter and activations."""
     if (
         not manifest.compile_info.spec.images.tables
@@ -37,45 +45,66 @@ def tower_bytes(manifest: Manifest, config: EngineConfig) -> int:
     return 2 * sum(weight.numel() for weight in weights) * manifest.target.compute_dtype.itemsize
 
 
+class EncoderSource(NamedTuple):
+    """This record holds what start-up has read of a model for its vision encoder."""
+
+    spec: ImageSpec
+    placeholder_ids: frozenset[int]  # the tokens that stand for media
+    tokenizer: Tokenizer | None
+    side_files: SideFiles  # with the processor's files
+    bundle: Callable[[], "ModelBundle"]  # after a warm start, calling it imports transformers
+    read_weights: Callable[[], EncoderWeights] | None  # None if the model takes no images
+
+
 class EncoderLoader:
-    def __init__(self, name: str, manifest: Manifest, config: EngineConfig, step_tokens: int) -> None:
-        self.placeholder_ids = manifest.placeholder_ids
+    """A loader builds the `MultimodalProcessor` at its first use, or keeps the reason why there is none."""
+
+    def __init__(self, name: str, source: Any, config: EngineConfig, step_tokens: int) -> None:
+        if not isinstance(source, EncoderSource):  # OLD
+            m = source
+            source = EncoderSource(
+                m.compile_info.spec.images, m.placeholder_ids, m.tokenizer, m.side_files, m.bundle, m.read_encoder
+            )
+        self.placeholder_ids = source.placeholder_ids
         self._name = name
-        self._spec = manifest.compile_info.spec.images
-        self._bundle = manifest.bundle
-        self._tokenizer = manifest.tokenizer
-        self._side_files = manifest.side_files
-        self._read_encoder = manifest.read_encoder
+        self._spec = source.spec
+        self._bundle = source.bundle
+        self._tokenizer = source.tokenizer
+        self._side_files = source.side_files
+        self._read_weights = source.read_weights
         self._config = config
         self._step_tokens = step_tokens
-        self._intake: MultimodalProcessor | None = None
+        self._processor: MultimodalProcessor | None = None
         self._lock = threading.Lock()
         self._refusal = ""
 
-    def intake(self) -> "MultimodalProcessor":
-        """Raises RequestError with the reason why there is none."""
+    def processor(self) -> "MultimodalProcessor":
+        """Returns the processor, or raises a RequestError that says why the engine takes no images."""
         with self._lock, without_callers_modes():
-            if self._intake is None and not self._refusal:
-                try:
-                    self._check()
-                    with stage("Loading the vision encoder"):
-                        self._intake = self._open()
-                    self._read_encoder = None  # the tower has its own copy
-                except Exception as error:  # transformers and the Hub raise many kinds
-                    reason = f"{self._name} cannot take images: {first_line(error).rstrip('.')}."
-                    if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError | HubUnavailableError):
-                        raise RequestError(reason) from None  # which may pass
-                    self._refusal = reason
-            if self._intake is None:
+            if self._processor is None and not self._refusal:
+                self._load()
+            if self._processor is None:
                 raise RequestError(self._refusal)
-            return self._intake
+            return self._processor
 
     def close(self) -> None:
-        self._intake = None
-        self._read_encoder = None
+        self._processor = None
+        self._read_weights = None
         self._refusal = "The engine is closed."
 
-    def _check(self) -> None:
+    def _load(self) -> None:
+        try:
+            self._check_supported()
+            with stage("Loading the vision encoder"):
+                self._processor = self._build()
+            self._read_weights = None  # the tower has its own copy
+        except Exception as error:  # transformers and the Hub raise many kinds
+            reason = f"{self._name} cannot take images: {first_line(error).rstrip('.')}."
+            if isinstance(error, _TRANSIENT_ERRORS):
+                raise RequestError(reason) from None
+            self._refusal = reason
+
+    def _check_supported(self) -> None:
         from compile_engine.hf.trace.images import find_image_sites, why_no_images
 
         bundle = self._bundle()
@@ -96,7 +125,7 @@ class EncoderLoader:
         if not all(map(importlib.util.find_spec, ("PIL", "greenlet"))):
             raise UnsupportedModelError("they need Pillow and greenlet, which the extra `images` installs")
 
-    def _open(self) -> "MultimodalProcessor":
+    def _build(self) -> "MultimodalProcessor":
         from compile_engine.frontend.multimodal_processor import MultimodalProcessor
         from compile_engine.hf.processor import ImageProcessor, open_processor
         from compile_engine.hf.vision_tower import VisionTower
@@ -106,15 +135,22 @@ class EncoderLoader:
         config = self._config
         source = bundle.source
         target = bundle.target
-        assert self._tokenizer and self._read_encoder
+        assert self._tokenizer and self._read_weights
         model_type = source.meta_model.config.model_type
         with self._side_files.opened(self._name) as location:
-            inner = open_processor(location, source.revision, model_type, source.trust_remote_code)
-        processor = ImageProcessor(inner, self._tokenizer, config.model.chat_template is not None)
+            hf_processor = open_processor(location, source.revision, model_type, source.trust_remote_code)
+        processor = ImageProcessor(hf_processor, self._tokenizer, config.model.chat_template is not None)
         # The GPUs of a Ray cluster need not be in this machine.
         if target.device_type == "cuda" and config.parallel.executor != "ray":
             ops = EncoderOps(torch.device(target.device), target.compute_dtype)
         else:
             ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls)
-        tower = VisionTower(source.meta_model, unwrap(self._read_encoder()), ops, self._spec.has_spans)
-        return MultimodalProcessor(self._name, processor, tower, self._spec, config.images, self._step_tokens)
+        tower = VisionTower(source.meta_model, unwrap(self._read_weights()), ops, self._spec.has_spans)
+        return MultimodalProcessor(
+            name=self._name,
+            processor=processor,
+            tower=tower,
+            spec=self._spec,
+            config=config.images,
+            step_tokens=self._step_tokens,
+        )

@@ -1,33 +1,46 @@
-"""One completion in the making: detokenizing, stop strings, reasoning, tool calls and grammars."""
+"""This module follows one completion in the engine's thread, and decides when it ends."""
 
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from compile_engine.engine.client import GenerationRequest, Output
+from compile_engine.engine.client import CompletionStats, GenerationRequest, Output
 from compile_engine.engine.output_processor import RequestState
+from compile_engine.engine.streams import Deferred
 from compile_engine.errors import NotFiniteError
 from compile_engine.frontend.hooks import Recording
-from compile_engine.frontend.logprob_log import LogprobColumn, LogprobLog
+from compile_engine.frontend.logprob_log import LogprobLog
+from compile_engine.frontend.text_stream import TextStream
 from compile_engine.metadata.plan import Chunk, ChunkResult, TokenLogprob
-from compile_engine.outputs import Completion, CompletionDelta
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 from compile_engine.text.grammar.constraint import Constraint
 from compile_engine.text.grammar.matcher import GrammarMatcher
 from compile_engine.text.output_format import OutputFormat
-from compile_engine.text.parsing.reply_parser import Parsed, Phase, ReplyParser, StopScanner
-from compile_engine.text.tokenizer import Detokenizer, Tokenizer
+from compile_engine.text.tokenizer import Tokenizer
+
+# Without a stream, deferred tokens still go over in batches, so that no long output holds up the caller's event loop.
+_BATCH_TOKENS = 64
+_NO_TOKEN = -1  # the sampler gives this for logits that are not finite
+_NOT_FINITE = "The request failed: the model's logits are not finite."
+
+_Sample = tuple[int, TokenLogprob | None]  # a token id, and its log-probability if the request asks for it
 
 
-def check_finite(scored: Sequence[TokenLogprob] = (), token_id: int = 0, processors: Any = None) -> None:
-    if token_id == -1 and processors:
-        processors.check()
-    if token_id == -1 or (scored and any(math.isnan(entry.logprob) for entry in scored)):
-        raise NotFiniteError("The request failed: the model's logits are not finite.")
+class _Ending(NamedTuple):
+    reason: str  # "stop" or "length"
+    end_token: _Sample | None = None
 
 
 class GenerationState(RequestState):
+    """This state checks each sampled token of one completion for its end, and passes it on to a `TextStream`.
+
+    With stop strings or a grammar, the text decides what comes next, so the stream gets each token at once, in the
+    engine's thread. For any other completion the text is deferred: the stream gets its tokens in the caller's thread,
+    which keeps detokenizing and parsing out of the step.
+    """
+
     def __init__(
         self,
         sequence: SequenceState,
@@ -39,38 +52,35 @@ class GenerationState(RequestState):
         recording: Recording | None = None,
         prompt_log: LogprobLog | None = None,
     ) -> None:
-        """`prompt` is the copy that the user gets. `prompt_log` is for its scores. A prompt's choices share both."""
+        """A prompt's choices share `prompt`, the copy that the user gets, and `prompt_log`, which holds its scores."""
         super().__init__(sequence)
-        assert sequence.params
-        self._params = sequence.params
-        self._index = index
-        self._prompt = prompt
-        self._stream = request.stream
-        self._stream_calls = request.stream_calls
-        self._packs_logprobs = request.packs_logprobs
-        self._detokenizer = None
+        params = sequence.params
+        assert params
+        self.stats = CompletionStats(sequence.prompt_len, skips_special_tokens=params.skip_special_tokens)
+        self._params = params
+        self._streams_calls = request.stream_calls
         self._recording = recording
-        if tokenizer:
-            shown = output_format.shown if self._params.skip_special_tokens else tokenizer.special_tokens
-            self._detokenizer = Detokenizer(tokenizer, () if output_format.is_fresh else prompt, shown)
-        stops = self._params.stop
-        inclusive = self._params.include_stop_str_in_output
-        self._stops = StopScanner(stops, inclusive) if stops else None
-        self._parser = ReplyParser(output_format.parsing) if output_format.parsing else None
-        self._constraint = Constraint(output_format.grammars, self._parser) if output_format.grammars else None
-        self.draft_masks = self._constraint.draft_masks if self._constraint else None
-        self._reasoning_tokens = self._reasoning_taken = 0
-        # What has not been taken yet.
-        self._parsed = Parsed()
-        self._token_ids: list[int] = []
-        self._log = None if self._params.logprobs is None else LogprobLog()
         self._prompt_log = prompt_log
         self._num_scored = 0
+        self._text = TextStream(
+            index=index,
+            prompt=prompt,
+            params=params,
+            tokenizer=tokenizer,
+            output_format=output_format,
+            gives_deltas=request.stream,
+            prompt_log=prompt_log,
+        )
+        self._constraint = None
+        self.draft_masks = None
+        if output_format.grammars:
+            self._constraint = Constraint(output_format.grammars, self._text.parser)
+            self.draft_masks = self._constraint.draft_masks
 
-    @property
-    def can_be_deferred(self) -> bool:
-        """Whether its token ids alone tell when it ends, and what may be sampled. Activations cannot wait."""
-        return not self._stops and not self._constraint and self._params.max_tokens != 0 and not self._recording
+        self._defers_text = not params.stop and not self._constraint
+        self._batch_tokens = 1 if request.stream else _BATCH_TOKENS
+        self._deferred: list[_Sample] = []  # the tokens that have not been handed to the caller's thread yet
+        self._ending: _Ending | None = None
 
     @property
     def matchers(self) -> Sequence[GrammarMatcher]:
@@ -81,117 +91,113 @@ class GenerationState(RequestState):
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
         if result.prompt_logprobs:
-            self.record_prompt(result.prompt_logprobs)
+            self._record_prompt_logprobs(result.prompt_logprobs)
         if self._recording:
             self._recording.write(chunk.context_len, result.activations)
-        if self._params.max_tokens == 0 and chunk.context_len + len(chunk.token_ids) == len(self._prompt):
-            self._finish("length")
-        return self.accept(result.sampled)
-
-    def record_prompt(self, scores: Sequence[TokenLogprob]) -> None:
-        """Keeps the next of the prompt's log-probabilities, unless another choice has been there first."""
-        check_finite(scores)
-        assert self._prompt_log is not None
-        self._prompt_log.write(self._num_scored, scores)
-        self._num_scored += len(scores)
-
-    def accept(self, sampled: Sequence[tuple[int, TokenLogprob | None]]) -> SequenceUpdate:
+        if self._params.max_tokens == 0 and chunk.context_len + len(chunk.token_ids) == self.sequence.prompt_len:
+            self._finish(_Ending("length"))
         accepted = []
-        for token_id, logprob in sampled:
-            accepted.append(token_id)
-            if not self._accept(token_id, logprob):
+        for sample in result.sampled:
+            accepted.append(sample[0])
+            if not self._accept(sample):
                 break
-        return SequenceUpdate(accepted, self.stats.finish_reason is not None)
+        return SequenceUpdate(accepted, self._ending is not None)
 
-    def _accept(self, token_id: int, logprob: TokenLogprob | None) -> bool:
-        """Says if the step's next token counts too. It does not if it was sampled under another grammar's mask."""
-        check_finite((), token_id, self._params.processors)
-        self._token_ids.append(token_id)
-        self.stats.token_times.append(time.monotonic())
-        if logprob and self._log is not None:
-            self._log.append(logprob)
+    def take_outputs(self) -> Sequence[Output | Deferred]:
+        if not self._defers_text:
+            return self._take_text()
+        if self._ending is None and len(self._deferred) < self._batch_tokens:
+            return ()
+        write = partial(self._write_deferred, self._deferred, self._ending)
+        self._deferred = []
+        return (Deferred(write),)
+
+    def _accept(self, sample: _Sample) -> bool:
+        """Takes one token, and checks every stop rule. Returns whether the step's next token counts too.
+
+        A step has several tokens if drafts were accepted. The next does not count once the completion has ended, or if
+        it was sampled under the mask of a grammar that no longer holds.
+        """
+        token_id = sample[0]
+        params = self._params
         constraint = self._constraint
-        parser = self._parser
-        is_end = constraint.is_end(token_id) if constraint else None
-        if is_end or (is_end is None and token_id in self._params.stop_token_ids):
-            if self._params.include_stop_str_in_output:
-                self._push_token(token_id)
-            self._finish("stop")
+        if token_id == _NO_TOKEN:
+            if params.processors:
+                params.processors.raise_if_failed()
+            raise NotFiniteError(_NOT_FINITE)
+        token_times = self.stats.token_times
+        token_times.append(time.monotonic())
+
+        is_end_token = constraint.is_end(token_id) if constraint else None
+        if is_end_token is None:  # no grammar has a say
+            is_end_token = token_id in params.stop_token_ids
+        if is_end_token:
+            self._finish(_Ending("stop", end_token=sample))
             return False
-        was_reasoning = self._is_reasoning and not (constraint and constraint.is_closing)
-        if constraint:
-            constraint.accept(token_id)
-        self._push_token(token_id)
-        self._reasoning_tokens += was_reasoning and self._is_reasoning
-        changed = constraint and constraint.follow(self._reasoning_tokens, self._stops.held if self._stops else "")
-        if self._stream_calls and parser and constraint and constraint.holds_call:
-            parser.flush_call(self._parsed)
-        if self._hit_stop_string or (constraint and constraint.is_complete):
-            self._finish("stop")
-        elif len(self.stats.token_times) == self._params.max_tokens:
-            self._finish("length")
-        return not changed and not self.stats.finish_reason
 
-    @property
-    def _is_reasoning(self) -> bool:
-        return self._parser is not None and self._parser.phase is Phase.REASONING
-
-    @property
-    def _hit_stop_string(self) -> bool:
-        return self._stops is not None and self._stops.stopped
-
-    def _push_token(self, token_id: int) -> None:
-        if self._detokenizer:
-            self._push_text(self._detokenizer.push(token_id), last=False)
-
-    def _push_text(self, text: str, last: bool, is_cut_short: bool = False) -> None:
-        if self._stops and len(self.stats.token_times) >= (self._params.min_tokens or 0):
-            text = "" if self._stops.stopped else self._stops.push(text) + (self._stops.held if last else "")
-        if self._parser:
-            self._parser.push(text, self._parsed, last, is_cut_short or self._hit_stop_string)
+        has_grammar_changed = False
+        if self._defers_text:
+            self._deferred.append(sample)
         else:
-            self._parsed.text += text
+            has_grammar_changed = self._write_now(sample)
+            if self._text.has_hit_stop_string or (constraint and constraint.is_complete):
+                self._finish(_Ending("stop"))
+                return False
 
-    def _finish(self, reason: str) -> None:
-        self._push_text(self._detokenizer.rest() if self._detokenizer else "", last=True, is_cut_short=reason != "stop")
-        reason = "stop" if self._hit_stop_string else reason
-        has_calls = self._parser and self._parser.num_calls and not self._parser.is_broken
-        self.stats.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
+        if len(token_times) == params.max_tokens:
+            self._finish(_Ending("length"))
+            return False
+        return not has_grammar_changed
+
+    def _write_now(self, sample: _Sample) -> bool:
+        """Gives a token to the text and to any grammar. Returns whether another grammar holds from now on."""
+        token_id, logprob = sample
+        text = self._text
+        constraint = self._constraint
+        if not constraint:
+            text.push(token_id, logprob)
+            return False
+        closes_reasoning = constraint.is_closing
+        constraint.accept(token_id)
+        text.push(token_id, logprob, closes_reasoning)
+        has_changed = constraint.follow(text.num_reasoning_tokens, text.unparsed_text)
+        if self._streams_calls and constraint.holds_call:
+            text.flush_call()
+        return has_changed
+
+    def _finish(self, ending: _Ending) -> None:
+        self._ending = ending
+        if self._defers_text:
+            self.stats.finish_reason = ending.reason
+        else:
+            self._finish_text(ending)
         if self._constraint:
             self._constraint.close()
 
-    def take_outputs(self) -> Sequence[Output]:
-        if not self.stats.finish_reason and not (self._stream and self._token_ids):
-            return ()
-        optional: dict[str, Any] = {}
-        if self._log is not None:
-            optional["logprobs"], optional["top_logprobs"] = self._columns(self._log, of_prompt=False)
-            self._log = LogprobLog()
-        if self._prompt_log is not None:
-            columns = self._columns(self._prompt_log, of_prompt=True)
-            optional["prompt_logprobs"], optional["prompt_top_logprobs"] = columns
-            self._prompt_log = None
-        if self._recording and self.stats.finish_reason:
-            optional["activations"] = self._recording.take(len(self._prompt) + max(len(self.stats.token_times) - 1, 0))
-        output = (CompletionDelta if self._stream else Completion)(
-            self._parsed.text,
-            self._token_ids,
-            self._prompt,
-            self.stats.finish_reason,
-            num_cached_tokens=self.stats.cached_tokens or 0,
-            index=self._index,
-            reasoning=self._parsed.reasoning,
-            tool_calls=self._parsed.calls,
-            num_reasoning_tokens=self._reasoning_tokens - self._reasoning_taken,
-            stop_reason=self._stops.found if self._stops else None,
-            **optional,
-        )
-        self._reasoning_taken = self._reasoning_tokens
-        self._parsed = Parsed()
-        self._token_ids = []
-        return (output,)
+    def _write_deferred(self, samples: Sequence[_Sample], ending: _Ending | None) -> Sequence[Output]:
+        """Makes the outputs of some deferred tokens, in the caller's thread. The engine may be many tokens ahead."""
+        for token_id, logprob in samples:
+            self._text.push(token_id, logprob)
+        if ending:
+            self._finish_text(ending)
+        return self._take_text()
 
-    def _columns(self, log: LogprobLog, of_prompt: bool) -> list[Sequence[Any]]:
-        """Returns the tokens' own values, and their alternatives."""
-        columns = [LogprobColumn(log, of_tops, of_prompt) for of_tops in (False, True)]
-        return [column if self._packs_logprobs else column[:] for column in columns]
+    def _finish_text(self, ending: _Ending) -> None:
+        if ending.end_token:
+            self._text.push_end_token(*ending.end_token)
+        self.stats.finish_reason = self._text.finish(ending.reason)  # only the text tells a tool call from a stop
+
+    def _take_text(self) -> Sequence[Output]:
+        activations: dict[str, Any] = {}
+        if self._recording and self._text.finish_reason:
+            num_computed = self.sequence.prompt_len + max(len(self.stats.token_times) - 1, 0)
+            activations = self._recording.take(num_computed)
+        return self._text.take_outputs(self.stats.cached_tokens or 0, activations)
+
+    def _record_prompt_logprobs(self, scores: Sequence[TokenLogprob]) -> None:
+        """Logs the prompt's next scores, unless another choice has. They are large until then, so they never wait."""
+        if any(math.isnan(score.logprob) for score in scores):
+            raise NotFiniteError(_NOT_FINITE)
+        assert self._prompt_log is not None
+        self._prompt_log.write(self._num_scored, scores)
+        self._num_scored += len(scores)

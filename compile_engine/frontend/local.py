@@ -1,9 +1,9 @@
-"""The client of an engine in this process."""
+"""This module has the client of an engine that runs in this process."""
 
 import asyncio
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from compile_engine.engine.client import (
     PoolingRequest,
     Request,
     Submission,
+    TokenizeRequest,
 )
 from compile_engine.engine.core import EngineCore
 from compile_engine.engine.gauges import gauges_of
@@ -28,17 +29,19 @@ from compile_engine.engine.streams import areceive, receive
 from compile_engine.errors import blaming
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.frontend.embedding import Embedder
-from compile_engine.frontend.input_processor import prepare_generation
+from compile_engine.frontend.input_processor import prepare_generation, tokenize
 from compile_engine.frontend.lora_registry import LoRARegistry, check_adapter_name
+from compile_engine.frontend.served_model import ServedModel
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.scheduler.data_parallel import AnyScheduler
 from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.grammar.matcher import forget_grammars
+from compile_engine.text.sandbox.template import is_long_chat
 from compile_engine.text.tokenizer import Tokenizer
 
 
 class LocalClient(EngineClient):
-    """Validates and tokenizes in its callers' threads, and leaves the rest to the core's."""
+    """This client checks and tokenizes requests in its callers' threads, and leaves the rest to the engine's thread."""
 
     def __init__(
         self,
@@ -53,53 +56,64 @@ class LocalClient(EngineClient):
         self.registry = registry
         self.compiling = compiling
         self._embedder = embedder
-        # The embedder tokenizes for one request at a time. An event loop's others wait here, and not in its threads.
+        # The embedder tokenizes for one request at a time. An event loop's other pooling requests wait at its lock
+        # here, so that they do not occupy its threads. The keys are the ids of the event loops.
         self._pooling_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    @property
-    def compile_info(self) -> CompileInfo:
-        return self.compiling.info
-
-    @property
-    def compile_state(self) -> str:
-        return self.compiling.state
-
-    def stop_compiling(self) -> None:
-        self.compiling.cancel()
-
-    def prepare_for_adapters(self) -> None:
-        self.registry.reader()
-
-    def capture_graphs(self) -> None:
-        self.registry.capture_graphs()
+    # Requests.
 
     def submit(self, request: Request) -> Generator[Output, None, None]:
         states = self._prepare(request)
-        core = self.core
-        return receive(partial(core.add, states, caller_waits=True), partial(core.abort, states), core.next_event)
+        start = partial(self.core.add, states, caller_waits=True)
+        cancel = partial(self.core.abort, states)
+        return receive(start, cancel, self.core.next_event)
 
     async def asubmit(self, request: Request) -> Submission:
-        lock: Any = nullcontext()
         if isinstance(request, PoolingRequest):
             lock = self._pooling_locks.setdefault(id(asyncio.get_running_loop()), asyncio.Lock())
+            async with lock:
+                states = await self._prepare_in_thread(request)
+        else:
+            states = await self._prepare_in_thread(request)
+        start = partial(self.core.add, states)
+        cancel = partial(self.core.abort, states)
+        return Submission(areceive(start, cancel), [state.stats for state in states])
+
+    async def _prepare_in_thread(self, request: Request) -> Sequence[RequestState]:
         conversations = [prompt for prompt in request.prompts if isinstance(prompt, Conversation)]
         chats = [conversation.messages for conversation in conversations]
         has_format = isinstance(request, GenerationRequest) and bool(request.sampling.get("response_format"))
         has_grammar = has_format or any(conversation.tools for conversation in conversations)
-        async with lock:
-            states = await self.in_thread(request.adapters, partial(self._prepare, request), chats, has_grammar)
-        outputs = areceive(partial(self.core.add, states), partial(self.core.abort, states))
-        return Submission(outputs, [state.stats for state in states])
+        may_be_slow = has_grammar or _names_adapters(request) or any(map(is_long_chat, chats))
+        if may_be_slow:
+            return await self.in_thread(request.adapters, partial(self._prepare, request), chats, has_grammar)
+        return await asyncio.to_thread(self._prepare, request)
 
     def _prepare(self, request: Request) -> Sequence[RequestState]:
         self.core.check_can_answer()
-        # Each name is looked up once, so that a request never has two versions of an adapter.
-        processors = self.registry.processors(request.adapters)
+        if _names_adapters(request):
+            models = self.registry.models(request.adapters)
+        else:
+            models = [self.registry.base] * len(request.adapters)
         if isinstance(request, GenerationRequest):
-            return prepare_generation(request, processors)
+            return prepare_generation(request, models)
         assert isinstance(request, PoolingRequest)
         with blaming("prompt"):
-            return self._embedder.prepare(request, processors)
+            return self._embedder.prepare(request, models)
+
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        return tokenize(self.served_model(request.adapter), request)
+
+    # Adapters.
+
+    def served_model(self, adapter: str | None) -> ServedModel:
+        """Returns the record of an adapter, or of the base model for None. Raises ModelNotFoundError."""
+        if adapter is None:
+            return self.registry.base
+        return self.registry.model(adapter)
+
+    def tokenizer(self, adapter: str | None) -> Tokenizer | None:
+        return self.served_model(adapter).tokenizer
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:
@@ -114,13 +128,24 @@ class LocalClient(EngineClient):
         self.check_open()
         self.registry.remove(name)
 
-    def tokenizer(self, adapter: str | None) -> Tokenizer | None:
-        return self.registry.processor(adapter).tokenizer
+    def prepare_for_adapters(self) -> None:
+        self.registry.reader()
 
-    def tokenize_with_images(self, chat: Conversation, adapter: str | None) -> list[int]:
-        processor = self.registry.processor(adapter)
-        rendered, _ = processor.parse({})[1].for_chat(chat, *processor.template(chat))
-        return processor.with_images(rendered, "The prompt")[0]
+    def capture_graphs(self) -> None:
+        self.registry.capture_graphs()
+
+    # The engine's state.
+
+    @property
+    def compile_info(self) -> CompileInfo:
+        return self.compiling.info
+
+    @property
+    def compile_state(self) -> str:
+        return self.compiling.state
+
+    def stop_compiling(self) -> None:
+        self.compiling.cancel()
 
     def reset_prefix_cache(self) -> None:
         def forget(scheduler: AnyScheduler, _: Executor) -> None:
@@ -149,24 +174,24 @@ class LocalClient(EngineClient):
 
     def snapshot(self) -> EngineSnapshot:
         self.compiling.wait()  # so that a report has the generated code
+        return self.core.call(self._read_snapshot)
 
-        def read(scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
-            first = scheduler.ranks[0]
-            pool = first.caches.pool
-            states = first.caches.states
-            variants = list(self.registry.variants)
-            return EngineSnapshot(
-                self.compile_info,
-                executor.collective_rpc(Worker.memory)[0],
-                gauges_of(first),
-                pool.num_blocks,
-                pool.num_touched,
-                [(variant.name, variant.ropes) for variant in variants],
-                {variant.adapter_key: variant.adapter.nbytes for variant in variants if variant.adapter},
-                *((states.pool.num_blocks, states.pool.num_touched) if states else ()),
-            )
-
-        return self.core.call(read)
+    def _read_snapshot(self, scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
+        first_rank = scheduler.ranks[0]
+        kv_pool = first_rank.caches.pool
+        states = first_rank.caches.states
+        variants = list(self.registry.variants)
+        return EngineSnapshot(
+            compile_info=self.compile_info,
+            memory=executor.collective_rpc(Worker.memory)[0],
+            gauges=gauges_of(first_rank),
+            kv_blocks=kv_pool.num_blocks,
+            kv_blocks_touched=kv_pool.num_touched,
+            ropes=[(variant.name, variant.ropes) for variant in variants],
+            adapter_bytes={variant.adapter_key: variant.adapter.nbytes for variant in variants if variant.adapter},
+            state_slots=states.pool.num_blocks if states else 0,
+            state_slots_touched=states.pool.num_touched if states else 0,
+        )
 
     @contextmanager
     def profiling(self, profiler: StepProfiler) -> Iterator[None]:
@@ -188,7 +213,12 @@ class LocalClient(EngineClient):
     def close(self) -> None:
         self.core.close()
         self.registry.clear()
-        if tokenizer := self.tokenizer(None):
-            forget_grammars(tokenizer)
-        if images := self.registry.processor(None).images:
-            images.close()
+        base = self.registry.base
+        if base.tokenizer:
+            forget_grammars(base.tokenizer)
+        if base.images:
+            base.images.close()
+
+
+def _names_adapters(request: Request) -> bool:
+    return any(adapter is not None for adapter in request.adapters)

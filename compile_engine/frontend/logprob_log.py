@@ -1,14 +1,19 @@
-"""Log-probabilities in arrays, which take an eighth of the memory of a dict for each token."""
+"""This module keeps log-probabilities in arrays, which take an eighth of the memory of a dict for each token."""
 
+import dataclasses
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from compile_engine.metadata.plan import TokenLogprob, TopLogprobs
+from compile_engine.outputs import Completion
+
+CompletionT = TypeVar("CompletionT", bound=Completion)
+_LOGPROB_FIELDS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
 
 
 class LogprobLog:
-    """The log-probabilities of a run of tokens. Each token has as many alternatives as the others."""
+    """A log holds the log-probabilities of a run of tokens. Every token has the same number of alternatives."""
 
     def __init__(self) -> None:
         self._values = array("d")
@@ -24,7 +29,10 @@ class LogprobLog:
         self._top_values.extend(entry.top.values())
 
     def write(self, start: int, entries: Sequence[TokenLogprob]) -> None:
-        """Appends those of the entries from `start` on that it lacks. So a prompt's choices can share one log."""
+        """Appends the entries that the log lacks, where the first entry belongs at position `start`.
+
+        Skipping the others lets a prompt's choices share one log.
+        """
         for entry in entries[len(self) - start :]:
             self.append(entry)
 
@@ -38,7 +46,10 @@ class LogprobLog:
 
 
 class LogprobColumn(Sequence[Any]):
-    """A log's values or its alternatives, made as they are read. A prompt's column begins with None."""
+    """A column is a lazy sequence of a log's values, or of its alternatives. Each entry is made when it is read.
+
+    A prompt's column begins with None, since the first token has no log-probability.
+    """
 
     def __init__(self, log: LogprobLog, of_tops: bool, of_prompt: bool = False) -> None:
         self._read = log.top if of_tops else log.value
@@ -54,3 +65,12 @@ class LogprobColumn(Sequence[Any]):
 
     def _entry(self, index: int) -> Any:
         return None if index < 0 else self._read(index)
+
+
+def with_logprob_lists(completion: CompletionT) -> CompletionT:
+    """Returns the completion with plain lists in place of its lazy columns."""
+    lists = {}
+    for name in _LOGPROB_FIELDS:
+        if (column := getattr(completion, name)) is not None:
+            lists[name] = column[:]
+    return dataclasses.replace(completion, **lists) if lists else completion

@@ -1,4 +1,4 @@
-"""The base model and its LoRA adapters, by name."""
+"""This module keeps an engine's LoRA adapters by name, and makes the mixes that requests ask for."""
 
 import dataclasses
 import numbers
@@ -24,7 +24,7 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.worker import Executor, Worker
-from compile_engine.frontend.input_processor import InputProcessor
+from compile_engine.frontend.served_model import ServedModel
 from compile_engine.lora.files.pinning import read_adapter, source_name
 from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
 from compile_engine.metadata.plan import AdapterWeights, RopeSlice
@@ -45,12 +45,13 @@ if TYPE_CHECKING:
 MAX_MIXED = 16
 _MAX_WEIGHT = 1e4
 _MAX_NAME_CHARS = 256
-_RECENT_MIXES = 8
-Stage = Callable[[PackedAdapter], PackedAdapter]  # to the form from which a worker fills a slot
+_NUM_RECENT_MIXES = 8
+# This function brings a packed adapter into the form from which a worker fills a slot.
+Stage = Callable[[PackedAdapter], PackedAdapter]
 
 
 class LoRARegistry:
-    """Safe to use from any thread but the engine's.
+    """A registry holds the base model and its adapters. It is safe to use from any thread but the engine's.
 
     A name is only a way to find a variant. Requests hold the variant itself, so replacing or removing an adapter never
     touches them. Its slot and its RoPE tables are freed when the last of them lets go.
@@ -58,114 +59,69 @@ class LoRARegistry:
 
     def __init__(
         self,
-        base: InputProcessor,
+        base: ServedModel,
         bundle: Callable[[], "ModelBundle"],
         spec: ProgramSpec,
         core: EngineCore,
         config: EngineConfig,
     ) -> None:
-        self._base = base
+        self.base = base
         self._bundle = bundle
         self._spec = spec
         self._core = core
         self._config = config
         self._entries: dict[str, LoadedAdapter] = {}
         self._reader: LoRAReader | None = None
-        self.variants = weakref.WeakSet([base.variant])  # the engine's thread alone adds to it and reads it
-        # Mixes in use, and the latest ones, which so keep their slots between requests.
-        self._mixes: weakref.WeakValueDictionary[Any, ModelVariant] = weakref.WeakValueDictionary()
-        self._recent_mixes = deque[ModelVariant](maxlen=_RECENT_MIXES)
+        self._reading = threading.RLock()  # one adapter at a time, which bounds the memory that reading takes
+        self.variants = weakref.WeakSet([base.variant])  # only the engine's thread adds to it and reads it
+
+        self._mixes_in_use: weakref.WeakValueDictionary[Any, ModelVariant] = weakref.WeakValueDictionary()
+        # Holding the latest mixes lets them keep their slots between requests.
+        self._recent_mixes = deque[ModelVariant](maxlen=_NUM_RECENT_MIXES)
         self._mixing = threading.Lock()
         self._mix_builder = ThreadPoolExecutor(1, "compile_engine mixes")
-        self._reading = threading.RLock()  # one adapter at a time, which bounds the memory that reading takes
-
-    def reader(self) -> "LoRAReader":
-        """After a warm start, the first call imports transformers."""
-        if self._reader is None:
-            with self._reading, without_callers_modes():
-                from compile_engine.frontend.lora_reader import LoRAReader
-                from compile_engine.lora.targets import LoRATargets
-
-                bundle = self._bundle()
-                core = self._core
-                config = self._config
-                targets = LoRATargets(bundle.source.meta_model, self._spec, partial(core.collective_rpc, Worker.weight))
-                new_variant = partial(_staged_variant, core, self.variants, self._stage(), self._base.variant.ropes)
-                self._reader = self._reader or LoRAReader(
-                    self._base, targets, bundle.rope_modules, new_variant, config.lora.max_lora_rank, config.model
-                )
-        return self._reader
-
-    def _stage(self) -> Stage:
-        """A CPU reads adapters in place. For ranks in other processes, pinning would not survive the pickle."""
-        target = self._bundle().target
-        is_local = self._config.parallel.executor is None
-        pinned = is_local and target.device_type == "cuda"
-        return partial(staged, dtype=target.compute_dtype, pinned=pinned) if target.triton else lambda packed: packed
-
-    def capture_graphs(self) -> None:
-        """For the adapters that it has, or else for those that memory is reserved for."""
-        ranks = {entry.info.rank or 1 for entry in self._entries.values()} or {USUAL_RANK}
-        most = self._config.lora.max_loras
-        shapes = self._core.collective_rpc(Worker.graph_shapes, ranks, min(len(self._entries) or most, most))[0]
-        for shape in progress(shapes, "Capturing graphs") if shapes else ():  # all in one call would look like a hang
-            self._core.collective_rpc(Worker.capture_graph, shape)
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:
         return {name: entry.info for name, entry in self._entries.copy().items()}
 
-    def processor(self, adapter: Any) -> InputProcessor:
+    def model(self, adapter: Any) -> ServedModel:
+        """Returns the model that a request's `adapter` stands for: a name, a mix, or None for the base model."""
         if adapter is None:
-            return self._base
+            return self.base
         if isinstance(adapter, Mapping):
-            return self._mix(checked_mix(adapter))
+            return self._mixed_model(_checked_mix(adapter))
         entry = self._entries.get(adapter) if isinstance(adapter, str) else None
         if entry is None:
-            raise ModelNotFoundError(unknown_adapter(adapter, self._entries))
-        return entry.processor
+            raise ModelNotFoundError(unknown_adapter_message(adapter, self._entries))
+        return entry.model
 
-    def processors(self, adapters: Sequence[Any]) -> list[InputProcessor]:
-        """One version for each name, even if it is being replaced."""
-        found: dict[str, InputProcessor] = {}
-        keys = [ascii(checked_mix(adapter) if isinstance(adapter, Mapping) else adapter) for adapter in adapters]
+    processor = model  # OLD
+
+    def models(self, adapters: Sequence[Any]) -> list[ServedModel]:
+        """Returns the model of each prompt.
+
+        Each name is looked up once, so that a request never gets two versions of an adapter that is being replaced.
+        """
+        keys = [_lookup_key(adapter) for adapter in adapters]
+        by_key: dict[str, ServedModel] = {}
         for key, adapter in zip(keys, adapters, strict=True):
-            found[key] = found.get(key) or self.processor(adapter)
-        return [found[key] for key in keys]
-
-    def _mix(self, mix: Mapping[str, float]) -> InputProcessor:
-        named = {name: self.processor(name) for name in mix}
-        named = {name: processor for name, processor in named.items() if mix[name]}
-        if [mix[name] for name in named] in ([], [1.0]):
-            return next(iter(named.values()), self._base)
-        first, *others = named.values()
-        recipe = self.reader().mix(named, mix)
-        ropes = first.variant.ropes
-        with self._mixing:
-            if (variant := self._mixes.get((recipe.key, ropes))) is None:
-                name = " + ".join(f"{mix[part]:g} {part}" for part in named)
-                start_build = partial(_start_build, self._mix_builder, recipe, self._stage())
-                deferred = DeferredAdapter(recipe.key, recipe.rank, recipe.tower(), start_build)
-                variant = _new_variant(self._core, self.variants, ropes, name, (), deferred)
-                self._mixes[recipe.key, ropes] = variant
-            if variant not in self._recent_mixes.copy():
-                self._recent_mixes.append(variant)
-        agrees = all(other.defaults.fields == first.defaults.fields for other in others)
-        ends = first.end_tokens.union(*(other.end_tokens for other in others))
-        return dataclasses.replace(
-            first, variant=variant, end_tokens=ends, defaults=(first if agrees else self._base).defaults
-        )
+            if key not in by_key:
+                by_key[key] = self.model(adapter)
+        return [by_key[key] for key in keys]
 
     def hf_config(self, adapter: str | None) -> Any:
-        """The model's config, with the adapter's RoPE scaling."""
-        return self._bundle().source.meta_model.config if adapter is None else self._entries[adapter].hf_config
+        """Returns the model's transformers config, with the adapter's RoPE scaling."""
+        if adapter is None:
+            return self._bundle().source.meta_model.config
+        return self._entries[adapter].hf_config
 
     def add(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         with self._reading, without_callers_modes():
             try:
                 entry = read_adapter(source, partial(self.reader().read, name, rope_parameters=rope_parameters))
-                if typed := source_name(source):  # it was read from behind any links
-                    entry = entry._replace(info=dataclasses.replace(entry.info, source=typed))
+                if typed_name := source_name(source):  # the entry has the path behind any links
+                    entry = entry._replace(info=dataclasses.replace(entry.info, source=typed_name))
                 if name in self._entries:
                     self._recent_mixes.clear()
                 self._entries[name] = entry
@@ -177,14 +133,83 @@ class LoRARegistry:
 
     def remove(self, name: str) -> None:
         if not isinstance(name, str) or self._entries.pop(name, None) is None:
-            raise AdapterError(unknown_adapter(name, self._entries))
+            raise AdapterError(unknown_adapter_message(name, self._entries))
         self._recent_mixes.clear()
 
     def clear(self) -> None:
-        """Frees everything, once the engine has stopped."""
+        """Frees all adapters and mixes, once the engine has stopped."""
         self._mix_builder.shutdown(wait=False, cancel_futures=True)
         self._entries.clear()
         self._recent_mixes.clear()
+
+    def capture_graphs(self) -> None:
+        """Captures CUDA graphs for the loaded adapters, or without any, for those that memory is reserved for."""
+        ranks = {entry.info.rank or 1 for entry in self._entries.values()} or {USUAL_RANK}
+        max_loras = self._config.lora.max_loras
+        num_adapters = min(len(self._entries) or max_loras, max_loras)
+        shapes = self._core.collective_rpc(Worker.graph_shapes, ranks, num_adapters)[0]
+        if shapes:
+            for shape in progress(shapes, "Capturing graphs"):  # all in one call would look like a hang
+                self._core.collective_rpc(Worker.capture_graph, shape)
+
+    def reader(self) -> "LoRAReader":
+        """Returns the reader of adapters. After a warm start, the first call imports transformers."""
+        if self._reader is None:
+            with self._reading, without_callers_modes():
+                self._reader = self._reader or self._new_reader()
+        return self._reader
+
+    def _new_reader(self) -> "LoRAReader":
+        from compile_engine.frontend.lora_reader import LoRAReader
+        from compile_engine.lora.targets import LoRATargets
+
+        bundle = self._bundle()
+        read_weight = partial(self._core.collective_rpc, Worker.weight)
+        return LoRAReader(
+            base=self.base,
+            targets=LoRATargets(bundle.source.meta_model, self._spec, read_weight),
+            rope_modules=bundle.rope_modules,
+            new_variant=partial(_staged_variant, self._core, self.variants, self._stage(), self.base.variant.ropes),
+            max_rank=self._config.lora.max_lora_rank,
+            config=self._config.model,
+        )
+
+    def _stage(self) -> Stage:
+        target = self._bundle().target
+        if not target.triton:
+            return lambda packed: packed  # the CPU kernels read adapters in place
+        # For ranks in other processes, pinning would not survive the pickle.
+        pinned = self._config.parallel.executor is None and target.device_type == "cuda"
+        return partial(staged, dtype=target.compute_dtype, pinned=pinned)
+
+    def _mixed_model(self, weights: Mapping[str, float]) -> ServedModel:
+        named = {name: self.model(name) for name in weights}  # a name must exist even if its weight is 0
+        parts = {name: model for name, model in named.items() if weights[name]}
+        if not parts:
+            return self.base
+        first, *others = parts.values()
+        if [weights[name] for name in parts] == [1.0]:
+            return first
+        name = " + ".join(f"{weights[part]:g} {part}" for part in parts)
+        variant = self._mixed_variant(name, self.reader().mix(parts, weights), first.variant.ropes)
+        defaults = first.defaults
+        if any(other.defaults.fields != defaults.fields for other in others):
+            defaults = self.base.defaults
+        end_tokens = first.end_tokens.union(*(other.end_tokens for other in others))
+        return dataclasses.replace(first, variant=variant, end_tokens=end_tokens, defaults=defaults)
+
+    def _mixed_variant(self, name: str, recipe: "Mix", ropes: tuple[RopeSlice, ...]) -> ModelVariant:
+        """Returns the variant of a mix. A new one's weights are built only once the scheduler has a slot for it."""
+        with self._mixing:
+            variant = self._mixes_in_use.get((recipe.key, ropes))
+            if variant is None:
+                start_build = partial(_start_build, self._mix_builder, recipe, self._stage())
+                adapter = DeferredAdapter(recipe.key, recipe.rank, recipe.tower(), start_build)
+                variant = _new_variant(self._core, self.variants, name=name, adapter=adapter, ropes=ropes)
+                self._mixes_in_use[recipe.key, ropes] = variant
+            if variant not in self._recent_mixes.copy():
+                self._recent_mixes.append(variant)
+            return variant
 
 
 def _start_build(builder: ThreadPoolExecutor, recipe: "Mix", stage: Stage) -> Future[AdapterWeights | ErrorInfo]:
@@ -212,38 +237,59 @@ def _staged_variant(
     tables: Sequence[RopeTable],
     packed: PackedAdapter,
 ) -> ModelVariant:
-    return _new_variant(core, variants, ropes, name, tables, stage(packed))
+    return _new_variant(core, variants, name=name, adapter=stage(packed), ropes=ropes, tables=tables)
 
 
 def _new_variant(
     core: EngineCore,
     variants: weakref.WeakSet[ModelVariant],
-    ropes: tuple[RopeSlice, ...],
+    *,
     name: str,
-    tables: Sequence[RopeTable],
     adapter: AdapterWeights,
+    ropes: tuple[RopeSlice, ...],
+    tables: Sequence[RopeTable] = (),
 ) -> ModelVariant:
     """Registers a variant. It uses the RoPE tables in `ropes` unless `tables` is given."""
 
     def register(_: object, executor: Executor) -> ModelVariant:
-        slices = executor.collective_rpc(Worker.add_rope_tables, tables)[0] if tables else ropes
+        slices = ropes
+        if tables:
+            slices = executor.collective_rpc(Worker.add_rope_tables, tables)[0]
         variant = ModelVariant(slices, adapter, name)
         variants.add(variant)
         # The finalizer outlives the registry, and so must not hold it.
-        weakref.finalize(variant, core.call_soon, partial(_free_unused, variants)).atexit = False
+        finalizer = weakref.finalize(variant, core.call_soon, partial(_free_unused, variants))
+        finalizer.atexit = False
         return variant
 
     return core.call(register)
 
 
-def checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
+def _free_unused(variants: weakref.WeakSet[ModelVariant], executor: Executor) -> None:
+    """Frees the LoRA slots and the RoPE tables that none of these variants uses."""
+    keys = set()
+    for variant in variants:
+        keys.add(variant.adapter_key)
+        keys.update(rope.key for rope in variant.ropes)
+    executor.keep_only(keys)
+
+
+def _lookup_key(adapter: Any) -> str:
+    """Returns a key that is equal for equal mixes. The adapter has not been checked, and need not be hashable."""
+    if isinstance(adapter, Mapping):
+        return ascii(_checked_mix(adapter))
+    return ascii(adapter)
+
+
+def _checked_mix(mix: Mapping[Any, Any]) -> dict[str, float]:
+    """Returns a mix's weights, in the order of their names."""
     if not 0 < len(mix) <= MAX_MIXED:
         raise RequestError(f"A mix has 1 to {MAX_MIXED} adapters, not {len(mix)}.")
     for name, weight in mix.items():
         is_number = isinstance(weight, numbers.Real) and not isinstance(weight, bool)
         if not isinstance(name, str) or not is_number or not abs(weight) <= _MAX_WEIGHT:
-            found = f"{reprlib.repr(name)}: {reprlib.repr(weight)}"
-            raise RequestError(f"A mix maps adapters' names to weights within {_MAX_WEIGHT:g}, and has {found}.")
+            entry = f"{reprlib.repr(name)}: {reprlib.repr(weight)}"
+            raise RequestError(f"A mix maps adapters' names to weights within {_MAX_WEIGHT:g}, and has {entry}.")
     return {name: float(mix[name]) for name in sorted(mix)}
 
 
@@ -254,9 +300,5 @@ def check_adapter_name(name: Any, model_names: Sequence[str]) -> None:
         raise AdapterError(f"{name!r} is the name of the model itself.")
 
 
-def unknown_adapter(name: Any, known: Mapping[str, Any]) -> str:
+def unknown_adapter_message(name: Any, known: Mapping[str, Any]) -> str:
     return f"There is no adapter {reprlib.repr(name)}. The engine has {reprlib.repr(list(known))}."
-
-
-def _free_unused(variants: weakref.WeakSet[ModelVariant], executor: Executor) -> None:
-    executor.keep_only({key for used in variants for key in (used.adapter_key, *(rope.key for rope in used.ropes))})

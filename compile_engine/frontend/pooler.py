@@ -1,4 +1,4 @@
-"""The output side of a pooling request: from a text's hidden states to its embedding or its score."""
+"""This module is the output side of a pooling request: it turns hidden states into an embedding or a score."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from compile_engine.engine.client import Output, PoolingOutput
+from compile_engine.engine.client import Output, PoolingOutput, QueryStats
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.errors import NotFiniteError, RequestError
 from compile_engine.hf.sentence_transformers import POOLINGS, SIMILARITIES, PoolerConfig
@@ -15,28 +15,37 @@ from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.outputs import Classification
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 
-# From a text's index and its pooled vector to the outputs that are now ready.
+# A head takes a text's index and its pooled vector, and returns the outputs that are now ready.
 Head = Callable[[int, Tensor], Sequence[PoolingOutput]]
-QUERY = -1  # in place of an index
+QUERY = -1  # the index of a rerank's query
 
 
 def pooling_rows(modes: Sequence[str], start: int, length: int) -> range:
-    """The tokens whose hidden states the pooling modes need, if they begin at `start`."""
+    """Returns the positions whose hidden states the pooling modes need, if pooling begins at `start`."""
     if start >= length:
         return range(1)
-    single = {"cls": range(start, start + 1), "lasttoken": range(length - 1, length)}
-    return single.get(" ".join(modes), range(start, length))
+    if list(modes) == ["cls"]:
+        return range(start, start + 1)
+    if list(modes) == ["lasttoken"]:
+        return range(length - 1, length)
+    return range(start, length)
 
 
 class PoolingState(RequestState):
-    def __init__(self, sequence: SequenceState, index: int, modes: Sequence[str], head: Head, all_prompt: bool) -> None:
-        """`all_prompt`: the prompt, which is not pooled, has as many tokens as it has together with the text."""
+    """This state collects the hidden states of one text, and pools them once it has all."""
+
+    def __init__(
+        self, sequence: SequenceState, *, index: int, modes: Sequence[str], head: Head, is_all_prompt: bool
+    ) -> None:
+        """`is_all_prompt` says that the text adds no token to its prompt, which is not pooled."""
         super().__init__(sequence)
-        self._all_prompt = all_prompt
+        if index == QUERY:
+            self.stats = QueryStats(sequence.prompt_len)
+        self._is_all_prompt = is_all_prompt
         self._index = index
         self._modes = modes
         self._head = head
-        self._wanted = sequence.pooling_rows
+        self._positions = sequence.pooling_rows
         self._rows: list[Tensor] = []
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
@@ -44,7 +53,7 @@ class PoolingState(RequestState):
             if not result.hidden.isfinite().all():
                 raise NotFiniteError("The request failed: the model's output is not finite.")
             self._rows.append(result.hidden)
-            if chunk.context_len + chunk.pooling_rows.stop == self._wanted.stop:
+            if chunk.context_len + chunk.pooling_rows.stop == self._positions.stop:
                 self.stats.finish_reason = "stop"
         return SequenceUpdate(finished=self.stats.finish_reason is not None)
 
@@ -53,10 +62,14 @@ class PoolingState(RequestState):
             return ()
         rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows)
         self._rows = []
-        # With no token to pool, sentence-transformers gives zeros, and the very first token for "cls".
-        kept = {mode: torch.zeros_like(rows) if self._all_prompt and mode != "cls" else rows for mode in self._modes}
-        pooled = [POOLINGS[mode](kept[mode], self._wanted.start) for mode in self._modes]
+        pooled = [self._pool(mode, rows) for mode in self._modes]
         return self._head(self._index, torch.cat(pooled))
+
+    def _pool(self, mode: str, rows: Tensor) -> Tensor:
+        # With no token to pool, sentence-transformers gives zeros, and the very first token for "cls".
+        if self._is_all_prompt and mode != "cls":
+            rows = torch.zeros_like(rows)
+        return POOLINGS[mode](rows, self._positions.start)
 
 
 def embedding_head(config: PoolerConfig, dimensions: int | None) -> Head:
@@ -64,7 +77,7 @@ def embedding_head(config: PoolerConfig, dimensions: int | None) -> Head:
 
 
 def score_head(config: PoolerConfig) -> Head:
-    """A cross-encoder's."""
+    """Returns the head of a cross-encoder, whose pooled vector is the logits of a query and a document."""
 
     def head(index: int, logits: Tensor) -> Sequence[PoolingOutput]:
         if len(logits) > 1:
@@ -75,13 +88,16 @@ def score_head(config: PoolerConfig) -> Head:
 
 
 def classifier_head(classifier: Classifier, scoring: PoolerConfig | None) -> Head:
-    """With `scoring`, its output is the one label's score, as reranking gives it."""
+    """Returns the head of a classifier. With `scoring`, it gives the only label's score, as reranking does."""
 
     def head(index: int, pooled: Tensor) -> Sequence[PoolingOutput]:
-        logits = pooled if classifier.weight is None else classifier.weight @ pooled
+        logits = pooled
+        if classifier.weight is not None:
+            logits = classifier.weight @ pooled
         if scoring:
             return [PoolingOutput(index, _after_layers(scoring, logits)[0, 0])]
-        probs = logits.sigmoid() if classifier.is_multi_label or len(logits) == 1 else logits.softmax(0)
+        are_independent = classifier.is_multi_label or len(logits) == 1
+        probs = logits.sigmoid() if are_independent else logits.softmax(0)
         label = classifier.labels[int(logits.argmax())]
         return [PoolingOutput(index, Classification(label, probs.tolist(), logits.tolist()))]
 
@@ -89,20 +105,23 @@ def classifier_head(classifier: Classifier, scoring: PoolerConfig | None) -> Hea
 
 
 def similarity_head(config: PoolerConfig) -> Head:
-    """A bi-encoder's. Documents wait for the query."""
+    """Returns the head of a bi-encoder, in which the documents' embeddings wait for the query's."""
     vectors: dict[int, Tensor] = {}
     similarity = SIMILARITIES[config.similarity]
 
     def head(index: int, pooled: Tensor) -> Sequence[PoolingOutput]:
         vectors[index] = _embedding(config, pooled, None)
-        ready = vectors.keys() - {QUERY} if QUERY in vectors else ()
-        return [PoolingOutput(document, similarity(vectors[QUERY], vectors.pop(document))) for document in ready]
+        if QUERY not in vectors:
+            return []
+        query = vectors[QUERY]
+        documents = vectors.keys() - {QUERY}
+        return [PoolingOutput(document, similarity(query, vectors.pop(document))) for document in documents]
 
     return head
 
 
 def _after_layers(config: PoolerConfig, pooled: Tensor) -> Tensor:
-    """As a batch of one."""
+    """Runs the layers that follow the pooling, and returns their result as a batch of one."""
     batch = pooled[None]
     for layer in config.layers:
         batch = layer(batch)
@@ -115,4 +134,7 @@ def _embedding(config: PoolerConfig, pooled: Tensor, dimensions: int | None) -> 
         return vector[: config.dimensions]  # as sentence-transformers, without normalizing again
     if dimensions > len(vector):
         raise RequestError(f"dimensions is {dimensions}, and the model has {len(vector)}.")
-    return functional.normalize(vector[:dimensions], dim=0) if config.normalizes else vector[:dimensions]
+    vector = vector[:dimensions]
+    if config.normalizes:
+        return functional.normalize(vector, dim=0)
+    return vector

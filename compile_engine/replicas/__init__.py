@@ -1,1 +1,1 @@
-"""Data parallelism: whole engines as Ray actors, behind one client."""
+"""This package implements data parallelism: it runs whole engines as Ray actors, behind one client."""

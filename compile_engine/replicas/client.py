@@ -1,4 +1,4 @@
-"""The client of `data_parallel_size`: splits each request over the replicas."""
+"""This module has the client for `data_parallel_size`, which spreads each request over the replicas."""
 
 import asyncio
 import concurrent.futures
@@ -8,9 +8,8 @@ import os
 import threading
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from compile_engine.config import EngineConfig
 from compile_engine.console import stage
@@ -18,10 +17,12 @@ from compile_engine.engine.client import (
     EngineClient,
     EngineSnapshot,
     Gauges,
-    GenerationRequest,
     Output,
+    QueryStats,
     Request,
+    SequenceStats,
     Submission,
+    TokenizeRequest,
 )
 from compile_engine.engine.core import CLOSED, FORKED, OWN_THREAD
 from compile_engine.engine.step_profiler import StepProfiler
@@ -37,25 +38,32 @@ from compile_engine.errors import (
 )
 from compile_engine.executor.ray_cluster import device_in_cluster, joined, ray, resources, wants_gpus
 from compile_engine.frontend.local import LocalClient
-from compile_engine.frontend.lora_registry import check_adapter_name, unknown_adapter
+from compile_engine.frontend.lora_registry import check_adapter_name, unknown_adapter_message
 from compile_engine.lora.files.tokenizer import LoRATokenizers
 from compile_engine.outputs import AdapterInfo, Stats
 from compile_engine.replicas.actor import Message, shift_times
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
 from compile_engine.replicas.portable_model import PreparedModel, prepare_model
+from compile_engine.replicas.splitting import split_request
 from compile_engine.replicas.supervisor import NONE_READY, ReplicaHandle, ReplicaSupervisor
 from compile_engine.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
-_MAX_PROMPTS_PER_PART = 256
 _THREAD = "compile_engine replicas"
 
 
+class _Adapter(NamedTuple):
+    info: AdapterInfo
+    tokenizer: Tokenizer | None
+
+
 class ReplicaClient(EngineClient):
+    """This client sends requests to the replicas, through a supervisor that runs in an event loop of its own."""
+
     def __init__(self, model: Any, config: EngineConfig) -> None:
         self._closed = False
         count = config.parallel.data_parallel_size
-        self._adapters: dict[str, tuple[AdapterInfo, Tokenizer | None]] = {}
+        self._adapters: dict[str, _Adapter] = {}
         self._changing = threading.Lock()
         self._one_version = asyncio.Lock()
         self._process = os.getpid()
@@ -63,20 +71,21 @@ class ReplicaClient(EngineClient):
         with contextlib.ExitStack() as stack, stage("Starting the replicas"):
             prepared = prepare_model(model, config)
             stack.enter_context(joined(config.parallel.ray_address))
-            needs, threads = _resources(config)
-            self.supervisor = ReplicaSupervisor(count, needs, (*_portable(prepared), threads), config.lora.max_loras)
+            reserved, threads = _replica_resources(config)
+            load_args = _load_args(prepared, threads)
+            self.supervisor = ReplicaSupervisor(count, reserved, load_args, config.lora.max_loras)
             stack.callback(self.supervisor.close)
             self._loop = stack.enter_context(_running_loop())
             info, warned = self.wait(self.supervisor.start())
             _warn(warned)
-            self.info = info._replace(max_num_seqs=info.max_num_seqs * count, replicas=count)
+            self.info = dataclasses.replace(info, max_num_seqs=info.max_num_seqs * count, replicas=count)
             self._tokenizer = prepared.tokenizer
             self._lora_tokenizers = LoRATokenizers(self._tokenizer)
             self._stack = stack.pop_all()
 
     def submit(self, request: Request) -> Generator[Output, None, None]:
         outputs = receive(*self._start_and_cancel(request))
-        next(outputs)
+        next(outputs)  # the stats, which say that the request is valid
         return outputs
 
     async def asubmit(self, request: Request) -> Submission:
@@ -84,13 +93,20 @@ class ReplicaClient(EngineClient):
         return Submission(outputs, await anext(outputs))
 
     def _start_and_cancel(self, request: Request) -> tuple[Callable[[Deliver], None], Callable[[], None]]:
-        """The first output is the request's stats, once every part of it has been accepted."""
+        """Returns the functions that start and cancel a request.
+
+        The request's first output is its stats, which come once every part of it has been accepted.
+        """
         futures: list[concurrent.futures.Future[None]] = []
 
         def start(deliver: Deliver) -> None:
             def finish(future: concurrent.futures.Future[None]) -> None:
-                error = CompileEngineError(CLOSED) if future.cancelled() else future.exception()
-                deliver(ErrorInfo.of(error, "A request to a replica failed") if error else None)
+                if future.cancelled():
+                    deliver(ErrorInfo(CLOSED))
+                elif error := future.exception():
+                    deliver(ErrorInfo.of(error, "A request to a replica failed"))
+                else:
+                    deliver(None)
 
             futures.append(self._schedule(self._run(request, deliver)))
             futures[0].add_done_callback(finish)
@@ -105,25 +121,28 @@ class ReplicaClient(EngineClient):
         async def relay(stream: AsyncGenerator[Message, None], accepted: Message) -> None:
             async for outputs, stats in stream:
                 shift_times(stats, time.monotonic())
-                for own, latest in zip(accepted.stats, stats, strict=False):
-                    vars(own).update(vars(latest))
+                # The caller holds the stats of the first message, so those are updated in place.
+                for callers_stats, latest in zip(accepted.stats, stats, strict=False):
+                    vars(callers_stats).update(vars(latest))
                 deliver(outputs)
 
         async with contextlib.AsyncExitStack() as stack:
-            streams = [self.supervisor.run(*part) for part in _split(request, self.info.replicas)]
+            streams = [self.supervisor.run(part) for part in split_request(request, self.info.replicas)]
             for stream in streams:
                 stack.push_async_callback(stream.aclose)
             # All parts must find the same version of an adapter that is being replaced.
             is_split = len(streams) > 1 and any(adapter is not None for adapter in request.adapters)
             async with self._one_version if is_split else contextlib.nullcontext():
                 accepted = await _all_or_none(stream.asend(None) for stream in streams)
-            # Each part of a rerank has the query, which counts once.
-            deliver([[one for i, part in enumerate(accepted) for one in part.stats if not (i and one.is_query)]])
+            deliver([_joined_stats(accepted)])
             await _all_or_none(map(relay, streams, accepted))
+
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        return self.wait(self.supervisor.tokenize(request))
 
     @property
     def adapters(self) -> dict[str, AdapterInfo]:
-        return {name: info for name, (info, _) in self._adapters.items()}
+        return {name: adapter.info for name, adapter in self._adapters.items()}
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
         self.check_open()
@@ -141,49 +160,57 @@ class ReplicaClient(EngineClient):
         self.check_open()
         with self._changing:
             if not isinstance(name, str) or name not in self._adapters:
-                raise AdapterError(unknown_adapter(name, self._adapters))
+                raise AdapterError(unknown_adapter_message(name, self._adapters))
             self._set_adapter(name, None)
 
     def _set_adapter(self, name: str, reference: Any, location: str = "", tokenizer: Tokenizer | None = None) -> None:
-        warned: list[str] = []
+        """Gives all replicas a reference to an adapter's snapshot, or removes the adapter if that is None."""
 
-        async def change() -> None:
+        async def change() -> list[str]:
             async with self._one_version:
-                infos, warned[:] = await self.supervisor.set_adapter(name, reference)
-            adapters = {key: held for key, held in self._adapters.items() if key in infos}
-            if name in infos:  # a replica knows only the copy that it was sent
-                adapters[name] = dataclasses.replace(infos[name], source=location or None), tokenizer
+                infos, warned = await self.supervisor.set_adapter(name, reference)
+            adapters = {key: adapter for key, adapter in self._adapters.items() if key in infos}
+            if name in infos:
+                # A replica knows only the location of the copy that it was sent.
+                info = dataclasses.replace(infos[name], source=location or None)
+                adapters[name] = _Adapter(info, tokenizer)
             self._adapters = adapters
+            return warned
 
-        async def shielded() -> None:
-            """Ctrl-C must not leave the replicas with different adapters."""
-            await asyncio.shield(change())
+        async def shielded() -> list[str]:
+            # Ctrl-C must not leave the replicas with different adapters.
+            return await asyncio.shield(change())
 
-        self.wait(shielded())
-        _warn(warned)
+        _warn(self.wait(shielded()))
 
     def tokenizer(self, adapter: str | None) -> Tokenizer | None:
+        if adapter is None:
+            return self._tokenizer
         adapters = self._adapters
-        if adapter is not None and adapter not in adapters:
-            raise ModelNotFoundError(unknown_adapter(adapter, adapters))
-        return self._tokenizer if adapter is None else adapters[adapter][1]
+        if adapter not in adapters:
+            raise ModelNotFoundError(unknown_adapter_message(adapter, adapters))
+        return adapters[adapter].tokenizer
 
     def reset_prefix_cache(self) -> None:
         self.wait(self.supervisor.call_all(LocalClient.reset_prefix_cache))
 
     def stats(self) -> Stats:
-        stats = self.wait(self.supervisor.ask_all(ReplicaHandle.stats))
-        sums = {field.name: sum(vars(one)[field.name] for one in stats) for field in dataclasses.fields(Stats)}
+        reports = self.wait(self.supervisor.ask_all(ReplicaHandle.stats))
+        sums = {}
+        for field in dataclasses.fields(Stats):
+            sums[field.name] = sum(getattr(report, field.name) for report in reports)
         return Stats(**sums | self.supervisor.counts())
 
     def gauges(self) -> Gauges:
-        sums = Gauges(*map(sum, zip(*(replica.gauges for replica in self.supervisor.replicas), strict=True)))
+        reports = [replica.gauges for replica in self.supervisor.replicas]
+        sums = Gauges(*map(sum, zip(*reports, strict=True)))
         return sums._replace(**self.supervisor.counts())
 
     def snapshot(self) -> EngineSnapshot:
-        for snapshot in self.wait(self.supervisor.call_all(LocalClient.snapshot)):
-            return snapshot
-        raise CompileEngineError(NONE_READY)
+        snapshots = self.wait(self.supervisor.call_all(LocalClient.snapshot))
+        if not snapshots:
+            raise CompileEngineError(NONE_READY)
+        return snapshots[0]
 
     def profiling(self, profiler: StepProfiler) -> NoReturn:
         raise RequestError("profile() follows the steps of one engine. Load without data_parallel_size to use it.")
@@ -194,11 +221,19 @@ class ReplicaClient(EngineClient):
 
     @property
     def stopped(self) -> str | None:
-        return CLOSED if self._closed else None if os.getpid() == self._process else FORKED
+        if self._closed:
+            return CLOSED
+        if os.getpid() != self._process:
+            return FORKED
+        return None
 
     @property
     def unhealthy(self) -> str | None:
-        return self.stopped or (None if any(replica.ready for replica in self.supervisor.replicas) else NONE_READY)
+        if reason := self.stopped:
+            return reason
+        if not any(replica.ready for replica in self.supervisor.replicas):
+            return NONE_READY
+        return None
 
     def close(self) -> None:
         if os.getpid() == self._process:  # a forked child must leave its parent's replicas alone
@@ -208,10 +243,14 @@ class ReplicaClient(EngineClient):
                 call.cancel()
 
     def _schedule(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        reason = self.stopped or (OWN_THREAD if threading.current_thread().name == _THREAD else None)
-        with contextlib.suppress(RuntimeError):  # the event loop has just been closed
-            if not reason:
-                self._calls.add(call := asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+        """Starts a coroutine in the supervisor's event loop. Closing the client cancels it."""
+        reason = self.stopped
+        if not reason and threading.current_thread().name == _THREAD:
+            reason = OWN_THREAD
+        if not reason:
+            with contextlib.suppress(RuntimeError):  # the event loop has just been closed
+                call = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+                self._calls.add(call)
                 call.add_done_callback(self._calls.discard)
                 if self._closed:
                     call.cancel()
@@ -220,7 +259,7 @@ class ReplicaClient(EngineClient):
         raise CompileEngineError(reason or CLOSED)
 
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Runs it in the supervisor's event loop."""
+        """Runs a coroutine in the supervisor's event loop, and returns its result."""
         future = self._schedule(coroutine)
         try:
             return future.result()
@@ -235,30 +274,18 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def _split(request: Request, replicas: int) -> Iterator[tuple[Request, str | None, int]]:
-    """Parts with one adapter each, and each one's number of sequences."""
-    by_adapter = defaultdict(list)
-    count = len(request.prompts)
-    for index, adapter in enumerate(request.adapters):
-        by_adapter[adapter if isinstance(adapter, str | None) else repr(adapter)].append(index)
-    size = min(-(-count // replicas), _MAX_PROMPTS_PER_PART)
-    if isinstance(request, GenerationRequest) and request.sampling.get("logits_processors"):
-        raise RequestError("logits_processors is not supported with replicas, which would run copies of them.")
-    choices = request.sampling.get("n") if isinstance(request, GenerationRequest) else 1
-    for adapter, all_indices in by_adapter.items():
-        for indices in (all_indices[start : start + size] for start in range(0, len(all_indices), size)):
-            prompts, adapters = ([whole[i] for i in indices] for whole in (request.prompts, request.adapters))
-            part = dataclasses.replace(
-                request, prompts=prompts, adapters=adapters, indices=indices if count > 1 else ()
-            )
-            if isinstance(part, GenerationRequest):  # with no other part's steering vectors
-                own = {name: {index: values[index] for index in indices} for name, values in part.per_prompt.items()}
-                sampling = {**part.sampling, "steer": None} if "steer" in own else part.sampling
-                part = dataclasses.replace(part, sampling=sampling, per_prompt=own, share=len(indices) / count)
-            yield part, adapter, len(indices) * (choices if type(choices) is int and choices > 0 else 1)
+def _joined_stats(accepted: Sequence[Message]) -> list[SequenceStats]:
+    """Returns the stats of all parts of a request. Each part of a rerank has the query, which counts only once."""
+    joined_stats = []
+    for number, message in enumerate(accepted):
+        for stats in message.stats:
+            if number == 0 or not isinstance(stats, QueryStats):
+                joined_stats.append(stats)
+    return joined_stats
 
 
 async def _all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Returns the results of all coroutines. If one fails, the others are cancelled and awaited."""
     tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
@@ -268,34 +295,34 @@ async def _all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _resources(config: EngineConfig) -> tuple[dict[str, float], int]:
-    """What each replica reserves, and its threads. Ranks on Ray reserve their own devices."""
+def _replica_resources(config: EngineConfig) -> tuple[dict[str, float], int]:
+    """Returns the resources that each replica reserves from Ray, and its number of threads."""
     parallel = config.parallel
-    ranks = 0 if parallel.distributed_executor_backend == "ray" else parallel.ranks
-    needs = resources(parallel.data_parallel_size, ranks * wants_gpus(config.device.device))
-    threads = max(int(needs["CPU"]) // (1 if ranks else parallel.ranks), 1)
-    return needs | {"CPU": needs["CPU"] * bool(ranks)}, threads
+    uses_gpus = wants_gpus(config.device.device)
+    if parallel.distributed_executor_backend == "ray":
+        # The ranks are actors too. They reserve their own devices, and divide the replica's CPUs.
+        share = resources(parallel.data_parallel_size, 0)
+        return share | {"CPU": 0.0}, max(int(share["CPU"]) // parallel.ranks, 1)
+    share = resources(parallel.data_parallel_size, parallel.ranks if uses_gpus else 0)
+    return share, max(int(share["CPU"]), 1)
 
 
-def _portable(prepared: PreparedModel) -> tuple[Any, EngineConfig]:
-    """The model and the options of one replica, which has another working folder and may be on another machine."""
-    config = prepared.config
-    device = config.device.device
-    own = config.replace(
-        device=device_in_cluster(device) if config.parallel.distributed_executor_backend == "ray" else device,
-        ray_address=None,
-        adapters=None,
-        dump_dir=None,
-    )
+def _load_args(prepared: PreparedModel, threads: int) -> tuple[Any, EngineConfig, int]:
+    """Returns the arguments of `Replica.load`. A replica has another working folder, and may be on another machine."""
+    device = prepared.config.device.device
+    if prepared.config.parallel.distributed_executor_backend == "ray":
+        device = device_in_cluster(device)
+    config = prepared.config.replace(device=device, ray_address=None, adapters=None, dump_dir=None)
     try:
-        ray.cloudpickle.dumps(own)
-        return ray.put(prepared.portable), own
+        ray.cloudpickle.dumps(config)
+        return ray.put(prepared.portable), config, threads
     except (TypeError, ValueError) as error:
         raise RequestError(f"The model or an option cannot be sent to a replica: {first_line(error)}") from None
 
 
 @contextlib.contextmanager
 def _running_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Yields an event loop that runs in a new thread until the context closes."""
     started: concurrent.futures.Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = concurrent.futures.Future()
 
     async def run() -> None:

@@ -1,4 +1,7 @@
-"""An adapter as it was when it was added. A replica on another machine, or one that restarts later, gets the same."""
+"""This module keeps an adapter as it was when it was added.
+
+So a replica on another machine, or one that restarts later, gets the same adapter as the others.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,7 +19,7 @@ from compile_engine.lora.files.pinning import read_adapter, source_name
 
 @dataclass(frozen=True)
 class LoRASnapshot:
-    saved: LoRACheckpoint  # with its tensors
+    saved: LoRACheckpoint  # with its tensors in memory
     rope_parameters: Mapping[str, Any] | None
     side_files: SideFiles
 
@@ -35,6 +38,7 @@ class LoRASnapshot:
 
     @contextmanager
     def opened(self) -> Iterator[LoRACheckpoint]:
+        """Yields the checkpoint, at a location that has its side files until the context closes."""
         with self.side_files.opened(self.saved.location) as location:
             yield dataclasses.replace(self.saved, location=location or self.saved.location)
 

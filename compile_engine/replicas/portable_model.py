@@ -1,4 +1,7 @@
-"""The model as a replica is sent it. One on another machine, or one that restarts later, must load the same version."""
+"""This module describes a model in the form in which it is sent to a replica.
+
+A replica on another machine, or one that restarts later, must load the same version as the others.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,9 +25,9 @@ class PortableModel(NamedTuple):
         """Starts a replica's engine. Raises FilesChangedError if this version is no longer there."""
 
         def start_if_same(pinned: PinnedModel) -> LocalClient:
-            found = model_digests(pinned, config.model.trust_remote_code)
+            digests = model_digests(pinned, config.model.trust_remote_code)
             for part, files in pinned.parts.items():
-                if found[part] != self.digests[part]:
+                if digests[part] != self.digests[part]:
                     raise FilesChangedError(
                         f"{files.name} no longer has the files that the engine was started with, or has others on "
                         "this replica's machine. Put them back, or start the engine again."
@@ -35,7 +38,7 @@ class PortableModel(NamedTuple):
 
 
 class PreparedModel(NamedTuple):
-    """What the client of the replicas reads of a model, all from one version."""
+    """This record holds what the client of the replicas reads of a model, all from one version of its files."""
 
     portable: PortableModel
     config: EngineConfig  # with the text of the chat template in place of its file
@@ -52,9 +55,12 @@ def _prepare(pinned: PinnedModel, config: EngineConfig) -> PreparedModel:
     with pinned.opened(config) as opened:
         options = opened.config.model
         in_memory = not is_location(opened.model)
-        location = getattr(opened.model, "name_or_path", "") if in_memory else opened.model
+        location = opened.model
+        if in_memory:
+            location = getattr(opened.model, "name_or_path", "")
         tokenizer = load_tokenizer(options, location, options.revision, in_memory)
         if options.chat_template:
             config = config.replace(chat_template=template_from(options.chat_template))
         sent = dataclasses.replace(pinned, template=None)
-        return PreparedModel(PortableModel(sent, model_digests(sent, options.trust_remote_code)), config, tokenizer)
+        portable = PortableModel(sent, model_digests(sent, options.trust_remote_code))
+        return PreparedModel(portable, config, tokenizer)

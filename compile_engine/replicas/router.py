@@ -1,4 +1,4 @@
-"""Which replica takes a request."""
+"""This module chooses the replica that takes a request."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -10,22 +10,29 @@ _AFFINITY = 4
 
 
 class Router:
-    """Every request passes through it, so it knows each replica's load without asking."""
+    """Every request passes through the router, so it knows each replica's load without asking."""
 
     def __init__(self, replicas: int, slots: int) -> None:
         self._slots = slots
-        self._loads = [0] * replicas  # sequences
-        self._held = [OrderedDict[str, None]() for _ in range(replicas)]  # least recently used first
+        self._loads = [0] * replicas  # in sequences
+        # These are the adapters that are likely to be in each replica's slots, the least recently used first.
+        self._held = [OrderedDict[str, None]() for _ in range(replicas)]
 
     def choose(self, ready: Iterable[int], adapter: str | None) -> int:
+        """Returns the ready replica with the lowest cost. Of two, it prefers the one that holds fewer adapters."""
+
         def cost(replica: int) -> tuple[int, int]:
             held = self._held[replica]
-            return self._loads[replica] + (_AFFINITY if adapter and adapter not in held else 0), len(held)
+            load = self._loads[replica]
+            if adapter and adapter not in held:
+                load += _AFFINITY
+            return load, len(held)
 
         return min(ready, key=cost)
 
     @contextmanager
     def carrying(self, replica: int, adapter: str | None, sequences: int) -> Iterator[None]:
+        """Counts a request towards a replica's load for as long as the context is open."""
         if adapter:
             held = self._held[replica]
             held[adapter] = None
@@ -39,4 +46,5 @@ class Router:
             self._loads[replica] -= sequences
 
     def forget(self, replica: int) -> None:
+        """Forgets the adapters of a replica that has restarted."""
         self._held[replica].clear()
