@@ -1,10 +1,13 @@
-"""The options of `load`, in a section for each part of the engine. The command line's flags are made from them."""
+"""This module declares the options of `load`, in a section for each part of the engine, and checks their values.
+
+The command line's flags are made from these declarations.
+"""
 
 import dataclasses
 import difflib
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +21,9 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
-def _option(default: Any, kind: type, text: str, allowed: Range | tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": text, "allowed": allowed})
+def _option(default: Any, kind: type, help_text: str, allowed: Range | tuple[str, ...] = ()) -> Any:
+    """Declares an option. `kind` is the type of its flag's value, and a number without a range must be positive."""
+    return field(default=default, metadata={"kind": kind, "help": help_text, "allowed": allowed})
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class ModelConfig:
 
     def served_names(self, default: str) -> Sequence[str]:
         """Returns the names that the model answers to. The first stands in logs and metrics."""
-        given = self.served_model_name or default
-        return (given,) if isinstance(given, str) else given
+        names = self.served_model_name or default
+        return (names,) if isinstance(names, str) else names
 
 
 @dataclass(frozen=True)
@@ -113,19 +117,24 @@ class ParallelConfig:
 
     @property
     def ranks(self) -> int:
-        """Of one replica."""
+        """Returns the number of ranks in one replica."""
         return self.tensor_parallel_size * self.attention_data_parallel_size
 
     @property
     def executor(self) -> str | None:
-        """None for a worker in this process."""
-        default = "ray" if self.ray_address else "mp" if self.ranks > 1 else None
-        return self.distributed_executor_backend or default
+        """Returns how ranks are started, "mp" or "ray", or None for one worker in this process."""
+        if self.distributed_executor_backend:
+            return self.distributed_executor_backend
+        if self.ray_address:
+            return "ray"
+        if self.ranks > 1:
+            return "mp"
+        return None
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Only the entry points and start-up see all of it."""
+    """An engine config is what the user asked for. What a start makes of it is in the records of startup/."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
     device: DeviceConfig = field(default_factory=DeviceConfig)
@@ -137,91 +146,140 @@ class EngineConfig:
     images: ImageConfig = field(default_factory=ImageConfig)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "EngineConfig":
-        """Checks users' options. One that is None keeps its default."""
-        if given.get("dump_dir") is None:
-            given = {**given, "dump_dir": os.environ.get("COMPILE_ENGINE_DUMP") or None}
-        for name in given.keys() - OPTIONS.keys():
-            guesses = "".join(f" Did you mean {guess!r}?" for guess in difflib.get_close_matches(name, OPTIONS, 1))
-            raise RequestError(f"Unknown option {name!r}.{guesses}")
-        checked = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    def parse(cls, options: Mapping[str, Any]) -> "EngineConfig":
+        """Checks a user's options, by their flat names. An option that is None keeps its default."""
+        if options.get("dump_dir") is None:
+            options = {**options, "dump_dir": os.environ.get("COMPILE_ENGINE_DUMP") or None}
+        for name in options:
+            _check_name(name)
+        checked = {name: _checked(name, value) for name, value in options.items() if value is not None}
         config = cls().replace(**checked)
-        config._check_together()
+        _check_together(config)
         return config
 
     def replace(self, **options: Any) -> "EngineConfig":
-        """By the options' flat names, unchecked."""
-        sections = {
-            name: dataclasses.replace(section, **{key: options[key] for key in options.keys() & vars(section)})
-            for name, section in vars(self).items()
-        }
+        """Returns a config with these options changed. They go by their flat names, and are not checked."""
+        sections = {}
+        for section_name, section in vars(self).items():
+            changes = {name: value for name, value in options.items() if name in vars(section)}
+            sections[section_name] = dataclasses.replace(section, **changes)
         return EngineConfig(**sections)
-
-    def _check_together(self) -> None:
-        compile = self.compile
-        parallel = self.parallel
-        device = self.device
-        if compile.backend is not None and not compile.compile:
-            raise RequestError("backend has no effect with compile=False: leave one of them out.")
-        if compile.debug and (compile.backend is not None or not compile.compile):
-            raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
-        if compile.debug and (parallel.executor or parallel.data_parallel_size > 1):
-            raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
-        if self.scheduler.async_scheduling and (self.scheduler.speculative or compile.debug):
-            other = "debug" if compile.debug else "speculative, whose drafts need each token on the host"
-            raise RequestError(f"async_scheduling is not supported with {other}: leave one of them out.")
-        unfit = {
-            "tensor_parallel_size": parallel.tensor_parallel_size > 1,
-            "warmup_shapes": compile.warmup_shapes,
-            "async_scheduling": self.scheduler.async_scheduling,
-        }
-        if parallel.attention_data_parallel_size > 1 and (other := next(filter(unfit.get, unfit), "")):
-            raise RequestError(f"attention_data_parallel_size is not supported with {other}: leave one of them out.")
-        if parallel.micro_batches > 1 and compile.warmup_shapes:
-            raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
-        if device.matmul_dtype == "bfloat16" and (
-            device.quantization or device.dtype not in ("auto", device.matmul_dtype)
-        ):
-            other = "quantization" if device.quantization else "dtype"
-            raise RequestError(f"matmul_dtype needs the weights in {device.matmul_dtype}: leave out {other}.")
-        if parallel.ray_address and parallel.executor == "mp" and parallel.data_parallel_size == 1:
-            raise RequestError("ray_address has no effect with distributed_executor_backend='mp'.")
 
 
 OPTIONS = {option.name: option for section in vars(EngineConfig()).values() for option in dataclasses.fields(section)}
 
 
+def _check_name(name: str) -> None:
+    if name in OPTIONS:
+        return
+    message = f"Unknown option {name!r}."
+    if guesses := difflib.get_close_matches(name, OPTIONS, 1):
+        message += f" Did you mean {guesses[0]!r}?"
+    raise RequestError(message)
+
+
 def _checked(name: str, value: Any) -> Any:
-    kind = OPTIONS[name].metadata["kind"]
-    allowed = OPTIONS[name].metadata["allowed"]
-    if kind in (int, float):
-        return (allowed or POSITIVE).check(name, value)
+    """Returns an option's value in its usual form, or raises a RequestError."""
+    # Some options take more, or other, values in Python than their flags do.
+    if name in ("tokenizer", "backend"):  # an object, which is checked where it is used
+        return value
     if name == "compile" and isinstance(value, str):
         if value != BACKGROUND:
             raise RequestError(f"compile must be True, False or {BACKGROUND!r}, not {reprlib.repr(value)}.")
         return value
-    if kind is bool:
-        return check_bool(name, value)
-    if kind is dict and not isinstance(value, Mapping):
-        raise RequestError(f"{name} must be a dict, not {reprlib.repr(value)}.")
-    if kind is Path:
-        if not isinstance(value, str | os.PathLike) or not os.fspath(value) or os.path.isfile(value):
-            raise RequestError(f"{name} must be a folder, not {value!r}.")
-        return Path(value).expanduser().absolute()
     if name == "served_model_name" and isinstance(value, list | tuple):
         return check_texts(name, value)
     if name == "warmup_shapes":
-        if not isinstance(value, list | tuple | set | range):
-            raise RequestError(f"{name} must be a list of token counts, not {reprlib.repr(value)}.")
-        return tuple(sorted({Range(int, 1, 2**20).check(name, count) for count in value}))
+        return _checked_token_counts(name, value)
+    if name == "extra_passes":
+        return _checked_list(name, value, callable, "functions")
+
+    kind = OPTIONS[name].metadata["kind"]
+    allowed = OPTIONS[name].metadata["allowed"]
+    if kind in (int, float):
+        return (allowed or POSITIVE).check(name, value)
+    if kind is bool:
+        return check_bool(name, value)
+    if kind is dict:
+        if not isinstance(value, Mapping):
+            raise RequestError(f"{name} must be a dict, not {reprlib.repr(value)}.")
+        return value
     if kind is list:
-        fits, items = (callable, "functions") if name == "extra_passes" else (lambda x: isinstance(x, str), "names")
-        if not isinstance(value, list | tuple | set) or not all(map(fits, value)):
-            raise RequestError(f"{name} must be a list of {items}, not {reprlib.repr(value)}.")
-        return tuple(value)
+        return _checked_list(name, value, lambda item: isinstance(item, str), "names")
+    if kind is Path:
+        return _checked_folder(name, value)
     if allowed:
-        short = str(value).removeprefix("torch.")
-        if (short := _DTYPE_ALIASES.get(short, short)) not in allowed:
-            raise RequestError(f"{name} must be {' or '.join(map(repr, allowed))}, not {reprlib.repr(value)}.")
-        return short
-    return str(value) if kind is str and name not in ("tokenizer", "backend") else value
+        return _checked_choice(name, value, allowed)
+    return str(value)
+
+
+def _checked_token_counts(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | range):
+        raise RequestError(f"{name} must be a list of token counts, not {reprlib.repr(value)}.")
+    distinct_counts = {Range(int, 1, 2**20).check(name, count) for count in value}
+    return tuple(sorted(distinct_counts))
+
+
+def _checked_list(name: str, value: Any, is_item: Callable[[Any], bool], items_noun: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple | set) or not all(map(is_item, value)):
+        raise RequestError(f"{name} must be a list of {items_noun}, not {reprlib.repr(value)}.")
+    return tuple(value)
+
+
+def _checked_folder(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or os.path.isfile(value):
+        raise RequestError(f"{name} must be a folder, not {value!r}.")
+    return Path(value).expanduser().absolute()
+
+
+def _checked_choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    """Returns the choice's name. A dtype may also be torch's object, or go by an alias."""
+    choice = str(value).removeprefix("torch.")
+    choice = _DTYPE_ALIASES.get(choice, choice)
+    if choice not in allowed:
+        raise RequestError(f"{name} must be {' or '.join(map(repr, allowed))}, not {reprlib.repr(value)}.")
+    return choice
+
+
+def _check_together(config: EngineConfig) -> None:
+    """Refuses options that are each valid, and cannot be combined."""
+    compiling = config.compile
+    scheduler = config.scheduler
+    parallel = config.parallel
+    device = config.device
+
+    if compiling.backend is not None and not compiling.compile:
+        raise RequestError("backend has no effect with compile=False: leave one of them out.")
+    if compiling.debug and (compiling.backend is not None or not compiling.compile):
+        raise RequestError("debug has its own way to run the graphs: leave out backend and compile.")
+    if compiling.debug and (parallel.executor or parallel.data_parallel_size > 1):
+        raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
+
+    if scheduler.async_scheduling:
+        if compiling.debug:
+            raise _conflict("async_scheduling", "debug")
+        if scheduler.speculative:
+            raise _conflict("async_scheduling", "speculative, whose drafts need each token on the host")
+
+    if parallel.attention_data_parallel_size > 1:
+        if parallel.tensor_parallel_size > 1:
+            raise _conflict("attention_data_parallel_size", "tensor_parallel_size")
+        if compiling.warmup_shapes:
+            raise _conflict("attention_data_parallel_size", "warmup_shapes")
+        if scheduler.async_scheduling:
+            raise _conflict("attention_data_parallel_size", "async_scheduling")
+    if parallel.micro_batches > 1 and compiling.warmup_shapes:
+        raise RequestError("micro_batches makes shapes that warmup_shapes does not list: leave one of them out.")
+
+    if device.matmul_dtype == "bfloat16":
+        if device.quantization:
+            raise RequestError("matmul_dtype needs the weights in bfloat16: leave out quantization.")
+        if device.dtype not in ("auto", "bfloat16"):
+            raise RequestError("matmul_dtype needs the weights in bfloat16: leave out dtype.")
+
+    if parallel.ray_address and parallel.executor == "mp" and parallel.data_parallel_size == 1:
+        raise RequestError("ray_address has no effect with distributed_executor_backend='mp'.")
+
+
+def _conflict(option: str, other_option: str) -> RequestError:
+    return RequestError(f"{option} is not supported with {other_option}: leave one of them out.")

@@ -1,6 +1,5 @@
-"""Lists the compile cache's entries, and keeps them within its size limit."""
+"""This module lists the compile cache's entries, and keeps them within the cache's size limit."""
 
-import math
 import os
 import re
 from contextlib import suppress
@@ -10,9 +9,10 @@ from typing import NamedTuple
 from compile_engine.cache.scratch import scratch_folder
 from compile_engine.errors import RequestError
 
-LABEL = "label.txt"  # in an entry that belongs to one model: its name
-_VARIABLE = "COMPILE_ENGINE_CACHE_GB"
-_DEFAULT_GB = 20
+LABEL = "label.txt"  # an entry that belongs to one model has the model's name in this file
+_LIMIT_VARIABLE = "COMPILE_ENGINE_CACHE_GB"
+_DEFAULT_LIMIT_GB = 20
+_ENTRY_NAME = re.compile("[a-z]+-[0-9a-f]{32}")
 
 
 class CacheEntry(NamedTuple):
@@ -27,39 +27,49 @@ class CacheEntry(NamedTuple):
 
 
 def size_limit() -> float:
-    """In bytes."""
+    """Returns the most bytes that the cache may hold."""
+    setting = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
     with suppress(ValueError):
-        if 0 < (gigabytes := float(os.environ.get(_VARIABLE) or _DEFAULT_GB)) <= math.inf:
+        gigabytes = float(setting)
+        if gigabytes > 0:
             return gigabytes * 1e9
-    raise RequestError(f"{_VARIABLE} must be a positive number of gigabytes, not {os.environ[_VARIABLE]!r}.")
+    raise RequestError(f"{_LIMIT_VARIABLE} must be a positive number of gigabytes, not {setting!r}.")
 
 
 def list_entries(root: Path) -> list[CacheEntry]:
-    """Least recently used first."""
+    """Lists the entries, least recently used first."""
     entries = []
     for folder in root.glob("*-*"):
-        with suppress(OSError):  # another process has just removed it
-            if re.fullmatch("[a-z]+-[0-9a-f]{32}", folder.name):
-                size = sum(file.stat().st_size for file in folder.rglob("*"))
-                label = folder / LABEL
-                name = label.read_text(errors="replace") if label.exists() else ""
-                entries.append(CacheEntry(folder, size, folder.stat().st_mtime, name))
+        if _ENTRY_NAME.fullmatch(folder.name):
+            with suppress(OSError):  # another process has just removed it
+                entries.append(_entry_at(folder))
     return sorted(entries, key=lambda entry: entry.last_used)
 
 
+def _entry_at(folder: Path) -> CacheEntry:
+    label_file = folder / LABEL
+    return CacheEntry(
+        folder=folder,
+        nbytes=sum(file.stat().st_size for file in folder.rglob("*")),
+        last_used=folder.stat().st_mtime,
+        label=label_file.read_text(errors="replace") if label_file.exists() else "",
+    )
+
+
 def remove(entry: CacheEntry) -> None:
-    """All at once, so that no reader takes it for damaged. An engine that uses it keeps its own copy."""
+    """Removes an entry all at once, so that no reader takes it for damaged. An engine that uses it has a copy."""
     with scratch_folder(entry.folder.parent) as scratch, suppress(FileNotFoundError):
         entry.folder.rename(scratch / "removed")
     Path(f"{entry.folder}.lock").unlink(missing_ok=True)
 
 
-def evict(root: Path, limit: float, spared: Path) -> None:
-    """Weights go first: they are most of the bytes, and the quickest to make again."""
+def evict(root: Path, limit_bytes: float, spared: Path) -> None:
+    """Removes entries other than `spared` until the rest are within the limit."""
     entries = list_entries(root)
-    total = sum(entry.nbytes for entry in entries)
+    total_bytes = sum(entry.nbytes for entry in entries)
+    # Weights go first: they are most of the bytes, and the quickest to make again.
     for entry in sorted(entries, key=lambda entry: entry.kind != "weights"):
-        if total > limit and entry.folder != spared:
+        if total_bytes > limit_bytes and entry.folder != spared:
             with suppress(OSError):
                 remove(entry)
-                total -= entry.nbytes
+                total_bytes -= entry.nbytes

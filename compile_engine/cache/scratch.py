@@ -1,4 +1,4 @@
-"""Folders to compile in. Each is locked while in use, so that those of a killed process can be told and removed."""
+"""A scratch folder is a place to compile in. It is locked while in use, so those of a killed process can be told."""
 
 import errno
 import fcntl
@@ -10,43 +10,66 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "scratch-compile_engine-"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_BUILD_BYTES = 32 << 20  # a compiler that fails deletes what it had written, so the disk is then not quite full
+_NO_ROOM_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+# A compiler that fails deletes what it had written, so a disk with fewer free bytes than this counts as full.
+_MIN_FREE_BYTES = 32 << 20
 
 
 @contextmanager
-def scratch_folder(place: Path) -> Iterator[Path]:
-    """A compiler's error becomes an OSError if the folder is to blame."""
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=place))
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new folder, and removes it afterwards. A compiler's error becomes an OSError if the disk is to blame."""
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     try:
-        with _locked(folder):
+        with _opened(folder) as descriptor:
+            with suppress(OSError):  # NFS cannot lock a folder
+                _lock(descriptor)
             yield folder
     except Exception as error:
-        codes = [code for code in _NO_ROOM if os.strerror(code) in str(error)]
-        if shutil.disk_usage(folder).free < _BUILD_BYTES and not isinstance(error, OSError):  # raises if it is gone
-            codes.append(errno.ENOSPC)
-        if codes:
-            raise OSError(codes[0], os.strerror(codes[0])) from error
+        if code := _no_room_errno(error, folder):
+            raise OSError(code, os.strerror(code)) from error
         raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def remove_abandoned(place: Path) -> None:
+def remove_abandoned(parent: Path) -> None:
+    """Removes this user's scratch folders that no process has locked."""
     with suppress(OSError):
-        for folder in place.glob(f"{_PREFIX}*"):
+        for folder in parent.glob(f"{_PREFIX}*"):
             with suppress(OSError):
-                if folder.lstat().st_uid == os.getuid() and any(folder.iterdir()):  # a new one is not locked yet
-                    with _locked(folder, needed=True):
-                        shutil.rmtree(folder)
+                _remove_if_abandoned(folder)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    if folder.lstat().st_uid != os.getuid():
+        return
+    if not any(folder.iterdir()):  # it may be new, and not locked yet
+        return
+    with _opened(folder) as descriptor:
+        _lock(descriptor)
+        shutil.rmtree(folder)
+
+
+def _no_room_errno(error: Exception, folder: Path) -> int | None:
+    """Returns the errno that says why `folder` had no room, if that explains `error`."""
+    free_bytes = shutil.disk_usage(folder).free  # which raises an OSError if the folder has been removed
+    for code in _NO_ROOM_ERRNOS:
+        if os.strerror(code) in str(error):
+            return code
+    if free_bytes < _MIN_FREE_BYTES and not isinstance(error, OSError):
+        return errno.ENOSPC
+    return None
 
 
 @contextmanager
-def _locked(folder: Path, needed: bool = False) -> Iterator[None]:
+def _opened(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(*() if needed else (OSError,)):  # NFS cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _lock(descriptor: int) -> None:
+    """Takes a lock that lasts until the descriptor is closed. Raises OSError if another has it."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
