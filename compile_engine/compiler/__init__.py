@@ -1,1 +1,1 @@
-"""From a model to a program: trace, rewrite, partition, compile each distinct subgraph, bind the weights."""
+"""The compiler makes a program of a model: it traces, rewrites, partitions and compiles, and binds the weights."""

@@ -1,10 +1,10 @@
-"""From a model to its program spec: export, passes and partition, through the compile cache."""
+"""This module takes a model to its program spec, by export, passes and partition, through the compile cache."""
 
 import dataclasses
 import pickle
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,13 +33,15 @@ from compile_engine.metadata.graph_inputs import CompileTarget, Task
 from compile_engine.passes.graph.history import History
 from compile_engine.passes.pipeline import EARLY, Pass, build_pipeline, run_passes
 
-_FILE = "spec.pickle"
-_TRACE = "trace.pickle"
+_SPEC_FILE = "spec.pickle"
+_TRACE_FILE = "trace.pickle"
+# Our packages that shape a graph, or the entry that holds it.
+_SOURCES = ("cache", "compiler", "hf", "metadata", "ops", "passes")
 
 
 @dataclass(frozen=True)
 class ModelBundle:
-    """All that is known of a model before it is traced."""
+    """A model bundle holds all that is known of a model before it is traced."""
 
     source: ModelSource
     target: CompileTarget
@@ -52,89 +54,125 @@ class ModelBundle:
 
     @cached_property
     def numbering(self) -> PositionNumbering:
-        return PositionNumbering() if self.rope_modules else numbering_of(self.source.meta_model)
+        if self.rope_modules:
+            return PositionNumbering()
+        return numbering_of(self.source.meta_model)
 
     @property
     def signature(self) -> ExportSignature:
         model = self.source.meta_model
-        padded = self.source.task != Task.GENERATE and not (has_attention_hook(model) or has_recurrent_layers(model))
-        return ExportSignature(self.source.task, self.numbering.offset, padded)
+        task = self.source.task
+        runs_flattened = task == Task.GENERATE or has_attention_hook(model) or has_recurrent_layers(model)
+        return ExportSignature(task, self.numbering.offset, padded=not runs_flattened)
 
     @property
     def takes_images(self) -> bool:
         return self.wants_images and why_no_images(self.source.meta_model) is None
 
+    @property
+    def passes(self) -> list[Pass]:
+        return build_pipeline(
+            self.target,
+            padded=self.signature.padded,
+            extra=self.pass_config.extra_passes,
+            disabled=self.pass_config.disable_passes,
+            hooked=bool(self.pass_config.hook_points),
+            images=self.takes_images,
+        )
+
     @cached_property
     def spec_key(self) -> list[Any] | None:
-        """None if only a trace can tell. What a user's pass does may depend on anything that it can reach."""
-        return None if self.pass_config.extra_passes else self.key_after(self.passes)
+        """Returns the cache key of the program spec, or None if only a trace can tell what the spec is."""
+        if self.pass_config.extra_passes:  # what a user's pass does may depend on anything that it can reach
+            return None
+        return self.key_after(self.passes)
 
     def key_after(self, passes: Sequence[Pass]) -> list[Any] | None:
-        """Of the graph that these passes of ours leave."""
-        if (model := fingerprint(self.source.meta_model)) is None:
+        """Returns the cache key of the graph that these passes of ours leave, or None if only a trace can tell."""
+        model_fingerprint = fingerprint(self.source.meta_model)
+        if model_fingerprint is None:
             return None
-        ours = source_digest("metadata", "ops", "passes", "hf", "compiler")
-        names = [one.__name__ for one in passes]
-        return [model, repr(self.target), names, self.pass_config.hook_points, machine(), ours]
+        return [
+            model_fingerprint,
+            repr(self.target),
+            [graph_pass.__name__ for graph_pass in passes],
+            self.pass_config.hook_points,
+            machine(),
+            source_digest(*_SOURCES),
+        ]
 
     def trace(self) -> GraphModule:
         model = self.source.meta_model
-        hook_points = self.pass_config.hook_points
-        images = None
+        image_sites = None
         with suppress(UnsupportedModelError):  # then it serves text, and a request with an image is told why
-            images = find_image_sites(model, self.rope_modules) if self.takes_images else None
-        return trace(model, self.rope_modules, self.target, self.signature, hook_points, images)
+            if self.takes_images:
+                image_sites = find_image_sites(model, self.rope_modules)
+        return trace(model, self.rope_modules, self.target, self.signature, self.pass_config.hook_points, image_sites)
 
     def without_weights(self) -> "ModelBundle":
-        source = dataclasses.replace(self.source, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
-        return dataclasses.replace(self, source=source)
-
-    @property
-    def passes(self) -> list[Pass]:
-        config = self.pass_config
-        own = (config.extra_passes, config.disable_passes, bool(config.hook_points), self.takes_images)
-        return build_pipeline(self.target, self.signature.padded, *own)
+        """Returns a bundle that holds neither the checkpoint nor the user's model."""
+        return dataclasses.replace(self, source=self.source.without_files())
 
 
 def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
-    if bundle.spec_key is None:  # the result keys the subgraphs
-        return _build(bundle, cache=cache)
-    built = list[CompileInfo]()
+    """Returns the model's program spec with its history, from the cache if possible."""
+    if bundle.spec_key is None:
+        # The compiled subgraphs are still cached, since their keys come from the result.
+        return _build(bundle, trace_cache=cache)
+    built: CompileInfo | None = None
 
     def build(folder: Path) -> None:
-        built[:] = built or [_build(bundle)]  # it is called again if the folder had no room
-        (folder / _FILE).write_bytes(pickle.dumps(built[0]))
+        nonlocal built
+        if built is None:  # this is called again if the folder had no room
+            built = _build(bundle, trace_cache=None)
+        (folder / _SPEC_FILE).write_bytes(pickle.dumps(built))
 
-    with cache.entry("spec", bundle.spec_key, build) as folder:  # the cache is private, and holds code anyway
-        return pickle.loads((folder / _FILE).read_bytes())._replace(traces=len(built))
+    with cache.entry("spec", bundle.spec_key, build) as folder:
+        info: CompileInfo = pickle.loads((folder / _SPEC_FILE).read_bytes())  # the cache is private, and holds code
+    return info._replace(traces=0 if built is None else 1)
 
 
-def _build(bundle: ModelBundle, cache: Cache | None = None) -> CompileInfo:
-    """With a `cache`, that keeps the graph as the user's passes get it."""
+def _build(bundle: ModelBundle, trace_cache: Cache | None) -> CompileInfo:
+    """Traces, rewrites and partitions the model. `trace_cache` keeps the graph as the user's passes get it."""
     history = History()
     passes = bundle.passes
-    started = time.perf_counter()
-    early = [graph_pass for graph_pass in passes if graph_pass in EARLY]
-    key = bundle.key_after(early) if cache else None
+    early_passes = [graph_pass for graph_pass in passes if graph_pass in EARLY]
+    later_passes = passes[len(early_passes) :]
+    key = None
+    saved = None
+    if trace_cache:
+        key = bundle.key_after(early_passes)
+        if key:
+            saved = trace_cache.read("trace", key)
+
     with stage("Tracing"):
-        if saved := cache.read("trace", key) if cache and key else None:
-            graph = restore_trace(saved[_TRACE], history)
+        if saved:
+            graph = restore_trace(saved[_TRACE_FILE], history)
         else:
-            history.record(graph := bundle.trace(), trace, None, time.perf_counter() - started)
-        try:
+            started = time.perf_counter()
+            graph = bundle.trace()
+            history.record(graph, trace, None, time.perf_counter() - started)
+        with _refusing_with_graphs(bundle, history):
             if not saved:
-                run_passes(graph, early, history)
-                if cache and key:
-                    cache.write("trace", key, {_TRACE: save_trace(graph, history)})
-            run_passes(graph, passes[len(early) :], history)
+                run_passes(graph, early_passes, history)
+                if trace_cache and key:
+                    trace_cache.write("trace", key, {_TRACE_FILE: save_trace(graph, history)})
+            run_passes(graph, later_passes, history)
             if not bundle.signature.padded:  # after the passes, whose refusals say more about layers of other kinds
                 check_generation(bundle.source.meta_model, bundle.source.task)
-            return CompileInfo(partition(graph), history.to_bytes(), traces=int(not saved))
-        except CompileEngineError as error:
-            error.graphs = history.stages
-            raise
-        except Exception as error:
-            name = type(bundle.source.meta_model).__name__
-            refusal = UnsupportedModelError(f"The graph of {name} cannot be rewritten: {first_line(error)}")
-            refusal.graphs = history.stages
-            raise refusal from error
+            return CompileInfo(spec=partition(graph), history=history.to_bytes(), traces=0 if saved else 1)
+
+
+@contextmanager
+def _refusing_with_graphs(bundle: ModelBundle, history: History) -> Iterator[None]:
+    """Makes any error of its body one of ours, which carries the graphs so far for a dump."""
+    try:
+        yield
+    except CompileEngineError as error:
+        error.graphs = history.stages
+        raise
+    except Exception as error:
+        name = type(bundle.source.meta_model).__name__
+        refusal = UnsupportedModelError(f"The graph of {name} cannot be rewritten: {first_line(error)}")
+        refusal.graphs = history.stages
+        raise refusal from error

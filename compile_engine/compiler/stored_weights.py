@@ -1,178 +1,153 @@
-"""Packed weights in the compile cache, as one file that a start maps.
+"""This module keeps packed weights in the compile cache, as one file that a start maps.
 
-The file has the weights, a pickled layout, its SHA-256 and its length. The weights have no checksum, which would take
-longer than packing them. The file's time is set to a constant instead, which any write would change.
+The file has the weights, a pickled index, the index's SHA-256 and the index's length. The weights have no checksum,
+which would take longer than packing them. The file's time is set to a constant instead, which any write would change.
 """
 
-import ctypes
 import hashlib
 import mmap
 import os
 import pickle
-import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from compile_engine.cache.store import Cache
+from compile_engine.compiler.huge_pages import map_into_huge_pages
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.weights import build_weights, tensor_in
+from compile_engine.hf.files.versions import FileVersions
 from compile_engine.metadata.graph_inputs import Weight
-from compile_engine.runner.memory import MAP_NORESERVE, promised_bytes
 
 WEIGHTS = "weights"  # the kind of entry
 _FILE = "weights.bin"
-_UNTOUCHED_S = 10**9
-_TRAILER_BYTES = 32 + 8
-_HUGE_PAGE = 2 << 20
-_CHUNK = 32 << 20
-_MAP_FIXED = 0x10
-_MOVE_TO_FIXED = 3
-_libc = ctypes.CDLL(None)
+_SEALED_MTIME_S = 10**9
+_CHECKSUM_BYTES = 32
+_LENGTH_BYTES = 8
 
 
-def store_weights(
-    cache: Cache, key: Any, label: str, version: Any, config: WorkerConfig, check_unchanged: Callable[[], None]
-) -> None:
-    """Packs them into the file, unless it has this `version` of the checkpoint. Raises OSError if there is no room.
+class _Place(NamedTuple):
+    offset: int  # in bytes, from the start of the file
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
-    Nothing is stored if `check_unchanged`, which is called after the last read, raises an error.
+
+class _Index(NamedTuple):
+    version: FileVersions  # of the checkpoint
+    places: Mapping[Weight, _Place]
+    nbytes: int  # of the weights, which the index follows
+
+
+def store_weights(cache: Cache, key: str, version: FileVersions, config: WorkerConfig) -> None:
+    """Packs the weights straight into the file, unless the cache has this `version` of the checkpoint.
+
+    Raises OSError if there is no room, and FilesChangedError if the checkpoint has changed by the end of the last read.
+    Nothing is stored then.
     """
     with cache.lock(cache.folder(WEIGHTS, key)), ExitStack() as stack:
         if has_weights(cache, key, version):
             return
-        opened: list[tuple[BinaryIO, Tensor]] = []
+        # The size is known only once `build_weights` has read the formats of the checkpoint's tensors.
+        allocated: list[tuple[BinaryIO, Tensor]] = []
 
-        def memory(size: int) -> Tensor:
-            file = stack.enter_context(
-                open(stack.enter_context(cache.replacing(WEIGHTS, key, label, size)) / _FILE, "w+b")
-            )
-            # A full disk is an error now, and would be a SIGBUS later.
-            os.posix_fallocate(file.fileno(), 0, size) if hasattr(os, "posix_fallocate") else file.truncate(size)
-            opened.append((file, torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)))
-            return opened[0][1]
+        def allocate(nbytes: int) -> Tensor:
+            folder = stack.enter_context(cache.replacing(WEIGHTS, key, version.name, nbytes))
+            file = stack.enter_context(open(folder / _FILE, "w+b"))
+            flat = _map_for_writing(file, nbytes)
+            allocated.append((file, flat))
+            return flat
 
-        how = torch.device("cpu"), config.twelve_bit, memory
-        built = build_weights(config.spec.weights, config.read_state(), True, *how)
-        check_unchanged()
-        file, flat = opened.pop()
-        places = {source: (x.data_ptr() - flat.data_ptr(), tuple(x.shape), x.dtype) for source, x in built.items()}
-        layout = pickle.dumps((version, places))
-        end = max(x.data_ptr() + x.nbytes for x in built.values()) - flat.data_ptr()
-        del built, flat  # which unmaps them
-        file.truncate(file.seek(end))
-        file.write(layout + hashlib.sha256(layout).digest() + len(layout).to_bytes(8))
+        weights = build_weights(
+            config.spec.weights,
+            config.read_state(),
+            owned=True,
+            device=torch.device("cpu"),
+            twelve_bit=config.twelve_bit,
+            allocate=allocate,
+        )
+        version.check_unchanged()
+        file, flat = allocated.pop()
+        index = _index_of(weights, flat.data_ptr(), version)
+        del weights, flat  # which unmaps the file, before it is truncated
+        _write_index(file, index)
         seal(file)
+
+
+def map_weights(cache: Cache, key: str, version: FileVersions, wait: bool = False) -> dict[Weight, Tensor] | None:
+    """Returns None on a miss. The weights move to memory of their own in a thread, or with `wait`, at once."""
+    folder = cache.trusted(cache.folder(WEIGHTS, key))
+    if folder is None:
+        return None
+    with suppress(OSError), open(folder / _FILE, "rb") as file:
+        index = _read_index(file)
+        if index.version == version:
+            cache.touch(folder)
+            flat = map_into_huge_pages(file.fileno(), index.nbytes, wait)
+            # Tied weights have one place, and get one tensor.
+            tensors = {
+                place: tensor_in(flat, place.offset, place.shape, place.dtype) for place in set(index.places.values())
+            }
+            return {weight: tensors[place] for weight, place in index.places.items()}
+    return None
+
+
+def has_weights(cache: Cache, key: str, version: FileVersions) -> bool:
+    folder = cache.trusted(cache.folder(WEIGHTS, key))
+    if folder is None:
+        return False
+    with suppress(OSError), open(folder / _FILE, "rb") as file:
+        return _read_index(file).version == version
+    return False
 
 
 def seal(file: BinaryIO) -> None:
     """Writes the file out, and sets its time to the constant."""
     file.flush()
     os.fsync(file.fileno())
-    os.utime(file.fileno(), (_UNTOUCHED_S, _UNTOUCHED_S))
+    os.utime(file.fileno(), (_SEALED_MTIME_S, _SEALED_MTIME_S))
 
 
 def is_sealed(file: BinaryIO) -> bool:
-    return os.fstat(file.fileno()).st_mtime == _UNTOUCHED_S
+    return os.fstat(file.fileno()).st_mtime == _SEALED_MTIME_S
 
 
-def map_weights(cache: Cache, key: Any, version: Any, wait: bool = False) -> dict[Weight, Tensor] | None:
-    """None on a miss. They move to memory of their own in a thread, or if `wait`, at once."""
-    with suppress(OSError), ExitStack() as stack:
-        if not (folder := cache.trusted(cache.folder(WEIGHTS, key))):
-            return None
-        file = stack.enter_context(open(folder / _FILE, "rb"))
-        size, stored, places = _layout(file)
-        if stored != version:
-            return None
-        cache.touch(folder)
-        region, flat = _mapped(file, size)
-        promised_bytes[flat.data_ptr()] = size
-        stack.callback(promised_bytes.pop, flat.data_ptr(), None)
-        moving = weakref.ref(region), flat.data_ptr(), size, stack.pop_all(), file
-        if wait or size <= _CHUNK:
-            _move_to_huge_pages(*moving)
-        else:
-            threading.Thread(
-                target=_move_to_huge_pages, args=moving, name="weights of compile_engine", daemon=True
-            ).start()
-        distinct = {place: tensor_in(flat, *place) for place in set(places.values())}
-        return {source: distinct[place] for source, place in places.items()}
-    return None
+def _map_for_writing(file: BinaryIO, nbytes: int) -> Tensor:
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, nbytes)  # a full disk is an error now, and would be a SIGBUS later
+    else:
+        file.truncate(nbytes)
+    return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
 
 
-def has_weights(cache: Cache, key: Any, version: Any) -> bool:
-    with suppress(OSError):
-        if folder := cache.trusted(cache.folder(WEIGHTS, key)):
-            with open(folder / _FILE, "rb") as file:
-                return _layout(file)[1] == version
-    return False
+def _index_of(weights: Mapping[Weight, Tensor], base_address: int, version: FileVersions) -> _Index:
+    places = {
+        weight: _Place(tensor.data_ptr() - base_address, tuple(tensor.shape), tensor.dtype)
+        for weight, tensor in weights.items()
+    }
+    end_address = max(tensor.data_ptr() + tensor.nbytes for tensor in weights.values())
+    return _Index(version, places, nbytes=end_address - base_address)
 
 
-def _layout(file: BinaryIO) -> tuple[int, Any, dict[Weight, Any]]:
-    """The weights' size, the checkpoint's version and each weight's place. Raises OSError if the file is damaged."""
-    end = file.seek(-_TRAILER_BYTES, os.SEEK_END)
-    digest = file.read(32)
-    length = int.from_bytes(file.read())
-    size = file.seek(max(end - length, 0))
-    if not is_sealed(file) or length > end or hashlib.sha256(layout := file.read(length)).digest() != digest:
-        raise OSError("the file was changed")
-    version, places = pickle.loads(layout)
-    return size, version, places
+def _write_index(file: BinaryIO, index: _Index) -> None:
+    pickled = pickle.dumps(index)
+    file.seek(index.nbytes)
+    file.truncate()  # 12-bit weights leave the last bytes unused
+    file.write(pickled)
+    file.write(hashlib.sha256(pickled).digest())
+    file.write(len(pickled).to_bytes(_LENGTH_BYTES))
 
 
-def _mapped(file: BinaryIO, size: int) -> tuple[mmap.mmap, Tensor]:
-    """Privately, at a huge page's boundary, within a region that is unmapped with the last tensor."""
-    flags = mmap.MAP_PRIVATE | MAP_NORESERVE
-    region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=flags | mmap.MAP_ANONYMOUS)
-    whole = torch.frombuffer(region, dtype=torch.uint8)
-    flat = whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
-    _map(flat.data_ptr(), size, flags | _MAP_FIXED, file.fileno())
-    return region, flat
-
-
-def _map(address: int, size: int, flags: int, descriptor: int = -1) -> int:
-    return _call("mmap", address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-
-
-def _call(name: str, *arguments: int) -> int:
-    function = _libc[name]
-    function.restype = ctypes.c_ssize_t
-    if (result := function(*map(ctypes.c_ssize_t, arguments))) == -1:
-        raise OSError(f"{name} failed")
-    return result
-
-
-def _move_to_huge_pages(
-    region: weakref.ref[mmap.mmap], address: int, size: int, closing: ExitStack, file: BinaryIO
-) -> None:
-    """Decoding reads huge pages faster than a file's, and they are safe from any later damage to the file.
-
-    mremap puts each copy in the place of its original at once, so a step may be reading them meanwhile.
-    """
-    with closing, suppress(OSError):
-        for start in range(0, size if hasattr(_libc, "mremap") else 0, _CHUNK):
-            if (alive := region()) is None:  # which also keeps it mapped through this turn
-                return
-            count = min(_CHUNK, size - start)
-            span = -(-count // mmap.PAGESIZE) * mmap.PAGESIZE
-            fresh = _map(0, span + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            before = -fresh % _HUGE_PAGE
-            try:
-                with suppress(OSError):  # a kernel built without them
-                    _call("madvise", fresh + before, span, mmap.MADV_HUGEPAGE)
-                if os.preadv(file.fileno(), [(ctypes.c_char * count).from_address(fresh + before)], start) != count:
-                    raise OSError("the file was cut short")
-                _call("mremap", fresh + before, span, span, _MOVE_TO_FIXED, address + start)
-            except OSError:
-                _call("munmap", fresh, span + _HUGE_PAGE)
-                raise
-            for edge, length in ((fresh, before), (fresh + before + span, _HUGE_PAGE - before)):
-                if length:
-                    _call("munmap", edge, length)
-            promised_bytes[address] = size - start - count
-            del alive
+def _read_index(file: BinaryIO) -> _Index:
+    """Raises OSError if the file is damaged."""
+    end = file.seek(-(_CHECKSUM_BYTES + _LENGTH_BYTES), os.SEEK_END)
+    checksum = file.read(_CHECKSUM_BYTES)
+    length = int.from_bytes(file.read(_LENGTH_BYTES))
+    if is_sealed(file) and length <= end:
+        file.seek(end - length)
+        pickled = file.read(length)
+        if hashlib.sha256(pickled).digest() == checksum:
+            return pickle.loads(pickled)
+    raise OSError("the file was changed")

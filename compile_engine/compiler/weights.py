@@ -1,12 +1,11 @@
-"""Builds the tensors that a program spec's weights stand for, holding each weight in memory once."""
+"""This module builds the tensors that a program spec's weights stand for, and holds each weight in memory once."""
 
 import ctypes
 import math
 import mmap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,34 +20,39 @@ from compile_engine.quant.rounding import rounded
 from compile_engine.quant.weight import QuantizedWeight, State, dense
 from compile_engine.runner.memory import untouched
 
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 _BITS: dict[Quantized | None, int] = {Quantized.INT4: 4, Quantized.INT8: 8}
+_libc = ctypes.CDLL(None)
 
 
 def state_shard(read: Callable[[set[str]], State], spec: ProgramSpec, rank: int) -> State:
-    """A checkpoint's tensors are mapped, so a rank reads from the disk only what it takes here."""
+    """Returns a rank's shard of each tensor. They are mapped, so a rank reads from the disk only what it takes here."""
     names = {name for weight in spec.weights for name in weight.names}
     state = read(names)
-    distinct: dict[Any, Any] = {}
-    own = {}
+    distinct: dict[Hashable, Tensor | QuantizedWeight] = {}
+    rank_state = {}
     for name in names:
         shard = spec.shards.get(name)
-        whole = state[name]
-        key = (_place(whole), repr(shard))  # tied weights stay one tensor
+        value = state[name]
+        key = (_storage_key(value), repr(shard))  # tied weights stay one tensor
         if key not in distinct:
-            distinct[key] = _shard_of(whole, shard, rank) if shard else whole
-        own[name] = distinct[key]
-    return own
+            distinct[key] = _shard_of(value, shard, rank) if shard else value
+        rank_state[name] = distinct[key]
+    return rank_state
 
 
-def _shard_of(whole: Tensor | QuantizedWeight, shard: Shard, rank: int) -> Tensor | QuantizedWeight:
-    if isinstance(whole, Tensor):
-        return shard.take(whole, rank)
-    return whole.shard(shard.dim, shard.take(torch.arange(whole.shape[shard.dim]), rank, dim=0))
+def _shard_of(value: Tensor | QuantizedWeight, shard: Shard, rank: int) -> Tensor | QuantizedWeight:
+    if isinstance(value, Tensor):
+        return shard.take(value, rank)
+    indices = shard.take(torch.arange(value.shape[shard.dim]), rank, dim=0)
+    return value.shard(shard.dim, indices)
 
 
-def _place(value: Tensor | QuantizedWeight) -> Any:
-    return (value.device, value.data_ptr(), value.shape, value.stride()) if isinstance(value, Tensor) else id(value)
+def _storage_key(value: Tensor | QuantizedWeight) -> Hashable:
+    """Returns a key that is equal for tied weights, which have two names and one storage."""
+    if isinstance(value, Tensor):
+        return value.device, value.data_ptr(), value.shape, value.stride()
+    return id(value)
 
 
 def build_weights(
@@ -57,49 +61,38 @@ def build_weights(
     owned: bool,
     device: torch.device,
     twelve_bit: bool = False,
-    memory: Callable[[int], Tensor] | None = None,
+    allocate: Callable[[int], Tensor] | None = None,
 ) -> dict[Weight, Tensor]:
-    """Empties `state` as it goes. If `owned`, nobody else uses its tensors, and their pages are given up too.
+    """Builds the `wanted` weights from the checkpoint's tensors, and empties `state`.
 
-    On a CPU, `memory` may supply zeroed bytes to hold them all. With `twelve_bit`, the last of those stay unused.
+    If `owned`, nobody else uses those tensors, and their pages are given up as the weights are built. On a CPU,
+    `allocate` may supply zeroed bytes to hold all weights. With `twelve_bit`, the last of those bytes stay unused.
     """
-    places = {name: _place(value) for name, value in state.items()}
-    # Tied weights have two names and one place.
-    keys = {
-        w: (*map(places.get, w.names), w.transposed, w.int8, w.heads, w.quantized or spec) for w, spec in wanted.items()
-    }
+    # Weights that are made in the same way from the same storage have one key, and are built once.
+    keys = {weight: _recipe_key(weight, spec, state) for weight, spec in wanted.items()}
     distinct = {key: weight for weight, key in keys.items()}
-    values = {places[name]: state[name] for weight in distinct.values() for name in weight.names}
-    formats = {weight: _as_quantized(weight, state) for weight in distinct.values() if weight.quantized}
-    specs = {w: TensorSpec("uint8", (formats[w].nbytes,)) if w.quantized else wanted[w] for w in distinct.values()}
+
+    quantized_weights = {weight: _as_quantized(weight, state) for weight in distinct.values() if weight.quantized}
+    specs = {weight: wanted[weight] for weight in distinct.values()}
+    for weight in quantized_weights:  # the graph does not know the format, which decides the size
+        specs[weight] = TensorSpec("uint8", (quantized_weights[weight].nbytes,))
+    sources = _SourceTensors(state, list(distinct.values()), releases_pages=owned)
     state.clear()
-    uses = Counter(places[name] for weight in distinct.values() for name in weight.names)
-    release = _page_releaser() if owned else lambda tensor: None
-    arena = _Arena(list(specs.values()), device, memory)
+
+    arena = _Arena(list(specs.values()), device, allocate)
     built = {}
     for key, weight in progress(distinct.items(), "Loading weights"):
-        spec = specs[weight]
         if weight.quantized:
-            built[key] = arena.take(spec)
-            staging = built[key] if device.type == "cpu" else torch.zeros_like(built[key], device="cpu")
-            built[key].copy_(formats.pop(weight).pack_into(staging))
+            built[key] = _build_quantized(quantized_weights.pop(weight), specs[weight], arena)
         else:
-            parts = [dense(values[places[name]]) for name in weight.names]
-            if heads := weight.heads:
-                parts = [parts[0].unflatten(0, (heads.count, -1))[:, heads.start : heads.stop]]
-            parts = [part.mT if weight.transposed else part for part in parts]
-            may_shrink = twelve_bit and weight.packed and (spec.dtype, len(spec.shape)) == ("bfloat16", 3)
-            if may_shrink and (encoded := arena.encode(parts, spec)) is not None:
-                built[key] = encoded
-            else:
-                built[key] = arena.take(spec)
-                _fill(built[key], _quantize(parts, weight.int8) if weight.int8 else parts, weight.packed)
-        uses.subtract(places[name] for name in weight.names)
-        for place in {places[name] for name in weight.names if not uses[places[name]]}:
-            value = values.pop(place)
-            for tensor in [value] if isinstance(value, Tensor) else value.sources:
-                release(tensor)
+            built[key] = _build_dense(weight, sources.dense_parts(weight), specs[weight], arena, twelve_bit)
+        sources.done_with(weight)
     return {weight: built[key] for weight, key in keys.items()}
+
+
+def _recipe_key(weight: Weight, spec: TensorSpec, state: State) -> Hashable:
+    storages = tuple(_storage_key(state[name]) for name in weight.names)
+    return storages, weight.transposed, weight.int8, weight.heads, weight.quantized or spec
 
 
 def _as_quantized(weight: Weight, state: State) -> QuantizedWeight:
@@ -111,53 +104,143 @@ def _as_quantized(weight: Weight, state: State) -> QuantizedWeight:
             value = QuantizedWeight.of_floats(name, dense(value), weight.transposed)
         parts.append(value)
     joined = QuantizedWeight.concat(parts)
-    bits = _BITS.get(weight.quantized)
-    return joined.map(lambda matrix: rounded(matrix, bits)) if bits else joined
+    if bits := _BITS.get(weight.quantized):
+        return joined.map(lambda matrix: rounded(matrix, bits))
+    return joined
+
+
+def _build_quantized(weight: QuantizedWeight, spec: TensorSpec, arena: "_Arena") -> Tensor:
+    tensor = arena.take(spec)
+    staging = tensor if tensor.is_cpu else torch.zeros_like(tensor, device="cpu")
+    return tensor.copy_(weight.pack_into(staging))
+
+
+def _build_dense(weight: Weight, parts: list[Tensor], spec: TensorSpec, arena: "_Arena", twelve_bit: bool) -> Tensor:
+    if heads := weight.heads:
+        rows_by_head = parts[0].unflatten(0, (heads.count, -1))
+        parts = [rows_by_head[:, heads.start : heads.stop]]
+    if weight.transposed:
+        parts = [part.mT for part in parts]
+
+    is_bfloat16_matrix = weight.packed and spec.dtype == "bfloat16" and len(spec.shape) == 3
+    if twelve_bit and is_bfloat16_matrix:
+        encoded = arena.take_encoded(parts, spec)
+        if encoded is not None:
+            return encoded
+
+    tensor = arena.take(spec)
+    if weight.int8:
+        parts = _quantize(parts, weight.int8)
+    _fill(tensor, parts, weight.packed)
+    return tensor
 
 
 def _quantize(parts: list[Tensor], which: str) -> list[Tensor]:
-    """Some rows at a time, since quantization goes through float32."""
+    """Converts some rows at a time, since quantization goes through float32."""
     convert = quantized if which == "values" else scales_of
     return [torch.cat([convert(rows) for rows in part.split(max(2**20 // part[0].numel(), 1))]) for part in parts]
 
 
 def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
-    if packed and tensor.dim() == 4:  # experts
-        for to, matrix in zip(tensor, parts[0], strict=True):
-            pack_into(to, [matrix])
+    """Writes the concatenation of `parts` into `tensor`."""
+    if packed and tensor.dim() == 4:  # a matrix for each expert
+        for destination, matrix in zip(tensor, parts[0], strict=True):
+            pack_into(destination, [matrix])
     elif packed:
         pack_into(tensor, parts)
     elif len(parts) == 1:
         tensor.copy_(parts[0])
     else:
-        for rows, part in zip(tensor.split([len(part) for part in parts]), parts, strict=True):
-            rows.copy_(part)
+        destinations = tensor.split([len(part) for part in parts])
+        for destination, part in zip(destinations, parts, strict=True):
+            destination.copy_(part)
+
+
+class _SourceTensors:
+    """The source tensors are the checkpoint's. Each is dropped as soon as the last weight that needs it is built."""
+
+    def __init__(self, state: State, weights: Sequence[Weight], releases_pages: bool) -> None:
+        names = [name for weight in weights for name in weight.names]
+        self._keys = {name: _storage_key(state[name]) for name in names}
+        self._values = {self._keys[name]: state[name] for name in names}
+        self._uses_left = Counter(self._keys[name] for name in names)
+        self._mapped_ranges = _file_mappings() if releases_pages else []
+
+    def dense_parts(self, weight: Weight) -> list[Tensor]:
+        return [dense(self._values[self._keys[name]]) for name in weight.names]
+
+    def done_with(self, weight: Weight) -> None:
+        for name in weight.names:
+            key = self._keys[name]
+            self._uses_left[key] -= 1
+            if self._uses_left[key]:
+                continue
+            value = self._values.pop(key)
+            tensors = [value] if isinstance(value, Tensor) else value.sources
+            for tensor in tensors:
+                self._release_pages(tensor)
+
+    def _release_pages(self, tensor: Tensor) -> None:
+        """Gives up a tensor's pages, if they are mapped from a file.
+
+        A checkpoint is one mapping, so the pages that we read would count as ours until its last tensor is done.
+        """
+        last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end_address = tensor.data_ptr() + (last_element + 1) * tensor.itemsize
+        # Only whole pages are released, since the first and the last may hold other tensors too.
+        start = _round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        end = end_address // mmap.PAGESIZE * mmap.PAGESIZE
+        if any(mapping.start <= start < end <= mapping.stop for mapping in self._mapped_ranges):
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def _file_mappings() -> list[range]:
+    """Lists the address ranges in which this process has mapped a file. Only Linux tells."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    ranges = []
+    for line in lines:
+        addresses, _permissions, _offset, _device, inode, *_path = line.split()
+        if inode != "0":
+            start, end = addresses.split("-")
+            ranges.append(range(int(start, 16), int(end, 16)))
+    return ranges
 
 
 class _Arena:
-    """On a CPU, one mapping of huge pages, filled in the order of use: a decode step reads it from end to end."""
+    """An arena gives out the weights' memory.
 
-    def __init__(self, specs: list[TensorSpec], device: torch.device, memory: Callable[[int], Tensor] | None) -> None:
-        size = sum(_aligned(_nbytes(spec)) for spec in specs) if device.type == "cpu" else 0
-        self._flat = memory(size) if memory else untouched([size], torch.uint8, huge_pages=True)
+    On a CPU it is one mapping of huge pages, filled in the order of use, so a decode step reads it from end to end.
+    """
+
+    def __init__(self, specs: list[TensorSpec], device: torch.device, allocate: Callable[[int], Tensor] | None) -> None:
+        nbytes = 0
+        if device.type == "cpu":
+            nbytes = sum(_round_up(_nbytes(spec), _ALIGNMENT_BYTES) for spec in specs)
+        self._flat = allocate(nbytes) if allocate else untouched([nbytes], torch.uint8, huge_pages=True)
         self._device = device
-        self._end = 0
+        self._used_bytes = 0
 
     def take(self, spec: TensorSpec) -> Tensor:
         if self._device.type != "cpu":
             return torch.empty(_shape(spec), dtype=spec.torch_dtype, device=self._device)
-        start = self._end
-        self._end = self._end + _aligned(_nbytes(spec))
-        return tensor_in(self._flat, start, _shape(spec), spec.torch_dtype)
+        offset = self._used_bytes
+        self._used_bytes += _round_up(_nbytes(spec), _ALIGNMENT_BYTES)
+        return tensor_in(self._flat, offset, _shape(spec), spec.torch_dtype)
 
-    def encode(self, parts: list[Tensor], spec: TensorSpec) -> Tensor | None:
-        """None if the matrix must keep its 16 bits, and is the next to be taken."""
-        size = encode_into(self._flat[self._end :][: _nbytes(spec)], parts)
-        return self.take(TensorSpec("uint8", (size,))) if size else None
+    def take_encoded(self, parts: list[Tensor], spec: TensorSpec) -> Tensor | None:
+        """Encodes a matrix in 12 bits. Returns None if it must keep its 16 bits, and then it must be taken next."""
+        room = self._flat[self._used_bytes : self._used_bytes + _nbytes(spec)]
+        encoded_bytes = encode_into(room, parts)
+        if not encoded_bytes:
+            return None
+        return self.take(TensorSpec("uint8", (encoded_bytes,)))
 
 
 def _shape(spec: TensorSpec) -> list[int]:
-    """A stack starts with the model's own row."""
+    """Returns the shape at load. The one dynamic size is that of a stack, which starts with the base model's row."""
     return [1 if isinstance(size, str) else size for size in spec.shape]
 
 
@@ -165,30 +248,15 @@ def _nbytes(spec: TensorSpec) -> int:
     return math.prod(_shape(spec)) * spec.torch_dtype.itemsize
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
-def tensor_in(flat: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """With a storage of its own, since compilers guard on the offset in the storage and on aliasing."""
-    own = torch.from_numpy(flat.numpy()[start : start + math.prod(shape) * dtype.itemsize])
-    return own.view(dtype).view(tuple(shape))
+def tensor_in(flat: Tensor, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a tensor over the bytes of `flat` from `offset` on.
 
-
-def _page_releaser() -> Callable[[Tensor], Any]:
-    """A checkpoint is mapped whole, so the pages that we read would count as ours until the last tensor is done."""
-    try:
-        lines = [line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
-    except OSError:
-        return lambda tensor: None
-    files = [[int(address, 16) for address in line[0].split("-")] for line in lines if line[4] != "0"]
-    madvise = ctypes.CDLL(None).madvise
-
-    def release(tensor: Tensor) -> None:
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        end = (tensor.data_ptr() + extent * tensor.itemsize) // mmap.PAGESIZE * mmap.PAGESIZE
-        if any(low <= start < end <= high for low, high in files):
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-
-    return release
+    It has a storage of its own, since compilers guard on the offset in the storage and on aliasing.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = torch.from_numpy(flat.numpy()[offset : offset + nbytes])
+    return raw.view(dtype).view(tuple(shape))

@@ -1,4 +1,4 @@
-"""What differs between a CPU and a GPU when a model is loaded."""
+"""This module holds the choices that differ between a CPU and a GPU when a model is loaded."""
 
 import importlib.util
 import os
@@ -19,35 +19,30 @@ if TYPE_CHECKING:
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-# Up to about so many tokens, a step waits for the weights and not for the arithmetic. Drafts use what is left of them.
+# Up to about this many tokens, a step waits for the weights and not for the arithmetic. Drafts fill what is left.
 _MEMORY_BOUND_TOKENS = {"cpu": 12, "cuda": 64}
 # Older chips have no bfloat16, and too little shared memory for the kernels' tiles.
 _OLDEST_GPU = (8, 0)
 
 
 class StepLimits(NamedTuple):
-    """The options that depend on the device, resolved."""
+    """The step limits are the most that one step may hold."""
 
     tokens: int
     sequences: int
-    draft_tokens: int  # speculative decoding fills a step up to so many
+    draft_tokens: int  # speculative decoding fills a step up to this many tokens
 
 
 def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
-    if parallel.executor == "ray" and name == "cuda":  # the cluster's GPUs need not be in this machine
-        return torch.device("cuda", 0)
-    has_triton = importlib.util.find_spec("triton") is not None
-    if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() and has_triton)):
+    """Resolves the option `device`."""
+    if name == "cpu":
         return torch.device("cpu")
-    kind, colon, number = name.partition(":")
-    if name != "auto" and (kind != "cuda" or (colon and not number.isdecimal())):
-        raise RequestError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {name!r}.")
-    if int(number or 0) >= torch.cuda.device_count():
-        built = "" if torch.backends.cuda.is_built() else " This torch was built for CPUs only."
-        raise RequestError(f"device={name!r} is not there: torch sees {torch.cuda.device_count()} GPUs.{built}")
-    if not has_triton:
-        raise RequestError(f"device={name!r} needs Triton: pip install triton")
-    device = torch.device("cuda", int(number) if number else torch.cuda.current_device())
+    if name == "cuda" and parallel.executor == "ray":  # the cluster's GPUs need not be in this machine
+        return torch.device("cuda", 0)
+    if name == "auto" and not (torch.cuda.is_available() and _has_triton()):
+        return torch.device("cpu")
+
+    device = _gpu_named(name)
     if torch.cuda.get_device_capability(device) >= _OLDEST_GPU:
         return device
     reason = f"{torch.cuda.get_device_name(device)} is too old: a GPU needs compute capability 8.0 or more."
@@ -57,84 +52,138 @@ def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
     return torch.device("cpu")
 
 
+def _gpu_named(name: str) -> torch.device:
+    kind, colon, index = name.partition(":")
+    is_gpu_name = kind == "cuda" and (not colon or index.isdecimal())
+    if name != "auto" and not is_gpu_name:
+        raise RequestError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {name!r}.")
+    if int(index or 0) >= torch.cuda.device_count():
+        message = f"device={name!r} is not there: torch sees {torch.cuda.device_count()} GPUs."
+        if not torch.backends.cuda.is_built():
+            message += " This torch was built for CPUs only."
+        raise RequestError(message)
+    if not _has_triton():
+        raise RequestError(f"device={name!r} needs Triton: pip install triton")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 def compile_target(
     device: torch.device, source: "ModelSource", options: DeviceConfig, parallel: ParallelConfig
 ) -> CompileTarget:
-    def chosen(name: str, default: torch.dtype) -> torch.dtype:
-        return default if name == "auto" else torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
-
+    """Resolves the dtypes and the quantization for a model on a device."""
     on_cpu = device.type == "cpu"
-    asked = options.matmul_dtype
     if on_cpu and options.kv_cache_dtype == "fp8":
         raise RequestError("kv_cache_dtype='fp8' needs a GPU. On a CPU, 'int8' takes as little memory.")
-    int8_matmuls = _int8_matmuls(on_cpu, source, options)
-    # What is left of a quantized checkpoint for these to apply to is small, and has several dtypes.
-    weights = chosen(options.dtype, torch.float32 if source.quantized and on_cpu else source.weight_dtype)
-    if asked == "bfloat16" or (asked == "float32" and not on_cpu):
-        weights = getattr(torch, asked)
-    compute = torch.float32 if on_cpu else weights
-    matmuls = torch.bfloat16 if asked == "bfloat16" else compute
-    per_channel = options.quantization == "int8" and not int8_matmuls
+    int8_matmuls = _uses_int8_matmuls(on_cpu, source, options)
+    weight_dtype = _weight_dtype(on_cpu, source, options)
+    compute_dtype = torch.float32 if on_cpu else weight_dtype
+    matmul_dtype = torch.bfloat16 if options.matmul_dtype == "bfloat16" else compute_dtype
+    default_kv_dtype = torch.float16 if int8_matmuls else matmul_dtype
+
+    per_channel_int8 = options.quantization == "int8" and not int8_matmuls
+    quantized = None
+    if source.quantized:
+        quantized = Quantized.AS_STORED
+    elif options.quantization and not per_channel_int8:
+        quantized = Quantized(options.quantization)
+
     return CompileTarget(
-        str(device),
-        compute,
-        weights,
-        chosen(options.kv_cache_dtype, torch.float16 if int8_matmuls else matmuls),
+        device=str(device),
+        compute_dtype=compute_dtype,
+        weight_dtype=weight_dtype,
+        kv_dtype=_dtype_named(options.kv_cache_dtype, default_kv_dtype),
         triton=not on_cpu,
         ranks=parallel.ranks,
         splits_experts=parallel.attention_data_parallel_size > 1,
-        int8=per_channel,
-        bf16_matmuls=matmuls != compute,
-        quantized=Quantized.AS_STORED
-        if source.quantized
-        else None
-        if per_channel or not options.quantization
-        else Quantized(options.quantization),
+        int8=per_channel_int8,
+        bf16_matmuls=matmul_dtype != compute_dtype,
+        quantized=quantized,
         int8_matmuls=int8_matmuls,
     )
 
 
-def _int8_matmuls(on_cpu: bool, source: "ModelSource", options: DeviceConfig) -> bool:
-    asked = options.matmul_dtype
+def _dtype_named(name: str, default: torch.dtype) -> torch.dtype:
+    if name == "auto":
+        return default
+    if name == "fp8":
+        return torch.float8_e4m3fn
+    return getattr(torch, name)
+
+
+def _weight_dtype(on_cpu: bool, source: "ModelSource", options: DeviceConfig) -> torch.dtype:
+    if options.matmul_dtype == "bfloat16":
+        return torch.bfloat16
+    if options.matmul_dtype == "float32" and not on_cpu:  # a GPU multiplies in the weights' dtype
+        return torch.float32
+    if source.quantized and on_cpu:
+        # The tensors that such a checkpoint leaves unquantized are small, and have several dtypes.
+        return _dtype_named(options.dtype, torch.float32)
+    return _dtype_named(options.dtype, source.weight_dtype)
+
+
+def _uses_int8_matmuls(on_cpu: bool, source: "ModelSource", options: DeviceConfig) -> bool:
     if source.quantized and options.quantization:
         raise RequestError(f"{source.name} is quantized already, or has several dtypes: leave out quantization.")
-    if source.quantized and on_cpu and asked == "bfloat16":
+    if source.quantized and on_cpu and options.matmul_dtype == "bfloat16":
         raise RequestError("matmul_dtype='bfloat16' is not supported for a quantized checkpoint on a CPU.")
-    has_integers = source.integer_levels or options.quantization is not None
-    if asked == "int8" and not (on_cpu and has_integers):
-        raise RequestError("matmul_dtype='int8' needs a CPU, and weights that are quantized to integer levels.")
-    is_faster = on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return asked == "int8" or (asked == "auto" and is_faster and has_integers and options.quantization != "int8")
+    is_possible = on_cpu and (source.integer_levels or options.quantization is not None)
+    if options.matmul_dtype == "int8":
+        if not is_possible:
+            raise RequestError("matmul_dtype='int8' needs a CPU, and weights that are quantized to integer levels.")
+        return True
+    if options.matmul_dtype != "auto" or options.quantization == "int8":
+        return False
+    return is_possible and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")  # where they are faster
 
 
 def takes_twelve_bits(target: CompileTarget, config: EngineConfig) -> bool:
-    """Only our kernels read a packed weight, but some compilers check its size, which the values now decide."""
-    own = config.compile
-    checks = own.debug or own.warmup_shapes or own.backend is not None or os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
-    return config.device.compress_weights and not (target.triton or target.bf16_matmuls or checks)
+    """Tells whether bfloat16 matrices are held in 12 bits (see ops/twelve_bit.py)."""
+    if not config.device.compress_weights or target.triton or target.bf16_matmuls:
+        return False
+    # Only our kernels read a packed weight, but some compilers check its size, which in 12 bits depends on its values.
+    options = config.compile
+    if options.debug or options.warmup_shapes or options.backend is not None:
+        return False
+    return not os.environ.get("AOTI_RUNTIME_CHECK_INPUTS")
 
 
-def step_limits(target: CompileTarget, config: EngineConfig) -> StepLimits:
-    kind = target.device_type
-    given = config.scheduler.max_num_batched_tokens
-    shapes = config.compile.warmup_shapes
-    if shapes:
-        tokens = min(given or shapes[-1], shapes[-1])
-    else:
-        tokens = given or max(_STEP_TOKENS[kind], 2 * MIN_TOKENS * (config.parallel.micro_batches > 1))
-    drafts = _MEMORY_BOUND_TOKENS[kind] if config.scheduler.speculative else 0
-    return StepLimits(tokens, min(config.scheduler.max_num_seqs, tokens), drafts)
+def step_limits(device_type: str, config: EngineConfig) -> StepLimits:
+    tokens = _step_tokens(device_type, config)
+    return StepLimits(
+        tokens=tokens,
+        sequences=min(config.scheduler.max_num_seqs, tokens),
+        draft_tokens=_MEMORY_BOUND_TOKENS[device_type] if config.scheduler.speculative else 0,
+    )
 
 
-def graph_capture(target: CompileTarget, task: Task, config: CompileConfig) -> Callable[[], Capture] | None:
-    """How steps are captured, if they are."""
-    own_compiler = config.compile and not config.debug and config.backend is None and not config.warmup_shapes
-    applies = target.device_type == "cuda" and not target.splits_experts and task == Task.GENERATE
-    return CudaCapture if own_compiler and applies else None
+def _step_tokens(device_type: str, config: EngineConfig) -> int:
+    asked = config.scheduler.max_num_batched_tokens
+    if shapes := config.compile.warmup_shapes:
+        return min(asked or shapes[-1], shapes[-1])
+    if asked:
+        return asked
+    if config.parallel.micro_batches > 1:  # a step must be long enough to be split
+        return max(_STEP_TOKENS[device_type], 2 * MIN_TOKENS)
+    return _STEP_TOKENS[device_type]
 
 
-def schedules_ahead(target: CompileTarget, config: EngineConfig) -> bool:
-    """A CPU's step takes the cores that scheduling would need."""
-    asked = config.scheduler.async_scheduling
-    applies = target.device_type == "cuda" and not config.scheduler.speculative and not target.splits_experts
-    return applies if asked is None else asked
+def graph_capture(target: CompileTarget, task: Task, options: CompileConfig) -> Callable[[], Capture] | None:
+    """Returns what captures steps as CUDA graphs, or None if steps are not captured."""
+    if not options.compile or options.debug or options.backend is not None or options.warmup_shapes:
+        return None
+    if target.device_type != "cuda" or target.splits_experts or task != Task.GENERATE:
+        return None
+    return CudaCapture
+
+
+def schedules_ahead(device_type: str, config: EngineConfig) -> bool:
+    """Resolves the option `async_scheduling`."""
+    if config.scheduler.async_scheduling is not None:
+        return config.scheduler.async_scheduling
+    if device_type != "cuda":  # a CPU's step takes the cores that scheduling would need
+        return False
+    return not config.scheduler.speculative and config.parallel.attention_data_parallel_size == 1

@@ -1,35 +1,34 @@
 """Warm starts from a manifest, and compiling in the background."""
 
 import gc
-import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import weakref
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import compile_engine
 from compile_engine.cache.store import Cache
-from compile_engine.compiler import manifest, stored_weights
-from compile_engine.compiler.backends import _key
+from compile_engine.compiler import huge_pages, stored_manifest
+from compile_engine.compiler.backends import library_key
 from compile_engine.config import EngineConfig
 from compile_engine.engine import background
 from compile_engine.entrypoints.cli import main
 from compile_engine.runner.memory import free_host_bytes, promised_bytes
-from compile_engine.text.saved_tokenizer import TEMPLATE_ARGUMENTS, SavedTokenizer
 from tests.inside import is_gone, wait_until
 from tests.models import SMOL, prompts, save_tiny, tiny
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import SCORED, assert_matches, pretrained
 from tests.server.wire import fetch
-from tests.text.speaking import ASK, TOOLS, tokenizer_of
+from tests.text.speaking import tokenizer_of
 from tests.text.templates import FAMILIES
 
 WARM = """
@@ -54,7 +53,7 @@ def test_a_warm_start_imports_nothing_heavy_and_equals_a_cold_one(smol, tmp_path
 
 
 def has_manifest(folder, **options):
-    return manifest.has_manifest(Cache(), manifest.identify(folder, EngineConfig.parse(options)))
+    return stored_manifest.has_manifest(Cache(), stored_manifest.identify(folder, EngineConfig.parse(options)))
 
 
 def rewrite(file):
@@ -76,12 +75,22 @@ def test_any_change_is_a_miss(tmp_path, monkeypatch):
     assert main(["compile", folder, "--no-compile"]) == 0 and has_manifest(folder, max_num_seqs=3)
     for name, value in {"dtype": "float16", "max_model_len": 64, "compress_weights": False, "pooling": "cls"}.items():
         assert not has_manifest(folder, **{name: value})
-    monkeypatch.setattr(manifest, "version", lambda name: "0")
+    monkeypatch.setattr(stored_manifest, "version", lambda name: "0")
     assert not has_manifest(folder)
 
 
+def test_the_key_of_a_manifest_covers_the_source_of_each_class_that_is_stored(tmp_path):
+    folder = save_tiny("llama", tmp_path)
+    tokenizer_of(FAMILIES["Qwen XML"]).save_pretrained(folder)
+    assert main(["compile", folder, "--no-compile"]) == 0
+    entry = Cache().read("manifest", stored_manifest.identify(folder, EngineConfig()).key)["manifest.pickle"]
+    pickled = {name.decode() for name in re.findall(rb"compile_engine\.(\w+)", entry)}
+    packages = {name for name in pickled if find_spec(f"compile_engine.{name}")}  # the others are names of ops
+    assert {"compiler", "config", "startup", "text"} <= packages <= set(stored_manifest._SOURCES)
+
+
 def test_a_patch_to_transformers_is_neither_kept_in_a_manifest_nor_lost_to_one(tmp_path, monkeypatch):
-    settings = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}
+    settings = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}, "num_hidden_layers": 1}
     folder, linear = save_tiny("llama", tmp_path, **settings), ROPE_INIT_FUNCTIONS["linear"]
     for is_stored in (False, True):
         with monkeypatch.context() as patch:
@@ -101,9 +110,9 @@ def test_an_engine_does_not_keep_the_users_model():
 
 
 def test_weights_that_are_still_mapped_do_not_count_as_free_memory(tmp_path, monkeypatch):
-    folder, promised, move = save_tiny("llama", tmp_path), [], stored_weights._move_to_huge_pages
+    folder, promised, move = save_tiny("llama", tmp_path), [], huge_pages._move_to_huge_pages
     monkeypatch.setattr(
-        stored_weights, "_move_to_huge_pages", lambda *args: promised.extend(promised_bytes.values()) or move(*args)
+        huge_pages, "_move_to_huge_pages", lambda *args: promised.extend(promised_bytes.values()) or move(*args)
     )
     compile_engine.load(folder, compile=False).close()
     assert sum(promised) > 0.9 * (tmp_path / "model.safetensors").stat().st_size and not promised_bytes
@@ -124,28 +133,11 @@ def test_damaged_weights_in_the_cache_are_packed_again(tmp_path):
     assert has_manifest(folder)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_saved_tokenizer_renders_as_transformers_does(family):
-    real = tokenizer_of(FAMILIES[family])
-    saved = SavedTokenizer(SavedTokenizer.state_of(real))
-    for tools in (None, TOOLS):
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        assert saved.apply_chat_template(ASK, tools, **options) == real.apply_chat_template(ASK, tools, **options)
-    assert "_real" not in vars(saved)
-
-
-def test_a_saved_tokenizer_knows_transformers_arguments_and_falls_back_on_it():
-    names = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys()
-    assert names - {"add_generation_prompt", "continue_final_message"} <= TEMPLATE_ARGUMENTS
-    real = AutoTokenizer.from_pretrained(SMOL)
-    assert SavedTokenizer(SavedTokenizer.state_of(real)).tokenize("a b") == real.tokenize("a b")
-
-
 @pytest.fixture
 def lacking_the_head(llama, llama_folder, compile_cache, tmp_path, monkeypatch):
     """A cache with the tiny Llama's other subgraphs, so that little is left to compile."""
     root, subgraphs = Cache().root, llama._client.compile_info.spec.subgraphs
-    kept = [*root.glob("kernels-*/"), *(Cache().folder("block", _key(subgraph)) for subgraph in subgraphs[:-1])]
+    kept = [*root.glob("kernels-*/"), *(Cache().folder("block", library_key(subgraph)) for subgraph in subgraphs[:-1])]
     for folder in kept:
         shutil.copytree(folder, tmp_path / "cache" / root.name / folder.name)
     monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "cache"))
