@@ -1,68 +1,114 @@
-"""What one pass did, shown on one piece of the graph."""
+"""This module shows what one pass did, on one piece of the graph."""
 
-import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from compile_engine.debug.drawing import Drawing, draw
-from compile_engine.debug.listing import pieces, statements
+from compile_engine.debug.listing import BEFORE_LAYERS, LM_HEAD, PieceKey, hunks, pieces, statements
 from compile_engine.metadata.program_spec import layer_numbers
 from compile_engine.passes.graph.history import Line, Stage
 
+_Pieces = Mapping[PieceKey, Sequence[Line]]
 
-class Change(NamedTuple):
+
+@dataclass(frozen=True)
+class Change:
+    """A change has only its stage if the pass changed nothing."""
+
     stage: Stage
-    where: str
-    before: Drawing | None  # None if the pass changed nothing, and for the trace
-    after: Drawing | None
-    marks: Mapping[str, str]  # by node: "added", "removed" or "changed"
-    diff: list[str]
+    where: str = ""
+    before: Drawing | None = None  # the trace has none
+    after: Drawing | None = None
+    marks: Mapping[str, str] = field(default_factory=dict)  # by node: "added", "removed" or "changed"
+    diff: Sequence[str] = ()
 
 
 def change_of(earlier: Stage | None, stage: Stage) -> Change:
     """Shows the first layer that changed, or else the LM head, or else what comes before the layers."""
-    new = pieces(stage.lines)
-    layers = [key for key in new if key is not None and key >= 0]
     if earlier is None:
-        lines = new[layers[0]]
-        same = [key for key in layers if _ops(new[key]) == _ops(lines)]
-        return Change(stage, _where(same), None, _drawn(lines), {}, [f" {text}" for text in statements(lines)])
-    old = pieces(earlier.lines)
-    # A layer whose nodes are only fed by other ones than before says little about the pass.
-    for differ in (lambda a, b: _names(a) != _names(b), lambda a, b: a != b):
-        changed = [key for key in (*layers, None, -1) if differ(old.get(key, []), new[key])]
-        if changed:
-            break
+        return _first_layer(stage)
+    old_pieces = pieces(earlier.lines)
+    new_pieces = pieces(stage.lines)
+    changed = _changed_pieces(old_pieces, new_pieces)
+    if not changed:
+        return Change(stage)
+
+    shown = changed[0]
+    before = old_pieces.get(shown, [])
+    after = new_pieces[shown]
+    changed_layers = [layer for layer in _layers(new_pieces) if layer in changed]
+    alike_layers = [layer for layer in changed_layers if _op_counts(new_pieces[layer]) == _op_counts(after)]
+    if alike_layers:
+        where = _naming_layers(alike_layers)
+    elif shown is LM_HEAD:
+        where = "The LM head"
     else:
-        return Change(stage, "", None, None, {}, [])
-    before = old.get(changed[0], [])
-    after = new[changed[0]]
-    alike = [key for key in changed if key in layers and _ops(new[key]) == _ops(after)] or changed[:1]
-    lines_before, lines_after = ({line.name: line for line in lines} for lines in (before, after))
-    marks = dict.fromkeys(lines_before.keys() - lines_after.keys(), "removed")
-    for name, line in lines_after.items():
-        if lines_before.get(name) != line:
-            marks[name] = "changed" if name in lines_before else "added"
-    text = difflib.unified_diff([*statements(before)], [*statements(after)], lineterm="", n=2)
-    return Change(stage, _where(alike), _drawn(before), _drawn(after), marks, list(text)[2:])
+        where = "Before the layers"
+    return Change(
+        stage,
+        where=where,
+        before=_drawn(before),
+        after=_drawn(after),
+        marks=_marks(before, after),
+        diff=hunks(list(statements(before)), list(statements(after)), context_lines=2),
+    )
 
 
-def _names(lines: Sequence[Line]) -> list[tuple[str, str]]:
+def _first_layer(traced: Stage) -> Change:
+    traced_pieces = pieces(traced.lines)
+    layers = _layers(traced_pieces)
+    lines = traced_pieces[layers[0]]
+    alike_layers = [layer for layer in layers if _op_counts(traced_pieces[layer]) == _op_counts(lines)]
+    return Change(
+        traced,
+        where=_naming_layers(alike_layers),
+        after=_drawn(lines),
+        diff=[f" {statement}" for statement in statements(lines)],
+    )
+
+
+def _changed_pieces(old_pieces: _Pieces, new_pieces: _Pieces) -> list[PieceKey]:
+    """Lists the pieces that differ, in the order in which they are worth showing."""
+    keys = [*_layers(new_pieces), LM_HEAD, BEFORE_LAYERS]
+    # A piece whose nodes only have other inputs than before says little about the pass.
+    with_other_nodes = [key for key in keys if _nodes(old_pieces.get(key, [])) != _nodes(new_pieces[key])]
+    if with_other_nodes:
+        return with_other_nodes
+    return [key for key in keys if old_pieces.get(key, []) != new_pieces[key]]
+
+
+def _marks(before: Sequence[Line], after: Sequence[Line]) -> dict[str, str]:
+    old_lines = {line.name: line for line in before}
+    new_lines = {line.name: line for line in after}
+    marks = dict.fromkeys(old_lines.keys() - new_lines.keys(), "removed")
+    for name, line in new_lines.items():
+        if name not in old_lines:
+            marks[name] = "added"
+        elif line != old_lines[name]:
+            marks[name] = "changed"
+    return marks
+
+
+def _layers(graph_pieces: _Pieces) -> list[int]:
+    return [key for key in graph_pieces if key is not None and key != BEFORE_LAYERS]
+
+
+def _nodes(lines: Sequence[Line]) -> list[tuple[str, str]]:
     return [(line.name, line.op) for line in lines]
 
 
-def _ops(lines: Sequence[Line]) -> Counter[str]:
+def _op_counts(lines: Sequence[Line]) -> Counter[str]:
     return Counter(line.op for line in lines)
 
 
 def _drawn(lines: Sequence[Line]) -> Drawing:
-    """Without the nodes that only read a size."""
+    """Draws the nodes, except those that only read a size."""
     return draw([line for line in lines if "sym_size" not in line.op])
 
 
-def _where(keys: Sequence[int | None]) -> str:
-    first, *rest = keys
-    if first is None or first < 0:
-        return "The LM head" if first is None else "Before the layers"
-    return f"Layer {first}" + (f", and likewise {layer_numbers([key for key in rest if key])}" if rest else "")
+def _naming_layers(layers: Sequence[int]) -> str:
+    first, *others = layers
+    if not others:
+        return f"Layer {first}"
+    return f"Layer {first}, and likewise {layer_numbers(others)}"

@@ -1,31 +1,30 @@
-"""What `engine.compare(other, prompts)` gives."""
+"""This module compares two engines' graphs, log-probabilities and times, for `engine.compare(other, prompts)`."""
 
-import difflib
 import hashlib
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from compile_engine.debug.listing import pieces, printable
+from compile_engine.debug.listing import BEFORE_LAYERS, LM_HEAD, PieceKey, hunks, pieces, printable
 from compile_engine.debug.rendering import Table, render
 from compile_engine.debug.report import Report
 from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import Constant
 from compile_engine.metadata.program_spec import layer_numbers
 
-_MOST_PROMPTS = 20
-_MOST_LINES = 40
-_OUTSIDE_LAYERS = {-1: "the embedding", None: "the LM head"}
+_MAX_PROMPT_ROWS = 20
+_MAX_GRAPH_ROWS = 40
+_OUTSIDE_LAYERS = {BEFORE_LAYERS: "the embedding", LM_HEAD: "the LM head"}
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Each pair has the first engine's value, and then the other's."""
+    """In a comparison, each pair has the first engine's value, and then the other's."""
 
     graphs: dict[str, list[str]]  # for each place that differs: the ops that the other engine lacks (-) or adds (+)
     logprobs: list[tuple[list[float], list[float]]]  # for each prompt, of its tokens and the first engine's next ones
@@ -33,22 +32,34 @@ class Comparison:
 
     @property
     def max_logprob_difference(self) -> float:
-        return max(_largest(*pair) for pair in self.logprobs)
+        return max(_max_difference(first, other) for first, other in self.logprobs)
 
     @property
     def tables(self) -> list[Table]:
-        changes = [("" if i else place, line) for place, own in self.graphs.items() for i, line in enumerate(own)]
-        changes[_MOST_LINES:] = [("", f"and {len(changes) - _MOST_LINES} more")] * (len(changes) > _MOST_LINES)
-        scores = [
-            (str(number), str(len(first)), f"{sum(first):.3f}", f"{sum(other):.3f}", f"{_largest(first, other):.1e}")
-            for number, (first, other) in enumerate(self.logprobs[:_MOST_PROMPTS])
-        ]
-        times = [(name, *(f"{seconds * 1e3:.1f}" for seconds in pair)) for name, pair in self.ops.items()]
-        return [
-            Table("Graphs", ("Where they differ", "Ops"), changes or [("Nowhere", "")]),
-            Table("Log-probabilities", ("Prompt", "Tokens", "This engine", "The other", "Largest difference"), scores),
-            Table("Time per op", ("Op", "This engine (ms)", "The other (ms)"), times),
-        ]
+        return [self._graph_table(), self._logprob_table(), self._time_table()]
+
+    def _graph_table(self) -> Table:
+        rows = []
+        for place, (first_line, *other_lines) in self.graphs.items():
+            rows.append((place, first_line))
+            rows.extend(("", line) for line in other_lines)
+        if len(rows) > _MAX_GRAPH_ROWS:
+            num_hidden = len(rows) - _MAX_GRAPH_ROWS
+            del rows[_MAX_GRAPH_ROWS:]
+            rows.append(("", f"and {num_hidden} more"))
+        return Table("Graphs", ("Where they differ", "Ops"), rows or [("Nowhere", "")])
+
+    def _logprob_table(self) -> Table:
+        rows = []
+        for number, (first, other) in enumerate(self.logprobs[:_MAX_PROMPT_ROWS]):
+            difference = _max_difference(first, other)
+            rows.append((str(number), str(len(first)), f"{sum(first):.3f}", f"{sum(other):.3f}", f"{difference:.1e}"))
+        header = ("Prompt", "Tokens", "This engine", "The other", "Largest difference")
+        return Table("Log-probabilities", header, rows)
+
+    def _time_table(self) -> Table:
+        rows = [(name, f"{first_s * 1e3:.1f}", f"{other_s * 1e3:.1f}") for name, (first_s, other_s) in self.ops.items()]
+        return Table("Time per op", ("Op", "This engine (ms)", "The other (ms)"), rows)
 
     def __repr__(self) -> str:
         return "\n\n".join(table.text() for table in self.tables)
@@ -58,48 +69,76 @@ class Comparison:
 
 
 def compare(first: Any, other: Any, prompts: Any, max_tokens: int) -> Comparison:
-    """Both are Engines. They get the first one's token ids, and salts that keep the prefix cache out of the times."""
+    """Compares two Engines on the first one's token ids, and on its greedy continuations of them."""
     greedy = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-    if not (completions := first.generate(prompts, **greedy)):
+    completions = first.generate(prompts, **greedy)
+    if not completions:
         raise RequestError("compare needs at least one prompt.")
-    sequences = [own.prompt_token_ids + own.token_ids for own in completions]
-    scored = []
-    times = []
-    for engine in (first, other):
-        scored.append([own.prompt_logprobs[1:] for own in engine.generate(sequences, max_tokens=0, prompt_logprobs=0)])
-        with engine.profile() as profile:
-            engine.generate([own.prompt_token_ids for own in completions], cache_salt=secrets.token_hex(), **greedy)
-        times.append(profile.ops)
-    ops = {name: (times[0].get(name, 0.0), times[1].get(name, 0.0)) for name in times[0] | times[1]}
-    return Comparison(_graph_changes(first.explain(), other.explain()), list(zip(*scored, strict=True)), ops)
+    prompt_ids = [completion.prompt_token_ids for completion in completions]
+    sequences = [completion.prompt_token_ids + completion.token_ids for completion in completions]
+
+    first_logprobs = _score(first, sequences)
+    first_seconds = _seconds_by_op(first, prompt_ids, greedy)
+    other_logprobs = _score(other, sequences)
+    other_seconds = _seconds_by_op(other, prompt_ids, greedy)
+    op_names = first_seconds | other_seconds
+    return Comparison(
+        graphs=_graph_changes(first.explain(), other.explain()),
+        logprobs=list(zip(first_logprobs, other_logprobs, strict=True)),
+        ops={name: (first_seconds.get(name, 0.0), other_seconds.get(name, 0.0)) for name in op_names},
+    )
 
 
-def _largest(first: list[float], other: list[float]) -> float:
+def _score(engine: Any, sequences: list[list[int]]) -> list[list[float]]:
+    completions = engine.generate(sequences, max_tokens=0, prompt_logprobs=0)
+    return [completion.prompt_logprobs[1:] for completion in completions]  # the first token has none
+
+
+def _seconds_by_op(engine: Any, prompt_ids: list[list[int]], sampling: dict[str, Any]) -> dict[str, float]:
+    with engine.profile() as profile:
+        # The salt keeps prefix hits out of the times.
+        engine.generate(prompt_ids, cache_salt=secrets.token_hex(), **sampling)
+    return profile.ops
+
+
+def _max_difference(first: list[float], other: list[float]) -> float:
     return max((abs(a - b) for a, b in zip(first, other, strict=True)), default=0.0)
 
 
 def _graph_changes(first: Report, other: Report) -> dict[str, list[str]]:
-    """Layers that changed in the same way are named together."""
-    before = dict(_ops_by_piece(first))
-    after = dict(_ops_by_piece(other))
-    alike: dict[Any, list[Any]] = defaultdict(list)
+    """Returns the ops that differ, by place. Layers that changed in the same way are named together."""
+    before = _ops_by_piece(first)
+    after = _ops_by_piece(other)
+    alike_pieces: dict[tuple[tuple[str, ...], str | None], list[Any]] = defaultdict(list)
     for piece in before | after:
-        diff = list(difflib.unified_diff(before.get(piece, []), after.get(piece, []), lineterm="", n=0))[2:]
-        if changes := tuple(f"{line[0]} {line[1:]}" for line in diff if line[0] != "@"):
-            alike[changes, _OUTSIDE_LAYERS.get(piece)].append(piece)
-    return {place or layer_numbers(layers): list(changes) for (changes, place), layers in alike.items()}
+        diff = hunks(before.get(piece, []), after.get(piece, []), context_lines=0)
+        changes = tuple(f"{line[0]} {line[1:]}" for line in diff if not line.startswith("@"))
+        if changes:
+            alike_pieces[changes, _OUTSIDE_LAYERS.get(piece)].append(piece)
+    return {place or layer_numbers(layers): list(changes) for (changes, place), layers in alike_pieces.items()}
 
 
-def _ops_by_piece(report: Report) -> Iterator[tuple[int | None, list[str]]]:
-    """Without the nodes' names, which one new node shifts. An input shows its type, and a constant also a digest."""
+def _ops_by_piece(report: Report) -> dict[PieceKey, list[str]]:
+    """Spells the final graph's calls without the nodes' names, since one new node shifts those.
+
+    An input is spelled as its type, and a constant has a digest of its value too. Any other node is an underscore.
+    """
     lines = report.stages[-1].lines
     constants = report.compile_info.spec.constants
-    digests = {repr(Constant(name)): f" #{_digest(tensor)}" for name, tensor in constants.items()}
-    shown = {line.name: line.type + digests.get(line.arguments, "") if line.op == "input" else "_" for line in lines}
-    for piece, own in pieces(lines).items():
-        texts = (re.sub(r"[A-Za-z_]\w*", lambda name: shown.get(name[0], name[0]), line.arguments) for line in own)
-        yield piece, [printable(f"{line.op}({text})") for line, text in zip(own, texts, strict=True)]
+    digests = {repr(Constant(name)): f" #{_short_digest(tensor)}" for name, tensor in constants.items()}
+    spellings = {line.name: "_" for line in lines}
+    for line in lines:
+        if line.op == "input":
+            spellings[line.name] = line.type + digests.get(line.arguments, "")
+
+    def respell(identifier: re.Match[str]) -> str:
+        return spellings.get(identifier[0], identifier[0])
+
+    ops = {}
+    for piece, calls in pieces(lines).items():
+        ops[piece] = [printable(f"{call.op}({_IDENTIFIER.sub(respell, call.arguments)})") for call in calls]
+    return ops
 
 
-def _digest(tensor: torch.Tensor) -> str:
+def _short_digest(tensor: torch.Tensor) -> str:
     return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).hexdigest()[:6]

@@ -1,19 +1,23 @@
-"""Lays a piece of a graph out in rows, for an SVG. Graphviz would do it better, but is no Python package."""
+"""This module lays a piece of a graph out in rows, for an SVG.
+
+Graphviz would do it better, but it is not a Python package.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from compile_engine.passes.graph.history import Line
 
+# All lengths are in pixels.
 BOX_WIDTH = 168
 BOX_HEIGHT = 30
-_ROW = 44
+_ROW_HEIGHT = 44
 _GAP = 10
 _MARGIN = 8
-_SWEEPS = 6
+_SWEEPS = 6  # each goes up through the rows and down again
 
 
 class Box(NamedTuple):
@@ -24,18 +28,23 @@ class Box(NamedTuple):
 
 class Drawing(NamedTuple):
     boxes: list[Box]
-    paths: list[str]
+    paths: list[str]  # in SVG's path syntax
     width: float
     height: float
 
 
+class _Edge(NamedTuple):
+    source: str
+    target: str
+
+
 @dataclass(eq=False)
 class _Place:
-    """A node, or a point through which a long edge passes."""
+    """A place is a node's box, or without a line, a point through which a long edge passes."""
 
     row: int
     line: Line | None
-    x: float = 0
+    x: float = 0  # of the middle
     above: list["_Place"] = field(default_factory=list)
     below: list["_Place"] = field(default_factory=list)
 
@@ -43,88 +52,125 @@ class _Place:
     def width(self) -> int:
         return BOX_WIDTH if self.line else 0
 
+    @property
+    def top(self) -> int:
+        return _MARGIN + self.row * _ROW_HEIGHT
+
 
 def draw(lines: Sequence[Line]) -> Drawing:
-    """Inputs that are not among `lines` are left out."""
+    """Lays the nodes out. Inputs that are not among `lines` are left out."""
     edges = _edges(lines)
-    places = {line.name: _Place(row, line) for line, row in zip(lines, _rows(lines, edges), strict=True)}
+    row_numbers = _row_numbers(lines, edges)
+    nodes = {line.name: _Place(row_numbers[line.name], line) for line in lines}
     rows: dict[int, list[_Place]] = defaultdict(list)
-    for place in places.values():
-        rows[place.row].append(place)
-    routes = []
-    lanes: dict[tuple[str, int], _Place] = {}  # edges from one node share their way down
-    for source, target in edges:
-        between = range(places[source].row + 1, places[target].row)
-        for row in (row for row in between if (source, row) not in lanes):
-            rows[row].append(lanes.setdefault((source, row), _Place(row, None)))
-        routes.append([places[source], *(lanes[source, row] for row in between), places[target]])
-    steps = dict.fromkeys(pair for route in routes for pair in pairwise(route))
-    for upper, lower in steps:
-        upper.below.append(lower)
-        lower.above.append(upper)
-    for sweep in range(2 * _SWEEPS + 1):
-        for row in sorted(rows, reverse=bool(sweep % 2)):
-            _arrange(rows[row], downwards=not sweep % 2)
-    everything = [place for row in rows.values() for place in row]
-    shift = _MARGIN - min((place.x - place.width / 2 for place in everything), default=0)
-    for place in everything:
+    for node in nodes.values():
+        rows[node.row].append(node)
+    segments = _route(edges, nodes, rows)
+
+    _sweep(rows, downwards=True)
+    for _ in range(_SWEEPS):
+        _sweep(rows, downwards=False)
+        _sweep(rows, downwards=True)
+
+    places = [place for row in rows.values() for place in row]
+    shift = _MARGIN - min((place.x - place.width / 2 for place in places), default=0)
+    for place in places:
         place.x = round(place.x + shift)
-    boxes = [Box(place.line, place.x, _top(place)) for place in places.values() if place.line]
-    width = max((place.x + place.width / 2 for place in everything), default=0) + _MARGIN
-    return Drawing(boxes, [_path(*pair) for pair in steps], width, len(rows) * _ROW + _MARGIN)
+    return Drawing(
+        boxes=[Box(node.line, node.x, node.top) for node in nodes.values() if node.line],
+        paths=[_path(upper, lower) for upper, lower in segments],
+        width=max((place.x + place.width / 2 for place in places), default=0) + _MARGIN,
+        height=len(rows) * _ROW_HEIGHT + _MARGIN,
+    )
 
 
-def _edges(lines: Sequence[Line]) -> list[tuple[str, str]]:
-    """An op that returns nothing fills in its first argument, so later readers are drawn as coming from it."""
-    latest: dict[str, str] = {}
+def _edges(lines: Sequence[Line]) -> list[_Edge]:
+    last_writer: dict[str, str] = {}
     edges = []
     for line in lines:
-        edges += [(latest[name], line.name) for name in line.inputs if name in latest]
-        latest[line.name] = line.name
+        edges += [_Edge(last_writer[name], line.name) for name in line.inputs if name in last_writer]
+        last_writer[line.name] = line.name
+        # An op that returns nothing fills in its first argument, so later readers are drawn as coming from that op.
         if not line.type and line.inputs:
-            latest[line.inputs[0]] = line.name
+            last_writer[line.inputs[0]] = line.name
     return edges
 
 
-def _rows(lines: Sequence[Line], edges: Sequence[tuple[str, str]]) -> list[int]:
-    """Each node goes as low as its readers allow, which keeps it near them."""
-    heights = dict.fromkeys((line.name for line in lines), 0)
+def _row_numbers(lines: Sequence[Line], edges: Sequence[_Edge]) -> dict[str, int]:
+    """Puts each node as low as its readers allow, which keeps it near them. Row 0 is at the top."""
+    heights = {line.name: 0 for line in lines}
     for source, target in reversed(edges):
         heights[source] = max(heights[source], heights[target] + 1)
-    return [max(heights.values()) - height for height in heights.values()]
+    max_height = max(heights.values(), default=0)
+    return {name: max_height - height for name, height in heights.items()}
+
+
+def _route(
+    edges: Sequence[_Edge], nodes: Mapping[str, _Place], rows: Mapping[int, list[_Place]]
+) -> list[tuple[_Place, _Place]]:
+    """Adds a point to each row that an edge crosses, and links the places. Returns the links, from upper to lower."""
+    points: dict[tuple[str, int], _Place] = {}  # the edges from one node share their way down
+    links: list[tuple[_Place, _Place]] = []
+    for source, target in edges:
+        route = [nodes[source]]
+        for row in range(nodes[source].row + 1, nodes[target].row):
+            if (source, row) not in points:
+                points[source, row] = _Place(row, line=None)
+                rows[row].append(points[source, row])
+            route.append(points[source, row])
+        route.append(nodes[target])
+        links.extend(pairwise(route))
+    distinct_links = list(dict.fromkeys(links))
+    for upper, lower in distinct_links:
+        upper.below.append(lower)
+        lower.above.append(upper)
+    return distinct_links
+
+
+def _sweep(rows: Mapping[int, list[_Place]], downwards: bool) -> None:
+    for number in sorted(rows, reverse=not downwards):
+        _arrange(rows[number], downwards)
 
 
 def _arrange(row: list[_Place], downwards: bool) -> None:
-    """Each place moves towards its neighbours in the row before. Those that would overlap move apart as a group."""
-    wishes = {}
-    for place in row:
-        near = place.above if downwards else place.below
-        near = [other for other in near if bool(other.line) == bool(place.line)] or near
-        wishes[place] = sum(other.x for other in near) / len(near) if near else place.x
-    row.sort(key=lambda place: (wishes[place], not place.line))
-    offsets = [0.0]
+    """Moves each place towards its neighbours in the row before. Those that would overlap move apart as a group."""
+    wished_x = {place: _wished_x(place, downwards) for place in row}
+    row.sort(key=lambda place: (wished_x[place], not place.line))
+
+    offsets = [0.0]  # from the first place, if the row were packed tightly
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
+
+    # Each place wishes for some start of that packed row. Neighbours whose wishes conflict share the mean of theirs.
     groups: list[list[float]] = []
     for place, offset in zip(row, offsets, strict=True):
-        groups.append([wishes[place] - offset])
+        groups.append([wished_x[place] - offset])
         while len(groups) > 1 and _mean(groups[-2]) > _mean(groups[-1]):
-            groups[-2:] = [groups[-2] + groups[-1]]
-    for place, offset, start in zip(row, offsets, (_mean(group) for group in groups for _ in group), strict=True):
+            last_group = groups.pop()
+            groups[-1].extend(last_group)
+    starts = [_mean(group) for group in groups for _ in group]
+    for place, start, offset in zip(row, starts, offsets, strict=True):
         place.x = start + offset
+
+
+def _wished_x(place: _Place, downwards: bool) -> float:
+    neighbours = place.above if downwards else place.below
+    if not neighbours:
+        return place.x
+    # A box follows boxes and a point follows points, if it can, which keeps long edges straight.
+    alike = [neighbour for neighbour in neighbours if bool(neighbour.line) == bool(place.line)]
+    return _mean([neighbour.x for neighbour in alike or neighbours])
 
 
 def _mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)
 
 
-def _top(place: _Place) -> int:
-    return _MARGIN + place.row * _ROW
-
-
 def _path(upper: _Place, lower: _Place) -> str:
-    start = _top(upper) + BOX_HEIGHT
-    end = _top(lower)
-    middle = (start + end) // 2
-    curve = f"M{upper.x} {start}C{upper.x} {middle} {lower.x} {middle} {lower.x} {end}"
-    return curve if lower.line else f"{curve}v{BOX_HEIGHT}"
+    start_y = upper.top + BOX_HEIGHT
+    end_y = lower.top
+    middle_y = (start_y + end_y) // 2
+    curve = f"M{upper.x} {start_y}C{upper.x} {middle_y} {lower.x} {middle_y} {lower.x} {end_y}"
+    if lower.line:
+        return curve
+    return f"{curve}v{BOX_HEIGHT}"  # on through the point's row

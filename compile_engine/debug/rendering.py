@@ -1,4 +1,4 @@
-"""Tables as text, and pages from templates. Whatever goes into a page is escaped."""
+"""This module renders tables as text, and pages from templates. Whatever goes into a page is escaped."""
 
 import functools
 from collections.abc import Sequence
@@ -17,29 +17,42 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
     def is_numeric(self, column: int) -> bool:
-        return all(not row[column] or row[column][0].isdigit() for row in self.rows) and column > 0
+        """Tells whether a column is aligned to the right. The first column never is."""
+        cells = [row[column] for row in self.rows if row[column]]
+        return column > 0 and all(cell[0].isdigit() for cell in cells)
 
     def text(self) -> str:
-        rows = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(len(row[i]) for row in rows) for i in range(len(self.header))]
-        pads = [str.rjust if self.is_numeric(i) else str.ljust for i in range(len(widths))]
-        cells = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows)
-        return "\n".join([self.title, *("  ".join(["", *row]).rstrip() for row in cells)])
+        rows = [self.header, *self.rows]
+        lines = [""] * len(rows)
+        for column in range(len(self.header)):
+            cells = [printable(row[column]) for row in rows]
+            width = max(map(len, cells))
+            justify = str.rjust if self.is_numeric(column) else str.ljust
+            for number, cell in enumerate(cells):
+                lines[number] += "  " + justify(cell, width)
+        return "\n".join([self.title, *(line.rstrip() for line in lines)])
 
 
-def size_text(count: int) -> str:
-    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / scale:.1f} {unit}"
+def size_text(nbytes: int) -> str:
+    if nbytes >= 1e9:
+        return f"{nbytes / 1e9:.1f} GB"
+    if nbytes >= 1e6:
+        return f"{nbytes / 1e6:.1f} MB"
+    return f"{nbytes / 1e3:.1f} kB"
+
+
+def render(template: str, **values: Any) -> str:
+    box = (drawing.BOX_WIDTH, drawing.BOX_HEIGHT)
+    page = _environment().get_template(template).render(box=box, **values)
+    return page.encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     return jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-
-
-def render(template: str, **values: Any) -> str:
-    page = _environment().get_template(template).render(box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT), **values)
-    return page.encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
