@@ -1,6 +1,7 @@
 """One trace, no compilation after `load`, and a cache that can only make a start faster."""
 
 import errno
+import hashlib
 import json
 import os
 import resource
@@ -18,12 +19,14 @@ import torch
 
 import compile_engine
 from compile_engine.cache.scratch import remove_abandoned, scratch_folder
-from compile_engine.cache.store import Cache
+from compile_engine.cache.store import Cache, _source_files, source_digest
 from compile_engine.entrypoints.cli import main
 from tests.models import prompts, save_tiny, tiny
 from tests.reference import SCORED, assert_matches, pretrained
 
+ONE_LAYER = {"num_hidden_layers": 1}
 START = """
+import hashlib
 import json, sys, compile_engine
 engine = compile_engine.load(sys.argv[1])
 (completion,) = engine.generate([5, 6, 7], max_tokens=4, temperature=0, logprobs=0)
@@ -65,24 +68,49 @@ def own_cache(llama, llama_folder, compile_cache, tmp_path, monkeypatch):
     return next((tmp_path / "cache").iterdir())
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "aot_eager"}], ids=str)
-def test_one_trace_and_no_compilation_after_load(options, tmp_path, monkeypatch):
+def check_one_trace_and_no_compilation_after_load(cache_folder, monkeypatch, compiles, **options):
+    """Returns the engine's report."""
     exports = []
     export = torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
-    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path))
-    model = tiny("llama", num_hidden_layers=6)
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(cache_folder))
+    model = tiny("llama")
     with compile_engine.load(model, max_num_batched_tokens=40, enable_prefix_caching=False, **options) as engine:
         loaded = engine.stats()
         assert loaded.traces == len(exports) == 1
-        # The embedding, one subgraph for all six layers, and the LM head. A back end also gets the one-token layer.
-        assert loaded.compiles == (4 if options else 3)
+        assert loaded.compiles == compiles
         with torch.compiler.set_stance("fail_on_recompile"):
             for count in range(1, 41):
                 engine.generate(prompts(count), max_tokens=2, prompt_logprobs=0)
                 engine.generate(prompts(*[1] * count), max_tokens=1)
             assert_matches(model, *engine.generate(prompts(1, 200, 17), max_tokens=20, **SCORED))
         assert (engine.stats().compiles, len(exports)) == (loaded.compiles, 1)
+        return engine.explain()
+
+
+def test_inductor_compiles_three_subgraphs_once_even_if_the_reports_patch_breaks(tmp_path, monkeypatch):
+    """They are the embedding, one subgraph for all layers, and the LM head.
+
+    Inductor's own modules have imported the patched function by now, so only the report meets the change.
+    """
+    import torch._inductor.codegen.cpp
+    import torch._inductor.codegen.triton
+    import torch._inductor.utils
+
+    original = torch._inductor.utils.aggregate_origins
+
+    def changed(nodes):
+        if sys._getframe(1).f_globals["__name__"].startswith("compile_engine"):
+            raise TypeError("its signature has changed")
+        return original(nodes)
+
+    monkeypatch.setattr(torch._inductor.utils, "aggregate_origins", changed)
+    report = check_one_trace_and_no_compilation_after_load(tmp_path, monkeypatch, compiles=3)
+    assert "AOTInductor" in str(report) and not report.subgraphs[1].kernels
+
+
+def test_a_back_end_also_compiles_the_one_token_layer_once(tmp_path, monkeypatch):
+    check_one_trace_and_no_compilation_after_load(tmp_path, monkeypatch, compiles=4, backend="aot_eager")
 
 
 @pytest.mark.slow
@@ -117,11 +145,12 @@ def test_a_running_engine_survives_the_loss_of_its_cache(own_cache, llama_folder
         assert_matches(pretrained(llama_folder), *engine.generate(prompts(9), max_tokens=3, **SCORED))
 
 
-def test_an_unusable_cache_folder_is_a_warning(llama_folder, tmp_path, monkeypatch):
+def test_an_unusable_cache_folder_is_a_warning(tmp_path, monkeypatch):
+    folder = save_tiny("llama", tmp_path / "model", **ONE_LAYER)
     (tmp_path / "file").touch()
     monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path / "file"))
     with pytest.warns(UserWarning, match="Cannot use the compile cache"):
-        compile_engine.load(llama_folder, compile=False).close()
+        compile_engine.load(folder, compile=False).close()
 
 
 @pytest.mark.parametrize(
@@ -136,14 +165,17 @@ def test_an_unusable_cache_folder_is_a_warning(llama_folder, tmp_path, monkeypat
     ids=str,
 )
 def test_a_changed_model_in_the_same_folder_gets_no_stale_entry(settings, tmp_path):
-    compile_engine.load(save_tiny("llama", tmp_path), compile=False).close()
+    compile_engine.load(save_tiny("llama", tmp_path, **ONE_LAYER), compile=False).close()
+    settings = settings | ONE_LAYER
     with compile_engine.load(save_tiny("llama", tmp_path, **settings), compile=False) as engine:
         assert_matches(tiny("llama", **settings), *engine.generate(prompts(20), max_tokens=3, **SCORED))
 
 
-def test_options_changed_between_starts(llama_folder, tmp_path, monkeypatch):
+def test_options_changed_between_starts(tmp_path, monkeypatch):
+    folder = save_tiny("llama", tmp_path / "model", **ONE_LAYER)
+
     def run(**options):
-        with compile_engine.load(llama_folder, compile=False, **options) as engine:
+        with compile_engine.load(folder, compile=False, **options) as engine:
             return engine.generate(prompts(20), max_tokens=3, **SCORED)[0].prompt_logprobs
 
     changes = [{}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "float16"}, {"max_model_len": 32}]
@@ -154,14 +186,19 @@ def test_options_changed_between_starts(llama_folder, tmp_path, monkeypatch):
         assert run(**options) == in_turn[i]
 
 
-def test_a_hook_on_a_model_in_memory_is_not_lost_to_the_cache(llama):
-    model = tiny("llama")
-    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 3)
+def test_a_hook_on_a_model_in_memory_is_not_lost_to_the_cache():
+    model = tiny("llama", **ONE_LAYER)
+    compile_engine.load(model, compile=False).close()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output * 3)
     with compile_engine.load(model, compile=False) as engine:
         assert_matches(model, *engine.generate(prompts(20), max_tokens=3, **SCORED))
 
 
 def test_without_a_compiler_it_runs_and_says_once_what_to_install(llama, llama_folder, tmp_path):
+    root = Cache().root
+    for entry in root.glob("spec-*/"):  # a trace needs no compiler
+        with suppress(OSError):  # another process of the run has replaced an entry of its own
+            shutil.copytree(entry, tmp_path / root.name / entry.name)
     process = start(llama_folder, PATH=str(Path(sys.executable).parent), CXX="", COMPILE_ENGINE_CACHE=str(tmp_path))
     _, compiles, _, logprobs, errors = outcome(process)
     assert (compiles, logprobs) == (0, expected_logprobs(llama))
@@ -187,7 +224,7 @@ def test_on_a_full_disk_entries_are_used_and_none_is_lost(own_cache, llama_folde
     with limited(resource.RLIMIT_FSIZE, 100), compile_engine.load(llama_folder) as engine:
         stats, completions = engine.stats(), engine.generate(prompts(9), max_tokens=3, **SCORED)
         with pytest.raises(compile_engine.CompileEngineError, match=r"File too large\. Free some space"):
-            compile_engine.load(tiny("llama", rms_norm_eps=0.0123))
+            compile_engine.load(tiny("llama", rms_norm_eps=0.0123, **ONE_LAYER))
     assert (stats.traces, stats.compiles) == (0, 0) and entries_in(own_cache) == before
     assert_matches(pretrained(llama_folder), *completions)
     assert not any(own_cache.glob("scratch-*"))
@@ -207,7 +244,7 @@ def test_a_read_only_cache_is_used_and_a_miss_is_built_elsewhere(own_cache, llam
     try:
         with warnings.catch_warnings(action="error"), compile_engine.load(llama_folder) as engine:
             assert (engine.stats().traces, engine.stats().compiles) == (0, 0)
-        model = tiny("llama", rms_norm_eps=0.0123)
+        model = tiny("llama", rms_norm_eps=0.0123, **ONE_LAYER)
         with pytest.warns(UserWarning, match="Read-only"), compile_engine.load(model, compile=False) as engine:
             assert_matches(model, *engine.generate(prompts(9), max_tokens=3, **SCORED))
     finally:
@@ -226,6 +263,12 @@ def test_a_cache_that_is_emptied_during_a_build_and_during_a_hit(tmp_path, monke
     with Cache().entry("kind", 1, None) as folder:
         shutil.rmtree(tmp_path / "cache")
         assert (folder / "file").read_text() == "built"
+
+
+def test_a_source_digest_covers_a_package_with_its_subpackages_or_one_module():
+    root = Path(compile_engine.__file__).parent
+    assert source_digest("config") == hashlib.sha256((root / "config.py").read_bytes()).hexdigest()
+    assert {root / "hf/source.py", root / "hf/trace/export.py"} <= set(_source_files("hf"))
 
 
 def test_only_the_scratch_folders_of_the_dead_are_removed(tmp_path):

@@ -18,7 +18,7 @@ def adapter(tmp_path):
 
 
 def with_passes(*names):
-    return ["--no-compile", *(f"--extra-passes={planted.__file__}:{name}" for name in names)]
+    return ["--no-compile", "--tokens=60", *(f"--extra-passes={planted.__file__}:{name}" for name in names)]
 
 
 def test_a_right_engine_passes(llama, llama_folder, adapter, capsys):
@@ -44,13 +44,14 @@ def test_a_planted_pass_is_named_with_its_layer(llama_folder, adapter, capsys, n
     assert cause == f"The values first diverge at the pass {name}, {place}."
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt2"])
-def test_the_stages_of_other_models_run(model_type, tmp_path, capsys):
-    assert main(["check", save_tiny(model_type, tmp_path), *with_passes("wrong_head")]) == 1
+@pytest.mark.parametrize(("model_type", "layers"), [("gemma2", 2), ("gpt2", 1)])
+def test_the_stages_of_other_models_run(model_type, layers, tmp_path, capsys):
+    folder = save_tiny(model_type, tmp_path, num_hidden_layers=layers)
+    assert main(["check", folder, *with_passes("wrong_head")]) == 1
     assert "the pass wrong_head, in the head" in capsys.readouterr().out
 
 
-def test_a_wrong_compiler_is_named(llama_folder, capsys):
+def test_a_wrong_compiler_is_named(tmp_path, capsys):
     def careless(graph, inputs):
         for node in graph.graph.nodes:
             if node.target == torch.ops.aten.silu.default:
@@ -58,12 +59,13 @@ def test_a_wrong_compiler_is_named(llama_folder, capsys):
         graph.recompile()
         return graph.forward
 
-    assert not check(llama_folder, backend=careless, tokens=60)
+    assert not check(save_tiny("llama", tmp_path, num_hidden_layers=1), backend=careless, tokens=60)
     assert "torch.compile's back end careless, in layer 0" in capsys.readouterr().out
 
 
-def test_lost_precision_that_was_asked_for_shows_and_can_be_allowed(llama_folder, capsys):
-    command = ["check", llama_folder, "--no-compile", "--kv-cache-dtype=bfloat16"]
+def test_lost_precision_that_was_asked_for_shows_and_can_be_allowed(tmp_path, capsys):
+    folder = save_tiny("llama", tmp_path, num_hidden_layers=1)
+    command = ["check", folder, "--no-compile", "--kv-cache-dtype=bfloat16"]
     assert main(command) == 1
     assert "the pass paged_attention, in layer 0" in capsys.readouterr().out
     assert main([*command, "--tolerance=0.5"]) == 0

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import compile_engine
 from tests.inside import is_idle
 from tests.models import prompts, tiny
@@ -39,11 +41,17 @@ def test_stepping_through_a_prefill_and_a_decode(llama, llama_folder, tmp_path):
     assert f"RESULT {llama.generate([5, 6, 7, 8, 9], max_tokens=2, temperature=0)[0].token_ids}" in result.stdout
 
 
-def test_it_is_the_same_engine(llama_folder):
+def test_it_is_the_same_engine_and_depyf_deletes_none_of_the_users_files(llama_folder, tmp_path):
     async def streamed():
         return [piece async for piece in engine.astream([5, 6], max_tokens=3, ignore_eos=True)]
 
-    with compile_engine.load(llama_folder, debug=True, max_num_batched_tokens=32) as engine:
+    users_files = [tmp_path / name for name in ("index.html", "poetry.lock", "fx_graph_code_mine.py", "04_rotation.py")]
+    for file in users_files:
+        file.write_text("mine")
+    with pytest.warns(UserWarning, match="It stays"):
+        engine = compile_engine.load(llama_folder, debug=True, dump_dir=tmp_path, max_num_batched_tokens=32)
+    assert {file.read_text() for file in users_files} == {"mine"}
+    with engine:
         compiles = engine.stats().compiles
         assert_matches(tiny("llama"), *engine.generate(prompts(3, 50, 1), max_tokens=4, **SCORED))
         assert len(asyncio.run(streamed())) == 3

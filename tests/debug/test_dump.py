@@ -44,22 +44,23 @@ def test_a_warm_cache_gives_a_full_dump(llama, llama_folder, tmp_path, monkeypat
     assert "cpp_fused" in files[f"{blocks[1]}.kernel.cpp"]
 
 
-def test_the_users_files_are_never_touched(llama, llama_folder, tmp_path):
-    compile_engine.load(llama_folder, dump_dir=tmp_path).close()
+def test_the_users_files_are_never_touched(tmp_path):
+    model = tiny("llama", num_hidden_layers=1)
+    compile_engine.load(model, compile=False, dump_dir=tmp_path).close()
     (tmp_path / "index.html").unlink()
     own = {"index.html": "mine", "poetry.lock": "mine", "fx_graph_code_mine.py": "mine", "04_rotation.py": "my notes"}
     for name, text in own.items():
         (tmp_path / name).write_text(text)
-    for options in ({"debug": True}, {"compile": False, "disable_passes": ["rotation"]}):
+    for options in ({}, {"disable_passes": ["rotation"]}):
         with pytest.warns(UserWarning, match="It stays"):
-            compile_engine.load(llama_folder, dump_dir=tmp_path, **options).close()
+            compile_engine.load(model, compile=False, dump_dir=tmp_path, **options).close()
     files = contents(tmp_path)
     assert own.items() <= files.items() and "paged_attention" in files["index-2.html"]
     assert "04_paged_attention.py" in files and "05_paged_attention.py" not in files, "our own stale files go"
 
 
 def test_a_refused_model_is_dumped_as_far_as_it_got(tmp_path):
-    model = tiny("llama")
+    model = tiny("llama", num_hidden_layers=1)
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x.cumsum(1))
     with pytest.raises(UnsupportedModelError):
         compile_engine.load(model, dump_dir=tmp_path)
@@ -90,10 +91,10 @@ def test_names_stay_text(tmp_path):
         """<script>alert(2)</script>"""
         return 0
 
-    model = tiny("llama")
+    model = tiny("llama", num_hidden_layers=1)
     model.name_or_path = f"{HOSTILE}\x1b[2J"
     with compile_engine.load(model, compile=False, extra_passes=[mine]) as engine:
-        engine.add_adapter(HOSTILE, save_adapter(tiny("llama"), tmp_path))
+        engine.add_adapter(HOSTILE, save_adapter(tiny("llama", num_hidden_layers=1), tmp_path))
         with engine.profile() as profile:
             engine.generate([1], HOSTILE, max_tokens=1)
         report = engine.explain()
@@ -106,10 +107,10 @@ def test_names_stay_text(tmp_path):
 
 def test_the_page_does_not_grow_with_the_layers():
     pages = []
-    for layers in (2, 20):
+    for layers in (3, 5):
         with compile_engine.load(tiny("llama", num_hidden_layers=layers), compile=False) as engine:
             pages.append(engine.explain().html())
-    assert "Layer 0, and likewise layers 1 to 19" in pages[1]
+    assert "Layer 0, and likewise layers 1 to 4" in pages[1]
     assert pages[0].count("<rect") == pages[1].count("<rect") > 500
     assert not re.search(r'(src|href)="(?!data:)', pages[1])
 

@@ -19,7 +19,7 @@ def test_a_back_end_sees_only_the_declared_static_shapes():
         counts.append({each.shape[1] for each in inputs if each.shape[::2] == (1, 64)})
         return graph.forward
 
-    model = tiny("gemma2")
+    model = tiny("gemma2", num_hidden_layers=2)  # one with a window, and one without
     with compile_engine.load(model, backend=static, warmup_shapes=[32, 4], max_num_seqs=6) as engine:
         compiled = len(counts)
         for batch in BATCHES:

@@ -13,9 +13,11 @@ import compile_engine
 from compile_engine import CompileEngineError, RequestError, UnsupportedModelError
 from compile_engine.runner.memory import free_host_bytes
 from tests.inside import program_of
-from tests.models import LENGTH, prompts, tiny
+from tests.models import LENGTH, prompts, save_tiny, tiny
 from tests.reference import SCORED, assert_matches, pretrained
 from tests.zoo.shrinking import tiny_of
+
+ONE_LAYER = {"num_hidden_layers": 1}
 
 
 def check(source, reference, **options):
@@ -44,14 +46,17 @@ def test_sharded_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_stay_narrow_and_lose_nothing(dtype, tmp_path, llama):
-    tiny("llama").to(dtype).save_pretrained(tmp_path)
+def test_16_bit_weights_stay_narrow_and_lose_nothing(dtype, tmp_path):
+    with compile_engine.load(tiny("llama", **ONE_LAYER), compile=False) as in_float32:
+        float32_bytes = weight_bytes(in_float32)
+    tiny("llama", **ONE_LAYER).to(dtype).save_pretrained(tmp_path)
     with compile_engine.load(tmp_path, compile=False) as engine:
         assert_matches(pretrained(str(tmp_path)), *engine.generate(prompts(30), max_tokens=4, **SCORED))
-        assert weight_bytes(engine) * 2 == weight_bytes(llama)
+        assert weight_bytes(engine) * 2 == float32_bytes
 
 
-def test_float32_norms_beside_16_bit_matrices_are_not_rounded(folder):
+def test_float32_norms_beside_16_bit_matrices_are_not_rounded(tmp_path):
+    folder = Path(save_tiny("llama", tmp_path, **ONE_LAYER))
     state = load_file(folder / "model.safetensors")
     mixed = {name: each.bfloat16() if each.dim() == 2 else each.clone() for name, each in state.items()}
     save_file(mixed, folder / "model.safetensors", {"format": "pt"})
@@ -59,7 +64,7 @@ def test_float32_norms_beside_16_bit_matrices_are_not_rounded(folder):
 
 
 def test_a_float32_bias_that_transformers_renames_is_not_rounded(tmp_path):
-    model = tiny_of("minimax_m2").bfloat16()
+    model = tiny_of("minimax_m2", num_hidden_layers=2).bfloat16()
     for i, layer in enumerate(model.model.layers):  # they choose the experts, and differ below bfloat16's step
         bias = layer.mlp.e_score_correction_bias
         layer.mlp.e_score_correction_bias = 256.0 * (i + 1) + torch.linspace(0, 0.9, len(bias))
@@ -70,9 +75,12 @@ def test_a_float32_bias_that_transformers_renames_is_not_rounded(tmp_path):
     assert_matches(pretrained(str(tmp_path)), *completions)
 
 
-def test_a_tied_lm_head_shares_the_embedding(llama):
-    with compile_engine.load(tiny("llama", tie_word_embeddings=True), compile=False) as engine:
-        assert weight_bytes(llama) - weight_bytes(engine) == 224 * 64 * 4
+def test_a_tied_lm_head_shares_the_embedding():
+    with (
+        compile_engine.load(tiny("llama", **ONE_LAYER), compile=False) as untied,
+        compile_engine.load(tiny("llama", tie_word_embeddings=True, **ONE_LAYER), compile=False) as tied,
+    ):
+        assert weight_bytes(untied) - weight_bytes(tied) == 224 * 64 * 4
 
 
 def test_a_model_in_memory_is_left_as_it_was():
@@ -161,8 +169,8 @@ def test_an_encoder_decoder_and_an_unknown_quantization_are_refused(folder, tmp_
 @pytest.mark.parametrize(
     ("model_type", "settings", "culprit"),
     [
-        ("bloom", {}, "BloomAttention|BloomModel"),
-        ("rwkv", {"attention_hidden_size": 64}, r"recurrent layer \(RwkvSelfAttention"),
+        ("bloom", ONE_LAYER, "BloomAttention|BloomModel"),
+        ("rwkv", {"attention_hidden_size": 64, "num_hidden_layers": 2}, r"recurrent layer \(RwkvSelfAttention"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_by_name(model_type, settings, culprit):

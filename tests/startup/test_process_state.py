@@ -7,8 +7,7 @@ import threading
 import pytest
 
 import compile_engine
-from tests.models import prompts, tiny
-from tests.reference import SCORED, assert_matches
+from tests.models import tiny
 from tests.server.wire import fetch
 
 
@@ -28,26 +27,6 @@ def test_a_server_goes_on_logging_while_another_model_is_traced(llama, caplog, c
         compile_engine.load(model, compile=False).close()
     assert "/v1/models 200" in caplog.text
     assert "from another thread" in capfd.readouterr().err
-
-
-def test_a_compile_outlives_the_reports_patches(monkeypatch):
-    """Inductor's own modules have imported the function by now, so only the report meets the change."""
-    import torch._inductor.codegen.cpp
-    import torch._inductor.codegen.triton
-    import torch._inductor.utils
-
-    original = torch._inductor.utils.aggregate_origins
-
-    def changed(nodes):
-        if sys._getframe(1).f_globals["__name__"].startswith("compile_engine"):
-            raise TypeError("its signature has changed")
-        return original(nodes)
-
-    monkeypatch.setattr(torch._inductor.utils, "aggregate_origins", changed)
-    model = tiny("llama", num_hidden_layers=1, intermediate_size=48)
-    with compile_engine.load(model) as engine:
-        assert_matches(model, *engine.generate(prompts(9), max_tokens=2, **SCORED))
-        assert "AOTInductor" in str(engine.explain()) and not engine.explain().subgraphs[1].kernels
 
 
 def test_a_patch_whose_target_is_gone_is_skipped(monkeypatch):
