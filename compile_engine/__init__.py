@@ -48,9 +48,8 @@ def __getattr__(name: str) -> Any:
         module = import_module(f"compile_engine.entrypoints.{_LAZY[name]}")
         return globals().setdefault(name, getattr(module, name))
     finally:
-        if (
-            not gc.get_freeze_count()
-        ):  # these two calls move the objects to the oldest generation, which spares two scans
+        if not gc.get_freeze_count():
+            # These two calls move the objects to the oldest generation, which spares them two scans.
             gc.freeze()
             gc.unfreeze()
         if was_collecting:
