@@ -148,7 +148,7 @@ class QueryStats(SequenceStats):
     """These are the stats of a rerank's query, which is a sequence of its own and gives no output."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """This record holds the facts about an engine that stay the same for as long as it runs."""
 

@@ -203,7 +203,7 @@ class _Checker:
         image_part, question = chat[0]["content"]
         model = self._client.served_model(name)
         reference = self._with_adapter(self._load_reference(name), name)
-        assert model.images and model.tokenizer
+        assert model.tokenizer
         image = open_image(image_part["image"], "The image").decoded()
         messages = [{"role": "user", "content": [image_part | {"image": image}, question]}]
         inputs = model.images.processor().image_processor.reference(model.tokenizer, messages)

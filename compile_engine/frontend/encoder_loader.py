@@ -3,7 +3,7 @@
 import importlib.util
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -31,20 +31,6 @@ if TYPE_CHECKING:
 _TRANSIENT_ERRORS = (OSError, MemoryError, torch.OutOfMemoryError, HubUnavailableError)
 
 
-def tower_bytes(manifest: Any, config: EngineConfig) -> int:  # OLD
-    """What a GPU keeps free for the vision encoder: its weights, and as much again for an adapter and activations."""
-    if (
-        not manifest.compile_info.spec.images.tables
-        or config.compile.warmup_shapes
-        or config.parallel.executor == "ray"
-    ):
-        return 0
-    from compile_engine.hf.vision_tower import tower_parameters
-
-    weights = tower_parameters(manifest.bundle().source.meta_model).values()
-    return 2 * sum(weight.numel() for weight in weights) * manifest.target.compute_dtype.itemsize
-
-
 class EncoderSource(NamedTuple):
     """This record holds what start-up has read of a model for its vision encoder."""
 
@@ -59,12 +45,7 @@ class EncoderSource(NamedTuple):
 class EncoderLoader:
     """A loader builds the `MultimodalProcessor` at its first use, or keeps the reason why there is none."""
 
-    def __init__(self, name: str, source: Any, config: EngineConfig, step_tokens: int) -> None:
-        if not isinstance(source, EncoderSource):  # OLD
-            m = source
-            source = EncoderSource(
-                m.compile_info.spec.images, m.placeholder_ids, m.tokenizer, m.side_files, m.bundle, m.read_encoder
-            )
+    def __init__(self, name: str, source: EncoderSource, config: EngineConfig, step_tokens: int) -> None:
         self.placeholder_ids = source.placeholder_ids
         self._name = name
         self._spec = source.spec

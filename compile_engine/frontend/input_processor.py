@@ -32,8 +32,6 @@ from compile_engine.text.chat.tools import checked_tools
 from compile_engine.text.output_format import OutputFormat, OutputFormats
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 
-InputProcessor = ServedModel  # OLD
-
 
 class _Options(NamedTuple):
     """The checked options of a request, which all its prompts with the same model and options share."""
@@ -149,7 +147,7 @@ def _parse_options(model: ServedModel, sampling: Mapping[str, Any], ignored_defa
     if model.classifier:
         raise RequestError(f"The adapter {model.variant.name!r} is a classifier. It can classify, and not generate.")
     functions = sampling.get("logits_processors")
-    if functions and not (model.samples_in_process and model.samples_here):
+    if functions and not model.samples_in_process:
         raise RequestError("logits_processors is not supported with ranks in other processes, which sample there.")
 
     merged = {name: value for name, value in model.defaults.sampling.items() if name not in ignored_defaults}
@@ -315,7 +313,6 @@ def _tokenize_continuation(model: ServedModel, prompt: Continuation, label: str)
 
 def _chat_renderer(model: ServedModel, chat: Conversation) -> tuple[Placeholders, Tokenizer | None]:
     """Returns the placeholders for media, and the tokenizer whose template renders this chat."""
-    assert model.images
     if has_images(chat.messages):
         return model.images.processor().template(require_tokenizer(model.tokenizer, "chat"))
     return text_placeholders(model.tokenizer, model.images.placeholder_ids), model.tokenizer
@@ -323,7 +320,7 @@ def _chat_renderer(model: ServedModel, chat: Conversation) -> tuple[Placeholders
 
 def _expand_images(model: ServedModel, chat: RenderedChat, label: str) -> tuple[list[int], PromptImages | None]:
     """Runs the model's processor, which tokenizes the chat and gives each image its placeholder tokens."""
-    assert model.images and model.tokenizer
+    assert model.tokenizer
     _check_text_length(model, chat.text, label)
     tower = getattr(model.variant.adapter, "tower", NO_TOWER_CHANGES)
     with without_callers_modes():

@@ -216,8 +216,7 @@ class LocalClient(EngineClient):
         base = self.registry.base
         if base.tokenizer:
             forget_grammars(base.tokenizer)
-        if base.images:
-            base.images.close()
+        base.images.close()
 
 
 def _names_adapters(request: Request) -> bool:

@@ -174,7 +174,7 @@ class LoRAReader:
 
     def _rope_tables(self, rope: LoRARope) -> list[RopeTable]:
         tables = []
-        for length in capped_lengths(rope.scaling.lengths, self._base.length_cap or self._config.max_model_len):  # OLD
+        for length in capped_lengths(rope.scaling.lengths, self._base.length_cap):
             table = build_rope_table(rope.scaling.rope_modules, length, self._base.kv_tokens)
             tables.append(table._replace(length=min(table.length, rope.limit)))
         return tables

@@ -24,10 +24,9 @@ class AdapterSettings(NamedTuple):
 
 
 _NO_ADAPTER = AdapterSettings()
-_NO_HOOKS = HookPoints()  # OLD
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ServedModel:
     """A served model is the base model, one of its adapters, or a mix of adapters, as requests see it.
 
@@ -42,14 +41,13 @@ class ServedModel:
     end_tokens: frozenset[int]
     padding_token_id: int | None  # see hf/positions.py; it ends a completion, whatever the options
     task: Task
-    recurrent: bool = False  # OLD
-    length_cap: int | None = None  # the option max_model_len, or what a token indexer has made of it
-    limit_note: str = ""  # why max_model_len is less than the model's config says
-    hooks: HookPoints = _NO_HOOKS
-    samples_here: bool = True  # OLD
-    samples_in_process: bool = True  # False if the ranks are other processes
-    classifier: Classifier | None = None
-    images: EncoderLoader | None = None
+    recurrent: bool  # whether the model has recurrent layers
+    length_cap: int | None  # the option max_model_len, or what a token indexer has made of it
+    limit_note: str  # why max_model_len is less than the model's config says
+    hooks: HookPoints
+    samples_in_process: bool  # False if the ranks are other processes
+    classifier: Classifier | None
+    images: EncoderLoader
     adapter: AdapterSettings = _NO_ADAPTER
 
     @cached_property

@@ -5,13 +5,14 @@ A replica on another machine, or one that restarts later, must load the same ver
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from compile_engine.compiler.content_digests import model_digests
 from compile_engine.config import EngineConfig
 from compile_engine.frontend.local import LocalClient
 from compile_engine.hf.files.versions import FilesChangedError, read_one_version
-from compile_engine.hf.pinned_model import PinnedModel, is_location, pin_model
+from compile_engine.hf.pinned_model import PinnedModel, is_location, read_pinned
 from compile_engine.hf.tokenizer import load_tokenizer, template_from
 from compile_engine.startup.start import start_engine
 from compile_engine.text.tokenizer import Tokenizer
@@ -46,9 +47,7 @@ class PreparedModel(NamedTuple):
 
 
 def prepare_model(model: Any, config: EngineConfig) -> PreparedModel:
-    if isinstance(model, PinnedModel):
-        return _prepare(model, config)
-    return read_one_version(pin_model(model, config), lambda pinned: _prepare(pinned, config))
+    return read_pinned(model, config, partial(_prepare, config=config))
 
 
 def _prepare(pinned: PinnedModel, config: EngineConfig) -> PreparedModel:

@@ -10,7 +10,7 @@ import openai
 import pytest
 from transformers import AutoModelForCausalLM
 
-from compile_engine.entrypoints.cli import main
+from compile_engine.entrypoints.cli import _read_input, main
 from tests.models import SMOL
 from tests.peft_adapters import save_adapter
 
@@ -28,8 +28,13 @@ def test_generate(smol, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_generate_reads_a_prompt_as_people_save_it(smol, capsys, monkeypatch, encoding):
+def test_a_prompt_is_read_as_people_save_it(monkeypatch, encoding):
     feed(monkeypatch, "Café\r\nParis is\r\n".encode(encoding))
+    assert _read_input() == "Café\nParis is"
+
+
+def test_generate_reads_its_prompt_from_standard_input(smol, capsys, monkeypatch):
+    feed(monkeypatch, "Café\r\nParis is\r\n".encode("utf-16"))
     assert main(["generate", SMOL, *GREEDY]) == 0
     assert capsys.readouterr().out == smol.generate("Café\nParis is", temperature=0, max_tokens=12)[0].text + "\n"
 

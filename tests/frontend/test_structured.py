@@ -161,7 +161,10 @@ def test_fixed_text_is_text_even_where_it_spells_a_special_token(smol, text):
 
 
 def test_an_end_token_that_is_text_ends_a_format_only_where_that_may_end():
-    model, end = tiny("llama", vocab_size=49152), AutoTokenizer.from_pretrained(SMOL).convert_tokens_to_ids(";")
+    model, end = (
+        tiny("llama", vocab_size=49152, num_hidden_layers=1),
+        AutoTokenizer.from_pretrained(SMOL).convert_tokens_to_ids(";"),
+    )
     model.generation_config.eos_token_id = [end]
     with compile_engine.load(model, tokenizer=SMOL, compile=False) as engine:
         (each,) = engine.generate("Hi", response_format={"type": "regex", "regex": "[a;]{3,}"}, logit_bias={end: 100})
@@ -171,5 +174,7 @@ def test_an_end_token_that_is_text_ends_a_format_only_where_that_may_end():
 def test_fixed_text_that_the_tokenizer_would_normalize():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
-    with compile_engine.load(tiny("llama", vocab_size=49152), tokenizer=tokenizer, compile=False) as engine:
+    with compile_engine.load(
+        tiny("llama", vocab_size=49152, num_hidden_layers=1), tokenizer=tokenizer, compile=False
+    ) as engine:
         assert engine.generate("a", response_format={"type": "choice", "choice": ["Yes É, NO"]})[0].text == "Yes É, NO"

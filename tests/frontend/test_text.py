@@ -1,6 +1,8 @@
 """Text in and out: templates, incremental decoding and stop strings."""
 
+import asyncio
 import copy
+import dataclasses
 
 import pytest
 from hypothesis import given
@@ -84,6 +86,33 @@ def test_the_stream_joins_to_the_unstreamed_text(smol, prompt, stop):
         assert "🎉" in whole.text and not any("\ufffd" in each.text for each in pieces[:-1])
 
 
+@pytest.mark.parametrize("ending", ["length", "stop"])
+def test_deferred_text_equals_text_that_is_made_at_once(smol, ending):
+    """A stop string that never comes moves the text to the engine's thread. 70 tokens are more than one batch."""
+    options = {"temperature": 0, "logprobs": 1, "max_tokens": 70, "include_stop_str_in_output": True}
+    if ending == "stop":
+        options["stop_token_ids"] = smol.tokenizer.encode("9")
+    deferred, at_once = (smol.generate("1, 2, 3, 4,", stop=stop, **options)[0] for stop in (None, "zzz"))
+    assert deferred.finish_reason == ending and deferred.text.endswith("9" if ending == "stop" else "")
+    assert dataclasses.replace(deferred, logprobs=None, top_logprobs=None) == dataclasses.replace(
+        at_once, logprobs=None, top_logprobs=None
+    )
+    assert deferred.logprobs == pytest.approx(at_once.logprobs, abs=1e-4)
+
+
+def test_logprobs_come_as_plain_lists(llama):
+    options = {"max_tokens": 1, "logprobs": 1, "prompt_logprobs": 1}
+
+    async def streamed():
+        return [delta async for delta in llama.astream([5, 6], **options)]
+
+    outputs = [*llama.generate([5, 6], **options), *llama.stream([5, 6], **options), *asyncio.run(streamed())]
+    assert len(outputs) == 3
+    for output in outputs:
+        columns = [output.logprobs, output.top_logprobs, output.prompt_logprobs, output.prompt_top_logprobs]
+        assert [(type(column), len(column)) for column in columns] == [(list, 1), (list, 1), (list, 2), (list, 2)]
+
+
 def test_a_stop_string_that_is_a_special_token(smol):
     bias = {AutoTokenizer.from_pretrained(SMOL).convert_tokens_to_ids("<|im_start|>"): 100}
     (answer,) = smol.generate("Hi", stop=["\ud800", "<|im_start|>"], logit_bias=bias, max_tokens=5)
@@ -92,7 +121,9 @@ def test_a_stop_string_that_is_a_special_token(smol):
 
 def test_bos_appears_once():
     inner = sentencepiece_like()
-    with compile_engine.load(tiny("llama", vocab_size=263), tokenizer=inner, compile=False) as engine:
+    with compile_engine.load(
+        tiny("llama", vocab_size=263, num_hidden_layers=1), tokenizer=inner, compile=False
+    ) as engine:
         expected = inner.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
         assert engine.chat(HELLO, max_tokens=1)[0].prompt_token_ids == expected and expected.count(1) == 1
         assert engine.generate("a b", max_tokens=1)[0].prompt_token_ids == inner("a b")["input_ids"]

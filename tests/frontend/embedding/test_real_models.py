@@ -1,4 +1,4 @@
-"""Published encoders, compiled, against sentence-transformers."""
+"""Published encoders against sentence-transformers."""
 
 import base64
 
@@ -50,9 +50,10 @@ def test_other_encoders(name):
         assert_close(engine.embed(TEXTS), SentenceTransformer(name).encode(TEXTS))
 
 
-def test_a_cross_encoder():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_cross_encoder(compiled):
     expected = CrossEncoder(RERANKER).predict([(QUERY, each) for each in TEXTS])
-    with compile_engine.load(RERANKER) as engine, engine.serve(port=0, block=False) as server:
+    with compile_engine.load(RERANKER, compile=compiled) as engine, engine.serve(port=0, block=False) as server:
         assert_close(engine.rerank(QUERY, TEXTS), expected)
         assert engine.rerank(QUERY, []) == []
         body = {"query": QUERY, "documents": [*TEXTS[:-1], {"text": TEXTS[-1]}], "top_n": 2}

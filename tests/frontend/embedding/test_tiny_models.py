@@ -16,7 +16,7 @@ from tests.models import SMOL, prompts, tiny
 from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches, pretrained
 
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def save_encoder(model_type, folder, kind=AutoModel, **settings):
@@ -24,7 +24,7 @@ def save_encoder(model_type, folder, kind=AutoModel, **settings):
     ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "max_position_embeddings": 100}
     ids |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 101)
     torch.manual_seed(0)
-    model = kind.from_config(AutoConfig.for_model(model_type, **SIZES, **ids, **settings))
+    model = kind.from_config(AutoConfig.for_model(model_type, **SIZES | ids | settings))
     with torch.no_grad():
         for each in model.parameters():
             each.normal_(std=0.15) if each.dim() > 1 else each.add_(torch.randn_like(each) * 0.1)
@@ -37,13 +37,13 @@ def save_encoder(model_type, folder, kind=AutoModel, **settings):
     ("model_type", "settings", "packed"),
     [
         ("xlm-roberta", {}, True),
-        ("modernbert", {"local_attention": 16}, True),
+        ("modernbert", {"local_attention": 16, "num_hidden_layers": 2}, True),
         ("distilbert", {}, True),
         ("mpnet", {}, False),
     ],
 )
 def test_encoders_and_their_classifiers(model_type, settings, packed, tmp_path):
-    folder = save_encoder(model_type, tmp_path / "a", **settings)
+    folder = save_encoder(model_type, tmp_path / "a", **settings | {"num_hidden_layers": 2})
     with compile_engine.load(folder, compile=False, max_num_batched_tokens=64) as engine:
         assert_close(engine.embed(TEXTS), SentenceTransformer(folder).encode(TEXTS))
         assert {"prefill_attention" in ops for ops in ops_by_layer(engine)} == {packed}
@@ -54,7 +54,7 @@ def test_encoders_and_their_classifiers(model_type, settings, packed, tmp_path):
 
 
 def test_a_padded_batch_is_not_split_into_micro_batches(tmp_path):
-    folder, texts = save_encoder("mpnet", tmp_path), [f"{i} " + "word " * 80 for i in range(16)]
+    folder, texts = save_encoder("mpnet", tmp_path, num_hidden_layers=2), [f"{i} " + "word " * 80 for i in range(16)]
     with compile_engine.load(folder, compile=False, micro_batches=2) as engine:
         assert_close(engine.embed(texts), SentenceTransformer(folder).encode(texts))
 
@@ -172,7 +172,7 @@ def test_an_adapters_own_files(llama, tmp_path):
 
 @pytest.mark.parametrize("model_type", ["mistral", "gpt2"])
 def test_a_decoder_without_its_lm_head(model_type):
-    body = tiny(model_type).base_model
+    body = tiny(model_type, num_hidden_layers=1).base_model
     with compile_engine.load(body, compile=False) as engine, torch.no_grad():
         assert_close(engine.embed(prompts(60)), body(torch.tensor(prompts(60)))[0][:, -1])
         with pytest.raises(RequestError, match="no language-model head"):

@@ -8,6 +8,15 @@ from tests.reference import TOLERANCE
 from tests.zoo.image_models import save_tiny
 from tests.zoo.image_trial import image_error_of, reference_in
 
+# Tracing takes seconds for each layer. These keep each kind of layer that a type has.
+FEWER_LAYERS = {
+    "llava": {"num_hidden_layers": 1},
+    "idefics3": {"num_hidden_layers": 1},
+    "internvl": {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]},
+    "qwen2_5_vl": {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]},
+    "gemma3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
 
 class Tiny(NamedTuple):
     folder: Any
@@ -27,9 +36,9 @@ class Tiny(NamedTuple):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     @functools.cache
-    def make(model_type):
+    def make(model_type, **changes):
         folder = tmp_path_factory.mktemp(model_type)
-        return Tiny(folder, save_tiny(model_type, folder))
+        return Tiny(folder, save_tiny(model_type, folder, **FEWER_LAYERS.get(model_type, {}) | changes))
 
     return make
 

@@ -18,9 +18,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 import compile_engine
 from compile_engine import RequestError
-from compile_engine.engine.client import GenerationRequest
+from compile_engine.engine.client import GenerationRequest, TokenizeRequest
 from compile_engine.engine.output_processor import RequestGroup
-from compile_engine.frontend import multimodal_processor as image_intake
+from compile_engine.frontend import multimodal_processor
 from compile_engine.text.chat.conversation import Conversation
 from tests.executor.threads import load_on_threads
 from tests.hf.gguf.files import small, write_gguf
@@ -116,7 +116,17 @@ def test_a_quantized_checkpoint(tiny, tmp_path):
 def test_replicas(tiny):
     chats = [[turn(picture(seed), "What?")] for seed in range(4)]
     with tiny("llava").load(data_parallel_size=2) as engine:
-        tiny("llava").assert_matches(chats, engine.chat(chats, max_tokens=3, **GREEDY))
+        completions = engine.chat(chats, max_tokens=3, **GREEDY)
+        tiny("llava").assert_matches(chats, completions)
+        request = TokenizeRequest(prompt=Conversation(chats[0]), adapter=None, add_special_tokens=False, max_chars=999)
+        assert engine._client.tokenize(request) == completions[0].prompt_token_ids
+
+
+@pytest.mark.parametrize("images", [[], [picture(0)]], ids=["text", "an image"])
+def test_tokenize_gives_the_prompt_of_a_chat(llava, tiny, images):
+    chat = [turn(*images, f"What is {tiny('llava').processor.image_token}?")]
+    request = TokenizeRequest(prompt=Conversation(chat), adapter=None, add_special_tokens=False, max_chars=999)
+    assert llava._client.tokenize(request) == llava.chat(chat, max_tokens=1)[0].prompt_token_ids
 
 
 def test_prefixes_are_shared_by_image(llava, tiny):
@@ -178,7 +188,7 @@ def _group(states):
 
 
 def test_pixels_that_are_not_held_are_prepared_again(llava, tiny, monkeypatch):
-    monkeypatch.setattr(image_intake, "_MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(multimodal_processor, "_MAX_HELD_BYTES", 0)
     chat = [turn(picture(30), "and", picture(31))]
     tiny("llava").assert_matches([chat], llava.chat(chat, max_tokens=2, **GREEDY))
 
@@ -289,15 +299,19 @@ def test_what_our_attention_or_the_trace_would_get_wrong_is_refused(tmp_path):
 
 
 def test_the_passes(tiny):
-    with tiny("qwen3_vl").load() as engine:
+    with load_on_threads(tiny("qwen3_vl").folder, 2, kv_cache_tokens=512) as engine:  # the mixed batch's trace
         sites = {stage.name: stage.sites for stage in engine.explain().stages}
         assert (sites["multimodal_rope"], sites["image_features"]) == (6, 3)
         assert all("gather" not in ops and "rotary_lookup" not in ops for ops in ops_by_layer(engine))
-    with tiny("qwen3_vl").load(disable_passes=["rotation"], hook_points=["*.layers.0"]) as engine:
-        path, model, rows = "model.language_model.layers.0", reference_in(tiny("qwen3_vl").folder), []
+
+
+def test_capturing_an_image_without_the_rotation_pass(tiny):
+    shallow = tiny("qwen3_vl", num_hidden_layers=2)
+    with shallow.load(disable_passes=["rotation"], hook_points=["*.layers.0"]) as engine:
+        path, model, rows = "model.language_model.layers.0", reference_in(shallow.folder), []
         (completion,) = engine.chat(ONE, max_tokens=1, capture=[path], **GREEDY)
     model.get_submodule(path).register_forward_hook(lambda *call: rows.append(call[2][0].clone()))
-    tiny("qwen3_vl").assert_matches([ONE], [completion], model)
+    shallow.assert_matches([ONE], [completion], model)
     torch.testing.assert_close(completion.activations[path], rows[0], atol=1e-4, rtol=1e-4)
 
 
