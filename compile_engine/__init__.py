@@ -6,8 +6,8 @@
     print(engine.generate("The capital of France is", max_tokens=8)[0].text)
     engine.serve()  # OpenAI's API, on 127.0.0.1:8000
 
-`load` returns an `Engine`, and `check` compares an engine with transformers. Every error that the package raises on
-purpose is a `CompileEngineError`.
+`load` returns an `Engine`, and `check` compares an engine with transformers. Every error that the
+package raises on purpose is a `CompileEngineError`.
 """
 
 import gc
@@ -33,8 +33,8 @@ __all__ = [
     "load",
 ]
 
-# These import torch and transformers, which takes seconds that `--help` and the scheduler should not pay.
-# Each name maps to its module in entrypoints/.
+# These import torch and transformers, which takes seconds that `--help` and the scheduler should
+# not pay. Each name maps to its module in entrypoints/.
 _LAZY = {"Engine": "api", "load": "api", "check": "check"}
 
 
@@ -49,7 +49,7 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(name, getattr(module, name))
     finally:
         if not gc.get_freeze_count():
-            # These two calls move the objects to the oldest generation, which spares them two scans.
+            # These move the objects to the oldest generation, which spares them two scans.
             gc.freeze()
             gc.unfreeze()
         if was_collecting:

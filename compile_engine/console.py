@@ -13,7 +13,10 @@ _DELAY_S = 0.5
 
 
 def progress(items: Iterable[Any] | None, label: str, logged: bool = True, **options: Any) -> Any:
-    """Returns a tqdm bar, which `options` configure. With `logged`, the label is logged where no bar can show."""
+    """Returns a tqdm bar, which `options` configure.
+
+    With `logged`, the label is logged where no bar can show.
+    """
     with warnings.catch_warnings(action="ignore"):  # a notebook without ipywidgets gets text bars, and a warning
         from tqdm.auto import tqdm
 
@@ -44,7 +47,8 @@ def in_notebook() -> bool:
 def drop_from_history(kind: type) -> None:
     """Removes the instances of a class from IPython's output history.
 
-    IPython keeps every value that a cell ever showed. For engines, that would keep the weights of each run.
+    IPython keeps every value that a cell ever showed. For engines, that would keep the weights of
+    each run.
     """
     shell = _shell()
     if shell is None:

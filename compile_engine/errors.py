@@ -1,4 +1,7 @@
-"""This module has the exceptions that users catch, and an error as plain data. Every layer may import it."""
+"""This module has the exceptions that users catch, and an error as plain data.
+
+Every layer may import it.
+"""
 
 import difflib
 import logging
@@ -51,7 +54,10 @@ class UnsupportedParameterError(RequestError):
 
 
 class NotFiniteError(CompileEngineError):
-    """The model's output for one request is not finite. Unlike a failed step, it would happen again."""
+    """The model's output for one request is not finite.
+
+    Unlike a failed step, it would happen again.
+    """
 
 
 class HubUnavailableError(CompileEngineError):
@@ -88,10 +94,14 @@ class ErrorInfo(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, context: str) -> "ErrorInfo":
-        """Describes an exception. One that is not ours is logged, and its message gets `context` before it."""
+        """Describes an exception.
+
+        One that is not ours is logged, and its message gets `context` before it.
+        """
         if isinstance(error, CompileEngineError):
             return cls(str(error), type(error), error.param)
-        # The traceback is logged as text, since a handler may keep the record, and with it the frames.
+        # The traceback is logged as text, since a handler may keep the record, and with it the
+        # frames.
         logger.error("%s\n%s", context, "".join(traceback.format_exception(error)))
         return cls(f"{context}: {first_line(error)}")
 

@@ -9,7 +9,10 @@ from typing import Any
 
 
 def read_json(file: Path, kind: type = dict) -> Any:
-    """Returns a JSON file's content, which must be a `kind`. Raises ValueError with the reason if it cannot."""
+    """Returns a JSON file's content, which must be a `kind`.
+
+    Raises ValueError with the reason if it cannot.
+    """
     try:
         content = json.loads(file.read_bytes())  # given bytes, json finds the encoding
     except OSError as error:
@@ -31,7 +34,8 @@ def decode_text(raw: bytes, errors: str = "strict") -> str:
 def plain_utf8(location: str) -> Iterator[str]:
     """Yields a location whose text files are UTF-8 without a byte order mark, as transformers and PEFT need them.
 
-    If a folder has others, that is a temporary folder with converted copies of those, and links to the rest.
+    If a folder has others, that is a temporary folder with converted copies of those, and links to
+    the rest.
     """
     files = []
     if location and Path(location).is_dir():

@@ -12,7 +12,8 @@ _MAX_TABLE_ROWS = 50
 class ToolCall:
     """A tool call is the model's request to run one of the functions that the chat offered.
 
-    In a stream, only a call's first delta has its id and name, and the deltas' arguments join to the whole.
+    In a stream, only a call's first delta has its id and name, and the deltas' arguments join to
+    the whole.
 
     Attributes:
         id: The id by which a tool's message answers this call.
@@ -31,16 +32,18 @@ class ToolCall:
 class Completion:
     """A completion is one continuation of one prompt.
 
-    Log-probabilities are the model's raw values, before temperature, penalties and biases. They are None unless the
-    call asked for them, with `logprobs` or `prompt_logprobs`.
+    Log-probabilities are the model's raw values, before temperature, penalties and biases. They are
+    None unless the call asked for them, with `logprobs` or `prompt_logprobs`.
 
     Attributes:
-        text: The generated text, without the reasoning, the tool calls, and the end token or stop string.
+        text: The generated text, without the reasoning, the tool calls, and the end token or stop
+            string.
         token_ids: All generated tokens, with the end token or stop string that `text` leaves out.
         prompt_token_ids: The prompt's tokens, after any chat template.
         finish_reason: "stop", "length" or "tool_calls".
         logprobs: The log-probability of each of `token_ids`.
-        top_logprobs: For each of `token_ids`, a dict from the likeliest token ids to their values, best first.
+        top_logprobs: For each of `token_ids`, a dict from the likeliest token ids to their values,
+            best first.
         prompt_logprobs: The log-probability of each of `prompt_token_ids`. The first is None.
         prompt_top_logprobs: The likeliest tokens at each position of the prompt. The first is None.
         num_cached_tokens: How many of the prompt's tokens came from the prefix cache.
@@ -49,7 +52,8 @@ class Completion:
         tool_calls: The calls that the model made.
         num_reasoning_tokens: How many of `token_ids` lie between the reasoning's marks.
         stop_reason: The stop string that ended the completion, if one did.
-        activations: For each module path in `capture`, a float32 tensor with a row for each computed token.
+        activations: For each module path in `capture`, a float32 tensor with a row for each
+            computed token.
     """
 
     text: str
@@ -87,7 +91,8 @@ class Completion:
 class CompletionDelta(Completion):
     """A delta holds what is new in a streamed completion, in the fields of a `Completion`.
 
-    Only the first delta has the prompt's log-probabilities. Only the last has a `finish_reason` and `activations`.
+    Only the first delta has the prompt's log-probabilities. Only the last has a `finish_reason` and
+    `activations`.
     """
 
 
@@ -119,7 +124,8 @@ class Classification:
 
     Attributes:
         label: The likeliest label.
-        probs: The softmax of `logits`, or their sigmoids if there is only one label or a text may have several.
+        probs: The softmax of `logits`, or their sigmoids if there is only one label or a text may
+            have several.
         logits: The raw output for each label. A reward model's score is its only logit.
     """
 
@@ -152,7 +158,8 @@ class Stats:
     Attributes:
         traces: How often the model was traced, which is 0 after a start from the cache.
         compiles: How many subgraphs have been compiled.
-        preemptions: How often a running sequence had to give up its KV blocks, and be computed again.
+        preemptions: How often a running sequence had to give up its KV blocks, and be computed
+            again.
         prefix_hit_tokens: How many prompt tokens came from the prefix cache.
         kv_tokens_in_use: The KV cache that live requests hold, in tokens of whole blocks.
         running: The number of sequences that are being computed.

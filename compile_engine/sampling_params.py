@@ -27,7 +27,10 @@ OTHER_OPTIONS = ("response_format", "logits_processors", "capture", "steer")
 
 @dataclass(frozen=True, eq=False)
 class LogitBias:
-    """A bias is held in arrays, which a step adds and sends to the ranks whole. The sampler knows it by identity."""
+    """A bias is held in arrays, which a step adds and sends to the ranks whole.
+
+    The sampler knows it by identity.
+    """
 
     token_ids: np.ndarray
     values: np.ndarray
@@ -52,7 +55,10 @@ class LogitRules(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """This record holds a request's sampling options, with OpenAI's defaults. `parse` builds and checks one."""
+    """This record holds a request's sampling options, with OpenAI's defaults.
+
+    `parse` builds and checks one.
+    """
 
     max_tokens: int | None = None
     temperature: float = 1.0

@@ -51,7 +51,10 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def check_texts(name: str, value: Any) -> tuple[str, ...]:
-    """Checks an option that takes one string or a list of them. The error does not quote it, since it may be a key."""
+    """Checks an option that takes one string or a list of them.
+
+    The error does not quote it, since it may be a key.
+    """
     texts = [value] if isinstance(value, str) else value
     is_list = isinstance(texts, list | tuple | set)
     if not (is_list and texts and all(isinstance(text, str) and text for text in texts)):

@@ -55,7 +55,10 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 
 class Continuation(NamedTuple):
-    """A continuation is a prompt of which only the second part is scored. Each part is text or token ids."""
+    """A continuation is a prompt of which only the second part is scored.
+
+    Each part is text or token ids.
+    """
 
     context: Any
     continuation: Any
@@ -63,9 +66,10 @@ class Continuation(NamedTuple):
 
 @dataclass(frozen=True)
 class GenerationRequest(Request):
-    """A request for completions. Each prompt is text, token ids, a `Conversation` or a `Continuation`.
+    """A request for completions.
 
-    Its outputs hold their log-probabilities as lazy sequences, which make each entry when it is read.
+    Each prompt is text, token ids, a `Conversation` or a `Continuation`. Its outputs hold their
+    log-probabilities as lazy sequences, which make each entry when it is read.
     """
 
     sampling: Mapping[str, Any]  # an option that is None takes the generation config's value
@@ -101,14 +105,20 @@ class ScoreRequest(PoolingRequest):
 
 @dataclass(frozen=True)
 class ClassifyRequest(PoolingRequest):
-    """A request to classify texts. With `as_score`, each prompt is a pair of texts, and its output is one number."""
+    """A request to classify texts.
+
+    With `as_score`, each prompt is a pair of texts, and its output is one number.
+    """
 
     as_score: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeRequest:
-    """A request for a prompt's token ids. The prompt need not fit the model, unless it has images."""
+    """A request for a prompt's token ids.
+
+    The prompt need not fit the model, unless it has images.
+    """
 
     prompt: str | Conversation
     adapter: str | None
@@ -171,7 +181,10 @@ class ModelInfo:
 
 
 class EngineSnapshot(NamedTuple):
-    """A snapshot holds what the report shows. It is read between two steps, and holds no weights."""
+    """A snapshot holds what the report shows.
+
+    It is read between two steps, and holds no weights.
+    """
 
     compile_info: CompileInfo
     memory: WorkerMemory  # of the first rank
@@ -228,7 +241,10 @@ class EngineClient(ABC):
 
     @abstractmethod
     def tokenizer(self, adapter: str | None) -> Tokenizer | None:
-        """Returns the tokenizer of an adapter, or of the base model for None. Raises ModelNotFoundError."""
+        """Returns the tokenizer of an adapter, or of the base model for None.
+
+        Raises ModelNotFoundError.
+        """
 
     @abstractmethod
     def reset_prefix_cache(self) -> None:
@@ -280,15 +296,19 @@ class EngineClient(ABC):
         return None
 
     def capture_graphs(self) -> None:
-        """Captures a GPU's CUDA graphs. `load` calls it once its adapters are there, and a replica as it starts."""
+        """Captures a GPU's CUDA graphs.
+
+        `load` calls it once its adapters are there, and a replica as it starts.
+        """
         return None
 
     async def in_thread(
         self, adapters: Iterable[Any], work: Callable[[], T], chats: Iterable[Any], has_grammar: bool = False
     ) -> T:
-        """Runs the work of preparing a request in a thread. The kinds that may be slow have threads of their own.
+        """Runs the work of preparing a request in a thread.
 
-        `adapters` and `chats` are the request's, and have not been checked yet.
+        The kinds that may be slow have threads of their own. `adapters` and `chats` are the
+        request's, and have not been checked yet.
         """
         for name in _adapter_names(adapters):
             try:

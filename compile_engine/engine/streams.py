@@ -33,7 +33,10 @@ def receive(
     cancel: Callable[[], None],
     wait: Callable[[queue.SimpleQueue[Event]], Event] = queue.SimpleQueue.get,
 ) -> Generator[Any, None, None]:
-    """Yields a request's outputs. The request starts at the first `next`, and leaving early cancels it."""
+    """Yields a request's outputs.
+
+    The request starts at the first `next`, and leaving early cancels it.
+    """
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     event: Event = ()
     try:

@@ -52,12 +52,13 @@ Adapters = Adapter | Sequence[Adapter]
 class Engine:
     """An engine runs one model and any number of its adapters. `load` makes one.
 
-    Any number of threads and event loops may call it at once, and their requests share batches. A bad prompt or option
-    raises a `RequestError` before any prompt of the call has started. Use the engine in a `with` block, or call
-    `close`, to free its memory.
+    Any number of threads and event loops may call it at once, and their requests share batches. A
+    bad prompt or option raises a `RequestError` before any prompt of the call has started. Use the
+    engine in a `with` block, or call `close`, to free its memory.
 
-    In every method, `adapter` is the name of a loaded adapter, a mix such as `{"a": 0.5, "b": 0.5}`, or None for the
-    base model. Where a call takes many prompts, it may also be a list with one of those for each prompt.
+    In every method, `adapter` is the name of a loaded adapter, None for the base model, or a mix
+    such as `{"a": 0.5, "b": 0.5}`. Where a call takes many prompts, it may also be a list with one
+    of those for each prompt.
     """
 
     def __init__(self, client: EngineClient) -> None:
@@ -68,11 +69,12 @@ class Engine:
     def generate(self, prompts: Any, adapter: Adapters = None, **sampling: Any) -> list[Completion]:
         """Continues one prompt, or each of a list. A prompt is text or token ids.
 
-        The result is always a flat list, in the prompts' order, with `n` completions in a row for each prompt.
+        The result is always a flat list, in the prompts' order, with `n` completions in a row for
+        each prompt.
 
-        `sampling` takes `max_tokens` (256 by default), `temperature`, `top_p`, `top_k`, `seed`, `n`, `stop`,
-        `logprobs`, `response_format` and the other options in docs/reference/python.md. Their defaults come from the
-        model's generation config.
+        `sampling` takes `max_tokens` (256 by default), `temperature`, `top_p`, `top_k`, `seed`,
+        `n`, `stop`, `logprobs`, `response_format` and the other options in
+        docs/reference/python.md. Their defaults come from the model's generation config.
         """
         return self._generate(as_prompts(prompts), adapter, sampling, _DEFAULT_MAX_TOKENS)
 
@@ -89,10 +91,12 @@ class Engine:
     ) -> list[Completion]:
         """Answers one conversation, or each of a list, through the model's chat template.
 
-        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`. `tools`, `tool_choice` and
-        `parallel_tool_calls` are as in OpenAI's API, and `chat_template_kwargs` are variables for the template.
+        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`.
+        `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's API, and
+        `chat_template_kwargs` are variables for the template.
 
-        `sampling` and the result are those of `generate`, but `max_tokens` defaults to the rest of the context.
+        `sampling` and the result are those of `generate`, but `max_tokens` defaults to the rest of
+        the context.
         """
         conversations = messages if _starts_with(messages, list | tuple) else [messages]
         prompts = [
@@ -108,9 +112,10 @@ class Engine:
         return self._generate(prompts, adapter, sampling, None)
 
     def stream(self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any) -> Iterator[CompletionDelta]:
-        """Yields the completion of one prompt or one conversation, in deltas. Leaving the loop cancels the request.
+        """Yields the completion of one prompt or one conversation, in deltas.
 
-        It takes the options of `generate`, and for a conversation those of `chat`.
+        Leaving the loop cancels the request. It takes the options of `generate`, and for a
+        conversation those of `chat`.
         """
         request = _stream_request(prompt_or_messages, adapter, sampling)
         return self._deltas(self._client.submit(request))
@@ -118,7 +123,10 @@ class Engine:
     async def astream(
         self, prompt_or_messages: Any, adapter: Adapter = None, **sampling: Any
     ) -> AsyncIterator[CompletionDelta]:
-        """Yields deltas as `stream` does, for `async for`. It never blocks the event loop while the model runs."""
+        """Yields deltas as `stream` does, for `async for`.
+
+        It never blocks the event loop while the model runs.
+        """
         submission = await self._client.asubmit(_stream_request(prompt_or_messages, adapter, sampling))
         async with aclosing(submission.outputs) as deltas:
             async for delta in deltas:
@@ -147,8 +155,8 @@ class Engine:
     ) -> torch.Tensor:
         """Returns the embeddings of one text or many, as a float32 tensor with one row for each text.
 
-        `prompt_name` picks one of the model's sentence-transformers prompts, and `dimensions` shortens the embeddings.
-        A text that is too long is truncated, as in sentence-transformers.
+        `prompt_name` picks one of the model's sentence-transformers prompts, and `dimensions`
+        shortens the embeddings. A text that is too long is truncated, as in sentence-transformers.
         """
         texts = as_prompts(texts)
         request = EmbedRequest(
@@ -162,9 +170,9 @@ class Engine:
         return torch.stack(rows) if rows else torch.empty(0, 0)
 
     def rerank(self, query: str, documents: Sequence[str], adapter: Adapter = None) -> list[float]:
-        """Returns how relevant each document is to the query, in the documents' order. A higher score is better.
+        """Returns how relevant each document is to the query, in the documents' order.
 
-        It needs a cross-encoder or an embedding model.
+        A higher score is better. It needs a cross-encoder or an embedding model.
         """
         if not isinstance(documents, list | tuple):
             raise RequestError("rerank takes a text and a list of texts.")
@@ -176,7 +184,8 @@ class Engine:
     def classify(self, texts: Any, adapter: Adapters = None, *, truncate: bool = False) -> list[Classification]:
         """Classifies or scores each text, by the model's own head or an adapter's.
 
-        A text that is too long is refused. With `truncate`, it is cut to the limit, as the tokenizer would cut it.
+        A text that is too long is refused. With `truncate`, it is cut to the limit, as the
+        tokenizer would cut it.
         """
         texts = as_prompts(texts)
         check_bool("truncate", truncate)
@@ -190,10 +199,14 @@ class Engine:
     def add_adapter(
         self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None = None, *, config: Any = None
     ) -> None:
-        """Adds a LoRA adapter, or replaces the one of this name. Requests under way finish on their own weights.
+        """Adds a LoRA adapter, or replaces the one of this name.
 
-        `source` is a folder, a Hub id or a PEFT model. It may also be a state dict, if `config` is its LoraConfig or
-        that config's dict. `rope_parameters` gives the adapter a RoPE scaling of its own. If the adapter cannot be
+        Requests under way finish on the weights that they began with.
+
+        `source` is a folder, a Hub id or a PEFT model. It may also be a state dict, if `config` is
+        its LoraConfig or that config's dict.
+
+        `rope_parameters` gives the adapter a RoPE scaling of its own. If the adapter cannot be
         loaded, this raises an `AdapterError` and changes nothing.
         """
         if config is not None:
@@ -211,7 +224,10 @@ class Engine:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """This is a copy of the base model's transformers tokenizer, or None. Changing it changes no request."""
+        """This is a copy of the base model's transformers tokenizer, or None.
+
+        Changing it changes no request.
+        """
         tokenizer = self._client.tokenizer(None)
         return tokenizer.transformers_copy() if tokenizer else None
 
@@ -239,13 +255,14 @@ class Engine:
             host: The address to listen on.
             port: The port to listen on. 0 picks a free one.
             api_key: The key that clients must send, or a list of keys.
-            block: Whether to run until a signal comes, or to return once the server listens. By default it blocks in a
-                script, and not in a notebook.
+            block: Whether to run until a signal comes, or to return once the server listens. By
+                default it blocks in a script, and not in a notebook.
             adapter_root: The folder from inside which clients may load adapters.
             allowed_origins: The origins of the web pages that may call the server, for CORS.
             allowed_hosts: More names that a request's Host header may have, such as a proxy's.
             max_queue: The most sequences that may wait. Further requests get a 429.
-            adapters_on_demand: Whether a request's `model` may name any folder under `adapter_root`.
+            adapters_on_demand: Whether a request's `model` may name any folder under
+                `adapter_root`.
             adapter_uploads: Whether clients may upload adapters into `adapter_root`.
         """
         from compile_engine.server.launch import Server
@@ -282,7 +299,10 @@ class Engine:
         return Report(self._client.info.name, snapshot.compile_info, state_tables(snapshot))
 
     def profile(self) -> "Profile":
-        """Returns a profile. `with engine.profile() as profile:` records each step, and the time for each op."""
+        """Returns a context manager that records each step in its body, and the time for each op.
+
+        Use it as `with engine.profile() as profile:`, and print the profile afterwards.
+        """
         from compile_engine.debug.profile import Profile
 
         self._client.check_open()
@@ -301,7 +321,10 @@ class Engine:
         return self._client.stats()
 
     def close(self) -> None:
-        """Ends running requests and servers, and frees the memory. Dropping the last reference does the same."""
+        """Ends running requests and servers, and frees the memory.
+
+        Dropping the last reference does the same.
+        """
         self._finalizer()
         for server in list(self._servers):
             server.stop()
@@ -395,21 +418,23 @@ def client_of(engine: Engine) -> EngineClient:
 def load(model: Any, **options: Any) -> Engine:
     """Loads a model, and returns an `Engine` that runs it.
 
-    `model` is a Hub id, a folder, a GGUF file, or a transformers model in memory, which is left as it was. When `load`
-    returns, nothing is left to trace or compile, unless `compile="background"`. Compiled code is cached on disk, so a
-    later start is quicker than the first.
+    `model` is a Hub id, a folder, a GGUF file, or a transformers model in memory, which is left as
+    it was. When `load` returns, nothing is left to trace or compile, unless `compile="background"`.
+    Compiled code is cached on disk, so a later start is quicker than the first.
 
     These are the common options, and docs/reference/python.md has all of them:
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
         dtype: The dtype of the weights. By default, the checkpoint's.
-        compile: False runs the model without compiling it, and "background" does so until it is compiled.
+        compile: False runs the model without compiling it, and "background" does so until it is
+            compiled.
         adapters: A dict from a name to an adapter's source, as `Engine.add_adapter` takes it.
         quantization: "int8" or "int4", to quantize the weights as they are loaded.
         max_model_len: Lowers the limit on the tokens of a prompt and its output.
         kv_cache_tokens: The size of the KV cache. By default, a share of the free memory.
         tensor_parallel_size, data_parallel_size: The number of ranks, and of replicas.
 
-    A bad option raises a `RequestError`, and a model that cannot be served correctly an `UnsupportedModelError`.
+    A bad option raises a `RequestError`, and a model that cannot be served correctly an
+    `UnsupportedModelError`.
     """
     config = EngineConfig.parse(options)
     drop_from_history(Engine)

@@ -1,6 +1,7 @@
 """This module reads API keys from the environment.
 
-The variables of vLLM and llama.cpp count too, so that swapping their command for ours leaves no server open.
+The variables of vLLM and llama.cpp count too, so that swapping their command for ours leaves no
+server open.
 """
 
 import logging
@@ -16,7 +17,8 @@ logger = logging.getLogger("compile_engine.server")
 def api_keys_from_environment() -> list[str] | None:
     """Returns the keys of the first variable that is set, or None.
 
-    vLLM and llama.cpp take an empty variable for no key. Ours is returned even so, and is then refused.
+    vLLM and llama.cpp take an empty variable for no key. Ours is returned even so, and is then
+    refused.
     """
     if "COMPILE_ENGINE_API_KEY" in os.environ:
         return [os.environ["COMPILE_ENGINE_API_KEY"]]

@@ -32,8 +32,8 @@ _ROUTES: dict[str, type[protocol.InferenceBody]] = {
     "/v1/embeddings": EmbeddingRequest,
     "/v1/rerank": RerankRequest,
 }
-# Rows are written in order, so a long completion holds up those behind it. These two bound the rows that wait: by
-# their sequences, in batches of max_num_seqs, and by the length of their lines.
+# Rows are written in order, so a long completion holds up those behind it. These two bound the rows
+# that wait: by their sequences, in batches of max_num_seqs, and by the length of their lines.
 _BATCHES_AHEAD = 8
 _CHARS_AHEAD = 64 << 20
 
@@ -45,9 +45,10 @@ def run_batch(
     load: Callable[[], AbstractContextManager[Any]],
     identify: Callable[[], str] = str,
 ) -> None:
-    """Writes a row to `target` for each line of `source` that has none yet. It calls `load` only if there is one.
+    """Writes a row to `target` for each line of `source` that has none yet.
 
-    The rows' ids are made from the job's `spelling`, and their fingerprints from what `identify` returns.
+    It calls `load` only if there is one. The rows' ids are made from the job's `spelling`, and
+    their fingerprints from what `identify` returns.
     """
     try:
         _check_paths(source, target)
@@ -116,7 +117,10 @@ async def _run(client: EngineClient, lines: Iterator[Line], output: OutputFile, 
 
 
 class _Row:
-    """This class makes the output's row for one line of the input. A line that is not valid gets an error row."""
+    """This class makes the output's row for one line of the input.
+
+    A line that is not valid gets an error row.
+    """
 
     def __init__(self, line: Line) -> None:
         self._line = line
@@ -158,7 +162,10 @@ class _Row:
 
 
 def _parse_line(text: str | None) -> dict[str, Any]:
-    """Returns a line's JSON object, which has a custom_id. `text` is None for a line that was too long to read."""
+    """Returns a line's JSON object, which has a custom_id.
+
+    `text` is None for a line that was too long to read.
+    """
     try:
         raw = None if text is None else text.encode()
     except UnicodeEncodeError:

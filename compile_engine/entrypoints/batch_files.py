@@ -1,8 +1,8 @@
-"""This module reads a batch's input file and writes its output file. Neither is ever held in memory.
+"""This module reads a batch's input file and writes its output file.
 
-Row k of the output is for the k-th line of the input that is not blank, and its fingerprint is a hash of that
-line and the job. So the output is its own record of progress: a second run checks each row, and goes on after the last
-whole one.
+Neither is ever held in memory. Row k of the output is for the k-th line of the input that is not
+blank, and its fingerprint is a hash of that line and the job. So the output is its own record of
+progress: a second run checks each row, and goes on after the last whole one.
 """
 
 import fcntl
@@ -21,7 +21,8 @@ from compile_engine.server.limits import MAX_BODY_BYTES
 
 _SYNC_EVERY_S = 5
 _HASH_DIGITS = 16
-# These begin gzip (without its first byte, which counts as white space), zip and xlsx, bzip2, xz, zstd and Parquet.
+# These begin gzip (without its first byte, which counts as white space), zip and xlsx, bzip2, xz,
+# zstd and Parquet.
 _BINARY_STARTS = ("\udc8b", "PK\3\4", "BZh", "\udcfd7zX", "(\udcb5/", "PAR1")
 
 
@@ -36,9 +37,10 @@ class Line(NamedTuple):
 
 
 def read_lines(file: Path, spelling: str, identity: str = "") -> Iterator[Line]:
-    """Yields the lines that are not blank. The job's `spelling` goes into their ids, its `identity` into fingerprints.
+    """Yields the lines that are not blank.
 
-    Bytes that are not valid in the file's encoding become lone surrogates, and so an error for that line alone.
+    The job's `spelling` goes into their ids, its `identity` into fingerprints. Bytes that are not
+    valid in the file's encoding become lone surrogates, and so an error for that line alone.
     """
     with file.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
@@ -74,7 +76,8 @@ def _hash(job: str, text: str) -> str:
 def count_requests(file: Path) -> int:
     """Returns the number of lines that are not blank.
 
-    It refuses a file that is not JSON Lines at all, since an error row for each of its lines would hide the cause.
+    It refuses a file that is not JSON Lines at all, since an error row for each of its lines would
+    hide the cause.
     """
     num_lines = 0
     has_object = False
@@ -118,7 +121,8 @@ def _read_line(stream: io.TextIOWrapper, file: Path, number: int) -> str:
 def _is_row_for(row: bytes, line: Line) -> bool:
     """Returns whether a row, which may be cut off anywhere, is this job's for the line.
 
-    The hash in the id has the model's path in it, so it counts only for a row that was written without a fingerprint.
+    The hash in the id has the model's path in it, so it counts only for a row that was written
+    without a fingerprint.
     """
     before_hash = f'{{"id": "{line.row_id[:-_HASH_DIGITS]}'.encode()
     stored_hash = row[len(before_hash) : len(before_hash) + _HASH_DIGITS]
@@ -151,7 +155,10 @@ class OutputFile:
             raise CompileEngineError(f"Another run is writing {file}.") from None
 
     def resume(self, lines: Iterator[Line]) -> None:
-        """Counts the rows that are done. A file that is not from these lines is refused, and left as it is."""
+        """Counts the rows that are done.
+
+        A file that is not from these lines is refused, and left as it is.
+        """
         self._stream.seek(0)
         whole_bytes = 0
         for row in self._stream:

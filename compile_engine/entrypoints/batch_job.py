@@ -19,7 +19,8 @@ from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_v
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.lora.files.pinning import pin_adapter
 
-# A row's id is made from the spelling of these arguments. Stored outputs hold its hash, so the list must not change.
+# A row's id is made from the spelling of these arguments. Stored outputs hold its hash, so the list
+# must not change.
 _NAMED_IN_IDS = (
     "adapters",
     "chat_template",
@@ -34,7 +35,8 @@ _NAMED_IN_IDS = (
     "pooling",
     "generation_config",
 )
-# These choose where and how fast a job runs, and change its results by rounding at most. All others count.
+# These choose where and how fast a job runs, and change its results by rounding at most. All others
+# count.
 RESOURCE_OPTIONS = {
     *("device", "compress_weights", "compile", "backend", "dump_dir", "debug"),
     *("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative", "async_scheduling"),
@@ -60,7 +62,8 @@ class BatchJob:
     def load(self, output: Path) -> Engine:
         """Loads the job's engine.
 
-        A model that has been moved since `output` was begun also answers to its earlier name, which lines may have.
+        A model that has been moved since `output` was begun also answers to its earlier name, which
+        lines may have.
         """
         adapters = {**(self.options["adapters"] or {}), **self.adapters}
         names = self.options["served_model_name"]
@@ -74,7 +77,8 @@ class BatchJob:
     def identity(self) -> str:
         """Returns all that bears on the results, as JSON. Files count by their content, and not by their place.
 
-        An option at its default is left out, so that a release which adds one still resumes earlier outputs.
+        An option at its default is left out, so that a release which adds one still resumes earlier
+        outputs.
         """
         config = EngineConfig.parse(self.options)
         identity = {}

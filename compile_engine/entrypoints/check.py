@@ -36,10 +36,12 @@ _IMAGE_STEP_TOKENS = 512  # an image's bidirectional span must fit one step
 def check(model: Any, *, tokens: int = 150, tolerance: float = 1e-3, image: Any = None, **options: Any) -> bool:
     """Compares the engine that `load(model, **options)` would give with transformers and PEFT.
 
-    It prints what it finds for the model and for each adapter, and after a mismatch, where the values first diverge.
+    It prints what it finds for the model and for each adapter, and after a mismatch, where the
+    values first diverge.
 
     Args:
-        tokens: The length of the longest prompt. Prompts of several lengths go through the engine in one batch.
+        tokens: The length of the longest prompt. Prompts of several lengths go through the engine
+            in one batch.
         tolerance: The largest difference in a log-probability that passes.
         image: A path or a PIL image. If it is given, a chat about that image is compared too.
 
@@ -86,7 +88,8 @@ def _option_overrides(config: EngineConfig, tokens: int, has_image: bool) -> dic
     is_on_gpu = device.startswith("cuda") or choose_device(device, config.parallel).type == "cuda"
     has_dtype = config.device.dtype != "auto"
     if is_on_gpu:
-        # The reference is in float32, and locating a mismatch needs room for the weights a second time.
+        # The reference is in float32, and locating a mismatch needs room for the weights a second
+        # time.
         tokens_per_model = 2 * tokens + (2**14 if has_image else 128)
         num_models = 1 + len(config.lora.adapters or ())
         overrides["kv_cache_tokens"] = config.scheduler.kv_cache_tokens or tokens_per_model * num_models
@@ -113,7 +116,10 @@ class _Trial(NamedTuple):
 
 
 class _Checker:
-    """A checker compares one engine with the references. In its methods, `name` is an adapter's, or None."""
+    """A checker compares one engine with the references.
+
+    In its methods, `name` is an adapter's, or None.
+    """
 
     def __init__(self, engine: Engine, bundle: ModelBundle, config: EngineConfig, tolerance: float) -> None:
         self._engine = engine
@@ -176,8 +182,8 @@ class _Checker:
         reference = self._load_reference(name)
         trials = []
         if variant.ropes[0].offset:
-            # A pass that loses an adapter's RoPE scaling comes before those that apply its weights, so the scaling is
-            # tried alone first.
+            # A pass that loses an adapter's RoPE scaling comes before those that apply its weights,
+            # so the scaling is tried alone first.
             expected = [values_of(reference, layers, token_ids) for token_ids in sequences]
             trials.append(_Trial(dataclasses.replace(variant, adapter=None), expected))
         reference = self._with_adapter(reference, name)

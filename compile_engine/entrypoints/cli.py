@@ -120,7 +120,10 @@ def _add_check_flags(check: argparse.ArgumentParser) -> None:
 
 
 def _load_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Returns the options of `load`. It checks them first, before the seconds that importing torch takes."""
+    """Returns the options of `load`.
+
+    It checks them first, before the seconds that importing torch takes.
+    """
     options = {name: getattr(arguments, name) for name in OPTIONS}
     EngineConfig.parse(options | {"extra_passes": None})
     passes = [_import_pass(text) for text in arguments.extra_passes or ()]
@@ -141,7 +144,10 @@ def _import_pass(text: str) -> Any:
 
 
 def _load(arguments: argparse.Namespace, background: bool = False) -> "Engine":
-    """Loads the model. With `background`, it compiles in the background unless a flag asks for something else."""
+    """Loads the model.
+
+    With `background`, it compiles in the background unless a flag asks for something else.
+    """
     options = _load_options(arguments)
     must_wait = arguments.debug or arguments.backend or arguments.dump_dir
     if background and arguments.compile is None and not must_wait:
@@ -158,7 +164,7 @@ def _sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.use not in names:
             raise RequestError(f"--use must name one of the adapters that --adapter gives: {names}.")
         return sampling | {"adapter": arguments.use}
-    return sampling | {"adapter": names[0] if names else None}
+    return sampling | {"adapter": next(iter(names), None)}
 
 
 def _serve(arguments: argparse.Namespace) -> None:

@@ -23,14 +23,16 @@ _SWITCHES = (
 # These flags may be repeated, so a list in the file gives one flag for each item.
 _REPEATED = {name for name, option in OPTIONS.items() if option.metadata["kind"] is list}
 _REPEATED |= {"adapter", "adapters", "lora_modules", "allowed_origins", "allowed_hosts", "stop", "prompt", "image"}
-# These take a list too, but the command line replaces it: a key that is overruled must not go on working.
+# These take a list too, but the command line replaces it: a key that is overruled must not go on
+# working.
 _REPLACED_WHOLE = ("api_key", "served_model_name")
 
 
 def with_config(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """Returns the arguments with the flags of a `--config` file before them, so that they overrule the file.
 
-    It also returns the file's settings that no flag can spell, as defaults: its model, and its lists of keys and names.
+    It also returns the file's settings that no flag can spell, as defaults: its model, and its
+    lists of keys and names.
     """
     finder = Parser(prog="compile-engine", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", "--confi", "--conf", "--con", type=Path)  # as the commands let it be shortened
@@ -81,7 +83,10 @@ def _option_name(key: str) -> str:
 
 
 def _check_names_are_unique(mapping: Any, name_of: Callable[[str], str] = str) -> None:
-    """Refuses two settings with one name, be it a flag's or an adapter's. PyYAML would keep only the last."""
+    """Refuses two settings with one name, be it a flag's or an adapter's.
+
+    PyYAML would keep only the last.
+    """
     if mapping is None or mapping.id != "mapping":
         return
     seen = set()

@@ -37,7 +37,10 @@ class _AddAdapter(argparse.Action):
 
 
 def _parse_lora_module(text: str) -> tuple[str, str]:
-    """Returns the name and the source from vLLM's JSON form of an adapter. Both are empty if it is not valid."""
+    """Returns the name and the source from vLLM's JSON form of an adapter.
+
+    Both are empty if it is not valid.
+    """
     try:
         fields = json.loads(text)
         return str(fields["name"]), str(fields["path"])

@@ -23,7 +23,10 @@ def read_image(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def with_images_read(messages: Any) -> Any:
-    """Returns a conversation with the bytes of each image in place of its path. It has not been checked yet."""
+    """Returns a conversation with the bytes of each image in place of its path.
+
+    It has not been checked yet.
+    """
     if not has_images(messages):
         return messages
     return [_read_message_images(message) for message in messages]
@@ -43,7 +46,8 @@ def _read_message_images(message: Any) -> Any:
 def _has_path(part: Any) -> bool:
     """Returns whether a content part names an image file.
 
-    Only transformers' form of a part may do so. OpenAI's form is what a program would pass on from its own clients.
+    Only transformers' form of a part may do so. OpenAI's form is what a program would pass on from
+    its own clients.
     """
     if not is_image_part(part) or part["type"] != "image":
         return False

@@ -30,7 +30,10 @@ _LAST_TOKEN = PoolerConfig(["lasttoken"], [torch.sigmoid])  # the pooling under 
 
 
 class Embedder:
-    """An embedder prepares the requests that embed, rerank or classify. It is safe to use from any thread."""
+    """An embedder prepares the requests that embed, rerank or classify.
+
+    It is safe to use from any thread.
+    """
 
     def __init__(
         self, task: Task, has_hidden_states: bool, read_config: Callable[[], PoolerConfig], read_now: bool
@@ -43,7 +46,10 @@ class Embedder:
             self._base_config()  # so that files which cannot be followed are refused at load
 
     def prepare(self, request: PoolingRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
-        """Returns a state for each text, or raises a RequestError. `models` has the model of each text."""
+        """Returns a state for each text, or raises a RequestError.
+
+        `models` has the model of each text.
+        """
         if not self._has_hidden_states:
             raise RequestError("The model gives no hidden states, and so cannot embed.")
         if isinstance(request, ClassifyRequest):
@@ -68,7 +74,11 @@ class Embedder:
         return self._states(request, models, texts, config, embedding_head(config, dimensions))
 
     def _rerank(self, request: ScoreRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
-        """A cross-encoder reads each pair. Any other model embeds the documents and the query, and compares them."""
+        """Returns the states of a rerank.
+
+        A cross-encoder reads each pair. Any other model embeds the documents and the query, and
+        compares them.
+        """
         config = self._shared_config(models)
         if not all(isinstance(text, str) for text in (request.query, *request.prompts)):
             raise RequestError("rerank takes a text and a list of texts.")
@@ -90,7 +100,7 @@ class Embedder:
         return states
 
     def _classify(self, request: ClassifyRequest, models: Sequence[ServedModel]) -> list[PoolingState]:
-        """Each text gets the classification head of its own adapter, or else the model's."""
+        """Returns a state for each text, with its own adapter's head or else the model's."""
         config = self._base_config() if self._task == Task.SCORE else _LAST_TOKEN
         classifiers = [_classifier(model, request.as_score) for model in models]
         if request.as_score:
@@ -172,7 +182,10 @@ def _classifier(model: ServedModel, as_score: bool) -> Classifier:
 
 
 def _without_trailing_padding(token_ids: list[int], pad_token_id: int | None) -> list[int]:
-    """Drops the padding tokens at the end, since the head reads the last other token. One token always stays."""
+    """Drops the padding tokens at the end, since the head reads the last other token.
+
+    One token always stays.
+    """
     end = len(token_ids)
     while end > 1 and token_ids[end - 1] == pad_token_id:
         end -= 1

@@ -20,7 +20,8 @@ from compile_engine.text.grammar.matcher import GrammarMatcher
 from compile_engine.text.output_format import OutputFormat
 from compile_engine.text.tokenizer import Tokenizer
 
-# Without a stream, deferred tokens still go over in batches, so that no long output holds up the caller's event loop.
+# Without a stream, deferred tokens still go over in batches, so that no long output holds up the
+# caller's event loop.
 _BATCH_TOKENS = 64
 _NO_TOKEN = -1  # the sampler gives this for logits that are not finite
 _NOT_FINITE = "The request failed: the model's logits are not finite."
@@ -36,9 +37,9 @@ class _Ending(NamedTuple):
 class GenerationState(RequestState):
     """This state checks each sampled token of one completion for its end, and passes it on to a `TextStream`.
 
-    With stop strings or a grammar, the text decides what comes next, so the stream gets each token at once, in the
-    engine's thread. For any other completion the text is deferred: the stream gets its tokens in the caller's thread,
-    which keeps detokenizing and parsing out of the step.
+    With stop strings or a grammar, the text decides what comes next, so the stream gets each token
+    at once, in the engine's thread. For any other completion the text is deferred: the stream gets
+    its tokens in the caller's thread, which keeps detokenizing and parsing out of the step.
     """
 
     def __init__(
@@ -113,10 +114,11 @@ class GenerationState(RequestState):
         return (Deferred(write),)
 
     def _accept(self, sample: _Sample) -> bool:
-        """Takes one token, and checks every stop rule. Returns whether the step's next token counts too.
+        """Takes one token, and checks every stop rule.
 
-        A step has several tokens if drafts were accepted. The next does not count once the completion has ended, or if
-        it was sampled under the mask of a grammar that no longer holds.
+        Returns whether the step's next token counts too. A step has several tokens if drafts were
+        accepted. The next does not count once the completion has ended, or if it was sampled under
+        the mask of a grammar that no longer holds.
         """
         token_id = sample[0]
         params = self._params
@@ -150,7 +152,10 @@ class GenerationState(RequestState):
         return not has_grammar_changed
 
     def _write_now(self, sample: _Sample) -> bool:
-        """Gives a token to the text and to any grammar. Returns whether another grammar holds from now on."""
+        """Gives a token to the text and to any grammar.
+
+        Returns whether another grammar holds from now on.
+        """
         token_id, logprob = sample
         text = self._text
         constraint = self._constraint
@@ -175,7 +180,10 @@ class GenerationState(RequestState):
             self._constraint.close()
 
     def _write_deferred(self, samples: Sequence[_Sample], ending: _Ending | None) -> Sequence[Output]:
-        """Makes the outputs of some deferred tokens, in the caller's thread. The engine may be many tokens ahead."""
+        """Makes the outputs of some deferred tokens, in the caller's thread.
+
+        The engine may be many tokens ahead.
+        """
         for token_id, logprob in samples:
             self._text.push(token_id, logprob)
         if ending:
@@ -195,7 +203,10 @@ class GenerationState(RequestState):
         return self._text.take_outputs(self.stats.cached_tokens or 0, activations)
 
     def _record_prompt_logprobs(self, scores: Sequence[TokenLogprob]) -> None:
-        """Logs the prompt's next scores, unless another choice has. They are large until then, so they never wait."""
+        """Logs the prompt's next scores, unless another choice has.
+
+        They are large until then, so they never wait.
+        """
         if any(math.isnan(score.logprob) for score in scores):
             raise NotFiniteError(_NOT_FINITE)
         assert self._prompt_log is not None

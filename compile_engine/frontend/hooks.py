@@ -16,7 +16,10 @@ from compile_engine.metadata.program_spec import HookPoint
 
 
 class HookPoints(NamedTuple):
-    """These are the modules that an engine can capture and steer. The engine knows each by its index in `points`."""
+    """These are the modules that an engine can capture and steer.
+
+    The engine knows each by its index in `points`.
+    """
 
     points: Sequence[HookPoint] = ()
     max_capture_bytes: int = 0
@@ -32,7 +35,8 @@ class HookPoints(NamedTuple):
     def steering(self, vectors: Any) -> Steering | None:
         """Checks and copies the vectors of `steer`.
 
-        Vectors of zeros are left out. They change nothing, and so may share the plain model's prefixes.
+        Vectors of zeros are left out. They change nothing, and so may share the plain model's
+        prefixes.
         """
         if not isinstance(vectors, Mapping):
             raise RequestError(f"steer must map module paths to vectors, not {reprlib.repr(vectors)}.")

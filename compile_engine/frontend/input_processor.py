@@ -65,7 +65,10 @@ class _Prompt(NamedTuple):
 
 
 def prepare_generation(request: GenerationRequest, models: Sequence[ServedModel]) -> list[GenerationState]:
-    """Returns `n` states for each prompt, or raises a RequestError. `models` has the model of each prompt."""
+    """Returns `n` states for each prompt, or raises a RequestError.
+
+    `models` has the model of each prompt.
+    """
     prompts = list(_checked_prompts(request, models))
     captures: Sequence[int] = ()
     if prompts and (paths := request.sampling.get("capture")) is not None:
@@ -205,12 +208,16 @@ def _params_for_prompt(
                 raise RequestError("allowed_token_ids cannot be combined with a response_format or a forced tool call.")
         if request.sampling.get("stop") is None:
             stop = ()  # the generation config's stop strings must not cut a format short
-    # The ranks are sent the parameters at every step, and the rules already hold what these last two say.
+    # The ranks are sent the parameters at every step, and the rules already hold what these last
+    # two say.
     return dataclasses.replace(params, max_tokens=max_tokens, stop=stop, allowed_token_ids=None, bad_words=())
 
 
 def _max_tokens(model: ServedModel, prompt: _Tokenized, asked: int | None, default: int | None) -> int:
-    """Returns how many tokens may be generated. A number that was asked for is met or refused; a default gives way."""
+    """Returns how many tokens may be generated.
+
+    A number that was asked for is met or refused; a default gives way.
+    """
     prompt_len = len(prompt.token_ids)
     needed = 1 if asked is None else asked
     context_room = model.max_model_len - prompt_len
@@ -359,7 +366,8 @@ def prompt_token_ids(model: ServedModel, prompt: Any, label: str) -> list[int]:
 def adapter_start(model: ServedModel, token_ids: list[int]) -> int:
     """Returns the position from which the model's adapter applies.
 
-    An activated LoRA applies from its last invocation in the prompt on. Without an invocation it applies nowhere.
+    An activated LoRA applies from its last invocation in the prompt on. Without an invocation it
+    applies nowhere.
     """
     invocation = list(model.adapter.invocation)
     if not invocation:

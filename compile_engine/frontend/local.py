@@ -56,8 +56,9 @@ class LocalClient(EngineClient):
         self.registry = registry
         self.compiling = compiling
         self._embedder = embedder
-        # The embedder tokenizes for one request at a time. An event loop's other pooling requests wait at its lock
-        # here, so that they do not occupy its threads. The keys are the ids of the event loops.
+        # The embedder tokenizes for one request at a time. An event loop's other pooling requests
+        # wait at its lock here, so that they do not occupy its threads. The keys are the ids of the
+        # event loops.
         self._pooling_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
     # Requests.
@@ -107,7 +108,10 @@ class LocalClient(EngineClient):
     # Adapters.
 
     def served_model(self, adapter: str | None) -> ServedModel:
-        """Returns the record of an adapter, or of the base model for None. Raises ModelNotFoundError."""
+        """Returns the record of an adapter, or of the base model for None.
+
+        Raises ModelNotFoundError.
+        """
         if adapter is None:
             return self.registry.base
         return self.registry.model(adapter)

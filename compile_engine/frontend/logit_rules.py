@@ -12,7 +12,10 @@ from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
 def request_rules(
     params: SamplingParams, rules: LogitRules | None, tokenizer: Tokenizer | None, vocab_size: int
 ) -> LogitRules | None:
-    """Returns `rules` with what the request adds. `params.stop_token_ids` must be all that end a completion."""
+    """Returns `rules` with what the request adds.
+
+    `params.stop_token_ids` must be all that end a completion.
+    """
     if params.min_tokens is not None:
         end_tokens = [token for token in params.stop_token_ids if 0 <= token < vocab_size]
         rules = rules or LogitRules()

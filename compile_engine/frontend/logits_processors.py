@@ -1,4 +1,7 @@
-"""This module runs a call's `logits_processors` in the engine's thread. A failure ends only that call."""
+"""This module runs a call's `logits_processors` in the engine's thread.
+
+A failure ends only that call.
+"""
 
 import reprlib
 from collections.abc import Sequence
@@ -19,7 +22,10 @@ class LogitsProcessors:
         self._failure = ""
 
     def apply(self, token_ids: Sequence[int], logits: Tensor) -> None:
-        """Edits one row of logits in place. After a failure the row is NaN, so that no token is sampled."""
+        """Edits one row of logits in place.
+
+        After a failure the row is NaN, so that no token is sampled.
+        """
         input_ids = upload(token_ids, torch.int64, logits.device)[None]
         scores = logits[None].clone()
         for number, function in enumerate(self._functions):

@@ -13,7 +13,10 @@ _LOGPROB_FIELDS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_lo
 
 
 class LogprobLog:
-    """A log holds the log-probabilities of a run of tokens. Every token has the same number of alternatives."""
+    """A log holds the log-probabilities of a run of tokens.
+
+    Every token has the same number of alternatives.
+    """
 
     def __init__(self) -> None:
         self._values = array("d")
@@ -46,9 +49,10 @@ class LogprobLog:
 
 
 class LogprobColumn(Sequence[Any]):
-    """A column is a lazy sequence of a log's values, or of its alternatives. Each entry is made when it is read.
+    """A column is a lazy sequence of a log's values, or of its alternatives.
 
-    A prompt's column begins with None, since the first token has no log-probability.
+    Each entry is made when it is read. A prompt's column begins with None, since the first token
+    has no log-probability.
     """
 
     def __init__(self, log: LogprobLog, of_tops: bool, of_prompt: bool = False) -> None:

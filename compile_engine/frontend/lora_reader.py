@@ -40,7 +40,8 @@ from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.scheduler.sequence import ModelVariant
 from compile_engine.text.tokenizer import Tokenizer
 
-# This function registers an adapter's variant under a name. Without RoPE tables, the variant has the base model's.
+# This function registers an adapter's variant under a name. Without RoPE tables, the variant has
+# the base model's.
 NewVariant = Callable[[str, Sequence[RopeTable], PackedAdapter], ModelVariant]
 
 

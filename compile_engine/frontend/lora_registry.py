@@ -51,10 +51,11 @@ Stage = Callable[[PackedAdapter], PackedAdapter]
 
 
 class LoRARegistry:
-    """A registry holds the base model and its adapters. It is safe to use from any thread but the engine's.
+    """A registry holds the base model and its adapters.
 
-    A name is only a way to find a variant. Requests hold the variant itself, so replacing or removing an adapter never
-    touches them. Its slot and its RoPE tables are freed when the last of them lets go.
+    It is safe to use from any thread but the engine's. A name is only a way to find a variant.
+    Requests hold the variant itself, so replacing or removing an adapter never touches them. Its
+    slot and its RoPE tables are freed when the last of them lets go.
     """
 
     def __init__(
@@ -101,7 +102,8 @@ class LoRARegistry:
     def models(self, adapters: Sequence[Any]) -> list[ServedModel]:
         """Returns the model of each prompt.
 
-        Each name is looked up once, so that a request never gets two versions of an adapter that is being replaced.
+        Each name is looked up once, so that a request never gets two versions of an adapter that is
+        being replaced.
         """
         keys = [_lookup_key(adapter) for adapter in adapters]
         by_key: dict[str, ServedModel] = {}
@@ -153,7 +155,10 @@ class LoRARegistry:
                 self._core.collective_rpc(Worker.capture_graph, shape)
 
     def reader(self) -> "LoRAReader":
-        """Returns the reader of adapters. After a warm start, the first call imports transformers."""
+        """Returns the reader of adapters.
+
+        After a warm start, the first call imports transformers.
+        """
         if self._reader is None:
             with self._reading, without_callers_modes():
                 self._reader = self._reader or self._new_reader()
@@ -193,13 +198,16 @@ class LoRARegistry:
         name = " + ".join(f"{weights[part]:g} {part}" for part in parts)
         variant = self._mixed_variant(name, self.reader().mix(parts, weights), first.variant.ropes)
         defaults = first.defaults
-        if any(other.defaults.fields != defaults.fields for other in others):
+        if any(part.defaults.fields != defaults.fields for part in others):
             defaults = self.base.defaults
-        end_tokens = first.end_tokens.union(*(other.end_tokens for other in others))
+        end_tokens = first.end_tokens.union(*(part.end_tokens for part in others))
         return dataclasses.replace(first, variant=variant, end_tokens=end_tokens, defaults=defaults)
 
     def _mixed_variant(self, name: str, recipe: "Mix", ropes: tuple[RopeSlice, ...]) -> ModelVariant:
-        """Returns the variant of a mix. A new one's weights are built only once the scheduler has a slot for it."""
+        """Returns the variant of a mix.
+
+        A new one's weights are built only once the scheduler has a slot for it.
+        """
         with self._mixing:
             variant = self._mixes_in_use.get((recipe.key, ropes))
             if variant is None:
@@ -275,7 +283,10 @@ def _free_unused(variants: weakref.WeakSet[ModelVariant], executor: Executor) ->
 
 
 def _lookup_key(adapter: Any) -> str:
-    """Returns a key that is equal for equal mixes. The adapter has not been checked, and need not be hashable."""
+    """Returns a key that is equal for equal mixes.
+
+    The adapter has not been checked, and need not be hashable.
+    """
     if isinstance(adapter, Mapping):
         return ascii(_checked_mix(adapter))
     return ascii(adapter)

@@ -26,7 +26,8 @@ from compile_engine.text.chat.template import Placeholders, RenderedChat, render
 from compile_engine.text.images import ImageFile, open_image
 from compile_engine.text.tokenizer import Tokenizer
 
-# Pixel values are many times a file's size. Past this, a request holds only its files, and they are prepared again.
+# Pixel values are many times a file's size. Past this, a request holds only its files, and they are
+# prepared again.
 _MAX_HELD_BYTES = 1 << 30
 _POLL_S = 0.005
 _ONE_IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
@@ -86,9 +87,10 @@ class MultimodalProcessor:
     def prepare(
         self, chat: RenderedChat, tokenizer: Tokenizer, tower: TowerChanges, max_tokens: int
     ) -> tuple[list[int], PromptImages | None]:
-        """Returns a chat's token ids and its images. `tower` has an adapter's changes to the vision encoder.
+        """Returns a chat's token ids and its images.
 
-        The images are None for a prompt of more than `max_tokens` tokens, which the caller refuses.
+        `tower` has an adapter's changes to the vision encoder. The images are None for a prompt of
+        more than `max_tokens` tokens, which the caller refuses.
         """
         if tower.problem:
             raise RequestError(f"The adapter cannot take images: {tower.problem}.")
@@ -108,7 +110,8 @@ class MultimodalProcessor:
         if len(files) > 1:
             calls = self._separate_calls(tokenizer, files, images, digests)
             joint_digest = hashlib.sha256(b"".join(digests)).digest()
-        # Some processors tile an image only if it is alone. Then one call has to encode all the images.
+        # Some processors tile an image only if it is alone. Then one call has to encode all the
+        # images.
         if sum(call.num_tokens for call in calls) != len(positions):
             prepare_again = partial(self._inputs, tokenizer, chat.text, files)
             calls = [self._new_call(joint_digest, inputs, prepare_again)]
@@ -161,12 +164,13 @@ class MultimodalProcessor:
         pixels = _Pixels(prepare_again)
         nbytes = sum(value.nbytes for value in inputs.values() if isinstance(value, Tensor))
         with self._lock:
-            held_bytes = sum(other.nbytes for other in self._holding if other.held)
+            held_bytes = sum(holder.nbytes for holder in self._holding if holder.held)
             if held_bytes + nbytes <= _MAX_HELD_BYTES:
                 pixels.held = inputs
                 pixels.nbytes = nbytes
                 self._holding.add(pixels)
-        # The features have a row for each of these, and another template may put other ones around the same image.
+        # The features have a row for each of these, and another template may put other ones around
+        # the same image.
         placeholders = inputs["input_ids"][0, self._tower.is_placeholder(inputs)].numpy()
         return _EncoderCall(hashlib.sha256(digest + placeholders.tobytes()).digest(), len(placeholders), pixels)
 
@@ -191,7 +195,10 @@ class MultimodalProcessor:
         return shifts.astype(np.int64)
 
     def _bidirectional_span(self, inputs: Inputs) -> np.ndarray:
-        """Returns how many later tokens each token attends to. A span is a run of tokens of the type 1."""
+        """Returns how many later tokens each token attends to.
+
+        A span is a run of tokens of the type 1.
+        """
         num_ahead = np.zeros(inputs["input_ids"].shape[1], np.int64)
         types = next((value for name, value in inputs.items() if name.endswith("token_type_ids")), None)
         if self._spec.has_spans and types is not None:
@@ -211,7 +218,10 @@ class MultimodalProcessor:
         return num_ahead
 
     def _encode(self, call: _EncoderCall, deltas: Sequence[TowerDelta], meter: Meter) -> np.ndarray:
-        """Runs the vision encoder, in the engine's thread. Each call of `meter` may pause it for a step."""
+        """Runs the vision encoder, in the engine's thread.
+
+        Each call of `meter` may pause it for a step.
+        """
         inputs = call.pixels.held
         call.pixels.held = None
         if inputs is None:

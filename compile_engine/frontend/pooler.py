@@ -66,7 +66,8 @@ class PoolingState(RequestState):
         return self._head(self._index, torch.cat(pooled))
 
     def _pool(self, mode: str, rows: Tensor) -> Tensor:
-        # With no token to pool, sentence-transformers gives zeros, and the very first token for "cls".
+        # With no token to pool, sentence-transformers gives zeros, and the very first token for
+        # "cls".
         if self._is_all_prompt and mode != "cls":
             rows = torch.zeros_like(rows)
         return POOLINGS[mode](rows, self._positions.start)
@@ -88,7 +89,10 @@ def score_head(config: PoolerConfig) -> Head:
 
 
 def classifier_head(classifier: Classifier, scoring: PoolerConfig | None) -> Head:
-    """Returns the head of a classifier. With `scoring`, it gives the only label's score, as reranking does."""
+    """Returns the head of a classifier.
+
+    With `scoring`, it gives the only label's score, as reranking does.
+    """
 
     def head(index: int, pooled: Tensor) -> Sequence[PoolingOutput]:
         logits = pooled

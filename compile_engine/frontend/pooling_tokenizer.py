@@ -25,11 +25,14 @@ class PoolingTokens(NamedTuple):
 
 
 class PoolingTokenizer:
-    """This class tokenizes texts, or pairs of texts, each for its own model. It is safe to use from any thread."""
+    """This class tokenizes texts, or pairs of texts, each for its own model.
+
+    It is safe to use from any thread.
+    """
 
     def __init__(self) -> None:
-        # Truncation and lowercasing are settings of a transformers tokenizer, so each tokenizer gets copies, which one
-        # thread uses at a time. They are keyed by whether they lowercase.
+        # Truncation and lowercasing are settings of a transformers tokenizer, so each tokenizer
+        # gets copies, which one thread uses at a time. They are keyed by whether they lowercase.
         self._copies: weakref.WeakKeyDictionary[Tokenizer, dict[bool, Any]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
@@ -41,7 +44,10 @@ class PoolingTokenizer:
         prompt_name: str | None,
         truncate: int | None,
     ) -> list[PoolingTokens]:
-        """Tokenizes each text after the named prompt. Token ids in place of a text are only truncated."""
+        """Tokenizes each text after the named prompt.
+
+        Token ids in place of a text are only truncated.
+        """
         prompt = _prompt(config, prompt_name)
         tokens = {}
         text_indices = []
@@ -66,7 +72,10 @@ class PoolingTokenizer:
         pairs: Sequence[Sequence[str]],
         truncate: int | None,
     ) -> list[PoolingTokens]:
-        """Tokenizes pairs of a query and a document. A query may be in every pair, so it is prepared only once."""
+        """Tokenizes pairs of a query and a document.
+
+        A query may be in every pair, so it is prepared only once.
+        """
         prompt = _prompt(config, None)
         distinct_queries = {query for query, _ in pairs}
         prompted = {query: prompt + query for query in distinct_queries}

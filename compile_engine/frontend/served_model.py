@@ -16,7 +16,10 @@ from compile_engine.text.tokenizer import Tokenizer
 
 
 class AdapterSettings(NamedTuple):
-    """These settings are the ones that only an adapter can have. The base model has the defaults."""
+    """These settings are the ones that only an adapter can have.
+
+    The base model has the defaults.
+    """
 
     sets_length: bool = False  # whether the adapter has a context length of its own
     pooler: PoolerConfig | ErrorInfo | None = None  # from its sentence-transformers files, or why they are refused
@@ -30,7 +33,8 @@ _NO_ADAPTER = AdapterSettings()
 class ServedModel:
     """A served model is the base model, one of its adapters, or a mix of adapters, as requests see it.
 
-    Start-up builds the base model's record. An adapter's is a copy with the fields that the adapter changes.
+    Start-up builds the base model's record. An adapter's is a copy with the fields that the adapter
+    changes.
     """
 
     tokenizer: Tokenizer | None

@@ -15,7 +15,8 @@ from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 class TextStream:
     """A text stream detokenizes a completion, looks for stop strings in the text, and parses it.
 
-    `GenerationState` decides when the completion ends, and in which thread the stream gets its tokens.
+    `GenerationState` decides when the completion ends, and in which thread the stream gets its
+    tokens.
     """
 
     def __init__(
@@ -65,7 +66,10 @@ class TextStream:
         return self.parser is not None and self.parser.phase is Phase.REASONING
 
     def push(self, token_id: int, logprob: TokenLogprob | None, closes_reasoning: bool = False) -> None:
-        """Adds a token and its text. One that was forced, to close the reasoning, does not count as reasoning."""
+        """Adds a token and its text.
+
+        One that was forced, to close the reasoning, does not count as reasoning.
+        """
         self._record(token_id, logprob)
         was_reasoning = self._is_reasoning
         self._detokenize(token_id)
@@ -73,13 +77,19 @@ class TextStream:
             self.num_reasoning_tokens += 1
 
     def push_end_token(self, token_id: int, logprob: TokenLogprob | None) -> None:
-        """Adds the token that ends the completion. Its text is left out, unless the request asks for it."""
+        """Adds the token that ends the completion.
+
+        Its text is left out, unless the request asks for it.
+        """
         self._record(token_id, logprob)
         if self._params.include_stop_str_in_output:
             self._detokenize(token_id)
 
     def flush_call(self) -> None:
-        """Gives out the open tool call as far as it has come. The caller knows that it cannot fail to parse."""
+        """Gives out the open tool call as far as it has come.
+
+        The caller knows that it cannot fail to parse.
+        """
         if self.parser:
             self.parser.flush_call(self._parsed)
 
@@ -120,7 +130,10 @@ class TextStream:
         return (output,)
 
     def _take_logprobs(self) -> dict[str, Any]:
-        """Returns the log-probability fields of the next output. Only the first output has the prompt's."""
+        """Returns the log-probability fields of the next output.
+
+        Only the first output has the prompt's.
+        """
         fields = {}
         if self._log is not None:
             fields["logprobs"] = LogprobColumn(self._log, of_tops=False)

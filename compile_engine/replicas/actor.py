@@ -37,7 +37,10 @@ class ReplicaLostError(CompileEngineError):
 
 
 class Message(NamedTuple):
-    """A request's first message says that it was accepted. That message and the last have its stats."""
+    """A request's first message says that it was accepted.
+
+    That message and the last have its stats.
+    """
 
     outputs: Sequence[Output]
     stats: Sequence[SequenceStats] = ()  # with times counted from the sending, since the machines' clocks differ
@@ -58,7 +61,10 @@ class AdaptersSet(NamedTuple):
 
 
 class Replica:
-    """This class is the Ray actor. It returns errors as ErrorInfo, since Ray would wrap them in types of its own."""
+    """This class is the Ray actor.
+
+    It returns errors as ErrorInfo, since Ray would wrap them in types of its own.
+    """
 
     _client: LocalClient
 
@@ -115,7 +121,10 @@ class Replica:
         return [message.replace(checkpoint.location, snapshot.saved.location) for message in warned]
 
     async def run(self, request: Request) -> AsyncGenerator[Message | ErrorInfo, None]:
-        """Runs a request. Unless it is streamed, all outputs come in the last message, so that it can be retried."""
+        """Runs a request.
+
+        Unless it is streamed, all outputs come in the last message, so that it can be retried.
+        """
         held: list[Output] = []
         try:
             outputs, stats = await self._client.asubmit(request)

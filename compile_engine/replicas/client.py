@@ -275,7 +275,10 @@ def _warn(messages: Iterable[str]) -> None:
 
 
 def _joined_stats(accepted: Sequence[Message]) -> list[SequenceStats]:
-    """Returns the stats of all parts of a request. Each part of a rerank has the query, which counts only once."""
+    """Returns the stats of all parts of a request.
+
+    Each part of a rerank has the query, which counts only once.
+    """
     joined_stats = []
     for number, message in enumerate(accepted):
         for stats in message.stats:
@@ -308,7 +311,10 @@ def _replica_resources(config: EngineConfig) -> tuple[dict[str, float], int]:
 
 
 def _load_args(prepared: PreparedModel, threads: int) -> tuple[Any, EngineConfig, int]:
-    """Returns the arguments of `Replica.load`. A replica has another working folder, and may be on another machine."""
+    """Returns the arguments of `Replica.load`.
+
+    A replica has another working folder, and may be on another machine.
+    """
     device = prepared.config.device.device
     if prepared.config.parallel.distributed_executor_backend == "ray":
         device = device_in_cluster(device)

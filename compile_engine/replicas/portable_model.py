@@ -23,7 +23,10 @@ class PortableModel(NamedTuple):
     digests: Mapping[str, str]  # of each part's content, since a copy on another machine has other stamps
 
     def start(self, config: EngineConfig) -> LocalClient:
-        """Starts a replica's engine. Raises FilesChangedError if this version is no longer there."""
+        """Starts a replica's engine.
+
+        Raises FilesChangedError if this version is no longer there.
+        """
 
         def start_if_same(pinned: PinnedModel) -> LocalClient:
             digests = model_digests(pinned, config.model.trust_remote_code)

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# A replica that holds the adapter also has its prefixes, and reads its matrices once for all its requests in a step.
-# It is preferred until it has this many more sequences than another.
+# A replica that holds the adapter also has its prefixes, and reads its matrices once for all its
+# requests in a step. It is preferred until it has this many more sequences than another.
 _AFFINITY = 4
 
 
@@ -15,11 +15,15 @@ class Router:
     def __init__(self, replicas: int, slots: int) -> None:
         self._slots = slots
         self._loads = [0] * replicas  # in sequences
-        # These are the adapters that are likely to be in each replica's slots, the least recently used first.
+        # These are the adapters that are likely to be in each replica's slots, the least recently
+        # used first.
         self._held = [OrderedDict[str, None]() for _ in range(replicas)]
 
     def choose(self, ready: Iterable[int], adapter: str | None) -> int:
-        """Returns the ready replica with the lowest cost. Of two, it prefers the one that holds fewer adapters."""
+        """Returns the ready replica with the lowest cost.
+
+        Of two, it prefers the one that holds fewer adapters.
+        """
 
         def cost(replica: int) -> tuple[int, int]:
             held = self._held[replica]

@@ -20,7 +20,10 @@ class RequestPart(NamedTuple):
 
 
 def split_request(request: Request, num_replicas: int) -> Iterator[RequestPart]:
-    """Yields parts that are small enough for every replica to get some. The request has not been checked yet."""
+    """Yields parts that are small enough for every replica to get some.
+
+    The request has not been checked yet.
+    """
     num_choices = 1
     if isinstance(request, GenerationRequest):
         if request.sampling.get("logits_processors"):

@@ -37,7 +37,10 @@ class ReplicaHandle:
     """A handle stands for one life of one replica. The replica's replacement gets a new handle."""
 
     def __init__(self, number: int, resources: Mapping[str, float], inherited: Counter[str]) -> None:
-        """Starts the actor. Its counters go on from `inherited`, the counts of the replica's earlier lives."""
+        """Starts the actor.
+
+        Its counters go on from `inherited`, the counts of the replica's earlier lives.
+        """
         self.number = number
         self.ready = False
         self.gauges = Gauges()
@@ -161,7 +164,10 @@ class ReplicaSupervisor:
         return self.replicas[self._router.choose(numbers, adapter)]
 
     async def run(self, part: RequestPart) -> AsyncGenerator[Message, None]:
-        """Runs a part of a request on one replica. If that is lost before any output, the part goes to another."""
+        """Runs a part of a request on one replica.
+
+        If that is lost before any output, the part goes to another.
+        """
         has_output = False
         for attempt in range(1, _ATTEMPTS + 1):
             replica = await self._choose(part.adapter)
