@@ -1,1 +1,4 @@
-"""OpenAI's API over HTTP. The web framework is imported here only, and this package only when a server starts."""
+"""This package serves OpenAI's and Anthropic's APIs over HTTP.
+
+No other package imports the web framework, and this one is imported only when it is used.
+"""

@@ -1,6 +1,5 @@
-"""A server in a thread of its own."""
+"""This module starts and stops a server, which runs in a thread of its own."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -20,40 +19,40 @@ import uvicorn
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import CompileEngineError
 from compile_engine.server.app import create_app
-from compile_engine.server.http.deadlines import Deadlines
-from compile_engine.server.http.event_loop import PriorityLoop
+from compile_engine.server.http.event_loop import run_server
 from compile_engine.server.http.logs import LogQueue, logging_to_stderr
 from compile_engine.server.limits import DRAIN_S, KEEP_ALIVE_S
 from compile_engine.server.settings import ServerSettings
 from compile_engine.text.output_format import prepare_for_grammars
 
-_SWEEP_S = 0.25
 _SWITCH_INTERVAL_S = 0.0002
 
-# By port. This keeps a server, and through it its engine, alive while nobody holds the handle.
-_running: dict[int, "Server"] = {}
+# This keeps a server, and through it its engine, alive while nobody holds the handle.
+_servers_by_port: dict[int, "Server"] = {}
 
 
 class Server:
-    """It is listening at `url`, to which OpenAI clients add "/v1"."""
+    """A running server listens at `url`, to which OpenAI clients add "/v1"."""
 
     def __init__(self, client: EngineClient, settings: ServerSettings, owner: object) -> None:
-        host = settings.host
-        port = settings.port
-        if port in _running:
-            _running[port].stop()  # a notebook's cell is being run again
-        listener = _listen(host, port)
-        self.port: int = listener.getsockname()[1]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        """Starts the server, which keeps `owner` alive until it is stopped."""
+        if settings.port in _servers_by_port:
+            _servers_by_port[settings.port].stop()  # a notebook's cell is being run again
+        listener = _listen(settings.host, settings.port)
+        address = listener.getsockname()
+        self.port: int = address[1]
+        url_host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        self.url = f"http://{url_host}:{self.port}"
         self._name = client.info.name
         self._owner = owner
         self._client = client
-        if client.info.replicas == 1 and (tokenizer := client.tokenizer(None)):
-            prepare_for_grammars(tokenizer, client.info.vocab_size, client.info.end_tokens)
-        if settings.adapter_root:
-            client.prepare_for_adapters()
-        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        app = create_app(client, dataclasses.replace(settings, port=self.port), on_loopback)
+
+        _prepare_engine(client, settings)
+        app = create_app(
+            client,
+            dataclasses.replace(settings, port=self.port),
+            on_loopback=ipaddress.ip_address(address[0]).is_loopback,
+        )
         self._on_demand = app.state.on_demand
         config = uvicorn.Config(
             app,
@@ -65,10 +64,18 @@ class Server:
             ws="none",
         )
         self._server = uvicorn.Server(config)
-        self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()  # cancelled by `stop`
-        self._thread = threading.Thread(target=self._run, args=(listener,), name="compile_engine http", daemon=True)
-        _running[self.port] = self
+        self._stop_future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(listener,),
+            name="compile_engine http",
+            daemon=True,
+        )
+        _servers_by_port[self.port] = self
         self._thread.start()
+        self._wait_until_started(listener)
+
+    def _wait_until_started(self, listener: socket.socket) -> None:
         while not self._server.started:
             if not self._thread.is_alive():
                 self.stop()
@@ -77,60 +84,54 @@ class Server:
             time.sleep(0.005)
 
     def _run(self, listener: socket.socket) -> None:
-        async def serve() -> None:
-            deadlines = Deadlines(self._server.server_state.connections)
-            asyncio.get_running_loop().set_exception_handler(deadlines.handle_loop_error)
-            serving = asyncio.create_task(self._server.serve([listener]))
-            stopping = asyncio.wrap_future(self._stopping)
-            while not serving.done() and not stopping.done():
-                await asyncio.wait((serving, stopping), timeout=_SWEEP_S, return_when=asyncio.FIRST_COMPLETED)
-                deadlines.enforce()
-            stopping.cancel()
-            # Requests end as they do when their clients leave. uvicorn would cancel them, and log each as a fault.
-            while not serving.done():
-                await asyncio.wait([serving], timeout=0.1)
-                for connection in list(self._server.server_state.connections):
-                    connection.transport.abort()
-            if tasks := self._server.server_state.tasks:
-                await asyncio.wait(tasks, timeout=5)
-
-        with contextlib.closing(LogQueue()), asyncio.Runner(loop_factory=PriorityLoop) as runner:
-            runner.run(serve())
-        self._on_demand.close()
+        with contextlib.closing(LogQueue()):
+            run_server(self._server, listener, self._stop_future)
+        if self._on_demand:
+            self._on_demand.close()
 
     def stop(self) -> None:
         """Closes the port and ends the requests that are under way. The engine goes on."""
-        self._server.should_exit = self._server.force_exit = True
-        self._stopping.cancel()
+        self._server.should_exit = True
+        self._server.force_exit = True
+        self._stop_future.cancel()
         self._thread.join()
-        if _running.get(self.port) is self:
-            del _running[self.port]
+        if _servers_by_port.get(self.port) is self:
+            del _servers_by_port[self.port]
         self._owner = None
 
     def run_until_signal(self) -> None:
-        """Ctrl-C stops at once. SIGTERM closes the port, and lets the requests that are under way finish."""
-        terminated: list[float] = []
+        """Blocks until Ctrl-C or SIGTERM, and then stops the server.
+
+        Ctrl-C stops it at once. SIGTERM closes the port, and lets the requests under way finish.
+        """
+        sigterm_times: list[float] = []
+
+        def record_sigterm(*_: object) -> None:
+            sigterm_times.append(time.monotonic())
+
         summary = f"{self._client.info.summary}, {self._client.compile_state}"
+        banner = f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop): {summary}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(logging_to_stderr())
-            stack.enter_context(_short_pauses())
+            stack.enter_context(_short_interpreter_pauses())
             stack.callback(self._client.stop_compiling)
             stack.callback(self.stop)
             if threading.current_thread() is threading.main_thread():
-                previous = signal.signal(signal.SIGTERM, lambda *_: terminated.append(time.monotonic()))
-                stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
+                previous_handler = signal.signal(signal.SIGTERM, record_sigterm)
+                stack.callback(signal.signal, signal.SIGTERM, previous_handler or signal.SIG_DFL)
             with contextlib.suppress(KeyboardInterrupt):
                 with contextlib.suppress(OSError):  # a log on a full disk
-                    print(
-                        f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop): {summary}",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-                while self._thread.is_alive() and len(terminated) < 2:
-                    if terminated and time.monotonic() > terminated[0] + DRAIN_S:
-                        break
-                    self._server.should_exit |= bool(terminated)
-                    time.sleep(0.1)
+                    print(banner, file=sys.stderr, flush=True)
+                self._wait_until_drained(sigterm_times)
+
+    def _wait_until_drained(self, sigterm_times: list[float]) -> None:
+        """Returns when uvicorn has exited, at a second SIGTERM, or DRAIN_S after the first."""
+        while self._thread.is_alive() and len(sigterm_times) < 2:
+            if sigterm_times:
+                if time.monotonic() > sigterm_times[0] + DRAIN_S:
+                    return
+                self._server.should_exit = True
+            time.sleep(0.1)
 
     def __enter__(self) -> Self:
         return self
@@ -139,16 +140,28 @@ class Server:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<Server for {self._name!r} {'at ' + self.url if self._thread.is_alive() else '(stopped)'}>"
+        state = f"at {self.url}" if self._thread.is_alive() else "(stopped)"
+        return f"<Server for {self._name!r} {state}>"
+
+
+def _prepare_engine(client: EngineClient, settings: ServerSettings) -> None:
+    """Does now what the first grammar and the first adapter would otherwise wait for."""
+    info = client.info
+    if info.replicas == 1 and (tokenizer := client.tokenizer(None)):
+        prepare_for_grammars(tokenizer, info.vocab_size, info.end_tokens)
+    if settings.adapter_root:
+        client.prepare_for_adapters()
 
 
 @contextlib.contextmanager
-def _short_pauses() -> Iterator[None]:
-    """For a process that only serves. A full garbage collection over torch and transformers takes a fifth of a second.
+def _short_interpreter_pauses() -> Iterator[None]:
+    """Tunes the garbage collector and the GIL for a process that only serves.
 
-    The event loop gives up the GIL at each socket call, and then waits a whole switch interval for any busy thread.
+    A full collection over torch and transformers takes a fifth of a second. The event loop gives
+    up the GIL at each socket call, and then waits a whole switch interval for any busy thread.
     """
-    importlib.import_module("networkx")  # or the first schema with references does, and doubles what is not frozen
+    # The first schema with references would import it later, which doubles the unfrozen objects.
+    importlib.import_module("networkx")
     with contextlib.ExitStack() as stack:
         if not gc.get_freeze_count():
             gc.freeze()
@@ -159,12 +172,13 @@ def _short_pauses() -> Iterator[None]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         message = f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another port."
         raise CompileEngineError(message) from None
-    # Connections inherit it. Without it, a token can wait 40 ms for the acknowledgment of the one before.
+    # Connections inherit this option. Without it, a token can wait 40 ms for the acknowledgment
+    # of the token before it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,7 @@
-"""What one request over HTTP, or one line of a batch, may ask for, and how slow a client may be. See docs/server.md."""
+"""These limits bound what a request or a line of a batch may ask for, and how slow a client may be.
+
+docs/reference/server.md lists them for users.
+"""
 
 MAX_BODY_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 1 << 30
@@ -17,6 +20,7 @@ HEADERS_S = 10
 BODY_PAUSE_S = 20
 MIN_BODY_BYTES_PER_S = 8 << 10
 READ_PAUSE_S = 30
-# Longer than clients and load balancers keep theirs, so that it is never we who close one as a request comes in.
+# This is longer than clients and load balancers keep an idle connection, so that the server never
+# closes one just as a request comes in.
 KEEP_ALIVE_S = 75
 DRAIN_S = 600

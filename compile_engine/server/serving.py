@@ -1,4 +1,8 @@
-"""Runs a request on an EngineClient for as long as its client is there: admission, SSE and disconnects."""
+"""This module runs a request on an EngineClient for as long as its client is connected.
+
+`AdmissionControl` admits the request, `submit` hands it to the engine, and the outputs go back as
+server-sent events or as one JSON body.
+"""
 
 import asyncio
 import json
@@ -12,21 +16,20 @@ from typing import Any, NamedTuple
 from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from compile_engine.engine.client import EngineClient, Request, SequenceStats
+from compile_engine.engine.client import CompletionStats, EngineClient, Request, SequenceStats
 from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError, blaming
+from compile_engine.outputs import Completion
 from compile_engine.server import limits
-from compile_engine.server.api.builders import (
-    ChatResponseBuilder,
-    CompletionResponseBuilder,
-    PoolingResponseBuilder,
-    ResponseBuilder,
-)
+from compile_engine.server.api.builders import ChatResponseBuilder, ResponseBuilder
+from compile_engine.server.api.completion_builder import CompletionResponseBuilder
 from compile_engine.server.api.errors import body_for, error_response, response_for, status_of
-from compile_engine.server.api.json_writer import PIECE_BYTES, json_pieces
+from compile_engine.server.api.json_writer import PIECE_BYTES, Json, encode_json, json_pieces
 from compile_engine.server.api.messages_api import MessagesBuilder, MessagesRequest
+from compile_engine.server.api.pooling_api import PoolingBody, PoolingResponseBuilder
 from compile_engine.server.api.protocol import Body, ChatRequest, CompletionRequest, GenerationBody, InferenceBody
-from compile_engine.server.api.responses_api import ResponsesBuilder, ResponsesRequest
-from compile_engine.server.http.middleware import LOG_KEY
+from compile_engine.server.api.responses_api import ResponsesRequest
+from compile_engine.server.api.responses_builder import ResponsesBuilder
+from compile_engine.server.http.middleware import LOG_KEY, RequestLog
 from compile_engine.server.lora.on_demand import OnDemandAdapters
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.redaction import PathRedactor
@@ -37,13 +40,12 @@ _SSE_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
-_JSON_HEADERS = [(b"content-type", b"application/json")]
 _RETRY_AFTER_S = 1
-_AT_ONCE = 8  # outputs that are shaped before the event loop may turn to something else
+_OUTPUTS_PER_TURN = 8  # this many are shaped before the event loop may turn to something else
 
 
 class PreparedRequest(NamedTuple):
-    """A request that the engine has accepted. Closing `outputs` cancels it."""
+    """This is a request that the engine has accepted. Closing `outputs` cancels it."""
 
     model: str
     outputs: AsyncGenerator[Any, None]
@@ -51,130 +53,17 @@ class PreparedRequest(NamedTuple):
     builder: ResponseBuilder | PoolingResponseBuilder
 
 
-def resolve_model(client: EngineClient, body: Body) -> tuple[str | None, Tokenizer | None]:
-    """The adapter that a body names, or None for the base model, and its tokenizer. A mix has its first part's."""
-    adapter = None if body.model in ("", *client.info.names) else body.model
-    with blaming("adapters" if body.adapters else "model"):
-        if body.adapters and adapter is not None:
-            raise RequestError("With adapters, model must be the base model, or absent.")
-        names: Iterable[str | None] = body.adapters or (adapter,)
-        tokenizers = {name: _tokenizer(client, name) for name in names}
-    name = next((name for name, weight in body.adapters.items() if weight), None) if body.adapters else adapter
-    return name, tokenizers[name] if name in tokenizers else client.tokenizer(None)
-
-
-def _tokenizer(client: EngineClient, adapter: str | None) -> Tokenizer | None:
-    try:
-        return client.tokenizer(adapter)
-    except ModelNotFoundError:
-        client.check_open()
-        message = f"The model {reprlib.repr(adapter)} does not exist. The base model is {client.info.name!r}."
-        raise ModelNotFoundError(message) from None
-
-
-async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
-    """The routes and batch jobs share it."""
-    (adapter, tokenizer) = resolve_model(client, body)
-    model = body.model or client.info.name
-    request = await asyncio.to_thread(body.to_request, body.adapters or adapter)  # it may parse a large schema
-    try:
-        outputs, stats = await client.asubmit(request)
-    except ContextLengthError as error:
-        body.refuse_truncation(error)
-        raise
-    return PreparedRequest(model, outputs, stats, _builder(body, request, model, tokenizer, stats))
-
-
-def _builder(
-    body: InferenceBody, request: Request, model: str, tokenizer: Tokenizer | None, stats: Sequence[SequenceStats]
-) -> ResponseBuilder | PoolingResponseBuilder:
-    if isinstance(body, ChatRequest):
-        return ChatResponseBuilder(model, body, tokenizer)
-    if isinstance(body, CompletionRequest):
-        echoed = request.prompts if body.echo else None
-        return CompletionResponseBuilder(model, body, tokenizer, echoed, stats[0].skips_special_tokens)
-    if isinstance(body, ResponsesRequest):
-        return ResponsesBuilder(model, body)
-    if isinstance(body, MessagesRequest):
-        return MessagesBuilder(model, body)
-    return PoolingResponseBuilder(model, body, request.prompts, sum(sequence.prompt_tokens for sequence in stats))
-
-
-async def whole_response(prepared: PreparedRequest) -> bytes:
-    return b"".join([piece async for piece in _response_pieces(prepared)])
-
-
-response_json = whole_response
-
-
-async def _response_pieces(prepared: PreparedRequest) -> AsyncIterator[bytes]:
-    """Waits for all outputs, and then yields the response's JSON as `json_pieces` does."""
-    async with aclosing(prepared.outputs) as outputs:
-        ordered = sorted([output async for output in outputs], key=lambda output: output.index)
-    builder = prepared.builder
-    if isinstance(builder, ResponseBuilder) and len(ordered) <= _AT_ONCE and not any(map(builder.is_slow, ordered)):
-        for piece in json_pieces(builder.whole(ordered)):
-            yield piece
-    else:
-        body = await asyncio.to_thread(lambda: builder.whole(ordered))
-        async for piece in _in_threads(json_pieces(body)):
-            yield piece
-
-
-async def _in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """Makes each piece off the event loop. Spelling out a long scored prompt would stall other streams."""
-    while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
-        yield piece
-
-
-async def _json_response(pieces: AsyncIterator[bytes]) -> ASGIApp:
-    """Returns a response with its length, or a large one in chunks, each made when the client has taken the last."""
-    ready: deque[bytes] = deque()
-    size = 0
-    async for piece in pieces:
-        ready.append(piece)
-        size += len(piece)
-        if size > limits.MAX_HELD_REPLY_BYTES:
-            headers = _JSON_HEADERS
-            break
-    else:
-        if len(ready) == 1:
-            return Response(ready[0], media_type="application/json")
-        headers = [*_JSON_HEADERS, (b"content-length", b"%d" % size)]
-
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
-        while ready:
-            await _send_part(send, ready.popleft())
-        async for piece in pieces:
-            await _send_part(send, piece)
-        await send({"type": "http.response.body"})
-
-    return respond
-
-
-async def _send_part(send: Send, part: bytes) -> None:
-    await send({"type": "http.response.body", "body": part, "more_body": True})
-
-
-def _event_pieces(events: Iterable[dict[str, Any]], is_named: bool) -> Iterator[bytes]:
-    """Yields server-sent events. One that is not large is one piece."""
-    for event in events:
-        start = f"event: {event['type']}\ndata: ".encode() if is_named else b"data: "
-        for piece in json_pieces(event):
-            end = b"\n\n" if len(piece) < PIECE_BYTES else b""
-            yield start + piece + end
-            start = b""
-
-
 class AdmissionControl:
-    """The inference routes. It bounds the sequences that are in the engine. Only the server's event loop touches it."""
+    """Serves the routes that run the model, and bounds the sequences that are in the engine.
+
+    Only the server's event loop touches it.
+    """
 
     def __init__(
         self,
         client: EngineClient,
         metrics: Metrics,
-        on_demand: OnDemandAdapters,
+        on_demand: OnDemandAdapters | None,
         max_queue: int,
         redactor: PathRedactor,
     ) -> None:
@@ -183,105 +72,116 @@ class AdmissionControl:
         self._on_demand = on_demand
         self._redactor = redactor
         self._capacity = client.info.max_num_seqs + max_queue
-        # By task: a request's number of sequences, and their stats once the engine has accepted it.
-        self._admitted: dict[Any, int] = {}
+        # Both are keyed by a request's task. Its stats come once the engine has accepted it.
+        self._num_sequences: dict[Any, int] = {}
         self._stats: dict[Any, Sequence[SequenceStats]] = {}
 
-    def route(self, kind: type[InferenceBody], attach: Callable[[Any], None] = lambda body: None) -> Any:
-        """`attach` gives each body what it needs of the server."""
+    def route(self, body_type: type[InferenceBody], attach: Callable[[Any], None] | None = None) -> Any:
+        """Returns an endpoint for FastAPI. `attach` gives each body what it needs of the server."""
 
         async def endpoint(body: Any) -> Response:
-            attach(body)
+            if attach:
+                attach(body)
             try:
-                return _ASGIResponse(partial(self._serve, body, body.num_sequences()))
+                num_sequences = body.num_sequences()
             except RequestError as error:
                 return response_for(error, 400, body)
+            return _ASGIResponse(partial(self._serve, body, num_sequences))
 
-        endpoint.__annotations__["body"] = kind
+        endpoint.__annotations__["body"] = body_type
         return endpoint
 
-    def _has_room(self, count: int) -> bool:
-        if sum(self._admitted.values()) + count > self._capacity:
-            # A finished request that waits only for its client to read takes no room in the engine.
-            for task in [task for task, stats in self._stats.items() if all(one.finish_reason for one in stats)]:
-                del self._admitted[task], self._stats[task]
-        # A request that is larger than the queue gets in when it is alone, or it never would.
-        return not self._admitted or sum(self._admitted.values()) + count <= self._capacity
-
-    async def _serve(self, body: InferenceBody, count: int, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._has_room(count):
+    async def _serve(self, body: InferenceBody, num_sequences: int, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._has_room(num_sequences):
             refusal = error_response(429, "The queue is full. Try again shortly.")
             refusal.headers["retry-after"] = str(_RETRY_AFTER_S)
-            return await refusal(scope, receive, send)
-        work = asyncio.create_task(self._respond(body, scope, receive, send))
-        self._admitted[work] = count
-        # Starlette notices a disconnect only when it next sends, which for a queued request may be minutes away.
-        watch = asyncio.create_task(_disconnect(receive))
+            await refusal(scope, receive, send)
+            return
+
+        responding = asyncio.create_task(self._respond(body, scope, receive, send))
+        self._num_sequences[responding] = num_sequences
+        # Starlette notices a disconnect only when it next sends, which for a queued request may be
+        # minutes away.
+        watching = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((responding, watching), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._admitted.pop(work, None)
-            self._stats.pop(work, None)
-            work.cancel()
-            watch.cancel()
-            await asyncio.wait((work, watch))
-        if not work.cancelled():
-            work.result()
+            self._release(responding)
+            responding.cancel()
+            watching.cancel()
+            await asyncio.wait((responding, watching))
+        if not responding.cancelled():
+            responding.result()
+
+    def _has_room(self, num_sequences: int) -> bool:
+        if self._fits(num_sequences):
+            return True
+        # A finished request that waits only for its client to read takes no room in the engine.
+        for task, stats in list(self._stats.items()):
+            if all(sequence.finish_reason for sequence in stats):
+                self._release(task)
+        # A request that is larger than the queue gets in when it is alone, or it never would.
+        return not self._num_sequences or self._fits(num_sequences)
+
+    def _fits(self, num_sequences: int) -> bool:
+        return sum(self._num_sequences.values()) + num_sequences <= self._capacity
+
+    def _release(self, task: Any) -> None:
+        self._num_sequences.pop(task, None)
+        self._stats.pop(task, None)
 
     async def _respond(self, body: InferenceBody, scope: Scope, receive: Receive, send: Send) -> None:
         prepared = None
-        log = scope[LOG_KEY]
-        held = AsyncExitStack()
+        held_adapters = AsyncExitStack()
         try:
-            await held.enter_async_context(self._on_demand.holding(body.adapter_names))
+            if self._on_demand:
+                await held_adapters.enter_async_context(self._on_demand.holding(body.adapter_names))
             prepared = await submit(self._client, body)
             self._stats[asyncio.current_task()] = prepared.stats
             if isinstance(body, GenerationBody) and body.stream:
-                return await self._stream(prepared, send)
+                await self._stream(prepared, send)
+                return
             response = await _json_response(_response_pieces(prepared))
         except CompileEngineError as error:
             response = response_for(self._redactor.error(error), self._status(error), body)
         finally:
-            await held.aclose()
+            await held_adapters.aclose()
             if prepared:
                 await prepared.outputs.aclose()
-                self._metrics.count_sequences(prepared.model, prepared.stats, log.started)
-                prompt_tokens = sum(sequence.prompt_tokens for sequence in prepared.stats[:: body.num_choices])
-                tokens = sum(len(sequence.token_times) for sequence in prepared.stats)
-                log.work = f" model={json.dumps(prepared.model)} prompt_tokens={prompt_tokens} tokens={tokens}"
+                self._record_usage(prepared, body.num_choices, scope[LOG_KEY])
         await response(scope, receive, send)
+
+    async def _stream(self, prepared: PreparedRequest, send: Send) -> None:
+        builder = prepared.builder
+        assert isinstance(builder, ResponseBuilder)
+        stream = _EventStream(builder, send)
+        await stream.start()
+        try:
+            await stream.send_events(builder.first_events())
+            async for delta in prepared.outputs:
+                await stream.send_delta(delta)
+            await stream.send_events(builder.last_events())
+        except CompileEngineError as error:
+            status = self._status(error)
+            error_body = body_for(self._redactor.error(error), status)
+            await stream.send_events([builder.error_event(error_body, status)])
+        await stream.end()
 
     def _status(self, error: CompileEngineError) -> int:
         return 503 if self._client.unhealthy else status_of(error)
 
-    async def _stream(self, prepared: PreparedRequest, send: Send) -> None:
-        builder = prepared.builder
-        sent = 0
-        assert isinstance(builder, ResponseBuilder)
-
-        async def send_events(events: Iterable[dict[str, Any]]) -> None:
-            for piece in _event_pieces(events, builder.NAMES_EVENTS):
-                await _send_part(send, piece)
-
-        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
-        try:
-            await send_events(builder.first_events())
-            async for delta in prepared.outputs:
-                if builder.is_slow(delta):
-                    async for piece in _in_threads(_event_pieces(builder.events(delta), builder.NAMES_EVENTS)):
-                        await _send_part(send, piece)
-                else:
-                    await send_events(builder.events(delta))
-                if not (sent := sent + 1) % _AT_ONCE:  # under a backlog, nothing above would ever wait
-                    await asyncio.sleep(0)
-            await send_events(builder.last_events())
-        except CompileEngineError as error:
-            status = self._status(error)
-            await send_events([builder.error_event(body_for(self._redactor.error(error), status), status)])
-        await send({"type": "http.response.body", "body": b"" if builder.NAMES_EVENTS else b"data: [DONE]\n\n"})
+    def _record_usage(self, prepared: PreparedRequest, num_choices: int, log: RequestLog) -> None:
+        self._metrics.count_sequences(prepared.model, prepared.stats, log.started_at)
+        first_choices = prepared.stats[::num_choices]
+        prompt_tokens = sum(sequence.prompt_tokens for sequence in first_choices)
+        generated_tokens = sum(len(sequence.token_times) for sequence in prepared.stats)
+        model = json.dumps(prepared.model)
+        log.usage = f" model={model} prompt_tokens={prompt_tokens} tokens={generated_tokens}"
 
 
 class _ASGIResponse(Response):
+    """Hands the connection to an ASGI application, where FastAPI expects a response."""
+
     def __init__(self, app: ASGIApp) -> None:
         super().__init__()
         self._app = app
@@ -290,6 +190,200 @@ class _ASGIResponse(Response):
         await self._app(scope, receive, send)
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def submit(client: EngineClient, body: InferenceBody) -> PreparedRequest:
+    """Hands the body of a route or of a batch job's line to the engine."""
+    adapter, tokenizer = resolve_model(client, body)
+    model = body.model or client.info.name
+    # This runs in a thread because it may parse a large schema.
+    request = await asyncio.to_thread(body.to_request, body.adapters or adapter)
+    try:
+        outputs, stats = await client.asubmit(request)
+    except ContextLengthError as error:
+        body.refuse_truncation(error)
+        raise
+    builder = _response_builder(body, request, model, tokenizer, stats)
+    return PreparedRequest(model=model, outputs=outputs, stats=stats, builder=builder)
+
+
+class ResolvedModel(NamedTuple):
+    adapter: str | None  # None for the base model
+    tokenizer: Tokenizer | None
+
+
+def resolve_model(client: EngineClient, body: Body) -> ResolvedModel:
+    """Looks up the model that a body names. Any name but the base model's is an adapter's.
+
+    For a mix, it returns the first adapter whose weight is not zero.
+    """
+    adapter = None if body.model in ("", *client.info.names) else body.model
+    if not body.adapters:
+        with blaming("model"):
+            return ResolvedModel(adapter, _tokenizer_of(client, adapter))
+
+    with blaming("adapters"):
+        if adapter is not None:
+            raise RequestError("With adapters, model must be the base model, or absent.")
+        tokenizers = {name: _tokenizer_of(client, name) for name in body.adapters}
+    for name, weight in body.adapters.items():
+        if weight:
+            return ResolvedModel(name, tokenizers[name])
+    return ResolvedModel(None, client.tokenizer(None))
+
+
+def _tokenizer_of(client: EngineClient, adapter: str | None) -> Tokenizer | None:
+    try:
+        return client.tokenizer(adapter)
+    except ModelNotFoundError:
+        client.check_open()
+        message = f"The model {reprlib.repr(adapter)} does not exist. The base model is {client.info.name!r}."
+        raise ModelNotFoundError(message) from None
+
+
+def _response_builder(
+    body: InferenceBody,
+    request: Request,
+    model: str,
+    tokenizer: Tokenizer | None,
+    stats: Sequence[SequenceStats],
+) -> ResponseBuilder | PoolingResponseBuilder:
+    if isinstance(body, ChatRequest):
+        return ChatResponseBuilder(model, body, tokenizer)
+    if isinstance(body, CompletionRequest):
+        assert isinstance(stats[0], CompletionStats)
+        return CompletionResponseBuilder(
+            model=model,
+            body=body,
+            tokenizer=tokenizer,
+            echoed_prompts=request.prompts if body.echo else None,
+            skips_special_tokens=stats[0].skips_special_tokens,
+        )
+    if isinstance(body, ResponsesRequest):
+        return ResponsesBuilder(model, body)
+    if isinstance(body, MessagesRequest):
+        return MessagesBuilder(model, body)
+    assert isinstance(body, PoolingBody)
+    prompt_tokens = sum(sequence.prompt_tokens for sequence in stats)
+    return PoolingResponseBuilder(model, body, request.prompts, prompt_tokens)
+
+
+class _EventStream:
+    """Sends one response as server-sent events."""
+
+    def __init__(self, builder: ResponseBuilder, send: Send) -> None:
+        self._builder = builder
+        self._send = send
+        self._num_deltas = 0
+
+    async def start(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+
+    async def send_events(self, events: Iterable[Json]) -> None:
+        """Sends events that hold no lazy list, each in one piece."""
+        for event in events:
+            await _send_piece(self._send, self._prefix(event) + encode_json(event).encode() + b"\n\n")
+
+    async def send_delta(self, delta: Completion) -> None:
+        is_slow = self._builder.is_slow(delta)
+        events = self._builder.events(delta)
+        if is_slow:
+            async for piece in _made_in_threads(self._pieces(events)):
+                await _send_piece(self._send, piece)
+        elif delta.logprobs is not None:  # only log-probabilities come as lazy lists
+            for piece in self._pieces(events):
+                await _send_piece(self._send, piece)
+        else:
+            await self.send_events(events)
+
+        self._num_deltas += 1
+        if self._num_deltas % _OUTPUTS_PER_TURN == 0:
+            await asyncio.sleep(0)  # under a backlog, nothing else here would ever wait
+
+    async def end(self) -> None:
+        last_piece = b"" if self._builder.HAS_NAMED_EVENTS else b"data: [DONE]\n\n"
+        await self._send({"type": "http.response.body", "body": last_piece})
+
+    def _pieces(self, events: Iterable[Json]) -> Iterator[bytes]:
+        """Yields events that may hold lazy lists. An event that is not large is one piece."""
+        for event in events:
+            prefix = self._prefix(event)
+            for piece in json_pieces(event):
+                is_last = len(piece) < PIECE_BYTES
+                suffix = b"\n\n" if is_last else b""
+                yield prefix + piece + suffix
+                prefix = b""
+
+    def _prefix(self, event: Json) -> bytes:
+        if self._builder.HAS_NAMED_EVENTS:
+            return f"event: {event['type']}\ndata: ".encode()
+        return b"data: "
+
+
+async def response_json(prepared: PreparedRequest) -> bytes:
+    """Waits for all outputs, and returns the response's JSON."""
+    return b"".join([piece async for piece in _response_pieces(prepared)])
+
+
+async def _response_pieces(prepared: PreparedRequest) -> AsyncIterator[bytes]:
+    """Waits for all outputs, and then yields the response's JSON as `json_pieces` does."""
+    async with aclosing(prepared.outputs):
+        outputs = [output async for output in prepared.outputs]
+    outputs.sort(key=lambda output: output.index)
+
+    builder = prepared.builder
+    is_quick = (
+        isinstance(builder, ResponseBuilder)
+        and len(outputs) <= _OUTPUTS_PER_TURN
+        and not any(builder.is_slow(output) for output in outputs)
+    )
+    if is_quick:
+        for piece in json_pieces(builder.response(outputs)):
+            yield piece
+    else:
+        response = await asyncio.to_thread(builder.response, outputs)
+        async for piece in _made_in_threads(json_pieces(response)):
+            yield piece
+
+
+async def _json_response(pieces: AsyncIterator[bytes]) -> ASGIApp:
+    """Returns a response with a Content-Length, or a chunked one if it is too large to hold.
+
+    Each later chunk of a large response is made when the client has taken the one before it.
+    """
+    held_pieces: deque[bytes] = deque()
+    held_bytes = 0
+    async for piece in pieces:
+        held_pieces.append(piece)
+        held_bytes += len(piece)
+        if held_bytes > limits.MAX_HELD_REPLY_BYTES:
+            break
+
+    headers = [(b"content-type", b"application/json")]
+    if held_bytes <= limits.MAX_HELD_REPLY_BYTES:
+        if len(held_pieces) == 1:
+            return Response(held_pieces[0], media_type="application/json")
+        headers.append((b"content-length", b"%d" % held_bytes))
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while held_pieces:
+            await _send_piece(send, held_pieces.popleft())
+        async for piece in pieces:
+            await _send_piece(send, piece)
+        await send({"type": "http.response.body"})
+
+    return respond
+
+
+async def _made_in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Makes each piece off the event loop, where a long scored prompt would stall other streams."""
+    while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+        yield piece
+
+
+async def _send_piece(send: Send, piece: bytes) -> None:
+    await send({"type": "http.response.body", "body": piece, "more_body": True})

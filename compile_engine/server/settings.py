@@ -1,4 +1,4 @@
-"""A server's options, checked before it listens."""
+"""This module checks a server's options before the server listens."""
 
 import re
 from collections.abc import Sequence
@@ -40,31 +40,57 @@ class ServerSettings:
         adapters_on_demand: Any,
         adapter_uploads: Any,
     ) -> Self:
-        root = None if adapter_root is None else Path(adapter_root).expanduser().resolve()
-        if root and not (adapter_root and root.is_dir()):
-            raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
+        root = _checked_root(adapter_root)
         switches = {"adapters_on_demand": adapters_on_demand, "adapter_uploads": adapter_uploads}
         for name, value in switches.items():
             if check_bool(name, value) and root is None:
                 raise RequestError(f"{name} needs adapter_root, the folder that holds the adapters.")
-        hosts = _addresses("allowed_hosts", allowed_hosts, _HOST_NAME, "'llm.example.com', with no scheme or port")
+        hosts = _checked_addresses(
+            "allowed_hosts",
+            allowed_hosts,
+            pattern=_HOST_NAME,
+            example="'llm.example.com', with no scheme or port",
+        )
+        port = Range(int, 0, 65535).check("port", port)
+        api_keys = () if api_key is None else check_texts("api_key", api_key)
+        origins = _checked_addresses(
+            "allowed_origins",
+            allowed_origins,
+            pattern=_ORIGIN,
+            example="'https://example.com'",
+        )
+        if max_queue is None:
+            max_queue = MAX_QUEUE
         return cls(
             host=host,
-            port=Range(int, 0, 65535).check("port", port),
-            api_key=() if api_key is None else check_texts("api_key", api_key),
+            port=port,
+            api_key=api_keys,
             adapter_root=root,
-            allowed_origins=_addresses("allowed_origins", allowed_origins, _ORIGIN, "'https://example.com'"),
+            allowed_origins=origins,
             allowed_hosts=[name.strip("[]") for name in hosts],
-            max_queue=MAX_QUEUE if max_queue is None else Range(int, 0).check("max_queue", max_queue),
+            max_queue=Range(int, 0).check("max_queue", max_queue),
             adapters_on_demand=adapters_on_demand,
             adapter_uploads=adapter_uploads,
         )
 
 
-def _addresses(option: str, given: Any, pattern: str, example: str) -> list[str]:
-    """Returns one address or a list of them as a browser spells them, in lower case and without a final slash."""
-    addresses = [re.sub(r"(?<=[^:/])/+$", "", text.lower()) for text in check_texts(option, given)] if given else []
-    for address in addresses:
+def _checked_root(adapter_root: Any) -> Path | None:
+    if adapter_root is None:
+        return None
+    root = Path(adapter_root).expanduser().resolve()
+    if not adapter_root or not root.is_dir():  # an empty string resolves to the working folder
+        raise RequestError(f"adapter_root {str(adapter_root)!r} is not a folder.")
+    return root
+
+
+def _checked_addresses(option: str, value: Any, pattern: str, example: str) -> list[str]:
+    """Returns the option's addresses as a browser spells them: in lower case, with no final slash."""
+    if not value:
+        return []
+    addresses = []
+    for text in check_texts(option, value):
+        address = re.sub(r"(?<=[^:/])/+$", "", text.lower())
         if not re.fullmatch(pattern, address):
             raise RequestError(f"{option} must be like {example}, or '*', not {address!r}.")
+        addresses.append(address)
     return addresses

@@ -11,7 +11,9 @@ import pytest
 
 import compile_engine
 from compile_engine.server import limits
-from compile_engine.server.api.protocol import ChatRequest, DetokenizeRequest, RerankRequest
+from compile_engine.server.api.pooling_api import RerankRequest
+from compile_engine.server.api.protocol import ChatRequest
+from compile_engine.server.tokenize import DetokenizeRequest
 from tests.inside import is_idle, wait_until
 from tests.models import SMOL, tiny
 from tests.server.wire import fetch, send

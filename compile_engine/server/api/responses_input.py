@@ -1,4 +1,4 @@
-"""Turns the items and tools of OpenAI's Responses API into the messages and tools of chat completions."""
+"""This module turns the Responses API's items and tools into those of chat completions."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from compile_engine.errors import RequestError, blaming
-from compile_engine.server.api.builders import Json
+from compile_engine.server.api.json_writer import Json
 from compile_engine.server.api.protocol import unsupported_field
 from compile_engine.text.chat.conversation import quoted_type, unsupported_part
 from compile_engine.text.chat.tools import MAX_NAME_CHARS, check_tool_count, extended_description, function_tool
@@ -23,36 +23,38 @@ class _Item(NamedTuple):
         return self.fields.get("type") or "message"
 
     @property
-    def is_assistants(self) -> bool:
+    def is_from_assistant(self) -> bool:
         if self.type == "message":
             return self.fields.get("role") == "assistant"
         return self.type in ("reasoning", "function_call")
 
 
-def chat_messages(items: Sequence[Json], num_earlier: int) -> list[Json]:
+def chat_messages(items: Sequence[Json], num_stored: int) -> list[Json]:
     """Returns a message for each item, but only one for the items of an assistant's turn.
 
-    The first `num_earlier` items are those of stored responses.
+    The first `num_stored` items are those of stored responses.
     """
-    located = (_Item(item, f"input[{i - num_earlier}]") for i, item in enumerate(items))
+    located = (_Item(item, f"input[{index}]") for index, item in enumerate(items, -num_stored))
     messages: list[Json] = []
-    for is_assistants, neighbors in groupby(located, key=lambda item: item.is_assistants):
-        if is_assistants:
+    for is_from_assistant, neighbors in groupby(located, key=lambda item: item.is_from_assistant):
+        if is_from_assistant:
             messages.append(_assistant_message(list(neighbors)))
         else:
-            messages += map(_other_message, neighbors)
+            messages += [_non_assistant_message(item) for item in neighbors]
     return messages
 
 
-def _other_message(item: _Item) -> Json:
+def _non_assistant_message(item: _Item) -> Json:
     fields = item.fields
     if item.type == "function_call_output":
-        result = {"role": "tool", "tool_call_id": fields.get("call_id"), "content": _content(item, "output")}
+        content = _content(item, "output")
+        result = {"role": "tool", "tool_call_id": fields.get("call_id"), "content": content}
         if fields.get("name"):
             result["name"] = full_name(fields)
         return result
     if item.type != "message":
-        raise RequestError(f"{item.path} has the type {quoted_type(item.type)}, which is not supported.")
+        item_type = quoted_type(item.type)
+        raise RequestError(f"{item.path} has the type {item_type}, which is not supported.")
     if fields.get("role") not in ("user", "system", "developer"):
         raise RequestError(f"{item.path}.role must be user, assistant, system or developer.")
     return {"role": fields["role"], "content": _content(item, "content")}
@@ -60,12 +62,19 @@ def _other_message(item: _Item) -> Json:
 
 def _assistant_message(items: Sequence[_Item]) -> Json:
     texts = [_text(item, "content") for item in items if item.type == "message"]
-    message: Json = {"role": "assistant", "content": "\n\n".join(filter(None, texts))}
-    if thoughts := [_reasoning(item) for item in items if item.type == "reasoning"]:
-        message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
-    if calls := [_tool_call(item.fields) for item in items if item.type == "function_call"]:
+    thoughts = [_reasoning(item) for item in items if item.type == "reasoning"]
+    calls = [_tool_call(item.fields) for item in items if item.type == "function_call"]
+
+    message: Json = {"role": "assistant", "content": _as_paragraphs(texts)}
+    if thoughts:
+        message["reasoning_content"] = _as_paragraphs(thoughts)
+    if calls:
         message["tool_calls"] = calls
     return message
+
+
+def _as_paragraphs(texts: Sequence[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
 def _reasoning(item: _Item) -> str:
@@ -112,12 +121,12 @@ def _text(item: _Item, field: str) -> str:
 
 
 def _part_text(part: Any, path: str) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in _TEXT_PARTS:
-        text = part.get("refusal" if kind == "refusal" else "text")
+    part_type = part.get("type") if isinstance(part, dict) else None
+    if part_type in _TEXT_PARTS:
+        text = part.get("refusal" if part_type == "refusal" else "text")
         if isinstance(text, str):
             return text
-    raise RequestError(unsupported_part(path, kind or part))
+    raise RequestError(unsupported_part(path, part_type or part))
 
 
 def full_name(function: Json) -> Any:
@@ -128,29 +137,35 @@ def full_name(function: Json) -> Any:
 
 
 def flat_functions(tools: Sequence[Json]) -> list[Json]:
-    """Returns the tools with each namespace replaced by its members, which get its name as their `namespace`."""
-    check_tool_count(sum(len(tool["tools"]) if _is_namespace(tool) else 1 for tool in tools))
+    """Replaces each namespace with its members, which get its name as their `namespace`."""
+    num_functions = sum(len(tool["tools"]) if _is_namespace(tool) else 1 for tool in tools)
+    check_tool_count(num_functions)
     functions: list[Json] = []
     for tool in tools:
-        functions += _members(tool) if _is_namespace(tool) else [tool]
+        if _is_namespace(tool):
+            functions += _members(tool)
+        else:
+            functions.append(tool)
     return functions
 
 
 def _is_namespace(tool: Json) -> bool:
-    members = tool.get("tools")
-    is_list = tool.get("type") == "namespace" and isinstance(members, list)
-    return is_list and all(isinstance(member, dict) for member in tool["tools"])
+    return tool.get("type") == "namespace" and _is_list_of_objects(tool.get("tools"))
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _members(namespace: Json) -> Iterator[Json]:
-    """Yields the functions of a namespace. Only the first gets its description, so the prompt has that once."""
+    """Yields a namespace's functions. Only the first gets its description, so a prompt has it once."""
     name = namespace.get("name")
     if not isinstance(name, str) or len(name) > MAX_NAME_CHARS:
         raise RequestError(f"The name of a namespace must be a string of at most {MAX_NAME_CHARS} characters.")
     introduction = namespace.get("description")
-    for i, member in enumerate(namespace["tools"]):
+    for index, member in enumerate(namespace["tools"]):
         function = member | {"namespace": name}
-        if i == 0 and introduction:
+        if index == 0 and introduction:
             function["description"] = extended_description(introduction, member.get("description"))
         yield function
 
@@ -158,7 +173,8 @@ def _members(namespace: Json) -> Iterator[Json]:
 def chat_tool(tool: Json, field: str = "tools") -> Json:
     """Returns a function in the shape of chat completions. An error names `field`."""
     if tool.get("type") != "function":
-        raise unsupported_field(field, f" with a tool of the type {quoted_type(tool.get('type'))}: only functions are")
+        tool_type = quoted_type(tool.get("type"))
+        raise unsupported_field(field, f" with a tool of the type {tool_type}: only functions are")
     description = tool.get("description")
     if schema := tool.get("output_schema"):
         note = f"The JSON schema of its output: {json.dumps(schema, ensure_ascii=False)}"
@@ -171,9 +187,8 @@ def chat_tool_choice(choice: Any) -> Any:
         return choice
     if choice.get("type") != "allowed_tools":
         return chat_tool(choice, "tool_choice")
-    tools = choice.get("tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+    if not _is_list_of_objects(choice.get("tools")):
         with blaming("tool_choice"):
             raise RequestError("tool_choice.tools must be a list of tools.")
-    allowed = {"mode": choice.get("mode"), "tools": [chat_tool(tool, "tool_choice") for tool in tools]}
-    return {"type": "allowed_tools", "allowed_tools": allowed}
+    tools = [chat_tool(tool, "tool_choice") for tool in choice["tools"]]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": tools}}

@@ -12,7 +12,8 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 from pydantic import AliasChoices
 
-from compile_engine.server.api import protocol
+from compile_engine.server import tokenize
+from compile_engine.server.api import pooling_api, protocol
 from compile_engine.server.api.messages_api import MessagesRequest
 from compile_engine.server.api.responses_api import ResponsesRequest
 from tests.server.api.sdk_types import places
@@ -131,7 +132,7 @@ APIS = {
         RESPONSES,
         RESPONSES_HARMLESS,
     ),
-    EmbeddingCreateParams: ("/v1/embeddings", protocol.EmbeddingRequest, set(), set()),
+    EmbeddingCreateParams: ("/v1/embeddings", pooling_api.EmbeddingRequest, set(), set()),
     message_create_params.MessageCreateParamsStreaming: _MESSAGES_API,
     message_count_tokens_params.MessageCountTokensParams: _MESSAGES_API,
     beta_create_params.MessageCreateParamsStreaming: _MESSAGES_API,
@@ -197,15 +198,15 @@ VLLM = {
         "enable_response_messages previous_input_messages chat_template_kwargs"
     ),
     MessagesRequest: _VLLM_GENERATION + "chat_template_kwargs",
-    protocol.EmbeddingRequest: _VLLM_POOLING + _VLLM_TEMPLATE + "messages embed_dtype endianness",
-    protocol.ClassificationRequest: _VLLM_POOLING + _VLLM_TEMPLATE + "input messages",
-    protocol.PairsRequest: _VLLM_SCORING + "data_1 data_2 queries documents items text_1 text_2",
-    protocol.RerankRequest: _VLLM_SCORING + "query documents top_n return_documents",
-    protocol.TokenizeRequest: (
+    pooling_api.EmbeddingRequest: _VLLM_POOLING + _VLLM_TEMPLATE + "messages embed_dtype endianness",
+    pooling_api.ClassificationRequest: _VLLM_POOLING + _VLLM_TEMPLATE + "input messages",
+    pooling_api.PairsRequest: _VLLM_SCORING + "data_1 data_2 queries documents items text_1 text_2",
+    pooling_api.RerankRequest: _VLLM_SCORING + "query documents top_n return_documents",
+    tokenize.TokenizeRequest: (
         f"{_VLLM_TEMPLATE} prompt messages add_special_tokens return_token_strs reasoning_effort documents tools "
         "response_format media_io_kwargs mm_processor_kwargs"
     ),
-    protocol.DetokenizeRequest: "model tokens",
+    tokenize.DetokenizeRequest: "model tokens",
 }
 # They name a request, set the size of a chunk, or apply only to what is refused. No space is ever put between tokens.
 VLLM_HARMLESS = anywhere(
@@ -214,11 +215,11 @@ VLLM_HARMLESS = anywhere(
 )
 _WITHOUT_CHAT = anywhere(f"{_VLLM_TEMPLATE} priority")
 VLLM_HARMLESS_IN = {
-    protocol.EmbeddingRequest: _WITHOUT_CHAT,
-    protocol.ClassificationRequest: _WITHOUT_CHAT,
-    protocol.PairsRequest: {"priority"},
-    protocol.RerankRequest: {"priority"},
-    protocol.TokenizeRequest: {"response_format"},  # it is not put into the prompt
+    pooling_api.EmbeddingRequest: _WITHOUT_CHAT,
+    pooling_api.ClassificationRequest: _WITHOUT_CHAT,
+    pooling_api.PairsRequest: {"priority"},
+    pooling_api.RerankRequest: {"priority"},
+    tokenize.TokenizeRequest: {"response_format"},  # it is not put into the prompt
 }
 
 
