@@ -79,8 +79,6 @@ class GenerationRequest(Request):
     per_prompt: Mapping[str, Any] = field(default_factory=dict)  # sampling options, by the prompt's index
     ignored_defaults: frozenset[str] = frozenset()  # options for which the generation config does not count
     share: float = 1.0  # of the call's prompts, and so of max_capture_bytes, if this is one replica's part
-    packs_logprobs: bool = False  # OLD
-    is_unseeded: bool = False  # OLD
 
 
 @dataclass(frozen=True)
@@ -143,7 +141,6 @@ class SequenceStats:
     cached_tokens: int | None = None  # None until the sequence's first step
     token_times: "array[Any]" = field(default_factory=partial(array, "d"))  # on the monotonic clock
     finish_reason: str | None = None
-    skips_special_tokens: bool = True  # OLD
 
 
 @dataclass
@@ -287,9 +284,6 @@ class EngineClient(ABC):
     def stop_compiling(self) -> None:
         """Ends a background compile, which would otherwise outlive the engine to fill the cache."""
         return None
-
-    def tokenize_with_images(self, chat: Conversation, adapter: str | None) -> list[int]:  # OLD
-        return self.tokenize(TokenizeRequest(prompt=chat, adapter=adapter, add_special_tokens=False, max_chars=0))
 
     def prepare_for_adapters(self) -> None:
         """Does now the work that the first adapter would otherwise wait for."""

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compile_engine.engine.client import Continuation, GenerationRequest, TokenizeRequest
-from compile_engine.engine.client import as_prompts as as_prompts  # OLD
 from compile_engine.errors import ContextLengthError, RequestError, blaming
 from compile_engine.frontend.generation import GenerationState
 from compile_engine.frontend.hooks import Recording
@@ -109,7 +108,7 @@ def _choices(prompt: _Prompt, captures: Sequence[int], request: GenerationReques
     tokenized = prompt.tokenized
     users_copy = tokenized.token_ids.copy()
     start = adapter_start(model, tokenized.token_ids)
-    seed = secrets.randbits(64) if params.seed is None or request.is_unseeded else params.seed
+    seed = secrets.randbits(64) if params.seed is None else params.seed
     prompt_log = None if params.prompt_logprobs is None else LogprobLog()
     captured_points = [model.hooks.points[number] for number in captures]
     for choice in range(params.n):
