@@ -1,1 +1,1 @@
-"""What the engine reads from transformers: a model's structure, its weights and its RoPE code."""
+"""This package reads a model through transformers: its structure, its weights, its tokenizer and its RoPE code."""

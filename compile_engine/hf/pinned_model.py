@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from compile_engine.config import EngineConfig
+from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_version
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ class OpenedModel(NamedTuple):
     """An OpenedModel holds the arguments of `load`, with the locations to read the pinned versions from."""
 
     model: Any
+    options: ModelConfig
     config: EngineConfig
     files: FileVersions | None = None  # These are the model's files.
 
@@ -46,7 +47,7 @@ class PinnedModel:
                 config = config.replace(tokenizer=stack.enter_context(self.tokenizer.opened()))
             if self.template:
                 config = config.replace(chat_template=stack.enter_context(self.template.opened()))
-            yield OpenedModel(model, config, self.model)
+            yield OpenedModel(model=model, options=config.model, config=config, files=self.model)
 
     def check_unchanged(self) -> None:
         for files in self.parts.values():

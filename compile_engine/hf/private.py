@@ -1,4 +1,7 @@
-"""Every use of a private or version-dependent API of transformers, so that a new release needs a look here only."""
+"""This module holds every use of a private or version-dependent API of transformers.
+
+A new release of transformers needs a look here only.
+"""
 
 import importlib
 import inspect
@@ -6,21 +9,84 @@ import re
 import sys
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import hub
 
-
-def set_implementation(config: Any, name: str) -> None:
-    """Of attention and of experts."""
-    config._attn_implementation = config._experts_implementation = name
+# Models and their configs
 
 
-def set_attention(config: Any, name: str) -> None:
-    config._attn_implementation = name
+def constructor_of(model_class: Any) -> Any:
+    """Returns the function that builds a model of this class from a config and a dtype."""
+    return model_class._from_config
+
+
+def is_unknown_model_type(error: Exception) -> bool:
+    """Tells whether AutoConfig failed on an unknown model type. It has no error class for that."""
+    return "does not recognize" in str(error)
+
+
+def pinned_revision(location: str, revision: str | None) -> str | None:
+    """Ties a revision to its present commit.
+
+    All files then come from one commit, and those on the disk need no call to the Hub.
+    """
+    # transformers 5.17 lacks this function, and `make test-gpu` must run there.
+    resolve = getattr(hub, "resolve_revision", None)
+    return resolve(location, revision) if resolve else revision
+
+
+def names_in(function: Any) -> set[str]:
+    """Returns the attribute names and the strings that a function of a model mentions."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return set()
+    strings = {constant for constant in code.co_consts if isinstance(constant, str)}
+    return set(code.co_names) | strings
+
+
+def generation_positions(model: Any, inputs: dict[str, Any]) -> Tensor:
+    """Returns the position ids that `generate` gives a prompt. Under M-RoPE, their first dimension is the axes."""
+    return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+
+
+def cache_argument(output: Any) -> dict[str, Any]:
+    """Returns the keyword argument that hands the KV cache of a model's output to its next call."""
+    # transformers 5.17 and remote code use the second name.
+    for name in ("cache", "past_key_values"):
+        if name in output:
+            return {name: output[name]}
+    return {}
+
+
+def cache_windows(cache: Any) -> list[int]:
+    """Returns the window of each layer of a KV cache that is in use and drops old tokens."""
+    layers = getattr(cache, "layers", ())
+    sliding_layers = [layer for layer in layers if getattr(layer, "is_sliding", False)]
+    return [layer.sliding_window for layer in sliding_layers if layer.is_initialized]
+
+
+# Attention, experts and hub kernels
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def set_attention_and_experts(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+    config._experts_implementation = implementation
+
+
+def allows_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
+
+
+def uses_attention_interface(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[type(module).__module__])
 
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
@@ -31,140 +97,143 @@ def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Te
     return experts._apply_post_expert_norm(rows, expert_ids)
 
 
-def constructor_of(kind: Any) -> Any:
-    """Builds a model of this class from a config, with a dtype."""
-    return kind._from_config
-
-
-def uses_attention_interface(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[type(module).__module__])
-
-
-def is_unknown_model_type(error: Exception) -> bool:
-    """For an error of AutoConfig, which has no type of its own for this."""
-    return "does not recognize" in str(error)
-
-
-def names_in(function: Any) -> set[Any]:
-    """The attributes and strings that a function of a model mentions."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))} if code else set()
-
-
-def pinned_revision(location: str, revision: str | None) -> str | None:
-    """Tied to today's commit, so that all files are from one, and those on the disk need no call to the Hub."""
-    resolve = getattr(hub, "resolve_revision", None)  # 5.17 lacks it, and `make test-gpu` must run there
-    return resolve(location, revision) if resolve else revision
-
-
-def encodes_through_backend(tokenizer: Any) -> bool:
-    """Whether its class adds nothing to the tokenizers library's encoding, or to the rendering of chats."""
-    names = ("__call__", "_encode_plus", "apply_chat_template", "get_chat_template", "convert_tokens_to_ids")
-    stock = all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in names)
-    return isinstance(tokenizer, PreTrainedTokenizerFast) and stock
-
-
-def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:
-    """From a weight's name in older files to its name now, and the pattern of any rule that fuses or reshapes it."""
-    from transformers import conversion_mapping
-    from transformers import core_model_loading as loading
-
-    rules = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-
-    return lambda name: loading.rename_source_key(name, renamings, converters)
-
-
-def ignored_key_patterns(model: Any) -> set[str]:
-    """Returns the patterns of the keys that the model's classes expect in a checkpoint, and have no use for."""
-    by_module = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
-    return {pattern for patterns in by_module for pattern in patterns}
-
-
-def cache_argument(output: Any) -> dict[str, Any]:
-    """What hands the KV cache of a model's output to its next call. 5.17 and remote code use the older name."""
-    return next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})
-
-
-def cache_windows(cache: Any) -> list[int]:
-    """The window of each layer of a KV cache that is in use, and drops old tokens."""
-    sliding = [layer for layer in getattr(cache, "layers", ()) if getattr(layer, "is_sliding", False)]
-    return [layer.sliding_window for layer in sliding if layer.is_initialized]
-
-
-def fusion_places(model: Any) -> Callable[[str], tuple[str, int, int]]:
-    """From a weight's name in a file to its name now, its part of a concatenation, and its expert or -1.
-
-    A weight that transformers converts in any other way keeps its old name.
-    """
-    from transformers import conversion_mapping
-    from transformers import core_model_loading as loading
-
-    convert = key_converter(model)
-    parts = dict[str, int]()
-    joined = dict[str, int]()
-    for rule in conversion_mapping.get_model_conversion_mapping(model):
-        steps = [(type(step), getattr(step, "dim", None)) for step in getattr(rule, "operations", None) or ()]
-        if steps and steps == [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]:
-            parts |= {pattern: number for number, pattern in enumerate(rule.source_patterns)}
-        elif steps == [(loading.Concatenate, 0)] and not any("*" in pattern for pattern in rule.source_patterns):
-            joined |= {pattern: number for number, pattern in enumerate(rule.source_patterns)}
-
-    def place(name: str) -> tuple[str, int, int]:
-        new, pattern = convert(name)
-        if pattern in parts:
-            return new, parts[pattern], int(re.findall(r"\.(\d+)\.", name)[-1])
-        if pattern in joined:
-            return new, joined[pattern], -1
-        return name if pattern else new, 0, -1
-
-    return place
-
-
 def kernel_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
-    """The plain-torch functions that the module calls and the kernel hub could replace, by their names there."""
-    holders = getattr(module, "_kernel_funcs", {}).values()
-    found = {holder.kernel_layer_name: inspect.getclosurevars(type(holder).forward) for holder in holders}
-    return {name: inspect.unwrap(closure.nonlocals["func"]) for name, closure in found.items()}
+    """Returns the plain-torch functions that the module calls and the kernel hub could replace, by hub name."""
+    functions = {}
+    for holder in getattr(module, "_kernel_funcs", {}).values():
+        closure = inspect.getclosurevars(type(holder).forward)
+        functions[holder.kernel_layer_name] = inspect.unwrap(closure.nonlocals["func"])
+    return functions
 
 
 def replace_kernel_function(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """For this module alone. `kernels.kernelize` would also undo a user's patches of other modules, and log each."""
+    """Replaces a hub function for this module alone.
+
+    `kernels.kernelize` would also undo a user's patches of other modules, and log each.
+    """
     for holder in getattr(module, "_kernel_funcs", {}).values():
         if holder.kernel_layer_name == name:
             holder.forward = MethodType(lambda _, *args, **kwargs: function(*args, **kwargs), holder)
 
 
-def concatenated_with(model: Any, pattern: str) -> list[str] | None:
-    """The patterns of older files' matrices that are stacked by expert and joined along their rows, in order.
+# Tokenizers and processors
 
-    None if the rule that has this pattern does anything else.
-    """
-    from transformers import conversion_mapping
-    from transformers import core_model_loading as loading
 
-    for rule in conversion_mapping.get_model_conversion_mapping(model):
-        if isinstance(rule, loading.WeightConverter) and pattern in rule.source_patterns:
-            steps = [(type(step), getattr(step, "dim", None)) for step in rule.operations]
-            known = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
-            return list(rule.source_patterns) if steps in (known[:1], known) else None
-    return None
+def encodes_through_backend(tokenizer: Any) -> bool:
+    """Tells whether a tokenizer's class adds nothing to the tokenizers library's encoding, or to chat rendering."""
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        return False
+    methods = ("__call__", "_encode_plus", "apply_chat_template", "get_chat_template", "convert_tokens_to_ids")
+    return all(getattr(type(tokenizer), name) is getattr(PreTrainedTokenizerFast, name) for name in methods)
 
 
 def processor_class(name: str | None, model_type: str) -> Any:
-    """None for remote code. From its module, since transformers hides some that torchvision is not needed for."""
+    """Returns the processor class of this name, or else the model type's. Returns None for remote code."""
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
     name = name or PROCESSOR_MAPPING_NAMES.get(model_type) or ""
-    module = transformers._class_to_module.get(name)
-    return module and getattr(importlib.import_module(f"transformers.{module}"), name)
+    # Without torchvision, transformers' top level hides some processors that do not need it.
+    module_name = transformers._class_to_module.get(name)
+    if not module_name:
+        return None
+    return getattr(importlib.import_module(f"transformers.{module_name}"), name)
 
 
-def generation_positions(model: Any, inputs: dict[str, Any]) -> Tensor:
-    """The position ids that `generate` gives a prompt. Under M-RoPE they have a first dimension, for the axes."""
-    return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+# The names of weights in files
 
 
-def allows_sdpa(model: Any) -> bool:
-    return bool(model._supports_sdpa)
+class FusionPlace(NamedTuple):
+    """A FusionPlace says where a file's weight goes, in a model that stores several weights as one parameter."""
+
+    parameter: str
+    part: int = 0  # The parts are concatenated in this order, such as gate before up.
+    expert: int | None = None
+
+
+def ignored_key_patterns(model: Any) -> set[str]:
+    """Returns the patterns of the keys that the model's classes expect in a checkpoint, and have no use for."""
+    patterns = set[str]()
+    for module in model.modules():
+        patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+    return patterns
+
+
+def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:
+    """Returns a function from a weight's name in a file to its name in the model.
+
+    The function also returns the pattern of the rule that fuses or reshapes the weight, if one does.
+    """
+    from transformers import core_model_loading as loading
+
+    rules = _conversion_rules(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    return lambda name: loading.rename_source_key(name, renamings, converters)
+
+
+def fusion_places(model: Any) -> Callable[[str], FusionPlace]:
+    """Returns a function from a weight's name in a file to its place in the model.
+
+    A weight that transformers converts other than by stacking or concatenating keeps the file's name.
+    """
+    convert = key_converter(model)
+    expert_parts: dict[str, int] = {}
+    concatenated_parts: dict[str, int] = {}
+    for rule in _conversion_rules(model):
+        parts = {pattern: part for part, pattern in enumerate(rule.source_patterns)}
+        if _stacks_experts(rule):
+            expert_parts |= parts
+        elif _concatenates_rows(rule):
+            concatenated_parts |= parts
+
+    def place_of(name: str) -> FusionPlace:
+        parameter, pattern = convert(name)
+        if not pattern:
+            return FusionPlace(parameter)
+        if pattern in expert_parts:
+            expert = int(re.findall(r"\.(\d+)\.", name)[-1])
+            return FusionPlace(parameter, expert_parts[pattern], expert)
+        if pattern in concatenated_parts:
+            return FusionPlace(parameter, concatenated_parts[pattern])
+        return FusionPlace(name)
+
+    return place_of
+
+
+def concatenated_with(model: Any, pattern: str) -> list[str] | None:
+    """Returns, in order, the patterns of the matrices that are stacked by expert and joined along their rows.
+
+    Returns None if the rule that has this pattern does anything else.
+    """
+    from transformers import core_model_loading as loading
+
+    for rule in _conversion_rules(model):
+        if isinstance(rule, loading.WeightConverter) and pattern in rule.source_patterns:
+            return list(rule.source_patterns) if _stacks_experts(rule) else None
+    return None
+
+
+def _conversion_rules(model: Any) -> list[Any]:
+    from transformers import conversion_mapping
+
+    return conversion_mapping.get_model_conversion_mapping(model)
+
+
+def _operations_of(rule: Any) -> list[tuple[type, int | None]]:
+    operations = getattr(rule, "operations", None) or ()
+    return [(type(operation), getattr(operation, "dim", None)) for operation in operations]
+
+
+def _stacks_experts(rule: Any) -> bool:
+    from transformers import core_model_loading as loading
+
+    stack = (loading.MergeModulelist, 0)
+    join_rows = (loading.Concatenate, 1)
+    return _operations_of(rule) in ([stack], [stack, join_rows])
+
+
+def _concatenates_rows(rule: Any) -> bool:
+    from transformers import core_model_loading as loading
+
+    has_wildcard = any("*" in pattern for pattern in rule.source_patterns)
+    return _operations_of(rule) == [(loading.Concatenate, 0)] and not has_wildcard

@@ -1,4 +1,7 @@
-"""A quantized safetensors checkpoint, by the meta model's names. transformers' own loader would dequantize it."""
+"""This module reads a quantized safetensors checkpoint by the meta model's names.
+
+transformers' own loader would dequantize it.
+"""
 
 import re
 from collections import defaultdict
@@ -11,143 +14,141 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
-from compile_engine.hf.private import fusion_places
+from compile_engine.errors import CompileEngineError, UnsupportedModelError
+from compile_engine.hf.files.malformed import reason_for
+from compile_engine.hf.private import FusionPlace, fusion_places
 from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
+from compile_engine.hf.weight_state import AnyWeight, as_quantized, stacked_experts, state_shapes
 from compile_engine.quant.schemes import Tensors, scheme_for
 from compile_engine.quant.weight import Matrix, QuantizedWeight, State, holds_plain_values
 
-# The weight that a tensor belongs to, and its role there. bitsandbytes' roles have dots, and gpt-oss's no module.
-_ROLE = re.compile(r"(.*)\.(weight\.(?:quant_state\.)?\w+)|(.*_proj)_(blocks|scales)|(.*)\.(\w+)")
-_OF_A_MATRIX = re.compile(r"weight.*|qweight|qzeros|g_idx|scales|biases|blocks")
+# A quantized weight is several tensors, each with a role, such as `qweight` or `scales`.
+_BITSANDBYTES_KEY = re.compile(r"(.*)\.(weight\.(?:quant_state\.)?\w+)")  # Its roles have dots.
+_GPT_OSS_KEY = re.compile(r"(.*_proj)_(blocks|scales)")  # Its weights are no modules.
+_MODULE_KEY = re.compile(r"(.*)\.(\w+)")
+_MATRIX_ROLE = re.compile(r"weight.*|qweight|qzeros|g_idx|scales|biases|blocks")
 
 
 class QuantizedCheckpoint:
-    def __init__(self, location: str, files: Sequence[Path], config: Mapping[str, Any], meta_model: Any) -> None:
+    def __init__(self, location: str, files: Sequence[Path], settings: Mapping[str, Any], meta_model: Any) -> None:
+        """Takes the `settings` that `quantization_settings` has checked."""
         self._location = location
         self._files = files
         self._model = meta_model
-        self._config = config
-        self._scheme = scheme_for(config)
-        self._place = fusion_places(meta_model)
-        self._shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
-        self._tables = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
+        self._settings = settings
+        self._scheme = scheme_for(settings)
+        self._fusion_place = fusion_places(meta_model)
+        self._shapes = state_shapes(meta_model)
+        self._integer_buffers = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
 
     def read(self) -> State:
-        """Nothing is decoded yet."""
-        parts: dict[str, dict[tuple[int, int], Any]] = defaultdict(dict)  # by the part of the fusion, and the expert
+        """Returns the state with its tensors mapped. Nothing is decoded yet."""
+        parts: dict[str, dict[FusionPlace, AnyWeight]] = defaultdict(dict)
         unplaced: dict[str, Tensor] = {}
-        for name, tensors in self._by_weight().items():
-            target, part, expert = self._target(name)
-            if target not in self._shapes:
-                unplaced |= {_key_of(name, role): tensor for role, tensor in tensors.items()}
+        for name, tensors in self._tensors_by_weight().items():
+            place = self._place_of(name)
+            if place.parameter not in self._shapes:
+                unplaced |= {_join_key(name, role): tensor for role, tensor in tensors.items()}
                 continue
             try:
-                parts[target][part, expert] = self._weight(name, target, tensors)
+                parts[place.parameter][place] = self._weight(name, place.parameter, tensors)
             except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
-                reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-                raise CompileEngineError(f"{name} in {self._location} is inconsistent: {reason}.") from None
+                raise CompileEngineError(f"{name} in {self._location} is inconsistent: {reason_for(error)}.") from None
         if unread := CheckpointKeys(self._model).first_unread(unplaced, self._shapes, unplaced.__getitem__):
             raise UnsupportedModelError(
                 f"{self._location} has {unread}, which is no part of its model or scheme as we know them."
             )
-        return {target: self._fused(target, found) for target, found in parts.items()}
+        return {parameter: self._fused(parameter, weights) for parameter, weights in parts.items()}
 
-    def _by_weight(self) -> dict[str, Tensors]:
+    def _tensors_by_weight(self) -> dict[str, Tensors]:
         weights: dict[str, Tensors] = defaultdict(dict)
         for file in self._files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    for name in (name for name in tensors.keys() if not is_harmless(name)):  # noqa: SIM118
-                        found = _ROLE.fullmatch(name)
-                        owner, role = filter(None, found.groups()) if found else ("", "")
-                        if not _OF_A_MATRIX.fullmatch(role):
-                            owner = name
-                            role = "weight"
-                        elif found and not found[3]:
-                            owner += ".weight"
-                        weights[owner][role] = tensors.get_tensor(name)
+                    for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                        if not is_harmless(key):
+                            name, role = _split_key(key)
+                            weights[name][role] = tensors.get_tensor(key)
             except (SafetensorError, OSError) as error:
                 raise CompileEngineError(f"{file} is not a whole safetensors file: {error}") from None
         return weights
 
-    def _target(self, name: str) -> tuple[str, int, int]:
+    def _place_of(self, name: str) -> FusionPlace:
+        """Finds a weight's parameter. The file may have or lack the prefix of the model's body."""
+        if name in self._shapes:
+            return FusionPlace(name)
+        place = self._fusion_place(name)
         prefix = f"{self._model.base_model_prefix}."
-        target, part, expert = (name, 0, -1) if name in self._shapes else self._place(name)
-        known = (other for other in (target, prefix + target, target.removeprefix(prefix)) if other in self._shapes)
-        return next(known, target), part, expert
+        for parameter in (place.parameter, prefix + place.parameter, place.parameter.removeprefix(prefix)):
+            if parameter in self._shapes:
+                return place._replace(parameter=parameter)
+        return place
 
-    def _weight(self, name: str, target: str, tensors: Tensors) -> Tensor | QuantizedWeight:
-        shape = self._shapes[target]
-        sources = list(tensors.values())
-        is_stack = "blocks" in tensors
-        transposed = is_stack or isinstance(self._model.get_submodule(target.rpartition(".")[0]), Conv1D)
-        experts = [tensors]
-        if is_stack:
-            experts = [dict(zip(tensors, own, strict=True)) for own in zip(*sources, strict=True)]
-        depth = shape[-1 - transposed] if len(shape) > 1 else 0
-        decoders = [self._scheme(own, depth, self._config) if depth else None for own in experts]
-        if left := sorted(experts[0].keys() - {"weight"}):
-            raise UnsupportedModelError(f"{name} in {self._location} has a {left[0]!r}, which is not supported.")
-        if decoders[0] is None:
-            if not holds_plain_values(tensors["weight"]) and target not in self._tables:
-                raise ValueError(f"it is {tensors['weight'].dtype}, and has no scales")
-            return tensors["weight"]
+    def _weight(self, name: str, parameter: str, tensors: Tensors) -> AnyWeight:
+        """Makes one weight of its tensors. The scheme takes those that it uses out of the dict that it is given."""
         label = f"{name} in {self._location}"
-        if "weight" in experts[0]:
+        shape = self._shapes[parameter]
+        sources = list(tensors.values())
+        is_stack = "blocks" in tensors  # gpt-oss saves all experts in one tensor.
+        transposed = is_stack or isinstance(self._model.get_submodule(parameter.rpartition(".")[0]), Conv1D)
+        tensors_by_expert = [tensors]
+        if is_stack:
+            slices_by_expert = zip(*sources, strict=True)
+            tensors_by_expert = [dict(zip(tensors, slices, strict=True)) for slices in slices_by_expert]
+
+        in_features = 0
+        if len(shape) > 1:
+            in_features = shape[-2] if transposed else shape[-1]
+        decoders = []
+        if in_features:
+            decoders = [self._scheme(expert, in_features, self._settings) for expert in tensors_by_expert]
+        unused_roles = tensors_by_expert[0].keys()
+        if unknown_roles := sorted(unused_roles - {"weight"}):
+            raise UnsupportedModelError(f"{label} has a {unknown_roles[0]!r}, which is not supported.")
+
+        if not decoders or decoders[0] is None:
+            plain = tensors["weight"]
+            if not holds_plain_values(plain) and parameter not in self._integer_buffers:
+                raise ValueError(f"it is {plain.dtype}, and has no scales")
+            return plain
+        if "weight" in unused_roles:
             raise UnsupportedModelError(f"{label} is there both quantized and plain. Remove the one that is stale.")
-        matrices = [[Matrix(label, rows, depth, decode, sources)] for rows, decode in filter(None, decoders)]
-        return QuantizedWeight(matrices, is_stack, transposed)
+        experts = []
+        for rows, decode in filter(None, decoders):
+            matrix = Matrix(label=label, out_features=rows, in_features=in_features, decode=decode, sources=sources)
+            experts.append([matrix])
+        return QuantizedWeight(experts, is_stack, transposed)
 
-    def _fused(self, target: str, found: dict[tuple[int, int], Any]) -> Tensor | QuantizedWeight:
-        """Experts are saved one by one, with gate and up apart. The model has one tensor for all."""
-        if found.keys() == {(0, -1)}:
-            return found[0, -1]
-        if all(expert < 0 for _, expert in found):  # such as KDA's three convolutions
-            pieces = [found[key] for key in sorted(found)]
-            if all(isinstance(piece, Tensor) for piece in pieces):
-                return torch.cat(pieces)
-            return QuantizedWeight.concat(
-                [QuantizedWeight.of_floats(target, p) if isinstance(p, Tensor) else p for p in pieces]
-            )
-        return stacked_experts(self._location, target, found)
-
-
-def _key_of(weight: str, role: str) -> str:
-    """Returns the file's name for one of a weight's tensors."""
-    if weight.endswith(".weight"):
-        return weight.removesuffix("weight") + role
-    return weight if role == "weight" else f"{weight}_{role}"
+    def _fused(self, parameter: str, parts: dict[FusionPlace, AnyWeight]) -> AnyWeight:
+        """Joins the weights that the files hold apart and the model holds in one parameter."""
+        if any(place.expert is not None for place in parts):
+            return stacked_experts(self._location, parameter, parts)
+        if parts.keys() == {FusionPlace(parameter)}:
+            return parts[FusionPlace(parameter)]
+        # These are concatenated, like the three convolutions of Kimi delta attention.
+        weights = [parts[place] for place in sorted(parts, key=lambda place: place.part)]
+        plain = [weight for weight in weights if isinstance(weight, Tensor)]
+        if len(plain) == len(weights):
+            return torch.cat(plain)
+        return QuantizedWeight.concat([as_quantized(parameter, weight) for weight in weights])
 
 
-def stacked_experts(location: str, target: str, found: dict[tuple[int, int], Any]) -> QuantizedWeight:
-    """From matrices by their part of the fusion and their expert. Nothing is read."""
-    counts = [max(numbers) + 1 for numbers in zip(*found, strict=True)]
-    if len(found) != counts[0] * counts[1] or any(len(weight.shape) != 2 for weight in found.values()):
-        raise CompileEngineError(f"{location} lacks some of the experts of {target}.")
-    for key, weight in found.items():
-        found[key] = QuantizedWeight.of_floats(target, weight) if isinstance(weight, Tensor) else weight
-    experts = [[found[part, expert].matrices[0] for part in range(counts[0])] for expert in range(counts[1])]
-    return QuantizedWeight(experts, is_stack=True)
+def _split_key(key: str) -> tuple[str, str]:
+    """Returns the name of the weight that a file's tensor belongs to, and the tensor's role in it."""
+    if match := _BITSANDBYTES_KEY.fullmatch(key):
+        return f"{match[1]}.weight", match[2]
+    if match := _GPT_OSS_KEY.fullmatch(key):
+        return match[1], match[2]
+    match = _MODULE_KEY.fullmatch(key)
+    if match and _MATRIX_ROLE.fullmatch(match[2]):
+        return f"{match[1]}.weight", match[2]
+    return key, "weight"
 
 
-def completed(state: State, meta_model: Any, needed: set[str], location: str) -> State:
-    """With the tied weights that the file leaves out. Refuses one whose weights do not fit the model."""
-    parameters = dict(meta_model.named_parameters(remove_duplicate=False))
-    present = {id(parameter): state[name] for name, parameter in parameters.items() if name in state}
-    state = {name: present[id(own)] for name, own in parameters.items() if id(own) in present} | state
-    shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
-    for name in sorted(needed & shapes.keys()):
-        if name not in state or tuple(state[name].shape) != shapes[name]:
-            found = (
-                f"has the shape {list(state[name].shape)}, not {list(shapes[name])}" if name in state else "is missing"
-            )
-            raise CompileEngineError(f"{location} does not fit its config: {name} {found}.")
-    return state
-
-
-def uses_integers(state: State) -> bool:
-    """Whether most of the quantized weights can take int8 activations."""
-    samples = [weight.matrices[0].read(slice(1)) for weight in state.values() if isinstance(weight, QuantizedWeight)]
-    votes = [codes.format.is_integer for codes in samples if codes.scale]
-    return 2 * sum(votes) > len(votes)
+def _join_key(name: str, role: str) -> str:
+    """Undoes `_split_key`."""
+    if name.endswith(".weight"):
+        return name.removesuffix("weight") + role
+    if role == "weight":
+        return name
+    return f"{name}_{role}"

@@ -1,11 +1,11 @@
-"""transformers and PEFT in float32, as `check` compares with them."""
+"""This module runs transformers and PEFT in float32, as the reference that `check` compares with."""
 
 import copy
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,35 +22,54 @@ from compile_engine.quant.weight import dense
 
 
 class Values(NamedTuple):
-    """Of one sequence, a row for each token."""
+    """Values are what a model computes for one sequence. Each tensor has a row for each token."""
 
-    hidden: Sequence[Tensor]  # what enters the first layer, and what leaves each
+    hidden: Sequence[Tensor]  # This has what enters the first layer, and then what leaves each layer.
     logprobs: Tensor
 
 
 def load_reference(source: ModelSource, config: Any) -> Any:
-    # transformers would need the quantizer's library, or misread the file. A model in memory may have none.
+    """Loads the model in transformers. `config` is the source's, or that with another RoPE scaling."""
+    # transformers would need the quantizer's library, or misread the file. A model in memory may have no files.
     if source.quantized or is_gguf(source.location) or not source.owns_weights:
-        model = meta_model_like(source.meta_model, config)
-        state = source.read_state({name for name, _ in model.named_parameters()})
-        distinct = {
-            id(value): dense(value).to("cpu", torch.float32, copy=not source.owns_weights) for value in state.values()
-        }
-        model.load_state_dict({name: distinct[id(value)] for name, value in state.items()}, strict=False, assign=True)
-        return model
-    settings = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-    load = partial(class_for(config).from_pretrained, dtype=torch.float32, attn_implementation="eager", **settings)
+        return _model_from_state(source, config)
     with plain_utf8(source.location) as folder, quiet_transformers():
-        return load(folder, config=copy.deepcopy(config)).eval()
+        model = class_for(config).from_pretrained(
+            folder,
+            config=copy.deepcopy(config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            revision=source.revision,
+            trust_remote_code=source.trust_remote_code,
+        )
+    return model.eval()
 
 
-def with_adapter(model: Any, location: Any, name: str) -> Any:
-    """A PEFT model in memory is saved, so that it meets the same base model as in the engine."""
-    if not isinstance(location, str):
-        own = name if name in location.peft_config else location.active_adapter
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-            location.save_pretrained(folder, selected_adapters=[own])
-            return with_adapter(model, folder if own == "default" else f"{folder}/{own}", name)
+def _model_from_state(source: ModelSource, config: Any) -> Any:
+    model = meta_model_like(source.meta_model, config)
+    state = source.read_state({name for name, _ in model.named_parameters()})
+    # Tied weights are one object in the state, and stay one tensor.
+    distinct_weights = {id(weight): weight for weight in state.values()}
+    floats = {
+        weight_id: dense(weight).to("cpu", torch.float32, copy=not source.owns_weights)
+        for weight_id, weight in distinct_weights.items()
+    }
+    model.load_state_dict({name: floats[id(weight)] for name, weight in state.items()}, strict=False, assign=True)
+    return model
+
+
+def with_adapter(model: Any, adapter: Any, name: str) -> Any:
+    """Applies an adapter through PEFT. `adapter` is its location, or a PEFT model in memory."""
+    if isinstance(adapter, str):
+        return _load_adapter(model, adapter)
+    # A PEFT model is saved first, so that it meets the same base model as in the engine.
+    selected = name if name in adapter.peft_config else adapter.active_adapter
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        adapter.save_pretrained(folder, selected_adapters=[selected])
+        return _load_adapter(model, folder if selected == "default" else f"{folder}/{selected}")
+
+
+def _load_adapter(model: Any, location: str) -> Any:
     try:
         from peft import PeftModel
     except ImportError:
@@ -58,47 +77,73 @@ def with_adapter(model: Any, location: Any, name: str) -> Any:
     try:
         with plain_utf8(location) as folder, warnings.catch_warnings(action="ignore"):
             adapted = PeftModel.from_pretrained(model, folder, revision=revision_of(location))
-    except Exception as error:  # PEFT raises many kinds
+    except Exception as error:  # PEFT raises many kinds.
         reason = first_line(error)
         raise CompileEngineError(f"PEFT cannot load {location}, so there is no reference: {reason}") from None
-    if extra := find_file(location, "trainable_params.bin"):
-        # PEFT does not know LongLoRA's file. Its tensors are copies, and so come apart from whatever is tied to them.
-        for key, tensor in torch.load(extra, map_location="cpu", weights_only=True).items():
-            path, _, leaf = key.removeprefix("base_model.model.").rpartition(".")
-            module = model.get_submodule(path)
-            setattr(module, leaf, torch.nn.Parameter(tensor[: len(getattr(module, leaf))].float()))
+    if longlora_file := find_file(location, "trainable_params.bin"):
+        _load_longlora_weights(model, longlora_file)
     return adapted.eval()
+
+
+def _load_longlora_weights(model: Any, file: Path) -> None:
+    """Loads the file that PEFT does not know. Its tensors are copies, so they come apart from what is tied to them."""
+    for key, tensor in torch.load(file, map_location="cpu", weights_only=True).items():
+        path, _, leaf = key.removeprefix("base_model.model.").rpartition(".")
+        module = model.get_submodule(path)
+        num_rows = len(getattr(module, leaf))
+        setattr(module, leaf, torch.nn.Parameter(tensor[:num_rows].float()))
+
+
+def _without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @torch.no_grad()
 def values_of(model: Any, layers: Sequence[str], token_ids: Sequence[int]) -> Values:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    """Runs the model on one sequence. `layers` has the module paths of its layers."""
     hidden: list[Tensor] = []
 
-    def note(found: Any) -> None:
-        hidden.append((found if isinstance(found, Tensor) else found[0]).reshape(len(token_ids), -1).clone())
+    def record(states: Any) -> None:
+        first = states if isinstance(states, Tensor) else states[0]
+        hidden.append(first.reshape(len(token_ids), -1).clone())
 
-    modules = [inner.get_submodule(path) for path in layers]
-    first = modules[0].register_forward_pre_hook(lambda _, args, kw: note(args or [*kw.values()]), with_kwargs=True)
-    with first, ExitStack() as hooks:
+    def record_input(module: Any, args: Any, kwargs: Any) -> None:
+        record(args or list(kwargs.values()))
+
+    def record_output(module: Any, args: Any, output: Any) -> None:
+        record(output)
+
+    modules = [_without_peft(model).get_submodule(path) for path in layers]
+    with ExitStack() as hooks:
+        hooks.enter_context(modules[0].register_forward_pre_hook(record_input, with_kwargs=True))
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda _, args, output: note(output)))
-        return Values(hidden, model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1))
+            hooks.enter_context(module.register_forward_hook(record_output))
+        logits = model(torch.tensor([token_ids]), use_cache=False).logits[0]
+    return Values(hidden, logits.log_softmax(-1))
 
 
 @torch.no_grad()
 def generated_logprobs(model: Any, inputs: Mapping[str, Any], output: Sequence[int]) -> Tensor:
-    """A row for each step of `generate`, which is made to pick `output`."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    model.generation_config = inner.generation_config = GenerationConfig()  # without end tokens, or forced ones
-    start = inputs["input_ids"].shape[1]
+    """Makes `generate` pick the tokens of `output`, and returns the log-probabilities of each step."""
+    # An empty config has no end tokens and no forced tokens.
+    model.generation_config = GenerationConfig()
+    _without_peft(model).generation_config = model.generation_config
+    prompt = inputs["input_ids"][0].tolist()
+    # A processor may give its pixels in bfloat16, as Llama 4's does.
+    inputs = {name: _widened(value) for name, value in inputs.items()}
     result = model.generate(
         **inputs,
-        prefix_allowed_tokens_fn=lambda _, known: [output[len(known) - start]],
+        prefix_allowed_tokens_fn=lambda _, known: [output[len(known) - len(prompt)]],
         max_new_tokens=len(output),
         use_cache=True,
         output_logits=True,
         return_dict_in_generate=True,
     )
-    assert result.sequences[0].tolist() == [*inputs["input_ids"][0].tolist(), *output]
+    assert result.sequences[0].tolist() == prompt + list(output)
     return torch.cat(result.logits).log_softmax(-1)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.float()
+    return value

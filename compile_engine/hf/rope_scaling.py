@@ -1,4 +1,7 @@
-"""A RoPE scaling other than the model's own: an adapter's, or `long_context`. Bad ones raise ValueError."""
+"""This module applies a RoPE scaling other than the model's own: an adapter's, or `long_context`.
+
+A bad scaling raises ValueError with the end of a sentence, in which "they" are its parameters.
+"""
 
 import copy
 import dataclasses
@@ -6,7 +9,7 @@ import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from compile_engine.errors import first_line
 from compile_engine.hf.meta_model import meta_model_like
@@ -17,165 +20,244 @@ from compile_engine.runner.rope_cache import MAX_LENGTH
 from compile_engine.validation import Range, check_bool
 
 MAX_FACTOR = 1024
-_ORIGINAL = "original_max_position_embeddings"
-_YARN = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
-# For each type: the parameters that it needs, and those that it may have.
-_TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "default": ((), ()),
-    "linear": (("factor",), (_ORIGINAL,)),
-    "dynamic": (("factor",), (_ORIGINAL,)),
-    "yarn": (("factor",), (_ORIGINAL, *_YARN)),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (_ORIGINAL,)),
-    "longrope": (("short_factor", "long_factor"), (_ORIGINAL, "factor", "attention_factor")),
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+class _ScalingType(NamedTuple):
+    """A _ScalingType lists the parameters of one `rope_type`."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+
+_SCALING_TYPES = {
+    "default": _ScalingType(),
+    "linear": _ScalingType(("factor",), (_ORIGINAL_LENGTH,)),
+    "dynamic": _ScalingType(("factor",), (_ORIGINAL_LENGTH,)),
+    "yarn": _ScalingType(
+        ("factor",),
+        (_ORIGINAL_LENGTH, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+    "llama3": _ScalingType(("factor", "low_freq_factor", "high_freq_factor"), (_ORIGINAL_LENGTH,)),
+    "longrope": _ScalingType(("short_factor", "long_factor"), (_ORIGINAL_LENGTH, "factor", "attention_factor")),
 }
-_OF_A_TYPE = {name for needed, optional in _TYPES.values() for name in (*needed, *optional)}
-_Changes = Mapping[Any, Mapping[str, Any]]  # new RoPE parameters, by layer type
+_SCALING_PARAMETERS = {name for known in _SCALING_TYPES.values() for name in known.required + known.optional}
+
+# These are RoPE parameters by layer type. A model with one kind of layer has the layer type None.
+_ParametersByLayerType = Mapping[Any, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """All that its tables are made from, and so its length limit too."""
+    """A RopeScaling holds all that its tables are made from, and so its length limit too."""
 
     rope_modules: tuple[RopeModule, ...]
-    lengths: tuple[int, ...]  # see table_lengths
-    config: Any  # the model's, with this scaling
+    lengths: tuple[int, ...]  # See `table_lengths`.
+    config: Any  # This is the model's config, with this scaling.
 
 
 def parameters_in(config: Mapping[str, Any]) -> Any:
-    """The RoPE parameters of a config.json or the like, in whichever spelling it has them, or None."""
-    given = config.get("rope_scaling") or config.get("rope_parameters")
-    if config.get("rope_theta") is None or not isinstance(given or {}, Mapping):
-        return given or None
-    return {"rope_theta": config["rope_theta"], **(given or {})}
-
-
-def rescale(meta_model: Any, rope_modules: Sequence[RopeModule], given: Any, stated_length: Any = None) -> RopeScaling:
-    """`stated_length` is the `max_position_embeddings` of the config that `given` comes from, if it has one."""
-    if not rope_modules:
-        raise ValueError(f"{type(meta_model).__name__} has no rotary embedding to scale")
-    if isinstance(given, Mapping) and {"rope_scaling", "rope_parameters"} & set(given):
-        given = parameters_in(given)
-    if not isinstance(given, Mapping) or not given:
-        raise ValueError(f"they must be like {{'rope_type': 'linear', 'factor': 4}}, not {reprlib.repr(given)}")
-    trained = trained_length(meta_model.config.get_text_config(decoder=True))
-    if stated_length is not None:
-        Range(int, 2, MAX_LENGTH).check("max_position_embeddings", stated_length)
-    length = stated_length or trained
-    original = getattr(meta_model.config.get_text_config(decoder=True), _ORIGINAL, None) or length
-    changes = {kind: _merged(own, change, original) for kind, own, change in _by_layer_type(rope_modules, given)}
-    # A config may state the length before linear scaling, or after it.
-    per_type = [table_lengths({_ORIGINAL: min(trained, length), **change}, length) for change in changes.values()]
-    limit = max(own[-1] for own in per_type)
-    if limit > MAX_LENGTH:
-        raise ValueError(f"they give a length of {limit} tokens, and the most is {MAX_LENGTH}")
-    scaled = tuple(_rebuilt(rope, changes, length) for rope in rope_modules)
-    _check_only_angles_change(meta_model, rope_modules, changes, trained)
-    lengths = (*sorted({own[0] for own in per_type if len(own) > 1}), limit)
-    return RopeScaling(scaled, lengths, _changed_config(meta_model.config, changes, length))
-
-
-def _by_layer_type(rope_modules: Sequence[RopeModule], given: Mapping[str, Any]) -> list[tuple[Any, Any, Any]]:
-    """Parameters that name no layer type are for the layers that see the whole context, as in transformers."""
-    own = {rope.layer_type: rope.parameters for rope in rope_modules}
-    if any(isinstance(value, Mapping) for value in given.values()):
-        named = {kind: value for kind, value in given.items() if value is not None and kind != "rope_theta"}
-        if unknown := [kind for kind, value in named.items() if kind not in own or not isinstance(value, Mapping)]:
-            raise ValueError(f"the model has no rotary table for a layer type {reprlib.repr(unknown[0])}")
-        return [(kind, own[kind], value) for kind, value in named.items()]
-    return [(kind, own[kind], given) for kind in (["full_attention"] if "full_attention" in own else own)]
-
-
-def _merged(own: Mapping[str, Any], given: Mapping[str, Any], original: int) -> dict[str, Any]:
-    """A change of type replaces the model's scaling, and inherits the rest, such as theta."""
-    change = {name: value for name, value in given.items() if value is not None and name != "finetuned"}
-    kind = change.pop("rope_type", change.pop("type", None))
-    kept = {name: value for name, value in own.items() if name != "type" and not (kind and name in _OF_A_TYPE)}
-    kind = "longrope" if kind == "su" else kind or own["rope_type"]
-    if not isinstance(kind, str) or (kind not in _TYPES and kind != own["rope_type"]):
-        raise ValueError(f"rope_type must be one of {', '.join(_TYPES)}, not {reprlib.repr(kind)}")
-    needed, optional = _TYPES.get(kind, ((), ()))
-    for name, value in change.items():
-        if name not in (*needed, *optional, *kept, "rope_theta", "partial_rotary_factor") or name == "rope_type":
-            if value != own.get(name):
-                raise ValueError(f"{reprlib.repr(name)} is not a parameter of rope_type {kind!r}")
-        elif value != own.get(name):
-            _check(name, value)
-    merged = kept | change | {"rope_type": kind}
-    if missing := [name for name in needed if name not in merged]:
-        raise ValueError(f"rope_type {kind!r} needs {missing[0]}")
-    if kind in ("yarn", "llama3", "longrope"):
-        merged.setdefault(_ORIGINAL, (own.get(_ORIGINAL) if kind == own["rope_type"] else None) or original)
-    return merged
-
-
-def _check(name: str, value: Any) -> None:
-    if name == "factor":
-        Range(float, 1, MAX_FACTOR).check(name, value)
-    elif name == _ORIGINAL:
-        Range(int, 2, MAX_LENGTH).check(name, value)
-    elif name == "truncate":
-        check_bool(name, value)
-    else:
-        low = 0 if name.startswith("mscale") else 1 if name == "rope_theta" else 1e-6
-        for number in value if isinstance(value, list | tuple) else [value]:
-            Range(float, low, 1e15 if name == "rope_theta" else 1e6).check(name, number)
+    """Returns the RoPE parameters of a config.json or the like, in whichever spelling it has them, or None."""
+    parameters = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if config.get("rope_theta") is not None and isinstance(parameters, Mapping):
+        return {"rope_theta": config["rope_theta"], **parameters}
+    return parameters or None
 
 
 def scaling_type(rope_modules: Sequence[RopeModule]) -> str | None:
-    """Of a model that is scaled as it comes."""
-    kinds = (rope.parameters["rope_type"] for rope in rope_modules)
-    return next((kind for kind in kinds if kind in _TYPES and kind != "default"), None)
+    """Returns the `rope_type` of a model that is scaled as it comes, and None for any other."""
+    for rope in rope_modules:
+        rope_type = rope.parameters["rope_type"]
+        if rope_type in _SCALING_TYPES and rope_type != "default":
+            return rope_type
+    return None
 
 
 def linear_for(meta_model: Any, rope_modules: Sequence[RopeModule], context_length: Any) -> dict[str, Any] | None:
-    """The scaling that an adapter's `context_length` stands for. None if the model is long enough as it is."""
+    """Returns the scaling that an adapter's `context_length` stands for, or None if the model is long enough."""
     Range(int, 1, MAX_LENGTH).check("context_length", context_length)
     factor = math.ceil(context_length / trained_length(meta_model.config.get_text_config(decoder=True)))
-    if factor > 1 and (kind := scaling_type(rope_modules)):
-        raise ValueError(f"context_length would replace the model's own {kind} scaling; state rope_parameters")
-    return {"rope_type": "linear", "factor": float(factor)} if factor > 1 else None
+    if factor <= 1:
+        return None
+    if rope_type := scaling_type(rope_modules):
+        raise ValueError(f"context_length would replace the model's own {rope_type} scaling; state rope_parameters")
+    return {"rope_type": "linear", "factor": float(factor)}
 
 
-def _changed_config(config: Any, changes: _Changes, length: int) -> Any:
+def rescale(
+    meta_model: Any, rope_modules: Sequence[RopeModule], parameters: Any, stated_length: Any = None
+) -> RopeScaling:
+    """Checks the RoPE `parameters` that a user or a file gave, and builds the model's RoPE modules with them.
+
+    `stated_length` is the `max_position_embeddings` of the config that they come from, if it has one.
+    """
+    if not rope_modules:
+        raise ValueError(f"{type(meta_model).__name__} has no rotary embedding to scale")
+    if isinstance(parameters, Mapping) and ("rope_scaling" in parameters or "rope_parameters" in parameters):
+        parameters = parameters_in(parameters)
+    if not isinstance(parameters, Mapping) or not parameters:
+        raise ValueError(f"they must be like {{'rope_type': 'linear', 'factor': 4}}, not {reprlib.repr(parameters)}")
+    if stated_length is not None:
+        Range(int, 2, MAX_LENGTH).check("max_position_embeddings", stated_length)
+
+    text_config = meta_model.config.get_text_config(decoder=True)
+    trained = trained_length(text_config)
+    length = stated_length or trained
+    original_length = getattr(text_config, _ORIGINAL_LENGTH, None) or length
+    current = {rope.layer_type: rope.parameters for rope in rope_modules}
+    changes = {
+        layer_type: _merge_parameters(current[layer_type], requested, original_length)
+        for layer_type, requested in _by_layer_type(parameters, current).items()
+    }
+
+    # A config may state the length before linear scaling, or after it.
+    unscaled = {_ORIGINAL_LENGTH: min(trained, length)}
+    lengths_by_type = [table_lengths(unscaled | change, length) for change in changes.values()]
+    limit = max(lengths[-1] for lengths in lengths_by_type)
+    if limit > MAX_LENGTH:
+        raise ValueError(f"they give a length of {limit} tokens, and the most is {MAX_LENGTH}")
+    switch_points = sorted({lengths[0] for lengths in lengths_by_type if len(lengths) > 1})
+
+    scaled_modules = tuple(_scaled_module(rope, changes, length) for rope in rope_modules)
+    _check_only_angles_change(meta_model, rope_modules, changes, trained)
+    return RopeScaling(
+        rope_modules=scaled_modules,
+        lengths=(*switch_points, limit),
+        config=_changed_config(meta_model.config, changes, length),
+    )
+
+
+def _by_layer_type(parameters: Mapping[str, Any], current: _ParametersByLayerType) -> _ParametersByLayerType:
+    """Returns the requested parameters for each layer type that they change."""
+    names_layer_types = any(isinstance(value, Mapping) for value in parameters.values())
+    if not names_layer_types:
+        # As in transformers, they are then for the layers that see the whole context.
+        if "full_attention" in current:
+            return {"full_attention": parameters}
+        return dict.fromkeys(current, parameters)
+
+    requested = {key: value for key, value in parameters.items() if value is not None and key != "rope_theta"}
+    for layer_type, value in requested.items():
+        if layer_type not in current or not isinstance(value, Mapping):
+            raise ValueError(f"the model has no rotary table for a layer type {reprlib.repr(layer_type)}")
+    return requested
+
+
+def _merge_parameters(current: Mapping[str, Any], requested: Mapping[str, Any], original_length: int) -> dict[str, Any]:
+    """Lays the requested parameters over the model's.
+
+    Naming a type replaces the model's scaling, and inherits the rest, such as theta.
+    """
+    change = {name: value for name, value in requested.items() if value is not None and name != "finetuned"}
+    older_spelling = change.pop("type", None)
+    named_type = change.pop("rope_type", older_spelling)
+    inherited = {name: value for name, value in current.items() if name != "type"}
+    if named_type:
+        inherited = {name: value for name, value in inherited.items() if name not in _SCALING_PARAMETERS}
+
+    rope_type = named_type or current["rope_type"]
+    if named_type == "su":  # This is Phi-3's first name for it.
+        rope_type = "longrope"
+    keeps_type = rope_type == current["rope_type"]
+    if not isinstance(rope_type, str) or (rope_type not in _SCALING_TYPES and not keeps_type):
+        raise ValueError(f"rope_type must be one of {', '.join(_SCALING_TYPES)}, not {reprlib.repr(rope_type)}")
+
+    known = _SCALING_TYPES.get(rope_type, _ScalingType())
+    allowed = {*known.required, *known.optional, *inherited, "rope_theta", "partial_rotary_factor"}
+    for name, value in change.items():
+        if value == current.get(name):
+            continue
+        if name not in allowed:
+            raise ValueError(f"{reprlib.repr(name)} is not a parameter of rope_type {rope_type!r}")
+        _check_parameter(name, value)
+
+    merged = inherited | change | {"rope_type": rope_type}
+    for name in known.required:
+        if name not in merged:
+            raise ValueError(f"rope_type {rope_type!r} needs {name}")
+    if rope_type in ("yarn", "llama3", "longrope"):
+        if keeps_type:
+            original_length = current.get(_ORIGINAL_LENGTH) or original_length
+        merged.setdefault(_ORIGINAL_LENGTH, original_length)
+    return merged
+
+
+def _check_parameter(name: str, value: Any) -> None:
+    if name == "factor":
+        Range(float, 1, MAX_FACTOR).check(name, value)
+    elif name == _ORIGINAL_LENGTH:
+        Range(int, 2, MAX_LENGTH).check(name, value)
+    elif name == "truncate":
+        check_bool(name, value)
+    elif name == "rope_theta":
+        _check_numbers(name, value, Range(float, 1, 1e15))
+    elif name.startswith("mscale"):
+        _check_numbers(name, value, Range(float, 0, 1e6))
+    else:
+        _check_numbers(name, value, Range(float, 1e-6, 1e6))
+
+
+def _check_numbers(name: str, value: Any, allowed: Range) -> None:
+    numbers = value if isinstance(value, list | tuple) else [value]
+    for number in numbers:
+        allowed.check(name, number)
+
+
+def _changed_config(config: Any, changes: _ParametersByLayerType, length: int) -> Any:
     config = copy.deepcopy(config)
-    text = config.get_text_config(decoder=True)
-    text.max_position_embeddings = length
-    text.rope_parameters = copy.deepcopy(changes.get(None) or {**text.rope_parameters, **changes})
+    text_config = config.get_text_config(decoder=True)
+    text_config.max_position_embeddings = length
+    if None not in changes:
+        text_config.rope_parameters = copy.deepcopy({**text_config.rope_parameters, **changes})
+        return config
+    parameters = changes[None]
+    text_config.rope_parameters = copy.deepcopy(parameters)
     # Where a config has this beside its RoPE parameters, it wins over them.
-    if hasattr(text, _ORIGINAL) and _ORIGINAL in changes.get(None, ()):
-        setattr(text, _ORIGINAL, changes[None][_ORIGINAL])
+    if hasattr(text_config, _ORIGINAL_LENGTH) and _ORIGINAL_LENGTH in parameters:
+        setattr(text_config, _ORIGINAL_LENGTH, parameters[_ORIGINAL_LENGTH])
     return config
 
 
-def _rebuilt(rope: RopeModule, changes: _Changes, length: int) -> RopeModule:
+def _scaled_module(rope: RopeModule, changes: _ParametersByLayerType, length: int) -> RopeModule:
     if rope.layer_type not in changes:
         return rope
     try:
         module = type(rope.module)(_changed_config(rope.module.config, changes, length))
         scaled = dataclasses.replace(rope, module=module)
-        tables = [scaled.rows(2, total) for total in (2, MAX_LENGTH)]
-    except Exception as error:  # transformers raises many kinds
+        samples = [scaled.rows(count=2, length=2), scaled.rows(count=2, length=MAX_LENGTH)]
+    except Exception as error:  # transformers raises many kinds.
         raise ValueError(f"transformers cannot build them: {first_line(error)}") from None
-    if any(rows.shape != rope.rows(2, 2).shape or not rows.isfinite().all() for rows in tables):
+    expected_shape = rope.rows(count=2, length=2).shape
+    if any(rows.shape != expected_shape or not rows.isfinite().all() for rows in samples):
         raise ValueError("they give angles that are not finite, or another number of them than the model rotates")
     return scaled
 
 
-def _check_only_angles_change(meta_model: Any, ropes: Sequence[RopeModule], changes: _Changes, trained: int) -> None:
-    """Some models also derive their attention's scale from these parameters, and that is compiled in."""
-    kinds = {type(module) for module in meta_model.modules()} - {type(rope.module) for rope in ropes}
-    readers = {kind for kind in kinds if "rope_parameters" in names_in(kind.__init__) | names_in(kind.forward)}
-    if not readers:
+def _check_only_angles_change(
+    meta_model: Any, rope_modules: Sequence[RopeModule], changes: _ParametersByLayerType, trained: int
+) -> None:
+    """Refuses a scaling from which the model would also derive its attention's scale, since that is compiled in."""
+    rope_classes = {type(rope.module) for rope in rope_modules}
+    other_classes = {type(module) for module in meta_model.modules()} - rope_classes
+    reader_classes = set(filter(_reads_rope_parameters, other_classes))
+    if not reader_classes:
         return
-    changed = set()
-    for rope in ropes:
+
+    changed_names = set()
+    for rope in rope_modules:
         old = rope.parameters
-        new = changes.get(rope.layer_type, rope.parameters)
-        changed |= {name for name in (*old, *new) if new.get(name) != old.get(name)}
-    before = meta_model_like(meta_model, meta_model.config)
-    after = dict(meta_model_like(meta_model, _changed_config(meta_model.config, changes, trained)).named_modules())
-    for path, module in before.named_modules():
-        if type(module) not in readers:
+        new = changes.get(rope.layer_type, old)
+        changed_names |= {name for name in old.keys() | new.keys() if new.get(name) != old.get(name)}
+
+    plain_model = meta_model_like(meta_model, meta_model.config)
+    scaled_model = meta_model_like(meta_model, _changed_config(meta_model.config, changes, trained))
+    for path, module in plain_model.named_modules():
+        if type(module) not in reader_classes:
             continue
-        if changed & names_in(type(module).forward) or module_settings(module) != module_settings(after[path]):
+        reads_a_change = bool(changed_names & names_in(type(module).forward))
+        if reads_a_change or module_settings(module) != module_settings(scaled_model.get_submodule(path)):
             raise ValueError(f"they would change {type(module).__name__} itself, which all requests share")
+
+
+def _reads_rope_parameters(module_class: Any) -> bool:
+    return "rope_parameters" in names_in(module_class.__init__) | names_in(module_class.forward)

@@ -1,4 +1,4 @@
-"""Where a model comes from: a Hub id, a folder, or memory."""
+"""This module opens a model from a Hub id, a folder, a GGUF file or memory. It reads no weights yet."""
 
 import copy
 import os
@@ -21,13 +21,14 @@ from compile_engine.hf.files.quantization import quantization_settings
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.gguf.config import config_of
 from compile_engine.hf.gguf.location import open_gguf
-from compile_engine.hf.gguf.tokenizer import generation_fields
+from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.gguf.weights import read_state
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
 from compile_engine.hf.private import is_unknown_model_type, pinned_revision
-from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint, completed, uses_integers
+from compile_engine.hf.quantized_checkpoint import QuantizedCheckpoint
 from compile_engine.hf.tokenizer import load_tokenizer
 from compile_engine.hf.unread_tensors import state_in_memory
+from compile_engine.hf.weight_state import complete_state, uses_integers
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.quant.weight import State
 from compile_engine.text.tokenizer import Tokenizer
@@ -35,20 +36,24 @@ from compile_engine.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ModelSource:
-    location: str  # empty for a model that was built in memory
+    """A ModelSource holds a model's structure, and the functions that read the rest of it."""
+
+    location: str  # This is empty for a model that was built in memory.
     meta_model: Any
-    generation_fields: Callable[[], dict[str, Any]]  # of the generation config
+    generation_fields: Callable[[], dict[str, Any]]  # It reads the generation config.
     weight_dtype: torch.dtype
-    read_state: Callable[[set[str]], State]  # a new dict, with at least these parameters
+    read_state: Callable[[set[str]], State]  # It returns a new dict with at least these parameters.
     revision: str | None = None
     trust_remote_code: bool = False
-    owns_weights: bool = True  # False if they are the user's
+    owns_weights: bool = True  # The weights of a model in memory are the user's.
     quantized: bool = False
-    integer_levels: bool = False  # whether its quantized weights can take int8 activations
-    files: FileVersions | None = None  # the version that `location` has, if it was pinned
+    integer_levels: bool = False  # Its quantized weights can take int8 activations.
+    files: FileVersions | None = None  # This is the version that `location` has, if it was pinned.
+    gguf_text: GGUFText | None = None
 
     @property
     def config(self) -> Any:
+        """This is the config of the language model, also where that is a part of a multimodal model."""
         return self.meta_model.config.get_text_config(decoder=True)
 
     @property
@@ -70,105 +75,197 @@ class ModelSource:
         return min(self.config.vocab_size, len(self.meta_model.get_input_embeddings().weight))
 
     def read_weights(self, names: set[str]) -> State:
-        if self.files:  # reading a mapped file that was cut short would end the process
+        """Returns the model's buffers, and at least the parameters in `names`."""
+        if self.files:
+            # Reading a mapped file that was cut short would end the process.
             self.files.check_unchanged()
-        return dict(self.meta_model.named_buffers(remove_duplicate=False)) | self.read_state(names)
+        buffers = dict(self.meta_model.named_buffers(remove_duplicate=False))
+        return buffers | self.read_state(names)
 
     def load_tokenizer(self, config: ModelConfig) -> Tokenizer | None:
         """Returns the tokenizer that the options name, or else the model's, if it has one."""
-        return load_tokenizer(config, self.location, self.revision, in_memory=not self.owns_weights)
+        return load_tokenizer(
+            config,
+            self.location,
+            self.revision,
+            in_memory=not self.owns_weights,
+            gguf_text=self.gguf_text,
+        )
 
     def without_files(self) -> "ModelSource":
         """Returns a copy that keeps no file mapped and no model of the user's alive. It can read nothing more."""
-        return replace(self, generation_fields=dict, read_state=dict.fromkeys)  # type: ignore[arg-type]
+        return replace(self, generation_fields=dict, read_state=_read_nothing, gguf_text=None)
+
+
+def _read_nothing(names: set[str]) -> State:
+    return {}
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:
-    if isinstance(model, str | os.PathLike):
-        location = os.path.expanduser(model)
-        revision = revision_of(location, revision)
-        if is_gguf(location):
-            return _from_gguf(location, revision)
-        return _from_checkpoint(location, pinned_revision(location, revision), trust_remote_code)
-    if not isinstance(model, PreTrainedModel):
+    if isinstance(model, PreTrainedModel):
+        return _from_memory(model, revision)
+    if not isinstance(model, str | os.PathLike):
         raise RequestError(f"model must be a Hub id, a folder or a transformers model, not a {type(model).__name__}.")
-    _refuse_early(model.config)
+    location = os.path.expanduser(model)
+    revision = revision_of(location, revision)
+    if is_gguf(location):
+        return _from_gguf(location, revision)
+    return _from_checkpoint(location, pinned_revision(location, revision), trust_remote_code)
+
+
+def open_structure(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    """Opens a model from its config alone, so the source has no weights to read."""
+    if is_gguf(location):
+        return open_model(location, revision, trust_remote_code)
+    expanded = os.path.expanduser(location)
+    config = _read_config(expanded, revision, trust_remote_code)
+    meta_model = _build_meta_model(expanded, config, trust_remote_code)
+    return ModelSource(
+        location=location,
+        meta_model=meta_model,
+        generation_fields=partial(fields_of_model, meta_model),
+        weight_dtype=common_dtype({config.dtype}),
+        read_state=_read_nothing,
+        quantized=bool(_quantization_config(config)),
+    )
+
+
+def _from_memory(model: Any, revision: str | None) -> ModelSource:
+    _refuse_encoder_decoder(model.config)
     if getattr(model.config, "quantization_config", None):
         raise UnsupportedModelError("A model that is quantized in memory is not supported. Pass its folder or Hub id.")
-    task_of(model)
+    task_of(model)  # This refuses a class with any other head.
     if any(weight.is_meta for weight in model.parameters()):
         raise RequestError("The model has weights on the meta device. Load it whole, or pass its folder.")
+    matrix_dtypes = {weight.dtype for weight in model.parameters() if weight.dim() > 1}
     return ModelSource(
         location=model.name_or_path,
         meta_model=meta_model_from_model(model),
         generation_fields=partial(fields_of_model, model),
-        weight_dtype=common_dtype({weight.dtype for weight in model.parameters() if weight.dim() > 1}),
+        weight_dtype=common_dtype(matrix_dtypes),
         read_state=partial(state_in_memory, model),
         revision=revision,
         owns_weights=False,
     )
 
 
-def open_structure(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
-    """From the config alone. It has no weights to read."""
-    if is_gguf(location):
-        return open_model(location, revision, trust_remote_code)
-    config, meta_model = _structure(os.path.expanduser(location), revision, trust_remote_code)
-    fields = partial(fields_of_model, meta_model)
-    dtype = common_dtype({config.dtype})
-    return ModelSource(location, meta_model, fields, dtype, lambda names: {}, quantized=bool(_quantization(config)))
-
-
 def _from_gguf(location: str, revision: str | None) -> ModelSource:
     file = open_gguf(location, revision)
-    meta_model = _meta_model(location, config_of(file), trust_remote_code=False)
-    dtypes = {tensor.type.dtype for tensor in file.tensors.values() if len(tensor.shape) > 1}
-    # Routers are float32 in every file, so one with them is served like a quantized one, each tensor in its own type.
-    is_mixed = None in dtypes or len(dtypes) > 1
+    meta_model = _build_meta_model(location, config_of(file), trust_remote_code=False)
+    text = GGUFText(file)
+
+    # A quantized type has no dtype. Routers are float32 in every file, so a file with routers
+    # is served like a quantized one, with each tensor in its own type.
+    matrix_dtypes = {tensor.type.dtype for tensor in file.tensors.values() if len(tensor.shape) > 1}
+    is_mixed = None in matrix_dtypes or len(matrix_dtypes) > 1
+    narrow_dtypes = {dtype or torch.float16 for dtype in matrix_dtypes - {torch.float32}}
+
+    def read(names: set[str]) -> State:
+        return complete_state(read_state(file, meta_model), meta_model, names, location)
+
     return ModelSource(
-        location,
-        meta_model,
-        partial(generation_fields, file),
-        common_dtype({dtype or torch.float16 for dtype in dtypes - {torch.float32} or dtypes}),
-        lambda names: completed(read_state(file, meta_model), meta_model, names, location),
-        revision,
+        location=location,
+        meta_model=meta_model,
+        generation_fields=text.generation_fields,
+        weight_dtype=common_dtype(narrow_dtypes),
+        read_state=read,
+        revision=revision,
         quantized=is_mixed,
         integer_levels=uses_integers(read_state(file, meta_model)),
+        gguf_text=text,
     )
 
 
-def _quantization(config: Any) -> Mapping[str, Any] | None:
-    """MLX has a key of its own."""
-    found = getattr(config, "quantization_config", None) or getattr(config, "quantization", None)
-    found = found or getattr(config.get_text_config(decoder=True), "quantization_config", None)
-    return found if isinstance(found, Mapping) else None
-
-
 def _from_checkpoint(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
-    config, meta_model = _structure(location, revision, trust_remote_code)
+    config = _read_config(location, revision, trust_remote_code)
+    meta_model = _build_meta_model(location, config, trust_remote_code)
     _refuse_other_weights(location, revision, config)
-    if quantization := _quantization(config):
-        quantization = quantization_settings(quantization, location, revision)  # a refusal comes before the download
-        read_all = QuantizedCheckpoint(location, safetensors_files(location, revision), quantization, meta_model).read
-        return ModelSource(
-            location,
-            meta_model,
-            partial(fields_of_checkpoint, location, revision, meta_model),
-            common_dtype({config.dtype}),
-            lambda names: completed(read_all(), meta_model, names, location),
-            revision,
-            trust_remote_code,
-            quantized=True,
-            integer_levels=uses_integers(read_all()),
-        )
+    if _quantization_config(config):
+        return _from_quantized_checkpoint(location, revision, trust_remote_code, config, meta_model)
+
     checkpoint = SafetensorsCheckpoint(location, revision)
-    if checkpoint.lacks_head(meta_model) and (
-        meta_model.can_generate() or find_file(location, "modules.json", revision)
-    ):
-        meta_model = meta_model.base_model  # an embedder, whose config still names the model that it was made from
-    generation = partial(fields_of_checkpoint, location, revision, meta_model)
-    read: Any = partial(checkpoint.read, meta_model, config)
-    return ModelSource(location, meta_model, generation, checkpoint.dtype, read, revision, trust_remote_code)
+    # An embedder's config may still name the model that it was made from, which has a head.
+    lacks_head = checkpoint.lacks_head(meta_model)
+    if lacks_head and (meta_model.can_generate() or find_file(location, "modules.json", revision)):
+        meta_model = meta_model.base_model
+    return ModelSource(
+        location=location,
+        meta_model=meta_model,
+        generation_fields=partial(fields_of_checkpoint, location, revision, meta_model),
+        weight_dtype=checkpoint.dtype,
+        read_state=partial(checkpoint.read, meta_model, config),
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def _from_quantized_checkpoint(
+    location: str, revision: str | None, trust_remote_code: bool, config: Any, meta_model: Any
+) -> ModelSource:
+    # The settings are read first, so that a refusal comes before the download.
+    settings = quantization_settings(_quantization_config(config), location, revision)
+    checkpoint = QuantizedCheckpoint(location, safetensors_files(location, revision), settings, meta_model)
+
+    def read(names: set[str]) -> State:
+        return complete_state(checkpoint.read(), meta_model, names, location)
+
+    return ModelSource(
+        location=location,
+        meta_model=meta_model,
+        generation_fields=partial(fields_of_checkpoint, location, revision, meta_model),
+        weight_dtype=common_dtype({config.dtype}),
+        read_state=read,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        quantized=True,
+        integer_levels=uses_integers(checkpoint.read()),
+    )
+
+
+def _quantization_config(config: Any) -> Mapping[str, Any]:
+    """Returns the quantization settings in a model's config. They are empty for a plain model."""
+    settings = (
+        getattr(config, "quantization_config", None)
+        or getattr(config, "quantization", None)  # This is MLX's key.
+        or getattr(config.get_text_config(decoder=True), "quantization_config", None)
+    )
+    return settings if isinstance(settings, Mapping) else {}
+
+
+def _read_config(location: str, revision: str | None, trust_remote_code: bool) -> Any:
+    path = Path(location)
+    if not path.is_dir() and (location.startswith((".", os.sep)) or path.exists()):
+        raise CompileEngineError(f"{location} is not a folder.")
+    if (path / "adapter_config.json").exists():
+        raise CompileEngineError(f"{location} holds an adapter. Load its base model, and give it in adapters=.")
+    try:
+        with plain_utf8(location) as folder:
+            config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
+        config.name_or_path = location
+    except Exception as error:  # transformers and the Hub raise many kinds.
+        message = f"Cannot read the config of {location}: {first_line(error)}"
+        if is_unknown_model_type(error):
+            raise UnsupportedModelError(message) from error
+        raise CompileEngineError(message) from error
+    return config
+
+
+def _build_meta_model(location: str, config: Any, trust_remote_code: bool) -> Any:
+    _refuse_encoder_decoder(config)
+    class_for(config)  # Its refusal must not be reported as transformers' below.
+    # The trace is that of the plain model.
+    plain_config = copy.deepcopy(config)
+    for part in (plain_config, plain_config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    try:
+        return meta_model_from_config(plain_config, trust_remote_code)
+    except Exception as error:
+        raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
+
+
+def _refuse_encoder_decoder(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder; its cross-attention is not supported.")
 
 
 def _refuse_other_weights(location: str, revision: str | None, config: Any) -> None:
@@ -178,41 +275,14 @@ def _refuse_other_weights(location: str, revision: str | None, config: Any) -> N
             f"{location} holds an adapter beside its weights. If it is merged into them, download the other files to a "
             "folder. If not, load its base model, and give it in adapters=."
         )
-    if named := getattr(config, "transformers_weights", None):
-        is_single = find_file(location, "model.safetensors", revision)
-        if named != ("model.safetensors" if is_single else "model.safetensors.index.json"):
-            problem = f"The config.json of {location} sets transformers_weights={named!r}, which is not supported"
-            raise UnsupportedModelError(f"{problem}. Save the model again with save_pretrained().")
-
-
-def _structure(location: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
-    """The config and the meta model."""
-    if not Path(location).is_dir() and (location.startswith((".", os.sep)) or Path(location).exists()):
-        raise CompileEngineError(f"{location} is not a folder.")
-    if Path(location, "adapter_config.json").exists():
-        raise CompileEngineError(f"{location} holds an adapter. Load its base model, and give it in adapters=.")
-    try:
-        with plain_utf8(location) as folder:
-            config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
-        config.name_or_path = location
-    except Exception as error:  # transformers and the Hub raise many kinds
-        kind = UnsupportedModelError if is_unknown_model_type(error) else CompileEngineError
-        raise kind(f"Cannot read the config of {location}: {first_line(error)}") from error
-    return config, _meta_model(location, config, trust_remote_code)
-
-
-def _meta_model(location: str, config: Any, trust_remote_code: bool) -> Any:
-    _refuse_early(config)
-    class_for(config)
-    config = copy.deepcopy(config)
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)  # the trace is that of the plain model
-    try:
-        return meta_model_from_config(config, trust_remote_code)
-    except Exception as error:
-        raise UnsupportedModelError(f"transformers cannot build {location}: {first_line(error)}") from error
-
-
-def _refuse_early(config: Any) -> None:
-    if getattr(config, "is_encoder_decoder", False):
-        raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder; its cross-attention is not supported.")
+    named_file = getattr(config, "transformers_weights", None)
+    if not named_file:
+        return
+    usual_file = "model.safetensors"
+    if not find_file(location, usual_file, revision):
+        usual_file = "model.safetensors.index.json"
+    if named_file != usual_file:
+        raise UnsupportedModelError(
+            f"The config.json of {location} sets transformers_weights={named_file!r}, which is not supported. "
+            "Save the model again with save_pretrained()."
+        )

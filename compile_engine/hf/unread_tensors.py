@@ -1,4 +1,4 @@
-"""Refuses weights that would be served without something that belongs to them, such as their scales."""
+"""This module refuses weights that would be served without something that belongs to them, such as their scales."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -22,7 +22,7 @@ _COMPUTED = (
     r"|_extra_state|rope\.freqs|\w+_embeddings\._weight"
 )
 _HARMLESS = re.compile(rf"(.*\.)?({_ACTIVATION_SCALES}|{_COMPUTED})")
-# A whole module in the model's body that text never meets: a draft layer, a head, a pooler or another modality's tower.
+# Text never meets these modules of a model's body: draft layers, heads, poolers and other modalities' towers.
 _SEPARATE_PART = re.compile(
     r"mtp|nextn|draft|medusa|eagle|head|pooler|classifier|score|vis(ion|ual)|vit|image|img|video|audio|speech|sound"
     r"|projector|connector|resampler|perceiver|tower|^mm_|embed_tokens_extend|separator|seperator"
@@ -33,24 +33,24 @@ _PART_OF_A_MATRIX = re.compile(r"scale|zero|offset|absmax|g_idx|qweight|lora", r
 
 
 def is_harmless(key: str) -> bool:
-    """Whether a tensor of this name changes no result, wherever it stands."""
+    """Tells whether a tensor of this name changes no result, wherever it stands."""
     return bool(_HARMLESS.fullmatch(key))
 
 
 class CheckpointKeys:
-    """Tells which of the model's tensors a key of a checkpoint is loaded into, or which module it is left beside."""
+    """CheckpointKeys tells which of the model's tensors a file's key is loaded into, or which module it lies in."""
 
     def __init__(self, meta_model: Any) -> None:
         self._modules = dict(meta_model.named_modules(remove_duplicate=False))
-        self._saved = meta_model.state_dict().keys()
-        self._computed = dict(meta_model.named_buffers(remove_duplicate=False)).keys()
+        self._saved_names = meta_model.state_dict().keys()
+        self._buffer_names = dict(meta_model.named_buffers(remove_duplicate=False)).keys()
         self._prefix = f"{meta_model.base_model_prefix}."
         self._convert = key_converter(meta_model)
-        self._ignored = ignored_key_patterns(meta_model)
+        self._ignored_patterns = ignored_key_patterns(meta_model)
 
     def target(self, key: str) -> str | None:
         """Returns the model's name for the tensor that this key is loaded into, or None if there is none."""
-        return next((name for name in self._spellings(key) if name in self._saved), None)
+        return next((name for name in self._spellings(key) if name in self._saved_names), None)
 
     def first_unread(self, keys: Iterable[str], used: Collection[str], read: Callable[[str], Tensor]) -> str | None:
         """Returns a key that has no place in the model, though it lies in a module that has a weight in `used`."""
@@ -59,31 +59,37 @@ class CheckpointKeys:
             if self.target(key) is not None or is_harmless(key):
                 continue
             spellings = self._spellings(_WRAPPERS.sub("", key))
-            if any(name in self._computed or self._is_ignored(name) for name in spellings):
+            if any(name in self._buffer_names or self._is_ignored(name) for name in spellings):
                 continue
-            name = max(spellings, key=lambda spelled: len(self._owner(spelled)))
+            # The right spelling is the one that leads deepest into the model.
+            name = max(spellings, key=lambda spelling: len(self._owner(spelling)))
+            owner = self._owner(name)
             # A head may lie beside the model's body under any name.
-            is_beside_body = f"{self._owner(name)}." == self._prefix and not key.startswith(self._prefix)
-            if self._owner(name) not in used_modules or is_beside_body or self._is_separate(name):
+            is_beside_body = f"{owner}." == self._prefix and not key.startswith(self._prefix)
+            if owner not in used_modules or is_beside_body or self._is_separate_part(name):
                 continue
-            if not (name.endswith(".bias") and _is_no_bias(read(key))):
-                return key
+            if name.endswith(".bias") and _is_idle_bias(read(key)):
+                continue
+            return key
         return None
 
     def _spellings(self, key: str) -> list[str]:
-        """Like transformers, renames the key and adds or drops the prefix of the model's body."""
-        names = (self._convert(key)[0], key)
-        return [spelled for name in names for spelled in (name, self._prefix + name, name.removeprefix(self._prefix))]
+        """Lists the names that transformers tries: renamed or not, and with or without the prefix of the body."""
+        renamed, _ = self._convert(key)
+        spellings = []
+        for name in (renamed, key):
+            spellings += [name, self._prefix + name, name.removeprefix(self._prefix)]
+        return spellings
 
     def _is_ignored(self, name: str) -> bool:
-        return any(re.search(pattern, name) for pattern in self._ignored)
+        return any(re.search(pattern, name) for pattern in self._ignored_patterns)
 
     def _owner(self, name: str) -> str:
         """Returns the path of the innermost module of the model that the name lies in. The model's own is empty."""
         return next((path for path in _enclosing_paths(name) if path in self._modules), "")
 
-    def _is_separate(self, name: str) -> bool:
-        """Whether the name is that of a part which the model does not have, and which the others do not depend on."""
+    def _is_separate_part(self, name: str) -> bool:
+        """Tells whether the name is that of a part which the model lacks, and which the others do not depend on."""
         owner = self._owner(name)
         child = name.removeprefix(f"{owner}.").partition(".")[0]
         module = self._modules[owner]
@@ -99,8 +105,8 @@ def _enclosing_paths(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]
 
 
-def _is_no_bias(tensor: Tensor) -> bool:
-    """GPTQ writes biases of zero, and GPT-2 and its kin saved their causal mask under this name."""
+def _is_idle_bias(tensor: Tensor) -> bool:
+    # GPT-2 and its kin saved their causal mask as a `bias`, and GPTQ writes biases of zero.
     return tensor.dim() > 1 or not tensor.float().any()
 
 
@@ -118,7 +124,9 @@ def state_in_memory(model: Any, needed: set[str]) -> State:
                 f"{name} is {state[name].dtype}. A model that is quantized in memory is not supported. "
                 "Pass its folder or Hub id."
             )
-        for leaf in module.state_dict() if isinstance(module, _PLAIN_LAYERS) else ():
+        if not isinstance(module, _PLAIN_LAYERS):
+            continue
+        for leaf in module.state_dict():
             if _PART_OF_A_MATRIX.search(leaf) and f"{path}.{leaf}" not in needed and not is_harmless(leaf):
                 raise UnsupportedModelError(f"The model has {path}.{leaf}, which the code of that layer never reads.")
     return state

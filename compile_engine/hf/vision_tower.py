@@ -1,6 +1,7 @@
-"""The vision encoder and its projector. The model's own `forward` runs them, and is stopped where it calls its decoder.
+"""This module runs a model's vision encoder and its projector.
 
-The language model's weights are not read. Its embeddings are NaN, so a finite row is one that an image alone decides.
+The model's own `forward` runs them, and is stopped where it calls its decoder. The language model's
+weights are not read. Its embeddings are NaN, so a finite row is one that an image alone decides.
 """
 
 import copy
@@ -24,195 +25,255 @@ from compile_engine.quant.weight import State, dense
 from compile_engine.runner.encoder_ops import EncoderOps
 
 _IMPLEMENTATION = "compile_engine_encoder"
-_DEEPSTACK = ("visual_pos_masks", "deepstack_visual_embeds")
+# The decoder gets the images' features through these arguments.
+_FEATURE_ARGUMENTS = ("inputs_embeds", "visual_pos_masks", "deepstack_visual_embeds")
 
 
-class _AtDecoder(Exception):
-    """Has the decoder's keyword arguments."""
+class _DecoderReached(Exception):
+    """This exception stops the model at its decoder, and carries the keyword arguments of that call."""
 
 
 def tower_parameters(meta_model: Any) -> dict[str, nn.Parameter]:
-    """All that are not the language model's, or for audio."""
-    text = (meta_model.get_decoder(), meta_model.get_input_embeddings(), meta_model.get_output_embeddings())
-    others = {id(weight) for module in text if module is not None for weight in module.parameters()}
-    named = meta_model.named_parameters(remove_duplicate=False)
-    return {name: weight for name, weight in named if id(weight) not in others and "audio" not in name}
+    """Returns the parameters that are neither the language model's nor for audio."""
+    text_ids = set[int]()
+    for module in (meta_model.get_decoder(), meta_model.get_input_embeddings(), meta_model.get_output_embeddings()):
+        if module is not None:
+            text_ids.update(map(id, module.parameters()))
+    parameters = meta_model.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in parameters if id(weight) not in text_ids and "audio" not in name}
 
 
 def tower_names(meta_model: Any) -> set[str]:
-    """With the saved buffers of its modules."""
+    """Returns the names of the tower's parameters and of its saved buffers."""
     names = set(tower_parameters(meta_model))
-    decoder = set(map(id, meta_model.get_decoder().buffers()))
-    saved = meta_model.state_dict(keep_vars=True)
-    buffers = (name for name, own in saved.items() if not isinstance(own, nn.Parameter) and id(own) not in decoder)
-    return names | {name for name in buffers if names and "audio" not in name}
+    if not names:
+        return names
+    decoder_buffer_ids = set(map(id, meta_model.get_decoder().buffers()))
+    for name, tensor in meta_model.state_dict(keep_vars=True).items():
+        is_buffer = not isinstance(tensor, nn.Parameter)
+        if is_buffer and id(tensor) not in decoder_buffer_ids and "audio" not in name:
+            names.add(name)
+    return names
 
 
 class VisionTower:
-    """`positions` is for any thread, and the rest for one call at a time."""
+    """A VisionTower turns images into features. Any thread may call `positions`. The rest is for one call at a time."""
 
     def __init__(self, meta_model: Any, state: State, ops: EncoderOps, has_spans: bool) -> None:
-        self._model = (model := copy.deepcopy(meta_model))
         self.ops = ops
-        self._meta_model = copy.deepcopy(meta_model)
-        self._lock = threading.Lock()
-        self.token_id = image_token_id(model.config)
-        decoder = model.get_decoder()
-        self.placeholders = torch.tensor(sorted(placeholder_ids(model.config)))
+        self.token_id = image_token_id(meta_model.config)
+        self.placeholders = torch.tensor(sorted(placeholder_ids(meta_model.config)))
         self.longest_span = longest_span(meta_model, self.token_id or 0) if has_spans else None
-        # Twice the decoder's matrices, without its experts.
-        matrices = (
-            weight
-            for module in decoder.modules()
-            if not isinstance(module, nn.Embedding)
-            for weight in module.parameters(recurse=False)
-        )
-        self.flops_per_token = 2 * sum(weight.numel() for weight in matrices if weight.dim() == 2)
-        own = tower_names(model)
-        for path, module in model.named_modules():
-            for leaf, old in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                name = f"{path}.{leaf}".lstrip(".")
-                is_parameter = isinstance(old, nn.Parameter)
-                dtype = ops.dtype if is_parameter and old.is_floating_point() else old.dtype
-                if name in own and name in state:
-                    new = dense(state[name]).to(ops.device, dtype, copy=True)
-                elif is_parameter:
-                    new = torch.ones((), dtype=dtype, device=ops.device).expand(old.shape)
-                else:
-                    new = old.to(ops.device)
-                setattr(module, leaf, nn.Parameter(new, requires_grad=False) if is_parameter else new)
-            if isinstance(module, nn.Embedding) and f"{path}.weight" not in own:
-                module.forward = partial(_unknown_rows, module.weight)  # type: ignore[method-assign]
-            elif type(module) is nn.Linear and f"{path}.weight" in own:
-                module.forward = partial(_linear, ops, module)  # type: ignore[method-assign]
-            elif isinstance(module, nn.Conv2d | nn.Conv3d):
-                module.register_forward_hook(lambda conv, _, out: ops.count(2 * out.numel() * conv.weight[0].numel()))
-            module.encoder_ops = ops
-        for path, module in model.named_modules():
-            if path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in own) and _is_rowwise(module, ops):
-                module.forward = partial(ops.by_rows, module.forward)
-        self._use_our_attention()
-        decoder.register_forward_pre_hook(_stop, with_kwargs=True)
+        self.flops_per_token = _flops_per_token(meta_model.get_decoder())
 
-    def _use_our_attention(self) -> None:
-        AttentionInterface.register(_IMPLEMENTATION, _attention)
-        AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
-        text = self._model.config.get_text_config(decoder=True)
-        for part in self._model.modules():
-            if isinstance(part, PreTrainedModel) and part.config is not text and part.config is not self._model.config:
-                set_attention(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
+        # A model remembers the positions of its last prompt, so `positions` has a copy and a lock of its own.
+        self._positions_model = copy.deepcopy(meta_model)
+        self._positions_lock = threading.Lock()
+
+        self._model = copy.deepcopy(meta_model)
+        names = tower_names(self._model)
+        _load_weights(self._model, {name: state[name] for name in names & state.keys()}, ops)
+        _route_through_ops(self._model, names, ops)
+        _use_our_attention(self._model)
+        self._model.get_decoder().register_forward_pre_hook(_stop_at_decoder, with_kwargs=True)
 
     def is_placeholder(self, inputs: Mapping[str, Any]) -> Tensor:
-        """For each token, whether an image may replace its embedding."""
+        """Tells for each token whether an image may replace its embedding."""
         return torch.isin(inputs["input_ids"][0].cpu(), self.placeholders)
 
     def positions(self, inputs: dict[str, Any]) -> Tensor:
-        """`[axes, tokens]`, where the first may be the tokens' plain positions."""
-        with self._lock:  # the model remembers the last prompt's
-            return generation_positions(self._meta_model, inputs).reshape(-1, inputs["input_ids"].shape[1])
+        """Returns the prompt's positions as `[axes, tokens]`. The first axis may be the tokens' plain positions."""
+        with self._positions_lock:
+            positions = generation_positions(self._positions_model, inputs)
+        return positions.reshape(-1, inputs["input_ids"].shape[1])
 
     def features(self, inputs: Mapping[str, Any]) -> Tensor:
-        """`[tables, placeholder tokens, width]`, with NaN for those that keep their embedding.
+        """Returns `[tables, placeholder tokens, width]`, with NaN for the tokens that keep their embedding.
 
-        Raises UnsupportedModelError with the end of a sentence.
+        The first table replaces embeddings, and the others are deepstack's.
+        Raises UnsupportedModelError with the end of a sentence, in which "they" are the images.
         """
-        may_be = self.is_placeholder(inputs)
-        is_image = inputs["input_ids"][0] == self.token_id
-        inputs = {name: _moved(given, self.ops) for name, given in inputs.items()}
-        token_ids = inputs["input_ids"]
-        by_token = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.shape == token_ids.shape}
-        positions = {"position_ids": torch.arange(token_ids.shape[1], device=token_ids.device)[None]}
-        given, typed, plain = (
-            self._decoder_inputs(own | positions) for own in (inputs, by_token, {"input_ids": token_ids})
-        )
-        embeddings, deep_rows, deepstack = (given.pop(name, None) for name in ("inputs_embeds", *_DEEPSTACK))
-        # The trace knows no token types, but for what they do to the mask. Others pass through the decoder unread.
-        named = inspect.signature(self._model.get_decoder().forward).parameters.keys() - {"attention_mask"}
-        if other := next((x for x in given if not _is_same(given[x], (plain if x in named else typed).get(x))), None):
-            raise UnsupportedModelError(f"they also reach its language model through {other}, which is not supported")
-        rows = embeddings[0].float().cpu()
-        replaced = rows.isfinite().all(-1)
-        if (
-            (is_image & ~replaced).any()
-            or (replaced & ~may_be).any()
-            or (deepstack and not deep_rows[0].cpu().equal(replaced))
-        ):
+        is_placeholder = self.is_placeholder(inputs)
+        is_image_token = inputs["input_ids"][0] == self.token_id
+        inputs = {name: _on_device(value, self.ops) for name, value in inputs.items()}
+        arguments = self._decoder_arguments(inputs)
+        self._check_other_arguments(inputs, arguments)
+
+        embeddings = arguments["inputs_embeds"][0].float().cpu()
+        deepstack = [table.float().cpu() for table in arguments.get("deepstack_visual_embeds") or ()]
+        is_replaced = embeddings.isfinite().all(-1)
+        misses_an_image_token = (is_image_token & ~is_replaced).any()
+        replaces_text = (is_replaced & ~is_placeholder).any()
+        deepstack_differs = deepstack and not arguments["visual_pos_masks"][0].cpu().equal(is_replaced)
+        if misses_an_image_token or replaces_text or deepstack_differs:
             raise UnsupportedModelError("its encoder gives no finite features that replace just the placeholder tokens")
-        features = torch.full((1 + len(deepstack or ()), int(may_be.sum()), rows.shape[1]), torch.nan)
-        features[:, replaced[may_be]] = torch.stack([rows[replaced], *(x.float().cpu() for x in deepstack or ())])
+
+        features = torch.full((1 + len(deepstack), int(is_placeholder.sum()), embeddings.shape[1]), torch.nan)
+        features[:, is_replaced[is_placeholder]] = torch.stack([embeddings[is_replaced], *deepstack])
         return features
 
-    def _decoder_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _check_other_arguments(self, inputs: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Refuses a model whose images change any argument of the decoder besides the features."""
+        token_ids = inputs["input_ids"]
+        per_token_inputs = {
+            name: value
+            for name, value in inputs.items()
+            if isinstance(value, Tensor) and value.shape == token_ids.shape
+        }
+        with_token_types = self._decoder_arguments(per_token_inputs)
+        with_ids_alone = self._decoder_arguments({"input_ids": token_ids})
+        # The trace knows no token types, but for what they do to the mask. So they must not change the other
+        # arguments that the decoder declares. Those that it does not declare pass through it unread.
+        declared = inspect.signature(self._model.get_decoder().forward).parameters.keys() - {"attention_mask"}
+        for name, value in arguments.items():
+            without_images = with_ids_alone if name in declared else with_token_types
+            if name not in _FEATURE_ARGUMENTS and not _is_same(value, without_images.get(name)):
+                raise UnsupportedModelError(
+                    f"they also reach its language model through {name}, which is not supported"
+                )
+
+    def _decoder_arguments(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        token_ids = inputs["input_ids"]
+        position_ids = torch.arange(token_ids.shape[1], device=token_ids.device)[None]
         try:
-            self._model(**inputs, use_cache=False)
-        except _AtDecoder as stop:
-            return stop.args[0]
+            self._model(**inputs | {"position_ids": position_ids}, use_cache=False)
+        except _DecoderReached as reached:
+            return reached.args[0]
         raise UnsupportedModelError("it never calls its language model")
 
     @contextmanager
     def changed(self, changes: Mapping[str, Callable[[Tensor | None], Tensor]]) -> Iterator[None]:
-        """Meanwhile, each of these parameters is what its function makes of it."""
-        before = []
+        """Replaces each named parameter with what its function makes of it, until the block ends."""
+        originals = []
         try:
             for name, change in changes.items():
                 path, _, leaf = name.rpartition(".")
                 module = self._model.get_submodule(path)
-                before.append((module, leaf, old := getattr(module, leaf)))
-                new = change(old).to(self.ops.device, self.ops.dtype)
-                setattr(module, leaf, nn.Parameter(new, requires_grad=False))
+                original = getattr(module, leaf)
+                originals.append((module, leaf, original))
+                replacement = change(original).to(self.ops.device, self.ops.dtype)
+                setattr(module, leaf, nn.Parameter(replacement, requires_grad=False))
             yield
         finally:
-            for module, leaf, old in before:
-                setattr(module, leaf, old)
+            for module, leaf, original in originals:
+                setattr(module, leaf, original)
+
+
+def _flops_per_token(decoder: nn.Module) -> int:
+    """Estimates a text token's cost as twice the size of the decoder's matrices, without its experts."""
+    num_weights = 0
+    for module in decoder.modules():
+        if not isinstance(module, nn.Embedding):
+            num_weights += sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() == 2)
+    return 2 * num_weights
+
+
+def _load_weights(model: nn.Module, tower_state: State, ops: EncoderOps) -> None:
+    """Gives the tower copies of its weights. The other parameters get stand-ins that take no memory."""
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        for leaf, parameter in list(module.named_parameters(recurse=False)):
+            dtype = ops.dtype if parameter.is_floating_point() else parameter.dtype
+            if prefix + leaf in tower_state:
+                weight = dense(tower_state[prefix + leaf]).to(ops.device, dtype, copy=True)
+            else:
+                weight = torch.ones((), dtype=dtype, device=ops.device).expand(parameter.shape)
+            setattr(module, leaf, nn.Parameter(weight, requires_grad=False))
+        for leaf, buffer in list(module.named_buffers(recurse=False)):
+            if prefix + leaf in tower_state:
+                setattr(module, leaf, dense(tower_state[prefix + leaf]).to(ops.device, buffer.dtype, copy=True))
+            else:
+                setattr(module, leaf, buffer.to(ops.device))
+
+
+def _route_through_ops(model: Any, names: set[str], ops: EncoderOps) -> None:
+    """Sends the tower's heavy work through `ops`, which can pause it. `names` are those of the tower's weights."""
+
+    def count_convolution(convolution: Any, args: Any, output: Tensor) -> None:
+        ops.count(2 * output.numel() * convolution.weight[0].numel())
+
+    for path, module in model.named_modules():
+        is_of_tower = f"{path}.weight" in names
+        if isinstance(module, nn.Embedding) and not is_of_tower:
+            module.forward = partial(_nan_embeddings, module.weight)  # type: ignore[method-assign]
+        elif type(module) is nn.Linear and is_of_tower:
+            module.forward = partial(_linear, ops, module)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Conv2d | nn.Conv3d):
+            module.register_forward_hook(count_convolution)
+        module.encoder_ops = ops  # `_attention` finds them here.
+
+    for path, module in model.named_modules():
+        is_tower_mlp = path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in names)
+        if is_tower_mlp and _is_rowwise(module, ops):
+            module.forward = partial(ops.by_rows, module.forward)
+
+
+def _use_our_attention(model: Any) -> None:
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+    text_config = model.config.get_text_config(decoder=True)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config is not text_config and part.config is not model.config:
+            set_attention(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
 
 
 def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:
-    """By value."""
+    """Tells whether an MLP gives random rows the same results one by one as together."""
     layers: list[Any] = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
-    if len(inspect.signature(mlp.forward).parameters) != 1 or any(type(layer) is not nn.Linear for layer in layers):
+    takes_one_input = len(inspect.signature(mlp.forward).parameters) == 1
+    if not takes_one_input or any(type(layer) is not nn.Linear for layer in layers):
         return False
-    x = torch.randn(2, 4, layers[0].in_features, generator=torch.Generator().manual_seed(0)).to(ops.device, ops.dtype)
+    probe = torch.randn(2, 4, layers[0].in_features, generator=torch.Generator().manual_seed(0))
+    probe = probe.to(ops.device, ops.dtype)
     try:
-        whole = mlp(x)
-        apart = torch.cat([mlp(row[None]) for row in x.flatten(0, 1)])
-        return whole.shape[:2] == (2, 4) and torch.allclose(whole.flatten(0, 1), apart, rtol=1e-4, atol=1e-4)
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # it takes or returns something else
+        together = mlp(probe)
+        apart = torch.cat([mlp(row[None]) for row in probe.flatten(0, 1)])
+        return together.shape[:2] == (2, 4) and torch.allclose(together.flatten(0, 1), apart, rtol=1e-4, atol=1e-4)
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # It takes or returns something else.
         return False
 
 
-def _moved(given: Any, ops: EncoderOps) -> Any:
-    if isinstance(given, list):
-        return [_moved(item, ops) for item in given]
-    return (
-        given.to(ops.device, ops.dtype if given.is_floating_point() else None) if isinstance(given, Tensor) else given
-    )
+def _on_device(value: Any, ops: EncoderOps) -> Any:
+    if isinstance(value, list):
+        return [_on_device(item, ops) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if value.is_floating_point():
+        return value.to(ops.device, ops.dtype)
+    return value.to(ops.device)
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    ours = leaves_of(a)
-    theirs = leaves_of(b)
-    if len(ours) != len(theirs) or any(
-        isinstance(x, Tensor) != isinstance(y, Tensor) for x, y in zip(ours, theirs, strict=True)
-    ):
+def _is_same(first: Any, second: Any) -> bool:
+    """Compares two nested structures of tensors and plain values. NaN equals NaN here."""
+    first_leaves = leaves_of(first)
+    second_leaves = leaves_of(second)
+    return len(first_leaves) == len(second_leaves) and all(map(_is_same_leaf, first_leaves, second_leaves))
+
+
+def _is_same_leaf(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) != isinstance(second, Tensor):
         return False
-    pairs = zip(ours, theirs, strict=True)
-    return all(torch.equal(x.nan_to_num(), y.nan_to_num()) if isinstance(x, Tensor) else x == y for x, y in pairs)
+    if isinstance(first, Tensor):
+        return torch.equal(first.nan_to_num(), second.nan_to_num())
+    return first == second
 
 
-def _stop(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    raise _AtDecoder(kwargs)
+def _stop_at_decoder(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    raise _DecoderReached(kwargs)
 
 
-def _unknown_rows(weight: Tensor, token_ids: Tensor) -> Tensor:
+def _nan_embeddings(weight: Tensor, token_ids: Tensor) -> Tensor:
     return weight.new_full((*token_ids.shape, weight.shape[1]), torch.nan)
 
 
-def _linear(ops: EncoderOps, module: nn.Linear, x: Tensor) -> Tensor:
-    return ops.linear(x, module.weight, module.bias)
+def _linear(ops: EncoderOps, module: nn.Linear, rows: Tensor) -> Tensor:
+    return ops.linear(rows, module.weight, module.bias)
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **rest: Any) -> Any:
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        return AttentionInterface()["sdpa"](module, query, key, value, mask, **rest)[0]
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)[0]
 
     return module.encoder_ops.attention(attend, query, key, value, attention_mask), None

@@ -1,4 +1,7 @@
-"""Which files in the folder of a model or an adapter bear on results. Logs, a README and a trainer's state do not."""
+"""This module lists the files of a model or an adapter that bear on results.
+
+Logs, a README and a trainer's state do not.
+"""
 
 import os
 import re
@@ -9,22 +12,27 @@ from compile_engine.files import read_json
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = (
-    *("model.safetensors", _INDEX),
-    *("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "trainable_params.bin"),
+    "model.safetensors",
+    _INDEX,
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "adapters.safetensors",
+    "trainable_params.bin",
 )
 _SETTINGS = re.compile(
     r"""
       .*config.*\.json | modules\.json | chat_template\.json | .*\.jinja | .*\.py
-    # The files of all of transformers' tokenizers.
+    # These are the files of all of transformers' tokenizers.
     | .*(tokenizer|vocab).*\.(json|txt) | .*\.(model|tiktoken|tokenizer|spm) | tokenizer\.model\..*
     | (added_tokens|special_tokens_map|tekken|emoji|normalizer|byte_maps|word_shape|word_pronunciation)\.json
     | (merges|dict)\.txt | bpe\.codes
     """,
     re.VERBOSE,
 )
-# Named templates, and the further parts of a processor.
+# These hold named templates, and the further parts of a processor.
 _SUBFOLDERS = re.compile(r"additional_chat_templates|\w+_(tokenizer|processor|extractor)")
-_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")  # of sentence-transformers
+# A sentence-transformers module has these in its folder.
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def settings_files(folder: Path) -> list[str]:
@@ -35,7 +43,8 @@ def settings_files(folder: Path) -> list[str]:
             names.append(name)
         elif _SUBFOLDERS.fullmatch(name) and (folder / name).is_dir():
             names += [f"{name}/{inner}" for inner in os.listdir(folder / name) if _SETTINGS.fullmatch(inner)]
-    names += [f"{module}/{name}" for module in _module_folders(folder) for name in _MODULE_FILES]
+    for module_folder in _module_folders(folder):
+        names += [f"{module_folder}/{name}" for name in _MODULE_FILES]
     return _existing(folder, names)
 
 
@@ -43,7 +52,7 @@ def weight_files(folder: Path) -> list[str]:
     """Lists the weights, relative to `folder`. An index may name shards that lie elsewhere."""
     names = [name for name in os.listdir(folder) if name in _WEIGHTS]
     if _INDEX in names:
-        with suppress(ValueError, KeyError, AttributeError):  # reading the weights reports it
+        with suppress(ValueError, KeyError, AttributeError):  # Reading the weights reports it.
             names += map(str, read_json(folder / _INDEX)["weight_map"].values())
     return _existing(folder, names)
 
@@ -56,12 +65,12 @@ def is_inside(name: str) -> bool:
 def _module_folders(folder: Path) -> set[str]:
     try:
         paths = [PurePath(module.get("path", "")) for module in read_json(folder / "modules.json", list)]
-    except (ValueError, TypeError, AttributeError):  # reading the pooling reports it
+    except (ValueError, TypeError, AttributeError):  # Reading the pooling reports it.
         return set()
     return {str(path) for path in paths if path.parts and is_inside(str(path))}
 
 
 def _existing(folder: Path, names: list[str]) -> list[str]:
-    """Hidden files are left out: macOS and editors put theirs beside the real ones, under similar names."""
-    visible = {name for name in set(names) if not PurePath(name).name.startswith(".")}
+    # macOS and editors put hidden files beside the real ones, under similar names.
+    visible = {name for name in names if not PurePath(name).name.startswith(".")}
     return sorted(name for name in visible if os.path.isfile(folder / name))

@@ -1,4 +1,4 @@
-"""A copy in memory of the small files beside some weights, for reading them when the originals may be gone."""
+"""This module keeps the small files beside a model's weights in memory, since the originals may go away."""
 
 import os
 import tempfile
@@ -14,14 +14,14 @@ from compile_engine.hf.files.versions import calling_it
 
 @dataclass(frozen=True)
 class SideFiles:
-    contents: Mapping[str, bytes] = field(default_factory=dict)  # by the name within the folder
-    hub_id: str = ""  # in their place, for files on the Hub: a commit can be fetched again
+    contents: Mapping[str, bytes] = field(default_factory=dict)  # The keys are names within the folder.
+    hub_id: str = ""  # Files on the Hub are not copied, since a commit can be fetched again.
 
     @classmethod
     def of(cls, location: str) -> "SideFiles":
         if os.path.isdir(location):
             folder = Path(location)
-            return cls({name: (folder / name).read_bytes() for name in settings_files(folder)})
+            return cls(contents={name: (folder / name).read_bytes() for name in settings_files(folder)})
         if is_gguf(location) or location.startswith((".", os.sep)):
             return cls()
         return cls(hub_id=location)

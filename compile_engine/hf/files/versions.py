@@ -1,4 +1,4 @@
-"""Pins a folder, a file or a Hub id to one version, so that all that is read from it belongs together.
+"""This module pins a folder, a file or a Hub id to one version, so that all that is read from it belongs together.
 
 Links and Hub revisions are resolved once. A file that is replaced in place cannot be pinned, so each has a stamp, which
 is compared again after the read.
@@ -31,9 +31,9 @@ class FilesTouchedError(FilesChangedError):
 
 
 class FileStamp(NamedTuple):
-    """Tells, without reading it, whether a file is still the same. A rewrite can keep all of this but the ctime."""
+    """A FileStamp tells, without a read, whether a file is still the same. A rewrite can keep all but the ctime."""
 
-    path: str  # without links
+    path: str  # It has no links in it.
     inode: int
     size: int
     mtime_ns: int
@@ -42,21 +42,30 @@ class FileStamp(NamedTuple):
     @classmethod
     def of(cls, path: str) -> "FileStamp":
         status = os.stat(path)
-        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(
+            path=path,
+            inode=status.st_ino,
+            size=status.st_size,
+            mtime_ns=status.st_mtime_ns,
+            ctime_ns=status.st_ctime_ns,
+        )
 
 
 @dataclass(frozen=True)
 class FileVersions:
-    """One version of a folder, a file or a Hub repository."""
+    """A FileVersions record holds one version of a folder, a file or a Hub repository."""
 
-    name: str = field(compare=False)  # as the user typed it
-    origin: str = field(compare=False)  # the same as an absolute path, with its links
-    location: str  # the folder, the file or a PinnedHubId. Of a path, only the files may still be links
-    stamps: Mapping[str, FileStamp]  # by the name within the folder. On the Hub, of what has been downloaded
-    commit: str | None = None  # on the Hub
+    name: str = field(compare=False)  # This is what the user typed.
+    origin: str = field(compare=False)  # This is `name` as an absolute path, with its links.
+    # This is the folder, the file or a PinnedHubId. In a path, only the files may still be links.
+    location: str
+    # The keys are names within the folder. On the Hub, only what has been downloaded has a stamp.
+    stamps: Mapping[str, FileStamp] = field(default_factory=dict)
+    commit: str | None = None  # Only a Hub repository has one.
     is_folder: bool = False
     with_weights: bool = True
-    targets: Mapping[str, str] = field(default_factory=dict, compare=False)  # where the links led at the last stamping
+    # These are the paths that the links led to at the last stamping.
+    link_targets: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @contextmanager
     def opened(self) -> Iterator[str]:
@@ -67,16 +76,18 @@ class FileVersions:
                 with calling_it(self.name, location):
                     yield location
             except Exception:
-                self.check_unchanged()  # a file that is half written can cause any error
+                self.check_unchanged()  # A file that is half written can cause any error.
                 raise
         self.check_unchanged()
 
     def check_unchanged(self) -> None:
         now = self.restamped()
-        if self.commit:  # a download changes nothing
-            now = dataclasses.replace(now, stamps={name: now.stamps[name] for name in now.stamps.keys() & self.stamps})
+        if self.commit:
+            # A download of a further file changes nothing.
+            known_stamps = {name: stamp for name, stamp in now.stamps.items() if name in self.stamps}
+            now = dataclasses.replace(now, stamps=known_stamps)
         message = f"The files of {self.name} changed while they were being read"
-        if modified := self.modified_in(now) or self._repointed_singly(now):
+        if modified := self.modified_in(now) or self._partly_repointed(now):
             raise FilesChangedError(f"{message} ({modified[0]}). Try again once they are complete.") from None
         if now != self:
             raise FilesTouchedError(f"{message}. Try again.") from None
@@ -90,23 +101,23 @@ class FileVersions:
     def restamped(self) -> Self:
         """Returns the same files as they now are. A file that was found through a link stays the one that it was."""
         if isinstance(self.location, PinnedHubId):
-            return dataclasses.replace(self, stamps=_downloaded(self.location))
+            return dataclasses.replace(self, stamps=_download_stamps(self.location))
         names = list(self.stamps)
-        with suppress(OSError):  # the folder is gone
+        with suppress(OSError):  # The folder is gone.
             names += self._listing()
         current = _real_paths(self._folder, names)
         pinned = {name: stamp.path for name, stamp in self.stamps.items()}
         targets = {name: path for name, path in current.items() if path != str(self._folder / name)}
-        return dataclasses.replace(self, stamps=_stamps(current | pinned), targets=targets)
+        return dataclasses.replace(self, stamps=_stamps(current | pinned), link_targets=targets)
 
     def on_this_machine(self) -> "FileVersions":
         """Returns the same files for another process. Another machine may have its copy behind other links."""
         if self.commit or all(os.path.exists(stamp.path) for stamp in self.stamps.values()):
             return self.restamped()
-        found = pin_files(self.origin, with_weights=self.with_weights)
-        if found is None:
+        local_copy = pin_files(self.origin, with_weights=self.with_weights)
+        if local_copy is None:
             raise FilesChangedError(f"{self.name} has been removed, or is not on this machine.")
-        return dataclasses.replace(found, name=self.name)
+        return dataclasses.replace(local_copy, name=self.name)
 
     @property
     def _folder(self) -> Path:
@@ -115,22 +126,28 @@ class FileVersions:
     def _listing(self) -> list[str]:
         if not self.is_folder:
             return split_names(Path(self.location).name)
-        return settings_files(self._folder) + (weight_files(self._folder) if self.with_weights else [])
+        names = settings_files(self._folder)
+        if self.with_weights:
+            names += weight_files(self._folder)
+        return names
 
-    def _repointed_singly(self, later: "FileVersions") -> list[str]:
+    def _partly_repointed(self, later: "FileVersions") -> list[str]:
         """Lists the links that have moved, unless all have. The others may have moved just before they were read."""
-        moved = sorted(name for name, target in self.targets.items() if later.targets.get(name) != target)
-        return moved if len(moved) < len(self.targets) else []
+        moved = sorted(name for name, target in self.link_targets.items() if later.link_targets.get(name) != target)
+        return moved if len(moved) < len(self.link_targets) else []
 
     def _readable_location(self, stack: ExitStack) -> str:
         if self.commit:
             return self.location
-        if any(stamp.path != str(self._folder / name) for name, stamp in self.stamps.items()):
+        has_links = any(stamp.path != str(self._folder / name) for name, stamp in self.stamps.items())
+        if has_links:
             stand_in = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compile_engine-files-")))
             self._link_into(stand_in)
-            return str(stand_in if self.is_folder else stand_in / Path(self.location).name)
+            if self.is_folder:
+                return str(stand_in)
+            return str(stand_in / Path(self.location).name)
         # Warnings quote the location, so it keeps the user's spelling where that has no link in it.
-        with suppress(OSError):  # the working folder is gone
+        with suppress(OSError):  # The working folder is gone.
             if os.path.abspath(self.name) == self.location and ".." not in PurePath(self.name).parts:
                 return self.name
         return self.location
@@ -139,7 +156,7 @@ class FileVersions:
         """Fills a folder with links that nobody repoints. The Hub's cache and Kubernetes make each file a link."""
         for name in filter(is_inside, self.stamps):
             (stand_in / name).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):  # an index may spell a shard's name in another way
+            with suppress(FileExistsError):  # An index may spell a shard's name in another way.
                 (stand_in / name).symlink_to(self.stamps[name].path)
         if self.is_folder:
             with suppress(FileNotFoundError):
@@ -153,15 +170,23 @@ def pin_files(
     """Pins a folder, a file or a Hub id. Returns None if it cannot be found, which reading it then explains."""
     name = os.path.expanduser(location)
     if os.path.isdir(name) and os.access(name, os.R_OK):
-        origin = str(Path(name).absolute())
-        folder = os.path.realpath(name)
-        return FileVersions(name, origin, folder, {}, is_folder=True, with_weights=with_weights).restamped()
+        folder = FileVersions(
+            name=name,
+            origin=str(Path(name).absolute()),
+            location=os.path.realpath(name),
+            is_folder=True,
+            with_weights=with_weights,
+        )
+        return folder.restamped()
     if os.path.isfile(name):
-        return FileVersions(name, str(Path(name).absolute()), str(_named_file(Path(name))), {}).restamped()
+        file = FileVersions(name=name, origin=str(Path(name).absolute()), location=str(_follow_file_link(Path(name))))
+        return file.restamped()
     if os.path.exists(name) or name.startswith((".", os.sep)) or name.endswith(".gguf"):
         return None
     pinned = pin_hub_id(name, revision_of(name, revision))
-    return FileVersions(name, name, pinned, {}, pinned.commit).restamped() if pinned else None
+    if pinned is None:
+        return None
+    return FileVersions(name=name, origin=name, location=pinned, commit=pinned.commit).restamped()
 
 
 class _Restampable(Protocol):
@@ -192,14 +217,15 @@ def calling_it(name: str, location: str) -> Iterator[None]:
         raise
 
 
-def _named_file(path: Path) -> Path:
+def _follow_file_link(path: Path) -> Path:
     """Follows a link to a GGUF file, whose other parts lie beside the target. A Hub's blob has only its link's name."""
     link = Path(os.path.realpath(path.parent), path.name)
     target = Path(os.path.realpath(link))
     parts = split_names(target.name)
     if target.suffix != link.suffix or len(parts) < len(split_names(link.name)):
         return link
-    return target if all(os.path.exists(target.with_name(part)) for part in parts) else link
+    has_all_parts = all(os.path.exists(target.with_name(part)) for part in parts)
+    return target if has_all_parts else link
 
 
 def _real_paths(folder: Path, names: list[str]) -> dict[str, str]:
@@ -216,13 +242,13 @@ def _real_paths(folder: Path, names: list[str]) -> dict[str, str]:
             return resolve(parent / path.name)
         try:
             target = path.readlink()
-        except OSError:  # it is no link
+        except OSError:  # It is no link.
             return path
         return resolve(parent / target)
 
     paths = {}
     for name in names:
-        with suppress(RecursionError):  # its links form a loop
+        with suppress(RecursionError):  # Its links form a loop.
             paths[name] = str(resolve(folder / name))
     return paths
 
@@ -230,15 +256,20 @@ def _real_paths(folder: Path, names: list[str]) -> dict[str, str]:
 def _stamps(paths: Mapping[str, str]) -> dict[str, FileStamp]:
     stamps = {}
     for name, path in paths.items():
-        with suppress(OSError):  # it is gone
+        with suppress(OSError):  # It is gone.
             stamps[name] = FileStamp.of(path)
     return stamps
 
 
-def _downloaded(pinned: PinnedHubId) -> dict[str, FileStamp]:
-    """The commit names the content. So these stamps leave out what changes when a container's image is unpacked."""
-    files = {
-        str(file.relative_to(pinned.snapshot)): str(file) for file in pinned.snapshot.rglob("*") if os.path.isfile(file)
-    }
-    stamps = _stamps(files)
-    return {name: FileStamp("", 0, stamp.size, stamp.mtime_ns // 10**9 * 10**9, 0) for name, stamp in stamps.items()}
+def _download_stamps(pinned: PinnedHubId) -> dict[str, FileStamp]:
+    """Stamps the files of a commit that are in the Hub's cache.
+
+    The commit names their content. So these stamps leave out what changes when a container's image is unpacked.
+    """
+    files = filter(os.path.isfile, pinned.snapshot.rglob("*"))
+    paths = {str(file.relative_to(pinned.snapshot)): str(file) for file in files}
+    stamps = {}
+    for name, stamp in _stamps(paths).items():
+        mtime_s = stamp.mtime_ns // 10**9
+        stamps[name] = FileStamp(path="", inode=0, size=stamp.size, mtime_ns=mtime_s * 10**9, ctime_ns=0)
+    return stamps

@@ -1,4 +1,4 @@
-"""What llama.cpp knows from the name of a GGUF file's architecture, and so leaves out of the file."""
+"""This module lists what llama.cpp knows from the name of an architecture, and so leaves out of a GGUF file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
 WINDOW = "attention.sliding_window"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
-REQUIRED = ...  # in place of a default: llama.cpp refuses a file without this key
+REQUIRED = ...  # This stands in place of a default where llama.cpp refuses a file without the key.
+
+# These are the values of expert_gating_func.
 _SOFTMAX = 1
 _SIGMOID = 2
 _SOFTMAX_OF_CHOSEN = 3
@@ -20,40 +22,49 @@ _SOFTMAX_OF_CHOSEN = 3
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    settings: Mapping[str, Any] = field(default_factory=dict)  # of the config, for every file
-    # The keys that it has beside those of all architectures, each with the value that its absence stands for.
+    # Every file of this architecture has these settings in its config.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    # It has these keys beside those of all architectures, each with the value that its absence stands for.
     keys: Mapping[str, Any] = field(default_factory=dict)
-    other_model_types: tuple[str, ...] = ()  # which the converter also writes under this name
+    other_model_types: tuple[str, ...] = ()  # The converter also writes these under this name.
     epsilon_key: str = RMS_EPSILON
-    gating_functions: tuple[int, ...] = (_SOFTMAX,)  # the values of expert_gating_func that describe its router
-    interleaves_rope: bool = False  # the rows of each head of Q and K are permuted
-    partial_rope: bool = False  # transformers' model can rotate only a part of each head
+    gating_functions: tuple[int, ...] = (_SOFTMAX,)  # Any of these describes its router.
+    interleaves_rope: bool = False  # The rows of each head of Q and K are permuted.
+    partial_rope: bool = False  # transformers' model can rotate only a part of each head.
     adds_one_to_norms: bool = False
     local_rope_theta: float | None = None
     recurrent_layer_type: str | None = None
-    layers_of_27b: int | None = None  # Gemma 27B scales its queries in another way, and is known by its depth
+    layers_of_27b: int | None = None  # Gemma 27B scales its queries in another way, and is known by its depth.
 
 
 _EXPERTS = {"expert_count": REQUIRED, "expert_used_count": REQUIRED}
-_SSM = dict.fromkeys(
-    ("ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank", "ssm.group_count"), REQUIRED
-)
+_SSM = {
+    "ssm.conv_kernel": REQUIRED,
+    "ssm.inner_size": REQUIRED,
+    "ssm.state_size": REQUIRED,
+    "ssm.time_step_rank": REQUIRED,
+    "ssm.group_count": REQUIRED,
+}
 _GATED_DELTA = {**_SSM, "full_attention_interval": 4, "attention.recurrent_layers": None}
 _SHORT_CONV = {"shortconv.l_cache": REQUIRED}
 _GRANITE = {
     **_SSM,
-    **dict.fromkeys(("attention.scale", "embedding_scale", "residual_scale", "logit_scale"), 0),  # 0 is no scale
+    # A scale of 0 means that there is none.
+    "attention.scale": 0,
+    "embedding_scale": 0,
+    "residual_scale": 0,
+    "logit_scale": 0,
     "expert_count": 0,
     "expert_used_count": 0,
-    "rope.scaling.finetuned": True,  # here it says whether there is RoPE at all
+    "rope.scaling.finetuned": True,  # Here it says whether there is RoPE at all.
 }
 
 ARCHITECTURES = {
     "llama": Architecture("llama", other_model_types=("mistral", "ministral", "mixtral"), interleaves_rope=True),
     "qwen2": Architecture("qwen2"),
-    "qwen2moe": Architecture("qwen2_moe", {"norm_topk_prob": False}, _EXPERTS),
+    "qwen2moe": Architecture("qwen2_moe", settings={"norm_topk_prob": False}, keys=_EXPERTS),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", {"norm_topk_prob": True}, _EXPERTS),
+    "qwen3moe": Architecture("qwen3_moe", settings={"norm_topk_prob": True}, keys=_EXPERTS),
     "gemma2": Architecture(
         "gemma2",
         keys={WINDOW: 4096, WINDOW_PATTERN: 2, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
@@ -92,7 +103,12 @@ ARCHITECTURES = {
         adds_one_to_norms=True,
         recurrent_layer_type="linear_attention",
     ),
-    "lfm2": Architecture("lfm2", {"block_auto_adjust_ff_dim": False}, _SHORT_CONV, recurrent_layer_type="conv"),
+    "lfm2": Architecture(
+        "lfm2",
+        settings={"block_auto_adjust_ff_dim": False},
+        keys=_SHORT_CONV,
+        recurrent_layer_type="conv",
+    ),
     "lfm2moe": Architecture(
         "lfm2_moe",
         keys={**_SHORT_CONV, **_EXPERTS, "leading_dense_block_count": 0},

@@ -1,15 +1,16 @@
-"""A transformers config from a GGUF file's metadata. Each key is used, known to be harmless, or refused by name.
+"""This module makes a transformers config from a GGUF file's metadata.
 
 transformers' own mapping leaves out head sizes, RoPE scalings and most of what an MoE needs, without a word.
-
-Each step here pops the keys that it uses. What is left at the end must be harmless.
+Here each key is used, known to be harmless, or refused by name: each step pops the keys that it uses, and
+what is left at the end must be harmless. A "key" is the file's, and a "setting" is the config's.
 """
 
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from compile_engine.errors import CompileEngineError, first_line
+from compile_engine.errors import CompileEngineError
+from compile_engine.hf.files.malformed import reason_for
 from compile_engine.hf.gguf.architectures import (
     LAYER_NORM_EPSILON,
     REQUIRED,
@@ -20,41 +21,60 @@ from compile_engine.hf.gguf.architectures import (
     architecture_of,
 )
 from compile_engine.hf.gguf.keys import check_namespaces, keys_under, unsupported_key
-from compile_engine.hf.gguf.recurrent import recurrent_settings, unmerged
+from compile_engine.hf.gguf.recurrent import recurrent_settings, split_merged_projections
 from compile_engine.hf.gguf.rope import ROPE_TENSORS, rope_parameters
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 
-# Each key goes to those of its names that the config class has. A size without one is checked by the tensors' shapes.
-_SIZES = {
-    "block_count": "num_hidden_layers n_layer",
-    "context_length": "max_position_embeddings n_positions",
-    "embedding_length": "hidden_size n_embd",
-    "feed_forward_length": "intermediate_size n_inner",
-    "attention.head_count": "num_attention_heads n_head",
-    "attention.head_count_kv": "num_key_value_heads",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+# Each key goes to those of its settings that the config class has.
+# A size that has no setting there is checked by the tensors' shapes.
+_SIZE_SETTINGS = {
+    "block_count": ("num_hidden_layers", "n_layer"),
+    "context_length": ("max_position_embeddings", "n_positions"),
+    "embedding_length": ("hidden_size", "n_embd"),
+    "feed_forward_length": ("intermediate_size", "n_inner"),
+    "attention.head_count": ("num_attention_heads", "n_head"),
+    "attention.head_count_kv": ("num_key_value_heads",),
+    "expert_feed_forward_length": ("moe_intermediate_size",),
+    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
 }
-# These are used only by the architectures that list them.
-_OPTIONAL = {
-    "expert_count": "num_experts num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "leading_dense_block_count": "num_dense_layers",
+# These keys are used only by the architectures that list them.
+_OPTIONAL_SETTINGS = {
+    "expert_count": ("num_experts", "num_local_experts"),
+    "expert_used_count": ("num_experts_per_tok",),
+    "leading_dense_block_count": ("num_dense_layers",),
 }
 _SOFTCAPS = ("attn_logit_softcapping", "final_logit_softcapping")
-_EPSILON_NAMES = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
-_HARMLESS = {
-    *("vocab_size", "attention.value_length", "use_parallel_residual"),  # the tensors say the same
-    *(RMS_EPSILON, LAYER_NORM_EPSILON),  # the converter may write both, and a model has one kind of norm
-    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),  # they say how it was trained
-    "rope.section_order",  # of M-RoPE's sections, which for text all have the same position
+_EPSILON_SETTINGS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
+_HARMLESS_KEYS = {
+    # The tensors say the same as these.
+    "vocab_size",
+    "attention.value_length",
+    "use_parallel_residual",
+    # The converter may write both, and a model has one kind of norm.
+    RMS_EPSILON,
+    LAYER_NORM_EPSILON,
+    # These say how the model was trained.
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    # This orders M-RoPE's sections, which for text all have the same position.
+    "rope.section_order",
 }
 # These are not implemented, or not for each architecture, and change nothing at one of these values.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count", "pooling_type", WINDOW), (0,)),
-    **dict.fromkeys((*_SOFTCAPS, "attention.max_alibi_bias", "attention.clamp_kqv"), (0,)),
-    **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
-    **dict.fromkeys(("rope.scaling.attn_factor", "attention.causal"), (1,)),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_shared_count": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "pooling_type": (0,),
+    WINDOW: (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.causal": (1,),
+    "rope.scaling.attn_factor": (1,),
     "classifier_free_guidance": (False,),
     "tensor_data_layout": ("Meta AI original pth",),
 }
@@ -62,92 +82,123 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
 
 def model_tensors(file: GGUFFile) -> dict[str, GGUFTensor]:
     """Returns the tensors without the last layers, if those are a draft head for multi-token prediction."""
-    prefix = file.metadata["general.architecture"]
-    count, drafting = (file.metadata.get(f"{prefix}.{key}", 0) for key in ("block_count", "nextn_predict_layers"))
-    unused = tuple(f"blk.{layer}." for layer in range(count - min(drafting, len(file.tensors)), count))
-    return {name: tensor for name, tensor in unmerged(file.tensors).items() if not name.startswith(unused)}
+    architecture_name = file.metadata["general.architecture"]
+    num_layers = file.metadata.get(f"{architecture_name}.block_count", 0)
+    num_draft_layers = file.metadata.get(f"{architecture_name}.nextn_predict_layers", 0)
+    num_draft_layers = min(num_draft_layers, len(file.tensors))  # A damaged file may state any number.
+    draft_prefixes = tuple(f"blk.{layer}." for layer in range(num_layers - num_draft_layers, num_layers))
+    tensors = split_merged_projections(file.tensors)
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(draft_prefixes)}
 
 
 def config_of(file: GGUFFile) -> Any:
-    if file.metadata.get("general.type", "model") != "model":
-        kind = file.metadata["general.type"]
-        raise CompileEngineError(f"{file.path} is of the type {kind!r}, and no model. Give an adapter in adapters=.")
+    file_type = file.metadata.get("general.type", "model")
+    if file_type != "model":
+        raise CompileEngineError(
+            f"{file.path} is of the type {file_type!r}, and no model. Give an adapter in adapters=."
+        )
     architecture = architecture_of(file)
     check_namespaces(file, checked_elsewhere=(file.metadata["general.architecture"], "tokenizer"))
     try:
-        return _config(file, architecture)
+        return _build_config(file, architecture)
     except CompileEngineError:
         raise
-    except Exception as error:  # a value may be of any type, and transformers raises many kinds
-        reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise CompileEngineError(f"The metadata of {file.path} is inconsistent: {reason}") from None
+    except Exception as error:  # A value may be of any type, and transformers raises many kinds.
+        raise CompileEngineError(f"The metadata of {file.path} is inconsistent: {reason_for(error)}") from None
 
 
-def _config(file: GGUFFile, architecture: Architecture) -> Any:
-    name = file.metadata["general.architecture"]
+def _build_config(file: GGUFFile, architecture: Architecture) -> Any:
+    keys = _architecture_keys(file, architecture)
+    config_class = CONFIG_MAPPING[architecture.model_type]
+    defaults = config_class().to_dict()
+
+    # Families spell their settings differently. This collects every spelling, and the class's are kept at the end.
+    settings = _implied_by_tensors(file)
+    if architecture.recurrent_layer_type:
+        settings |= recurrent_settings(keys, file, architecture)
+    _check_sizes(keys, file)
+
+    usual_head_size = keys["embedding_length"] // keys["attention.head_count"]
+    head_size = keys.pop("attention.key_length", usual_head_size)
+    if keys.get("attention.head_dim") == head_size:  # Ollama's converter repeats it under this name.
+        del keys["attention.head_dim"]
+    is_27b = keys["block_count"] == architecture.layers_of_27b
+    settings["query_pre_attn_scalar"] = usual_head_size if is_27b else head_size
+
+    original_length = keys.get("rope.scaling.original_context_length", keys["context_length"])
+    settings["original_max_position_embeddings"] = original_length
+    settings |= dict.fromkeys(_EPSILON_SETTINGS, keys.pop(architecture.epsilon_key))
+    settings |= _window_settings(keys, architecture)
+    settings |= _granite_settings(keys, architecture, head_size)
+    default_rope = defaults.get("rope_parameters")
+    if default_rope and settings.get("position_embedding_type") != "nope":
+        settings["rope_parameters"] = rope_parameters(keys, file, architecture, head_size, default_rope)
+    else:
+        _drop_rope(keys, file)
+    settings |= _renamed_settings(keys, architecture)
+    _refuse_unused_keys(keys, file, architecture)
+
+    arguments = {name: value for name, value in settings.items() if name in defaults}
+    arguments.update(architecture.settings)
+    if "head_dim" in defaults or head_size * keys["attention.head_count"] != keys["embedding_length"]:
+        arguments["head_dim"] = head_size
+    return config_class(**arguments)
+
+
+def _architecture_keys(file: GGUFFile, architecture: Architecture) -> dict[str, Any]:
+    """Returns a new dict of the keys under the architecture's name, with defaults for those that the file lacks."""
     keys = {key: default for key, default in architecture.keys.items() if default is not REQUIRED}
-    keys |= keys_under(file, f"{name}.")
+    keys |= keys_under(file, f"{file.metadata['general.architecture']}.")
     keys["block_count"] -= keys.pop("nextn_predict_layers", 0)
     keys.setdefault("attention.head_count_kv", keys["attention.head_count"])
     _check_layer_count(keys["block_count"], file)
+    return keys
 
-    config_class = CONFIG_MAPPING[architecture.model_type]
-    defaults = config_class().to_dict()
-    found = _implied_by_tensors(file)
-    if architecture.recurrent_layer_type:
-        found |= recurrent_settings(keys, file, architecture)
-    _check_sizes(keys, file)
-    even_share = keys["embedding_length"] // keys["attention.head_count"]
-    head_size = keys.pop("attention.key_length", even_share)
-    if keys.get("attention.head_dim") == head_size:  # Ollama's converter repeats it under this name
-        del keys["attention.head_dim"]
 
-    found["query_pre_attn_scalar"] = even_share if keys["block_count"] == architecture.layers_of_27b else head_size
-    found["original_max_position_embeddings"] = keys.get("rope.scaling.original_context_length", keys["context_length"])
-    found |= dict.fromkeys(_EPSILON_NAMES, keys.pop(architecture.epsilon_key))
-    found |= _window_settings(keys, architecture)
-    found |= _granite_settings(keys, architecture, head_size)
-    if defaults.get("rope_parameters") and found.get("position_embedding_type") != "nope":
-        found["rope_parameters"] = rope_parameters(keys, file, architecture, head_size, defaults["rope_parameters"])
-    else:
-        _drop_rope(keys, file)
+def _renamed_settings(keys: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """Returns the settings that are a key's value under another name."""
+    settings = {}
     for key in architecture.keys.keys() & _SOFTCAPS:
-        found[key] = keys.pop(key) or None
-    for key in architecture.keys.keys() & _OPTIONAL:
-        found |= dict.fromkeys(_OPTIONAL[key].split(), keys.pop(key))
-    for key in keys.keys() & _SIZES:
-        found |= dict.fromkeys(_SIZES[key].split(), keys[key])
-    _refuse_the_rest(keys, file, architecture)
-
-    settings = {key: value for key, value in found.items() if key in defaults} | dict(architecture.settings)
-    if "head_dim" in defaults or head_size * keys["attention.head_count"] != keys["embedding_length"]:
-        settings["head_dim"] = head_size
-    return config_class(**settings)
+        settings[key] = keys.pop(key) or None
+    for key in architecture.keys.keys() & _OPTIONAL_SETTINGS:
+        settings |= dict.fromkeys(_OPTIONAL_SETTINGS[key], keys.pop(key))
+    for key in keys.keys() & _SIZE_SETTINGS:
+        settings |= dict.fromkeys(_SIZE_SETTINGS[key], keys[key])
+    return settings
 
 
 def _implied_by_tensors(file: GGUFFile) -> dict[str, Any]:
     """Returns the settings that no key states, or none reliably."""
     tensors = file.tensors
-    kinds = {name.split(".", 2)[-1] for name in model_tensors(file) if name.startswith("blk.")}
-    found = {
+    # These are names like "attn_q.bias", without the layer's prefix.
+    layer_tensors = {name.split(".", 2)[-1] for name in model_tensors(file) if name.startswith("blk.")}
+    has_attention_bias = "attn_q.bias" in layer_tensors
+    settings = {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        **dict.fromkeys(("attention_bias", "use_qkv_bias", "qkv_bias", "use_bias"), "attn_q.bias" in kinds),
-        "mlp_bias": "ffn_up.bias" in kinds,
-        "qk_layernorm": "attn_q_norm.weight" in kinds,
-        "use_parallel_residual": "ffn_norm.weight" not in kinds,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the tokenizer has them
+        "attention_bias": has_attention_bias,
+        "use_qkv_bias": has_attention_bias,
+        "qkv_bias": has_attention_bias,
+        "use_bias": has_attention_bias,
+        "mlp_bias": "ffn_up.bias" in layer_tensors,
+        "qk_layernorm": "attn_q_norm.weight" in layer_tensors,
+        "use_parallel_residual": "ffn_norm.weight" not in layer_tensors,
+        # The tokenizer has these.
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
     }
     # Older files have no keys for these sizes.
-    for setting, kind in {"moe_intermediate_size": "exps", "shared_expert_intermediate_size": "shexp"}.items():
-        if tensor := tensors.get(f"blk.0.ffn_down_{kind}.weight"):
-            found[setting] = tensor.shape[-1]
-    return found
+    if experts := tensors.get("blk.0.ffn_down_exps.weight"):
+        settings["moe_intermediate_size"] = experts.shape[-1]
+    if shared_expert := tensors.get("blk.0.ffn_down_shexp.weight"):
+        settings["shared_expert_intermediate_size"] = shared_expert.shape[-1]
+    return settings
 
 
 def _window_settings(keys: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     if keys.get(WINDOW, 0) >= keys["context_length"] and WINDOW not in architecture.keys:
-        del keys[WINDOW]  # it hides no token
+        del keys[WINDOW]  # It hides no token.
     if WINDOW not in architecture.keys:
         return {"sliding_window": None}
     window = keys.pop(WINDOW) or None
@@ -168,28 +219,30 @@ def _granite_settings(keys: dict[str, Any], architecture: Architecture, head_siz
     """Returns Granite's scales and its shared MLP, for an architecture that has them."""
     if "residual_scale" not in architecture.keys:
         return {}
-    shared_size = "expert_shared_feed_forward_length" if keys["expert_count"] else "feed_forward_length"
+    shared_size_key = "feed_forward_length"
+    if keys["expert_count"]:
+        shared_size_key = "expert_shared_feed_forward_length"
     return {
         "attention_multiplier": keys.pop("attention.scale") or head_size**-0.5,
         "embedding_multiplier": keys.pop("embedding_scale") or 1.0,
         "residual_multiplier": keys.pop("residual_scale") or 1.0,
         "logits_scaling": keys.pop("logit_scale") or 1.0,
         "position_embedding_type": "rope" if keys.pop("rope.scaling.finetuned") else "nope",
-        "shared_intermediate_size": keys[shared_size],
+        "shared_intermediate_size": keys[shared_size_key],
     }
 
 
 def _drop_rope(keys: dict[str, Any], file: GGUFFile) -> None:
-    """Takes the RoPE keys of a model that has no RoPE. The converter writes them anyway."""
+    """Drops the RoPE keys of a model that has no RoPE. The converter writes them anyway."""
     for key in [key for key in keys if key.startswith("rope.")]:
         del keys[key]
     if unread := sorted(file.tensors.keys() & ROPE_TENSORS):
         raise ValueError(f"it has the tensor {unread[0]!r}, and its model has no RoPE.")
 
 
-def _refuse_the_rest(keys: dict[str, Any], file: GGUFFile, architecture: Architecture) -> None:
+def _refuse_unused_keys(keys: dict[str, Any], file: GGUFFile, architecture: Architecture) -> None:
     idle_values = _IDLE_VALUES | {"expert_gating_func": (0, *architecture.gating_functions)}
-    for key in sorted(keys.keys() - _SIZES.keys() - _HARMLESS):
+    for key in sorted(keys.keys() - _SIZE_SETTINGS.keys() - _HARMLESS_KEYS):
         if keys[key] not in idle_values.get(key, ()):
             raise unsupported_key(file, key, of_architecture=True)
 
@@ -202,8 +255,9 @@ def _check_layer_count(count: int, file: GGUFFile) -> None:
 
 def _check_sizes(keys: dict[str, Any], file: GGUFFile) -> None:
     """Refuses a size that no tensor could have, before a model of that size is built."""
-    largest = max(size for tensor in file.tensors.values() for size in tensor.shape)
+    largest_dimension = max(max(tensor.shape) for tensor in file.tensors.values())
+    limit = max(largest_dimension, 1 << 16)
     for key, value in keys.items():
         is_size = key.endswith(("_length", "_count", "_count_kv")) and "context" not in key and key != "block_count"
-        if is_size and not (type(value) is int and 0 <= value <= max(largest, 1 << 16)):
+        if is_size and not (type(value) is int and 0 <= value <= limit):
             raise ValueError(f"its {key} is no size of its tensors.")

@@ -1,4 +1,4 @@
-"""Finds a GGUF file: a path, or `repo:QUANT` as llama.cpp spells it."""
+"""This module finds a GGUF file, by its path or by `repo:QUANT` as llama.cpp spells it."""
 
 import os
 import re
@@ -17,26 +17,36 @@ def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
         return read_gguf(Path(location))
     revision = revision_of(location, revision)
     repository, _, quant = location.rpartition(":")
-    names = [name for name in _files_of(repository, revision) if name.endswith(".gguf") and "mmproj" not in name]
-    # Q4_K is not Q4_K_M, and Q4_K_XL is not UD-Q4_K_XL unless there is no other.
-    pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-    found = sorted({split_names(name)[0] for name in names if pattern.search(name)}, key=len)
-    if not found:
-        raise CompileEngineError(f"{repository} has no GGUF file for {quant!r}. It has: {', '.join(names) or 'none'}.")
-    parts = [find_file(repository, name, revision) for name in split_names(found[0])]
+    name = _file_for_quant(repository, revision, quant)
+    # This downloads every part of a split file.
+    parts = [find_file(repository, part_name, revision) for part_name in split_names(name)]
     if parts[0] is None:
-        raise CompileEngineError(f"{repository} lacks {found[0]}.")
+        raise CompileEngineError(f"{repository} lacks {name}.")
     return read_gguf(parts[0])
 
 
-def _files_of(repository: str, revision: str | None) -> list[str]:
-    """In an outage, those that are cached."""
+def _file_for_quant(repository: str, revision: str | None, quant: str) -> str:
+    """Returns the name of the model's file in this quantization, or of its first part."""
+    names = [name for name in _list_files(repository, revision) if name.endswith(".gguf") and "mmproj" not in name]
+    # The name must end with `quant`, so that Q4_K does not find Q4_K_M.
+    pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+    matches = {split_names(name)[0] for name in names if pattern.search(name)}
+    if not matches:
+        raise CompileEngineError(f"{repository} has no GGUF file for {quant!r}. It has: {', '.join(names) or 'none'}.")
+    # The shortest name wins, so that Q4_K_XL finds UD-Q4_K_XL only if there is no other.
+    return min(sorted(matches), key=len)
+
+
+def _list_files(repository: str, revision: str | None) -> list[str]:
+    """Lists the repository's files. In an outage, it lists the GGUF files that are cached."""
     commit = getattr(revision, "resolved", None)
     try:
         return list_repo_files(repository, revision=commit or revision)
-    except Exception as error:  # the Hub's client and its HTTP library raise many kinds
+    except Exception as error:  # The Hub's client and its HTTP library raise many kinds.
         snapshots = cached_repository(repository) / "snapshots"
-        files = snapshots.glob(f"{commit or '*'}/**/*.gguf")
-        if cached := [str(Path(*file.relative_to(snapshots).parts[1:])) for file in files]:
-            return cached
+        cached_names = []
+        for snapshot in snapshots.glob(commit or "*"):
+            cached_names += [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")]
+        if cached_names:
+            return cached_names
         raise CompileEngineError(f"Cannot list the files of {repository} on the Hub: {first_line(error)}") from None

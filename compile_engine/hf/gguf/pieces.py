@@ -1,4 +1,4 @@
-"""A GGUF file's SentencePiece vocabulary as a BPE model of the tokenizers library.
+"""This module turns a GGUF file's SentencePiece vocabulary into a BPE model of the tokenizers library.
 
 llama.cpp joins the two neighbors that make the piece with the best score, and of equal ones the leftmost. The library
 goes by a ranked list of merges, and has no equal ranks. So the list is checked where scores are equal.
@@ -15,35 +15,44 @@ from compile_engine.hf.gguf.vocabulary import ADDED_TYPES, Vocabulary
 
 SPACE = "\u2581"
 _PROBED_SCORES = 16
-_PROBED_PIECES = 32  # of each score
+_PROBED_PIECES_PER_SCORE = 32
 _PROBED_LENGTH = 32
 
 
 def sentencepiece_model(vocabulary: Vocabulary, spellings: list[str], scores: list[float]) -> models.BPE:
-    """Raises UnsupportedModelError if no list of merges was found that gives llama.cpp's tokens."""
+    """Builds the model. Raises UnsupportedModelError if its merges do not give llama.cpp's tokens."""
     ids = {text: token for token, text in enumerate(spellings)}
-    # An added token is matched before any merge. Only one that a text spells with a plain space can result from one.
-    pieces = {
-        text: scores[token]
-        for text, token in ids.items()
-        if len(text) > 1 and (vocabulary.types[token] not in ADDED_TYPES or SPACE in text)
-    }
-    merges = [
-        (text[:cut], text[cut:])
-        for text in pieces
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
-    # Of equal scores, the leftmost is most often the one that starts a word or that has grown the longest.
-    merges.sort(key=lambda pair: (-pieces["".join(pair)], not pair[0].startswith(SPACE), -len(pair[0])))
-    unknown = vocabulary.roles.get("unknown")
-    model = models.BPE(ids, merges, unk_token=None if unknown is None else spellings[unknown], byte_fallback=True)
+    # These are the scores of the pieces that a merge can give. An added token is matched before any merge,
+    # so it can result from one only if a text spells it with a plain space.
+    pieces = {}
+    for text, token in ids.items():
+        if len(text) > 1 and (vocabulary.types[token] not in ADDED_TYPES or SPACE in text):
+            pieces[text] = scores[token]
+    merges = _ranked_merges(pieces, ids)
+    unknown_token = None
+    if "unknown" in vocabulary.roles:
+        unknown_token = spellings[vocabulary.roles["unknown"]]
+    model = models.BPE(ids, merges, unk_token=unknown_token, byte_fallback=True)
 
     for probe in _probes_of_ties(pieces, merges):
         expected = _joined_by_score(probe, pieces)
         if all(text in ids for text in expected) and [token.value for token in model.tokenize(probe)] != expected:
             raise UnsupportedModelError("tokenizer.ggml.scores that give competing pieces the same score")
     return model
+
+
+def _ranked_merges(pieces: dict[str, float], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """Lists each way to make a piece of two tokens, with the best score first."""
+    merges = []
+    for text in pieces:
+        merges += [(text[:cut], text[cut:]) for cut in range(1, len(text)) if text[:cut] in ids and text[cut:] in ids]
+
+    def rank(merge: tuple[str, str]) -> tuple[float, bool, int]:
+        left, right = merge
+        # Of equal scores, the leftmost is most often the one that starts a word or that has grown the longest.
+        return -pieces[left + right], not left.startswith(SPACE), -len(left)
+
+    return sorted(merges, key=rank)
 
 
 def _probes_of_ties(pieces: dict[str, float], merges: list[tuple[str, str]]) -> set[str]:
@@ -56,9 +65,11 @@ def _probes_of_ties(pieces: dict[str, float], merges: list[tuple[str, str]]) -> 
     for tied in sorted(by_score.values(), key=len, reverse=True)[:_PROBED_SCORES]:
         if len(tied) == 1:
             break
-        sample = random.Random(0).sample(tied, min(len(tied), _PROBED_PIECES))
+        sample = random.Random(0).sample(tied, min(len(tied), _PROBED_PIECES_PER_SCORE))
         for first, second in product(sample, repeat=2):
-            probes |= {first + second[size:] for size in range(1, len(second) + 1) if first.endswith(second[:size])}
+            for overlap in range(1, len(second) + 1):
+                if first.endswith(second[:overlap]):
+                    probes.add(first + second[overlap:])
     return probes
 
 

@@ -1,4 +1,4 @@
-"""transformers' `rope_parameters`, from a GGUF file's keys and its tensors of frequency divisors."""
+"""This module makes transformers' `rope_parameters` from a GGUF file's keys and its tensors of frequency divisors."""
 
 import math
 from typing import Any
@@ -11,21 +11,26 @@ from compile_engine.hf.gguf.keys import unsupported_key
 from compile_engine.quant.gguf_file import GGUFFile
 
 _DIVISORS = "rope_freqs.weight"
-_SHORT = "rope_factors_short.weight"
-_LONG = "rope_factors_long.weight"
-ROPE_TENSORS = frozenset((_DIVISORS, _SHORT, _LONG))
+_SHORT_FACTORS = "rope_factors_short.weight"
+_LONG_FACTORS = "rope_factors_long.weight"
+ROPE_TENSORS = frozenset((_DIVISORS, _SHORT_FACTORS, _LONG_FACTORS))
+
+# Every Llama 3 has this scaling, but for its factor.
+_LLAMA3_LENGTH = 8192
+_LLAMA3_LOW_FREQ_FACTOR = 1.0
+_LLAMA3_HIGH_FREQ_FACTOR = 4.0
 
 
 def rope_parameters(
     keys: dict[str, Any], file: GGUFFile, architecture: Architecture, head_size: int, defaults: dict[str, Any]
 ) -> dict[str, Any]:
-    """Pops the keys that it uses. `defaults` are the config class's `rope_parameters`."""
+    """Returns the parameters, and pops the keys that it uses. `defaults` are the config class's `rope_parameters`."""
     rope = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base", 10_000.0)}
-    rotated = keys.pop("rope.dimension_count", head_size)
+    rotated_dims = keys.pop("rope.dimension_count", head_size)
     if architecture.partial_rope:
-        rope["partial_rotary_factor"] = rotated / head_size
-    elif rotated != head_size:
-        advice = f"With this architecture, RoPE must cover all {head_size} dimensions of a head, not {rotated}."
+        rope["partial_rotary_factor"] = rotated_dims / head_size
+    elif rotated_dims != head_size:
+        advice = f"With this architecture, RoPE must cover all {head_size} dimensions of a head, not {rotated_dims}."
         raise unsupported_key(file, "rope.dimension_count", advice, of_architecture=True)
     # For text, M-RoPE's first three sections all have the token's position. A fourth would not.
     if not any(keys.get("rope.dimension_sections", ())[3:]):
@@ -41,28 +46,29 @@ def rope_parameters(
 
 
 def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[str, Any]) -> dict[str, Any]:
-    kind = keys.pop("rope.scaling.type", "linear")
-    factor = keys.pop("rope.scaling.factor", keys.pop("rope.scale_linear", 0))
+    scaling_type = keys.pop("rope.scaling.type", "linear")
+    factor_of_older_files = keys.pop("rope.scale_linear", 0)
+    factor = keys.pop("rope.scaling.factor", factor_of_older_files)
     original_length = keys.get("rope.scaling.original_context_length") or keys["context_length"]
-    is_scaled = kind != "none" and factor not in (0, 1)
+    is_scaled = scaling_type != "none" and factor not in (0, 1)
     divisors = {name: file.tensors[name].floats().float() for name in ROPE_TENSORS & file.tensors.keys()}
 
-    if divisors.keys() == {_SHORT, _LONG} and not is_scaled:
+    if divisors.keys() == {_SHORT_FACTORS, _LONG_FACTORS} and not is_scaled:
         return {
             "rope_type": "longrope",
-            "short_factor": divisors[_SHORT].tolist(),
-            "long_factor": divisors[_LONG].tolist(),
+            "short_factor": divisors[_SHORT_FACTORS].tolist(),
+            "long_factor": divisors[_LONG_FACTORS].tolist(),
             "original_max_position_embeddings": original_length,
             "attention_factor": keys.pop("rope.scaling.attn_factor", 1.0),
         }
-    if kind not in ("none", "linear", "yarn") or divisors.keys() - {_DIVISORS} or (divisors and is_scaled):
+    if scaling_type not in ("none", "linear", "yarn") or divisors.keys() - {_DIVISORS} or (divisors and is_scaled):
         tensors = ", ".join(sorted(divisors)) or "no tensor"
-        problem = f"has the RoPE scaling {kind!r} with the factor {factor} and {tensors}"
+        problem = f"has the RoPE scaling {scaling_type!r} with the factor {factor} and {tensors}"
         raise UnsupportedModelError(f"{file.path} {problem}, which is not supported.")
     if divisors:
         return _from_divisors(divisors[_DIVISORS], theta, keys["context_length"])
-    if kind == "yarn":
-        yarn = {
+    if scaling_type == "yarn":
+        scaling = {
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original_length,
@@ -70,22 +76,36 @@ def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[
             "beta_fast": keys.pop("rope.scaling.yarn_beta_fast", 32.0),
             "beta_slow": keys.pop("rope.scaling.yarn_beta_slow", 1.0),
         }
-        return yarn if is_scaled else {}
-    return {"rope_type": "linear", "factor": factor} if is_scaled else {}
+    else:
+        scaling = {"rope_type": "linear", "factor": factor}
+    return scaling if is_scaled else {}
 
 
 def _from_divisors(divisors: torch.Tensor, theta: float, length: int) -> dict[str, Any]:
-    """Llama 3's scaling is stored as a divisor for each frequency. Any other divisors are LongRoPE's short factors."""
+    """Recognizes Llama 3's scaling, which is stored as a divisor for each frequency.
+
+    Any other divisors become LongRoPE's factors, with no switch between two tables.
+    """
     factor = float(divisors.max())
-    turns = 8192 / (2 * math.pi * theta ** (torch.arange(len(divisors)) / len(divisors)))
-    kept = ((turns - 1) / 3).clamp(0, 1)
-    if torch.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-4):
-        bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-        return {"rope_type": "llama3", "factor": factor} | bounds
-    factors = dict.fromkeys(("short_factor", "long_factor"), divisors.tolist())
+    wavelengths = 2 * math.pi * theta ** (torch.arange(len(divisors)) / len(divisors))
+    turns = _LLAMA3_LENGTH / wavelengths
+    # Fast frequencies are kept, slow ones are divided by the factor, and those between are blended.
+    blend_width = _LLAMA3_HIGH_FREQ_FACTOR - _LLAMA3_LOW_FREQ_FACTOR
+    kept_share = ((turns - _LLAMA3_LOW_FREQ_FACTOR) / blend_width).clamp(0, 1)
+    llama3_divisors = 1 / ((1 - kept_share) / factor + kept_share)
+    if torch.allclose(divisors, llama3_divisors, rtol=1e-4):
+        return {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": _LLAMA3_LOW_FREQ_FACTOR,
+            "high_freq_factor": _LLAMA3_HIGH_FREQ_FACTOR,
+            "original_max_position_embeddings": _LLAMA3_LENGTH,
+        }
     return {
         "rope_type": "longrope",
         "factor": 1.0,
         "attention_factor": 1.0,
         "original_max_position_embeddings": length,
-    } | factors
+        "short_factor": divisors.tolist(),
+        "long_factor": divisors.tolist(),
+    }

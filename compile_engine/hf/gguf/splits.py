@@ -1,12 +1,12 @@
-"""How llama.cpp splits text before byte-level BPE, for each value of `tokenizer.ggml.pre` that is supported."""
+"""This module says how llama.cpp splits text before byte-level BPE, for each supported `tokenizer.ggml.pre`."""
 
 from typing import NamedTuple
 
 
 class Splitting(NamedTuple):
-    patterns: tuple[str, ...]  # each one splits the pieces that the one before has left
-    ignores_merges: bool = False  # a piece that is a token stays whole
-    adds_bos: bool = False  # unless the file says otherwise
+    patterns: tuple[str, ...]  # Each pattern splits the pieces that the one before has left.
+    ignores_merges: bool = False  # A piece that is a token stays whole.
+    adds_bos: bool = False  # The file may say otherwise.
 
 
 _CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
@@ -24,6 +24,7 @@ _QWEN35 = "|".join((_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p
 _TEKKEN = "|".join((_CASED_WORD, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 _GPT4O = "|".join((f"{_CASED_WORD}(?:{_CONTRACTION})?", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 
+# Each key lists the values that split alike.
 _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais granite-docling": Splitting((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((r"\p{N}", _GPT2)),

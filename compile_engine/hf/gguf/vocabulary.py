@@ -1,4 +1,4 @@
-"""A GGUF file's tokens, with the types and roles that llama.cpp gives them.
+"""This module reads a GGUF file's tokens, with the types and roles that llama.cpp gives them.
 
 llama.cpp fills in ids that a file leaves out, and overrides the types of some tokens, which it knows by their text.
 """
@@ -22,8 +22,8 @@ class TokenType(IntEnum):
         return cls.UNDEFINED
 
 
-SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)  # left out of generated text
-ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)  # matched whole, before a text is split
+SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)  # These are left out of generated text.
+ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)  # These are matched whole, before a text is split.
 
 # A role's key is tokenizer.ggml.ROLE_token_id. These are the ids of a file without it, by the tokenizer's model.
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}}
@@ -44,12 +44,32 @@ ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", *_ROLE_TEXTS, *_OLDER
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Each of these ends generation and is a control token, whatever the file says.
 _END_TEXTS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|endoftext|>"),
-    *("<|end_of_text|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<end_of_utterance>"),
-    *("</s>", "<eos>", "<turn|>", "<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|ifm|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "</s>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
-_HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # always printed
+_HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # These are always printed.
 # Beside one of these sets, <|end|> only ends a message within a reply.
 _HARMONY_ENDS = (
     {"<|return|>", "<|call|>"},
@@ -63,15 +83,16 @@ _HARMONY_ENDS = (
 class Vocabulary:
     tokens: list[str]
     types: list[TokenType]
-    roles: dict[str, int]
+    roles: dict[str, int]  # These are token ids, by roles such as "bos".
     end_tokens: frozenset[int]
 
 
 def read_vocabulary(keys: dict[str, Any]) -> Vocabulary:
-    """Takes the file's `tokenizer.ggml` keys, without that prefix."""
+    """Reads the vocabulary from the file's `tokenizer.ggml` keys, which are given without that prefix."""
     tokens = [text or f"[EMPTY_{token}]" for token, text in enumerate(keys["tokens"])]
     ids = {text: token for token, text in enumerate(tokens)}
-    types = list(map(TokenType, keys.get("token_type", [TokenType.NORMAL] * len(tokens))[: len(tokens)]))
+    stated_types = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
+    types = [TokenType(number) for number in stated_types[: len(tokens)]]
     if len(types) < len(tokens):
         raise ValueError(f"it has {len(tokens)} tokens, and token_type has {len(types)} entries.")
 
@@ -97,7 +118,7 @@ def read_vocabulary(keys: dict[str, Any]) -> Vocabulary:
     if has_html_tag and "</s>" in ids:
         ends.remove(ids["</s>"])
         types[ids["</s>"]] = TokenType.NORMAL
-    return Vocabulary(tokens, types, roles, frozenset(ends))
+    return Vocabulary(tokens=tokens, types=types, roles=roles, end_tokens=frozenset(ends))
 
 
 def stated_roles(keys: dict[str, Any], vocab_size: int) -> dict[str, int]:
@@ -106,9 +127,11 @@ def stated_roles(keys: dict[str, Any], vocab_size: int) -> dict[str, int]:
     roles = {}
     for role in ROLES:
         for token in (defaults.get(role), keys.get(f"{role}_token_id")):
-            if token is not None and type(token) is not int:
+            if token is None:
+                continue
+            if type(token) is not int:
                 raise ValueError(f"its {role}_token_id is no token id.")
-            if token is not None and 0 <= token < vocab_size:
+            if 0 <= token < vocab_size:
                 roles[_OLDER_ROLE_NAMES.get(role, role)] = token
     return roles
 

@@ -1,6 +1,8 @@
-"""A GGUF file's tensors, by the meta model's names, with what llama.cpp's converter did to them undone."""
+"""This module reads a GGUF file's tensors by the meta model's names, and undoes what llama.cpp's converter did."""
 
+import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +15,13 @@ from compile_engine.hf.gguf.architectures import Architecture, architecture_of
 from compile_engine.hf.gguf.config import model_tensors
 from compile_engine.hf.gguf.recurrent import value_head_order
 from compile_engine.hf.gguf.rope import ROPE_TENSORS
+from compile_engine.hf.weight_state import AnyWeight, as_quantized
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 from compile_engine.quant.weight import QuantizedWeight, State, dense
 
-# By the end of a module's path. Two names are concatenated.
-_NAMES = {
+# Each key lists ends of module paths, and its value names the file's tensor. The first key that matches counts.
+# Where a value has two names, their tensors are concatenated.
+_TENSOR_NAMES = {
     "embed_tokens wte": "token_embd",
     "wpe": "position_embd",
     "model.norm ln_f": "output_norm",
@@ -59,80 +63,112 @@ _NAMES = {
     "linear_attn.norm mamba.norm": "ssm_norm",
     "linear_attn.out_proj mamba.out_proj": "ssm_out",
 }
-_WITHOUT_SUFFIX = {"A_log": "ssm_a", "D": "ssm_d"}
+# The file's names of these parameters end in neither .weight nor .bias.
+_BARE_NAMES = {"A_log": "ssm_a", "D": "ssm_d"}
 
 
-def gguf_names(name: str, present: Any) -> list[str]:
-    """Of the tensors that make up a parameter."""
-    kind = "bias" if name.endswith("bias") else "weight"
+def gguf_names(name: str, present: Collection[str]) -> list[str]:
+    """Returns the file's names of the tensors that make up a parameter, or none if the parameter is unknown.
+
+    `present` has the names of the file's tensors. Without them, the usual names are returned.
+    """
+    suffix = "bias" if name.endswith("bias") else "weight"
     path = re.sub(r"\.(weight|bias)$|(?<=proj)_bias$", "", name)
     layer = re.search(r"\.(\d+)\.", path)
     prefix = f"blk.{layer[1]}." if layer else ""
-    if path.endswith("post_attention_layernorm") and f"{prefix}post_attention_norm.{kind}" in present:
-        return [f"{prefix}post_attention_norm.{kind}"]
-    if bare := _WITHOUT_SUFFIX.get(path.rpartition(".")[2]):
-        return [prefix + bare]
-    found = (theirs for ours, theirs in _NAMES.items() if f".{path}".endswith(tuple(f".{end}" for end in ours.split())))
-    names = [f"{prefix}{part}.{kind}" for part in next(found, "").split()]
-    # Granite's shared expert is its MLP where it has no others.
-    has_experts = f"{prefix}ffn_gate_inp.weight" in present or not present
-    return names if has_experts else [own.replace("_shexp", "") for own in names]
+
+    # In most models this norm comes before the MLP. Where it ends the attention block, the file has another name.
+    post_attention_norm = f"{prefix}post_attention_norm.{suffix}"
+    if path.endswith("post_attention_layernorm") and post_attention_norm in present:
+        return [post_attention_norm]
+    if bare_name := _BARE_NAMES.get(path.rpartition(".")[2]):
+        return [prefix + bare_name]
+
+    names = [f"{prefix}{stem}.{suffix}" for stem in _tensor_stems(path)]
+    # Granite's shared expert is its MLP where it has no other experts.
+    if present and f"{prefix}ffn_gate_inp.weight" not in present:
+        return [tensor_name.replace("_shexp", "") for tensor_name in names]
+    return names
+
+
+def _tensor_stems(module_path: str) -> list[str]:
+    for path_ends, stems in _TENSOR_NAMES.items():
+        if any(f".{module_path}".endswith(f".{end}") for end in path_ends.split()):
+            return stems.split()
+    return []
 
 
 def file_order(name: str, rows: int, architecture: Architecture, config: Any) -> tuple[int, Tensor] | None:
-    """A dimension, and the file's index for each of the model's along it, where the converter has permuted one."""
+    """Returns the dimension of a file's tensor that the converter has permuted, or None if there is none.
+
+    With the dimension comes the file's index for each of the model's along it.
+    """
     if not architecture.interleaves_rope or not re.search(r"\.attn_[qk]\.", name):
         return value_head_order(name, config)
-    # llama.cpp rotates neighbors, and transformers halves.
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 0, torch.arange(rows).view(-1, head // 2, 2).mT.flatten()
+    # llama.cpp rotates neighbors, and transformers rotates halves.
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 0, torch.arange(rows).view(-1, head_size // 2, 2).mT.flatten()
 
 
 def read_state(file: GGUFFile, meta_model: Any) -> State:
+    """Returns the model's state, whose matrices are only mapped. Refuses a file with a tensor that is left over."""
     architecture = architecture_of(file)
     present = model_tensors(file)
     state = State()
-    used = set(ROPE_TENSORS)  # the config has them
+    used_names = set(ROPE_TENSORS)  # The config has taken these.
     for name, parameter in meta_model.state_dict().items():
-        names = gguf_names(name, present)
-        if names and all(part in present for part in names):
-            used.update(names)
-            module = meta_model.get_submodule(name.rpartition(".")[0])
-            tensors = [present[part] for part in names]
-            if sum(torch.Size(tensor.shape).numel() for tensor in tensors) != parameter.numel():
-                shapes = f"{list(tensors[0].shape)}, which does not fit the metadata's {list(parameter.shape)}"
-                raise CompileEngineError(f"{tensors[0].label} has the shape {shapes}.")
-            value = _parameter(name, tensors, parameter.shape, module)
-            if order := file_order(names[0], len(parameter), architecture, meta_model.config):
-                value = _permuted(value, *order, tensors[0].label)
-            if name.endswith("A_log"):
-                value = dense(value).float().neg().log()
-            elif architecture.adds_one_to_norms and re.search(r"(?<!ssm_)norm\.weight$", names[0]):
-                value = dense(value).float() - 1
-            state[name] = value
-    if unknown := sorted(present.keys() - used):
+        tensor_names = gguf_names(name, present)
+        if not tensor_names or not all(tensor_name in present for tensor_name in tensor_names):
+            continue
+        used_names.update(tensor_names)
+        tensors = [present[tensor_name] for tensor_name in tensor_names]
+        module = meta_model.get_submodule(name.rpartition(".")[0])
+        weight = _joined_weight(name, tensors, parameter.shape, module)
+
+        if permutation := file_order(tensor_names[0], len(parameter), architecture, meta_model.config):
+            dim, order = permutation
+            weight = _permuted(weight, dim, order, tensors[0].label)
+        if name.endswith("A_log"):  # The file has -exp(A_log).
+            weight = dense(weight).float().neg().log()
+        elif architecture.adds_one_to_norms and re.search(r"(?<!ssm_)norm\.weight$", tensor_names[0]):
+            weight = dense(weight).float() - 1
+        state[name] = weight
+    if unknown := sorted(present.keys() - used_names):
         raise UnsupportedModelError(f"{file.path} has the tensor {unknown[0]!r}, which its architecture does not here.")
     return state
 
 
-def _permuted(value: Tensor | QuantizedWeight, dim: int, order: Tensor, label: str) -> Tensor | QuantizedWeight:
-    """A matrix is not read yet."""
-    if isinstance(value, Tensor) and value.dim() != 2:
-        return value.index_select(dim, order)
-    return (QuantizedWeight.of_floats(label, value) if isinstance(value, Tensor) else value).shard(dim, order)
+def _permuted(weight: AnyWeight, dim: int, order: Tensor, label: str) -> AnyWeight:
+    """Reorders a dimension. For a matrix, that is put off until the matrix is read."""
+    if isinstance(weight, Tensor) and weight.dim() != 2:
+        return weight.index_select(dim, order)
+    return as_quantized(label, weight).shard(dim, order)
 
 
-def _parameter(name: str, tensors: list[GGUFTensor], shape: torch.Size, module: Any) -> Tensor | QuantizedWeight:
+def _joined_weight(name: str, tensors: list[GGUFTensor], shape: torch.Size, module: Any) -> AnyWeight:
+    """Makes the parameter `name` of `module`, which has this `shape`, from one or two of the file's tensors."""
+    first = tensors[0]
+    if sum(math.prod(tensor.shape) for tensor in tensors) != shape.numel():
+        raise CompileEngineError(
+            f"{first.label} has the shape {list(first.shape)}, which does not fit the metadata's {list(shape)}."
+        )
     # gpt-oss's experts are [in, out], and their gate and up alternate.
     transposed = getattr(module, "is_transposed", isinstance(module, Conv1D))
     alternates = not getattr(module, "is_concatenated", True)
-    if name.endswith("bias") or 1 in (len(tensors[0].shape), len(shape)) or isinstance(module, torch.nn.Conv1d):
-        return torch.stack([tensor.floats() for tensor in tensors], -1 if alternates else -2).reshape(shape)
-    if len(tensors) == 1 and tensors[0].type.dtype:
-        return tensors[0].floats().mT if transposed else tensors[0].floats()
+
+    is_vector = name.endswith("bias") or len(first.shape) == 1 or len(shape) == 1
+    if is_vector or isinstance(module, torch.nn.Conv1d):
+        stack_dim = -1 if alternates else -2
+        return torch.stack([tensor.floats() for tensor in tensors], stack_dim).reshape(shape)
+    if len(tensors) == 1 and first.type.dtype:
+        return first.floats().mT if transposed else first.floats()
+
     weight = QuantizedWeight.concat([tensor.weight() for tensor in tensors])
-    if weight.shape != (*shape[:-2], *(shape[:-3:-1] if transposed else shape[-2:])):
-        raise CompileEngineError(f"{tensors[0].label} has a shape that does not fit the metadata's {list(shape)}.")
+    expected_shape = list(shape)
+    if transposed:
+        expected_shape[-2:] = [shape[-1], shape[-2]]
+    if list(weight.shape) != expected_shape:
+        raise CompileEngineError(f"{first.label} has a shape that does not fit the metadata's {list(shape)}.")
     if len(tensors) == 2 and alternates:
         weight = replace(weight, experts=[[gate.interleaved(up)] for gate, up in weight.experts])
     return replace(weight, transposed=transposed)

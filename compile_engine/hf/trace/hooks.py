@@ -1,4 +1,4 @@
-"""Marks the outputs of the modules that `hook_points` names, through real forward hooks."""
+"""This module marks the outputs of the modules that `hook_points` names, through real forward hooks."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -14,41 +14,50 @@ from compile_engine.passes.graph.nodes import calls
 
 
 def mark_hook_points(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """Edits `model`, which must be our own copy. A pattern takes the outermost modules that it matches."""
+    """Hooks the outermost modules that each pattern matches, and returns their paths. `model` must be our own copy."""
     modules = {path: module for path, module in model.named_modules() if path and not isinstance(module, nn.ModuleList)}
-    paths: dict[str, None] = {}
+    hooked_paths = []
     for pattern in patterns:
-        found = [path for path in modules if fnmatchcase(path, pattern)]
-        if not found:
+        matches = [path for path in modules if fnmatchcase(path, pattern)]
+        if not matches:
             problem = f"hook_points has {ascii(pattern)[:200]}, which matches no module"
             raise RequestError(f"{problem}. The nearest are {nearest(pattern, modules)}.")
-        paths |= {path: None for path in found if not any(path.startswith(f"{outer}.") for outer in found)}
-    for path in paths:
-        modules[path].register_forward_hook(partial(_mark, path))
-    return list(paths)
+        inside_a_match = tuple(f"{path}." for path in matches)
+        for path in matches:
+            if not path.startswith(inside_a_match) and path not in hooked_paths:
+                modules[path].register_forward_hook(partial(_mark_output, path))
+                hooked_paths.append(path)
+    return hooked_paths
 
 
-def _mark(path: str, module: nn.Module, args: Any, output: Any) -> Any:
-    """Of several outputs, the first."""
-    key: Any = next(iter(output), None) if isinstance(output, dict) else 0
-    first = output[key] if isinstance(output, dict | tuple | list) and output else output
-    if not isinstance(first, Tensor) or not first.is_floating_point():
-        raise RequestError(f"{path} cannot be a hook point: its output is no tensor of floats.")
-    marked = hook_marker(first, path)
-    if isinstance(output, dict):
-        output[key] = marked
+def _mark_output(path: str, module: nn.Module, args: Any, output: Any) -> Any:
+    """Marks a module's output. Of several outputs, it marks the first."""
+    if isinstance(output, dict) and output:
+        first_key = next(iter(output))
+        output[first_key] = _marked(output[first_key], path)
         return output
-    if isinstance(output, Tensor):
-        return marked
-    return getattr(output, "_make", type(output))((marked, *output[1:]))
+    if isinstance(output, tuple | list) and output:
+        items = list(output)
+        items[0] = _marked(items[0], path)
+        rebuild = getattr(output, "_make", type(output))  # A named tuple has `_make`.
+        return rebuild(items)
+    return _marked(output, path)
+
+
+def _marked(output: Any, path: str) -> Tensor:
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        raise RequestError(f"{path} cannot be a hook point: its output is no tensor of floats.")
+    return hook_marker(output, path)
 
 
 def check_marks(graph: GraphModule, paths: Sequence[str]) -> None:
-    """Each module must have left one marker. That then counts as outside it, so it follows what a pass appends."""
-    markers = calls(graph, hook_marker)
+    """Refuses a hook point that has not left exactly one marker, and moves each marker out of its module."""
+    all_markers = calls(graph, hook_marker)
     for path in paths:
-        own = [node for node in markers if node.args[1] == path]
-        if len(own) != 1:
-            reason = f"it runs {len(own)} times in a step" if own else "no text passes through it"
-            raise RequestError(f"{path} cannot be a hook point: {reason}.")
-        own[0].meta["module"] = path.rpartition(".")[0]
+        markers = [node for node in all_markers if node.args[1] == path]
+        if not markers:
+            raise RequestError(f"{path} cannot be a hook point: no text passes through it.")
+        if len(markers) > 1:
+            raise RequestError(f"{path} cannot be a hook point: it runs {len(markers)} times in a step.")
+        # As a node of the parent module, the marker follows whatever a pass appends to this one.
+        markers[0].meta["module"] = path.rpartition(".")[0]

@@ -1,6 +1,7 @@
-"""Sparse attention's token indexers. Until a sequence outgrows an indexer's budget, it selects every earlier token.
+"""This module takes the token indexers of sparse attention out of the trace.
 
-So the trace has a marker in its place, the attention is dense, and the model's length is capped at the budget.
+Until a sequence outgrows an indexer's budget, the indexer selects every earlier token. So the trace has a marker
+in its place, the attention is dense, and the model's length is capped at the budget.
 """
 
 import inspect
@@ -17,6 +18,7 @@ from compile_engine.passes.graph.editing import remove_dead_nodes
 from compile_engine.passes.graph.nodes import ancestors, arguments, aten, calls, evaluate, unsupported
 
 _PROBE_TOKENS = 40
+_MASK_ARGUMENT = 3  # This is the mask's place among the arguments of `attention_marker`.
 
 
 def _indexers(model: nn.Module) -> list[nn.Module]:
@@ -24,52 +26,64 @@ def _indexers(model: nn.Module) -> list[nn.Module]:
 
 
 def indexer_budget(model: Any) -> int | None:
-    """In tokens. None if the model has no indexer, or its config spells the budget in no known way."""
+    """Returns the budget in tokens, or None if the model has no indexer or spells its budget in no known way."""
+    if not _indexers(model):
+        return None
     config = model.config.get_text_config(decoder=True)
-    in_blocks = (getattr(config, "index_topk_blocks", None) or 0) * (getattr(config, "index_block_size", None) or 0)
-    budgets = (getattr(config, "index_topk", None), getattr(config, "indexer_budget", None), in_blocks)
-    return min(filter(None, budgets), default=None) if _indexers(model) else None
+    num_blocks = getattr(config, "index_topk_blocks", None) or 0
+    block_tokens = getattr(config, "index_block_size", None) or 0
+    budgets = [getattr(config, "index_topk", None), getattr(config, "indexer_budget", None), num_blocks * block_tokens]
+    return min(filter(None, budgets), default=None)
 
 
 def mark_indexers(model: nn.Module) -> None:
-    """Edits `model`, which must be our own copy."""
-    for module in _indexers(model) if indexer_budget(model) else ():
-        returns_pair = str(inspect.signature(module.forward).return_annotation).startswith("tuple")
-        module.forward = partial(_select_all, returns_pair)
+    """Replaces the `forward` of each indexer with a marker. `model` must be our own copy."""
+    if not indexer_budget(model):
+        return
+    for module in _indexers(model):
+        return_type = inspect.signature(module.forward).return_annotation
+        module.forward = partial(_select_all, str(return_type).startswith("tuple"))
 
 
 def _select_all(returns_pair: bool, *args: Any, **kwargs: Any) -> Any:
-    """The first argument is the hidden states or the queries, with the tokens next to last."""
-    indices = selection_marker((*args, *kwargs.values())[0].shape[-2])
+    # An indexer's first argument is the hidden states or the queries, with the tokens next to last.
+    first_argument = args[0] if args else next(iter(kwargs.values()))
+    indices = selection_marker(first_argument.shape[-2])
     indices.selects_all = True
-    return (indices, None) if returns_pair else indices
+    if returns_pair:
+        return indices, None
+    return indices
 
 
 def selects_all(argument: Any) -> bool:
+    """Tells whether an argument of an attention function is the selection of a marked indexer."""
     return isinstance(argument, Tensor) and hasattr(argument, "selects_all")
 
 
 def drop_selections(graph: GraphModule) -> None:
-    """A mask that is made from a selection must be the causal one, and nothing else may use a selection."""
-    if not (selections := set(calls(graph, selection_marker))):
+    """Removes each mask that is made from a selection. It must be the causal one, and the selection's only use."""
+    selections = set(calls(graph, selection_marker))
+    if not selections:
         return
     for attention in calls(graph, attention_marker):
-        if (mask := arguments(attention)["mask"]) and not selections.isdisjoint(ancestors(mask)):
-            if arguments(attention)["window"] or not _is_causal(graph, mask):
-                raise unsupported(attention, "It is sparse attention over compressed keys, or under a further mask")
-            attention.update_arg(3, None)
+        mask = arguments(attention)["mask"]
+        if mask is None or selections.isdisjoint(ancestors(mask)):
+            continue
+        if arguments(attention)["window"] or not _is_causal(graph, mask):
+            raise unsupported(attention, "It is sparse attention over compressed keys, or under a further mask")
+        attention.update_arg(_MASK_ARGUMENT, None)
     remove_dead_nodes(graph)
-    for marker in calls(graph, selection_marker):
-        raise unsupported(
-            marker, "The indexer selects something other than tokens to attend to, which is not supported"
-        )
+    if still_used := calls(graph, selection_marker):
+        problem = "The indexer selects something other than tokens to attend to, which is not supported"
+        raise unsupported(still_used[0], problem)
 
 
 def _is_causal(graph: GraphModule, mask: Node) -> bool:
     try:
         values = evaluate(mask, dict.fromkeys(calls(graph, aten.sym_size), _PROBE_TOKENS))
-        at = torch.arange(_PROBE_TOKENS)
-    except KeyError:  # it depends on more than the selection
+    except KeyError:  # The mask depends on more than the selection.
         return False
     allowed = values == 0 if values.is_floating_point() else values
-    return allowed.shape[-1] == len(at) and bool((allowed == visible(at[:, None], at, 0, 0)).all())
+    positions = torch.arange(_PROBE_TOKENS)
+    causal = visible(positions[:, None], positions, 0, 0)
+    return allowed.shape[-1] == _PROBE_TOKENS and bool((allowed == causal).all())

@@ -1,9 +1,9 @@
-"""Makes transformers leave markers in the trace, through its own registries and hooks."""
+"""This module makes transformers leave markers in the trace, through its own registries and hooks."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.moe import ExpertsInterface
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.hf.private import apply_gate, apply_post_expert_norm, set_implementation
+from compile_engine.hf.private import apply_gate, apply_post_expert_norm, set_attention_and_experts
 from compile_engine.hf.rope import RopeModule, cos_and_sin
 from compile_engine.hf.trace.indexers import mark_indexers, selects_all
 from compile_engine.ops import expert_linear
@@ -19,32 +19,43 @@ from compile_engine.ops.markers import attention_marker, mask_marker, rotary_mar
 
 _IMPLEMENTATION = "compile_engine"
 
-# Arguments that reach an attention function and do not bear on its result.
-_HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
-_HARMLESS |= {"output_router_logits", "return_dict", "logits_to_keep", "deterministic", "layer_idx"}
+# These arguments reach an attention function, and do not bear on its result.
+_HARMLESS_ARGUMENTS = {
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+    "logits_to_keep",
+    "deterministic",
+    "layer_idx",
+}
+
+
+class _RotaryTable(NamedTuple):
+    number: int  # This is its index among the model's RopeModules.
+    columns: str
 
 
 def install_markers(model: nn.Module, rope_modules: Sequence[RopeModule]) -> None:
-    """Edits `model`, which must be our own copy."""
+    """Marks attention, its mask, the experts, the token indexers and RoPE. `model` must be our own copy."""
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     # Without this, transformers builds no mask, and a window that only the mask knows of is lost without a word.
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     ExpertsInterface.register(_IMPLEMENTATION, _experts)
     use_implementation(model, _IMPLEMENTATION)
     mark_indexers(model)
-    for path in {path for rope in rope_modules for path in rope.paths}:
-        tables = {rope.layer_type: (i, rope.columns) for i, rope in enumerate(rope_modules) if path in rope.paths}
-        rotary: Any = model.get_submodule(path)
-        # `dynamic` and `longrope` read the largest position, which does not export. The table replaces them anyway.
-        if hasattr(rotary, "rope_type"):
-            rotary.rope_type = dict.fromkeys(rotary.rope_type, "default") if None not in tables else "default"
-        rotary.register_forward_hook(partial(_rotary, tables), with_kwargs=True)
+    _mark_rope_modules(model, rope_modules)
 
 
 def use_implementation(model: nn.Module, name: str) -> None:
+    """Makes every part of the model take the attention and experts functions that are registered under `name`."""
     for module in model.modules():
-        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            set_implementation(config, name)
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig):
+            set_attention_and_experts(config, name)
 
 
 def _attention(
@@ -60,17 +71,34 @@ def _attention(
     s_aux: Tensor | None = None,
     sliding_window: int | None = None,
     is_causal: bool | None = None,
-    **rest: Any,
+    **other_arguments: Any,
 ) -> tuple[Tensor, None]:
-    unknown = [name for name, given in rest.items() if not (given is None or name in _HARMLESS or selects_all(given))]
-    if unknown or dropout:
-        owner = type(module).__name__
-        argument = unknown[0] if unknown else "dropout"
-        raise UnsupportedModelError(f"The model's attention is not supported: {owner} passes {argument!r} to it.")
-    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    options = (scale, float(softcap or 0), bool(causal), sliding_window or 0)
-    return attention_marker(query, key, value, attention_mask, s_aux, *options), None
+    for name, argument in other_arguments.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS and not selects_all(argument):
+            raise _unsupported_argument(module, name)
+    if dropout:
+        raise _unsupported_argument(module, "dropout")
+    if scaling is None:
+        scaling = query.shape[-1] ** -0.5
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    output = attention_marker(
+        query,
+        key,
+        value,
+        attention_mask,
+        s_aux,  # These are the attention sinks.
+        float(scaling),
+        float(softcap or 0),
+        bool(is_causal),
+        sliding_window or 0,
+    )
+    return output, None
+
+
+def _unsupported_argument(module: nn.Module, name: str) -> UnsupportedModelError:
+    owner = type(module).__name__
+    return UnsupportedModelError(f"The model's attention is not supported: {owner} passes {name!r} to it.")
 
 
 def _mask(
@@ -80,39 +108,71 @@ def _mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    size = local_size or 0
-    return mask_marker(probe_mask(mask_function, size), attention_mask, _probes(size), size, q_length)
+    window = local_size or 0
+    return mask_marker(probe_mask(mask_function, window), attention_mask, _probe_positions(window), window, q_length)
 
 
-def _probes(size: int) -> list[int]:
-    centres = (0, 4, size, 2 * size, 3 * size + 5, 1000, 2**24 + 1)
-    return sorted({centre + step for centre in centres for step in range(-2, 3) if centre + step >= 0})
-
-
-def probe_mask(mask_function: Callable[..., Tensor], size: int) -> Tensor:
+def probe_mask(mask_function: Callable[..., Tensor], window: int) -> Tensor:
     """Asks the model's mask function about positions near the start, near the window's edges and far away."""
-    at = torch.tensor(_probes(size))
-    first = torch.zeros(1, 1, dtype=torch.int64)
-    return mask_function(first, first, at[:, None], at[None, :]).expand(len(at), len(at))
+    positions = torch.tensor(_probe_positions(window))
+    zero = torch.zeros(1, 1, dtype=torch.int64)  # It is the index of the sequence, and of the head.
+    mask = mask_function(zero, zero, positions[:, None], positions[None, :])
+    return mask.expand(len(positions), len(positions))
 
 
-def _experts(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """`hidden` is `[tokens, width]`. The others are `[tokens, k]`: each token's experts, and their routing weights."""
+def _probe_positions(window: int) -> list[int]:
+    positions = set[int]()
+    for centre in (0, 4, window, 2 * window, 3 * window + 5, 1000, 2**24 + 1):
+        positions.update(range(max(centre - 2, 0), centre + 3))
+    return sorted(positions)
 
-    def project(x: Tensor, name: str) -> Tensor:
+
+def _experts(module: Any, hidden: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
+    """Runs each token's experts. `hidden` is `[tokens, width]`, and the other two are `[tokens, k]`."""
+
+    def project(rows: Tensor, name: str) -> Tensor:
         matrices = getattr(module, name)
-        out = expert_linear(x, matrices.transpose(1, 2) if module.is_transposed else matrices, ids)
-        return out + getattr(module, f"{name}_bias")[ids] if module.has_bias else out
+        if module.is_transposed:
+            matrices = matrices.transpose(1, 2)
+        projected = expert_linear(rows, matrices, expert_ids)
+        if module.has_bias:
+            projected = projected + getattr(module, f"{name}_bias")[expert_ids]
+        return projected
 
-    inner = project(hidden[:, None], "gate_up_proj" if module.has_gate else "up_proj")
-    out = project(apply_gate(module, inner) if module.has_gate else module.act_fn(inner), "down_proj")
+    if module.has_gate:
+        activations = apply_gate(module, project(hidden[:, None], "gate_up_proj"))
+    else:
+        activations = module.act_fn(project(hidden[:, None], "up_proj"))
+    outputs = project(activations, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
-        out = apply_post_expert_norm(module, out.flatten(0, 1), ids.flatten()).view_as(out)
-    return (out * weights[..., None]).sum(1).to(hidden.dtype)
+        outputs = apply_post_expert_norm(module, outputs.flatten(0, 1), expert_ids.flatten()).view_as(outputs)
+    return (outputs * routing_weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _rotary(tables: dict[str | None, tuple[int, str]], module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    table = tables[None] if None in tables else tables[given["layer_type"]]
-    marked = rotary_marker(*cos_and_sin(output), given["position_ids"], *table)
-    return torch.complex(*marked) if isinstance(output, Tensor) else marked
+def _mark_rope_modules(model: nn.Module, rope_modules: Sequence[RopeModule]) -> None:
+    tables_by_path: dict[str, dict[str | None, _RotaryTable]] = {}
+    for number, rope in enumerate(rope_modules):
+        for path in rope.paths:
+            tables_by_path.setdefault(path, {})[rope.layer_type] = _RotaryTable(number, rope.columns)
+
+    for path, tables in tables_by_path.items():
+        module: Any = model.get_submodule(path)
+        # `dynamic` and `longrope` read the largest position, which does not export. The table replaces them anyway.
+        if hasattr(module, "rope_type"):
+            if None in tables:
+                module.rope_type = "default"
+            else:
+                module.rope_type = dict.fromkeys(module.rope_type, "default")
+        module.register_forward_hook(partial(_mark_angles, tables), with_kwargs=True)
+
+
+def _mark_angles(tables: dict[str | None, _RotaryTable], module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """Marks the output of a RoPE module, which has `tables` by layer type."""
+    arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    layer_type = None if None in tables else arguments["layer_type"]
+    table = tables[layer_type]
+    cos, sin = cos_and_sin(output)
+    cos, sin = rotary_marker(cos, sin, arguments["position_ids"], table.number, table.columns)
+    if isinstance(output, Tensor):
+        return torch.complex(cos, sin)
+    return cos, sin

@@ -1,6 +1,7 @@
-"""Markers for recurrent layers. Every mixer in transformers calls a few functions that have names on the kernel hub.
+"""This module marks recurrent layers. Every mixer in transformers calls a few functions with names on the kernel hub.
 
-Each is replaced by one that leaves a marker. A name proves no meaning, so the two are then compared on random numbers.
+Each of those is replaced by a function that leaves a marker, and has the original's argument names.
+A name proves no meaning, so the two are then compared on random numbers.
 """
 
 from collections.abc import Callable
@@ -28,27 +29,45 @@ def _convolution(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
-    """`hidden_states` is `[1, channels, tokens]`."""
+    """Stands in for a short causal convolution. `hidden_states` is `[1, channels, tokens]`."""
     out = conv_marker(hidden_states.transpose(1, 2).squeeze(0), weight, dilation).float()
-    out = out if bias is None else out + bias
-    out = out if activation is None else ACT2FN[activation](out)
+    if bias is not None:
+        out = out + bias
+    if activation is not None:
+        out = ACT2FN[activation](out)
     return out.to(hidden_states.dtype).unsqueeze(0).transpose(1, 2)
 
 
 def _delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
 ) -> tuple[Tensor, None]:
-    """All are `[1, tokens, heads, ...]`."""
-    q, k, v, g, beta = (x.squeeze(0) for x in (query.float(), key.float(), value, g.float(), beta.float()))
+    """Stands in for a gated delta rule. All tensors are `[1, tokens, heads, ...]`."""
+    q = query.float().squeeze(0)
+    k = key.float().squeeze(0)
+    v = value.squeeze(0)
+    log_decay = g.float().squeeze(0)
+    beta = beta.float().squeeze(0)
     if use_qk_l2norm_in_kernel:
-        q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    out = scan_marker(q * q.shape[-1] ** -0.5, k, v, g if g.dim() == 3 else g.unsqueeze(-1), beta, None)
+        q = _l2_normalized(q)
+        k = _l2_normalized(k)
+    q = q * q.shape[-1] ** -0.5
+    if log_decay.dim() != 3:  # It has one decay for each head, and not one for each key dimension.
+        log_decay = log_decay.unsqueeze(-1)
+    out = scan_marker(q, k, v, log_decay, beta, None)
     return out.to(query.dtype).unsqueeze(0), None
 
 
+def _l2_normalized(x: Tensor) -> Tensor:
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
+
+
 def _step_sizes(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
-    dt = dt.float() if bias is None else dt.float() + bias
-    return functional.softplus(dt) if softplus else dt
+    dt = dt.float()
+    if bias is not None:
+        dt = dt + bias
+    if softplus:
+        dt = functional.softplus(dt)
+    return dt
 
 
 def _mamba2(
@@ -63,12 +82,18 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    """`hidden_states` is `[1, tokens, heads, size]`, and B and C are `[1, tokens, groups, state_size]`."""
+    """Stands in for Mamba-2's scan.
+
+    `hidden_states` is `[1, tokens, heads, size]`, and B and C are `[1, tokens, groups, state_size]`.
+    """
     x = hidden_states.squeeze(0).float()
-    (least, most) = dt_limit
-    dt = _step_sizes(dt.squeeze(0), dt_bias, dt_softplus).clamp(least, None if most == torch.inf else most)
+    min_dt, max_dt = dt_limit
+    dt = _step_sizes(dt.squeeze(0), dt_bias, dt_softplus)
+    dt = dt.clamp(min_dt, None if max_dt == torch.inf else max_dt)
     out = scan_marker(C.squeeze(0), B.squeeze(0), x * dt.unsqueeze(-1), (dt * A).unsqueeze(-1), None, None)
-    return (out if D is None else out + x * D.unsqueeze(-1)).unsqueeze(0)
+    if D is not None:
+        out = out + x * D.unsqueeze(-1)
+    return out.unsqueeze(0)
 
 
 def _mamba1(
@@ -83,17 +108,29 @@ def _mamba1(
     delta_softplus: bool = False,
     **_: Any,
 ) -> Tensor:
-    """All but A and the vectors are `[1, channels or state_size, tokens]`. The channels are the columns of one head."""
-    x, dt, key, query = (rows.permute(2, 0, 1) for rows in (hidden_states.float(), dt, B, C))
+    """Stands in for Mamba-1's scan, whose channels become the columns of one head.
+
+    All tensors but A and the vectors are `[1, channels or state_size, tokens]`.
+    """
+    x = _tokens_first(hidden_states.float())
+    dt = _tokens_first(dt)
+    key = _tokens_first(B)
+    query = _tokens_first(C)
     dt = _step_sizes(dt, delta_bias, delta_softplus)
     out = scan_marker(query, key, x * dt, dt, None, A.transpose(0, 1).unsqueeze(0))
-    out = out if D is None else out + x * D
-    out = out if z is None else out * functional.silu(z.permute(2, 0, 1))
+    if D is not None:
+        out = out + x * D
+    if z is not None:
+        out = out * functional.silu(_tokens_first(z))
     return out.to(hidden_states.dtype).permute(1, 2, 0)
 
 
+def _tokens_first(x: Tensor) -> Tensor:
+    return x.permute(2, 0, 1)
+
+
 class _Replacement(NamedTuple):
-    layer_type: str
+    layer_type: str  # Messages call the layer this.
     function: Callable[..., Any]
 
 
@@ -106,91 +143,117 @@ _REPLACEMENTS = {
 }
 
 
-class _Shape(NamedTuple):
-    """Of a tensor argument, with a few tokens."""
+class _TensorArgument(NamedTuple):
+    """A _TensorArgument describes a traced tensor, with a few tokens in place of its dynamic size."""
 
-    sizes: tuple[int, ...]
+    shape: tuple[int, ...]
     is_float: bool
 
 
 class MarkedCall(NamedTuple):
-    owner: str
+    """A MarkedCall records a traced call of a replaced function, so that it can be repeated on real numbers."""
+
+    owner: str  # This is the class of the calling module.
     replacement: _Replacement
     original: Callable[..., Any]
-    arguments: dict[int | str, Any]  # by place or keyword
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 def has_recurrent_layers(model: nn.Module) -> bool:
-    return any(name in _REPLACEMENTS for module in model.modules() for name in kernel_functions(module))
+    return any(kernel_functions(module).keys() & _REPLACEMENTS.keys() for module in model.modules())
 
 
 def mark_recurrent_layers(model: nn.Module) -> list[MarkedCall]:
-    """Edits `model`, which must be our own copy. The list fills with the distinct calls as the model runs."""
+    """Replaces the functions in `model`, which must be our own copy.
+
+    Returns a list that fills with the distinct calls as the model runs.
+    """
     calls: list[MarkedCall] = []
 
-    def marked(call: MarkedCall, *args: Any, **kwargs: Any) -> Any:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        call = call._replace(arguments={key: _shape(x) if isinstance(x, Tensor) else x for key, x in given.items()})
+    def record_and_run(
+        owner: str, replacement: _Replacement, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = MarkedCall(
+            owner=owner,
+            replacement=replacement,
+            original=original,
+            args=[_describe(argument) for argument in args],
+            kwargs={name: _describe(argument) for name, argument in kwargs.items()},
+        )
         if call not in calls:
             calls.append(call)
-        return call.replacement.function(*args, **kwargs)
+        return replacement.function(*args, **kwargs)
 
     for module in model.modules():
+        owner = type(module).__name__
         for name, original in kernel_functions(module).items():
             if name in _REPLACEMENTS:
-                call = MarkedCall(type(module).__name__, _REPLACEMENTS[name], original, {})
-                replace_kernel_function(module, name, partial(marked, call))
-        if type(module).__name__.endswith("NGramEmbedding") and hasattr(module, "context_len"):
+                replace_kernel_function(module, name, partial(record_and_run, owner, _REPLACEMENTS[name], original))
+        if owner.endswith("NGramEmbedding") and hasattr(module, "context_len"):
             _check_ngrams(module)
             module.forward = partial(_over_ngrams, module, module.forward)
     return calls
 
 
-def _over_ngrams(module: Any, forward: Callable[..., Tensor], input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """An n-gram embedding looks `context_len` tokens back, so it runs on a batch of each token's last few.
-
-    A convolution with one-hot taps gathers them. Its state starts from zero, and the module's from the end token.
-    """
-    count = module.context_len + 1
-    start = module.eos_token_id
-    ids = (input_ids.squeeze(0) - start).float().unsqueeze(1).repeat(1, count)
-    ngrams = conv_marker(ids, torch.eye(count, dtype=torch.float32), 1).long() + start
-    return forward(ngrams, *args, **kwargs)[:, -1].unsqueeze(0)
-
-
-def _check_ngrams(module: Any) -> None:
-    ids = torch.tensor([[5, 6, module.eos_token_id, *range(7, 10 + module.context_len)]])
-    with torch.no_grad(), StandInWeights():
-        if not torch.equal(module(ids, None), _over_ngrams(module, module.forward, ids, None)):
-            name = type(module).__name__
-            raise UnsupportedModelError(f"The n-gram embedding {name} is not supported: it looks past its n-grams.")
-
-
-def _shape(tensor: Tensor) -> _Shape:
-    return _Shape(tuple(n if type(n) is int else _PROBE_TOKENS for n in tensor.shape), tensor.is_floating_point())
+def _describe(argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return argument
+    shape = tuple(size if type(size) is int else _PROBE_TOKENS for size in argument.shape)
+    return _TensorArgument(shape, argument.is_floating_point())
 
 
 @torch.no_grad()
 def check_marked_call(call: MarkedCall) -> None:
     """Raises UnsupportedModelError if the marker does not compute what the model's function does."""
-    random = torch.Generator().manual_seed(0)
-
-    def sample(name: str, like: Any) -> Any:
-        if not isinstance(like, _Shape):
-            return like
-        if not like.is_float:
-            return torch.ones(like.sizes, dtype=torch.int64)
-        if name in ("g", "A"):  # a state must decay
-            return -torch.rand(like.sizes, generator=random, dtype=torch.float32)
-        return torch.randn(like.sizes, generator=random, dtype=torch.float32) / 2
-
-    names = call.replacement.function.__code__.co_varnames
-    args = [sample(names[key], like) for key, like in call.arguments.items() if isinstance(key, int)]
-    kwargs = {key: sample(key, like) for key, like in call.arguments.items() if isinstance(key, str)}
-    results = (function(*args, **kwargs) for function in (call.original, call.replacement.function))
-    expected, actual = (result[0] if isinstance(result, tuple) else result for result in results)
-    if expected.shape != actual.shape or not (expected - actual).abs().max() <= 1e-4 * expected.abs().max():
+    generator = torch.Generator().manual_seed(0)
+    positional_names = call.replacement.function.__code__.co_varnames
+    args = [_sample(positional_names[index], argument, generator) for index, argument in enumerate(call.args)]
+    kwargs = {name: _sample(name, argument, generator) for name, argument in call.kwargs.items()}
+    expected = _first_output(call.original(*args, **kwargs))
+    actual = _first_output(call.replacement.function(*args, **kwargs))
+    is_close = expected.shape == actual.shape and (expected - actual).abs().max() <= 1e-4 * expected.abs().max()
+    if not is_close:
         raise UnsupportedModelError(
             f"The {call.replacement.layer_type} of {call.owner} is not supported: {call.original.__name__} computes "
             "something other than the usual one."
         )
+
+
+def _sample(name: str, argument: Any, generator: torch.Generator) -> Any:
+    """Returns a random tensor for a `_TensorArgument`, and any other argument as it is."""
+    if not isinstance(argument, _TensorArgument):
+        return argument
+    if not argument.is_float:
+        return torch.ones(argument.shape, dtype=torch.int64)
+    if name in ("g", "A"):  # These are negative, so that the state decays.
+        return -torch.rand(argument.shape, generator=generator, dtype=torch.float32)
+    return torch.randn(argument.shape, generator=generator, dtype=torch.float32) / 2
+
+
+def _first_output(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _over_ngrams(module: Any, forward: Callable[..., Tensor], input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs an n-gram embedding, which looks `context_len` tokens back, on a batch of each token's last few.
+
+    A convolution with one-hot taps gathers them. Its state starts from zero, and the module's from the end token,
+    so the ids are shifted by that token.
+    """
+    ngram_length = module.context_len + 1
+    end_token = module.eos_token_id
+    shifted_ids = (input_ids.squeeze(0) - end_token).float().unsqueeze(1).repeat(1, ngram_length)
+    taps = torch.eye(ngram_length, dtype=torch.float32)
+    ngrams = conv_marker(shifted_ids, taps, 1).long() + end_token
+    return forward(ngrams, *args, **kwargs)[:, -1].unsqueeze(0)
+
+
+def _check_ngrams(module: Any) -> None:
+    token_ids = torch.tensor([[5, 6, module.eos_token_id, *range(7, 10 + module.context_len)]])
+    with torch.no_grad(), StandInWeights():
+        expected = module(token_ids, None)
+        actual = _over_ngrams(module, module.forward, token_ids, None)
+    if not torch.equal(expected, actual):
+        name = type(module).__name__
+        raise UnsupportedModelError(f"The n-gram embedding {name} is not supported: it looks past its n-grams.")

@@ -21,17 +21,18 @@ from transformers import PreTrainedTokenizerFast
 import compile_engine
 from compile_engine import AdapterError, CompileEngineError, RequestError
 from compile_engine.cache.store import Cache
-from compile_engine.compiler.manifest import identify, read_manifest
+from compile_engine.compiler.stored_manifest import identify, read_manifest
 from compile_engine.config import EngineConfig
 from compile_engine.engine.background import CompileJob
 from compile_engine.entrypoints.cli import main
 from compile_engine.frontend import lora_reader
+from compile_engine.hf import source as model_source
 from compile_engine.hf.files.listing import settings_files
 from compile_engine.hf.files.versions import pin_files
 from compile_engine.hf.pinned_model import pin_model
 from compile_engine.replicas.lora_snapshot import LoRASnapshot
 from compile_engine.replicas.portable_model import prepare_model
-from compile_engine.startup import cold_start, precompile
+from compile_engine.startup import cold_start, precompile, storing
 from tests.hf.gguf.files import small, write_gguf
 from tests.inside import after
 from tests.models import VOCAB, prompts, tiny
@@ -99,7 +100,7 @@ def overwrite_keeping_times(source, target):
 
 
 # After the config is read, after the tokenizer is, and just before the weights are packed.
-MOMENTS = ["open_model", "load_tokenizer", "load_kernels"]
+MOMENTS = {"open_model": cold_start, "load_tokenizer": model_source, "load_kernels": storing}
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -107,7 +108,7 @@ MOMENTS = ["open_model", "load_tokenizer", "load_kernels"]
 def test_a_link_that_moves_during_a_start_and_a_rollback(versions, link, moment):
     prefix = "../" * link.count("/")
     link_each_file("latest", "v1") if prefix else point("latest", "v1")
-    with after(cold_start, moment, lambda: point(link, f"{prefix}v2")):
+    with after(MOMENTS[moment], moment, lambda: point(link, f"{prefix}v2")):
         engine = compile_engine.load("./latest", **SMALL)
     with engine:
         assert_is_version(engine, 1)
@@ -122,7 +123,7 @@ def test_a_link_that_moves_during_a_start_and_a_rollback(versions, link, moment)
 def test_files_replaced_during_a_start_are_refused_and_nothing_is_stored(versions, moment):
     stored = set(Cache().root.glob("weights-*/"))
     with (
-        after(cold_start, moment, lambda: shutil.copytree("v2", "v1", dirs_exist_ok=True)),
+        after(MOMENTS[moment], moment, lambda: shutil.copytree("v2", "v1", dirs_exist_ok=True)),
         pytest.raises(CompileEngineError, match=r"The files of \./v1 changed while"),
     ):
         compile_engine.load("./v1", **SMALL)

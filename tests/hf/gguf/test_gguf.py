@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import compile_engine
 from compile_engine import CompileEngineError, UnsupportedModelError
 from compile_engine.entrypoints.cli import main
-from compile_engine.hf.gguf.tokenizer import tokenizer_of
+from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.source import open_model
 from compile_engine.quant.ggml import TYPES
 from compile_engine.quant.gguf_file import read_gguf
@@ -181,9 +181,9 @@ def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path):
     )
     assert (completion.token_ids, completion.finish_reason) == ([2], "stop")
     keys["tokenizer.ggml.tokens"][5] = "<\uff5cUser\uff5c>"
-    assert tokenizer_of(read_gguf(write_gguf(tmp_path / "c.gguf", model, keys=keys))).encode("<\uff5cUser\uff5c>") == [
-        5
-    ]
+    assert GGUFText(read_gguf(write_gguf(tmp_path / "c.gguf", model, keys=keys))).tokenizer().encode(
+        "<\uff5cUser\uff5c>"
+    ) == [5]
     with pytest.raises(UnsupportedModelError, match=r"'tomorrows'.*tokenizer="):
         compile_engine.load(write_gguf(tmp_path / "b.gguf", model, keys=keys | {"tokenizer.ggml.pre": "tomorrows"}))
 

@@ -13,7 +13,7 @@ import pytest
 
 from compile_engine import UnsupportedModelError
 from compile_engine.hf.gguf.splits import SPLITTINGS
-from compile_engine.hf.gguf.tokenizer import generation_fields, tokenizer_of
+from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.quant.gguf_file import read_gguf
 from tests.hf.gguf.vocabularies import ENDINGS, TOKENIZED, byte_level, ids_of, write_model
 
@@ -59,15 +59,15 @@ def test_each_pre_tokenizer(name, tmp_path):
     text = fuzzed(ATOMS)
     if "&&" in SPLITTINGS[name].patterns[0]:  # older builds, such as 9222, end a cased word at a combining mark
         text = "".join(char for char in text if unicodedata.category(char)[0] != "M")
-    assert tokenizer_of(read_gguf(path)).encode(text) == llama_cpp(path, text)[0]
+    assert GGUFText(read_gguf(path)).tokenizer().encode(text) == llama_cpp(path, text)[0]
 
 
 @pytest.mark.parametrize("path", sorted(Path(FOLDER).glob("*.gguf")) if FOLDER else [], ids=lambda path: path.stem)
 def test_its_own_vocabularies(path):
     file = read_gguf(path)
     try:
-        tokenizer = tokenizer_of(file)
+        tokenizer = GGUFText(file).tokenizer()
     except UnsupportedModelError as error:
         pytest.skip(str(error))
     text = fuzzed([*ATOMS * 10, *list(tokenizer.get_added_vocab())[:30]])
-    assert (tokenizer.encode(text), generation_fields(file)["eos_token_id"]) == llama_cpp(path, text)
+    assert (tokenizer.encode(text), GGUFText(file).generation_fields()["eos_token_id"]) == llama_cpp(path, text)

@@ -7,11 +7,10 @@ import pytest
 
 import compile_engine
 from compile_engine import CompileEngineError, UnsupportedModelError
-from compile_engine.hf.gguf.tokenizer import generation_fields, tokenizer_of
+from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.tokenizer import saved_form
 from compile_engine.quant.gguf_file import GGUFFile
 from compile_engine.text.chat.template import render_chat
-from compile_engine.text.saved_tokenizer import SavedTokenizer
 from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 from tests.hf.gguf.vocabularies import (
     CONTROL,
@@ -37,9 +36,9 @@ def file_with(keys):
 
 
 def cold_and_warm(keys):
-    cold = Tokenizer(tokenizer_of(file_with(keys)))
+    cold = Tokenizer(GGUFText(file_with(keys)).tokenizer())
     warm = Tokenizer(pickle.loads(saved_form(cold))())
-    assert isinstance(warm.inner, SavedTokenizer)
+    assert warm.is_saved
     return cold, warm
 
 
@@ -53,11 +52,11 @@ def test_token_ids(case):
 @pytest.mark.parametrize("case", ENDINGS)
 def test_end_tokens(case):
     keys, expected = ENDINGS[case]
-    assert generation_fields(file_with(keys))["eos_token_id"] == sorted(ids_of(keys, expected))
+    assert GGUFText(file_with(keys)).generation_fields()["eos_token_id"] == sorted(ids_of(keys, expected))
 
 
 def test_ollamas_list_of_end_tokens():
-    assert generation_fields(file_with(sentencepiece(eos_token_ids=[2, 7])))["eos_token_id"] == [2, 7]
+    assert GGUFText(file_with(sentencepiece(eos_token_ids=[2, 7]))).generation_fields()["eos_token_id"] == [2, 7]
 
 
 @pytest.mark.parametrize("vocabulary", [byte_level, sentencepiece])
@@ -120,20 +119,20 @@ def test_a_chat_has_the_files_bos_and_eos_once(keys, template, expected):
 )
 def test_refusals(keys, cause):
     with pytest.raises(UnsupportedModelError, match=f"{cause}.*tokenizer="):
-        tokenizer_of(file_with(keys))
+        GGUFText(file_with(keys)).tokenizer()
 
 
 @pytest.mark.parametrize("keys", [{"token_type": [1]}, {"eos_token_id": 1.5}, {"merges": ["no such"]}, {"model": None}])
 def test_a_damaged_vocabulary(keys):
     damaged = byte_level() | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     with pytest.raises(CompileEngineError, match=r"a\.gguf"):
-        tokenizer_of(file_with(damaged))
+        GGUFText(file_with(damaged)).tokenizer()
 
 
 def test_keys_that_change_no_ids():
     idle = {"normalizer.lowercase": False, "clean_spaces": True, "metaspace.prepend_scheme": "first"}
     keys = sentencepiece(**idle, add_sep_token=False, add_padding_token=False, mask_token_id=4, merges=["H i"])
-    assert tokenizer_of(file_with(keys)).encode("Hi") == ids_of(keys, "<s> _Hi")
+    assert GGUFText(file_with(keys)).tokenizer().encode("Hi") == ids_of(keys, "<s> _Hi")
 
 
 @pytest.mark.parametrize("vocabulary", [byte_level, sentencepiece])
@@ -157,7 +156,7 @@ def test_harmony_is_parsed_although_llama_cpp_prints_its_marks(tool_choice):
     family = FAMILIES["harmony"]
     marks = dict.fromkeys(f"{family.special} {family.ends}".split(), CONTROL)
     keys = byte_level(marks | HARMONY, eos_token_id="<|return|>") | {"tokenizer.chat_template": family.template}
-    speaker = Speaker(tokenizer_of(file_with(keys)), family.ends.split())
+    speaker = Speaker(GGUFText(file_with(keys)).tokenizer(), family.ends.split())
     reasoning = family.reasoning.format(reasoning=REASONING)
     called = speaker.say(reasoning + family.calls, tool_choice=tool_choice, options=family.options)
     assert (called.reasoning, called.text, calls_of(called)) == (REASONING, "", CALLS[:1])
