@@ -55,7 +55,7 @@ def prepare_model(model: Any, config: EngineConfig) -> PreparedModel:
 
 def _prepare(pinned: PinnedModel, config: EngineConfig) -> PreparedModel:
     with pinned.opened(config) as opened:
-        options = opened.config.model
+        options = opened.options
         in_memory = not is_location(opened.model)
         location = opened.model
         if in_memory:
