@@ -81,7 +81,7 @@ def read_schema(chance, tokenizer):
     names = [f"d{i}" for i in range(chance.choice([1, 3, 3, 30, 300]))]
     given = schema(chance, names, 3) | {"$defs": {name: schema(chance, names, 2) for name in names}}
     response_format = {"type": "json_schema", "json_schema": {"schema": given}}
-    formats = OutputFormats(response_format, tokenizer, len(tokenizer.inner), frozenset([2]))
+    formats = OutputFormats(response_format, tokenizer, tokenizer.num_tokens, frozenset([2]))
     grammar = formats.for_text().grammars.start[0].copy()
     for _ in range(12):
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(grammar.allowed, np.uint8), bitorder="little"))
@@ -129,10 +129,10 @@ def mutated(chance, body):
 
 
 def read_chat(chance, tokenizer):
-    tokenizer.inner.chat_template = chance.choice([family.template for family in FAMILIES.values()])
+    tokenizer.chat_template = chance.choice([family.template for family in FAMILIES.values()])
     body = mutated(chance, BODY)
     chat = Conversation(*map(body.get, ("messages", "tools", "chat_template_kwargs", "tool_choice")))
-    formats = OutputFormats(body["response_format"], tokenizer, len(tokenizer.inner), frozenset([2]))
+    formats = OutputFormats(body["response_format"], tokenizer, tokenizer.num_tokens, frozenset([2]))
     formats.for_chat(chat)[0].tokenize()
 
 

@@ -1,7 +1,7 @@
 """Lanes are thread pools for the requests that may be slow to prepare.
 
-They keep a slow template or grammar from occupying the threads in which an event loop prepares all other
-requests. `EngineClient.in_thread` chooses the lane.
+They keep a slow template or grammar from occupying the threads in which an event loop prepares all
+other requests. `EngineClient.in_thread` chooses the lane.
 """
 
 import asyncio
@@ -26,7 +26,10 @@ _template_lanes: weakref.WeakKeyDictionary[Tokenizer, ThreadPoolExecutor] = weak
 
 
 async def in_template_lane(tokenizer: Tokenizer, work: Callable[[], T]) -> T:
-    """Runs work that uses an adapter's own template. It queues only behind that template's requests."""
+    """Runs work that uses an adapter's own template.
+
+    It queues only behind that template's requests.
+    """
     if tokenizer not in _template_lanes:
         _template_lanes[tokenizer] = ThreadPoolExecutor(_THREADS_PER_TEMPLATE, "compile_engine template")
     return await _run_in(_template_lanes[tokenizer], partial(_run_template, work))

@@ -1,1 +1,1 @@
-"""Text to token ids and back: tokenizing, chat templates, incremental detokenizing and stop strings."""
+"""This package handles text: tokenizers, chat templates, grammars, and the parsing of replies."""

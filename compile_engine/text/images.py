@@ -1,4 +1,7 @@
-"""From an image as people save it to RGB pixels. Its size is known, and checked, before it is decoded."""
+"""This module turns an image, as people save it, into RGB pixels.
+
+It checks the size before it decodes.
+"""
 
 import base64
 import binascii
@@ -23,49 +26,54 @@ class ImageFile(NamedTuple):
     label: str
 
     def decoded(self) -> Image.Image:
-        """Upright, in 8 bits and on white. Of an animation, the first frame."""
+        """Returns the image upright, in 8 bits and on white. An animation gives its first frame."""
         try:
             image = ImageOps.exif_transpose(_opened(self.content, self.label))
             if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
                 image = _in_eight_bits(image)
             if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+                background = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(background, image.convert("RGBA"))
             return image.convert("RGB")
-        except Exception as error:  # Pillow's decoders raise many kinds
+        except Exception as error:  # Pillow's decoders raise many kinds.
             raise RequestError(f"{self.label} is damaged: {first_line(error)}") from None
 
 
-def open_image(given: Any, label: str) -> ImageFile:
-    """A data URL, a file's bytes or a PIL image. Nothing is fetched, and no path is opened."""
-    content = _from_url(given, label) if isinstance(given, str) else given
+def open_image(source: Any, label: str) -> ImageFile:
+    """Opens a data URL, a file's bytes or a PIL image. It fetches nothing, and opens no path."""
+    content = _decode_data_url(source, label) if isinstance(source, str) else source
     if not isinstance(content, bytes | Image.Image):
-        raise RequestError(f"{label} must be a data URL, bytes or a PIL image, not {reprlib.repr(given)}.")
+        raise RequestError(f"{label} must be a data URL, bytes or a PIL image, not {reprlib.repr(source)}.")
     if isinstance(content, bytes) and len(content) > MAX_IMAGE_BYTES:
         raise RequestError(f"{label} has more than the limit of {MAX_IMAGE_BYTES:,} bytes.")
     width, height = _opened(content, label).size
-    if not width * height or max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+    if min(width, height) == 0 or max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise RequestError(
             f"{label} is {width} x {height}. One side may be at most {MAX_ASPECT_RATIO} times the other."
         )
-    return ImageFile(content, width * height, label)
+    return ImageFile(content, pixels=width * height, label=label)
 
 
-def _from_url(url: str, label: str) -> bytes:
+def _decode_data_url(url: str, label: str) -> bytes:
     header, comma, data = url.partition(",")
     if header[:5].lower() != "data:":
         raise RequestError(f"{label} is a URL or a path. Images must be inline, as base64 data URLs: none is fetched.")
     if not comma or not header.lower().endswith(";base64"):
         raise RequestError(f"{label} must have the form data:image/png;base64,DATA.")
+    # The data may have line breaks, no padding, or the alphabet for URLs.
+    digits = "".join(data.split()).rstrip("=").replace("-", "+").replace("_", "/")
     try:
-        return base64.b64decode("".join(data.split()).rstrip("=").replace("-", "+").replace("_", "/") + "==")
+        return base64.b64decode(digits + "==")
     except (binascii.Error, ValueError):
         raise RequestError(f"{label} is not valid base64.") from None
 
 
 def _opened(content: bytes | Image.Image, label: str) -> Image.Image:
-    """Only the header is read."""
+    """Returns the image, of which only the header has been read."""
+    if not isinstance(content, bytes):
+        return content
     try:
-        return Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
+        return Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise RequestError(f"{label} has too many pixels: {first_line(error)}") from None
     except (OSError, ValueError, SyntaxError):
@@ -73,7 +81,8 @@ def _opened(content: bytes | Image.Image, label: str) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Of gray in 16 bits, which Pillow would clip."""
+    """Scales a gray image in 16 bits down to 8, where Pillow would clip it."""
     levels = np.asarray(image)
-    levels = np.where(levels == image.info.get("transparency", -1), 65535, levels.clip(0, 65535))
+    is_transparent = levels == image.info.get("transparency", -1)
+    levels = np.where(is_transparent, 65535, levels.clip(0, 65535))
     return Image.fromarray((levels / 257).round().astype(np.uint8))

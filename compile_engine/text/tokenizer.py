@@ -13,7 +13,8 @@ from compile_engine.errors import RequestError
 from compile_engine.text.saved_tokenizer import SavedTokenizer
 
 REPLACEMENT = "\ufffd"
-ESCAPE = "\ufdd1"  # A noncharacter. Inside a special token's spelling, it keeps that spelling plain text.
+# A noncharacter. Inside a special token's spelling, it keeps that spelling plain text.
+ESCAPE = "\ufdd1"
 
 # Byte-level BPE spells the unprintable bytes with the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -30,23 +31,27 @@ _MAX_PENDING_TOKENS = 32  # While tokens give no text, each new one decodes them
 class Tokenizer:
     """A Tokenizer wraps a transformers tokenizer, or the `SavedTokenizer` of a warm start.
 
-    Its members are all that the engine uses of either. Only `as_transformers` and `transformers_copy`
-    import transformers. It is safe to use from several threads.
+    Its members are all that the engine uses of either. After a warm start, `as_transformers` and
+    `transformers_copy` import transformers. It is safe to use from several threads.
     """
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.inner = inner
         self.is_saved = isinstance(inner, SavedTokenizer)
-        # This is the tokenizers library's object, or None for a tokenizer that is written in Python.
+        # This is the tokenizers library's object, or None for a tokenizer that is written in
+        # Python.
         self.backend: Any = getattr(inner, "backend_tokenizer", None)
         # The first call turns off any saved truncation or padding, which must not happen during
         # another thread's call.
         self.encode("a")
 
     def as_transformers(self) -> Any:
-        """Returns the transformers tokenizer. Requests share it, so the caller must not change it."""
-        return self._inner.unpickled if self.is_saved else self._inner
+        """Returns the transformers tokenizer.
+
+        Requests share it, so the caller must not change it.
+        """
+        return self._inner.unpickle() if self.is_saved else self._inner
 
     def transformers_copy(self) -> Any:
         """Returns a copy of the transformers tokenizer, which the caller may change."""
@@ -56,16 +61,31 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> Any:
-        """The chat template is a string, a dict of named templates, or None."""
+        """Returns the chat template: a string, a dict of named templates, or None."""
         return self._inner.chat_template
 
     @chat_template.setter
     def chat_template(self, template: Any) -> None:
         self._inner.chat_template = template
 
+    def template_source(self, with_tools: bool) -> str:
+        """Returns the template for a chat.
+
+        It raises ValueError if no named template is the default.
+        """
+        if self.is_saved:
+            templates = self.chat_template
+            if not isinstance(templates, dict):
+                return templates
+            if with_tools and "tool_use" in templates:
+                return templates["tool_use"]
+            if "default" in templates:
+                return templates["default"]
+        return self.as_transformers().get_chat_template(None, [] if with_tools else None)
+
     @property
     def frames_chats(self) -> bool:
-        """A GGUF file's tokenizer puts its BOS and EOS around chats too. See `framed_chat`."""
+        """Returns whether chats get a BOS and an EOS, as with a GGUF file. See `framed_chat`."""
         return bool(getattr(self._inner, "frames_chats", False))
 
     @frames_chats.setter
@@ -74,12 +94,12 @@ class Tokenizer:
 
     @property
     def sanitizes_control_tokens(self) -> bool:
-        """A sanitizing tokenizer takes a special token in a chat's messages for plain text."""
+        """Returns whether a special token that a chat's message spells stays plain text."""
         return bool(getattr(self._inner, "sanitize_control_tokens", False))
 
     @property
     def response_template(self) -> Any:
-        """The response template is transformers' description of a reply. Most tokenizers have None."""
+        """Returns transformers' description of a reply. Most tokenizers have None."""
         return getattr(self._inner, "response_template", None)
 
     @property
@@ -90,12 +110,12 @@ class Tokenizer:
 
     @property
     def num_tokens(self) -> int:
-        """This count includes the added tokens."""
+        """Returns the size of the vocabulary, with the added tokens."""
         return len(self._inner)
 
     @property
     def num_base_tokens(self) -> int:
-        """This count leaves out the added tokens."""
+        """Returns the size of the vocabulary, without the added tokens."""
         return self._inner.vocab_size
 
     @property
@@ -108,7 +128,7 @@ class Tokenizer:
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
-        """The map holds the tokens that a chat template knows by name, such as `bos_token`."""
+        """Returns the tokens that a chat template knows by name, such as `bos_token`."""
         return self._inner.special_tokens_map
 
     @property
@@ -121,13 +141,13 @@ class Tokenizer:
 
     @cached_property
     def skipped(self) -> frozenset[int]:
-        """The skipped tokens are the special ones that `decode` leaves out."""
+        """Returns the ids of the special tokens that `decode` leaves out."""
         special_ids = (token_id for token_id, token in self.added_tokens_decoder.items() if token.special)
         return frozenset(token_id for token_id in special_ids if not self.decode([token_id]))
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """This maps each skipped token to its text."""
+        """Returns the text of each skipped token, by id."""
         return {token_id: self.added_tokens[token_id] for token_id in self.skipped}
 
     @cached_property
@@ -159,7 +179,10 @@ class Tokenizer:
         return self._inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def encode_escaped(self, text: str) -> list[int]:
-        """Encodes a text in which `ESCAPE` keeps some special tokens plain. The escapes get no tokens."""
+        """Encodes a text in which `ESCAPE` keeps some special tokens plain.
+
+        The escapes get no tokens.
+        """
         return self._escaping_backend.encode(check_unicode(text), add_special_tokens=False).ids
 
     @cached_property
@@ -186,7 +209,8 @@ class Tokenizer:
     def framed_chat(self, token_ids: list[int]) -> list[int]:
         """Returns a chat's ids with the BOS and EOS that a GGUF file asks for, unless the template wrote them.
 
-        llama.cpp adds them to every chat, so a file's template may leave them out. transformers never adds them.
+        llama.cpp adds them to every chat, so a file's template may leave them out. transformers
+        never adds them.
         """
         if not self.frames_chats:
             return token_ids
@@ -207,7 +231,8 @@ class Tokenizer:
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Returns whether a text certainly has more than `tokens` tokens.
 
-        It does not tokenize the whole text, which takes seconds and hundreds of times its size in memory.
+        It does not tokenize the whole text, which takes seconds and hundreds of times its size in
+        memory.
         """
         if len(text) > 4 * tokens and len(text) > tokens * self.longest_token_chars:
             return True
@@ -238,7 +263,10 @@ class Tokenizer:
         )
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Returns the bytes that a token adds in the middle of a text. They may be part of a character."""
+        """Returns the bytes that a token adds in the middle of a text.
+
+        They may be part of a character.
+        """
         text = self._decode_mid_text([token_id])
         if REPLACEMENT in text:
             (spelling,) = self.spellings([token_id])
@@ -291,13 +319,21 @@ def _leading_spaces(text: str) -> int:
 class Detokenizer:
     """A Detokenizer turns a sequence's new tokens into text.
 
-    A token's text depends on its neighbors, so it keeps a few earlier tokens as context. It leaves out
-    special tokens, except those in `shown`.
+    A token's text depends on its neighbors, so it keeps a few earlier tokens as context. It leaves
+    out special tokens, except those in `shown`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], shown: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._shown = shown or {}
+        self._context: list[int] = []
+        self._pending: list[int] = []  # These tokens have given no text yet.
+        self._stream: DecodeStream | None = None
         self._restart(list(prompt_ids[-_CONTEXT_TOKENS:]))
 
     def push(self, token_id: int) -> str:
@@ -314,7 +350,8 @@ class Detokenizer:
         if self._stream:
             try:
                 text = self._stream.step(self._tokenizer.backend, token_id) or ""
-            except Exception:  # It raises this when an invalid byte changes the text of earlier bytes.
+            except Exception:
+                # It raises this when an invalid byte changes the text of earlier bytes.
                 self._stream = None
             else:
                 if text:
@@ -339,7 +376,7 @@ class Detokenizer:
         if REPLACEMENT in self._tokenizer.decode(context):
             context = self._neutral_context()
         self._context = context
-        self._pending = list[int]()
+        self._pending = []
         self._stream = None
         if self._tokenizer.backend:
             self._stream = DecodeStream(context, skip_special_tokens=True)

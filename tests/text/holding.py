@@ -60,9 +60,11 @@ def check(template):
     assert calls_of(forced) == [("time", {})], "a forced call fails"
     assert "Result 0." in speaker.prompt([*ASK, *as_history(forced)], _TOOLS)
     traits = learn_template(speaker.tokenizer, speaker.ends, with_tools=True).traits
-    options = dict.fromkeys(traits.switches, True) | ({"reasoning_effort": _effort(template)} if traits.effort else {})
+    options = dict.fromkeys(traits.reasoning_switches, True)
+    if traits.takes_effort:
+        options["reasoning_effort"] = _effort(template)
     # What the template writes for a reply is what its model would write.
-    for reply in ({"content": "It is 4."}, {"tool_calls": [_call("a", "a b")]})[: 1 + traits.calls]:
+    for reply in ({"content": "It is 4."}, {"tool_calls": [_call("a", "a b")]})[: 1 + traits.shows_calls]:
         start = speaker.prompt(ASK, _TOOLS, **options).rpartition("tide?")[2]
         turn = [*ASK, {"role": "assistant", "reasoning": "Hm.", **reply}]
         whole = speaker.prompt(turn, _TOOLS, add_generation_prompt=False, **options).rpartition("tide?")[2]
@@ -77,7 +79,7 @@ def check(template):
         assert found == (reply.get("content", ""), calls, "Hm."), f"{script!r} is read as {found}"
         if calls:
             _check_stray_calls(speaker, options, script, calls)
-    return "" if traits.calls else " (it shows no calls)"
+    return "" if traits.shows_calls else " (it shows no calls)"
 
 
 def _effort(template):

@@ -1,5 +1,6 @@
 """A completion's text side without a model: a script or chance picks each token, within the grammar's mask."""
 
+import functools
 import json
 from typing import Literal
 
@@ -9,6 +10,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from compile_engine.engine.client import GenerationRequest
+from compile_engine.engine.streams import resolve_outputs
 from compile_engine.frontend.generation import GenerationState
 from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.sampling_params import SamplingParams
@@ -66,7 +68,7 @@ class Speaker:
         return self._formats().for_chat(Conversation(messages, tools, options, "none" if tools else None))[0].text
 
     def _formats(self, response_format=None, budget=None):
-        size = len(self.tokenizer.inner)
+        size = self.tokenizer.num_tokens
         return OutputFormats(response_format, self.tokenizer, size, frozenset(self.ends), budget=budget)
 
     def say(self, script, **request):
@@ -95,31 +97,49 @@ class Speaker:
     def _text(self, tokens):
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def run(
-        self, pick, messages=ASK, tools=TOOLS, options=None, stream=False, response_format=None, budget=None, **more
+    def prepare(
+        self,
+        messages=ASK,
+        tools=TOOLS,
+        options=None,
+        response_format=None,
+        budget=None,
+        tool_choice=None,
+        parallel=None,
     ):
-        """The deltas joined, with their `finish_reason`, `tokens` and `deltas`."""
-        chat = Conversation(messages, tools, options, more.pop("tool_choice", None), more.pop("parallel", None))
+        """Returns a prompt's ids and format, which several completions may share, as a request's choices do."""
+        chat = Conversation(messages, tools, options, tool_choice, parallel)
         prompt, output_format = self._formats(response_format, budget).for_chat(chat)
-        params = SamplingParams(**{"max_tokens": 3000, "stop_token_ids": frozenset(self.ends), **more})
-        ids, request = prompt.tokenize(), GenerationRequest([], [], {}, stream=True, stream_calls=stream)
+        return prompt.tokenize(), output_format
+
+    def run(self, pick, prepared=None, stream=False, max_tokens=3000, stop=(), **request):
+        """Returns the deltas joined, with their `finish_reason`, `tokens` and `deltas`."""
+        ids, output_format = prepared or self.prepare(**request)
+        params = SamplingParams(max_tokens=max_tokens, stop=stop, stop_token_ids=frozenset(self.ends))
+        request = GenerationRequest([], [], {}, stream=True, stream_calls=stream)
         state = GenerationState(
             SequenceState(ids, len(ids), ModelVariant(()), params), 0, ids, self.tokenizer, output_format, request
         )
+        num_tokens = self.tokenizer.num_tokens
         out = Parsed()
         out.tokens, out.deltas = [], []
         while not state.stats.finish_reason:
             mask = state.token_mask()
-            bits = mask and np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(self.tokenizer.inner)]
-            out.tokens.append(pick(mask and np.flatnonzero(bits).tolist(), out.tokens))
+            out.tokens.append(pick(mask and _tokens_in(mask, num_tokens), out.tokens))
             state.process(Chunk([0], 0, ()), ChunkResult([(out.tokens[-1], None)]))
-            (delta,) = state.take_outputs()
+            (delta,) = resolve_outputs(state.take_outputs())
             out.text, out.reasoning = out.text + delta.text, out.reasoning + delta.reasoning
             out.deltas.append(delta)
             for call in delta.tool_calls:
                 out.add_call(call)
         out.finish_reason = state.stats.finish_reason
         return out
+
+
+@functools.lru_cache(4096)
+def _tokens_in(mask, num_tokens):
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[:num_tokens]
+    return np.flatnonzero(bits).tolist()
 
 
 def calls_of(out):

@@ -1,1 +1,1 @@
-"""A conversation becomes a prompt through the model's chat template, which is first learned by probing."""
+"""This package turns a conversation into a prompt, through a chat template that it first probes."""

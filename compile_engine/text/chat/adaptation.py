@@ -1,172 +1,149 @@
-"""Reshapes a conversation into one that a chat template takes: it merges, splits and folds messages, and loses no text.
+"""This module reshapes a conversation into one that a chat template takes, and loses no text.
 
-What is done to a message never depends on its text, so chat.py can test the result with markers in the text's place.
+It merges, splits and folds messages. What it does to a message never depends on the message's text,
+so the result can be tested with markers in the text's place.
 """
 
-import hashlib
-import json
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import count, takewhile
-from typing import Any, Literal, NamedTuple
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-from compile_engine.text.chat.conversation import IMAGE_MARK, WIRE_ARGUMENTS, Message
-from compile_engine.text.parsing.tool_formats import HERMES, ToolCallFormat
+from compile_engine.errors import RequestError
+from compile_engine.text.chat.call_adaptation import (
+    assign_ids,
+    encode_call,
+    place_calls,
+    split_text_from_calls,
+)
+from compile_engine.text.chat.conversation import IMAGE_MARK, INSTRUCTION_ROLES, Message, without_field
+from compile_engine.text.chat.traits import Traits
+from compile_engine.text.parsing.tool_formats import ToolCallFormat
 
-_INSTRUCTIONS = ("system", "developer")
-_FOLDED = "folded"  # a key of a message that became the user's, and so is merged with its neighbors
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a template does, as template_probing.py found it. The defaults describe one that takes anything."""
-
-    parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
-    system: bool = True
-    developer: bool = True  # it knows the role, and does not only print its name
-    several_systems: bool = True  # at the start
-    late_system: bool = True
-    alternates: bool = False  # it needs user and assistant in turn
-    tools: Literal["variable", "system key", "text"] = "variable"
-    calls: bool = True
-    all_arguments: bool = True  # False if it shows only those that it knows
-    results: bool = True  # the role `tool`
-    result_ids: bool = True  # it shows which call a result answers
-    parallel: bool = True
-    string_arguments: bool = False
-    omits_empty_text: bool = False  # it shows calls only in a message without content
-    ids: Literal["any", "nine characters", "named"] = "any"
-    needs_reasoning: bool = False  # in each of the assistant's messages, if only an empty one
-    thinking_parts: bool = False  # it takes reasoning as a part of the content
-    switches: tuple[str, ...] = ()  # its variables that turn reasoning on and off
-    effort: bool = False  # it uses reasoning_effort
-    no_effort: str = ""  # the value of that for no reasoning, if it takes one
+MARKER = re.compile(r"zq[a-z0-9]{1,40}?qz")
+# A message with this key became the user's, and so is merged with its neighbors.
+_FOLDED = "folded"
 
 
 class Repairs(NamedTuple):
-    """What templates need only for some conversations."""
+    """Repairs are changes that a template needs only for some conversations."""
 
-    split_text: bool = False  # text beside calls gets a message of its own
-    strict: bool = False  # for a template that checks more than the probes found
-    flat: bool = False  # only user and assistant, in turn, with calls and results as text
+    split_text: bool = False  # Text beside calls gets a separate message.
+    strict: bool = False  # This is for a template that checks more than the probes found.
+    # Only the user and the assistant remain, in turn, with calls and results as text.
+    flat: bool = False
 
 
 # The first that loses nothing is taken.
-REPAIRS = (Repairs(), Repairs(True), Repairs(False, True), Repairs(True, True), Repairs(False, True, True))
+REPAIRS = (
+    Repairs(),
+    Repairs(split_text=True),
+    Repairs(strict=True),
+    Repairs(split_text=True, strict=True),
+    Repairs(strict=True, flat=True),
+)
 
 
 def adapt(
-    messages: Sequence[Message], traits: Traits, repairs: Repairs, call_format: ToolCallFormat = HERMES
+    messages: Sequence[Message],
+    traits: Traits,
+    repairs: Repairs,
+    call_format: ToolCallFormat,
 ) -> list[Message]:
-    """`call_format` is for calls that must be written as text."""
+    """Returns the messages for the template.
+
+    Calls that must become text are written in `call_format`.
+    """
     if repairs.strict:
-        traits = replace(traits, alternates=True, several_systems=False, late_system=False)
-        kept = [turn for turn in messages if turn["role"] != "assistant" or turn["content"].strip() or _calls(turn)]
-        messages = _with_ids(kept or messages, fill=True)
+        traits = replace(traits, needs_alternation=True, takes_several_systems=False, takes_late_system=False)
+        kept = [message for message in messages if not _is_empty_answer(message)]
+        messages = assign_ids(kept or messages, style="any", names_results=True)
     if repairs.flat:
-        traits = replace(traits, system=False, calls=False, results=False)
-    turns = _with_instructions_placed(messages, traits)
-    turns = [*_with_calls_placed(turns, traits, call_format)]
-    if not traits.results:
-        turns = [_result_as_text(turn) if turn["role"] in ("tool", "function") else turn for turn in turns]
-    turns = _merged(turns, traits.alternates, repairs.strict)
+        traits = replace(traits, takes_system=False, shows_calls=False, takes_results=False)
+    turns = _place_instructions(messages, traits)
+    if _has_calls(turns):
+        turns = list(place_calls(turns, traits, call_format))
+    if not traits.takes_results:
+        turns = [_result_as_text(turn) for turn in turns]
+    turns = _merge_turns(turns, traits.needs_alternation, repairs.strict)
     if repairs.split_text:
-        turns = [part for turn in turns for part in _split(turn, with_filler=repairs.strict)]
+        turns = [part for turn in turns for part in split_text_from_calls(turn, with_filler=repairs.strict)]
     return encode(turns, traits)
 
 
 def encode(messages: Sequence[Message], traits: Traits) -> list[Message]:
-    """Each message in the shape that the template reads."""
-    return [_encoded(message, traits) for message in _with_ids(messages, style=traits.ids)]
+    """Returns each message in the shape that the template reads."""
+    if traits.id_style != "any" and _has_calls(messages):
+        messages = assign_ids(messages, traits.id_style)
+    return [_encode_message(message, traits) for message in messages]
 
 
-def _calls(message: Message) -> list[Any]:
-    return message.get("tool_calls", [])
+def _has_calls(messages: Sequence[Message]) -> bool:
+    return any(message.get("tool_calls") for message in messages)
 
 
-def _with_instructions_placed(messages: Sequence[Message], traits: Traits) -> list[Message]:
-    leading = len(list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages)))
+def _is_empty_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"].strip() and not message.get("tool_calls")
+
+
+def leading_instructions(messages: Sequence[Message]) -> list[Message]:
+    """Returns the system and developer messages that a conversation begins with."""
+    return list(takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, messages))
+
+
+def _place_instructions(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    num_leading = len(leading_instructions(messages))
     turns: list[Message] = []
-    for i, message in enumerate(messages):
-        if message["role"] not in _INSTRUCTIONS:
+    for index, message in enumerate(messages):
+        is_late = index >= num_leading
+        if message["role"] not in INSTRUCTION_ROLES:
             turns.append(message)
-        elif not traits.system or (i >= leading and not traits.late_system):
+        elif not traits.takes_system or (is_late and not traits.takes_late_system):
             turns.append(message | {"role": "user", _FOLDED: True})
+        elif traits.takes_developer:
+            turns.append(message)
         else:
-            turns.append(message if traits.developer else message | {"role": "system"})
-    if traits.system and leading > 1 and not traits.several_systems:
-        turns[:leading] = [_joined(turns[:leading])]
+            turns.append(message | {"role": "system"})
+    if traits.takes_system and num_leading > 1 and not traits.takes_several_systems:
+        turns[:num_leading] = [_join(turns[:num_leading])]
     return turns
 
 
-def _with_calls_placed(messages: list[Message], traits: Traits, call_format: ToolCallFormat) -> Iterator[Message]:
-    at = 0
-    while at < len(messages):
-        message = messages[at]
-        calls = _calls(messages[at])
-        end = at + 1
-        while calls and end < len(messages) and messages[end]["role"] == "tool":
-            end += 1
-        results = messages[at + 1 : end]
-        at = end
-        if calls and not (traits.calls and traits.parallel and traits.result_ids):  # then only order pairs them
-            order = {call.get("id"): i for i, call in enumerate(calls)}
-            if len(order) == len(calls) and all(result.get("tool_call_id") in order for result in results):
-                results.sort(key=lambda result: order[result.get("tool_call_id")])
-        if calls and not traits.calls:
-            text = "\n".join(
-                filter(None, [message["content"], call_format.write([call["function"] for call in calls])])
-            )
-            yield {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
-        elif len(calls) > 1 and not traits.parallel:
-            yield from _one_call_a_turn(message, results)
-            continue
-        else:
-            yield message
-        yield from results
-
-
-def _one_call_a_turn(message: Message, results: list[Message]) -> Iterator[Message]:
-    """Yields each call in a message of its own, followed by the next result unless that answers another call."""
-    ids = {call.get("id") for call in _calls(message)}
-    waiting = deque(results)
-    for i, call in enumerate(_calls(message)):
-        yield ({"role": message["role"], "content": ""} if i else message) | {"tool_calls": [call]}
-        if waiting:
-            answered = waiting[0].get("tool_call_id")
-            if answered == call.get("id") or answered not in ids:
-                yield waiting.popleft()
-    yield from waiting
-
-
 def _result_as_text(message: Message) -> Message:
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>", _FOLDED: True}
+    """Turns a tool's result into a user message, and returns any other message as it is."""
+    if message["role"] not in ("tool", "function"):
+        return message
+    content = f"<tool_response>\n{message['content']}\n</tool_response>"
+    return {"role": "user", "content": content, _FOLDED: True}
 
 
-def _merged(messages: list[Message], alternates: bool, strict: bool) -> list[Message]:
-    runs: list[list[Message]] = []  # each becomes one turn
-    last: Message = {"role": "system"}  # it has the fields of all messages in the last run
+def _merge_turns(messages: list[Message], needs_alternation: bool, strict: bool) -> list[Message]:
+    runs: list[list[Message]] = []  # Each run becomes one turn.
+    last_run: Message = {"role": "system"}  # It has the fields of all messages in the last run.
     has_only_instructions = True
     for message in messages:
         role = message["role"]
-        merges = alternates or _FOLDED in message or _FOLDED in last
-        if merges and role == last["role"] and role in ("user", "assistant") and not _calls(last):
+        may_merge = needs_alternation or _FOLDED in message or _FOLDED in last_run
+        repeats_role = role == last_run["role"] and role in ("user", "assistant")
+        if may_merge and repeats_role and not last_run.get("tool_calls"):
             runs[-1].append(message)
-            last |= message
+            last_run |= message
             continue
-        if strict and (last["role"], role) == ("tool", "user"):
+        if strict and last_run["role"] == "tool" and role == "user":
             runs[-1].append({"content": message["content"]})
             continue
-        if alternates and role == "assistant" and has_only_instructions:
+        if needs_alternation and role == "assistant" and has_only_instructions:
             runs.append([{"role": "user", "content": ""}])
         runs.append([message])
-        last = dict(message)
-        has_only_instructions &= role in _INSTRUCTIONS
-    return [*map(_joined, runs)]
+        last_run = dict(message)
+        if role not in INSTRUCTION_ROLES:
+            has_only_instructions = False
+    return [_join(run) for run in runs]
 
 
-def _joined(messages: Sequence[Message]) -> Message:
+def _join(messages: Sequence[Message]) -> Message:
     """Returns one message with the texts of all. Of any other field, it has the first value."""
     if len(messages) == 1:
         return messages[0]
@@ -174,97 +151,96 @@ def _joined(messages: Sequence[Message]) -> Message:
     for message in reversed(messages):
         joined |= message
     for key in joined.keys() & {"content", "reasoning_content"}:
-        joined[key] = "\n\n".join(filter(None, (message.get(key) for message in messages)))
+        joined[key] = "\n\n".join(message[key] for message in messages if message.get(key))
     return joined
 
 
-def _split(message: Message, with_filler: bool) -> list[Message]:
-    if not _calls(message) or not message["content"].strip():
-        return [message]
-    filler = [{"role": "user", "content": ""}] if with_filler else []
-    return [{"role": message["role"], "content": message["content"]}, *filler, message | {"content": ""}]
-
-
-class _UnansweredCalls:
-    """The calls that await a result, oldest first."""
-
-    def __init__(self) -> None:
-        self._calls: OrderedDict[int, tuple[Any, Message]] = OrderedDict()  # by number, each with its given id
-        self._numbers: defaultdict[Any, deque[int]] = defaultdict(deque)  # by the given id
-
-    def __len__(self) -> int:
-        return len(self._calls)
-
-    def add(self, number: int, given_id: Any, call: Message) -> None:
-        self._calls[number] = given_id, call
-        self._numbers[given_id].append(number)
-
-    def take(self, given_id: Any) -> Message:
-        """Removes and returns the oldest call that came with this id, or else the oldest of all."""
-        if not self._numbers.get(given_id):
-            given_id, _ = next(iter(self._calls.values()))
-        return self._calls.pop(self._numbers[given_id].popleft())[1]
-
-
-def _with_ids(messages: Sequence[Message], style: str = "any", fill: bool = False) -> list[Message]:
-    """Ids in the template's style. With `fill`, each call has one, and each result its call's id and name."""
-    if style == "any" and not fill:
-        return list(messages)
-    turns = []
-    numbers = count()
-    unanswered = _UnansweredCalls()
-    for message in messages:
-        if calls := _calls(message):
-            renamed = []
-            for call in calls:
-                number = next(numbers)
-                renamed.append(call | {"id": _styled(call, style, number)})
-                unanswered.add(number, call.get("id"), renamed[-1])
-            message = message | {"tool_calls": renamed}
-        elif message["role"] == "tool" and unanswered:
-            call = unanswered.take(message.get("tool_call_id"))
-            message = ({"name": call["function"]["name"]} if fill else {}) | message | {"tool_call_id": call["id"]}
-        elif message["role"] == "user":
-            unanswered = _UnansweredCalls()
-        turns.append(message)
-    return turns
-
-
-def _styled(call: dict[str, Any], style: str, number: int) -> str:
-    given = str(call.get("id") or f"call{number:05}")
-    if style == "named":
-        return f"functions.{call['function']['name']}:{number}"
-    fits = style == "any" or (len(given) == 9 and given.isalnum())
-    return given if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-
-def _encoded(message: Message, traits: Traits) -> Message:
-    encoded = {key: value for key, value in message.items() if key != _FOLDED}
+def _encode_message(message: Message, traits: Traits) -> Message:
+    encoded = without_field(message, _FOLDED)
     text = message["content"]
-    if len(pieces := IMAGE_MARK.split(text)) > 1:
-        encoded["content"] = [
-            {"type": "image", "number": int(piece)} if i % 2 else {"type": "text", "text": piece}
-            for i, piece in enumerate(pieces)
-            if piece
-        ]
-    elif message["role"] in traits.parts:
-        encoded["content"] = [{"type": "text", "text": text}]
-    default = "" if traits.needs_reasoning and message["role"] == "assistant" else None
-    if (reasoning := message.get("reasoning_content", default)) is not None:
-        encoded["reasoning"] = encoded["reasoning_content"] = reasoning  # transformers adds the third name, `thinking`
-        if reasoning and traits.thinking_parts:
-            parts = encoded["content"] if pieces[1:] else [{"type": "text", "text": text}]
+    parts = [{"type": "text", "text": text}]
+    if IMAGE_MARK.search(text):
+        parts = _parts_with_images(text)
+        encoded["content"] = parts
+    elif message["role"] in traits.roles_with_parts:
+        encoded["content"] = parts
+
+    reasoning = message.get("reasoning_content")
+    if reasoning is None and traits.needs_reasoning and message["role"] == "assistant":
+        reasoning = ""
+    if reasoning is not None:
+        # transformers adds the third name, `thinking`.
+        encoded["reasoning"] = reasoning
+        encoded["reasoning_content"] = reasoning
+        if reasoning and traits.takes_thinking_parts:
             encoded["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
-    if calls := _calls(message):
-        encoded["tool_calls"] = [_encoded_call(call, traits.string_arguments) for call in calls]
+
+    if calls := message.get("tool_calls"):
+        encoded["tool_calls"] = [encode_call(call, traits) for call in calls]
         if traits.omits_empty_text and not text:
             del encoded["content"]
     return encoded
 
 
-def _encoded_call(call: dict[str, Any], as_string: bool) -> dict[str, Any]:
-    encoded = {key: value for key, value in call.items() if key != WIRE_ARGUMENTS}
-    if as_string:
-        text = call.get(WIRE_ARGUMENTS) or json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-        encoded["function"] = call["function"] | {"arguments": text}
-    return encoded
+def _parts_with_images(text: str) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    # The pieces are texts and image numbers in turn.
+    for index, piece in enumerate(IMAGE_MARK.split(text)):
+        if index % 2:
+            parts.append({"type": "image", "number": int(piece)})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def marker(name: object) -> str:
+    """Returns a word that stands for a text.
+
+    Templates trim, quote and cut texts, but leave such a word intact.
+    """
+    return f"zq{name}qz"
+
+
+def with_markers(message: Message, index: int, marks_arguments: bool) -> Message:
+    """Returns the message with a marker in place of each text, and of the name of each call."""
+    image_marks = "".join(match[0] for match in IMAGE_MARK.finditer(message["content"]))
+    text = IMAGE_MARK.sub("", message["content"])
+    if text.strip():
+        text = marker(index)
+    marked = message | {"content": image_marks + text}
+    if message.get("reasoning_content"):
+        marked["reasoning_content"] = marker("reasoning")
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [
+            _call_with_markers(call, f"{index}call{number}", marks_arguments) for number, call in enumerate(calls)
+        ]
+    return marked
+
+
+def _call_with_markers(call: Message, name: str, marks_arguments: bool) -> Message:
+    function = call["function"] | {"name": marker(name)}
+    arguments = function["arguments"]
+    if marks_arguments and isinstance(arguments, Mapping):
+        function["arguments"] = {key: marker(f"{name}value{number}") for number, key in enumerate(arguments)}
+    return call | {"function": function}
+
+
+def check_markers_kept(
+    text: str,
+    messages: list[Message],
+    tools: Sequence[Any],
+    marks_arguments: bool,
+) -> None:
+    """Raises RequestError unless the rendered text has every marker of the messages and the tools."""
+    kept = set(MARKER.findall(text))
+    if any(tool["function"]["name"] not in kept for tool in tools):
+        raise RequestError("The model's chat template leaves the tools out.")
+    for index, message in enumerate(messages):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        if not marks_arguments:
+            calls = [function["name"] for function in calls]
+        if not kept.issuperset(MARKER.findall(str(calls))):
+            raise RequestError(f"The model's chat template has no place for the tool_calls of messages[{index}].")
+        if not kept.issuperset(MARKER.findall(message["content"])):
+            role = reprlib.repr(message["role"])
+            raise RequestError(f"The model's chat template drops the text of messages[{index}], a {role} message.")

@@ -1,39 +1,78 @@
-"""All that is learned from a chat template by probing it. For an adapter's template, this runs in the sandbox."""
+"""This module gathers all that probes learn from a chat template."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from compile_engine.text.chat.adaptation import Traits
+from compile_engine.text.chat.adaptation import marker
 from compile_engine.text.chat.reply_probing import TemplateHints, probe_reply
-from compile_engine.text.chat.template_probing import AGAIN, USER, Prober, Render, marker
+from compile_engine.text.chat.template_probing import SECOND_USER, USER, Prober
+from compile_engine.text.chat.traits import Traits
 from compile_engine.text.parsing.marks import ID, INDEX
 from compile_engine.text.parsing.reply_format import ReplyFormat
+from compile_engine.text.sandbox.template import ChatTemplate, Render
 
-# Marks become regular expressions that every reply is searched for. Real ones are far within these bounds.
+# The probes set these options themselves.
+PROBED_OPTIONS = frozenset(
+    {"add_generation_prompt", "continue_final_message", "enable_thinking", "thinking", "reasoning_effort"}
+)
+# Marks become regular expressions that every reply is searched for. Real ones are far within these
+# limits.
 _MAX_MARK_CHARS = 512
 _MAX_IDS_IN_A_MARK = 2
 
 
-class Learned(NamedTuple):
+class LearnedTemplate(NamedTuple):
     traits: Traits
     reply: ReplyFormat
-    cuts_answers: bool  # it drops an earlier answer's text up to the reasoning's closer
-    cuts_switches: bool  # it removes /think from a message, wherever that stands
+    cuts_answers: bool  # It drops an earlier answer's text up to the reasoning's closer.
+    cuts_switches: bool  # It removes /think from a message, wherever that stands.
 
 
-def learn(checkpoint: TemplateHints, render: Render) -> Learned:
+def probe_template(
+    template: ChatTemplate,
+    end_tokens: Collection[int],
+    options: Mapping[str, Any],
+) -> LearnedTemplate:
+    """Runs all probes. For an adapter's template, they run in a sandbox process."""
+    tokenizer = template.tokenizer
+    added_tokens = tokenizer.added_tokens_decoder
+    end_ids = {*end_tokens, tokenizer.eos_token_id}
+    hints = TemplateHints(
+        source=str(template.source),
+        added_tokens={token.content: token.special for token in added_tokens.values()},
+        end_tokens=[token.content for token_id, token in added_tokens.items() if token_id in end_ids],
+        response_template=tokenizer.response_template,
+    )
+    return template.probe(partial(_learn, hints), options)
+
+
+def _learn(hints: TemplateHints, render: Render) -> LearnedTemplate:
     prober = Prober(render)
-    reply = _with_usable_marks(probe_reply(prober, checkpoint))
+    reply = _with_usable_marks(probe_reply(prober, hints))
+    return LearnedTemplate(
+        traits=prober.traits,
+        reply=reply,
+        cuts_answers=_cuts_answers(prober, reply),
+        cuts_switches=_cuts_switches(prober),
+    )
+
+
+def _cuts_answers(prober: Prober, reply: ReplyFormat) -> bool:
     closer = reply.reasoning.closer if reply.reasoning else ""
     answer = {"role": "assistant", "content": marker("before") + closer + marker("after")}
-    cuts_answers = marker("before") not in (prober.text([USER, answer, AGAIN]) or "")
+    return marker("before") not in prober.text([USER, answer, SECOND_USER])
+
+
+def _cuts_switches(prober: Prober) -> bool:
     path = f"{marker('path')}/thinking"
-    text = prober.text([{"role": role, "content": path} for role in ("system", "user")]) or ""
-    return Learned(prober.traits, reply, cuts_answers, text.count(path) < text.count(marker("path")))
+    text = prober.text([{"role": role, "content": path} for role in ("system", "user")])
+    return text.count(path) < text.count(marker("path"))
 
 
 def _with_usable_marks(reply: ReplyFormat) -> ReplyFormat:
-    # A template may end every chat with a long instruction, which looks like a separator and is none.
+    # A template may end every chat with a long instruction, which only looks like a separator.
     reply = replace(reply, separators=tuple(filter(_is_usable, reply.separators)))
     if all(map(_is_usable, reply.marks)):
         return reply

@@ -1,71 +1,81 @@
-"""Learns what a chat template takes by rendering probe conversations, whose texts are markers, and looking for them."""
+"""This module learns what a chat template takes.
+
+It renders probe conversations, whose texts are markers, and looks for those markers in the result.
+"""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
-from compile_engine.text.chat.adaptation import Traits, encode
+from compile_engine.text.chat.adaptation import encode, marker
 from compile_engine.text.chat.conversation import Message
+from compile_engine.text.chat.traits import IdStyle, Traits
+from compile_engine.text.sandbox.template import Render
 
-# Messages, tools and the template's options, to its text. None if it raises.
-Render = Callable[..., str | None]
-
-MARKER = re.compile(r"zq[a-z0-9]{1,40}?qz")
-_DUMPED_PART = re.compile(r"""["']text["']: ?["']zq""")
 FUNCTIONS = ("zqfirstqz", "zqsecondqz")
 KEYS = ("zqkeyaqz", "zqkeybqz", "zqkeycqz")
 IDS = ("call_zqidaqz0123456789abcdef", "call_zqidbqz0123456789abcdef")
-_TYPES: tuple[dict[str, Any], ...] = (
-    {"type": "string"},
-    {"type": "integer"},
-    {"type": "array", "items": {"type": "string"}},
-)
 PARAMETERS = {
     "type": "object",
-    "properties": {key: kind | {"description": "It."} for key, kind in zip(KEYS, _TYPES, strict=True)},
+    "properties": {
+        KEYS[0]: {"type": "string", "description": "It."},
+        KEYS[1]: {"type": "integer", "description": "It."},
+        KEYS[2]: {"type": "array", "items": {"type": "string"}, "description": "It."},
+    },
     "required": [KEYS[0]],
 }
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "It.", "parameters": PARAMETERS}}
     for name in FUNCTIONS
 ]
+# These match where a template has printed a value's repr, or has encoded JSON twice.
+_DUMPED_PART = re.compile(r"""["']text["']: ?["']zq""")
+_DUMPED_ARGUMENTS = re.compile(rf"\{{'{KEYS[0]}'|\\\"{KEYS[0]}")
 
 
-def marker(name: object) -> str:
-    return f"zq{name}qz"
-
-
-def turn(role: str, name: str = "") -> Message:
+def _message(role: str, name: str = "") -> Message:
     return {"role": role, "content": marker(name or role)}
 
 
-def calling(*arguments: Any) -> Message:
-    """A message with a call for each of `arguments`."""
-    functions = [{"name": name, "arguments": given} for name, given in zip(FUNCTIONS, arguments, strict=False)]
-    calls = [{"id": IDS[i], "type": "function", "function": function} for i, function in enumerate(functions)]
+def message_with_calls(*arguments_of_calls: Any) -> Message:
+    """Returns an assistant's message with one or two calls, which have these arguments."""
+    calls = []
+    for call_id, name, arguments in zip(IDS, FUNCTIONS, arguments_of_calls, strict=False):
+        calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def result(index: int) -> Message:
-    return turn("tool", f"result{index}") | {"tool_call_id": IDS[index], "name": FUNCTIONS[index]}
+def _result(index: int) -> Message:
+    return _message("tool", f"result{index}") | {"tool_call_id": IDS[index], "name": FUNCTIONS[index]}
 
 
-USER = turn("user")
-ANSWER = turn("assistant")
-AGAIN = turn("user", "again")
-SYSTEM = turn("system")
-_ONE = calling({KEYS[0]: marker("a")})
-_TWO = calling({KEYS[0]: marker("a")}, {KEYS[0]: marker("b")})
+USER = _message("user")
+ANSWER = _message("assistant")
+SECOND_USER = _message("user", "again")
+ONE_CALL = message_with_calls({KEYS[0]: marker("a")})
+_TWO_CALLS = message_with_calls({KEYS[0]: marker("a")}, {KEYS[0]: marker("b")})
+_SYSTEM = _message("system")
+
+
+def after_user(text: str) -> str:
+    """Returns the part of a rendered probe that follows the text of `USER`."""
+    return text.rpartition(USER["content"])[2]
 
 
 class Prober:
+    """A Prober finds a template's `traits` as it is made.
+
+    It then renders further probes by those traits.
+    """
+
     def __init__(self, render: Render) -> None:
         self._render = render
         self.traits = Traits()
-        if render([USER], None) is None and render([USER], TOOLS):  # a template that is only for tools
+        if render([USER], None) is None and render([USER], TOOLS):
+            # The template is only for tools.
             self._render = lambda messages, tools, **options: render(messages, TOOLS, **options)
         self._probe_content()
         self._probe_roles()
@@ -73,109 +83,143 @@ class Prober:
         self._probe_calls()
         self._probe_reasoning()
 
-    def text(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str | None:
+    def text(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str:
+        """Renders a probe. The text is empty if the template raises."""
+        return self._text_or_none(messages, tools, **options) or ""
+
+    def _text_or_none(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str | None:
         return self._render(encode(messages, self.traits), tools, **options)
 
     @property
     def tools(self) -> Any:
-        """The probes' tools, if the template takes them."""
-        return TOOLS if self.traits.tools == "variable" else None
+        """Returns the probes' tools, or None if the template has no variable for them."""
+        return TOOLS if self.traits.tool_placement == "variable" else None
 
-    def _shows(self, *messages: Message, tools: Any = None, **changes: Any) -> bool:
-        """Whether all their texts and calls are in the prompt, with these changes to the traits, and not as a repr."""
-        text = self._render(encode(messages, replace(self.traits, **changes)), tools, add_generation_prompt=True)
-        wanted = [message["content"] for message in messages]
-        for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
-            wanted += call["arguments"].values() or [call["name"]]
-        return text is not None and all(mark in text for mark in wanted) and not _DUMPED_PART.search(text)
+    def _shows(self, *messages: Message, tools: Any = None, **trait_changes: Any) -> bool:
+        """Returns whether the prompt has all texts and calls of these messages, and not as a repr."""
+        traits = replace(self.traits, **trait_changes)
+        text = self._render(encode(messages, traits), tools, add_generation_prompt=True)
+        if text is None or _DUMPED_PART.search(text):
+            return False
+        markers = []
+        for message in messages:
+            markers.append(message["content"])
+            for call in message.get("tool_calls", ()):
+                function = call["function"]
+                markers += function["arguments"].values() or [function["name"]]
+        return all(expected in text for expected in markers)
 
-    def _learn(self, **found: Any) -> None:
-        self.traits = replace(self.traits, **found)
+    def _learn(self, **trait_changes: Any) -> None:
+        self.traits = replace(self.traits, **trait_changes)
 
     def _probe_content(self) -> None:
-        for roles, needs in product(((), ("user", "assistant"), ("user",)), (False, True)):
-            if self._shows(USER, ANSWER, AGAIN, parts=frozenset(roles), needs_reasoning=needs):
-                return self._learn(parts=frozenset(roles), needs_reasoning=needs)
+        for roles, needs_reasoning in product(((), ("user", "assistant"), ("user",)), (False, True)):
+            guess: dict[str, Any] = {"roles_with_parts": frozenset(roles), "needs_reasoning": needs_reasoning}
+            if self._shows(USER, ANSWER, SECOND_USER, **guess):
+                self._learn(**guess)
+                return
 
     def _takes_role(self, role: str, *messages: Message, tools: Any = None) -> bool:
-        as_parts = self.traits.parts | {role}
+        """Returns whether the template shows a role's messages, and learns whether they need parts."""
         if self._shows(*messages, tools=tools):
             return True
-        if takes := self._shows(*messages, tools=tools, parts=as_parts):
-            self._learn(parts=as_parts)
-        return takes
+        roles_with_parts = self.traits.roles_with_parts | {role}
+        if self._shows(*messages, tools=tools, roles_with_parts=roles_with_parts):
+            self._learn(roles_with_parts=roles_with_parts)
+            return True
+        return False
 
     def _probe_roles(self) -> None:
-        self._learn(system=self._takes_role("system", SYSTEM, USER))
-        if "system" in self.traits.parts:
-            self._learn(parts=self.traits.parts | {"developer"})
-        developer = turn("developer")
-        unknown = turn("developer") | {"role": "zqroleqz"}
-        generic = (self.text([unknown, USER]) or "").lower().replace("zqroleqz", "developer")
-        knows = self._shows(developer, USER) and generic != (self.text([developer, USER]) or "").lower()
-        second = developer if knows else turn("system", "second")
+        self._learn(takes_system=self._takes_role("system", _SYSTEM, USER))
+        if "system" in self.traits.roles_with_parts:
+            self._learn(roles_with_parts=self.traits.roles_with_parts | {"developer"})
+
+        # A template knows the developer only if it treats that role unlike a made-up one.
+        developer = _message("developer")
+        made_up = developer | {"role": "zqroleqz"}
+        as_made_up = self.text([made_up, USER]).lower().replace("zqroleqz", "developer")
+        takes_developer = self._shows(developer, USER) and as_made_up != self.text([developer, USER]).lower()
+
+        second_system = developer if takes_developer else _message("system", "second")
+        takes_several = self._shows(_SYSTEM, second_system, USER) and self._shows(second_system, _SYSTEM, USER)
+        takes_late = all(self._shows(USER, ANSWER, late, SECOND_USER) for late in (_SYSTEM, second_system))
+        second_answer = _message("assistant", "more")
+        takes_repeats = self._shows(USER, SECOND_USER) and self._shows(USER, ANSWER, second_answer, SECOND_USER)
         self._learn(
-            developer=knows,
-            several_systems=self._shows(SYSTEM, second, USER) and self._shows(second, SYSTEM, USER),
-            late_system=all(self._shows(USER, ANSWER, late, AGAIN) for late in (SYSTEM, second)),
-            alternates=not (self._shows(USER, AGAIN) and self._shows(USER, ANSWER, turn("assistant", "more"), AGAIN)),
+            takes_developer=takes_developer,
+            takes_several_systems=takes_several,
+            takes_late_system=takes_late,
+            needs_alternation=not takes_repeats,
         )
 
     def _probe_tools(self) -> None:
-        if FUNCTIONS[1] not in (self.text([USER], TOOLS, add_generation_prompt=True) or ""):
-            keyed = self.text([SYSTEM | {"tools": json.dumps(TOOLS)}, USER]) or ""
-            self._learn(tools="system key" if FUNCTIONS[1] in keyed else "text")
+        if FUNCTIONS[1] in self.text([USER], TOOLS, add_generation_prompt=True):
+            return
+        if FUNCTIONS[1] in self.text([_SYSTEM | {"tools": json.dumps(TOOLS)}, USER]):
+            self._learn(tool_placement="system key")
+        else:
+            self._learn(tool_placement="text")
 
     def _probe_calls(self) -> None:
-        tools = self.tools
-        for ids, omits, as_string in product(("any", "nine characters", "named"), (False, True), (False, True)):
-            found = {"ids": ids, "omits_empty_text": omits, "string_arguments": as_string}
-            # Some show calls only once they have a result, and some take no result.
-            for after in ([], [result(0)]):
-                messages = encode([USER, _ONE, *after], replace(self.traits, **found))  # type: ignore[arg-type]
-                text = (self._render(messages, tools) or "").rpartition(USER["content"])[2]
-                is_named = FUNCTIONS[0] in text.partition(marker("result0"))[0]
-                if is_named and marker("a") in text and not re.search(rf"\{{'{KEYS[0]}'|\\\"{KEYS[0]}", text):
-                    self._learn(**found)
-                    return self._probe_results(_ONE)
-        names_them = FUNCTIONS[0] in (self.text([USER, _ONE], tools) or "").rpartition(USER["content"])[2]
-        self._learn(calls=names_them, all_arguments=False)
-        self._probe_results(calling({}) if names_them else ANSWER)
+        for id_style, omits_text, needs_string in product(get_args(IdStyle), (False, True), (False, True)):
+            traits = replace(
+                self.traits, id_style=id_style, omits_empty_text=omits_text, needs_string_arguments=needs_string
+            )
+            if self._shows_a_whole_call(traits):
+                self.traits = traits
+                self._probe_results(ONE_CALL)
+                return
+        shows_names = FUNCTIONS[0] in after_user(self.text([USER, ONE_CALL], self.tools))
+        self._learn(shows_calls=shows_names, shows_all_arguments=False)
+        self._probe_results(message_with_calls({}) if shows_names else ANSWER)
+
+    def _shows_a_whole_call(self, traits: Traits) -> bool:
+        # Some templates show calls only once they have a result, and some take no result.
+        for results in ([], [_result(0)]):
+            messages = encode([USER, ONE_CALL, *results], traits)
+            text = after_user(self._render(messages, self.tools) or "")
+            is_named = FUNCTIONS[0] in text.partition(marker("result0"))[0]
+            if is_named and marker("a") in text and not _DUMPED_ARGUMENTS.search(text):
+                return True
+        return False
 
     def _probe_results(self, call: Message) -> None:
         tools = self.tools
-        last = turn("assistant", "last")
-        self._learn(results=self._takes_role("tool", USER, call, result(0), last, AGAIN, tools=tools))
-        results = [result(0), result(1)] if self.traits.results else []
-        if self.traits.calls:
-            self._learn(
-                parallel=self._shows(
-                    USER, _TWO if self.traits.all_arguments else calling({}, {}), *results, tools=tools
-                )
-            )
+        exchange = [USER, call, _result(0), _message("assistant", "last"), SECOND_USER]
+        self._learn(takes_results=self._takes_role("tool", *exchange, tools=tools))
+        results = [_result(0), _result(1)] if self.traits.takes_results else []
+        if self.traits.shows_calls:
+            two_calls = _TWO_CALLS if self.traits.shows_all_arguments else message_with_calls({}, {})
+            self._learn(takes_parallel_calls=self._shows(USER, two_calls, *results, tools=tools))
         elif not self._shows(USER, ANSWER, *results, tools=tools):
-            self._learn(results=False)
-        swapped = [result(i) | {"tool_call_id": IDS[1 - i]} for i in range(2)]
-        texts = {self.text([USER, _TWO, *order], tools) for order in (results, swapped)}
-        self._learn(result_ids=self.traits.results and len(texts) > 1)
+            self._learn(takes_results=False)
+
+        swapped_results = [_result(0) | {"tool_call_id": IDS[1]}, _result(1) | {"tool_call_id": IDS[0]}]
+        text = self._text_or_none([USER, _TWO_CALLS, *results], tools)
+        swapped_text = self._text_or_none([USER, _TWO_CALLS, *swapped_results], tools)
+        self._learn(shows_result_ids=self.traits.takes_results and text != swapped_text)
+
+    def _prompt(self, **options: Any) -> str | None:
+        return self._text_or_none([USER], add_generation_prompt=True, **options)
+
+    def _is_switch(self, name: str) -> bool:
+        prompts = {self._prompt(**{name: is_on}) for is_on in (True, False)}
+        return len(prompts - {None}) > 1
 
     def _probe_reasoning(self) -> None:
-        def matters(name: str, *values: Any) -> bool:
-            texts = {self.text([USER], add_generation_prompt=True, **{name: value}) for value in values}
-            return len(texts - {None}) > 1
-
-        switches = tuple(name for name in ("enable_thinking", "thinking") if matters(name, True, False))
+        switches = tuple(filter(self._is_switch, ("enable_thinking", "thinking")))
+        switched_on = dict.fromkeys(switches, True)
         efforts = ("low", "medium", "high", "max")
-        on = dict.fromkeys(switches, True)
-        by_effort = {self.text([USER], add_generation_prompt=True, reasoning_effort=level, **on) for level in efforts}
-        self._learn(
-            switches=switches, effort=len(by_effort | {self.text([USER], add_generation_prompt=True, **on)}) > 1
-        )
-        offs = (
-            off for off in ("none", "no_think") if self.text([USER], add_generation_prompt=True, reasoning_effort=off)
-        )
-        self._learn(no_effort=next(offs, ""))
+        prompts = {self._prompt(reasoning_effort=effort, **switched_on) for effort in efforts}
+        prompts.add(self._prompt(**switched_on))
+        self._learn(reasoning_switches=switches, takes_effort=len(prompts) > 1)
+        for effort in ("none", "no_think"):
+            if self._prompt(reasoning_effort=effort):
+                self._learn(no_effort=effort)
+                break
+
         reasoned = [USER, ANSWER | {"reasoning_content": marker("reasoning")}]
-        if marker("reasoning") not in (self.text(reasoned, **on) or ""):
-            text = self._render(encode(reasoned, replace(self.traits, thinking_parts=True)), None) or ""
-            self._learn(thinking_parts=marker("reasoning") in text and not _DUMPED_PART.search(text))
+        if marker("reasoning") not in self.text(reasoned, **switched_on):
+            with_parts = encode(reasoned, replace(self.traits, takes_thinking_parts=True))
+            text = self._render(with_parts, None) or ""
+            self._learn(takes_thinking_parts=marker("reasoning") in text and not _DUMPED_PART.search(text))

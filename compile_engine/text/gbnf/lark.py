@@ -1,4 +1,4 @@
-"""Writes a GBNF grammar in llguidance's Lark, with one rule or terminal for each node."""
+"""This module writes a GBNF grammar in llguidance's Lark, with one rule or terminal for each node."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -27,36 +27,50 @@ _NO_TEXT = r"/[^\s\S]/"
 
 class Translation(NamedTuple):
     lark: str
-    named_tokens: Ranges  # as in llama.cpp, these must not count as text anywhere in the grammar
+    named_tokens: Ranges  # As in llama.cpp, these count as text nowhere in the grammar.
 
 
 def gbnf_to_lark(
     text: str, tokenize: Callable[[str], list[int]], vocab_size: int, end_tokens: Iterable[int]
 ) -> Translation:
-    """`tokenize` gives the ids of a text that may spell special tokens. No negated token matches an end token."""
+    """Translates a grammar. No negated token in it matches an end token.
+
+    `tokenize` gives the ids of a text that may spell special tokens.
+    """
     root = read_gbnf(text, tokenize)
     simplify(root)
-    tokens = [node for node in postorder(root) if isinstance(node, Tokens)]
-    named = merged(part for node in tokens for part in node.ranges)
-    if named and named[-1][1] >= vocab_size:
-        raise RequestError(f"The grammar names the token {named[-1][1]}, and the model has only {vocab_size}.")
-    token_rules = _token_rules(tokens, vocab_size, end_tokens)
-    return Translation(_Writer(choose_lexemes(root), token_rules).write(root), named)
+    token_nodes = [node for node in postorder(root) if isinstance(node, Tokens)]
+    named_tokens = merged(part for node in token_nodes for part in node.ranges)
+    if named_tokens:
+        _, highest = named_tokens[-1]
+        if highest >= vocab_size:
+            raise RequestError(f"The grammar names the token {highest}, and the model has only {vocab_size}.")
+    token_rules = _token_rules(token_nodes, vocab_size, end_tokens)
+    lark = _Writer(choose_lexemes(root), token_rules).write(root)
+    return Translation(lark, named_tokens)
 
 
 def _token_rules(nodes: list[Tokens], vocab_size: int, end_tokens: Iterable[int]) -> dict[Node, str]:
     """Writes each node as a choice of sets that do not overlap, since llguidance follows only one set for a token."""
-    ends = [(token, token) for token in end_tokens]
+    end_ranges = [(token, token) for token in end_tokens]
     allowed: dict[Node, Ranges] = {}
     for node in nodes:
-        allowed[node] = complement(merged([*node.ranges, *ends]), vocab_size) if node.is_negated else node.ranges
+        if node.is_negated:
+            allowed[node] = complement(merged([*node.ranges, *end_ranges]), vocab_size)
+        else:
+            allowed[node] = node.ranges
     distinct = list(dict.fromkeys(allowed.values()))
-    cuts = sorted({cut for ranges in distinct for first, last in ranges for cut in (first, last + 1)})
-    pieces: dict[tuple[Ranges, ...], list[str]] = defaultdict(list)  # by the sets that hold them
-    for first, end in pairwise(cuts):
-        pieces[tuple(ranges for ranges in distinct if _holds(ranges, first))].append(f"{first}-{end - 1}")
+    cuts: set[int] = set()
+    for ranges in distinct:
+        for first, last in ranges:
+            cuts.update((first, last + 1))
+    # Between two cuts, the same sets hold every token.
+    spans_by_holders: dict[tuple[Ranges, ...], list[str]] = defaultdict(list)
+    for first, end in pairwise(sorted(cuts)):
+        holders = tuple(ranges for ranges in distinct if _holds(ranges, first))
+        spans_by_holders[holders].append(f"{first}-{end - 1}")
     choices: dict[Ranges, list[str]] = defaultdict(list)
-    for holders, spans in pieces.items():
+    for holders, spans in spans_by_holders.items():
         for ranges in holders:
             choices[ranges].append(f"<[{','.join(spans)}]>")
     return {node: " | ".join(choices[ranges]) or _NO_TEXT for node, ranges in allowed.items()}
@@ -82,11 +96,15 @@ class _Writer:
         return "\n".join(lines)
 
     def _name(self, node: Node, in_lexeme: bool) -> str:
-        """A node that was split at one place may lie inside a lexeme at another, so it can have two names."""
+        """Returns a node's name.
+
+        It has two if it was split at one place, and lies inside a lexeme at another.
+        """
         is_terminal = in_lexeme or node in self._lexemes
         key = (node, is_terminal)
         if key not in self._names:
-            self._names[key] = f"{'T' if is_terminal else 'r'}{len(self._names)}"
+            prefix = "T" if is_terminal else "r"
+            self._names[key] = f"{prefix}{len(self._names)}"
             self._pending.append(key)
         return self._names[key]
 
@@ -98,7 +116,8 @@ class _Writer:
             return f"/[{spans}]/" if spans else _NO_TEXT
         names = [self._name(item, is_terminal) for item in node.items]
         if isinstance(node, Repeat):
-            return f"{names[0]}{{{node.least},{'' if node.most is None else node.most}}}"
+            max_count = "" if node.max_count is None else node.max_count
+            return f"{names[0]}{{{node.min_count},{max_count}}}"
         if isinstance(node, Choice):
             return " | ".join(names)
         return " ".join(names) or '""'

@@ -1,12 +1,13 @@
-"""Chooses the parts of a grammar that llguidance's lexer may match whole.
+"""This module chooses the parts of a grammar that llguidance's lexer may match whole.
 
-GBNF has no lexer, so the exact translation makes each character a lexeme. That is slow, because the parser then runs
-for each character of each token in the vocabulary. But llguidance's lexer is greedy and never goes back: as long as any
-lexeme can go on, none ends. In `text "."`, a lexeme for `text ::= [^\\n]+` would swallow the period.
+GBNF has no lexer, so the exact translation makes each character a lexeme. That is slow, because the
+parser then runs for each character of each token in the vocabulary. But llguidance's lexer is
+greedy and never goes back: as long as any lexeme can go on, none ends. In `text "."`, a lexeme for
+`text ::= [^\\n]+` would swallow the period.
 
-So each part without recursion begins as one lexeme. An automaton, which accepts at least what the grammar does, shows
-where one lexeme can go on with a byte that could also begin the next. That lexeme is split into its items, and the
-search is repeated until it finds nothing.
+So each part without recursion begins as one lexeme. An automaton, which accepts at least what the
+grammar does, shows where one lexeme can go on with a byte that could also begin the next. That
+lexeme is split into its items, and the search is repeated until it finds nothing.
 """
 
 import sys
@@ -15,27 +16,25 @@ from functools import cache
 from typing import NamedTuple
 
 from compile_engine.errors import RequestError
-from compile_engine.text.gbnf.nodes import Chars, Choice, Node, Ranges, Repeat, Tokens, complement, postorder
+from compile_engine.text.gbnf.nodes import (
+    Chars,
+    Choice,
+    Node,
+    Ranges,
+    Repeat,
+    Tokens,
+    complement,
+    postorder,
+)
+from compile_engine.text.step_budget import StepBudget, TooManyStepsError
 
-_MAX_STEPS = 600_000  # of the whole search, which then takes about a second. Past it, each character is a lexeme
-
-
-class _TooManyStepsError(Exception):
-    pass
-
-
-class _Steps:
-    def __init__(self) -> None:
-        self._left = _MAX_STEPS
-
-    def spend(self, count: int) -> None:
-        self._left -= count
-        if self._left < 0:
-            raise _TooManyStepsError
+# The whole search may take this many steps, or about a second. Past that, each character is a
+# lexeme.
+_MAX_STEPS = 600_000
 
 
 class _Edge(NamedTuple):
-    """Reads one character or one token."""
+    """An edge reads one character or one token."""
 
     label: Chars | Tokens
     target: int
@@ -43,7 +42,10 @@ class _Edge(NamedTuple):
 
 
 def choose_lexemes(root: Node) -> set[Node]:
-    """Returns the nodes that may be lexemes. The items of such a node have no recursion and no tokens either."""
+    """Returns the nodes that may be lexemes.
+
+    The items of such a node have no recursion and no tokens either.
+    """
     nodes = postorder(root)
     regular: set[Node] = set()
     for node in nodes:
@@ -51,12 +53,12 @@ def choose_lexemes(root: Node) -> set[Node]:
             regular.add(node)
     if root in regular:
         return regular
-    steps = _Steps()
+    budget = StepBudget(_MAX_STEPS)
     lexemes = regular.copy()
     try:
-        while too_greedy := _Automaton(root, regular, lexemes, steps).too_greedy():
+        while too_greedy := _Automaton(root, regular, lexemes, budget).too_greedy():
             lexemes -= too_greedy
-    except _TooManyStepsError:
+    except TooManyStepsError:
         if any(isinstance(node, Tokens) and node.is_negated for node in nodes):
             raise RequestError("The grammar is too large to have a negated token, such as !<think>.") from None
         return {node for node in regular if isinstance(node, Chars)}
@@ -64,22 +66,32 @@ def choose_lexemes(root: Node) -> set[Node]:
 
 
 class _Automaton:
-    """Thompson's construction. It ignores the counts of repetitions, and from where a recursive rule was entered."""
+    """An _Automaton is a grammar in Thompson's construction.
 
-    def __init__(self, root: Node, regular: set[Node], lexemes: set[Node], steps: _Steps) -> None:
-        self._steps = steps
-        self._jumps: list[list[int]] = []  # for each state, those that it reaches without reading
+    It ignores the counts of repetitions, and from where a recursive rule was entered.
+    """
+
+    def __init__(self, root: Node, regular: set[Node], lexemes: set[Node], budget: StepBudget) -> None:
+        self._budget = budget
+        self._jumps: list[list[int]] = []  # Each state reaches these others without reading.
         self._edges: dict[int, list[_Edge]] = defaultdict(list)
         self._lexeme_ends: set[int] = set()
         self._start = self._new_state()
         self._successors: dict[int, tuple[set[_Edge], set[_Edge]]] = {}
+        # A node that is not regular is built once. This has its entry and end states.
         shared: dict[Node, tuple[int, int]] = {}
+        # Each entry has a node, the two states that it is to connect, and the lexeme that it lies
+        # in.
         pending: list[tuple[Node, int, int, Node | None]] = [(root, self._start, self._new_state(), None)]
         while pending:
-            steps.spend(2)
+            budget.spend(2)
             node, source, target, lexeme = pending.pop()
             is_built = node in shared
-            entry, end = shared.get(node) or (self._new_state(), self._new_state())
+            if is_built:
+                entry, end = shared[node]
+            else:
+                entry = self._new_state()
+                end = self._new_state()
             self._jumps[source].append(entry)
             self._jumps[end].append(target)
             if node not in regular:
@@ -88,14 +100,24 @@ class _Automaton:
                 lexeme = node
                 self._lexeme_ends.add(end)
             if not is_built:
-                pending += [(*part, lexeme) for part in self._connect(node, entry, end, lexeme)]
+                for item, item_source, item_target in self._connect(node, entry, end, lexeme):
+                    pending.append((item, item_source, item_target, lexeme))
 
     def _new_state(self) -> int:
         self._jumps.append([])
         return len(self._jumps) - 1
 
-    def _connect(self, node: Node, entry: int, end: int, lexeme: Node | None) -> list[tuple[Node, int, int]]:
-        """Adds the node's own transitions. Returns its items, with the two states that each is to connect."""
+    def _connect(
+        self,
+        node: Node,
+        entry: int,
+        end: int,
+        lexeme: Node | None,
+    ) -> list[tuple[Node, int, int]]:
+        """Adds the node's own transitions.
+
+        Returns its items, with the two states that each is to connect.
+        """
         if isinstance(node, Chars | Tokens):
             self._edges[entry].append(_Edge(node, end, lexeme))
             return []
@@ -104,15 +126,15 @@ class _Automaton:
         states = [self._new_state() for _ in range(len(node.items) + 1)]
         self._jumps[entry].append(states[0])
         self._jumps[states[-1]].append(end)
-        if isinstance(node, Repeat) and node.least == 0:
+        if isinstance(node, Repeat) and node.min_count == 0:
             self._jumps[entry].append(end)
-        if isinstance(node, Repeat) and node.most != 1:
+        if isinstance(node, Repeat) and node.max_count != 1:
             self._jumps[states[-1]].append(states[0])
         return list(zip(node.items, states, states[1:], strict=False))
 
     def too_greedy(self) -> set[Node]:
         """Visits each set of states that some text leads to, and collects the lexemes that go on where one may end."""
-        found: set[Node] = set()
+        greedy_lexemes: set[Node] = set()
         pending = [frozenset([self._start])]
         seen = set(pending)
         while pending:
@@ -120,19 +142,19 @@ class _Automaton:
             beyond: set[_Edge] = set()
             for state in pending.pop():
                 same_lexeme, next_lexeme = self._next_edges(state)
-                self._steps.spend(1 + len(same_lexeme) + len(next_lexeme))
+                self._budget.spend(1 + len(same_lexeme) + len(next_lexeme))
                 inside |= same_lexeme
                 beyond |= next_lexeme
             _check_negated_tokens(beyond)
-            starts = 0
+            next_lexeme_bytes = 0
             for edge in beyond:
-                starts |= _first_bytes(edge.label)
-            clashing = {edge for edge in inside if _first_bytes(edge.label) & starts}
-            found.update(edge.lexeme for edge in clashing if edge.lexeme)
-            new = self._targets((inside - clashing) | beyond) - seen
-            seen |= new
-            pending += new
-        return found
+                next_lexeme_bytes |= _first_bytes(edge.label)
+            clashing = {edge for edge in inside if _first_bytes(edge.label) & next_lexeme_bytes}
+            greedy_lexemes.update(edge.lexeme for edge in clashing if edge.lexeme)
+            unseen = self._targets((inside - clashing) | beyond) - seen
+            seen |= unseen
+            pending += unseen
+        return greedy_lexemes
 
     def _next_edges(self, state: int) -> tuple[set[_Edge], set[_Edge]]:
         """Returns the edges that go on in the lexeme that led to this state, and those that begin another one."""
@@ -144,11 +166,12 @@ class _Automaton:
             while pending:
                 current, has_ended = pending.pop()
                 has_ended = has_ended or current in self._lexeme_ends
-                (beyond if has_ended else inside).update(self._edges.get(current, ()))
-                new = {(target, has_ended) for target in self._jumps[current]} - seen
-                seen |= new
-                pending += new
-            self._steps.spend(len(seen))
+                edges = beyond if has_ended else inside
+                edges.update(self._edges.get(current, ()))
+                unseen = {(target, has_ended) for target in self._jumps[current]} - seen
+                seen |= unseen
+                pending += unseen
+            self._budget.spend(len(seen))
             self._successors[state] = (inside, beyond)
         return self._successors[state]
 
@@ -157,7 +180,8 @@ class _Automaton:
         by_label: dict[Chars | Tokens, list[int]] = defaultdict(list)
         for edge in edges:
             by_label[edge.label].append(edge.target)
-        changes: dict[int, set[Chars | Tokens]] = defaultdict(set)  # the labels that begin or stop to hold at a symbol
+        # At each symbol, these labels begin or cease to hold.
+        changes: dict[int, set[Chars | Tokens]] = defaultdict(set)
         for label in by_label:
             for first, last in _symbols(label):
                 changes[first].add(label)
@@ -167,7 +191,7 @@ class _Automaton:
         for symbol in sorted(changes):
             holding ^= changes[symbol]
             states = frozenset(target for label in holding for target in by_label[label])
-            self._steps.spend(1 + len(states) // 8)
+            self._budget.spend(1 + len(states) // 8)
             result.add(states)
         return result
 
@@ -181,7 +205,8 @@ def _symbols(label: Chars | Tokens) -> Ranges:
 
 
 def _check_negated_tokens(edges: set[_Edge]) -> None:
-    """Where a token fits a rule for tokens, llguidance no longer reads it as text. That would lose sentences."""
+    # Where a token fits a rule for tokens, llguidance no longer reads it as text. That would lose
+    # sentences.
     has_negation = any(isinstance(edge.label, Tokens) and edge.label.is_negated for edge in edges)
     if has_negation and any(isinstance(edge.label, Chars) for edge in edges):
         raise RequestError(
@@ -198,8 +223,10 @@ def _first_bytes(label: Chars | Tokens) -> int:
 
 @cache
 def _first_bytes_of(ranges: Ranges) -> int:
-    """Has a bit for each byte that may begin one of these characters in UTF-8, which is what the lexer reads."""
+    """Returns a bit for each byte that may begin one of these characters in UTF-8, which the lexer reads."""
     bits = 0
     for first, last in ranges:
-        bits |= (2 << chr(last).encode()[0]) - (1 << chr(first).encode()[0])
+        lowest_byte = chr(first).encode()[0]
+        highest_byte = chr(last).encode()[0]
+        bits |= (1 << (highest_byte + 1)) - (1 << lowest_byte)
     return bits

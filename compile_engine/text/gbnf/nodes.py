@@ -1,9 +1,12 @@
-"""A GBNF grammar as a graph. A reference to a rule is that rule's own node, so a recursive grammar has cycles."""
+"""This module holds a GBNF grammar as a graph.
+
+A reference to a rule is that rule's own node, so a recursive grammar has cycles.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and inclusive
+Ranges = tuple[tuple[int, int], ...]  # They are sorted, disjoint and inclusive.
 
 
 @dataclass(eq=False, repr=False)
@@ -12,35 +15,35 @@ class Node:
 
 
 class Sequence(Node):
-    """Matches its items in turn."""
+    """A Sequence matches its items in turn."""
 
 
 class Choice(Node):
-    """Matches any one of its items."""
+    """A Choice matches any one of its items."""
 
 
 class Rule(Choice):
-    """Has a name, by which any node may refer to it."""
+    """A Rule has a name, by which any node may refer to it."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Repeat(Node):
-    """Matches its only item several times."""
+    """A Repeat matches its only item several times."""
 
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Chars(Node):
-    """Matches one character, by its code point."""
+    """A Chars node matches one character, by its code point."""
 
     ranges: Ranges
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Tokens(Node):
-    """Matches one whole token, by its id."""
+    """A Tokens node matches one whole token, by its id."""
 
     ranges: Ranges
     is_negated: bool
@@ -53,7 +56,8 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
         if first > last:
             continue
         if result and first <= result[-1][1] + 1:
-            result[-1] = (result[-1][0], max(last, result[-1][1]))
+            previous_first, previous_last = result[-1]
+            result[-1] = (previous_first, max(last, previous_last))
         else:
             result.append((first, last))
     return tuple(result)
@@ -61,13 +65,20 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 def complement(ranges: Ranges, size: int) -> Ranges:
     """Returns the numbers below `size` that are in none of the ranges."""
-    firsts = [0, *(last + 1 for _, last in ranges)]
-    ends = [*(first for first, _ in ranges), size]
-    return merged((first, min(end, size) - 1) for first, end in zip(firsts, ends, strict=True))
+    gaps = []
+    gap_start = 0
+    for first, last in ranges:
+        gaps.append((gap_start, min(first, size) - 1))
+        gap_start = last + 1
+    gaps.append((gap_start, size - 1))
+    return merged(gaps)
 
 
 def postorder(root: Node) -> list[Node]:
-    """Lists each node after its items, except where a cycle leads back. It does not recurse, so any depth is safe."""
+    """Lists each node after its items, except where a cycle leads back.
+
+    It does not recurse, so any depth is safe.
+    """
     order = []
     seen = {root}
     path = [(root, iter(root.items))]

@@ -1,6 +1,7 @@
-"""Reads GBNF by the rules of llama.cpp's parser.
+"""This module reads GBNF by the rules of llama.cpp's parser.
 
-It also takes what llama.cpp refuses only because its own matcher cannot follow it: left recursion and large counts.
+It also takes what llama.cpp refuses only because its own matcher cannot follow it: left recursion
+and large counts.
 """
 
 import re
@@ -22,10 +23,10 @@ from compile_engine.text.gbnf.nodes import (
     merged,
 )
 
-MAX_GROUP_DEPTH = 256  # as in llama.cpp
-MAX_COUNT = 1_000_000_000  # of a repetition. llguidance keeps it in 32 bits
+MAX_GROUP_DEPTH = 256  # llama.cpp has the same limit.
+MAX_COUNT = 1_000_000_000  # llguidance keeps a repetition's count in 32 bits.
 _CODE_POINTS = 0x110000
-_SURROGATES = (0xD800, 0xDFFF)  # no text has them
+_SURROGATES = (0xD800, 0xDFFF)  # No text has them.
 
 _BLANKS = re.compile(r"(?:[ \t]++|#[^\r\n]*+)*+")
 _BLANKS_AND_LINE_ENDS = re.compile(r"(?:[ \t\r\n]++|#[^\r\n]*+)*+")
@@ -39,7 +40,7 @@ _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def is_gbnf(text: str) -> bool:
-    """Says whether the text begins with a rule of GBNF. No grammar in Lark does."""
+    """Returns whether the text begins with a rule of GBNF. No grammar in Lark does."""
     return _FIRST_RULE.match(text) is not None
 
 
@@ -53,17 +54,17 @@ class _Reader:
         self._text = text
         self._tokenize = tokenize
         self._position = 0
-        self._depth = 0  # of groups. Inside one, a line end does not end the rule
-        self._rules: dict[str, Rule] = {}  # one that is not yet defined has no items
+        self._group_depth = 0  # Inside a group, a line end does not end the rule.
+        self._rules: dict[str, Rule] = {}  # A rule that is not yet defined has no items.
         self._classes: dict[tuple[Ranges, bool], Chars] = {}
 
     def grammar(self) -> Node:
         self._match(_BLANKS_AND_LINE_ENDS)
         while self._peek():
-            rule = self._rule(self._match(_NAME) or self._fail("a rule's name"))
+            rule = self._rule(self._expect_match(_NAME, "a rule's name"))
             self._match(_BLANKS)
             self._expect("::=")
-            rule.items = self._alternatives()  # a second definition replaces the first
+            rule.items = self._alternatives()  # A second definition replaces the first.
             if self._peek() not in ("", "\r", "\n"):
                 self._fail("the end of the line")
             self._match(_BLANKS_AND_LINE_ENDS)
@@ -97,48 +98,50 @@ class _Reader:
             return self._tokens()
         if name := self._match(_NAME):
             return self._rule(name)
-        if not self._take("("):
-            return None
-        self._depth += 1
-        if self._depth > MAX_GROUP_DEPTH:
+        if self._take("("):
+            return self._group()
+        return None
+
+    def _group(self) -> Node:
+        self._group_depth += 1
+        if self._group_depth > MAX_GROUP_DEPTH:
             raise RequestError(f"The grammar's groups are nested more than {MAX_GROUP_DEPTH} deep.")
         alternatives = self._alternatives()
         self._expect(")")
-        self._depth -= 1
+        self._group_depth -= 1
         return alternatives[0] if len(alternatives) == 1 else Choice(alternatives)
 
     def _with_repetitions(self, item: Node) -> Node:
         while True:
-            self._match(_BLANKS_AND_LINE_ENDS if self._depth else _BLANKS)
+            self._match(_BLANKS_AND_LINE_ENDS if self._group_depth else _BLANKS)
             operator = self._peek()
             if operator in _OPERATORS:
                 self._position += 1
-                least, most = _OPERATORS[operator]
+                min_count, max_count = _OPERATORS[operator]
             elif self._take("{"):
-                least, most = self._counts()
+                min_count, max_count = self._counts()
             else:
                 return item
-            item = Repeat([item], least=least, most=most)
-            if most == 0:  # llguidance refuses this count
+            item = Repeat([item], min_count=min_count, max_count=max_count)
+            if max_count == 0:  # llguidance refuses this count.
                 item = Sequence()
 
     def _counts(self) -> tuple[int, int | None]:
         self._match(_BLANKS_AND_LINE_ENDS)
-        least = self._number()
-        most: int | None = least
+        min_count = self._number()
+        max_count: int | None = min_count
         self._match(_BLANKS_AND_LINE_ENDS)
         if self._take(","):
             self._match(_BLANKS_AND_LINE_ENDS)
-            most = None if self._peek() == "}" else self._number()
+            max_count = None if self._peek() == "}" else self._number()
             self._match(_BLANKS_AND_LINE_ENDS)
-        if most is not None and most < least:
-            self._fail(f"an upper bound of at least {least}")
+        if max_count is not None and max_count < min_count:
+            self._fail(f"an upper bound of at least {min_count}")
         self._expect("}")
-        return least, most
+        return min_count, max_count
 
     def _number(self) -> int:
-        digits = self._match(_NUMBER) or self._fail("a number")
-        digits = digits.lstrip("0") or "0"
+        digits = self._expect_match(_NUMBER, "a number").lstrip("0") or "0"
         if len(digits) > len(str(MAX_COUNT)) or int(digits) > MAX_COUNT:
             self._fail(f"a number of at most {MAX_COUNT}")
         return int(digits)
@@ -159,7 +162,7 @@ class _Reader:
             if self._peek(2) != "-]" and self._take("-"):
                 last = self._code_point()
             ranges.append((first, last))
-        if not ranges:  # llama.cpp skips [] and [^]
+        if not ranges:  # llama.cpp skips [] and [^].
             return Sequence()
         return self._chars(merged(ranges), is_negated)
 
@@ -172,18 +175,22 @@ class _Reader:
 
     def _code_point(self) -> int:
         if not self._take("\\"):
-            char = self._peek() or self._fail("the end of a string or of a class")
+            char = self._peek()
+            if not char:
+                self._fail("the end of a string or of a class")
         elif digits := self._match(_HEX_ESCAPE):
             return int(digits[1:], 16)
+        elif self._peek() in _ESCAPES:
+            char = _ESCAPES[self._peek()]
         else:
-            char = _ESCAPES.get(self._peek()) or self._fail("a known escape")
+            self._fail("a known escape")
         self._position += 1
         return ord(char)
 
     def _tokens(self) -> Node:
         is_negated = self._take("!")
         if not self._take("<["):
-            text = self._match(_TOKEN_TEXT) or self._fail("a token, as in <think> or <[1000]>")
+            text = self._expect_match(_TOKEN_TEXT, "a token, as in <think> or <[1000]>")
             token_ids = self._tokenize(text)
             if len(token_ids) != 1:
                 raise RequestError(f"The grammar names {reprlib.repr(text)}, which is not one token of this model.")
@@ -209,11 +216,17 @@ class _Reader:
 
     def _match(self, pattern: re.Pattern[str]) -> str:
         """Takes and returns what the pattern matches here, which is empty if it does not match."""
-        found = pattern.match(self._text, self._position)
-        if found is None:
+        match = pattern.match(self._text, self._position)
+        if match is None:
             return ""
-        self._position = found.end()
-        return found[0]
+        self._position = match.end()
+        return match[0]
+
+    def _expect_match(self, pattern: re.Pattern[str], description: str) -> str:
+        text = self._match(pattern)
+        if not text:
+            self._fail(description)
+        return text
 
     def _expect(self, expected: str) -> None:
         if not self._take(expected):

@@ -1,1 +1,1 @@
-"""Response formats and tools become grammars, which constrain what is sampled."""
+"""This package turns response formats and tools into grammars, which constrain what is sampled."""

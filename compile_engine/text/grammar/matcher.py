@@ -1,4 +1,4 @@
-"""Compiles grammars for a vocabulary, and keeps the latest. Each gives a matcher, which follows it token by token."""
+"""This module compiles grammars for a vocabulary, into matchers that follow them token by token."""
 
 import copy
 import threading
@@ -16,27 +16,82 @@ from compile_engine.text.tokenizer import Tokenizer
 
 GrammarMatcher = LocalMatcher | IsolatedMatcher
 
-_MAX_COMPILED = 16  # grammars that a vocabulary keeps. An agent sends the same tools with every turn
-
-_vocabularies: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], "Vocabulary"]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+# This is for one vocabulary. An agent sends the same tools with every turn.
+_MAX_KEPT_GRAMMARS = 16
 
 
-def grammar_vocabulary(tokenizer: Tokenizer, size: int, as_text: Iterable[int] = ()) -> "Vocabulary":
-    """Holds the GIL for about a second, once for each tokenizer.
+class Vocabulary:
+    """A Vocabulary holds llguidance's table of tokens, and the grammars that were last compiled for it."""
 
-    The special tokens in `as_text` count as the text that they spell. So a grammar is about text alone, and a mark may
-    be one token or several, and may stand inside a string.
+    def __init__(self, source: TokenSource, table: Any) -> None:
+        self.source = source
+        self.table = table
+        self._process = VocabularyProcess(source)
+        # The latest is last.
+        self._compiled: dict[GrammarSource, LocalMatcher | IsolatedGrammar] = {}
+        self._lock = threading.Lock()
+
+    def compile(
+        self,
+        grammar: Grammar,
+        label: str,
+        end_tokens: Iterable[int],
+        parts: Mapping[str, Grammar] | None = None,
+    ) -> GrammarMatcher:
+        """Returns a matcher at the start of a grammar, for one request.
+
+        It is slow, so the caller's thread runs it. `parts` are the grammars that it refers to, by
+        name. Unless all are plain, it runs in other processes.
+        """
+        parts = parts or {}
+        all_grammars = [grammar, *parts.values()]
+        check_length(max(len(part.text) for part in all_grammars), label)
+        source = GrammarSource(
+            text=grammar.text,
+            parts=tuple((name, part.text) for name, part in parts.items()),
+            end_tokens=frozenset(token for token in end_tokens if 0 <= token < self.source.size),
+        )
+        compiled = self._compiled.get(source)
+        if compiled is None or compiled.is_spoiled:
+            if all(part.is_plain for part in all_grammars):
+                compiled = compile_lark(source, self.table, label)
+            else:
+                compiled = IsolatedGrammar(self._process, source, label)
+        self._keep(source, compiled)
+        return compiled.copy()
+
+    def _keep(self, source: GrammarSource, compiled: LocalMatcher | IsolatedGrammar) -> None:
+        with self._lock:
+            evicted = self._compiled.pop(source, None)
+            self._compiled[source] = compiled
+            if len(self._compiled) > _MAX_KEPT_GRAMMARS:
+                oldest = next(iter(self._compiled))
+                evicted = self._compiled.pop(oldest)
+        if isinstance(evicted, IsolatedGrammar) and evicted is not compiled:
+            evicted.retire()
+
+
+# A tokenizer has one vocabulary for each set of special tokens that count as text.
+_vocabularies: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], Vocabulary]] = weakref.WeakKeyDictionary()
+_vocabularies_lock = threading.RLock()
+
+
+def grammar_vocabulary(tokenizer: Tokenizer, size: int, as_text: Iterable[int] = ()) -> Vocabulary:
+    """Returns a tokenizer's vocabulary.
+
+    The first call for a tokenizer holds the GIL for about a second. The special tokens in `as_text`
+    count as the text that they spell. So a grammar is about text alone: a mark may be one token or
+    several, and may stand inside a string.
     """
-    with _lock:
-        known = _vocabularies.setdefault(tokenizer, {})
-        if frozenset() not in known:
-            known[frozenset()] = _from_backend(tokenizer, size)
-        base = known[frozenset()]
+    with _vocabularies_lock:
+        vocabularies = _vocabularies.setdefault(tokenizer, {})
+        if frozenset() not in vocabularies:
+            vocabularies[frozenset()] = _base_vocabulary(tokenizer, size)
+        base = vocabularies[frozenset()]
         tokens = frozenset(token for token in as_text if token < size and base.table.is_special_token(token))
-        if tokens not in known:
-            known[tokens] = Vocabulary(base.source._replace(as_text=tokens), regrouped(base.table, tokens))
-        return known[tokens]
+        if tokens not in vocabularies:
+            vocabularies[tokens] = Vocabulary(base.source._replace(as_text=tokens), regrouped(base.table, tokens))
+        return vocabularies[tokens]
 
 
 def forget_grammars(tokenizer: Tokenizer) -> None:
@@ -44,53 +99,22 @@ def forget_grammars(tokenizer: Tokenizer) -> None:
     _vocabularies.pop(tokenizer, None)
 
 
-def _from_backend(tokenizer: Tokenizer, size: int) -> "Vocabulary":
-    """Its end token is a new one that is never sampled, since llguidance would not take an end token as text."""
+def _base_vocabulary(tokenizer: Tokenizer, size: int) -> Vocabulary:
     try:
         if tokenizer.backend is None:
             raise ValueError("it is not backed by the tokenizers library.")
         backend = copy.copy(tokenizer.backend)
         backend.no_padding()
         backend.no_truncation()
-        end = f"<{uuid.uuid4().hex}>"
-        backend.add_special_tokens([end])
-        source = TokenSource(backend.to_str(), size, backend.token_to_id(end))
+        # llguidance would not take its end token as text, so it gets a new one, which is never
+        # sampled.
+        end_token = f"<{uuid.uuid4().hex}>"
+        backend.add_special_tokens([end_token])
+        source = TokenSource(
+            tokenizer_json=backend.to_str(),
+            size=size,
+            end_token=backend.token_to_id(end_token),
+        )
         return Vocabulary(source, base_table(source))
     except ValueError as error:
         raise RequestError(f"This tokenizer does not support structured output: {first_line(error)}") from None
-
-
-class Vocabulary:
-    def __init__(self, source: TokenSource, table: Any) -> None:
-        self.source = source
-        self.table = table
-        self._process = VocabularyProcess(source)
-        self._compiled: dict[GrammarSource, LocalMatcher | IsolatedGrammar] = {}  # the latest last
-        self._lock = threading.Lock()
-
-    def compile(
-        self, grammar: Grammar, label: str, end_tokens: Iterable[int], parts: Mapping[str, Grammar] | None = None
-    ) -> GrammarMatcher:
-        """Returns a matcher at the start of a grammar, for one request. It is slow, and so for the caller's thread.
-
-        `parts` are the grammars that it refers to, by name. Unless all are plain, it runs in other processes.
-        """
-        parts = parts or {}
-        grammars = [grammar, *parts.values()]
-        check_length(max(len(each.text) for each in grammars), label)
-        ends = frozenset(token for token in end_tokens if 0 <= token < self.source.size)
-        source = GrammarSource(grammar.text, tuple((name, part.text) for name, part in parts.items()), ends)
-        compiled = self._compiled.get(source)
-        if compiled is None or compiled.is_spoiled:
-            if all(each.is_plain for each in grammars):
-                compiled = compile_lark(source, self.table, label)
-            else:
-                compiled = IsolatedGrammar(self._process, source, label)
-        with self._lock:
-            evicted = self._compiled.pop(source, None)
-            self._compiled[source] = compiled
-            if len(self._compiled) > _MAX_COMPILED:
-                evicted = self._compiled.pop(next(iter(self._compiled)))
-        if isinstance(evicted, IsolatedGrammar) and evicted is not compiled:
-            evicted.retire()
-        return compiled.copy()

@@ -1,153 +1,177 @@
-"""Lark rules for the strings and numbers of a tool's arguments, in any notation, and the grammar that collects them."""
+"""This module writes Lark rules for the strings and numbers of a tool's arguments, in any notation."""
 
 import re
 
 from compile_engine.errors import RequestError
 from compile_engine.text.grammar.response_format import is_valid, json_rule, literal, regex_rule
-from compile_engine.text.parsing.marks import SPACE, escape
-from compile_engine.text.parsing.schemas import BOUNDS, Schema, in_bounds
+from compile_engine.text.grammar.rules import Rules
+from compile_engine.text.parsing.marks import escape
+from compile_engine.text.parsing.schemas import BOUNDS, Schema, in_bounds, integer_keyword
 from compile_engine.text.parsing.tool_formats import Notation
 
-# Given any amount of white space, a model may write it forever. It gets less where it is forced to call.
-_FREE_SPACE = r"(?: |\n{1,3}[ \t]{0,16})?"
-_FORCED_SPACE = r"(?: |\n{1,3}|\n {4})?"
 ANY_TEXT = "(?s:.*)"
-_KEYWORDS = {"string": ("minLength", "maxLength", "pattern", "format"), "number": (*BOUNDS, "multipleOf")}
-_KEYWORDS["integer"] = _KEYWORDS["number"]
+_KEYWORDS_OF_TYPE = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": (*BOUNDS, "multipleOf"),
+    "integer": (*BOUNDS, "multipleOf"),
+}
 _HEX = "[0-9a-fA-F]"
 # llguidance's own strings have no \/.
 _JSON_STRING = rf'"(?:[^"\\\x00-\x1f]|\\(?:["\\/bfnrt]|u{_HEX}{{4}}))*"'
 _EXPONENTS = range(-30, 31)
-
-
-class Rules:
-    """A Lark grammar in the making. Equal rules are defined once."""
-
-    def __init__(self, is_lazy: bool = False) -> None:
-        self.is_lazy = is_lazy  # the model has opened the call itself
-        self.lines: list[str] = []
-        self._space = _FREE_SPACE if is_lazy else _FORCED_SPACE
-        self._names = dict[tuple[str, str], str]()
-
-    def new_name(self) -> str:
-        return self._names.setdefault(("", str(len(self._names))), f"r{len(self._names)}")
-
-    def define(self, body: str, options: str = "") -> str:
-        if (name := self._names.get((body, options))) is None:
-            name = self._names[body, options] = f"r{len(self._names)}"
-            self.lines.append(f"{name}{options}: {body}")
-        return name
-
-    def regex(self, pattern: str) -> str:
-        return regex_rule(pattern.replace(SPACE, self._space))
-
-    def terminal(self, body: str) -> str:
-        """A single lexeme, whatever it is made of."""
-        if (name := self._names.get((body, "terminal"))) is None:
-            name = self._names[body, "terminal"] = f"T{len(self._names)}"
-            self.lines.append(f"{name}: {body}")
-        return name
+_ASCII_CLASSES = "dw"  # In a JSON schema's pattern, \d and \w match only ASCII.
 
 
 class ScalarRules:
-    """`is_exact` stays true while no keyword has been skipped that JSON's rules would enforce."""
+    """ScalarRules writes the rules of one tool's scalars.
+
+    `is_exact` stays true while it has skipped no keyword that JSON's rules would enforce.
+    """
 
     def __init__(self, rules: Rules, notation: Notation) -> None:
         self._rules = rules
         self._notation = notation
         self.is_exact = True
 
-    def leaf(self, schema: Schema) -> str | None:
-        """By llguidance's compiler, if that takes it."""
+    def llguidance_rule(self, schema: Schema) -> str | None:
+        """Returns a rule that llguidance's compiler of schemas writes, or None if that refuses the schema."""
         try:
             rule = json_rule(schema, "a tool", lenient=True)
         except RequestError:
             return None
-        return self._rules.define(rule) if is_valid(f"start: {rule}") else None
+        if not is_valid(f"start: {rule}"):
+            return None
+        return self._rules.define(rule)
 
-    def json(self, schema: Schema) -> str:
-        """Keywords that cannot be enforced are dropped, all together if need be."""
+    def json_value(self, schema: Schema) -> str:
+        """Returns the rule of a value in JSON.
+
+        It drops the keywords that cannot be enforced, or all if need be.
+        """
         kind = schema["type"]
-        kept = {name: schema[name] for name in ("type", "enum", *_KEYWORDS.get(kind, ())) if name in schema}
+        names = ("type", "enum", *_KEYWORDS_OF_TYPE.get(kind, ()))
+        kept = {name: schema[name] for name in names if name in schema}
         if kept == {"type": "string"}:
             return self._rules.terminal(regex_rule(_JSON_STRING))
-        plain = {name: value for name, value in kept.items() if name != "pattern"}
-        rule = self.leaf(kept) or self.leaf(plain) or self.leaf({"type": kind}) or ""
-        is_bounded = kind == "number" and kept.keys() & BOUNDS and not kept.keys() & {"enum", "multipleOf"}
-        return f"({rule} | {regex_rule(found)})" if is_bounded and (found := _with_exponent(kept)) else rule
+        without_pattern = {name: value for name, value in kept.items() if name != "pattern"}
+        rules = map(self.llguidance_rule, (kept, without_pattern, {"type": kind}))
+        rule = next(filter(None, rules), "")
+        is_range = kind == "number" and kept.keys() & BOUNDS and not kept.keys() & {"enum", "multipleOf"}
+        if is_range and (with_exponent := _exponent_pattern(kept)):
+            return f"({rule} | {regex_rule(with_exponent)})"
+        return rule
 
-    def string(self, schema: Schema) -> str:
+    def quoted_string(self, schema: Schema) -> str:
+        """Returns the rule of a string between any of the notation's quotes."""
         if quote := escape(self._notation.quote):
-            return self.raw(schema, quote, opener=quote)
-        choices = [self.json(schema)]
-        if self._notation.python and schema.keys() & {"enum", "pattern", "format"}:
-            single = literal("'")
-            plain = regex_rule(r"[^'\\\n]*")
-            choices.append(self._rules.terminal(f"{single} (({self.text(schema) or plain}) & {plain}) {single}"))
-        elif self._notation.python:
-            count = _length(schema)
-            escaped = rf"\\(?:[^uUx]|u{_HEX}{{4}}|U000{_HEX}{{5}}|x{_HEX}{{2}})"
-            # An escape that Python does not know is two characters.
-            escaped = escaped.replace("[^uUx]", r"[\\'\x22bfnrt]") if count else escaped
-            for quote in "'\"":
-                if _is_regex(quoted := rf"{quote}(?:[^{quote}\\\x00-\x08]|{escaped}){count or '*'}{quote}"):
-                    choices.append(regex_rule(quoted))
-                if not count:
-                    choices.append(
-                        self._rules.define(regex_rule(rf"{quote * 3}(?:[^\\]|{escaped})*{quote * 3}"), "[lazy]")
-                    )
+            return self.raw_string(schema, closer=quote, opener=quote)
+        choices = [self.json_value(schema)]
+        if self._notation.python:
+            choices += self._python_strings(schema)
         return f"({' | '.join(choices)})"
 
-    def text(self, schema: Schema) -> str:
-        """A terminal's expression for a string without quotes or escapes. It is empty if any string fits."""
+    def _python_strings(self, schema: Schema) -> list[str]:
+        if schema.keys() & {"enum", "pattern", "format"}:
+            quote = literal("'")
+            no_escapes = regex_rule(r"[^'\\\n]*")
+            text = self.text_expression(schema) or no_escapes
+            return [self._rules.terminal(f"{quote} (({text}) & {no_escapes}) {quote}")]
+        length = _length_quantifier(schema)
+        # An escape that Python does not know is two characters, so a string of bounded length has
+        # none.
+        short_escape = r"[\\'\x22bfnrt]" if length else "[^uUx]"
+        any_escape = rf"\\(?:{short_escape}|u{_HEX}{{4}}|U000{_HEX}{{5}}|x{_HEX}{{2}})"
+        choices = []
+        for quote in "'\"":
+            quoted = rf"{quote}(?:[^{quote}\\\x00-\x08]|{any_escape}){length or '*'}{quote}"
+            if _is_regex(quoted):
+                choices.append(regex_rule(quoted))
+            if not length:
+                triple_quoted = rf"{quote * 3}(?:[^\\]|{any_escape})*{quote * 3}"
+                choices.append(self._rules.define_shortest(regex_rule(triple_quoted)))
+        return choices
+
+    def text_expression(self, schema: Schema) -> str:
+        """Returns a terminal's expression for a string without quotes or escapes, or "" if any string fits."""
         if "enum" in schema:
             return " | ".join(map(literal, schema["enum"]))
-        wanted: list[str | None] = [f"(?s:.{count})"] if (count := _length(schema)) else []
-        wanted += [_anchored(schema["pattern"])] if isinstance(schema.get("pattern"), str) else []
-        kept = [regex_rule(part, "dw") for part in wanted if part and _is_regex(part)]
-        self.is_exact &= len(kept) == len(wanted) and "format" not in schema
-        return " & ".join(kept)
+        patterns: list[str | None] = []
+        if length := _length_quantifier(schema):
+            patterns.append(f"(?s:.{length})")
+        if isinstance(schema.get("pattern"), str):
+            patterns.append(_full_match_pattern(schema["pattern"]))
+        enforced = [regex_rule(pattern, _ASCII_CLASSES) for pattern in patterns if pattern and _is_regex(pattern)]
+        if len(enforced) < len(patterns) or "format" in schema:
+            self.is_exact = False
+        return " & ".join(enforced)
 
-    def raw(self, schema: Schema, closer: str, opener: str = "") -> str:
-        """A string that ends at the first `closer`, with that."""
+    def raw_string(self, schema: Schema, closer: str, opener: str = "") -> str:
+        """Returns the rule of a string without escapes, through the first `closer`.
+
+        Both marks are patterns.
+        """
         rules = self._rules
-        text = self.text(schema)
+        text = self.text_expression(schema)
         if not text:
-            return rules.define(rules.regex(opener + ANY_TEXT + closer), "[lazy]")
+            return rules.define_shortest(rules.regex(opener + ANY_TEXT + closer))
+        min_length = integer_keyword(schema, "minLength") or 0
         body = f"({text}) {rules.regex(closer)}"
         if "pattern" in schema:
-            body = f"(({text}) & ~{rules.regex(ANY_TEXT + closer + ANY_TEXT)}) {rules.regex(closer)}"
-        elif type(least := schema.get("minLength")) is int and least > 0:
-            # Excluding the closer everywhere, beside two bounds, is more than llguidance's lexer can follow.
-            body = f"(({body}) & ~{rules.regex(f'(?s:.{{0,{least - 1}}}){closer}{ANY_TEXT}')})"
-        return rules.define(rules.terminal(f"{opener and rules.regex(opener)} {body}"), "[lazy]")
+            has_closer = rules.regex(ANY_TEXT + closer + ANY_TEXT)
+            body = f"(({text}) & ~{has_closer}) {rules.regex(closer)}"
+        elif min_length > 0:
+            # Excluding the closer everywhere, beside two bounds, is more than llguidance's lexer
+            # can follow.
+            closes_early = rules.regex(f"(?s:.{{0,{min_length - 1}}}){closer}{ANY_TEXT}")
+            body = f"(({body}) & ~{closes_early})"
+        opener_rule = rules.regex(opener) if opener else ""
+        return rules.define_shortest(rules.terminal(f"{opener_rule} {body}"))
 
 
-def _with_exponent(schema: Schema) -> str:
-    """A pattern for numbers such as 1e-05 that are within the bounds. llguidance's rule for a range has no exponent."""
+def _exponent_pattern(schema: Schema) -> str:
+    """Returns a pattern for the numbers such as 1e-05 within the bounds.
+
+    llguidance's ranges have no exponent.
+    """
     choices = []
-    for sign in (1, -1):
-        for mantissa, top in ((r"[1-9](?:\.[0-9]+)?", 10), (r"1(?:\.0+)?", 1)):
-            fitting = [e for e in _EXPONENTS if all(in_bounds(float(f"{sign * m}e{e}"), schema) for m in (1, top))]
-            exponents = "|".join(f"{'-' if e < 0 else '[+]?'}0?{abs(e)}" for e in fitting)
-            choices += [f"{'-' * (sign < 0)}{mantissa}[eE](?:{exponents})"] if fitting else []
+    for sign in ("", "-"):
+        for mantissa, max_mantissa in ((r"[1-9](?:\.[0-9]+)?", 10), (r"1(?:\.0+)?", 1)):
+            exponents = []
+            for exponent in _EXPONENTS:
+                extremes = (float(f"{sign}1e{exponent}"), float(f"{sign}{max_mantissa}e{exponent}"))
+                if all(in_bounds(number, schema) for number in extremes):
+                    exponent_sign = "-" if exponent < 0 else "[+]?"
+                    exponents.append(f"{exponent_sign}0?{abs(exponent)}")
+            if exponents:
+                choices.append(f"{sign}{mantissa}[eE](?:{'|'.join(exponents)})")
     return "|".join(choices)
 
 
-def _length(schema: Schema) -> str:
-    """As a regular expression's quantifier, if it is bounded."""
-    least, most = (schema.get(name) if type(schema.get(name)) is int else "" for name in ("minLength", "maxLength"))
-    return f"{{{least or 0},{most}}}" if least or most != "" else ""
+def _length_quantifier(schema: Schema) -> str:
+    """Returns a string's length as a regular expression's quantifier, or "" if it has no bounds."""
+    min_length = integer_keyword(schema, "minLength") or 0
+    max_length = integer_keyword(schema, "maxLength")
+    if max_length is not None:
+        return f"{{{min_length},{max_length}}}"
+    if min_length:
+        return f"{{{min_length},}}"
+    return ""
 
 
-def _anchored(pattern: str) -> str | None:
-    """JSON schema's patterns match anywhere. None if it has an anchor elsewhere than at its ends."""
+def _full_match_pattern(pattern: str) -> str | None:
+    """Rewrites a schema's pattern, which matches anywhere, to match a whole string.
+
+    The result is None if the pattern has an anchor elsewhere than at its ends.
+    """
     inner = pattern.removeprefix("^")
-    inner = inner[:-1] if inner.endswith("$") and not inner.endswith("\\$") else inner
+    if inner.endswith("$") and not inner.endswith("\\$"):
+        inner = inner[:-1]
     if re.search(r"(?<![\\\[])\^|(?<!\\)\$", inner):
         return None
-    return f"{ANY_TEXT * (not pattern.startswith('^'))}(?:{inner}){ANY_TEXT * pattern.endswith(inner)}"
+    before = "" if pattern.startswith("^") else ANY_TEXT
+    after = ANY_TEXT if pattern.endswith(inner) else ""
+    return f"{before}(?:{inner}){after}"
 
 
 def _is_regex(pattern: str) -> bool:
-    return is_valid(f"start: {regex_rule(pattern, 'dw')}")
+    return is_valid(f"start: {regex_rule(pattern, _ASCII_CLASSES)}")

@@ -1,1 +1,1 @@
-"""Runs llguidance: in this process for a plain grammar, and in processes with limits for any other."""
+"""This package runs llguidance: in this process for a plain grammar, and in limited processes for any other."""

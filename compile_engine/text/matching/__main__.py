@@ -1,4 +1,4 @@
-"""Runs `worker.py` under its own name, by which its classes are pickled."""
+"""This module runs `worker.py` under its own name, by which its classes are pickled."""
 
 import os
 
@@ -8,4 +8,5 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        os._exit(0)  # at once, since freeing the token table would copy the pages that the forks share
+        # It exits at once, since freeing the token table would copy the pages that the forks share.
+        os._exit(0)

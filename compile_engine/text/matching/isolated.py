@@ -1,4 +1,7 @@
-"""The engine's side of a grammar that runs in other processes. `worker.py` is their program."""
+"""This is the engine's side of a grammar that runs in other processes.
+
+`worker.py` is their program.
+"""
 
 import itertools
 import socket
@@ -18,7 +21,7 @@ from compile_engine.text.matching.limits import (
     COMPILE_LIMITS,
     MAX_HELD_BYTES,
     TOKEN_BUDGET_S,
-    in_turn,
+    compile_in_turn,
 )
 from compile_engine.text.matching.local import GrammarSource
 from compile_engine.text.matching.masks import has_bit
@@ -27,7 +30,7 @@ from compile_engine.text.matching.tokens import TokenSource
 from compile_engine.text.matching.worker import Compiled, Position, Runner
 from compile_engine.text.sandbox.processes import LimitExceededError, Limits, start_program
 
-_MAX_IDLE_RUNNERS = 4  # of one grammar. Their lexers are warm
+_MAX_IDLE_RUNNERS = 4  # Each grammar keeps this many, since their lexers are warm.
 _QUICK_COMPILE_S = 0.02
 
 
@@ -41,16 +44,19 @@ def _starting_a_process() -> Iterator[None]:
 
 
 def _fork(parent: Connection) -> Connection:
-    """Has a process fork, and returns the connection to its child. That is one message, so threads need no lock."""
+    """Has a process fork, and returns the connection to its child.
+
+    The request is one message, so threads need no lock.
+    """
     with _starting_a_process():
-        near, far = socket.socketpair()
-        with near, far:
-            send_handle(parent, far.fileno(), None)
-            return Connection(near.detach())
+        near_end, far_end = socket.socketpair()
+        with near_end, far_end:
+            send_handle(parent, far_end.fileno(), None)
+            return Connection(near_end.detach())
 
 
 def _has_exited(idle: Connection) -> bool:
-    """A process that has no call to answer becomes readable only by its end."""
+    # A process that has no call to answer becomes readable only when it exits.
     return idle.poll()
 
 
@@ -61,13 +67,17 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 class VocabularyProcess:
-    """Holds a token table, for the grammars' processes to inherit. It starts with the first of them."""
+    """A VocabularyProcess holds a token table for the grammars' processes to inherit.
+
+    It starts with the first.
+    """
 
     def __init__(self, tokens: TokenSource) -> None:
         self._tokens = tokens
         self._lock = threading.Lock()
         self._connection: Connection | None = None
-        self._held_bytes = weakref.WeakKeyDictionary[Connection, int]()  # by the processes of its grammars
+        # This has the memory of each grammar's process.
+        self._held_bytes = weakref.WeakKeyDictionary[Connection, int]()
 
     def hold(self, process: Connection, memory_bytes: int) -> None:
         """Counts the memory of a grammar's process for as long as its connection lives, or refuses the grammar."""
@@ -92,7 +102,10 @@ class VocabularyProcess:
 
 
 class IsolatedGrammar:
-    """A grammar that has compiled, in a process of its own. All requests with that grammar share it."""
+    """An IsolatedGrammar is compiled, in a separate process.
+
+    All requests with that grammar share it.
+    """
 
     def __init__(self, vocabulary: VocabularyProcess, source: GrammarSource, label: str) -> None:
         self.end_tokens = source.end_tokens
@@ -100,7 +113,7 @@ class IsolatedGrammar:
         self._source = source
         self._label = label
         self._idle: deque[RunnerClient] = deque(maxlen=_MAX_IDLE_RUNNERS)
-        connection, compiled = in_turn(self._compile, label)
+        connection, compiled = compile_in_turn(self._compile, label)
         vocabulary.hold(connection, compiled.memory_bytes)
         self.start = compiled.start
         self._compile_s = compiled.cpu_s
@@ -130,7 +143,7 @@ class IsolatedGrammar:
         connection = self._connection
         if connection is None:
             with _starting_a_process():
-                connection = self._compile(COMPILE_LIMITS._replace(cpu_s=BLOCKING_BUDGET_S))[0]
+                connection, _ = self._compile(COMPILE_LIMITS._replace(cpu_s=BLOCKING_BUDGET_S))
         return RunnerClient(_fork(connection))
 
     def give_back(self, runner: RunnerClient) -> None:
@@ -147,7 +160,7 @@ class IsolatedGrammar:
 
 
 class _Lease:
-    """Keeps a runner for one request, for as long as one of its matchers has a state there."""
+    """A _Lease keeps a runner for one request, for as long as one of its matchers has a state there."""
 
     def __init__(self, grammar: IsolatedGrammar) -> None:
         self.runner = grammar.take_runner()
@@ -155,7 +168,10 @@ class _Lease:
 
 
 class _Request:
-    """What the matchers of one request share. While all are at the start, as in the queue, it has no runner."""
+    """The matchers of one request share this.
+
+    While all are at the start, as in the queue, it has no runner.
+    """
 
     def __init__(self, grammar: IsolatedGrammar) -> None:
         self.grammar = grammar
@@ -168,9 +184,10 @@ class _Request:
 
 
 class IsolatedMatcher:
-    """One completion's state in an isolated grammar. It offers the engine what a `LocalMatcher` does.
+    """An IsolatedMatcher is one completion's state in an isolated grammar.
 
-    `accept` waits for the runner. So the engine first has it `send` the tokens, and calls that once it is ready.
+    It offers what a `LocalMatcher` does. `accept` waits for the runner. So the engine first calls
+    `send`, and calls `accept` once `is_ready` is true.
     """
 
     _numbers = itertools.count()
@@ -180,8 +197,14 @@ class IsolatedMatcher:
         self._number = next(self._numbers)
         self._lease: _Lease | None = None
         self._has_sent = False
-        self._ahead: list[Position] = []  # after the tokens that were sent, and are not yet accepted
-        self.may_end, self.is_complete, self._allowed = position
+        # These come after the tokens that were sent, and are not yet accepted.
+        self._next_positions: list[Position] = []
+        self._move_to(position)
+
+    def _move_to(self, position: Position) -> None:
+        self.may_end = position.may_end
+        self.is_complete = position.is_complete
+        self._allowed = position.allowed
 
     def __del__(self) -> None:
         if self._lease:
@@ -200,17 +223,17 @@ class IsolatedMatcher:
         moved = self.copy()
         if not text:
             return moved
-        if moved.runner.is_busy:  # with another choice, which the step must not wait for
+        if moved.runner.is_busy:  # The step must not wait for another choice.
             moved = self._request.grammar.copy()
         position = moved.runner.call(Runner.after, moved._number, text)
         if position is None:
             return None
-        moved.may_end, moved.is_complete, moved._allowed = position
+        moved._move_to(position)
         return moved
 
     @property
     def allowed(self) -> bytes:
-        if self._allowed is None:  # only after `after`, in the same step
+        if self._allowed is None:  # That happens only in the step that called `after`.
             self._allowed = self.runner.call(Runner.mask, self._number)
         return self._allowed
 
@@ -218,12 +241,16 @@ class IsolatedMatcher:
         return has_bit(self.allowed, token_id)
 
     def send(self, token_ids: list[int]) -> bool:
-        """Queues a step's tokens for the runner. Says whether it had to, since they do not end or leave the grammar."""
+        """Queues a step's tokens for the runner, unless they end or leave the grammar.
+
+        Returns whether it did.
+        """
         if not token_ids or min(token_ids) < 0 or not self.allows(token_ids[0]):
             return False
         if self.may_end and token_ids[0] in self._request.grammar.end_tokens:
             return False
-        with suppress(CompileEngineError):  # no runner can start, which `accept` tells this request alone
+        # If no runner can start, `accept` tells this request alone.
+        with suppress(CompileEngineError):
             self._queue(token_ids)
         return self._has_sent
 
@@ -236,7 +263,7 @@ class IsolatedMatcher:
         return not self._has_sent or self._number in self.runner.positions or self.runner.failure is not None
 
     def accept(self, token_id: int) -> None:
-        if not self._has_sent and not self._ahead:
+        if not self._has_sent and not self._next_positions:
             if not self.allows(token_id):
                 raise RequestError("The grammar cannot be enforced: other options forbid all of its tokens.")
             self._queue([token_id])
@@ -245,9 +272,9 @@ class IsolatedMatcher:
                 wait_for([self], TOKEN_BUDGET_S)
             if self.runner.failure:
                 raise self.runner.failure.exception()
-            self._ahead = self.runner.positions.pop(self._number)
+            self._next_positions = self.runner.positions.pop(self._number)
             self._has_sent = False
-        self.may_end, self.is_complete, self._allowed = self._ahead.pop(0)
+        self._move_to(self._next_positions.pop(0))
 
     def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
         if self._lease is None or not self.allows(drafts[0]):
@@ -256,7 +283,7 @@ class IsolatedMatcher:
 
 
 def wait_for(matchers: Sequence[IsolatedMatcher], seconds: float) -> bool:
-    """Has the matchers' runners work at the same time, and waits for so long at most. Says whether all are ready."""
+    """Has the matchers' runners work at once, waits for at most `seconds`, and returns whether all are ready."""
     runners = dict.fromkeys(matcher.runner for matcher in matchers)
     for runner in runners:
         runner.send_queued()

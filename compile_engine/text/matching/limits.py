@@ -1,4 +1,4 @@
-"""The limits on a grammar that is not plain, and the order in which such grammars get to compile."""
+"""This module has the limits on a grammar that is not plain, and the order in which such grammars compile."""
 
 import threading
 from collections.abc import Callable
@@ -11,17 +11,23 @@ from compile_engine.text.sandbox.processes import LimitExceededError, Limits
 T = TypeVar("T")
 
 COMPILE_LIMITS = Limits(cpu_s=5, memory_bytes=512 << 20, result_bytes=8 << 20)
-TOKEN_BUDGET_S = 1  # of CPU time, for one token of one completion. The engine's steps go on meanwhile
-BLOCKING_BUDGET_S = 0.1  # where a grammar begins in the middle of a token, which the step has to wait for
-MAX_HELD_BYTES = 4 << 30  # by one vocabulary's compiled grammars, which a full queue could hold thousands of
+# One token of one completion may take this much CPU time. The engine's steps go on meanwhile.
+TOKEN_BUDGET_S = 1
+# This holds where a grammar begins in the middle of a token, which the step has to wait for.
+BLOCKING_BUDGET_S = 0.1
+# One vocabulary's compiled grammars may hold this much memory. A full queue could have thousands.
+MAX_HELD_BYTES = 4 << 30
 
 _FIRST_TRY_LIMITS = COMPILE_LIMITS._replace(cpu_s=0.25)
 _first_tries = threading.Semaphore(4)
 _second_tries = threading.Semaphore(2)
 
 
-def in_turn(compile_within: Callable[[Limits], T], label: str) -> T:
-    """Tries briefly, and then with the whole limit. So few processes compile at once, and no quick one waits long."""
+def compile_in_turn(compile_within: Callable[[Limits], T], label: str) -> T:
+    """Calls `compile_within` with a short limit, and then with the whole one.
+
+    Each try has its own queue, so few processes compile at once, and no quick grammar waits long.
+    """
     with suppress(LimitExceededError), _first_tries:
         return compile_within(_FIRST_TRY_LIMITS)
     with suppress(LimitExceededError), _second_tries:

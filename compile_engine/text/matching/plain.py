@@ -1,7 +1,8 @@
-"""Tells the plain schemas, whose cost in llguidance their size bounds. Only those are followed in this process.
+"""This module recognizes the plain schemas, whose size bounds their cost in llguidance.
 
-Any other may take any time or memory: a pattern by its states, a combination of schemas by their product, a wide union
-by the cube of its branches, and recursion by the text that it forces. So whatever is not known to be plain is isolated.
+Only those are followed in this process. Any other may take any time or memory: a pattern by its
+states, a combination of schemas by their product, a wide union by the cube of its branches, and
+recursion by the text that it forces. So whatever is not known to be plain is isolated.
 """
 
 import re
@@ -10,15 +11,16 @@ from typing import Any
 
 from compile_engine.text.json_limits import reference_target
 
-MAX_PLAIN_CHARS = 8192  # of fixed text, and of the lengths that the lexer has to count
-_MAX_WIDTH = 256  # subschemas and required names
+MAX_PLAIN_CHARS = 8192  # This counts fixed text, and the lengths that the lexer has to count.
+_MAX_WIDTH = 256  # A schema's width counts its subschemas and required names.
 _MAX_TOTAL_WIDTH = 2048
-_FLOAT_RANGE_WIDTH = 8  # its pattern takes as long to write as so many subschemas
-_MAX_WAYS = 6
-_NULL = {"type": "null"}
+_FLOAT_RANGE_WIDTH = 8  # A float range's pattern takes as long to write as this many subschemas.
+_MAX_OPEN_BRANCHES = 6  # This many branches of unions may hold at once.
 _MAX_COUNTS = {"minLength": 16, "minItems": 16, "maxItems": 1024, "maxLength": MAX_PLAIN_CHARS}
+_MIN_BOUND = 1e-9
 _MAX_BOUND = 2**64
 
+_NULL = {"type": "null"}
 _IGNORED = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _COMBINING = {"anyOf", "$ref"}
@@ -32,24 +34,28 @@ def is_plain_schema(root: Any) -> bool:
 
 
 def are_plain_schemas(roots: Iterable[Any]) -> bool:
-    """Says whether the schemas of a request's tools are plain, each by itself and together."""
-    total = 0
+    """Returns whether the schemas of a request's tools are plain, each by itself and together."""
+    total_width = 0
     for root in roots:
         width = _plain_width(root)
-        if width is None or total + width > _MAX_TOTAL_WIDTH:
+        if width is None or total_width + width > _MAX_TOTAL_WIDTH:
             return False
-        total += width
+        total_width += width
     return True
 
 
 def _plain_width(root: Any) -> int | None:
-    """Returns None unless the schema is plain. It replaces each reference by its target, so a recursive one is not."""
+    """Returns a schema's width, or None unless it is plain.
+
+    It follows references, so recursion is not plain.
+    """
     width = 0
     chars = 0
-    # Each with the least number of times that its value is written, and the number of branches that may hold at once.
+    # Each entry has a schema, the fewest times that its value is written, and how many branches may
+    # hold at once.
     pending = [(root, 1, 1)]
     while pending and width <= _MAX_WIDTH and chars <= MAX_PLAIN_CHARS:
-        schema, times, ways = pending.pop()
+        schema, num_repeats, num_open_branches = pending.pop()
         width += 1
         if isinstance(schema, bool):
             continue
@@ -60,40 +66,46 @@ def _plain_width(root: Any) -> int | None:
         texts = [*properties, *required, *schema.get("enum", ()), schema.get("const", "")]
         if len(texts) > MAX_PLAIN_CHARS or not all(isinstance(text, str | int | float | None) for text in texts):
             return None
-        chars += times * sum(len(str(text)) + 1 for text in texts) + schema.get("maxLength", 0)
+        chars += num_repeats * sum(len(str(text)) + 1 for text in texts) + schema.get("maxLength", 0)
         width += len(set(required) - properties.keys())
         if schema.keys() & _BOUNDS and schema.get("type") != "integer":
             width += _FLOAT_RANGE_WIDTH
-        inner = [*properties.values(), *schema.get("anyOf", ())]
-        inner += [schema[name] for name in ("items", "additionalProperties") if name in schema]
-        if "$ref" in schema:
-            inner.append(reference_target(root, schema["$ref"]))
-        times *= max(schema.get("minItems", 1), 1)
-        ways *= max(sum(branch != _NULL for branch in schema.get("anyOf", ())), 1)
-        if ways > _MAX_WAYS:
+        num_repeats *= max(schema.get("minItems", 1), 1)
+        num_open_branches *= max(sum(branch != _NULL for branch in schema.get("anyOf", ())), 1)
+        if num_open_branches > _MAX_OPEN_BRANCHES:
             return None
-        pending += [(each, times, ways) for each in inner]
+        pending += [(subschema, num_repeats, num_open_branches) for subschema in _subschemas(schema, root)]
     if width > _MAX_WIDTH or chars > MAX_PLAIN_CHARS:
         return None
     return width
 
 
+def _subschemas(schema: Mapping[str, Any], root: Any) -> list[Any]:
+    subschemas = [*schema.get("properties", {}).values(), *schema.get("anyOf", ())]
+    subschemas += [schema[name] for name in ("items", "additionalProperties") if name in schema]
+    if "$ref" in schema:
+        subschemas.append(reference_target(root, schema["$ref"]))
+    return subschemas
+
+
 def _has_plain_keywords(schema: Mapping[str, Any]) -> bool:
-    """Looks at one schema, without those inside it."""
+    """Checks the keywords of one schema, without those of the schemas inside it."""
     keywords = schema.keys() - _IGNORED
     if not keywords <= _KNOWN or (keywords & _COMBINING and len(keywords) > 1):
         return False
-    if isinstance(schema.get("type"), list | tuple) and len(schema["type"]) > _MAX_WAYS:
+    if isinstance(schema.get("type"), list | tuple) and len(schema["type"]) > _MAX_OPEN_BRANCHES:
         return False
     if not isinstance(schema.get("properties", {}), Mapping):
         return False
     if not all(isinstance(schema.get(name, []), list | tuple) for name in ("required", "enum", "anyOf")):
         return False
     for name in keywords & _MAX_COUNTS.keys():
-        if not isinstance(schema[name], int) or not 0 <= schema[name] <= _MAX_COUNTS[name] or "format" in schema:
+        count = schema[name]
+        if not isinstance(count, int) or not 0 <= count <= _MAX_COUNTS[name] or "format" in schema:
             return False
     for name in keywords & _BOUNDS:
-        if not isinstance(schema[name], int | float) or (schema[name] and not 1e-9 < abs(schema[name]) <= _MAX_BOUND):
+        bound = schema[name]
+        if not isinstance(bound, int | float) or (bound and not _MIN_BOUND < abs(bound) <= _MAX_BOUND):
             return False
     link = schema.get("$ref", "#")
     return isinstance(link, str) and _LINK.fullmatch(link) is not None

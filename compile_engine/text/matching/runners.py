@@ -1,4 +1,4 @@
-"""The engine's end of a runner, the process that follows an isolated grammar for one request."""
+"""This is the engine's end of a runner: the process that follows an isolated grammar for one request."""
 
 import pickle
 import select
@@ -13,7 +13,7 @@ from compile_engine.errors import ErrorInfo, RequestError
 from compile_engine.text.matching.limits import COMPILE_LIMITS, TOKEN_BUDGET_S
 from compile_engine.text.matching.worker import Position, Runner
 
-_MAX_TOKENS = 16_384  # a lexer only grows, so a runner that has seen more takes no further request
+_MAX_TOKENS = 16_384  # A lexer only grows, so a runner that has seen more takes no further request.
 _DRAFT_PATIENCE_S = 0.01
 _OVER_BUDGET = ErrorInfo(
     f"The grammar cannot be enforced: one token's mask is past its budget, which is at most {TOKEN_BUDGET_S} s of CPU "
@@ -23,19 +23,24 @@ _OVER_BUDGET = ErrorInfo(
 
 
 class RunnerClient:
-    """Has at most one call open, so that sending never blocks. One thread uses it at a time."""
+    """A RunnerClient has at most one call open, so that sending never blocks.
+
+    One thread uses it at a time.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._open_call: Callable[..., Any] | None = None
-        self._token_count = 0
+        self._num_tokens = 0
         self._is_slow = False
-        self.queued: dict[int, list[int]] = {}  # the tokens that each matcher is still to be sent, by its number
-        self.positions: dict[int, list[Position]] = {}  # of each matcher, after the tokens that it was sent
-        self.dropped: deque[int] = deque()  # the numbers of matchers that are gone
-        self.failure: ErrorInfo | None = None  # it is final, since a matcher may have been left halfway
+        # Matchers are known by their numbers.
+        self.queued: dict[int, list[int]] = {}  # These tokens are still to be sent.
+        self.positions: dict[int, list[Position]] = {}  # There is one for each token that was sent.
+        self.dropped: deque[int] = deque()  # These matchers are gone.
+        # It is final, since a matcher may have been left halfway.
+        self.failure: ErrorInfo | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -43,12 +48,12 @@ class RunnerClient:
 
     @property
     def is_reusable(self) -> bool:
-        is_worn = self._is_slow or self._token_count > _MAX_TOKENS
+        is_worn = self._is_slow or self._num_tokens > _MAX_TOKENS
         return not (self.is_busy or self.failure or is_worn or self._poller.poll(0))
 
     def send_queued(self) -> None:
         if self.queued and self._open_call is None:
-            self._token_count += len(self.queued)
+            self._num_tokens += len(self.queued)
             self._send(Runner.accept, self.queued)
             self.queued = {}
 
@@ -56,14 +61,18 @@ class RunnerClient:
         """Collects positions until all have come, or until this time on the monotonic clock."""
         self.send_queued()
         while self._open_call and self._answers_within(deadline - time.monotonic()):
-            has_positions = self._open_call is Runner.accept  # or else they are masks for drafts, which came too late
+            # Any other answer has masks for drafts, which came too late.
+            has_positions = self._open_call is Runner.accept
             result = self._receive()
             if has_positions and result:
                 self.positions |= result
             self.send_queued()
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Waits for the result, which the runner's own budget bounds. It must not be busy."""
+        """Calls a runner that is not busy, and waits for the result.
+
+        The runner's own budget bounds the wait.
+        """
         self._send(method, *arguments)
         result = self._receive()
         if self.failure:
@@ -71,7 +80,10 @@ class RunnerClient:
         return result
 
     def draft_masks(self, number: int, drafts: list[int]) -> list[bytes]:
-        """Returns no masks unless they come quickly. After a failure, the request fails at its next token."""
+        """Returns the drafts' masks if they come quickly.
+
+        After a failure, the request fails at its next token.
+        """
         if self.is_busy or self._is_slow:
             return []
         self._send(Runner.draft_masks, number, drafts)
@@ -88,11 +100,12 @@ class RunnerClient:
         for number in dropped:
             self.positions.pop(number, None)
         if self.failure is None:
-            with suppress(OSError):  # `_receive` reports it
-                self._connection.send_bytes(pickle.dumps((method, arguments, dropped)))  # quicker than `send`
+            message = pickle.dumps((method, arguments, dropped))
+            with suppress(OSError):  # `_receive` reports it.
+                self._connection.send_bytes(message)  # This is quicker than `send`.
 
     def _receive(self) -> Any:
-        """Returns None after a failure."""
+        """Returns the open call's result, or None after a failure."""
         result = self.failure
         if result is None:
             try:

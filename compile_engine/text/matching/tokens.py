@@ -1,4 +1,7 @@
-"""Builds llguidance's table of a vocabulary. A special token is one that it never takes for text."""
+"""This module builds llguidance's table of a vocabulary.
+
+A special token is one that it never takes for text.
+"""
 
 import re
 from collections.abc import Set
@@ -6,12 +9,12 @@ from typing import Any, NamedTuple
 
 
 class TokenSource(NamedTuple):
-    """All that another process needs to build the same table."""
+    """A TokenSource has all that another process needs to build the same table."""
 
     tokenizer_json: str
-    size: int  # of the model's vocabulary
-    end_token: int  # llguidance's own, which is never sampled
-    as_text: frozenset[int] = frozenset()  # special tokens that count as the text that they spell
+    size: int  # This is the size of the model's vocabulary.
+    end_token: int  # This is llguidance's own, which is never sampled.
+    as_text: frozenset[int] = frozenset()  # These special tokens count as the text that they spell.
 
 
 def base_table(source: TokenSource) -> Any:
@@ -27,20 +30,28 @@ def regrouped(table: Any, as_text: Set[int] = frozenset(), as_special: Set[int] 
 
     if not as_text and all(map(table.is_special_token, as_special)):
         return table
-    ids = {table.decode_str([token]): token for token in as_text}
-    splitter = re.compile(f"({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True)))})")
+    id_of_text = {table.decode_str([token]): token for token in as_text}
+    longest_first = sorted(id_of_text, key=len, reverse=True)
+    splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
     special = set(filter(table.is_special_token, range(table.vocab_size)))
 
-    class Source:
+    class RegroupedTokenizer:
+        """This has the members that llguidance's `TokenizerWrapper` reads."""
+
         eos_token_id = table.eos_token
         bos_token_id = None
         tokens = tuple(table.decode_bytes([token]) for token in range(table.vocab_size))
         special_token_ids = tuple((special - as_text) | as_special)
 
         def __call__(self, text: str) -> list[int]:
-            if not ids:
+            if not id_of_text:
                 return table.tokenize_str(text)
-            parts = ([ids[part]] if part in ids else table.tokenize_str(part) for part in splitter.split(text))
-            return [token for part in parts for token in part]
+            token_ids = []
+            for part in splitter.split(text):
+                if part in id_of_text:
+                    token_ids.append(id_of_text[part])
+                else:
+                    token_ids += table.tokenize_str(part)
+            return token_ids
 
-    return LLTokenizer(TokenizerWrapper(Source()))
+    return LLTokenizer(TokenizerWrapper(RegroupedTokenizer()))

@@ -1,9 +1,10 @@
-"""The program that follows isolated grammars, where the operating system limits their CPU time and memory.
+"""This program follows isolated grammars, while the operating system limits their CPU time and memory.
 
     the vocabulary's process ─fork─▶ a grammar's process ─fork─▶ a runner, for one request at a time
 
-A fork costs a few milliseconds, and shares the token table or the compiled grammar. A process that passes a limit is
-killed, and takes only its own request along. Each process exits when the engine closes its socket.
+A fork costs a few milliseconds, and shares the token table or the compiled grammar. A process that
+passes a limit is killed, and takes only its own request along. Each process exits when the engine
+closes its socket.
 """
 
 import gc
@@ -30,34 +31,43 @@ from compile_engine.text.matching.local import GrammarSource, LocalMatcher, comp
 from compile_engine.text.matching.tokens import TokenSource, base_table, regrouped
 from compile_engine.text.sandbox.worker import obey_limits, within
 
-_STACK_BYTES = 64 << 20  # llguidance follows rules by recursion, with about 3 KiB for each
-_MAX_MASK_ITEMS = 10_000_000  # of the parser, for one mask. Where each character is a lexeme, it needs millions
+_STACK_BYTES = 64 << 20  # llguidance follows rules by recursion, with about 3 KiB for each.
+# The parser may make this many items for one mask. Where each character is a lexeme, it needs
+# millions.
+_MAX_MASK_ITEMS = 10_000_000
 _SLOW_S = 0.05
 _SLOW_NICENESS = 10
 
 
 class Position(NamedTuple):
-    """What the engine needs to know of a matcher."""
+    """A Position is what the engine needs to know of a matcher."""
 
     may_end: bool
     is_complete: bool
-    allowed: bytes | None  # None if it has not been computed
+    allowed: bytes | None  # It is None if the mask has not been computed.
 
     @classmethod
     def of(cls, matcher: LocalMatcher) -> "Position":
         return cls(matcher.may_end, matcher.is_complete, matcher.allowed)
 
+    @classmethod
+    def without_mask(cls, matcher: LocalMatcher) -> "Position":
+        return cls(matcher.may_end, matcher.is_complete, allowed=None)
+
 
 class Compiled(NamedTuple):
-    """What a grammar's process answers once it has compiled."""
+    """A grammar's process answers with this record once it has compiled."""
 
     start: Position
     cpu_s: float
-    memory_bytes: int  # that it does not share with the vocabulary's process, roughly
+    memory_bytes: int  # This is roughly what it does not share with the vocabulary's process.
 
 
 class Runner:
-    """Holds the matchers of one request, by number. One that it does not know is at the grammar's start."""
+    """A Runner holds the matchers of one request, by number.
+
+    An unknown number is at the grammar's start.
+    """
 
     def __init__(self, start: LocalMatcher, connection: Connection) -> None:
         self._start = start
@@ -75,7 +85,8 @@ class Runner:
                 result = method(self, *arguments)
             except RequestError as error:
                 result = ErrorInfo(str(error), RequestError)
-            self._connection.send_bytes(pickle.dumps((result, self._is_slow)))  # quicker than `send`
+            answer = pickle.dumps((result, self._is_slow))
+            self._connection.send_bytes(answer)  # This is quicker than `send`.
 
     def accept(self, tokens: dict[int, Sequence[int]]) -> dict[int, list[Position]]:
         """Returns each matcher's position after each of its tokens, up to one that ends the completion."""
@@ -88,7 +99,7 @@ class Runner:
                     if positions and (matcher.is_complete or matcher.ends_with(token_id)):
                         break
                     matcher.accept(token_id)
-                    positions.append(Position(matcher.may_end, matcher.is_complete, None))
+                    positions.append(Position.without_mask(matcher))
                 results[number] = [*positions[:-1], Position.of(matcher)]
         return results
 
@@ -98,7 +109,7 @@ class Runner:
         if matcher is None:
             return None
         self._matchers[number] = matcher
-        return Position(matcher.may_end, matcher.is_complete, None)
+        return Position.without_mask(matcher)
 
     def mask(self, number: int) -> bytes:
         with self._budget(BLOCKING_BUDGET_S):
@@ -116,8 +127,12 @@ class Runner:
 
     @contextmanager
     def _budget(self, cpu_s: float) -> Iterator[None]:
-        """Kills this process if the body takes longer. Once it has been slow, it yields the CPU to the engine."""
-        if self._is_slow and self._connection.poll():  # only an abort can arrive in the middle of a call
+        """Kills this process if the body takes longer.
+
+        Once it has been slow, it yields the CPU to the engine.
+        """
+        if self._is_slow and self._connection.poll():
+            # Only an abort arrives in the middle of a call.
             raise EOFError
         started = time.thread_time()
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
@@ -131,7 +146,7 @@ class Runner:
 
 
 def compile_grammar(source: GrammarSource, table: Any, vocab_size: int, label: str) -> LocalMatcher:
-    """Like `compile_lark`, but the text and its parts may be in GBNF."""
+    """Does what `compile_lark` does, but the text and its parts may be in GBNF."""
     named_tokens: set[int] = set()
 
     def as_lark(text: str) -> str:
@@ -144,7 +159,8 @@ def compile_grammar(source: GrammarSource, table: Any, vocab_size: int, label: s
 
     parts = tuple((name, as_lark(text)) for name, text in source.parts)
     translated = source._replace(text=as_lark(source.text), parts=parts)
-    return compile_lark(translated, regrouped(table, as_special=named_tokens), label, _MAX_MASK_ITEMS)
+    grammar_table = regrouped(table, as_special=named_tokens)
+    return compile_lark(translated, grammar_table, label, max_mask_items=_MAX_MASK_ITEMS)
 
 
 def _tokenize(table: Any, text: str) -> list[int]:
@@ -153,41 +169,56 @@ def _tokenize(table: Any, text: str) -> list[int]:
 
 def _fork_on_request(connection: Connection) -> Connection:
     """Forks for each socket that arrives. It returns only in the children, each with its socket."""
-    gc.freeze()  # or a collection in the child would copy the pages of all objects
+    gc.freeze()  # Otherwise a collection in the child would copy the pages of all objects.
     with suppress(EOFError, ConnectionError):
         while True:
-            new = Connection(recv_handle(connection))
-            with suppress(BlockingIOError):  # the system has too many processes, and only this request fails
+            child_connection = Connection(recv_handle(connection))
+            # If the system has too many processes, only this request fails.
+            with suppress(BlockingIOError):
                 if os.fork() == 0:
                     connection.close()
-                    return new
-            new.close()
+                    return child_connection
+            child_connection.close()
+    # With SIGCHLD ignored, this waits for all children. An orphan might never be reaped in a
+    # container.
     with suppress(ChildProcessError):
-        os.wait()  # for all children, since SIGCHLD is ignored. An orphan might never be reaped in a container
+        os.wait()
     os._exit(0)
 
 
 def main() -> None:
     obey_limits()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with suppress(ValueError, OSError):  # the system allows less
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    _, hard_stack_limit = resource.getrlimit(resource.RLIMIT_STACK)
+    with suppress(ValueError, OSError):  # The system allows less.
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard_stack_limit))
     connection = Connection(int(sys.argv[1]))
     tokens: TokenSource = connection.recv()
     table = regrouped(base_table(tokens), tokens.as_text)
     connection.send(None)
+    _serve_grammar(_fork_on_request(connection), table, tokens.size)
 
-    connection = _fork_on_request(connection)
+
+def _serve_grammar(connection: Connection, table: Any, vocab_size: int) -> None:
+    """Runs in a grammar's process.
+
+    It compiles the grammar, and then forks a runner for each request.
+    """
     source, label, limits = connection.recv()
     started = time.thread_time()
     shared_bytes = psutil.Process().memory_info().rss
     with within(limits):
         try:
-            start = compile_grammar(source, table, tokens.size, label)
+            start = compile_grammar(source, table, vocab_size, label)
         except RequestError as error:
             connection.send(ErrorInfo(str(error), RequestError))
             return
-        signal.setitimer(signal.ITIMER_PROF, 0)  # the limit on memory stays, for the runners
+        signal.setitimer(signal.ITIMER_PROF, 0)  # The limit on memory stays, for the runners.
         memory_bytes = psutil.Process().memory_info().rss - shared_bytes
-        connection.send(Compiled(Position.of(start), time.thread_time() - started, memory_bytes))
+        compiled = Compiled(
+            start=Position.of(start),
+            cpu_s=time.thread_time() - started,
+            memory_bytes=memory_bytes,
+        )
+        connection.send(compiled)
         Runner(start, _fork_on_request(connection)).serve()

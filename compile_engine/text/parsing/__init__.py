@@ -1,1 +1,1 @@
-"""A reply is taken apart as it streams, into reasoning, text and tool calls."""
+"""This package takes a reply apart as it streams, into reasoning, text and tool calls."""

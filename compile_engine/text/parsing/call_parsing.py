@@ -1,27 +1,20 @@
-"""Reads a section of tool calls in any format, and turns their arguments into JSON as they come."""
+"""This module reads a section of tool calls in any format, and turns their arguments into JSON as they come."""
 
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from compile_engine.text.parsing.marks import NAME, SPACE, escape
-from compile_engine.text.parsing.reader import (
-    Emit,
-    Malformed,
-    Parse,
-    Reader,
-    json_string,
-    read_object,
-    read_value,
-    whole_value,
-)
-from compile_engine.text.parsing.schemas import Schema, argument_branches, branches, fits
-from compile_engine.text.parsing.tool_formats import ToolCallFormat
+from compile_engine.text.parsing.reader import Emit, Malformed, Parse, Reader
+from compile_engine.text.parsing.schemas import Schema, argument_branches, fits
+from compile_engine.text.parsing.tool_formats import Members, ToolCallFormat
+from compile_engine.text.parsing.values import json_string, read_object, read_value, value_as_json
 
 NAME_PATTERN = r"[\w.:/-]{1,128}"
 
 
 def head_pattern(head: str) -> str:
+    """Returns the pattern of a call's head with the group `name` in place of the placeholder NAME."""
     return head.replace(NAME, f"(?P<name>{NAME_PATTERN})", 1).replace(NAME, "(?P=name)")
 
 
@@ -30,91 +23,117 @@ def read_section(
     call_format: ToolCallFormat,
     name: str,
     schemas: Mapping[str, Schema],
-    begin: Callable[[str], Emit],
-    finish: Callable[[], None],
+    begin_call: Callable[[str], Emit],
+    finish_call: Callable[[], None],
 ) -> Parse[None]:
-    """From the first call's arguments on. `begin` and `finish` are called around each call."""
+    """Reads a section from its first call's arguments on. That call's function is `name`.
+
+    `begin_call` takes each function's name, and returns where to emit its arguments.
+    """
     patterns = call_format.patterns
-    ends = [head_pattern(patterns.next_head)] if patterns.next_head else []
-    ends.append(patterns.end)
+    call_ends = [patterns.end]
+    if patterns.next_head:
+        call_ends.insert(0, head_pattern(patterns.next_head))
     while True:
         if name not in schemas:
             raise Malformed
-        emit = begin(name)
+        emit = begin_call(name)
         if call_format.members:
-            found = yield from _read_members(reader, call_format, schemas[name], ends, emit)
-            finish()
+            call_end = yield from _read_members(reader, call_format, schemas[name], call_ends, emit)
+            finish_call()
         else:
             yield from read_object(reader, call_format.notation, emit)
-            finish()
-            _, found = yield from reader.match(*ends)
-        if not found:
-            if not (reader.ends_within(*ends) or (call_format.members and reader.ended)):
+            finish_call()
+            call_end = yield from reader.match(*call_ends)
+        if not call_end:
+            if not (reader.ends_within(*call_ends) or (call_format.members and reader.ended)):
                 raise Malformed
-            reader.text = ""  # the start of a mark
-        if not found or not (name := found.groupdict().get("name")):
+            reader.text = ""  # What is left is the start of a mark.
+            return
+        name = call_end.groupdict().get("name")
+        if not name:
             return
 
 
 def _read_members(
-    reader: Reader, call_format: ToolCallFormat, schema: Schema, ends: list[str], emit: Emit
+    reader: Reader, call_format: ToolCallFormat, schema: Schema, call_ends: list[str], emit: Emit
 ) -> Parse[Any]:
-    """Returns the match of the mark that follows the last member."""
+    """Reads listed arguments, and returns the match of the mark after them.
+
+    It is None if the text ends first.
+    """
     patterns = call_format.patterns
     members = call_format.members
     assert members
-    typed = [call_format.raw_after_key(mark) for mark in dict.fromkeys(members.typed.values())]
-    keys = [
-        f"{patterns.before_key}(?P<key>{call_format.key_pattern}){after_key}"
-        for after_key in (patterns.after_key, *typed)
-    ]
+    key_pattern = f"{patterns.before_key}(?P<key>{call_format.key_pattern})"
+    default_head = key_pattern + patterns.after_key
+    typed_heads = [key_pattern + call_format.raw_after_key(mark) for mark in dict.fromkeys(members.typed.values())]
     emit("{")
-    count = 0
+    is_first = True
     while True:
-        index, found = yield from reader.match(*ends, *((patterns.separator if count else "") + key for key in keys))
-        if not found and not (reader.ended and _is_unclosed(reader.text, call_format)):
-            raise Malformed
-        if index < len(ends):
+        if call_end := (yield from reader.match(*call_ends)):
             emit("}")
-            return found
-        key = found["key"].strip()
-        count = count + 1
-        emit(f'{", " * (count > 1)}"{json_string(key)}": ')
-        choices = branches({"type": "string"}, {}) * (index == len(ends)) if typed else argument_branches(key, schema)
+            return call_end
+        separator = "" if is_first else patterns.separator
+        head = yield from reader.match(separator + default_head)
+        has_default_head = bool(head)
+        if not head:
+            head = yield from reader.match(*(separator + typed_head for typed_head in typed_heads))
+        if not head:
+            if not (reader.ended and _ends_in_last_mark(reader.text, call_format, members)):
+                raise Malformed
+            emit("}")
+            return None
+
+        key = head["key"].strip()
+        comma = "" if is_first else ", "
+        emit(f'{comma}"{json_string(key)}": ')
+        is_first = False
+        if typed_heads:  # The mark states the type, and the default mark is that of a string.
+            choices: list[Schema] = [{"type": "string"}] if has_default_head else []
+        else:
+            choices = argument_branches(key, schema)
         if call_format.notation.raw and any(choice["type"] == "string" for choice in choices):
-            yield from _read_raw(reader, call_format, choices, schema, emit)
+            yield from _read_raw_value(reader, call_format, choices, schema, emit)
         else:
             yield from read_value(reader, call_format.notation, emit)
             yield from reader.match(SPACE)
         yield from reader.expect(patterns.after_value)
 
 
-def _is_unclosed(text: str, call_format: ToolCallFormat) -> bool:
-    """Whether the completion ended inside the section's last mark, where no member can follow."""
+def _ends_in_last_mark(text: str, call_format: ToolCallFormat, members: Members) -> bool:
+    """Returns whether a completion's last text is the start of the section's end, and of no member."""
     rest = "".join(text.split())
+    if not rest:
+        return False
     end = "".join(call_format.end.split())
-    before_key = call_format.members.before_key if call_format.members else ""
-    return any(
-        rest and end.startswith(lead + rest) and not before_key.startswith(lead + rest) for lead in ("", end[:1])
-    )
+    # The mark before it may have consumed the end's first character.
+    starts = (rest, end[:1] + rest)
+    return any(end.startswith(start) and not members.before_key.startswith(start) for start in starts)
 
 
-def _read_raw(
+def _read_raw_value(
     reader: Reader, call_format: ToolCallFormat, choices: list[Schema], root: Schema, emit: Emit
 ) -> Parse[None]:
-    """A value that may be a string without quotes. If it fits another of the schema's types, it is of that type."""
+    """Reads a value that may be a string without quotes.
+
+    If it fits another of the schema's types, it has that.
+    """
     patterns = call_format.patterns
-    others = [choice for choice in choices if choice["type"] != "string"]
-    ends = [f"{patterns.after_value}(?:{'|'.join(map(escape, patterns.followers))})"]
-    if not others:
+    followers = "|".join(map(escape, patterns.followers))
+    value_end = f"{patterns.after_value}(?:{followers})"
+    other_types = [choice for choice in choices if choice["type"] != "string"]
+    if not other_types:
         emit('"')
-        if (yield from reader.until(ends, lambda text: emit(json_string(text)))):
+        if (yield from reader.until([value_end], lambda text: emit(json_string(text)))):
             emit('"')
         return
     pieces: list[str] = []
-    yield from reader.until(ends, pieces.append)
+    yield from reader.until([value_end], pieces.append)
     text = "".join(pieces)
-    is_listed = any(text in choice.get("enum", ()) for choice in choices if choice["type"] == "string")
-    value = None if is_listed else whole_value(text, call_format.notation)
-    is_other = value is not None and fits(json.loads(value), others, root)
-    emit(value if value and is_other else f'"{json_string(text)}"')
+    is_listed_string = any(text in choice.get("enum", ()) for choice in choices if choice["type"] == "string")
+    as_json = None if is_listed_string else value_as_json(text, call_format.notation)
+    if as_json and fits(json.loads(as_json), other_types, root):
+        emit(as_json)
+    else:
+        emit(f'"{json_string(text)}"')

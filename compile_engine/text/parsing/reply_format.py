@@ -1,4 +1,4 @@
-"""How a model lays out its reply: the marks of its reasoning and its answer, and its tool call formats."""
+"""This module describes how a model lays out its reply: its reasoning, its answer and its tool calls."""
 
 import secrets
 import string
@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from compile_engine.text.parsing.known_formats import GENERIC, HARMONY
 from compile_engine.text.parsing.marks import pattern
-from compile_engine.text.parsing.tool_formats import GENERIC, HARMONY, ToolCallFormat
+from compile_engine.text.parsing.tool_formats import ToolCallFormat
+
+_ID_CHARS = string.ascii_letters + string.digits
 
 
 class ReasoningMarks(NamedTuple):
@@ -18,51 +21,68 @@ class ReasoningMarks(NamedTuple):
 @dataclass(frozen=True)
 class ReplyFormat:
     reasoning: ReasoningMarks | None = None
-    header: str = ""  # what an answer begins with
-    header_variants: str = ""  # a pattern for all the ways in which a model writes it
-    other_headers: str = ""  # a pattern for those of any message that is neither reasoning nor a call
-    separators: tuple[str, ...] = ()  # between two messages of one reply
-    calls: tuple[ToolCallFormat, ...] = GENERIC  # those that a grammar holds once they have opened
-    num_own: int = 1  # the first so many are the model's own, which forced calls use
-    possible_calls: tuple[ToolCallFormat, ...] = ()  # others that the checkpoint has the tags of, which are read too
-    is_readable: bool = True  # False if the template writes calls in a way that no ToolCallFormat describes
-    short_ids: bool = False
+    header: str = ""  # An answer begins with this mark.
+    header_variants: str = ""  # This pattern has all the ways in which a model writes the header.
+    other_headers: str = ""  # This pattern has the header of any message but reasoning and calls.
+    separators: tuple[str, ...] = ()  # These stand between two messages of one reply.
+    calls: tuple[ToolCallFormat, ...] = GENERIC  # A grammar holds these once they have opened.
+    num_native: int = 1  # The first so many of `calls` are the model's own, which forced calls use.
+    # The checkpoint has their tags, so they are read too.
+    possible_calls: tuple[ToolCallFormat, ...] = ()
+    is_readable: bool = True  # It is False if no ToolCallFormat describes the template's calls.
+    short_ids: bool = False  # Mistral's templates insist on ids of nine letters and digits.
 
     @cached_property
     def answer_header(self) -> str:
-        return self.header_variants or pattern(self.header.strip()) + "\n" * self.header.endswith("\n")
+        """Returns the pattern of an answer's header, or "" if answers have none."""
+        if self.header_variants:
+            return self.header_variants
+        line_end = "\n" if self.header.endswith("\n") else ""
+        return pattern(self.header.strip()) + line_end
 
     @cached_property
     def headers(self) -> list[str]:
-        return list(filter(None, [self.other_headers or self.answer_header]))
+        """Returns the patterns for the header of any message with text."""
+        header = self.other_headers or self.answer_header
+        return [header] if header else []
 
     @cached_property
     def separator_patterns(self) -> list[str]:
         return [pattern(mark.strip()) for mark in sorted(self.separators, key=len, reverse=True)]
 
-    @property
+    @cached_property
     def text_marks(self) -> list[str]:
-        """Those that any reply may have. The others come only with tools."""
-        framing = [mark for call in self.calls if self.other_headers for mark in call.marks]
-        return [*(self.reasoning or ()), self.header, *self.separators, *framing]
+        """Returns the marks that any reply may have. The others come only with tools."""
+        marks = [*(self.reasoning or ()), self.header, *self.separators]
+        if self.other_headers:  # Then the marks of calls frame other messages too.
+            for call_format in self.calls:
+                marks += call_format.marks
+        return marks
 
     @cached_property
     def marks(self) -> list[str]:
-        return [*self.text_marks, *(mark for call in (*self.calls, *self.possible_calls) for mark in call.marks)]
+        marks = list(self.text_marks)
+        for call_format in (*self.calls, *self.possible_calls):
+            marks += call_format.marks
+        return marks
 
     def new_id(self) -> str:
-        """Mistral's templates insist on nine letters and digits."""
-        prefix, length = ("", 9) if self.short_ids else ("call_", 24)
-        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+        if self.short_ids:
+            return _random_id(9)
+        return "call_" + _random_id(24)
 
 
-# Its templates show only some of the headers that its models write.
+def _random_id(length: int) -> str:
+    return "".join(secrets.choice(_ID_CHARS) for _ in range(length))
+
+
+# Harmony's templates show only some of the headers that its models write.
 HARMONY_REPLY = ReplyFormat(
-    ReasoningMarks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    reasoning=ReasoningMarks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     header="<|channel|>final<|message|>",
     header_variants=r"<\|channel\|>final(?: ?<\|constrain\|>(?:json|JSON)| json)?<\|message\|>",
     other_headers=r"(?:to=[^\s<]{1,140})?<\|channel\|>[^<]{1,160}(?:<\|constrain\|>[^<]{0,40})?<\|message\|>",
     separators=("<|end|>", "<|call|>", "<|start|>assistant"),
     calls=HARMONY,
-    num_own=2,
+    num_native=2,
 )

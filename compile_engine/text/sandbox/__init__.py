@@ -1,1 +1,1 @@
-"""Runs chat templates, which are programs, within bounds on time and memory."""
+"""This package runs chat templates, which are programs, within limits on time and memory."""

@@ -1,7 +1,7 @@
-"""Calls functions in other processes, whose CPU time and memory the operating system limits.
+"""This module calls functions in other processes, whose CPU time and memory the operating system limits.
 
-Jinja's own sandbox keeps a template from Python's internals, but lets it compute without end. These limits hold
-whatever the function does, also in native code, and it never holds this process's GIL.
+Jinja's own sandbox keeps a template from Python's internals, but lets it compute without end. These
+limits hold whatever the function does, also in native code, and it never holds this process's GIL.
 """
 
 import atexit
@@ -18,54 +18,58 @@ from typing import Any, NamedTuple
 
 from compile_engine.errors import CompileEngineError
 
-_MAX_IDLE = 8
-_MAX_IDLE_BYTES = 128 << 20  # a process that stays larger than this is not used again
+_MAX_IDLE_PROCESSES = 8
+_MAX_IDLE_BYTES = 128 << 20  # A process that stays larger than this is not used again.
 
 
 class Limits(NamedTuple):
     cpu_s: float
-    memory_bytes: int  # beyond what the process holds when the call begins
-    result_bytes: int  # pickled
+    memory_bytes: int  # This is beyond what the process holds when the call begins.
+    result_bytes: int  # The result is measured in its pickled form.
 
 
 class Outcome(NamedTuple):
-    """What a process answers to a call."""
+    """An Outcome is a process's answer to a call."""
 
-    result: bytes  # pickled
-    error: str | None  # the first line of what the function raised
-    excess: str | None  # the message of a LimitExceededError
+    result: bytes  # The result is pickled.
+    error: str | None  # This is the first line of what the function raised.
+    excess: str | None  # This is the message of a LimitExceededError.
     cpu_s: float
     resident_bytes: int
 
 
 class LimitExceededError(Exception):
-    """The message says what the function did, as in "takes too long"."""
+    """A function passed a limit. The message says what it did, as in "takes too long"."""
 
 
 def start_program(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
-    """Runs a module as a program. Its one argument is the descriptor of the connection's far end."""
-    near, far = socket.socketpair()
+    """Runs a module as a program.
+
+    Its one argument is the descriptor of the connection's far end.
+    """
+    near_end, far_end = socket.socketpair()
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    with near, far:
+    with near_end, far_end:
         try:
-            # It has a process group of its own, since Ctrl-C is for us to handle. With a session of its own, Linux
-            # would give it as much CPU time as the server, whatever its niceness. It exits when our socket closes.
+            # The child has its own process group, since Ctrl-C is for us to handle. With its own
+            # session, Linux would give it as much CPU time as the server, whatever its niceness.
+            # It exits when our socket closes.
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(far.fileno())],
+                [sys.executable, "-P", "-m", module, str(far_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[far.fileno()],
+                pass_fds=[far_end.fileno()],
                 process_group=0,
                 env=environment,
             )
         except OSError as error:
             raise CompileEngineError(f"Cannot start a sandbox process: {error.strerror}.") from None
-        return child, Connection(near.detach())
+        return child, Connection(near_end.detach())
 
 
 class _Process:
@@ -84,7 +88,8 @@ class _Process:
             status = self._child.wait()
         if status == -signal.SIGPROF:
             raise LimitExceededError("takes too long")
-        if status < 0:  # native code aborts when it gets no memory, and crashes when its stack overflows
+        # Native code aborts when it gets no memory, and crashes when its stack overflows.
+        if status < 0:
             raise LimitExceededError("takes too much memory")
         raise CompileEngineError(f"A sandbox process exited with the status {status}.")
 
@@ -94,7 +99,7 @@ class _Process:
         self._child.wait()
 
 
-_idle: list[_Process] = []  # its operations are atomic, so threads need no lock
+_idle: list[_Process] = []  # A list's operations are atomic, so threads need no lock.
 
 
 def pickled(function: Callable[..., Any], *arguments: Any) -> bytes:
@@ -104,7 +109,7 @@ def pickled(function: Callable[..., Any], *arguments: Any) -> bytes:
 
 def run(pickled_call: bytes, limits: Limits) -> Outcome:
     """Runs a call in an idle process, or else in a new one, so that it never waits for another call."""
-    process = _take()
+    process = _take_process()
     try:
         outcome = process.call(pickled_call, limits)
         if outcome.excess:
@@ -112,18 +117,20 @@ def run(pickled_call: bytes, limits: Limits) -> Outcome:
     except BaseException:
         process.close()
         raise
-    if outcome.resident_bytes > _MAX_IDLE_BYTES or len(_idle) >= _MAX_IDLE:
+    if outcome.resident_bytes > _MAX_IDLE_BYTES or len(_idle) >= _MAX_IDLE_PROCESSES:
         process.close()
     else:
         _idle.append(process)
     return outcome
 
 
-def _take() -> _Process:
+def _take_process() -> _Process:
     with suppress(IndexError):
-        while not (process := _idle.pop()).is_alive:
+        while True:
+            process = _idle.pop()
+            if process.is_alive:
+                return process
             process.close()
-        return process
     return _Process()
 
 

@@ -80,12 +80,19 @@ def test_any_forced_call_fits_its_schema_and_is_taken_back(name):
 def test_whatever_was_answered_is_taken_back(name):
     """Also where max_tokens cut it short, anywhere."""
     family = FAMILIES[name]
+    prepared = speaker(name).prepare(options=family.options)
+    answers = {}  # Many limits give the same answer, but for the random ids of its calls.
     for body in (family.calls, family.answer.format(text="One </think> two.")):
-        for limit, stream in itertools.product(range(1, len(script(name, body)) + 7, 7), (False, True)):
-            out = speaker(name).say(script(name, body), options=family.options, max_tokens=limit, stream=stream)
-            text = speaker(name).prompt([*ASK, *as_history(out), {"role": "user", "content": "Go on."}])
-            assert all(f"Result {call.index}." in text for call in out.calls) and "Go on." in text
-            assert out.text.strip() in text
+        for stream in (False, True):
+            for limit in range(1, len(script(name, body)) + 7, 7):
+                out = speaker(name).say(script(name, body), prepared=prepared, max_tokens=limit, stream=stream)
+                answers[out.reasoning, out.text, *((call.name, call.arguments) for call in out.calls)] = out
+                if out.finish_reason != "length":  # It has ended by itself, so no higher limit changes it.
+                    break
+    for out in answers.values():
+        text = speaker(name).prompt([*ASK, *as_history(out), {"role": "user", "content": "Go on."}])
+        assert all(f"Result {call.index}." in text for call in out.calls) and "Go on." in text
+        assert out.text.strip() in text
 
 
 def test_a_budget_ends_the_reasoning(name):

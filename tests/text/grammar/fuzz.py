@@ -19,10 +19,9 @@ import psutil
 from compile_engine.errors import RequestError
 from compile_engine.text.chat.tools import ToolUse, argument_schemas
 from compile_engine.text.grammar.reply import Calls, lazy_grammar
-from compile_engine.text.grammar.response_format import Grammar, grammar_for
-from compile_engine.text.output_format import _written
+from compile_engine.text.grammar.response_format import grammar_for
+from compile_engine.text.parsing.known_formats import HERMES
 from compile_engine.text.parsing.schemas import argument_branches, fits
-from compile_engine.text.parsing.tool_formats import HERMES
 from tests.text.gbnf import grammars
 
 MAX_MEMORY_BYTES = 512 << 20
@@ -163,7 +162,7 @@ def grammar_of(case):
         return grammar_for(case)
     schemas = argument_schemas(ToolUse({"f": case}), strictly=True)
     fits([[1, {"p0": [2]}]] * 9, argument_branches("p0", schemas["f"]), schemas["f"])  # as the parser of calls does
-    return Grammar(*_written(lazy_grammar, Calls([HERMES], schemas, parallel=True)))
+    return lazy_grammar(Calls([HERMES], schemas, parallel=True))
 
 
 def follow(case, rng, max_tokens=40):

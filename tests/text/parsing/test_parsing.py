@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compile_engine.text.parsing.known_formats import GENERIC, HARMONY, KNOWN
 from compile_engine.text.parsing.reply_format import HARMONY_REPLY, ReasoningMarks, ReplyFormat
 from compile_engine.text.parsing.reply_parser import Parsed, ParseOptions, ReplyParser
-from compile_engine.text.parsing.tool_formats import GENERIC, HARMONY, KNOWN
 
 UNION = {"properties": {"text": {"type": "string"}, "some": {"type": ["string", "null"]}, "n": {"type": "integer"}}}
 UNION["properties"]["level"] = {"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}

@@ -1,9 +1,6 @@
 """A template that came with an adapter renders as transformers renders it, and within bounds whatever it does."""
 
-import asyncio
 import json
-import multiprocessing
-import threading
 import tracemalloc
 
 import pytest
@@ -11,9 +8,9 @@ import pytest
 from compile_engine import AdapterError, RequestError
 from compile_engine.lora.files.tokenizer import LoRATokenizers
 from compile_engine.text.chat.template import check_template_bounds, learn_template, render_chat
-from compile_engine.text.sandbox import processes, template
-from compile_engine.text.sandbox.lanes import in_lane
-from compile_engine.text.sandbox.template import TemplateLimitError, UntrustedSource
+from compile_engine.text.sandbox import budget, processes
+from compile_engine.text.sandbox.budget import TemplateLimitError
+from compile_engine.text.sandbox.template import UntrustedSource
 from compile_engine.text.tokenizer import Tokenizer
 from tests.text.speaking import ASK, TOOLS, byte_tokenizer, tokenizer_of
 from tests.text.templates import FAMILIES
@@ -40,7 +37,7 @@ HOSTILE = {
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(template, "_MAX_CPU_S", 0.4)
+    monkeypatch.setattr(budget, "_MAX_CPU_S", 0.4)
 
 
 def untrusted(inner):
@@ -146,36 +143,3 @@ def test_control_tokens_are_sanitized_as_transformers_does():
 def test_a_templates_error_is_quoted_briefly():
     with pytest.raises(RequestError, match=r"refused the messages: x{500}$"):
         render_chat(untrusted(byte_tokenizer("{{ raise_exception('x' * 9999) }}")), ASK)
-
-
-@pytest.mark.parametrize("cause", ["template", "long chat", "grammar"])
-def test_slow_requests_hold_up_no_others(cause):
-    slow, other = (untrusted(byte_tokenizer(PLAIN)) for _ in range(2))
-    tokenizers = [slow] if cause == "template" else []
-    chats = [ASK * 200] if cause == "long chat" else []
-    released = threading.Event()
-
-    async def scenario():
-        waiting = [
-            asyncio.ensure_future(in_lane(tokenizers, released.wait, chats, cause == "grammar")) for _ in range(64)
-        ]
-        try:
-            others = asyncio.gather(*(in_lane([tokenizer], lambda: 7) for tokenizer in (other, None)))
-            return await asyncio.wait_for(others, 60)
-        finally:
-            released.set()
-            await asyncio.gather(*waiting)
-
-    assert asyncio.run(scenario()) == [7, 7]
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_has_threads_of_its_own():
-    def prepare():
-        assert asyncio.run(asyncio.wait_for(in_lane([], lambda: 7, has_grammar=True), 20)) == 7
-
-    prepare()
-    child = multiprocessing.get_context("fork").Process(target=prepare)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
