@@ -8,7 +8,8 @@ from compile_engine.metadata.plan import TokenLogprob
 from compile_engine.outputs import Completion, CompletionDelta
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.text.output_format import OutputFormat
-from compile_engine.text.parsing.reply_parser import Parsed, Phase, ReplyParser, StopScanner
+from compile_engine.text.parsing.reply_parser import Parsed, Phase, ReplyParser
+from compile_engine.text.parsing.stop_scanner import StopScanner
 from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 import compile_engine
 from compile_engine import RequestError
 from compile_engine.text.chat.template import render_chat
-from compile_engine.text.parsing.reply_parser import StopScanner
+from compile_engine.text.parsing.stop_scanner import StopScanner
 from compile_engine.text.tokenizer import Detokenizer, Tokenizer
 from tests.models import SMOL, tiny
 
