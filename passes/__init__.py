@@ -1,4 +1,7 @@
-"""Graph in, graph out. `pipeline.py` has their order. The names here are public, for passes of your own."""
+"""A pass rewrites a traced FX graph in place, and pipeline.py lists the passes in order.
+
+The names that this module exports are public, for users who write their own passes.
+"""
 
 from compile_engine.passes.user.custom_ops import tokenwise
 from compile_engine.passes.user.rewriting import append, find, find_outputs, replace

@@ -1,8 +1,11 @@
-"""Multi-LoRA: each token has its own adapter. The graph is the same whichever adapters are loaded, or none."""
+"""These passes give each token its own adapter (multi-LoRA).
+
+The graph is the same whichever adapters are loaded, or none.
+"""
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -20,25 +23,35 @@ from compile_engine.ops import (
     sort_by_slot,
 )
 from compile_engine.ops.lora import Entry
-from compile_engine.ops.torch_private import expression
-from compile_engine.passes.graph.editing import Builder, graph_input, size, step_input
+from compile_engine.passes.graph.editing import Builder, graph_input, start_of_body, step_input, token_count
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import (
     arguments,
     aten,
+    aten_ops,
     calls,
     dynamic_dims,
     input_of,
     is_call,
+    look_through,
     placeholders,
     shape,
     value,
+    weight_of,
 )
 from compile_engine.passes.parallel.expert_parallel import dispatched
 from compile_engine.passes.parallel.shard_rules import RESHAPES
-from compile_engine.passes.projections import projections, weight_of
+from compile_engine.passes.projections import projections
 
-_ELEMENTWISE = (aten.mul, aten.add, aten.sub, aten.rsub, aten.div, aten.to, aten._to_copy)
+_ELEMENTWISE = aten_ops("mul add sub rsub div to _to_copy")
+
+
+class _Site(NamedTuple):
+    """A _Site is a matmul or an embedding whose result the adapters change in place."""
+
+    result: Node
+    x: Any  # the matmul's input, or the embedding's ids
+    index: AdapterIndex
 
 
 def adapt_matrices(graph: GraphModule) -> int:
@@ -47,97 +60,149 @@ def adapt_matrices(graph: GraphModule) -> int:
     before:  y = linear(x, w)
     after:   y = linear(x, w);  add_lora(y, x, arena, index, adapter_slots)
     """
-    sites: list[tuple[Node, Any, AdapterIndex]] = [
-        (node, node.args[0], AdapterIndex(weight.names, "transposed" if weight.transposed else "linear"))
-        for node, weight in projections(graph)
-        if _has_token_rows(graph, node)
-    ]
-    for node in calls(graph, aten.embedding):
-        args: Any = node.args
-        matrix, ids = args[:2]
-        count = math.prod(shape(ids))
-        if (weight := weight_of(matrix)) and count == _tokens(graph) and value(ids).dtype == torch.int64:
-            emit = Builder(graph, node)
-            flat = emit.reshape(ids, (count,))
-            by_token_id = _is_token_ids(ids)
-            # An adapter may add tokens. It replaces the whole lookup then, and the model's own must only stay in range.
-            grows = by_token_id and not any(source.by_token_id for _, _, source in sites)
-            in_range = emit(aten.clamp.default, flat, None, shape(matrix)[0] - 1) if grows else flat
-            rows = emit(aten.embedding.default, matrix, in_range)
-            node.replace_all_uses_with(emit.reshape(rows, shape(node)))
-            graph.graph.erase_node(node)
-            sites.append((rows, flat, AdapterIndex(weight.names, "embedding", by_token_id=by_token_id)))
-    adapted = {node for node, _, _ in sites}
+    sites = _projection_sites(graph) + _embedding_sites(graph)
+    # An adapter may replace the matrices of these nodes. A stack of experts takes only LoRA.
+    replaceable = {site.result for site in sites}
     for node in calls(graph, expert_linear):
-        if (weight := weight_of(node.args[1])) and weight.heads:
-            adapted.add(node)
-            sites.append(
-                (*_as_rows(graph, node), AdapterIndex(weight.names * weight.heads.count, "linear", weight.heads))
-            )
-        elif weight and (shape(node)[0] == _tokens(graph) or _dispatch_of(node)):  # it takes LoRA, and no replacement
+        weight = weight_of(node.args[1])
+        if weight is None:
+            continue
+        if weight.heads:
+            replaceable.add(node)
+            names = weight.names * weight.heads.count
+            sites.append(_head_site(graph, node, AdapterIndex(names, "linear", heads=weight.heads)))
+        elif shape(node)[0] == token_count(graph) or _dispatch_of(node):
+            num_experts = shape(node.all_input_nodes[1])[0]
             kind = "transposed experts" if weight.transposed else "experts"
-            sites.append((node, node.args[0], AdapterIndex(weight.names * shape(node.all_input_nodes[1])[0], kind)))
+            sites.append(_Site(node, node.args[0], AdapterIndex(weight.names * num_experts, kind)))
+
     for node in placeholders(graph):
-        if (weight := weight_of(node)) and len(shape(node)) > 1 and not adapted.issuperset(node.users):
+        weight = weight_of(node)
+        if weight and len(shape(node)) > 1 and not replaceable.issuperset(node.users):
             info_of(graph).fixed_weights.update(weight.names)
-    travelling: dict[Node, Node] = {}
-    for node, x, source in sites:
-        arena = graph_input(graph, AdapterArena(), "adapter_arena", ("arena",), info_of(graph).target.compute_dtype)
-        sizes = (len(source.names), "slots", len(Entry._fields))
-        index = graph_input(graph, source, f"{source.names[0].removesuffix('.weight')}_adapters", sizes, torch.int64)
-        op = add_embedding_lora if source.kind == "embedding" else add_lora
-        emit = Builder(graph, node.next, like=node)
-        slots = step_input(graph, "adapter_slots")
-        if source.heads:
-            slots = emit(slots_by_head, index, slots)
-            index = emit(aten.reshape.default, index, [1, -1, sizes[2]])
-        if source.of_experts and (dispatch := _dispatch_of(node)):  # each row's slot travels with it
-            beside = Builder(graph, dispatch.next, like=dispatch)
-            travelling[dispatch] = slots = travelling.get(dispatch) or dispatched(
-                graph, beside, slots, dispatch.args[1]
-            )
-        op, inputs = (add_expert_lora, (x, node.args[2])) if source.of_experts else (op, (x,))
-        emit(op, node, *inputs, arena, index, slots, step_input(graph, "counts"))
+
+    dispatched_slots: dict[Node, Node] = {}
+    for site in sites:
+        _add_lora(graph, site, dispatched_slots)
     return len(sites)
 
 
+def _projection_sites(graph: GraphModule) -> list[_Site]:
+    sites = []
+    for node, weight in projections(graph):
+        if _has_token_rows(graph, node):
+            kind = "transposed" if weight.transposed else "linear"
+            sites.append(_Site(node, node.args[0], AdapterIndex(weight.names, kind)))
+    return sites
+
+
+def _embedding_sites(graph: GraphModule) -> list[_Site]:
+    """Rewrites each embedding to look up a flat list of ids, and returns the new lookups."""
+    sites: list[_Site] = []
+    for node in calls(graph, aten.embedding):
+        table = arguments(node)["weight"]
+        ids = arguments(node)["indices"]
+        weight = weight_of(table)
+        num_ids = math.prod(shape(ids))
+        if not weight or num_ids != token_count(graph) or value(ids).dtype != torch.int64:
+            continue
+
+        emit = Builder(graph, node)
+        flat_ids = emit.reshape(ids, (num_ids,))
+        lookup_ids = flat_ids
+        by_token_id = input_of(look_through(ids, *RESHAPES)) == MetadataInput("token_ids")
+        if by_token_id and not any(site.index.by_token_id for site in sites):
+            # An adapter may add tokens. It then replaces the entire lookup, so the base model's
+            # lookup only has to stay in range.
+            lookup_ids = emit(aten.clamp.default, flat_ids, None, shape(table)[0] - 1)
+        rows = emit(aten.embedding.default, table, lookup_ids)
+        node.replace_all_uses_with(emit.reshape(rows, shape(node)))
+        graph.graph.erase_node(node)
+        index = AdapterIndex(weight.names, "embedding", by_token_id=by_token_id)
+        sites.append(_Site(rows, flat_ids, index))
+    return sites
+
+
+def _head_site(graph: GraphModule, matmul: Node, index: AdapterIndex) -> _Site:
+    """Views the input and the result of MLA's matmul by heads with a row for each head of each token."""
+    users = list(matmul.users)
+    x = matmul.all_input_nodes[0]
+    emit = Builder.after(graph, matmul)
+    input_rows = emit(aten.reshape.default, x, [-1, shape(x)[2]])
+    result_rows = emit(aten.reshape.default, matmul, [-1, shape(matmul)[2]])
+    result = emit(aten.reshape.default, result_rows, [-1, *shape(matmul)[1:]])
+    for user in users:
+        user.replace_input_with(matmul, result)
+    return _Site(result_rows, input_rows, index)
+
+
+def _add_lora(graph: GraphModule, site: _Site, dispatched_slots: dict[Node, Node]) -> None:
+    """Adds the op that applies the adapters at one site.
+
+    `dispatched_slots` remembers, for each MoE layer's dispatch, the slots that travel with its rows.
+    """
+    source = site.index
+    compute_dtype = info_of(graph).target.compute_dtype
+    arena = graph_input(graph, AdapterArena(), "adapter_arena", ("arena",), compute_dtype)
+    module = source.names[0].removesuffix(".weight")
+    index_shape = (len(source.names), "slots", len(Entry._fields))
+    index = graph_input(graph, source, f"{module}_adapters", index_shape, torch.int64)
+    slots = step_input(graph, "adapter_slots")
+
+    emit = Builder.after(graph, site.result)
+    if source.heads:
+        slots = emit(slots_by_head, index, slots)
+        index = emit(aten.reshape.default, index, [1, -1, len(Entry._fields)])
+    if source.of_experts and (dispatch := _dispatch_of(site.result)):
+        if dispatch not in dispatched_slots:
+            experts_per_rank = dispatch.args[1]
+            beside = Builder.after(graph, dispatch)
+            dispatched_slots[dispatch] = dispatched(graph, beside, slots, experts_per_rank)
+        slots = dispatched_slots[dispatch]
+
+    counts = step_input(graph, "counts")
+    if source.of_experts:
+        expert_ids = site.result.args[2]
+        emit(add_expert_lora, site.result, site.x, expert_ids, arena, index, slots, counts)
+    elif source.kind == "embedding":
+        emit(add_embedding_lora, site.result, site.x, arena, index, slots, counts)
+    else:
+        emit(add_lora, site.result, site.x, arena, index, slots, counts)
+
+
+def _dispatch_of(matmul: Any) -> Node | None:
+    """Returns the dispatch of an expert matmul's ids, if the experts are split between ranks."""
+    sources = matmul.args[2].all_input_nodes
+    if sources and is_call(sources[0], expert_dispatch):
+        return sources[0]
+    return None
+
+
+def _has_token_rows(graph: GraphModule, node: Node) -> bool:
+    """Returns whether the node's only dynamic dimension counts the tokens, and is not its last."""
+    dims = dynamic_dims(node)
+    if len(dims) != 1:
+        return False
+    sizes = shape(node)
+    return dims[0] < len(sizes) - 1 and sizes[dims[0]] == token_count(graph)
+
+
 def sort_by_adapter(graph: GraphModule) -> int:
-    """For the Triton kernels: sorts the step's tokens by adapter once, for all layers.
+    """Sorts the step's tokens by adapter once for all layers, as the Triton kernels need them.
 
     before:  add_lora(y, x, arena, index, adapter_slots)
     after:   tiles = sort_by_slot(adapter_slots);  ...  add_sorted_lora(y, x, arena, index, tiles)
     """
     slots = step_input(graph, "adapter_slots")
-    sites = [node for node in calls(graph, add_lora) if node.args[4] is slots and node.meta["layer"] is not None]
-    first = next(node for node in graph.graph.nodes if node.op != "placeholder")
-    tiles = Builder(graph, first)(sort_by_slot, slots, step_input(graph, "counts"))
-    for node in sites:
-        node.target = add_sorted_lora
-        node.update_arg(4, tiles)
-    return len(sites)
-
-
-def _dispatch_of(node: Any) -> Node | None:
-    """That of an expert matmul's ids, if the experts are split between ranks."""
-    sources = node.args[2].all_input_nodes
-    return sources[0] if sources and is_call(sources[0], expert_dispatch) else None
-
-
-def _is_token_ids(node: Node) -> bool:
-    while is_call(node, *RESHAPES):
-        node = node.all_input_nodes[0]
-    return input_of(node) == MetadataInput("token_ids")
-
-
-def _as_rows(graph: GraphModule, node: Node) -> tuple[Node, Node]:
-    """The result and the input of a matmul by heads, with a row for each head of each token."""
-    users = list(node.users)
-    emit = Builder(graph, node.next, like=node)
-    x, out = (emit(aten.reshape.default, rows, [-1, shape(rows)[2]]) for rows in (node.all_input_nodes[0], node))
-    result = emit(aten.reshape.default, out, [-1, *shape(node)[1:]])
-    for user in users:
-        user.replace_input_with(node, result)
-    return out, x
+    emit = Builder(graph, start_of_body(graph))
+    tiles = emit(sort_by_slot, slots, step_input(graph, "counts"))
+    changed = 0
+    for node in calls(graph, add_lora):
+        if node.args[4] is slots and node.meta["layer"] is not None:
+            node.target = add_sorted_lora
+            node.update_arg(4, tiles)
+            changed += 1
+    return changed
 
 
 def adapt_vectors(graph: GraphModule) -> int:
@@ -148,65 +213,72 @@ def adapt_vectors(graph: GraphModule) -> int:
     """
     for node in calls(graph, aten.layer_norm, aten.rms_norm):
         _split_off_affine(graph, node)
+
     changed = 0
     for vector in list(placeholders(graph)):
         weight = weight_of(vector)
-        if not weight or not vector.users or len(shape(vector)) != 1 or not value(vector).is_floating_point():
+        if not weight or not vector.users:
             continue
-        if (uses := _broadcast_uses(graph, vector)) is None:
+        if len(shape(vector)) != 1 or not value(vector).is_floating_point():
+            continue
+        uses = _broadcast_uses(graph, vector)
+        if uses is None:
             info_of(graph).fixed_weights.update(weight.names)
             continue
-        source = dataclasses.replace(weight, stacked=True)
-        sizes = ("stack_rows", *shape(vector))
-        stack = graph_input(graph, source, f"{vector.name}_stack", sizes, value(vector).dtype)
+
+        stack = graph_input(
+            graph,
+            source=dataclasses.replace(weight, stacked=True),
+            name=f"{vector.name}_stack",
+            sizes=("stack_rows", *shape(vector)),
+            dtype=value(vector).dtype,
+        )
         for operand, user in uses:
             emit = Builder(graph, user)
             rows = emit(select_by_slot, stack, step_input(graph, "adapter_slots"))
-            between = len(shape(user)) - dynamic_dims(user)[0] - 2
-            rows = emit.reshape(rows, (_tokens(graph), *[1] * between, *shape(vector)))
+            rows = emit.broadcast_rows(rows, to=user)
             user.replace_input_with(operand, _replay(emit, operand, vector, rows))
         changed += 1
     return changed
 
 
-def _tokens(graph: GraphModule) -> Any:
-    return expression(size(graph, "tokens"))
-
-
-def _has_token_rows(graph: GraphModule, node: Node) -> bool:
-    """One dimension counts the tokens, and it is not the last."""
-    dims = dynamic_dims(node)
-    return len(dims) == 1 and dims[0] < len(shape(node)) - 1 and shape(node)[dims[0]] == _tokens(graph)
-
-
-def _split_off_affine(graph: GraphModule, node: Node) -> None:
-    given = arguments(node)
-    emit = Builder(graph, node)
-    if len(given["normalized_shape"]) != 1 or not (given["weight"] or given.get("bias")):
+def _split_off_affine(graph: GraphModule, norm: Node) -> None:
+    """Turns the weight and the bias of a fused norm into a multiplication and an addition."""
+    args = arguments(norm)
+    weight = args["weight"]
+    bias = args.get("bias")
+    if len(args["normalized_shape"]) != 1 or not (weight or bias):
         return
-    assert callable(node.target)
-    result = emit(node.target, given["input"], given["normalized_shape"], eps=given["eps"])
-    for op, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
-        result = emit(op, result, given[name]) if given.get(name) else result
-    if value(result).dtype != value(node).dtype:
-        result = emit(aten.to.dtype, result, value(node).dtype)
-    node.replace_all_uses_with(result)
-    graph.graph.erase_node(node)
+    assert callable(norm.target)
+    emit = Builder(graph, norm)
+    result = emit(norm.target, args["input"], args["normalized_shape"], eps=args["eps"])
+    if weight:
+        result = emit(aten.mul.Tensor, result, weight)
+    if bias:
+        result = emit(aten.add.Tensor, result, bias)
+    norm.replace_all_uses_with(emit.cast(result, value(norm).dtype))
+    graph.graph.erase_node(norm)
 
 
 def _broadcast_uses(graph: GraphModule, operand: Node) -> list[tuple[Node, Node]] | None:
-    """Where the vector, or something like `1 + vector`, is broadcast over the tokens. None if it has any other use."""
-    found = []
+    """Finds where a vector, or a function of it such as `1 + vector`, is broadcast over the tokens.
+
+    Returns (operand, user) pairs, or None if the vector has any other use.
+    """
+    uses = []
     for user in operand.users:
         if not is_call(user, *_ELEMENTWISE):
             return None
         if _has_token_rows(graph, user):
-            found.append((operand, user))
-        elif user.all_input_nodes == [operand] and (further := _broadcast_uses(graph, user)) is not None:
-            found += further
-        else:
+            uses.append((operand, user))
+            continue
+        if user.all_input_nodes != [operand]:
             return None
-    return found
+        indirect_uses = _broadcast_uses(graph, user)
+        if indirect_uses is None:
+            return None
+        uses += indirect_uses
+    return uses
 
 
 def _replay(emit: Builder, node: Node, vector: Node, rows: Node) -> Node:
@@ -214,5 +286,5 @@ def _replay(emit: Builder, node: Node, vector: Node, rows: Node) -> Node:
     if node is vector:
         return rows
     assert callable(node.target)
-    inner = _replay(emit, node.all_input_nodes[0], vector, rows)
-    return emit(node.target, *map_arg(node.args, lambda _: inner), **node.kwargs)
+    operand = _replay(emit, node.all_input_nodes[0], vector, rows)
+    return emit(node.target, *map_arg(node.args, lambda _: operand), **node.kwargs)

@@ -1,16 +1,16 @@
-"""Paged attention: attention over the flattened batch becomes attention over each sequence's KV blocks."""
+"""This pass turns attention over the flattened batch into attention over each sequence's KV blocks."""
 
 from torch.fx import GraphModule, Node
 
 from compile_engine.metadata.graph_inputs import KVCache
+from compile_engine.metadata.plan import MaskSpec
 from compile_engine.ops import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.markers import attention_marker
-from compile_engine.ops.torch_private import expression
-from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, size, step_input
+from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, step_input, token_count
 from compile_engine.passes.graph.graph_info import info_of
-from compile_engine.passes.graph.nodes import arguments, aten, calls, shape, unsupported, value
-from compile_engine.passes.kv_groups import group_layers
+from compile_engine.passes.graph.nodes import arguments, calls, shape, unsupported
+from compile_engine.passes.kv_groups import CacheSlot, group_layers
 from compile_engine.passes.mask import read_mask_spec
 
 
@@ -25,49 +25,82 @@ def paged_attention(graph: GraphModule) -> int:
     markers = calls(graph, attention_marker)
     if not markers:
         return 0
-    mask_specs = [read_mask_spec(graph, marker) for marker in markers]
-    info_of(graph).bidirectional = any(spec.bidirectional for spec in mask_specs)
-    shapes = [[shape(arguments(marker)[name])[1::2] for name in ("key", "value")] for marker in markers]
-    info_of(graph).kv_groups, cache_slots = group_layers(mask_specs, [tuple(pair) for pair in shapes])
-    for marker, mask_spec, (group, index) in zip(markers, mask_specs, cache_slots, strict=True):
-        given = arguments(marker)
-        emit = Builder(graph, marker)
-        query, key, values = (_token_major(graph, emit, marker, given[name]) for name in ("query", "key", "value"))
-        if shape(query)[1] % shape(key)[1] or shape(key)[1] != shape(values)[1]:
-            raise unsupported(marker, "The attention's query heads do not divide among its key and value heads")
-        dtype = info_of(graph).target.kv_dtype
-        (_, kv_heads, key_size) = shape(key)
-        value_size = shape(values)[2]
-        blocks = {
-            "key": key_block_shape(kv_heads, key_size, dtype),
-            "value": value_block_shape(kv_heads, value_size, dtype),
-        }
-        caches = [
-            graph_input(graph, KVCache(2 * index + i), f"{name}_cache_{index}", ("blocks", *block), dtype)
-            for i, (name, block) in enumerate(blocks.items())
-        ]
-        written = emit(write_kv, key, values, *caches, step_input(graph, "slot_mapping", group))
-        step = [
-            step_input(graph, "block_tables", group),
-            *(step_input(graph, field) for field in ("query_starts", "seq_lens", "counts")),
-        ]
-        bidirectional_span = (
-            per_token_input(graph, "bidirectional_span")
-            if marker.meta["module"] in info_of(graph).span_modules
-            else None
-        )
-        options = (given["sinks"], given["scale"], *mask_spec, given["softcap"], bidirectional_span)
-        out = emit(prefill_attention, query, *caches, written, *step, *options)
-        emit(decode_attention, out, query, *caches, written, *step, *options)
-        marker.replace_all_uses_with(emit.reshape(out, shape(marker)))
+    info = info_of(graph)
+    masks = [read_mask_spec(graph, marker) for marker in markers]
+    info.bidirectional = any(mask.bidirectional for mask in masks)
+    info.kv_groups, cache_slots = group_layers(masks, [_kv_shape(marker) for marker in markers])
+    for marker, mask, cache_slot in zip(markers, masks, cache_slots, strict=True):
+        _replace_marker(graph, marker, mask, cache_slot)
     return len(markers)
 
 
+def _kv_shape(marker: Node) -> tuple[int, ...]:
+    """Returns the number and the size of the key heads, and then of the value heads."""
+    args = arguments(marker)
+    _, key_heads, _, key_size = shape(args["key"])
+    _, value_heads, _, value_size = shape(args["value"])
+    return key_heads, key_size, value_heads, value_size
+
+
+def _replace_marker(graph: GraphModule, marker: Node, mask: MaskSpec, cache_slot: CacheSlot) -> None:
+    args = arguments(marker)
+    emit = Builder(graph, marker)
+    query = _token_major(graph, emit, marker, args["query"])
+    key = _token_major(graph, emit, marker, args["key"])
+    values = _token_major(graph, emit, marker, args["value"])
+    kv_heads = shape(key)[1]
+    if shape(query)[1] % kv_heads or shape(values)[1] != kv_heads:
+        raise unsupported(marker, "The attention's query heads do not divide among its key and value heads")
+
+    key_cache, value_cache = _cache_inputs(graph, cache_slot.cache, key, values)
+    slot_mapping = step_input(graph, "slot_mapping", cache_slot.group)
+    written = emit(write_kv, key, values, key_cache, value_cache, slot_mapping)
+
+    block_tables = step_input(graph, "block_tables", cache_slot.group)
+    query_starts = step_input(graph, "query_starts")
+    seq_lens = step_input(graph, "seq_lens")
+    counts = step_input(graph, "counts")
+    bidirectional_span = None
+    if marker.meta["module"] in info_of(graph).span_modules:
+        bidirectional_span = per_token_input(graph, "bidirectional_span")
+    attention_args = (
+        query,
+        key_cache,
+        value_cache,
+        written,
+        block_tables,
+        query_starts,
+        seq_lens,
+        counts,
+        args["sinks"],
+        args["scale"],
+        mask.window,
+        mask.chunk,
+        args["softcap"],
+        bidirectional_span,
+    )
+    out = emit(prefill_attention, *attention_args)
+    emit(decode_attention, out, *attention_args)
+    marker.replace_all_uses_with(emit.reshape(out, shape(marker)))
+
+
 def _token_major(graph: GraphModule, emit: Builder, marker: Node, node: Node) -> Node:
-    """[1, heads, tokens, size] to [tokens, heads, size]."""
+    """Converts [1, heads, tokens, size] to [tokens, heads, size], in the compute dtype."""
     batch, heads, tokens, head_size = shape(node)
-    if batch != 1 or tokens != expression(size(graph, "tokens")):
-        raise unsupported(marker, f"The attention runs over something other than the tokens, of shape {shape(node)}")
+    if batch != 1 or tokens != token_count(graph):
+        problem = f"The attention runs over something other than the tokens, of shape {shape(node)}"
+        raise unsupported(marker, problem)
     rows = emit.reshape(emit.transpose(node, 1, 2), (tokens, heads, head_size))
-    dtype = info_of(graph).target.compute_dtype
-    return rows if value(rows).dtype == dtype else emit(aten.to.dtype, rows, dtype)
+    return emit.cast(rows, info_of(graph).target.compute_dtype)
+
+
+def _cache_inputs(graph: GraphModule, index: int, key: Node, values: Node) -> tuple[Node, Node]:
+    """Returns the placeholders of the key cache and the value cache that have this index."""
+    dtype = info_of(graph).target.kv_dtype
+    _, kv_heads, key_size = shape(key)
+    _, _, value_size = shape(values)
+    key_shape = ("blocks", *key_block_shape(kv_heads, key_size, dtype))
+    value_shape = ("blocks", *value_block_shape(kv_heads, value_size, dtype))
+    key_cache = graph_input(graph, KVCache(2 * index), f"key_cache_{index}", key_shape, dtype)
+    value_cache = graph_input(graph, KVCache(2 * index + 1), f"value_cache_{index}", value_shape, dtype)
+    return key_cache, value_cache

@@ -1,10 +1,12 @@
-"""KV cache groups: which layers share a block table.
+"""This module decides which layers form a KV cache group, and so share a block table.
 
-Sliding-window layers can free blocks that full-attention layers keep, so each kind has its own tables. For one kind to
-reuse the other's freed blocks, all groups have equally many layers and allocate from one pool: the n-th layers of all
-groups share their tensors, and a block belongs to one group at a time.
+Sliding-window layers can free blocks that full-attention layers keep, so each kind has its own
+tables. For one kind to reuse the other's freed blocks, all groups have equally many layers and
+allocate from one pool: the n-th layers of all groups share their tensors, and a block belongs to
+one group at a time.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -15,24 +17,35 @@ _MAX_GROUPS = 8
 
 
 class CacheSlot(NamedTuple):
+    """A CacheSlot says which block table and which pair of cache tensors an attention uses."""
+
     group: int
     cache: int
 
 
-def group_layers(specs: Sequence[MaskSpec], shapes: Sequence[Hashable]) -> tuple[list[MaskSpec], list[CacheSlot]]:
-    """Each group's mask, and each attention's cache slot."""
-    counts = Counter(specs)
-    if all(spec.bidirectional for spec in specs):
+def group_layers(masks: Sequence[MaskSpec], kv_shapes: Sequence[Hashable]) -> tuple[list[MaskSpec], list[CacheSlot]]:
+    """Returns each group's mask and each attention's cache slot. Both arguments are by attention."""
+    distinct_shapes = list(dict.fromkeys(kv_shapes))
+    if all(mask.bidirectional for mask in masks):
         # Nothing outlives a layer, so all layers stage their keys in the same memory.
-        return [MaskSpec()], [CacheSlot(0, list(dict.fromkeys(shapes)).index(shape)) for shape in shapes]
-    if len(counts) == 1 or len(set(shapes)) > 1:
-        return [specs[0] if len(counts) == 1 else MaskSpec()], [CacheSlot(0, i) for i in range(len(specs))]
-    size = max(min(counts.values()), -(-len(specs) // _MAX_GROUPS))
-    groups: dict[tuple[MaskSpec, int], int] = {}
+        slots = [CacheSlot(group=0, cache=distinct_shapes.index(shape)) for shape in kv_shapes]
+        return [MaskSpec()], slots
+
+    layers_per_mask = Counter(masks)
+    in_one_group = [CacheSlot(group=0, cache=layer) for layer in range(len(masks))]
+    if len(layers_per_mask) == 1:
+        return [masks[0]], in_one_group
+    if len(distinct_shapes) > 1:
+        # These layers cannot share tensors, so all of them keep every block.
+        return [MaskSpec()], in_one_group
+
+    group_size = max(min(layers_per_mask.values()), math.ceil(len(masks) / _MAX_GROUPS))
+    groups: dict[tuple[MaskSpec, int], int] = {}  # by the mask, and the group's number for that mask
+    layers_seen = Counter[MaskSpec]()
     slots = []
-    seen = Counter[MaskSpec]()
-    for spec in specs:
-        number, cache = divmod(seen[spec], size)
-        slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), cache))
-        seen[spec] += 1
-    return [spec for spec, _ in groups], slots
+    for mask in masks:
+        number, cache = divmod(layers_seen[mask], group_size)
+        group = groups.setdefault((mask, number), len(groups))
+        slots.append(CacheSlot(group, cache))
+        layers_seen[mask] += 1
+    return [mask for mask, _ in groups], slots

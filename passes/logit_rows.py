@@ -4,8 +4,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.ops.torch_private import expression
-from compile_engine.passes.graph.editing import Builder, propagate, size, step_input
-from compile_engine.passes.graph.nodes import aten, dynamic_dims, shape, unsupported, value
+from compile_engine.passes.graph.editing import Builder, propagate, step_input, token_count
+from compile_engine.passes.graph.nodes import aten, dynamic_dims, end_of_layers, is_tensor, shape, unsupported, value
 
 
 def select_logit_rows(graph: GraphModule) -> int:
@@ -14,31 +14,37 @@ def select_logit_rows(graph: GraphModule) -> int:
     before:  logits = lm_head(norm(hidden))
     after:   logits = lm_head(norm(hidden[logit_rows]))
     """
-    nodes = list(graph.graph.nodes)
-    last = max(i for i, node in enumerate(nodes) if node.meta.get("layer") is not None)
-    tail = [node for node in nodes[last + 1 :] if node.op != "output"]
-    if not tail:
-        raise unsupported(nodes[last], "The model has no LM head after its last layer")
-    inside = set(tail)
-    selected = {}
-    for node in tail:
-        for outer in node.all_input_nodes:
-            if outer not in inside:
-                if outer not in selected:
-                    selected[outer] = _select(graph, Builder(graph, node), outer)
-                node.replace_input_with(outer, selected[outer])
+    layers_end = end_of_layers(graph)
+    head = [node for node in graph.graph.nodes if node > layers_end and node.op != "output"]
+    if not head:
+        raise unsupported(layers_end, "The model has no LM head after its last layer")
+
+    in_head = set(head)
+    selected: dict[Node, Node] = {}  # for each input of the head, what replaces it
+    for node in head:
+        for source in node.all_input_nodes:
+            if source in in_head:
+                continue
+            if source not in selected:
+                selected[source] = _select_rows(graph, Builder(graph, node), source)
+            node.replace_input_with(source, selected[source])
         propagate(graph, node)
-    return sum(outer is not inner and isinstance(value(outer), torch.Tensor) for outer, inner in selected.items())
+    return sum(is_tensor(source) and rows is not source for source, rows in selected.items())
 
 
-def _select(graph: GraphModule, emit: Builder, node: Node) -> Node:
-    rows = step_input(graph, "logit_rows")
-    tokens = expression(size(graph, "tokens"))
+def _select_rows(graph: GraphModule, emit: Builder, node: Node) -> Node:
+    """Returns the node's value for the logit rows alone, or the node itself if it has no tokens."""
+    logit_rows = step_input(graph, "logit_rows")
+    tokens = token_count(graph)
     if isinstance(value(node), torch.SymInt) and expression(value(node)) == tokens:
-        return emit(aten.sym_size.int, rows, 0)
-    if not isinstance(value(node), torch.Tensor):
+        return emit(aten.sym_size.int, logit_rows, 0)
+    if not is_tensor(node):
         raise unsupported(node, "The LM head depends on a value of the layers that is not a tensor")
-    dims = [dim for dim in dynamic_dims(node) if tokens in shape(node)[dim].free_symbols]
-    if [shape(node)[dim] for dim in dims] not in ([], [tokens]):
+
+    sizes = shape(node)
+    token_dims = [dim for dim in dynamic_dims(node) if tokens in sizes[dim].free_symbols]
+    if not token_dims:
+        return node
+    if len(token_dims) > 1 or sizes[token_dims[0]] != tokens:
         raise unsupported(node, "The LM head's input does not have one row for each token")
-    return emit(aten.index_select.default, node, dims[0], rows) if dims else node
+    return emit(aten.index_select.default, node, token_dims[0], logit_rows)

@@ -1,4 +1,4 @@
-"""Classifies a traced attention mask: causal, sliding-window, chunked or bidirectional."""
+"""This module classifies a traced attention mask: causal, sliding-window, chunked or bidirectional."""
 
 from typing import Any
 
@@ -13,31 +13,43 @@ from compile_engine.passes.graph.nodes import arguments, evaluate, input_of, is_
 
 
 def read_mask_spec(graph: GraphModule, attention: Node) -> MaskSpec:
-    """The mask decides, as it does in transformers' eager attention. The arguments count only where there is none."""
-    mask_spec = _read_mask_spec(graph, attention)
+    """Returns which keys each query of an attention marker sees.
+
+    The mask decides, as it does in transformers' eager attention. The attention's other arguments
+    count only where it has no mask.
+    """
+    args = arguments(attention)
+    if args["mask"] is not None:
+        mask_spec = _classify(graph, attention, args["mask"])
+    elif args["causal"]:
+        mask_spec = MaskSpec(window=args["window"])
+    else:
+        mask_spec = MaskSpec(window=args["window"], chunk=WHOLE)
     if mask_spec.bidirectional and info_of(graph).task == Task.GENERATE:
         raise unsupported(attention, "The attention is bidirectional, so the model cannot generate")
     return mask_spec
 
 
-def _read_mask_spec(graph: GraphModule, attention: Node) -> MaskSpec:
-    given = arguments(attention)
-    if given["mask"] is None:
-        return MaskSpec(given["window"], 0 if given["causal"] else WHOLE)
-    if not is_call(given["mask"], mask_marker):
-        raise unsupported(
-            given["mask"], f"The model builds or edits its attention mask itself, with {given['mask'].target}"
-        )
-    mask = arguments(given["mask"])
-    allowed, padding = (_evaluate(graph, attention, mask[name]) for name in ("allowed", "padding"))
-    mask_spec = mask_spec_of(allowed, mask["probes"], mask["size"])
-    if mask_spec and (padding is None or padding.all()):
+def _classify(graph: GraphModule, attention: Node, mask: Node) -> MaskSpec:
+    if not is_call(mask, mask_marker):
+        problem = f"The model builds or edits its attention mask itself, with {mask.target}"
+        raise unsupported(mask, problem)
+    args = arguments(mask)
+    allowed = _evaluate(graph, attention, args["allowed"])
+    has_padding = False
+    if args["padding"] is not None:
+        has_padding = not _evaluate(graph, attention, args["padding"]).all()
+
+    mask_spec = mask_spec_of(allowed, args["probes"], args["size"])
+    if mask_spec and not has_padding:
         return mask_spec
-    problem = "lets a token see later ones" if allowed.triu(1).any() else "is not causal, windowed or chunked"
-    raise unsupported(attention, f"The attention mask {problem}")
+    if allowed.triu(1).any():
+        raise unsupported(attention, "The attention mask lets a token see later ones")
+    raise unsupported(attention, "The attention mask is not causal, windowed or chunked")
 
 
-def _evaluate(graph: GraphModule, attention: Node, node: Node | None) -> Any:
+def _evaluate(graph: GraphModule, attention: Node, node: Node) -> Any:
+    """Computes a part of the mask, which may depend only on constants and on the positions."""
     known = {}
     for placeholder in placeholders(graph):
         source = input_of(placeholder)
@@ -46,6 +58,6 @@ def _evaluate(graph: GraphModule, attention: Node, node: Node | None) -> Any:
         elif source == MetadataInput("positions"):
             known[placeholder] = torch.arange(4)
     try:
-        return None if node is None else evaluate(node, known)
+        return evaluate(node, known)
     except (KeyError, IndexError) as error:
         raise unsupported(attention, "The attention mask depends on more than the positions") from error

@@ -1,4 +1,4 @@
-"""The order of the passes, and the driver that runs them."""
+"""This module puts the passes in order, and runs them."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ from compile_engine.passes.user.user_pass import user_pass
 # A pass edits the graph in place and returns how many sites it changed.
 Pass = Callable[[GraphModule], int]
 
-# What `disable_passes` may name, besides the user's own.
+# `disable_passes` may name these passes, and the user's own.
 OPTIONAL = (
     rotation,
     latent_attention,
@@ -44,8 +44,16 @@ OPTIONAL = (
     pack_weights,
     select_logit_rows,
 )
-# Those that run before the user's.
-EARLY = (tidy, real_positions, rotary_table, rotation, multimodal_rope, image_features, paged_attention)
+# These passes run before the user's.
+EARLY = (
+    tidy,
+    real_positions,
+    rotary_table,
+    rotation,
+    multimodal_rope,
+    image_features,
+    paged_attention,
+)
 
 
 def build_pipeline(
@@ -56,12 +64,16 @@ def build_pipeline(
     hooked: bool = False,
     images: bool = False,
 ) -> list[Pass]:
-    """The passes in their order. `padded` is for an encoder that runs as it is, without the flattened batch."""
+    """Returns the passes in their order.
+
+    `padded` is for an encoder that runs as it is, without the flattened batch. `extra` has the
+    user's own passes, and `disabled` the names of those to leave out.
+    """
     if padded and target.ranks > 1:
         option = "attention_data_parallel_size" if target.splits_experts else "tensor_parallel_size"
         raise RequestError(f"{option} is not supported for an encoder that runs padded.")
     flat = not padded
-    users = [user_pass(function) for function in extra]
+    user_passes = [user_pass(function) for function in extra]
     order: list[tuple[Pass, bool]] = [
         (tidy, True),
         (real_positions, flat),
@@ -70,7 +82,7 @@ def build_pipeline(
         (multimodal_rope, images),
         (image_features, images),
         (paged_attention, flat),
-        *((function, True) for function in users),
+        *((function, True) for function in user_passes),
         (hook_points, hooked),
         (sparse_experts, flat),
         (plain_projections, True),
@@ -90,31 +102,39 @@ def build_pipeline(
         (check_lengths, padded),
     ]
     passes = [function for function, applies in order if applies]
-    _make_names_unique(users, {function.__name__ for function in passes if function not in users})
-    optional = [function.__name__ for function in passes if function in OPTIONAL or function in users]
-    if wrong := [name for name in disabled if name not in optional]:
-        raise RequestError(f"disable_passes names {wrong[0]!r}. The optional passes are: {', '.join(optional)}.")
+    builtin_names = {function.__name__ for function in passes if function not in user_passes}
+    _make_names_unique(user_passes, taken=builtin_names)
+    _check_disabled(disabled, [function for function in passes if function in OPTIONAL or function in user_passes])
     return [function for function in passes if function.__name__ not in disabled]
 
 
-def _make_names_unique(users: Sequence[Pass], taken: set[str]) -> None:
-    for function in users:
-        base = function.__name__
+def _check_disabled(disabled: Sequence[str], optional: Sequence[Pass]) -> None:
+    names = [function.__name__ for function in optional]
+    for name in disabled:
+        if name not in names:
+            raise RequestError(f"disable_passes names {name!r}. The optional passes are: {', '.join(names)}.")
+
+
+def _make_names_unique(user_passes: Sequence[Pass], taken: set[str]) -> None:
+    for function in user_passes:
+        stem = function.__name__
         number = 1
         while function.__name__ in taken:
-            function.__name__ = f"{base}_{(number := number + 1)}"
+            number += 1
+            function.__name__ = f"{stem}_{number}"
         taken.add(function.__name__)
 
 
 def run_passes(graph: GraphModule, passes: Sequence[Pass], history: History | None = None) -> dict[str, int]:
-    """Returns each pass's count of sites."""
+    """Runs the passes, and returns by name how many sites each has changed."""
     sites = {}
     with size_one_is_dynamic():
         for graph_pass in passes:
             started = time.perf_counter()
-            sites[graph_pass.__name__] = graph_pass(graph)
+            changed = graph_pass(graph)
+            sites[graph_pass.__name__] = changed
             remove_dead_nodes(graph)
             if history:
-                history.record(graph, graph_pass, sites[graph_pass.__name__], time.perf_counter() - started)
+                history.record(graph, graph_pass, changed, time.perf_counter() - started)
     graph.graph.lint()
     return sites

@@ -1,4 +1,4 @@
-"""Recurrent layers: a convolution or a scan along the flattened batch becomes one over each sequence's state."""
+"""This pass turns a convolution or a scan along the flattened batch into one over each sequence's state."""
 
 import torch
 from torch.fx import GraphModule
@@ -7,9 +7,10 @@ from compile_engine.metadata.graph_inputs import StateCache
 from compile_engine.ops import causal_conv, state_scan
 from compile_engine.ops.markers import conv_marker, scan_marker
 from compile_engine.ops.recurrent import conv_state_shape, scan_state_shape
-from compile_engine.ops.torch_private import expression
-from compile_engine.passes.graph.editing import Builder, graph_input, size, step_input
+from compile_engine.passes.graph.editing import Builder, graph_input, step_input, token_count
 from compile_engine.passes.graph.nodes import arguments, calls, is_call, shape, unsupported
+
+_STEP_FIELDS = ("state_slots", "query_starts", "seq_lens", "counts")
 
 
 def recurrent_state(graph: GraphModule) -> int:
@@ -21,17 +22,24 @@ def recurrent_state(graph: GraphModule) -> int:
     """
     markers = calls(graph, conv_marker, scan_marker)
     for index, marker in enumerate(markers):
-        given = arguments(marker)
-        if shape(marker)[0] != expression(size(graph, "tokens")):
+        if shape(marker)[0] != token_count(graph):
             raise unsupported(marker, "The recurrent layer runs over something other than the tokens")
-        slot: tuple[int, ...]
+        args = arguments(marker)
+        slot_shape: tuple[int, ...]
         if is_call(marker, conv_marker):
             op = causal_conv
-            slot = conv_state_shape(shape(marker)[1], shape(given["weight"])[1], given["dilation"])
+            channels = shape(marker)[1]
+            kernel_size = shape(args["weight"])[1]
+            slot_shape = conv_state_shape(channels, kernel_size, args["dilation"])
         else:
             op = state_scan
-            slot = scan_state_shape(shape(marker)[1], shape(given["key"])[2], shape(marker)[2])
-        state = graph_input(graph, StateCache(index), f"state_{index}", ("states", *slot), torch.float32)
-        step = [step_input(graph, field) for field in ("state_slots", "query_starts", "seq_lens", "counts")]
-        marker.replace_all_uses_with(Builder(graph, marker)(op, *given.values(), state, *step))
+            _, heads, value_size = shape(marker)
+            key_size = shape(args["key"])[2]
+            slot_shape = scan_state_shape(heads, key_size, value_size)
+
+        state_shape = ("states", *slot_shape)
+        state = graph_input(graph, StateCache(index), f"state_{index}", state_shape, torch.float32)
+        step_inputs = [step_input(graph, field) for field in _STEP_FIELDS]
+        emit = Builder(graph, marker)
+        marker.replace_all_uses_with(emit(op, *args.values(), state, *step_inputs))
     return len(markers)

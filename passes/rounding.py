@@ -1,9 +1,7 @@
-"""`matmul_dtype="bfloat16"`, on a CPU."""
-
-from typing import Any
+"""This pass implements `matmul_dtype="bfloat16"` on a CPU."""
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from compile_engine.ops import decode_attention, packed_linear, prefill_attention
 from compile_engine.passes.graph.editing import Builder, propagate
@@ -19,17 +17,26 @@ def round_products(graph: GraphModule) -> int:
     after:   y = packed_linear(bfloat16(x), w);  out = float32(attention(bfloat16(q), ...))
     """
     matmuls = [node for node in calls(graph, packed_linear) if not is_router(node)]
-    attentions = calls(graph, prefill_attention) if info_of(graph).target.kv_dtype == torch.bfloat16 else []
-    for node in (*matmuls, *attentions):
-        node.update_arg(0, Builder(graph, node)(aten.to.dtype, node.args[0], torch.bfloat16))
-    for prefill in attentions:
-        dtype = value(prefill).dtype
-        users = list(prefill.users)
-        decode: Any = next(user for user in users if user.target is decode_attention)
-        decode.update_arg(1, prefill.args[0])
-        propagate(graph, prefill)
-        result = Builder(graph, decode.next, like=decode)(aten.to.dtype, prefill, dtype)
-        for user in users:
-            if user is not decode:
-                user.replace_input_with(prefill, result)
-    return len(matmuls) + len(attentions)
+    prefills = []
+    if info_of(graph).target.kv_dtype == torch.bfloat16:
+        prefills = calls(graph, prefill_attention)
+    for node in matmuls + prefills:
+        emit = Builder(graph, node)
+        node.update_arg(0, emit(aten.to.dtype, node.args[0], torch.bfloat16))
+    for prefill in prefills:
+        _finish_attention(graph, prefill)
+    return len(matmuls) + len(prefills)
+
+
+def _finish_attention(graph: GraphModule, prefill: Node) -> None:
+    """Gives the decode the prefill's rounded query, and casts their common result back."""
+    dtype = value(prefill).dtype
+    users = list(prefill.users)
+    decode = next(user for user in users if user.target is decode_attention)
+    decode.update_arg(1, prefill.args[0])
+    propagate(graph, prefill)
+    emit = Builder.after(graph, decode)
+    result = emit(aten.to.dtype, prefill, dtype)
+    for user in users:
+        if user is not decode:
+            user.replace_input_with(prefill, result)

@@ -1,6 +1,7 @@
-"""For each ATen op that is known, the condition under which it treats each token independently.
+"""This module has, for each known ATen op, the condition under which it treats each token independently.
 
-A rule is asked only about a node whose result has exactly one dimension of tokens, and which takes such a tensor too.
+A rule is asked only about a node whose result has exactly one dimension of tokens, and which takes
+such a tensor too. It returns True if the node keeps tokens apart.
 """
 
 import math
@@ -13,166 +14,170 @@ from torch.fx import Node
 
 from compile_engine.metadata.graph_inputs import MetadataInput
 from compile_engine.ops.torch_private import OpOverload
-from compile_engine.passes.graph.nodes import arguments, aten, input_of, is_call, shape, value
+from compile_engine.passes.graph.nodes import arguments, aten, aten_ops, input_of, is_call, is_pointwise, shape, value
 
-TokenDims = Mapping[Node, int]  # for the node, and for each of its inputs that has tokens
+# The dimension that counts the tokens, for a node and for each of its inputs that has one.
+TokenDims = Mapping[Node, int]
 
-RESHAPES = (
-    *(aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.view_as),
-    aten.reshape_as,
-)
+RESHAPES = aten_ops("reshape view flatten unflatten squeeze unsqueeze view_as reshape_as")
+
+# These ops never mix elements, although torch does not tag all their overloads as pointwise.
 _ELEMENTWISE = (
-    *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.alias, aten.copy, aten.fill),
-    *(aten.transpose, aten.permute, aten.t, aten.mT, aten.movedim, aten.expand, aten.expand_as, aten.stack),
-    *(aten.numpy_T, aten.swapaxes, aten.swapdims, aten.moveaxis, aten.broadcast_to, aten.broadcast_tensors, aten.zero),
-    *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.where, aten.masked_fill, aten.rsub),
-    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.elu, aten.hardtanh, aten.hardswish),
-    *(aten.selu, aten.celu, aten.hardsigmoid, aten.hardshrink, aten.softshrink, aten.threshold, aten.heaviside),
-    *(aten.relu6, aten.log_sigmoid, aten.log_sigmoid_forward, aten.prelu, aten._prelu_kernel, aten.one_hot),
-    *(aten.floor_divide, aten.square, aten.__and__, aten.__or__, aten.__xor__, aten.isclose, aten.isfinite),
-    *(aten.multiply, aten.divide, aten.subtract, aten.true_divide, aten.negative, aten.clip, aten.absolute),
-    *(aten.greater, aten.greater_equal, aten.less, aten.less_equal, aten.not_equal, aten.arccos, aten.arcsin),
-    *(aten.arctan, aten.arctanh, aten.special_expit, aten.special_logit, aten.special_erf, aten.special_xlogy),
-    *(
-        aten.outer,
-        aten.addr,
-        aten.complex,
-        aten.polar,
-        aten.view_as_real,
-        aten.view_as_complex,
-        aten.real,
-        aten.imag,
-        operator.getitem,
-    ),
+    operator.getitem,
+    *aten_ops("to _to_copy type_as contiguous clone detach alias copy fill zero"),
+    *aten_ops("transpose permute t mT movedim numpy_T swapaxes swapdims moveaxis"),
+    *aten_ops("expand expand_as stack broadcast_to broadcast_tensors"),
+    *aten_ops("zeros_like ones_like full_like empty_like where masked_fill one_hot"),
+    *aten_ops("gelu silu mish softplus leaky_relu elu hardtanh hardswish"),
+    *aten_ops("selu celu hardsigmoid hardshrink softshrink threshold heaviside"),
+    *aten_ops("relu6 log_sigmoid log_sigmoid_forward prelu _prelu_kernel"),
+    *aten_ops("rsub floor_divide square __and__ __or__ __xor__ isclose isfinite"),
+    *aten_ops("multiply divide subtract true_divide negative clip absolute"),
+    *aten_ops("greater greater_equal less less_equal not_equal arccos arcsin arctan arctanh"),
+    *aten_ops("special_expit special_logit special_erf special_xlogy"),
+    *aten_ops("outer addr complex polar view_as_real view_as_complex real imag"),
 )
-# These work along their `dim` or `dims`, or along every dimension if that is empty.
+# These ops work along their `dim` or `dims`, or along every dimension if that is empty.
 _ALONG_DIMS = (
-    *(aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.prod, aten.amax, aten.amin, aten.max, aten.min),
-    *(aten.std_mean, aten.aminmax, aten.nansum, aten.nanmean, aten.count_nonzero, aten.median, aten.nanmedian),
-    *(aten.argmax, aten.argmin, aten.any, aten.all, aten.logsumexp, aten.linalg_vector_norm, aten.norm),
-    *(aten.linalg_norm, aten.linalg_matrix_norm, aten.frobenius_norm, aten.kthvalue, aten.mode, aten.quantile),
-    *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.diff, aten.glu),
-    *(aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.topk, aten.sort, aten.argsort),
-    *(aten.cat, aten.concat, aten.concatenate, aten.slice, aten.select, aten.narrow, aten.unbind, aten.flip, aten.roll),
-    *(aten.split, aten.split_with_sizes, aten.tensor_split, aten.chunk, aten.repeat_interleave),
-    *(aten.slice_scatter, aten.index_fill, aten.index_add, aten.index_copy),
-    *(aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft),
+    *aten_ops("sum mean var std var_mean std_mean prod amax amin max min"),
+    *aten_ops("aminmax nansum nanmean count_nonzero median nanmedian"),
+    *aten_ops("argmax argmin any all logsumexp kthvalue mode quantile"),
+    *aten_ops("norm linalg_vector_norm linalg_norm linalg_matrix_norm frobenius_norm"),
+    *aten_ops("cumsum cumprod cummax cummin logcumsumexp diff glu"),
+    *aten_ops("softmax _softmax log_softmax _log_softmax topk sort argsort"),
+    *aten_ops("cat concat concatenate slice select narrow unbind flip roll unfold"),
+    *aten_ops("split split_with_sizes tensor_split chunk repeat_interleave"),
+    *aten_ops("slice_scatter index_fill index_add index_copy"),
+    *aten_ops("fft_fft fft_ifft fft_rfft fft_irfft"),
 )
-# These broadcast their inputs first, so that `dim` counts the dimensions of the one that has the most.
-_ALONG_BROADCAST_DIM = (aten.cosine_similarity, aten.linalg_vecdot, aten.linalg_cross)
-# These work within so many last dimensions.
-_WITHIN_LAST_DIMS = {
-    **dict.fromkeys((aten.pairwise_distance, aten.bilinear, aten.mv, aten.inner, aten.diag_embed), 1),
-    **dict.fromkeys((aten.avg_pool1d, aten.max_pool1d, aten.adaptive_avg_pool1d), 1),
-    **dict.fromkeys((aten.tril, aten.triu), 2),
-}
+# These ops broadcast their inputs first, so `dim` counts the dimensions of the input with the most.
+_ALONG_BROADCAST_DIM = aten_ops("cosine_similarity linalg_vecdot linalg_cross")
+_WITHIN_LAST_DIM = (
+    *aten_ops("pairwise_distance bilinear mv inner diag_embed"),
+    *aten_ops("avg_pool1d max_pool1d adaptive_avg_pool1d"),
+)
 
 
 def keeps_tokens_apart(node: Node, token_dims: TokenDims) -> bool | None:
-    """Returns whether each token's result depends on that token alone, or None for an op that is not known."""
-    if is_call(node, *_ELEMENTWISE) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    """Returns whether each token's result depends on that token alone, or None for an unknown op."""
+    if is_call(node, *_ELEMENTWISE) or is_pointwise(node):
         return True
     if not isinstance(node.target, OpOverload) or node.target.overloadpacket not in _RULES:
         return None
-    return _RULES[node.target.overloadpacket](_Call(node, token_dims))
+    rule = _RULES[node.target.overloadpacket]
+    return rule(_Call(node, token_dims))
 
 
 class _Call:
-    """A node's arguments, and where they have their tokens."""
+    """A _Call holds a node's arguments, and where they have their tokens."""
 
     def __init__(self, node: Node, token_dims: TokenDims) -> None:
         self.node = node
-        self.given = arguments(node)
+        self.args = arguments(node)
         self.first = node.all_input_nodes[0]
         self.token_dims = token_dims
-        # Counted from the end, as broadcasting does.
-        self.from_end = {arg: dim - _rank(arg) for arg, dim in token_dims.items() if arg is not node}
+        # The inputs' token dimensions as negative numbers, since broadcasting aligns the ends.
+        self.from_end = {arg: dim - _num_dims(arg) for arg, dim in token_dims.items() if arg is not node}
 
-    def spares(self, dims: Iterable[int], rank: int | None = None) -> bool:
-        """Whether no input has its tokens in one of `dims`, which count its own dimensions, or those of `rank`."""
-        for arg, position in self.from_end.items():
-            count = rank or _rank(arg)
-            if any(dim % count - count == position for dim in dims):
+    def has_tokens(self, arg: Node | None) -> bool:
+        return arg in self.from_end
+
+    def has_tokens_only_in(self, *names: str) -> bool:
+        return self.from_end.keys() <= {self.args.get(name) for name in names}
+
+    def no_tokens_along(self, dims: Iterable[int], num_dims: int | None = None) -> bool:
+        """Returns whether no input has its tokens in one of `dims`.
+
+        `dims` count the dimensions of each input, or those of a tensor with `num_dims`.
+        """
+        for arg, token_dim in self.from_end.items():
+            count = num_dims or _num_dims(arg)
+            if any(_from_end(dim, count) == token_dim for dim in dims):
                 return False
         return True
 
-    def spares_last(self, count: int) -> bool:
-        return all(position < -count for position in self.from_end.values())
-
-    def has_tokens_only_in(self, *names: str) -> bool:
-        return self.from_end.keys() <= {self.given.get(name) for name in names}
+    def no_tokens_in_last(self, count: int) -> bool:
+        """Returns whether no input has its tokens in its last `count` dimensions."""
+        return all(token_dim < -count for token_dim in self.from_end.values())
 
 
-def _rank(node: Node) -> int:
+def _num_dims(node: Node) -> int:
     return value(node).dim()
 
 
+def _from_end(dim: int, num_dims: int) -> int:
+    return dim % num_dims - num_dims
+
+
 def _reshape(call: _Call) -> bool:
-    """A reshape keeps each token's elements together if, and only if, it keeps the product of the sizes before them."""
-    if call.first not in call.from_end:
+    """A reshape keeps each token's elements together exactly if it keeps the product of the sizes before them."""
+    if not call.has_tokens(call.first):
         return True
-    before, after = (math.prod(shape(node)[: call.token_dims[node]]) for node in (call.first, call.node))
-    return before == after
+    leading_before = shape(call.first)[: call.token_dims[call.first]]
+    leading_after = shape(call.node)[: call.token_dims[call.node]]
+    return math.prod(leading_before) == math.prod(leading_after)
 
 
 def _along_dims(call: _Call) -> bool:
-    if "other" in call.given:  # `max` and `min` of two tensors
+    if "other" in call.args:  # `max` or `min` of two tensors
         return True
-    dims = call.given.get("dim", call.given.get("dims", call.given.get("dimension")))
+    dims = call.args.get("dim", call.args.get("dims", call.args.get("dimension")))
     if isinstance(dims, int):
         dims = [dims]
     if not dims:
         return False
-    return call.spares(dims)
+    return call.no_tokens_along(dims)
 
 
 def _along_broadcast_dim(call: _Call) -> bool:
-    dim = call.given["dim"]
-    return call.spares([dim], rank=max(map(_rank, call.node.all_input_nodes)))
-
-
-def _within_last_dims(call: _Call) -> bool:
-    target: Any = call.node.target
-    return call.spares_last(_WITHIN_LAST_DIMS[target.overloadpacket])
+    num_dims = max(map(_num_dims, call.node.all_input_nodes))
+    return call.no_tokens_along([call.args["dim"]], num_dims)
 
 
 def _select_scatter(call: _Call) -> bool:
-    """Its source has one dimension fewer than the tensor that `dim` counts in."""
-    return call.first in call.from_end and call.given["dim"] % _rank(call.first) != call.token_dims[call.first]
+    """`dim` counts in the first tensor alone, since the source has one dimension fewer."""
+    if not call.has_tokens(call.first):
+        return False
+    return call.args["dim"] % _num_dims(call.first) != call.token_dims[call.first]
 
 
 def _index_select(call: _Call) -> bool:
-    is_lookup = call.first not in call.from_end
-    return is_lookup or input_of(call.given["index"]) == MetadataInput("logit_rows") or _along_dims(call)
+    is_lookup = not call.has_tokens(call.first)
+    picks_logit_rows = input_of(call.args["index"]) == MetadataInput("logit_rows")
+    return is_lookup or picks_logit_rows or _along_dims(call)
 
 
 def _gather(call: _Call) -> bool:
-    if call.first in call.from_end:
+    if call.has_tokens(call.first):
         return _by_index(call)
-    return call.given["dim"] % _rank(call.first) - _rank(call.first) == call.from_end[call.given["index"]]
+    return _from_end(call.args["dim"], _num_dims(call.first)) == call.from_end[call.args["index"]]
 
 
 def _by_index(call: _Call) -> bool:
-    """The index of a gather or scatter is not broadcast: with fewer rows than the tensor, it reaches only the first."""
-    source = call.given.get("src")
-    tensors = [call.first, call.given["index"], *([source] if isinstance(source, Node) else [])]
-    if not call.from_end.keys() >= set(tensors):
+    """All tensors of a gather or a scatter must have the same tokens in the same dimension.
+
+    The index is not broadcast: with fewer rows than the tensor, it reaches only the first ones.
+    """
+    tensors = [call.first, call.args["index"]]
+    if isinstance(call.args.get("src"), Node):
+        tensors.append(call.args["src"])
+    if not all(map(call.has_tokens, tensors)):
         return False
-    places = {(call.from_end[tensor], shape(tensor)[call.token_dims[tensor]]) for tensor in tensors}
-    return len(places) == 1 and _along_dims(call)
+    token_dims = {call.from_end[tensor] for tensor in tensors}
+    token_counts = {shape(tensor)[call.token_dims[tensor]] for tensor in tensors}
+    return len(token_dims) == 1 and len(token_counts) == 1 and _along_dims(call)
 
 
 def _index(call: _Call) -> bool:
-    """Each token may look something up in a table, or pick the same features of its own."""
-    if call.first not in call.from_end:
+    """Each token may look something up in a table, or all tokens may pick the same features."""
+    if not call.has_tokens(call.first):
         return True
-    indexed = _indexed_dims(call)
-    return call.has_tokens_only_in("self") and call.token_dims[call.first] not in indexed
+    return call.has_tokens_only_in("self") and call.token_dims[call.first] not in _indexed_dims(call)
 
 
 def _index_put(call: _Call) -> bool:
-    """Values without tokens are broadcast over them, since no fixed size equals their number."""
-    if call.first not in call.from_end or not call.has_tokens_only_in("self", "values"):
+    """Values without tokens are broadcast over the tokens, since no fixed size equals their number."""
+    if not call.has_tokens(call.first) or not call.has_tokens_only_in("self", "values"):
         return False
     return call.token_dims[call.first] not in _indexed_dims(call)
 
@@ -180,58 +185,65 @@ def _index_put(call: _Call) -> bool:
 def _indexed_dims(call: _Call) -> list[int]:
     """Returns the dimensions that `x[indices]` picks from. A mask picks from as many as it has."""
     dims: list[int] = []
-    start = 0
-    for index in call.given["indices"]:
-        is_mask = index is not None and value(index).dtype in (torch.bool, torch.uint8)
-        stop = start + (_rank(index) if is_mask else 1)
-        if index is not None:
-            dims += range(start, stop)
-        start = stop
+    dim = 0
+    for index in call.args["indices"]:
+        if index is None:
+            dim += 1
+        elif value(index).dtype in (torch.bool, torch.uint8):
+            dims += range(dim, dim + _num_dims(index))
+            dim += _num_dims(index)
+        else:
+            dims.append(dim)
+            dim += 1
     return dims
 
 
 def _norm(call: _Call) -> bool:
-    return call.has_tokens_only_in("input") and call.spares_last(len(call.given["normalized_shape"]))
+    return call.has_tokens_only_in("input") and call.no_tokens_in_last(len(call.args["normalized_shape"]))
 
 
-def _by_sample(call: _Call) -> bool:
-    """These treat each element of the first dimension by itself."""
+def _group_norm(call: _Call) -> bool:
+    """A group norm treats each element of the first dimension by itself."""
     return call.has_tokens_only_in("input") and call.token_dims[call.first] == 0
 
 
 def _batch_norm(call: _Call) -> bool:
-    return call.has_tokens_only_in("input") and not call.given.get("training")
+    return call.has_tokens_only_in("input") and not call.args.get("training")
 
 
 def _pad(call: _Call) -> bool:
-    return call.spares_last(len(call.given["pad"]) // 2)
+    return call.no_tokens_in_last(len(call.args["pad"]) // 2)
 
 
 def _repeat(call: _Call) -> bool:
-    counts = call.given.get("repeats") or call.given["dims"]
-    position = call.from_end[call.first]
-    return -position > len(counts) or counts[position] == 1
+    repeats = call.args.get("repeats") or call.args["dims"]
+    token_dim = call.from_end[call.first]
+    return -token_dim > len(repeats) or repeats[token_dim] == 1
 
 
 def _linear(call: _Call) -> bool:
-    return call.has_tokens_only_in("input", "bias") and call.from_end.get(call.given["input"]) != -1
+    return call.has_tokens_only_in("input", "bias") and call.from_end.get(call.args["input"]) != -1
 
 
 def _matmul(call: _Call) -> bool:
-    """A matmul contracts the left's last dimension, and one of the right that has the same size."""
-    left = call.given.get("mat1") or call.given.get("batch1") or call.given["self"]
+    """A matmul contracts the left's last dimension with one of the right that has the same size."""
+    left = call.args.get("mat1") or call.args.get("batch1") or call.args["self"]
     return call.from_end.get(left) != -1
 
 
 def _renorm(call: _Call) -> bool:
-    """It takes a norm for each index of `dim`, over all other dimensions."""
-    return not call.spares([call.given["dim"]])
+    """`renorm` takes a norm for each index of `dim`, over all other dimensions."""
+    return not call.no_tokens_along([call.args["dim"]])
+
+
+def _diagonal(call: _Call) -> bool:
+    return call.no_tokens_along([call.args["dim1"], call.args["dim2"]])
 
 
 def _tensordot(call: _Call) -> bool:
     for name in ("self", "other"):
-        operand = call.given[name]
-        contracted = {dim % _rank(operand) for dim in call.given[f"dims_{name}"]}
+        operand = call.args[name]
+        contracted = {dim % _num_dims(operand) for dim in call.args[f"dims_{name}"]}
         if call.token_dims.get(operand) in contracted:
             return False
     return True
@@ -239,53 +251,61 @@ def _tensordot(call: _Call) -> bool:
 
 def _einsum(call: _Call) -> bool:
     """All operands must have their tokens under one subscript, which the result then has too."""
-    terms = call.given["equation"].replace(" ", "").partition("->")[0].split(",")
-    subscripts = set()
-    for term, operand in zip(terms, call.given["tensors"], strict=True):
-        if operand in call.from_end:
-            head, ellipsis, tail = term.partition("...")
-            # An ellipsis is broadcast, so its dimensions are numbered from its end.
-            unnamed = range(len(head + tail) - _rank(operand), 0) if ellipsis else ()
-            subscripts.add([*head, *unnamed, *tail][call.token_dims[operand]])
-    return len(subscripts) == 1
+    equation = call.args["equation"].replace(" ", "")
+    terms = equation.partition("->")[0].split(",")
+    token_subscripts = set()
+    for term, operand in zip(terms, call.args["tensors"], strict=True):
+        if not call.has_tokens(operand):
+            continue
+        head, _, tail = term.partition("...")
+        # An ellipsis is broadcast, so its dimensions are numbered from its end.
+        num_unnamed = _num_dims(operand) - len(head) - len(tail)
+        subscripts = [*head, *range(-num_unnamed, 0), *tail]
+        token_subscripts.add(subscripts[call.token_dims[operand]])
+    return len(token_subscripts) == 1
 
 
 def _search(call: _Call) -> bool:
-    """Each element is looked up in a table that all tokens share."""
-    return call.has_tokens_only_in("self", "elements") and not any(
-        call.given.get(table) in call.from_end for table in ("sorted_sequence", "boundaries", "test_elements")
-    )
+    """Each element must be looked up in a table that all tokens share."""
+    tables = [call.args.get(name) for name in ("sorted_sequence", "boundaries", "test_elements")]
+    return call.has_tokens_only_in("self", "elements") and not any(map(call.has_tokens, tables))
 
 
 def _loss(call: _Call) -> bool:
-    """With a reduction, the result would have had no tokens."""
-    return call.given["reduction"] == 0
+    """A loss must have no reduction. With one, the result would have had no tokens."""
+    return call.args["reduction"] == 0
+
+
+def _cross_entropy(call: _Call) -> bool:
+    """The classes are in dimension 1."""
+    return _loss(call) and call.token_dims.get(call.first) != 1
 
 
 _RULES: dict[Any, Callable[[_Call], bool]] = {
     **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys((*_ALONG_DIMS, aten.unfold), _along_dims),
+    **dict.fromkeys(_ALONG_DIMS, _along_dims),
     **dict.fromkeys(_ALONG_BROADCAST_DIM, _along_broadcast_dim),
-    **dict.fromkeys(_WITHIN_LAST_DIMS, _within_last_dims),
-    **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), _by_index),
-    **dict.fromkeys((aten.layer_norm, aten.native_layer_norm, aten.rms_norm), _norm),
-    **dict.fromkeys((aten.group_norm, aten.native_group_norm), _by_sample),
-    **dict.fromkeys((aten.pad, aten.constant_pad_nd), _pad),
-    **dict.fromkeys((aten.repeat, aten.tile), _repeat),
-    **dict.fromkeys((aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm), _matmul),
-    **dict.fromkeys((aten.bucketize, aten.searchsorted, aten.isin), _search),
-    **dict.fromkeys((aten.mse_loss, aten.l1_loss, aten.kl_div), _loss),
+    **dict.fromkeys(_WITHIN_LAST_DIM, lambda call: call.no_tokens_in_last(1)),
+    **dict.fromkeys(aten_ops("tril triu"), lambda call: call.no_tokens_in_last(2)),
+    **dict.fromkeys(aten_ops("scatter scatter_add scatter_reduce"), _by_index),
+    **dict.fromkeys(aten_ops("layer_norm native_layer_norm rms_norm"), _norm),
+    **dict.fromkeys(aten_ops("group_norm native_group_norm"), _group_norm),
+    **dict.fromkeys(aten_ops("batch_norm _native_batch_norm_legit_no_training"), _batch_norm),
+    **dict.fromkeys(aten_ops("pad constant_pad_nd"), _pad),
+    **dict.fromkeys(aten_ops("repeat tile"), _repeat),
+    **dict.fromkeys(aten_ops("matmul mm bmm addmm baddbmm"), _matmul),
+    **dict.fromkeys(aten_ops("bucketize searchsorted isin"), _search),
+    **dict.fromkeys(aten_ops("mse_loss l1_loss kl_div"), _loss),
     aten.embedding: lambda call: call.has_tokens_only_in("indices"),
     aten.index_select: _index_select,
     aten.select_scatter: _select_scatter,
     aten.gather: _gather,
     aten.index: _index,
     aten.index_put: _index_put,
-    **dict.fromkeys((aten.batch_norm, aten._native_batch_norm_legit_no_training), _batch_norm),
     aten.linear: _linear,
     aten.renorm: _renorm,
-    aten.diagonal: lambda call: call.spares([call.given["dim1"], call.given["dim2"]]),
-    aten.cross_entropy_loss: lambda call: _loss(call) and call.token_dims.get(call.first) != 1,
+    aten.diagonal: _diagonal,
+    aten.cross_entropy_loss: _cross_entropy,
     aten.tensordot: _tensordot,
     aten.einsum: _einsum,
 }

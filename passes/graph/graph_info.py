@@ -1,4 +1,4 @@
-"""What the trace and the passes know of a graph as a whole."""
+"""This module holds what the trace and the passes know of a graph as a whole."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,30 +12,45 @@ from compile_engine.metadata.plan import MaskSpec
 
 @dataclass
 class GraphInfo:
-    # From the trace.
+    """A GraphInfo travels with a graph, from the trace through every pass.
+
+    The trace sets the fields up to `span_modules`, and the passes fill in the rest.
+    """
+
     target: CompileTarget
     task: Task
     fake_mode: Any
-    sizes: dict[str, torch.SymInt]  # the dynamic sizes by name; `editing.size` adds more
-    assumptions: list[tuple[Any, str]]  # sympy conditions on those sizes, each with the source line that added it
-    layers: list[str] = field(default_factory=list)  # the path of each layer's module
-    module_classes: dict[str, str] = field(default_factory=dict)  # by path
-    rope_axes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # under M-RoPE: each pair's, by RoPE table
-    span_modules: frozenset[str] = frozenset()  # the attentions that see both ways within an image
-    # From the trace and any pass.
-    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the values of the `Constant` inputs
-    fixed_weights: set[str] = field(default_factory=set)  # those that an adapter cannot change
-    misses: list[str] = field(default_factory=list)  # what the running pass of the user's has looked for in vain
-    # From paged_attention.
+    # The dynamic sizes, by name. `editing.dynamic_size` adds more.
+    sizes: dict[str, torch.SymInt]
+    # Sympy conditions on those sizes, each with the source line that added it.
+    assumptions: list[tuple[Any, str]]
+    # The path of each layer's module.
+    layers: list[str] = field(default_factory=list)
+    # The class name of each module, by its path.
+    module_classes: dict[str, str] = field(default_factory=dict)
+    # Under M-RoPE, the position axis of each pair of features, by the index of the RoPE table.
+    rope_axes: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # The paths of the attention modules that are bidirectional within an image.
+    span_modules: frozenset[str] = frozenset()
+
+    # The values of the `Constant` inputs, which the trace or any pass may add.
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The names of the weights that an adapter cannot change, which the trace or any pass may add.
+    fixed_weights: set[str] = field(default_factory=set)
+    # A sentence for each search of the running user pass that has matched nothing.
+    misses: list[str] = field(default_factory=list)
+
+    # paged_attention sets the mask of each KV cache group, and whether any mask is bidirectional.
     kv_groups: list[MaskSpec] = field(default_factory=lambda: [MaskSpec()])
     bidirectional: bool = False
-    # From tensor_parallel.
-    shards: dict[str, Shard] = field(default_factory=dict)  # by the weight's name
-    num_logits: int | None = None  # of all ranks together
+
+    # tensor_parallel sets the shards by weight name, and the number of logits over all ranks.
+    shards: dict[str, Shard] = field(default_factory=dict)
+    num_logits: int | None = None
 
     @property
     def padded(self) -> bool:
-        """Whether the graph runs on a padded batch `[batch, width]`, and not on a flattened one `[tokens]`."""
+        """Returns True for a padded batch `[batch, width]`, and False for a flattened one `[tokens]`."""
         return "tokens" not in self.sizes
 
     def attach(self, graph: GraphModule) -> None:

@@ -1,8 +1,9 @@
-"""Names a layer in the user's terms, for refusals. Only messages depend on it."""
+"""This module names a layer in the user's terms, for refusals. Only messages depend on it."""
 
 import re
 from collections.abc import Iterable
 
+# The first pattern that a module's class name contains gives the term.
 _LAYER_TYPES = {
     "Lightning|LinearAttention|Delta": "linear attention",
     "Mamba": "state-space layer",
@@ -15,11 +16,13 @@ _LAYER_TYPES = {
 }
 
 
-def layer_type(class_name: str) -> str | None:
-    return next((term for pattern, term in _LAYER_TYPES.items() if re.search(pattern, class_name)), None)
-
-
 def not_supported(class_names: Iterable[str]) -> str:
-    """The beginning of a refusal, from the modules around its cause, innermost first. Empty if none is known."""
-    named = ((name, layer_type(name)) for name in class_names)
-    return next((f"The model's {term} ({name}) is not supported: " for name, term in named if term), "")
+    """Returns the opening of a refusal, or "" if none of the classes is a known kind of layer.
+
+    `class_names` are those of the modules around the refusal's cause, innermost first.
+    """
+    for class_name in class_names:
+        for pattern, term in _LAYER_TYPES.items():
+            if re.search(pattern, class_name):
+                return f"The model's {term} ({class_name}) is not supported: "
+    return ""

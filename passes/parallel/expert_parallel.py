@@ -1,15 +1,18 @@
-"""Expert parallelism, under data-parallel attention. All ranks run the same graph, each with its own experts."""
+"""This pass implements expert parallelism, under data-parallel attention.
+
+All ranks run the same graph, each with its own experts.
+"""
 
 import math
+from collections import defaultdict
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
-from compile_engine.errors import RequestError
+from compile_engine.errors import RequestError, UnsupportedModelError
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.ops import expert_combine, expert_dispatch, expert_linear
-from compile_engine.passes.graph.editing import Builder, propagate, size
+from compile_engine.passes.graph.editing import Builder, dynamic_size, propagate, set_shape
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import (
     ancestors,
@@ -18,13 +21,14 @@ from compile_engine.passes.graph.nodes import (
     calls,
     dynamic_dims,
     is_call,
+    is_tensor,
     shape,
     unsupported,
     value,
+    weight_of,
 )
 from compile_engine.passes.parallel.shard_rules import RESHAPES, even_shard
 from compile_engine.passes.parallel.sharding import shard_input
-from compile_engine.passes.projections import weight_of
 
 
 def expert_parallel(graph: GraphModule) -> int:
@@ -32,90 +36,128 @@ def expert_parallel(graph: GraphModule) -> int:
 
     before:  y = sum(experts(x, w, ids) * weights, over the top k)
     after:   ids, x, weights = expert_dispatch(ids), expert_dispatch(x), expert_dispatch(weights)
-             y = expert_combine(experts(x, own_w, ids % experts_per_rank) * weights)
+             y = expert_combine(experts(x, local_w, ids % experts_per_rank) * weights)
     """
-    by_routing: dict[Any, list[Node]] = {}
-    for node in calls(graph, expert_linear):
-        by_routing.setdefault(node.args[2], []).append(node)
-    _check(graph)
-    for ids, matmuls in by_routing.items():
-        _distribute(graph, ids, matmuls)
-    return len(by_routing)
+    _check_model(graph)
+    matmuls_by_ids: dict[Any, list[Node]] = defaultdict(list)
+    for matmul in calls(graph, expert_linear):
+        matmuls_by_ids[matmul.args[2]].append(matmul)
+    for expert_ids, matmuls in matmuls_by_ids.items():
+        _distribute(graph, expert_ids, matmuls)
+    return len(matmuls_by_ids)
 
 
-def _check(graph: GraphModule) -> None:
+def _num_experts(matmul: Node) -> int:
+    return shape(matmul.all_input_nodes[1])[0]
+
+
+def _check_model(graph: GraphModule) -> None:
     ranks = info_of(graph).target.ranks
-    counts = {shape(node.all_input_nodes[1])[0] for node in calls(graph, expert_linear)}
-    opening = f"attention_data_parallel_size={ranks}"
-    others = f"Use data_parallel_size={ranks} or tensor_parallel_size."
-    if not counts:
-        raise RequestError(f"{opening} splits an MoE's experts between the ranks, and this model is dense. {others}")
+    expert_counts = {_num_experts(matmul) for matmul in calls(graph, expert_linear)}
+    option = f"attention_data_parallel_size={ranks}"
+    advice = f"Use data_parallel_size={ranks} or tensor_parallel_size."
+    if not expert_counts:
+        problem = "splits an MoE's experts between the ranks, and this model is dense"
+        raise RequestError(f"{option} {problem}. {advice}")
     if info_of(graph).task != Task.GENERATE:
-        raise RequestError(f"{opening} needs a model that generates. {others}")
-    if (common := math.gcd(*counts)) % ranks:
-        sizes = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
-        raise RequestError(
-            f"{opening} does not divide the model's {min(counts)} experts. These sizes would work: {sizes}."
-        )
+        raise RequestError(f"{option} needs a model that generates. {advice}")
+    common = math.gcd(*expert_counts)
+    if common % ranks:
+        divisors = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+        problem = f"does not divide the model's {min(expert_counts)} experts"
+        raise RequestError(f"{option} {problem}. These sizes would work: {divisors}.")
+
+
+def _cannot_split(node: Node, reason: str) -> UnsupportedModelError:
+    return unsupported(node, f"The experts cannot be split between ranks, since {reason}")
 
 
 def dispatched(graph: GraphModule, emit: Builder, node: Node, experts_per_rank: Any) -> Node:
-    """From `[tokens]` to `[pairs]`, or from `[tokens, 1 or k, ...]` to `[pairs, 1, ...]`."""
-    sizes = (size(graph, "pairs"), *(1, *shape(node)[2:])[: len(shape(node)) - 1])
-    return _with_sizes(graph, emit(expert_dispatch, node, experts_per_rank), sizes)
+    """Sends each token's row to the ranks that hold its chosen experts.
 
-
-def _with_sizes(graph: GraphModule, node: Node, sizes: Any) -> Node:
-    with info_of(graph).fake_mode:
-        node.meta["val"] = torch.empty(sizes, dtype=value(node).dtype)
-    return node
+    [tokens] becomes [pairs], and [tokens, 1 or k, ...] becomes [pairs, 1, ...].
+    """
+    sizes: list[Any] = [dynamic_size(graph, "pairs")]
+    if len(shape(node)) > 1:
+        sizes += [1, *shape(node)[2:]]
+    result = emit(expert_dispatch, node, experts_per_rank)
+    set_shape(graph, result, sizes)
+    return result
 
 
 def _region(matmuls: list[Node]) -> list[Node]:
-    """From the first matmul to the sum over each token's choices."""
+    """Returns the tensors from an MoE layer's first matmul to the sum over each token's choices."""
     first = matmuls[0]
     total = matmuls[-1]
-    while not (is_call(total, aten.sum) and arguments(total).get("dim") == [1] and matmuls[-1] in ancestors(total)):
-        if (total := total.next).meta.get("layer") != first.meta["layer"]:
-            raise unsupported(first, "The experts cannot be split between ranks, since their results are not summed")
-    region = sorted(node for node in ancestors(total) if node >= first and isinstance(value(node), torch.Tensor))
-    if any(user not in region and isinstance(value(user), torch.Tensor) for node in region[:-1] for user in node.users):
-        raise unsupported(first, "The experts cannot be split between ranks, since a result is used before their sum")
+    while not _sums_choices(total, matmuls[-1]):
+        total = total.next
+        if total.meta.get("layer") != first.meta["layer"]:
+            raise _cannot_split(first, "their results are not summed")
+    region = sorted(node for node in ancestors(total) if node >= first and is_tensor(node))
+    for node in region[:-1]:
+        if any(user not in region and is_tensor(user) for user in node.users):
+            raise _cannot_split(first, "a result is used before their sum")
     return region
 
 
-def _distribute(graph: GraphModule, ids: Node, matmuls: list[Node]) -> None:
-    """Biases are small, and stay whole."""
-    region = _region(matmuls)
-    ranks = info_of(graph).target.ranks
-    experts = shape(matmuls[0].all_input_nodes[1])[0]
-    sources = dict.fromkeys([ids, *(arg for node in region for arg in node.all_input_nodes if arg not in region)])
-    inputs = [arg for arg in sources if isinstance(value(arg), torch.Tensor) and dynamic_dims(arg)]
-    if any(shape(arg)[:2] not in (shape(ids), (shape(ids)[0], 1)) for arg in inputs):
-        raise unsupported(
-            region[0], "The experts cannot be split between ranks, since an input has no row for each token"
-        )
-    emit = Builder(graph, region[0])
-    shapes = {node: shape(node) for node in region}
-    total = region[-1]
-    sizes = value(total).shape
-    users = list(total.users)
-    replaced = {arg: dispatched(graph, emit, arg, experts // ranks) for arg in inputs}
-    local_ids = emit(aten.remainder.Scalar, replaced[ids], experts // ranks)
+def _sums_choices(node: Node, matmul: Node) -> bool:
+    return is_call(node, aten.sum) and arguments(node).get("dim") == [1] and matmul in ancestors(node)
+
+
+def _token_inputs(region: list[Node], expert_ids: Node) -> list[Node]:
+    """Returns the inputs of the region that have to be dispatched, the ids first."""
+    sources = [expert_ids]
     for node in region:
-        for arg in replaced.keys() & node.all_input_nodes:
-            node.replace_input_with(arg, local_ids if arg is ids and node in matmuls else replaced[arg])
+        sources += [arg for arg in node.all_input_nodes if arg not in region]
+    inputs = [node for node in dict.fromkeys(sources) if is_tensor(node) and dynamic_dims(node)]
+    tokens, top_k = shape(expert_ids)
+    if any(shape(node)[:2] not in ((tokens, top_k), (tokens, 1)) for node in inputs):
+        raise _cannot_split(region[0], "an input has no row for each token")
+    return inputs
+
+
+def _distribute(graph: GraphModule, expert_ids: Node, matmuls: list[Node]) -> None:
+    """Rewrites one MoE layer. The experts' biases are small, and every rank keeps all of them."""
+    ranks = info_of(graph).target.ranks
+    num_experts = _num_experts(matmuls[0])
+    experts_per_rank = num_experts // ranks
+    region = _region(matmuls)
+    inputs = _token_inputs(region, expert_ids)
+    total = region[-1]
+    total_sizes = value(total).shape
+    total_users = list(total.users)
+
+    emit = Builder(graph, region[0])
+    by_pair = {node: dispatched(graph, emit, node, experts_per_rank) for node in inputs}
+    local_ids = emit(aten.remainder.Scalar, by_pair[expert_ids], experts_per_rank)
+    for node in region:
         if node in matmuls:
-            if not weight_of(matrix := node.all_input_nodes[1]) or len(matrix.users) > 1:
-                raise unsupported(
-                    node, "The experts cannot be split between ranks, since their weights have other uses"
-                )
-            shard_input(graph, matrix, even_shard(0, experts, ranks))
+            node.replace_input_with(expert_ids, local_ids)
+        for source in by_pair.keys() & node.all_input_nodes:
+            node.replace_input_with(source, by_pair[source])
+        if node in matmuls:
+            matrices = node.all_input_nodes[1]
+            if not weight_of(matrices) or len(matrices.users) > 1:
+                raise _cannot_split(node, "their weights have other uses")
+            shard_input(graph, matrices, even_shard(0, num_experts, ranks))
         elif is_call(node, *RESHAPES) and dynamic_dims(node):
-            has_choices = shapes[node][0] == shape(ids)[0] and shapes[node][1:2] == shape(ids)[1:]
-            rest = [1, *shapes[node][2:]] if has_choices else shapes[node][1:]
-            node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], [-1, *rest]), {}
+            _reshape_by_pair(node, expert_ids)
         propagate(graph, node)
-    combined = _with_sizes(graph, Builder(graph, total.next, like=total)(expert_combine, total), sizes)
-    for user in users:
+
+    emit = Builder.after(graph, total)
+    combined = emit(expert_combine, total)
+    set_shape(graph, combined, total_sizes)
+    for user in total_users:
         user.replace_input_with(total, combined)
+
+
+def _reshape_by_pair(node: Node, expert_ids: Node) -> None:
+    """Makes a reshape give [pairs, 1, ...] in place of [tokens, k, ...], or else [pairs, ...]."""
+    sizes = shape(node)
+    if sizes[:2] == shape(expert_ids):
+        new_sizes = [-1, 1, *sizes[2:]]
+    else:
+        new_sizes = [-1, *sizes[1:]]
+    node.target = aten.reshape.default
+    node.args = (node.args[0], new_sizes)
+    node.kwargs = {}

@@ -1,11 +1,11 @@
-"""Sharding rules: which shard of an op's inputs a rank needs, to compute its shard of the result.
+"""These rules say which shard of an op's inputs a rank needs, to compute its shard of the result.
 
 An op that has no rule here is replicated on every rank, which is always correct.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,24 +13,36 @@ from torch.fx import Node
 
 from compile_engine.ops import batched_rotary, expert_linear
 from compile_engine.ops.markers import conv_marker, scan_marker
-from compile_engine.passes.graph.nodes import arguments, aten, is_call, shape, value
-from compile_engine.passes.projections import weight_of
-
-RESHAPES = (aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
-_ELEMENTWISE = (
-    *(aten.to, aten._to_copy, aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.elu, aten.square),
-    *(aten.hardtanh, aten.where, aten.masked_fill, aten.rsub, aten.clip, aten.expand),
+from compile_engine.passes.graph.nodes import (
+    arguments,
+    aten,
+    aten_ops,
+    is_call,
+    is_pointwise,
+    is_tensor,
+    shape,
+    value,
+    weight_of,
 )
-# These work along their `dim` or `dims`, and keep the other dimensions where they are.
+
+RESHAPES = aten_ops("reshape flatten unflatten squeeze unsqueeze")
+_ELEMENTWISE = (
+    *aten_ops("gelu silu mish softplus leaky_relu elu hardtanh"),
+    *aten_ops("to _to_copy square where masked_fill rsub clip expand"),
+)
+# These ops work along their `dim` or `dims`, and keep the other dimensions where they are.
 _ALONG_DIMS = (
-    *(aten.mean, aten.sum, aten.var, aten.amax, aten.linalg_vector_norm, aten.softmax),
-    *(aten.roll, aten.flip, aten.cat, aten.repeat_interleave, aten.slice),
+    *aten_ops("mean sum var amax linalg_vector_norm softmax"),
+    *aten_ops("roll flip cat repeat_interleave slice"),
 )
 
 
 @dataclass(frozen=True, eq=False)
 class ShardSpec:
-    """A tensor's shards along one dimension. Every rank has equally many indices, and ranks may overlap."""
+    """A ShardSpec holds each rank's indices along one dimension of a tensor.
+
+    Every rank has equally many indices, and ranks may overlap.
+    """
 
     dim: int
     indices: Tensor  # [ranks, count]
@@ -46,139 +58,225 @@ class ShardSpec:
     def along(self, dim: int) -> "ShardSpec":
         return ShardSpec(dim, self.indices)
 
+    def local_sizes(self, sizes: Any) -> list[Any]:
+        """Returns the sizes that a tensor of `sizes` has on each rank."""
+        local = list(sizes)
+        local[self.dim] = self.count
+        return local
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ShardSpec) and self.dim == other.dim and torch.equal(self.indices, other.indices)
+        if not isinstance(other, ShardSpec):
+            return False
+        return self.dim == other.dim and torch.equal(self.indices, other.indices)
 
 
-Needs = dict[Node, ShardSpec]  # an input that is not listed is needed whole
+class StaticSlice(NamedTuple):
+    dim: int
+    indices: range
+
+
+# The shard that a node needs of each input. It needs all of an input that is not listed.
+Needs = dict[Node, ShardSpec]
 
 
 def even_shard(dim: int, size: int, ranks: int) -> ShardSpec:
-    """If the size does not divide, the last rank is padded with indices that it, or the one before, has already."""
-    indices = torch.arange(ranks * -(-size // ranks))
-    return ShardSpec(dim, indices.where(indices < size, indices - (len(indices) - size)).view(ranks, -1))
+    """Splits a dimension evenly.
+
+    If the size does not divide, the last rank is padded with indices that it, or the rank before it,
+    has already.
+    """
+    padded_size = ranks * math.ceil(size / ranks)
+    indices = torch.arange(padded_size)
+    indices[size:] -= padded_size - size
+    return ShardSpec(dim, indices.view(ranks, -1))
 
 
-def union(shards: list[ShardSpec | None], sizes: tuple[Any, ...]) -> ShardSpec | None:
-    """The shard that covers all these users, or None for the whole tensor."""
-    given = [shard for shard in shards if shard is not None]
-    if len(given) < len(shards) or len({s.dim for s in given}) != 1 or all(s.is_replicated for s in given):
+def union(wanted: list[ShardSpec | None], sizes: tuple[Any, ...]) -> ShardSpec | None:
+    """Returns the shard that covers what all users want. None stands for the entire tensor."""
+    shards = [shard for shard in wanted if shard is not None]
+    if len(shards) < len(wanted) or len({shard.dim for shard in shards}) != 1:
         return None
-    if all(shard == given[0] for shard in given):
-        return given[0]
-    rows = [row.unique() for row in torch.cat([shard.indices for shard in given], 1)]
-    fits = len({len(row) for row in rows}) == 1 and len(rows[0]) < sizes[given[0].dim]
-    return ShardSpec(given[0].dim, torch.stack(rows)) if fits else None
+    if all(shard.is_replicated for shard in shards):
+        return None
+    first = shards[0]
+    if all(shard == first for shard in shards):
+        return first
+
+    all_indices = torch.cat([shard.indices for shard in shards], 1)
+    by_rank = [indices.unique() for indices in all_indices]
+    counts = {len(indices) for indices in by_rank}
+    if len(counts) == 1 and counts.pop() < sizes[first.dim]:
+        return ShardSpec(first.dim, torch.stack(by_rank))
+    return None
 
 
 def is_matmul(node: Node) -> bool:
-    """Whether it multiplies tokens by one of the model's weight matrices."""
-    return is_call(node, aten.linear, expert_linear) and bool(weight_of(node.args[1])) and len(node.args) in (2, 3)
+    """Returns whether the node multiplies tokens by one of the model's weight matrices."""
+    if not is_call(node, aten.linear, expert_linear):
+        return False
+    return weight_of(node.args[1]) is not None and len(node.args) in (2, 3)
 
 
-def slice_of(node: Node) -> tuple[int, range] | None:
-    """The dimension and the indices of a slice along a fixed size."""
+def slice_of(node: Node) -> StaticSlice | None:
+    """Returns what the node selects, if it is a slice with fixed bounds along a fixed size."""
     if not is_call(node, aten.slice):
         return None
-    given = arguments(node)
-    dim = given["dim"] % value(node).dim()
-    bounds = (given["start"], given["end"], given["step"])
-    size = shape(given["self"])[dim]
-    fixed = isinstance(size, int) and not any(isinstance(bound, Node) for bound in bounds)
-    return (dim, range(size)[slice(*bounds)]) if fixed else None
+    args = arguments(node)
+    dim = args["dim"] % value(node).dim()
+    bounds = (args["start"], args["end"], args["step"])
+    size = shape(args["self"])[dim]
+    if not isinstance(size, int) or any(isinstance(bound, Node) for bound in bounds):
+        return None
+    return StaticSlice(dim, range(size)[slice(*bounds)])
 
 
 def needs_of(node: Node, shard: ShardSpec) -> Needs | None:
-    """None if the op cannot be computed in this shard."""
-    if node.op != "call_function" or not isinstance(value(node), Tensor):
+    """Returns what the node needs to compute this shard of its result, or None if it cannot."""
+    if node.op != "call_function" or not is_tensor(node):
         return None
-    tensors = [arg for arg in node.all_input_nodes if isinstance(value(arg), Tensor)]
-    dims = value(node).dim()
+    tensors = [arg for arg in node.all_input_nodes if is_tensor(arg)]
+    num_dims = value(node).dim()
     if is_matmul(node):
-        columns = shard.dim == dims - 1 and not arguments(node).get("bias")
-        return {tensors[1]: shard.along(value(tensors[1]).dim() - 2)} if columns else None
+        if shard.dim != num_dims - 1 or arguments(node).get("bias"):
+            return None
+        matrix = tensors[1]
+        return {matrix: shard.along(value(matrix).dim() - 2)}
     if is_call(node, conv_marker):
-        return {tensors[0]: shard, tensors[1]: shard.along(0)}
+        x, weight = tensors[:2]
+        return {x: shard, weight: shard.along(0)}
     if is_call(node, scan_marker):
         return _scan_needs(node, shard)
-    if is_call(node, *_ELEMENTWISE) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        return _broadcast(tensors, shard, dims)
+    if is_call(node, *_ELEMENTWISE) or is_pointwise(node):
+        return _broadcast_needs(tensors, shard, num_dims)
     if is_call(node, *RESHAPES):
-        return _reshaped(tensors[0], node, shard)
-    if (sliced := slice_of(node)) and sliced[0] == shard.dim:
-        return {tensors[0]: ShardSpec(shard.dim, sliced[1].start + shard.indices * sliced[1].step)}
-    dim = _moved(node, shard.dim, dims)
-    if dim is None:
+        return _reshape_needs(tensors[0], node, shard)
+
+    sliced = slice_of(node)
+    if sliced and sliced.dim == shard.dim:
+        source_indices = sliced.indices.start + shard.indices * sliced.indices.step
+        return {tensors[0]: ShardSpec(shard.dim, source_indices)}
+    source_dim = _source_dim(node, shard.dim, num_dims)
+    if source_dim is None:
         return None
-    return {arg: shard.along(dim) for arg in (tensors if is_call(node, aten.cat, aten.stack) else tensors[:1])}
+    if not is_call(node, aten.cat, aten.stack):
+        tensors = tensors[:1]
+    return dict.fromkeys(tensors, shard.along(source_dim))
 
 
 def _scan_needs(node: Node, shard: ShardSpec) -> Needs | None:
-    """A scan's heads are independent, and so are a head's columns."""
-    given = arguments(node)
+    """A scan gives [tokens, heads, size]. Its heads are independent, and so are a head's columns."""
+    args = arguments(node)
     if shard.dim == 2:
-        return {given[name]: shard for name in ("value", *(("log_decay", "rates") if given["rates"] else ()))}
-    group = shape(node)[1] // shape(given["key"])[1]
-    key_heads = shard.indices // group
-    distinct = key_heads[:, :: min(group, shard.count)]
-    if given["rates"] or not torch.equal(distinct.repeat_interleave(min(group, shard.count), 1), key_heads):
+        needs = {args["value"]: shard}
+        if args["rates"]:
+            needs[args["log_decay"]] = shard
+            needs[args["rates"]] = shard
+        return needs
+    if args["rates"]:
         return None
-    needs = {given[name]: shard for name in ("value", "log_decay", "beta") if given[name]}
-    return needs | {given[name]: ShardSpec(1, distinct) for name in ("query", "key") if group < shape(node)[1]}
+
+    # Several heads may share a key head. Each rank must use each of its key heads equally often.
+    num_key_heads = shape(args["key"])[1]
+    heads_per_key = shape(node)[1] // num_key_heads
+    key_of_head = shard.indices // heads_per_key
+    local_heads_per_key = min(heads_per_key, shard.count)
+    key_heads = key_of_head[:, ::local_heads_per_key]
+    if not torch.equal(key_heads.repeat_interleave(local_heads_per_key, 1), key_of_head):
+        return None
+    needs = {args[name]: shard for name in ("value", "log_decay", "beta") if args[name]}
+    if num_key_heads > 1:
+        needs[args["query"]] = ShardSpec(1, key_heads)
+        needs[args["key"]] = ShardSpec(1, key_heads)
+    return needs
 
 
-def _broadcast(tensors: list[Node], shard: ShardSpec, dims: int) -> Needs:
-    places = {arg: shard.dim - dims + value(arg).dim() for arg in tensors}
-    return {arg: shard.along(dim) for arg, dim in places.items() if dim >= 0 and shape(arg)[dim] != 1}
+def _broadcast_needs(tensors: list[Node], shard: ShardSpec, num_dims: int) -> Needs:
+    """An elementwise op needs the same shard of each input that is not broadcast along it."""
+    needs = {}
+    for tensor in tensors:
+        dim = shard.dim - num_dims + value(tensor).dim()
+        if dim >= 0 and shape(tensor)[dim] != 1:
+            needs[tensor] = shard.along(dim)
+    return needs
 
 
-def _moved(node: Node, dim: int, dims: int) -> int | None:
-    """Where a dimension of the result is in the input, if the op leaves it alone."""
+def _source_dim(node: Node, dim: int, num_dims: int) -> int | None:
+    """Returns where a dimension of the result is in the input, or None if the op works along it."""
     if is_call(node, batched_rotary):
         return dim if dim == 1 else None
     if not hasattr(node.target, "overloadpacket") or not node.all_input_nodes:
         return None
-    given = arguments(node)
-    first = node.all_input_nodes[0]
+    args = arguments(node)
     if is_call(node, aten.transpose):
-        a = given["dim0"] % dims
-        b = given["dim1"] % dims
-        return {a: b, b: a}.get(dim, dim)
+        dim0 = args["dim0"] % num_dims
+        dim1 = args["dim1"] % num_dims
+        return {dim0: dim1, dim1: dim0}.get(dim, dim)
     if is_call(node, aten.permute):
-        return given["dims"][dim] % dims
+        return args["dims"][dim] % num_dims
     if is_call(node, aten.select):
-        return dim + (dim >= given["dim"] % (dims + 1))
+        removed_dim = args["dim"] % (num_dims + 1)
+        return dim if dim < removed_dim else dim + 1
     if is_call(node, aten.stack):
-        return None if dim == given["dim"] % dims else dim - (dim > given["dim"] % dims)
-    if is_call(node, aten.layer_norm, aten.rms_norm):
-        return dim if dim < dims - len(given["normalized_shape"]) else None
-    if is_call(node, aten.pad, aten.constant_pad_nd):
-        return dim if dim < dims - len(given["pad"]) // 2 else None
-    if is_call(node, *_ALONG_DIMS) and value(first).dim() == dims:
-        along = given.get("dim", given.get("dims"))
-        along = [along] if isinstance(along, int) else along
-        return dim if along and dim not in [d % dims for d in along] else None
+        added_dim = args["dim"] % num_dims
+        if dim == added_dim:
+            return None
+        return dim if dim < added_dim else dim - 1
+    if dim in _untouched_dims(node, num_dims):
+        return dim
     return None
 
 
-def _reshaped(source: Node, node: Node, shard: ShardSpec) -> Needs | None:
-    """Marks each rank's elements, reshapes the marks, and looks for one dimension that describes them."""
-    before, after = (
-        [size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 2))) for size in shape(arg)]
-        for arg in (source, node)
-    )
-    fixed = [dim for dim, size in enumerate(shape(source)) if isinstance(size, int)]
-    for dim in fixed:
-        if before[dim] == after[shard.dim] and math.prod(before[dim:]) == math.prod(after[shard.dim :]):
+def _untouched_dims(node: Node, num_dims: int) -> list[int]:
+    """Returns the dimensions that a norm, a padding or an op of _ALONG_DIMS leaves alone."""
+    args = arguments(node)
+    if is_call(node, aten.layer_norm, aten.rms_norm):
+        return list(range(num_dims - len(args["normalized_shape"])))
+    if is_call(node, aten.pad, aten.constant_pad_nd):
+        return list(range(num_dims - len(args["pad"]) // 2))
+    if not is_call(node, *_ALONG_DIMS) or value(node.all_input_nodes[0]).dim() != num_dims:
+        return []
+    along = args.get("dim", args.get("dims"))
+    if isinstance(along, int):
+        along = [along]
+    if not along:  # the op then works along all dimensions
+        return []
+    touched = {dim % num_dims for dim in along}
+    return [dim for dim in range(num_dims) if dim not in touched]
+
+
+def _reshape_needs(source: Node, node: Node, shard: ShardSpec) -> Needs | None:
+    """Finds one dimension of the source that describes the elements of each rank."""
+    before = _example_shape(source)
+    after = _example_shape(node)
+    fixed_dims = [dim for dim, size in enumerate(shape(source)) if isinstance(size, int)]
+    for dim in fixed_dims:
+        has_same_size = before[dim] == after[shard.dim]
+        if has_same_size and math.prod(before[dim:]) == math.prod(after[shard.dim :]):
             return {source: shard.along(dim)}
     if (shard.indices.diff() <= 0).any():
         return None
+
+    # The reshape splits or joins the sharded dimension. So mark each rank's elements, reshape the
+    # marks back, and look for a dimension along which alone they vary.
     ranks = len(shard.indices)
     marks = torch.zeros(ranks, after[shard.dim], dtype=torch.bool).scatter(1, shard.indices, True)
-    marks = marks[:, None, :, None].expand(-1, math.prod(after[: shard.dim]), -1, math.prod(after[shard.dim + 1 :]))
-    for dim in fixed:
-        seen = marks.reshape(ranks, math.prod(before[:dim]), before[dim], -1)
-        own = seen[:, :1, :, :1]
-        if (seen == own).all():
-            return {source: ShardSpec(dim, own.flatten(1).nonzero()[:, 1].view(ranks, -1))}
+    outer_size = math.prod(after[: shard.dim])
+    inner_size = math.prod(after[shard.dim + 1 :])
+    marks = marks[:, None, :, None].expand(-1, outer_size, -1, inner_size)
+    for dim in fixed_dims:
+        source_marks = marks.reshape(ranks, math.prod(before[:dim]), before[dim], -1)
+        along_dim = source_marks[:, :1, :, :1]
+        if (source_marks == along_dim).all():
+            indices = along_dim.flatten(1).nonzero()[:, 1].view(ranks, -1)
+            return {source: ShardSpec(dim, indices)}
     return None
+
+
+def _example_shape(node: Node) -> list[int]:
+    """Returns the node's shape when every dynamic size is 2."""
+    sizes = []
+    for size in shape(node):
+        if not isinstance(size, int):
+            size = int(size.subs(dict.fromkeys(size.free_symbols, 2)))
+        sizes.append(size)
+    return sizes

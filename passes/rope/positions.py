@@ -2,8 +2,7 @@
 
 from torch.fx import GraphModule
 
-from compile_engine.ops.torch_private import expression
-from compile_engine.passes.graph.editing import Builder, size, step_input
+from compile_engine.passes.graph.editing import Builder, step_input, token_count
 from compile_engine.passes.graph.nodes import arguments, aten, calls, shape, value
 
 
@@ -17,12 +16,12 @@ def real_positions(graph: GraphModule) -> int:
     for node in calls(graph, aten.arange):
         start = arguments(node).get("start", 0)
         step = arguments(node).get("step", 1)
-        if shape(node) != (expression(size(graph, "tokens")),) or step != 1 or not isinstance(start, int | float):
+        if shape(node) != (token_count(graph),) or step != 1 or not isinstance(start, int | float):
             continue
         emit = Builder(graph, node)
-        result = step_input(graph, "positions")
-        if value(node).dtype != value(result).dtype:
-            result = emit(aten.to.dtype, result, value(node).dtype)
-        node.replace_all_uses_with(emit(aten.add.Tensor, result, start) if start else result)
+        positions = emit.cast(step_input(graph, "positions"), value(node).dtype)
+        if start:
+            positions = emit(aten.add.Tensor, positions, start)
+        node.replace_all_uses_with(positions)
         changed += 1
     return changed

@@ -1,4 +1,4 @@
-"""The first half of the RoPE rewrite: cosines and sines come from a precomputed table."""
+"""This pass is the first half of the RoPE rewrite: cosines and sines come from a precomputed table."""
 
 from typing import Any
 
@@ -30,21 +30,36 @@ def rotary_table(graph: GraphModule) -> int:
     """
     markers = calls(graph, rotary_marker)
     for marker in markers:
-        args: Any = marker.args
-        cos, sin, positions, index, columns = args
-        _check_only_positions(marker, cos, sin, positions)
-        pairs = shape(cos)[-1] // (1 if columns == "once" else 2)
-        table = graph_input(
-            graph, RopeCacheInput(index), f"rotary_table_{index}", ("table_rows", 2, pairs), torch.float32
-        )
-        emit = Builder(graph, marker)
-        rows = emit(rotary_lookup, table, step_input(graph, "positions"), step_input(graph, "rotary_offsets"))
-        for user in list(marker.users):
-            half = emit(aten.select.int, rows, 1, user.args[1])
-            if columns != "once":
-                half = emit(aten.stack.default, [half, half], 1 if columns == "halves" else 2)
-            user.replace_all_uses_with(emit(aten.to.dtype, emit.reshape(half, shape(cos)), value(cos).dtype))
+        _replace_marker(graph, marker)
     return len(markers)
+
+
+def _replace_marker(graph: GraphModule, marker: Any) -> None:
+    # `columns` says where the module puts each angle: "once", in both "halves", or in two neighbors.
+    cos, sin, marked_positions, table_index, columns = marker.args
+    _check_only_positions(marker, cos, sin, marked_positions)
+    num_pairs = shape(cos)[-1]
+    if columns != "once":
+        num_pairs //= 2
+    table = graph_input(
+        graph,
+        source=RopeCacheInput(table_index),
+        name=f"rotary_table_{table_index}",
+        sizes=("table_rows", 2, num_pairs),
+        dtype=torch.float32,
+    )
+
+    emit = Builder(graph, marker)
+    positions = step_input(graph, "positions")
+    rows = emit(rotary_lookup, table, positions, step_input(graph, "rotary_offsets"))
+    for user in list(marker.users):  # one picks the cosines, and one the sines
+        angles = emit(aten.select.int, rows, 1, user.args[1])
+        if columns == "halves":
+            angles = emit(aten.stack.default, [angles, angles], 1)
+        elif columns != "once":
+            angles = emit(aten.stack.default, [angles, angles], 2)
+        angles = emit.reshape(angles, shape(cos))
+        user.replace_all_uses_with(emit(aten.to.dtype, angles, value(cos).dtype))
 
 
 def _check_only_positions(marker: Node, cos: Node, sin: Node, positions: Any) -> None:
@@ -57,8 +72,11 @@ def _check_only_positions(marker: Node, cos: Node, sin: Node, positions: Any) ->
 
 
 def _picks_axes(node: Any) -> bool:
-    """M-RoPE takes a position on each of several axes. For text they are all the same."""
+    """Returns whether the node only repeats or selects M-RoPE's axes, which are all equal for text."""
     if not is_call(node, aten.expand, aten.slice, aten.select):
         return False
-    along_tokens = not is_call(node, aten.expand) and arguments(node)["dim"] in (-1, len(shape(node.args[0])) - 1)
-    return not along_tokens and shape(node)[-1] == shape(node.args[0])[-1]
+    source_shape = shape(node.args[0])
+    token_dim = len(source_shape) - 1
+    if not is_call(node, aten.expand) and arguments(node)["dim"] in (-1, token_dim):
+        return False
+    return shape(node)[-1] == source_shape[-1]
