@@ -1,1 +1,4 @@
-"""Fine-tunes as PEFT saves them: read and checked in the caller's thread, then placed beside the model."""
+"""This package reads and checks fine-tunes as PEFT saves them, and packs them for the kernels.
+
+All of it runs in the caller's thread.
+"""

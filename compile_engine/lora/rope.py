@@ -1,4 +1,4 @@
-"""An adapter's context length: which RoPE scaling it has, and where that is written."""
+"""This module finds an adapter's RoPE scaling, and so its context length."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,67 +11,107 @@ from compile_engine.lora.files.checkpoint import LoRACheckpoint
 
 class LoRARope(NamedTuple):
     scaling: RopeScaling
-    limit: int  # at most the scaling's last length
+    limit: int  # the adapter's context length, which is at most the scaling's last length
 
 
-def rope_of(saved: LoRACheckpoint, given: Any, meta_model: Any, rope_modules: Sequence[RopeModule]) -> LoRARope | None:
-    """From the argument, the adapter's config, a config.json beside it, or `context_length`. None means the model's."""
-    label = "rope_parameters"
+def rope_of(
+    checkpoint: LoRACheckpoint, rope_parameters: Any, meta_model: Any, rope_modules: Sequence[RopeModule]
+) -> LoRARope | None:
+    """Returns the adapter's RoPE scaling, or None if it has the model's.
+
+    The first of these that states one decides: the argument `rope_parameters`, the adapter's
+    config, a config.json beside it, and the adapter's `context_length`.
+    """
+    config = checkpoint.config
+    label = "rope_parameters"  # where the parameters that are being read come from
     try:
-        if given is not None:
-            return _whole(rescale(meta_model, rope_modules, given))
-        label = saved.config_label
-        if own := _own(saved.config, rope_modules):
-            return _whole(rescale(meta_model, rope_modules, own, saved.config.get("max_position_embeddings")))
-        label = saved.model_config_label
-        if beside := _beside(saved, meta_model, rope_modules):
-            return _whole(beside)
-        label = saved.config_label
-        length = saved.config.get("context_length")
-        linear = None if length is None else linear_for(meta_model, rope_modules, length)
-        return LoRARope(rescale(meta_model, rope_modules, linear), length) if linear and length else None
+        if rope_parameters is not None:
+            return _at_full_length(rescale(meta_model, rope_modules, rope_parameters))
+
+        label = checkpoint.config_label
+        if parameters := _adapter_parameters(config, rope_modules):
+            length = config.get("max_position_embeddings")
+            return _at_full_length(rescale(meta_model, rope_modules, parameters, length))
+
+        label = checkpoint.model_config_label
+        if scaling := _scaling_in_model_config(checkpoint.model_config, meta_model, rope_modules):
+            return _at_full_length(scaling)
+
+        label = checkpoint.config_label
+        return _for_context_length(config.get("context_length"), meta_model, rope_modules)
     except ValueError as error:
-        raise AdapterError(f"{label}: the RoPE parameters cannot be used: {str(error).rstrip('.')}.") from None
+        reason = str(error).rstrip(".")
+        raise AdapterError(f"{label}: the RoPE parameters cannot be used: {reason}.") from None
 
 
-def _own(config: Mapping[str, Any], rope_modules: Sequence[RopeModule]) -> Any:
-    """A lone `rope_theta` must not hide `context_length`."""
-    given = parameters_in(config)
+def _at_full_length(scaling: RopeScaling) -> LoRARope:
+    return LoRARope(scaling, limit=scaling.lengths[-1])
+
+
+def _adapter_parameters(config: Mapping[str, Any], rope_modules: Sequence[RopeModule]) -> Any:
+    """Returns the RoPE parameters in the adapter's config. A lone `rope_theta` must not hide `context_length`."""
+    parameters = parameters_in(config)
     if config.get("context_length") is None or config.get("rope_scaling") or config.get("rope_parameters"):
-        return given
-    if given and rope_modules and given["rope_theta"] != _theta(rope_modules):
+        return parameters
+    if parameters and rope_modules and parameters["rope_theta"] != _model_theta(rope_modules):
         raise ValueError("rope_theta and context_length are two ways to a longer context; state rope_parameters")
     return None
 
 
-def _whole(scaling: RopeScaling) -> LoRARope:
-    return LoRARope(scaling, scaling.lengths[-1])
+def _for_context_length(length: Any, meta_model: Any, rope_modules: Sequence[RopeModule]) -> LoRARope | None:
+    if length is None:
+        return None
+    parameters = linear_for(meta_model, rope_modules, length)
+    if not parameters or not length:
+        return None
+    return LoRARope(rescale(meta_model, rope_modules, parameters), limit=length)
 
 
-def _beside(saved: LoRACheckpoint, meta_model: Any, rope_modules: Sequence[RopeModule]) -> RopeScaling | None:
-    """Trainers also save a plain copy of the model's config, which says nothing."""
-    config = saved.model_config.get("text_config") or saved.model_config
+def _scaling_in_model_config(
+    model_config: Mapping[str, Any], meta_model: Any, rope_modules: Sequence[RopeModule]
+) -> RopeScaling | None:
+    """Returns the scaling in a config.json beside the adapter.
+
+    Trainers also save a plain copy of the model's config there, which gives None.
+    """
+    config = model_config.get("text_config") or model_config
     if not isinstance(config, dict) or not rope_modules:
         return None
-    given = parameters_in(config)
+    parameters = _model_config_parameters(config, rope_modules)
     length = config.get("max_position_embeddings")
-    if config.get("rope_scaling", ...) is None and not config.get("rope_parameters") and scaling_type(rope_modules):
-        given = {"rope_type": "default", **(given or {})}  # the older way to say that it has none
-    if isinstance(given, dict) and (original := config.get("original_max_position_embeddings")):
-        given = given | {"original_max_position_embeddings": original} if "long_factor" in given else given
-    trained = trained_length(meta_model.config.get_text_config(decoder=True))
-    if not given and length in (None, trained):
+    model_length = trained_length(meta_model.config.get_text_config(decoder=True))
+    if not parameters:
+        if length in (None, model_length):
+            return None
+        parameters = {"rope_theta": _model_theta(rope_modules)}
+
+    scaling = rescale(meta_model, rope_modules, parameters, length)
+    is_unchanged = list(map(_comparable, scaling.rope_modules)) == list(map(_comparable, rope_modules))
+    if is_unchanged and (length or model_length) <= model_length:
         return None
-    scaling = rescale(meta_model, rope_modules, given or {"rope_theta": _theta(rope_modules)}, length)
-    same = all(_without_type(a) == _without_type(b) for a, b in zip(scaling.rope_modules, rope_modules, strict=True))
-    return None if same and (length or trained) <= trained else scaling
+    return scaling
 
 
-def _theta(rope_modules: Sequence[RopeModule]) -> Any:
-    rope = next((rope for rope in rope_modules if rope.layer_type == "full_attention"), rope_modules[0])
-    return rope.parameters["rope_theta"]
+def _model_config_parameters(config: dict[str, Any], rope_modules: Sequence[RopeModule]) -> Any:
+    parameters = parameters_in(config)
+    # `"rope_scaling": null` is the older way to say that there is no scaling.
+    says_unscaled = "rope_scaling" in config and config["rope_scaling"] is None
+    if says_unscaled and not config.get("rope_parameters") and scaling_type(rope_modules):
+        parameters = {"rope_type": "default", **(parameters or {})}
+    original_length = config.get("original_max_position_embeddings")
+    if original_length and isinstance(parameters, dict) and "long_factor" in parameters:
+        parameters = parameters | {"original_max_position_embeddings": original_length}
+    return parameters
 
 
-def _without_type(rope: RopeModule) -> dict[str, Any]:
-    """`type` is an old spelling of `rope_type`."""
+def _model_theta(rope_modules: Sequence[RopeModule]) -> Any:
+    """Returns the `rope_theta` of the model's full-attention layers, or else of its first RoPE module."""
+    for rope in rope_modules:
+        if rope.layer_type == "full_attention":
+            return rope.parameters["rope_theta"]
+    return rope_modules[0].parameters["rope_theta"]
+
+
+def _comparable(rope: RopeModule) -> dict[str, Any]:
+    """Returns the parameters that are set, without `type`, which is an old spelling of `rope_type`."""
     return {name: value for name, value in rope.parameters.items() if name != "type" and value is not None}

@@ -1,4 +1,4 @@
-"""How many numbers of a GPU's LoRA arena to reserve, before any adapter is packed."""
+"""This module estimates how many numbers a GPU's LoRA arena needs, before any adapter is packed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,20 +15,25 @@ _PADDING = 3 * ALIGNMENT  # before the matrices of each dtype
 
 
 def numbers_of_given(adapters: Mapping[str, Any], max_loras: int) -> int:
-    """For the largest that can share a batch."""
+    """Returns the total size of the `max_loras` largest of these adapters, which may share a batch."""
     sizes = []
     for name, source in adapters.items():
-        with suppress(CompileEngineError, OSError):  # adding it says what is wrong
-            sizes.append(read_adapter(source, partial(_numbers_of, name)))
+        with suppress(CompileEngineError, OSError):  # adding the adapter will say what is wrong
+            sizes.append(read_adapter(source, partial(_adapter_size, name)))
     return sum(sorted(sizes)[-max_loras:])
 
 
-def _numbers_of(name: str, source: Any) -> int:
-    tensors = (tensor for file in open_any_adapter(source, name).files for tensor in file.read().values())
-    return sum(tensor.numel() + ALIGNMENT for tensor in tensors) + _PADDING
+def _adapter_size(name: str, source: Any) -> int:
+    size = _PADDING
+    for file in open_any_adapter(source, name).files:
+        size += sum(tensor.numel() + ALIGNMENT for tensor in file.read().values())
+    return size
 
 
 def numbers_of_usual(targets: LoRATargets, max_loras: int) -> int:
-    """For adapters of the usual rank on all linear layers, as PEFT's "all-linear" makes them."""
-    names = [name for name, parts in targets.parts.items() if parts[0].kind != "embedding" and name != targets.head]
-    return max_loras * (sum(USUAL_RANK * sum(targets.own_shape(name)) for name in names) + _PADDING)
+    """Returns the total size of `max_loras` adapters of the usual rank on PEFT's "all-linear" layers."""
+    size = _PADDING
+    for name in targets.parts:
+        if targets.kind_of(name) != "embedding" and name != targets.head:
+            size += USUAL_RANK * sum(targets.local_shape(name))
+    return max_loras * size

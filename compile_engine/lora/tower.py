@@ -1,31 +1,48 @@
-"""An adapter's changes to the vision encoder and the projector, which `all-linear` training makes too."""
+"""This module reads an adapter's changes to the vision encoder and the projector.
+
+Training with `all-linear` makes such changes too. An adapter whose changes there cannot be applied
+still serves text, so a problem here is recorded and not raised.
+"""
 
 import hashlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.meta_model import takes_lora
-from compile_engine.lora.deltas import checked_values
+from compile_engine.lora.deltas import lora_roles
 from compile_engine.lora.files.checkpoint import LoRACheckpoint
 from compile_engine.lora.files.config import PeftConfig
-from compile_engine.lora.key_mapping import Change, Saved
+from compile_engine.lora.key_mapping import ParameterChange, SavedTensor, bias_name, module_path
 from compile_engine.lora.targets import LoRATargets
 from compile_engine.metadata.lora_weights import TowerChanges, TowerDelta
 
+_REPLACING_ROLES = ("copy", "in_place")
+
 
 def lora_tower(
-    saved: LoRACheckpoint, changes: Mapping[str, Change], config: PeftConfig, base: LoRATargets
+    checkpoint: LoRACheckpoint, changes: Mapping[str, ParameterChange], config: PeftConfig, base: LoRATargets
 ) -> TowerChanges:
-    names = sorted(changes.keys() & base.tower)
-    return _gathered(lambda: [x for name in names for x in _lora(name, changes[name], saved, config, base)])
+    deltas: list[TowerDelta] = []
+    try:
+        for name in sorted(changes.keys() & base.tower):
+            deltas += _lora_deltas(name, changes[name], checkpoint, config, base)
+    except AdapterError as error:
+        return _refused(error)
+    return _with_key(deltas)
 
 
-def ia3_tower(vectors: Mapping[str, Saved], base: LoRATargets) -> TowerChanges:
-    return _gathered(lambda: [x for name in sorted(vectors) for x in _ia3(name, vectors[name], base)])
+def ia3_tower(vectors: Mapping[str, SavedTensor], base: LoRATargets) -> TowerChanges:
+    deltas: list[TowerDelta] = []
+    try:
+        for name in sorted(vectors):
+            deltas += _ia3_deltas(name, vectors[name], base)
+    except AdapterError as error:
+        return _refused(error)
+    return _with_key(deltas)
 
 
 def mixed_tower(weighted: Sequence[tuple[TowerChanges, float]]) -> TowerChanges:
@@ -38,66 +55,86 @@ def mixed_tower(weighted: Sequence[tuple[TowerChanges, float]]) -> TowerChanges:
             if delta.up is None or delta.magnitude is not None:
                 return TowerChanges(problem=f"its changes to {delta.name} are no plain LoRA, and so cannot be mixed")
             deltas.append(delta._replace(mix_weight=weight))
-    parts = [(tower.key, weight) for tower, weight in weighted if tower.deltas]
-    return TowerChanges(hashlib.sha256(repr(parts).encode()).digest() if parts else b"", deltas)
+    if not deltas:
+        return TowerChanges()
+    recipe = [(tower.key, weight) for tower, weight in weighted if tower.deltas]
+    return TowerChanges(key=hashlib.sha256(repr(recipe).encode()).digest(), deltas=deltas)
 
 
-def _gathered(make: Callable[[], Iterable[TowerDelta]]) -> TowerChanges:
-    try:
-        deltas = tuple(make())
-        digest = hashlib.sha256()
-    except AdapterError as error:
-        return TowerChanges(problem=str(error).rstrip("."))
-    for part in (part for delta in deltas for part in delta):
-        digest.update(part.float().contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode())
-    return TowerChanges(digest.digest() if deltas else b"", deltas)
+def _refused(error: AdapterError) -> TowerChanges:
+    return TowerChanges(problem=str(error).rstrip("."))
 
 
-def _lora(
-    name: str, change: Change, saved: LoRACheckpoint, config: PeftConfig, base: LoRATargets
+def _with_key(deltas: Sequence[TowerDelta]) -> TowerChanges:
+    if not deltas:
+        return TowerChanges()
+    digest = hashlib.sha256()
+    for delta in deltas:
+        for field in delta:
+            if isinstance(field, Tensor):
+                digest.update(field.float().contiguous().numpy().data)
+            else:
+                digest.update(repr(field).encode())
+    return TowerChanges(key=digest.digest(), deltas=tuple(deltas))
+
+
+def _lora_deltas(
+    name: str, change: ParameterChange, checkpoint: LoRACheckpoint, config: PeftConfig, base: LoRATargets
 ) -> Iterator[TowerDelta]:
-    tensors = dict(change.tensors)
     shape = base.names.shapes[name]
-    path = name.rpartition(".")[0]
-    first = next(iter(tensors.values()))
+    path = module_path(name)
     module = base.modules[path]
+    first = next(iter(change.tensors.values()))
     if config.invocation:
         raise first.error("changes the vision encoder, which an activated LoRA cannot do")
-    if wholes := [tensors.pop(role) for role in ("copy", "in_place") if role in tensors]:
-        yield TowerDelta(name, checked_values(wholes[0], shape).clone())
+    if replacement := change.tensors.get("copy") or change.tensors.get("in_place"):
+        yield TowerDelta(name, whole=replacement.values(shape).clone())
+    tensors = {role: saved for role, saved in change.tensors.items() if role not in _REPLACING_ROLES}
     if not tensors:
         return
+
     is_embedding = isinstance(module, nn.Embedding)
-    is_conv = type(module) in (nn.Conv2d, nn.Conv3d) and module.groups == 1
-    roles = ["embedding_down", "embedding_up"] if is_embedding else ["down", "up"]
-    roles += ["magnitude"] * (config.use_dora and not is_embedding) + ["up_bias"] * config.lora_bias
-    is_layer = is_conv or (isinstance(module, nn.Linear | nn.Embedding) and takes_lora(module))
-    if not is_layer or tensors.keys() != set(roles) or not config.targets(change.names):
+    roles = lora_roles(is_embedding, has_magnitude=config.use_dora and not is_embedding, has_bias=config.lora_bias)
+    if not _takes_lora(module) or tensors.keys() != set(roles) or not config.targets(change.module):
         raise first.error("is no LoRA of a targeted linear layer, convolution or embedding of the vision encoder")
-    rank = config.rank(change.names)
-    scaling = saved.scalings.get(path, config.scaling(change.names))
+
+    rank = config.rank(change.module)
+    scaling = checkpoint.scalings.get(path, config.scaling(change.module))
+    num_rows, *row_shape = shape
     if is_embedding:
-        up = checked_values(tensors[roles[0]], (rank, shape[0])).t()
-        down = checked_values(tensors[roles[1]], (shape[1], rank)).t()
+        up = tensors["embedding_down"].values((rank, num_rows)).t()
+        down = tensors["embedding_up"].values((*row_shape, rank)).t()
     else:
-        down = checked_values(tensors["down"], (rank, *shape[1:])).flatten(1)
-        up = checked_values(tensors["up"], (shape[0], rank, *[1] * (len(shape) - 2))).flatten(1)
-    magnitude = tensors.get("magnitude")
-    if magnitude and math.prod(magnitude.tensor.shape) != shape[0]:
-        raise magnitude.error(f"must have {shape[0]} numbers")
-    yield TowerDelta(name, None, down.clone(), up.float() * scaling, magnitude.tensor.clone() if magnitude else None)
+        kernel_ones = [1] * (len(shape) - 2)  # a convolution's B has a kernel of size 1
+        down = tensors["down"].values((rank, *row_shape)).flatten(1)
+        up = tensors["up"].values((num_rows, rank, *kernel_ones)).flatten(1)
+
+    magnitude = None
+    if saved_magnitude := tensors.get("magnitude"):
+        if saved_magnitude.tensor.numel() != num_rows:
+            raise saved_magnitude.error(f"must have {num_rows} numbers")
+        magnitude = saved_magnitude.tensor.clone()
+    yield TowerDelta(name, down=down.clone(), up=up.float() * scaling, magnitude=magnitude)
     if config.lora_bias:
-        bias = checked_values(tensors["up_bias"], shape[:1]).float() * scaling
-        yield TowerDelta(f"{path}.bias", None, torch.ones(1, 1), bias[:, None])
+        bias = tensors["up_bias"].values((num_rows,)).float() * scaling
+        yield TowerDelta(f"{path}.bias", down=torch.ones(1, 1), up=bias[:, None])
 
 
-def _ia3(name: str, entry: Saved, base: LoRATargets) -> Iterator[TowerDelta]:
+def _takes_lora(module: Any) -> bool:
+    if type(module) in (nn.Conv2d, nn.Conv3d):
+        return module.groups == 1
+    return isinstance(module, nn.Linear | nn.Embedding) and takes_lora(module)
+
+
+def _ia3_deltas(name: str, saved: SavedTensor, base: LoRATargets) -> Iterator[TowerDelta]:
+    module = base.modules[module_path(name)]
+    if not isinstance(module, nn.Linear) or ".ia3_l" not in saved.key:
+        raise saved.error("is no IA3 vector of one of the vision encoder's linear layers")
     shape = base.names.shapes[name]
-    module = base.modules[name.rpartition(".")[0]]
-    if not isinstance(module, nn.Linear) or ".ia3_l" not in entry.key:
-        raise entry.error("is no IA3 vector of one of the vision encoder's linear layers")
-    on_input = tuple(entry.tensor.shape) == (1, shape[1])
-    vector = checked_values(entry, (1, shape[1]) if on_input else (shape[0], 1)).clone()
-    yield TowerDelta(name, factor=vector)
-    if module.bias is not None and not on_input:
-        yield TowerDelta(f"{name.removesuffix('weight')}bias", factor=vector[:, 0])
+    if saved.tensor.shape == (1, shape[1]):  # it scales the input
+        yield TowerDelta(name, factor=saved.values((1, shape[1])).clone())
+        return
+    output_scale = saved.values((shape[0], 1)).clone()
+    yield TowerDelta(name, factor=output_scale)
+    if module.bias is not None:
+        yield TowerDelta(bias_name(name), factor=output_scale[:, 0])

@@ -1,8 +1,8 @@
-"""Adapters that were trained after `resize_token_embeddings`: they add tokens, or drop the rows that only pad."""
+"""An adapter that was trained after `resize_token_embeddings` adds tokens, or drops rows that only pad."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,96 +11,155 @@ from compile_engine.errors import AdapterError
 from compile_engine.lora.deltas import LoRADelta
 from compile_engine.lora.files.checkpoint import LoRACheckpoint
 from compile_engine.lora.files.config import PeftConfig
-from compile_engine.lora.key_mapping import Change
+from compile_engine.lora.key_mapping import ParameterChange
 from compile_engine.lora.targets import LoRATargets
 
-# By a tensor's role, the dimension that counts the tokens.
+# The dimension that counts the tokens, by a tensor's role.
 _TOKEN_DIMS = {"copy": 0, "in_place": 0, "up": 0, "embedding_down": 1}
 
 
-class Vocabulary(NamedTuple):
-    size: int
-    added: LoRADelta | None  # the LM head's rows for the tokens that the model lacks
-
-
-def with_resized_embeddings(saved: LoRACheckpoint, base: LoRATargets) -> LoRACheckpoint:
-    is_resized = base.input_embedding and base.names.shapes[base.input_embedding][0] != saved.embedding_rows
-    return replace(saved, files=(saved.with_embeddings,)) if saved.with_embeddings and is_resized else saved
+def with_resized_embeddings(checkpoint: LoRACheckpoint, base: LoRATargets) -> LoRACheckpoint:
+    """Makes an adapter in memory include its model's embeddings, if those have been resized."""
+    if not checkpoint.with_embeddings or not base.input_embedding:
+        return checkpoint
+    if base.names.shapes[base.input_embedding][0] == checkpoint.embedding_rows:
+        return checkpoint
+    return replace(checkpoint, files=(checkpoint.with_embeddings,))
 
 
 def vocabulary_size(
-    saved: LoRACheckpoint, changes: Mapping[str, Change], config: PeftConfig, base: LoRATargets, generates: bool
+    checkpoint: LoRACheckpoint,
+    changes: Mapping[str, ParameterChange],
+    config: PeftConfig,
+    base: LoRATargets,
+    generates: bool,
 ) -> int:
-    """0 if it is the model's. The LM head decides, or for an adapter that does not generate, the embedding."""
+    """Returns the adapter's number of tokens, or 0 if that is the model's.
+
+    The LM head decides, or the embedding for an adapter that does not generate.
+    """
     name = base.head if generates else base.input_embedding
     if name is None or name not in base.names.shapes:
         return 0
-    own, width = base.names.shapes[name]
-    sizes = set()
-    for member in (member for member in base.names.tied[name] if member in changes):
-        for role, entry in changes[member].tensors.items():
-            is_whole = role == "in_place" or (role == "copy" and member == name)
-            if entry.tensor.dim() == 2 and (entry.tensor.shape[1] == width if is_whole else member == name):
-                sizes |= {entry.tensor.shape[_TOKEN_DIMS[role]]} if role in _TOKEN_DIMS else set()
-    # PEFT can save the rows of new tokens alone.
-    lists = config.token_indices.values() if isinstance(config.token_indices, Mapping) else [config.token_indices]
-    trained = [row + 1 for rows in lists if isinstance(rows, list | tuple) for row in rows if type(row) is int]
-    size = max(sizes, default=max([own, *trained]))
-    if size == own:
+    base_size = base.names.shapes[name][0]
+    # PEFT can save the rows of new tokens alone, and then only their ids tell the size.
+    size = max(_saved_sizes(name, changes, base), default=max(base_size, _size_for_trained_tokens(config)))
+    if size == base_size:
         return 0
-    names = base.vocabulary_weights
-    found = f"{saved.config_label} has {size} tokens where the model has {own}"
+
+    mismatch = f"{checkpoint.config_label} has {size} tokens where the model has {base_size}"
     if base.is_tensor_parallel:
-        raise AdapterError(f"{found}, which is not supported with tensor parallelism. Resize the model instead.")
-    is_plain = all(base.names.shapes[other][0] == own and other not in base.fixed for other in names)
-    if len(base.token_embeddings) != 1 or not is_plain or (generates and base.parts[name][0].kind != "linear"):
+        raise AdapterError(f"{mismatch}, which is not supported with tensor parallelism. Resize the model instead.")
+    if not _is_resizable(base, base_size, generates):
         problem = "which needs one plain token embedding and a plain LM head of the same size"
-        raise AdapterError(f"{found}, {problem}. Resize the model instead.")
-    if not 0 < size <= 2 * own:
-        raise AdapterError(f"{found}. An adapter may at most double the vocabulary.")
+        raise AdapterError(f"{mismatch}, {problem}. Resize the model instead.")
+    if not 0 < size <= 2 * base_size:
+        raise AdapterError(f"{mismatch}. An adapter may at most double the vocabulary.")
     return size
 
 
-def split_vocabulary(
-    size: int, deltas: dict[str, LoRADelta], vectors: dict[str, Tensor], base: LoRATargets, generates: bool, label: str
-) -> Vocabulary:
-    """Leaves the LM head's delta and bias with the model's own number of tokens."""
-    embedding, *head = base.vocabulary_weights
-    own = base.names.shapes[embedding][0]
-    while head and not generates:  # it may have followed the embedding that it is tied to
-        deltas.pop(name := head.pop(), None)
-        vectors.pop(name, None)
-    for name in (embedding, *head) if size > own else ():
-        values = vectors.get(name, deltas.get(name, LoRADelta()).whole)
-        if values is None or values[own:].isnan().any():
-            problem = f"has {size} tokens where the model has {own}, and lacks the new ones' rows of {name}"
-            raise AdapterError(f"{label} {problem}. Save it with save_embedding_layers=True.")
-    if not head:
-        return Vocabulary(size, None)
-    delta = deltas.pop(head[0], LoRADelta())
-    added = None
-    bias = vectors.get(head[-1])
-    if size > own:
-        added = _columns(delta, own, size)
-        if bias is not None:  # the program adds the bias of the rows that these stand in for
-            shift = bias[own:].float() - bias[: size - own].float()
-            added = added._replace(bias=shift if added.bias is None else added.bias + shift)
+def _saved_sizes(name: str, changes: Mapping[str, ParameterChange], base: LoRATargets) -> list[int]:
+    """Returns the number of tokens in each saved matrix that applies to this weight."""
+    hidden_size = base.names.shapes[name][1]
+    sizes = []
+    for tied in base.names.tied[name]:
+        if tied not in changes:
+            continue
+        for role, saved in changes[tied].tensors.items():
+            if role not in _TOKEN_DIMS or saved.tensor.dim() != 2:
+                continue
+            if tied != name and role != "in_place":  # only that reaches a tied weight
+                continue
+            if role in ("copy", "in_place") and saved.tensor.shape[1] != hidden_size:
+                continue
+            sizes.append(saved.tensor.shape[_TOKEN_DIMS[role]])
+    return sizes
+
+
+def _size_for_trained_tokens(config: PeftConfig) -> int:
+    """Returns the smallest vocabulary that has all of `trainable_token_indices`."""
+    id_lists = [config.token_indices]
+    if isinstance(config.token_indices, Mapping):
+        id_lists = list(config.token_indices.values())
+    sizes = [0]
+    for token_ids in id_lists:
+        if isinstance(token_ids, list | tuple):
+            sizes += [token + 1 for token in token_ids if type(token) is int]
+    return max(sizes)
+
+
+def _is_resizable(base: LoRATargets, base_size: int, generates: bool) -> bool:
+    if len(base.token_embeddings) != 1:
+        return False
+    for name in base.vocabulary_weights:
+        if base.names.shapes[name][0] != base_size or name in base.fixed:
+            return False
+    return not generates or (base.head is not None and base.kind_of(base.head) == "linear")
+
+
+def split_added_tokens(
+    size: int,
+    deltas: dict[str, LoRADelta],
+    vectors: dict[str, Tensor],
+    base: LoRATargets,
+    generates: bool,
+    label: str,
+) -> LoRADelta | None:
+    """Returns the LM head's rows for the tokens that the model lacks, or None if there are none.
+
+    It changes `deltas` and `vectors`, so that the head and its bias keep the model's number of rows.
+    """
+    embedding, *head_weights = base.vocabulary_weights
+    base_size = base.names.shapes[embedding][0]
+    if not generates:
+        # The head never runs, but may have followed the embedding that it is tied to.
+        for name in head_weights:
+            deltas.pop(name, None)
+            vectors.pop(name, None)
+        head_weights = []
+
+    if size > base_size:
+        for name in (embedding, *head_weights):
+            rows = vectors.get(name, deltas.get(name, LoRADelta()).whole)
+            if rows is None or rows[base_size:].isnan().any():
+                mismatch = f"{label} has {size} tokens where the model has {base_size}"
+                advice = "Save it with save_embedding_layers=True"
+                raise AdapterError(f"{mismatch}, and lacks the new ones' rows of {name}. {advice}.")
+    if not head_weights:
+        return None
+
+    head = head_weights[0]
+    head_bias = head_weights[-1]  # without a bias this is the matrix again, which is not in `vectors`
+    delta = deltas.pop(head, LoRADelta())
+    bias = vectors.get(head_bias)
+    added_tokens = None
+    if size > base_size:
+        added_tokens = _added_tokens(delta, bias, base_size, size)
+
     if bias is not None:
-        vectors[head[-1]] = _rows(bias, 0, own)
-    is_the_models = delta.whole is None or base.has(head[0], delta.whole[:own].float())
-    if (kept := _columns(delta._replace(whole=None) if is_the_models else delta, 0, own)).tensors:
-        deltas[head[0]] = kept
-    return Vocabulary(size, added)
+        vectors[head_bias] = _rows(bias, 0, base_size)
+    if delta.whole is not None and base.has_values(head, delta.whole[:base_size].float()):
+        delta = delta._replace(whole=None)
+    delta = delta.map_outputs(partial(_rows, start=0, stop=base_size))
+    if delta.tensors:
+        deltas[head] = delta
+    return added_tokens
 
 
-def _columns(delta: LoRADelta, start: int, stop: int) -> LoRADelta:
-    whole, scale, bias = (None if x is None else _rows(x, start, stop) for x in (delta.whole, delta.scale, delta.bias))
-    up = None if delta.up is None else _rows(delta.up.t(), start, stop).t()
-    return LoRADelta(whole, delta.down, up, scale, bias, delta.scaling)
+def _added_tokens(head_delta: LoRADelta, head_bias: Tensor | None, base_size: int, size: int) -> LoRADelta:
+    added = head_delta.map_outputs(partial(_rows, start=base_size, stop=size))
+    if head_bias is None:
+        return added
+    # These rows run in the place of the head's first rows, whose bias the program adds.
+    bias = head_bias[base_size:].float() - head_bias[: size - base_size].float()
+    if added.bias is not None:
+        bias = added.bias + bias
+    return added._replace(bias=bias)
 
 
 def _rows(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """With zeros for those that it lacks."""
+    """Returns these rows of the tensor, with zeros for those that it lacks."""
     if stop <= len(tensor):
         return tensor[start:stop]
-    return torch.cat((tensor[start:], tensor.new_zeros(stop - len(tensor), *tensor.shape[1:])))
+    missing = tensor.new_zeros(stop - len(tensor), *tensor.shape[1:])
+    return torch.cat((tensor[start:], missing))

@@ -319,5 +319,5 @@ def test_an_adapter_is_held_in_the_dtype_of_its_file(engine, tmp_path, dtype):
     edit_tensors(folder, lambda saved: {key: x if "q_proj.lora_A" in key else x.to(dtype) for key, x in saved.items()})
     engine.add_adapter("it", folder)
     assert_serves(engine, "it", with_peft(tiny("llama"), folder), tiny("llama"))
-    held = engine._client.registry.processor("it").variant.adapter.nbytes + worker_of(engine).lora_pool.nbytes
+    held = engine._client.served_model("it").variant.adapter.nbytes + worker_of(engine).lora_pool.nbytes
     assert held < 1.05 * (folder / WEIGHTS).stat().st_size

@@ -48,7 +48,7 @@ def test_running_requests_finish_on_their_weights_and_then_memory_returns(engine
     gc.disable()
     try:
         engine.add_adapter("it", folder, X2)
-        weights = weakref.ref(engine._client.registry.processor("it").variant.adapter.shards[0].matrices[0])
+        weights = weakref.ref(engine._client.served_model("it").variant.adapter.shards[0].matrices[0])
         engine.generate(prompts(20), "it", n=3, max_tokens=2)
         next(engine.stream([1], "it", max_tokens=500, ignore_eos=True))  # dropped, and so cancelled
         assert worker_of(engine).lora_pool.nbytes > empty
@@ -112,7 +112,7 @@ def test_dropping_the_engine_frees_its_adapters(llama, llama_folder, folder):
         engine = compile_engine.load(llama_folder, adapters={"it": folder})
         engine.generate([1], "it", max_tokens=2)
         tensors = [
-            engine._client.registry.processor("it").variant.adapter.shards[0].matrices[0],
+            engine._client.served_model("it").variant.adapter.shards[0].matrices[0],
             *program_of(engine)._values,
         ]
         memory = [weakref.ref(each) for each in tensors if each is not None]
@@ -155,7 +155,7 @@ def test_copies_of_the_tokenizer_are_shared(smol, smol_adapter, tmp_path):
         smol.add_adapter(name, tmp_path / name)
     first, second, base = smol.chat([HELLO] * 3, adapter=["a", "b", None], max_tokens=1)
     assert first.prompt_token_ids == second.prompt_token_ids == base.prompt_token_ids
-    assert len({smol._client.registry.processor(name).tokenizer for name in "ab"}) == 1
+    assert len({smol._client.served_model(name).tokenizer for name in "ab"}) == 1
     for name in "ab":
         smol.remove_adapter(name)
 

@@ -1,10 +1,11 @@
-"""An adapter as it comes: from a folder, from the Hub or from memory. Nothing in it is run."""
+"""This module opens an adapter from a folder, from the Hub or from memory. Nothing in it is run."""
 
 import os
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +23,43 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MLX_WEIGHTS = "adapters.safetensors"
 # LongLoRA saves its embeddings and norms here.
 _EXTRA_WEIGHTS = "trainable_params.bin"
+# PEFT's name for each of mlx-lm's tensors.
+_MLX_ENDINGS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+# A parameter of a PEFT model belongs to an adapter if its name has one of these.
+_ADAPTER_PARTS = ("lora_", ".ia3_l.", ".modules_to_save.", "trainable_tokens")
 
 
 @dataclass(frozen=True)
 class TensorFile:
-    label: str
+    label: str  # names the file in messages
     read: Callable[[], Mapping[str, Tensor]]
-    are_copies: bool = False  # as with modules_to_save: a tied weight keeps the model's values
+    are_copies: bool = False  # as with modules_to_save, a tied weight then keeps the model's values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoRACheckpoint:
+    """A LoRACheckpoint is an adapter in PEFT's terms, whose tensors are not yet checked."""
+
     location: str  # empty for an adapter in memory
-    config_label: str
     config: Mapping[str, Any]
-    files: tuple[TensorFile, ...]
-    model_config_label: str
-    model_config: Mapping[str, Any]  # of the model that it was trained on, if that is known
-    scalings: Mapping[str, float] = field(default_factory=dict)  # by module, where they need not follow the config
-    # Of a model in memory, whose embeddings may have been resized without being trained.
+    config_label: str
+    files: tuple[TensorFile, ...]  # the first is the main one
+    # The config of the model that the adapter was trained on, if that is known.
+    model_config: Mapping[str, Any] = field(default_factory=dict)
+    model_config_label: str = ""
+    # Each module's scaling, by its path, where that need not follow the config.
+    scalings: Mapping[str, float] = field(default_factory=dict)
+    # A model in memory may have embeddings that were resized without being trained. These are their
+    # number of rows, and the main file with the embeddings in it.
     embedding_rows: int = 0
     with_embeddings: TensorFile | None = None
-    generation_fields: Mapping[str, Any] = field(default_factory=dict)  # where its own file holds them, as GGUF does
+    # The generation defaults, where the adapter's own file holds them, as a GGUF file does.
+    generation_fields: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> "LoRACheckpoint":
+        """Returns a checkpoint whose main file holds these tensors."""
+        main_file, *other_files = self.files
+        return replace(self, files=(replace(main_file, read=tensors.copy), *other_files))
 
 
 def open_adapter(source: Any, name: str) -> LoRACheckpoint:
@@ -51,26 +67,41 @@ def open_adapter(source: Any, name: str) -> LoRACheckpoint:
         return source
     if isinstance(source, str | os.PathLike):
         return _from_files(os.path.expanduser(source))
-    if not getattr(source, "peft_config", None):
-        hint = " A state dict needs its LoraConfig: pass config=." if isinstance(source, Mapping) else ""
-        raise AdapterError(f"An adapter is a folder, a Hub id or a PEFT model, not a {type(source).__name__}.{hint}")
-    return _from_memory(source, name)
+    if getattr(source, "peft_config", None):
+        return _from_peft_model(source, name)
+    message = f"An adapter is a folder, a Hub id or a PEFT model, not a {type(source).__name__}."
+    if isinstance(source, Mapping):
+        message += " A state dict needs its LoraConfig: pass config=."
+    raise AdapterError(message)
 
 
 def from_state_dict(state: Any, config: Any) -> LoRACheckpoint:
-    """`config` is a LoraConfig or its dict."""
-    if not isinstance(state, Mapping) or not all(
-        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
-    ):
+    """Returns the adapter that has these tensors. `config` is a LoraConfig or its dict."""
+    if not _is_state_dict(state):
         raise AdapterError("With config, the adapter must be a state dict: tensors by name.")
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(settings, Mapping) or not all(isinstance(name, str) for name in settings):
         raise AdapterError(f"config must be a LoraConfig or its dict, not a {type(config).__name__}.")
-    file = TensorFile("the state dict", lambda: {key: tensor.detach().cpu() for key, tensor in state.items()})
-    return LoRACheckpoint("", "config", {"peft_type": "LORA", **settings}, (file,), "", {})
+    return LoRACheckpoint(
+        location="",
+        config={"peft_type": "LORA", **settings},
+        config_label="config",
+        files=(TensorFile("the state dict", partial(_on_host, state)),),
+    )
+
+
+def _is_state_dict(content: Any) -> bool:
+    if not isinstance(content, Mapping):
+        return False
+    return all(isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items())
+
+
+def _on_host(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor.detach().cpu() for key, tensor in state.items()}
 
 
 def json_in(file: Path) -> dict[str, Any]:
+    """Reads one of an adapter's JSON files."""
     try:
         return read_json(file)
     except ValueError as error:
@@ -78,56 +109,88 @@ def json_in(file: Path) -> dict[str, Any]:
 
 
 def _from_files(location: str) -> LoRACheckpoint:
-    if not os.path.isdir(location) and (location.count("/") != 1 or location[0] in "./" or os.path.exists(location)):
+    if not os.path.isdir(location) and not _may_be_hub_id(location):
         raise AdapterError(f"{location!r} is not a folder. Give the folder that holds {CONFIG}, or a Hub id.")
+    config_file = _find_first(location, CONFIG)
+    if not config_file:
+        message = f"{location} has no {CONFIG}."
+        if nested := sorted(Path(location).glob(f"*/{CONFIG}")):
+            message += f" Did you mean {nested[-1].parent}?"
+        raise AdapterError(message)
+    weights_file = _find_first(location, *_WEIGHTS, _MLX_WEIGHTS)
+    if not weights_file:
+        raise AdapterError(f"{location} has no {' or '.join(_WEIGHTS)}.")
+    if weights_file.name == _MLX_WEIGHTS:
+        return _from_mlx(location, config_file, weights_file)
+
+    files = [TensorFile(str(weights_file), partial(_read_tensors, weights_file))]
+    if extra_file := _find_first(location, _EXTRA_WEIGHTS):
+        files.append(TensorFile(str(extra_file), partial(_read_tensors, extra_file), are_copies=True))
+    model_config_file = _find_first(location, "config.json")
+    model_config = json_in(model_config_file) if model_config_file else {}
+    return LoRACheckpoint(
+        location=location,
+        config=json_in(config_file),
+        config_label=str(config_file),
+        files=tuple(files),
+        model_config=model_config,
+        model_config_label=str(model_config_file),
+    )
+
+
+def _may_be_hub_id(location: str) -> bool:
+    return location.count("/") == 1 and not location.startswith((".", "/")) and not os.path.exists(location)
+
+
+def _find_first(location: str, *names: str) -> Path | None:
+    """Returns the first of these files that the folder or the Hub repository has."""
     try:
-        config = find_file(location, CONFIG)
-        weights = (
-            next(filter(None, (find_file(location, name) for name in (*_WEIGHTS, _MLX_WEIGHTS))), None)
-            if config
-            else None
-        )
-        extra, model_config = (config and find_file(location, name) for name in (_EXTRA_WEIGHTS, "config.json"))
+        for name in names:
+            if file := find_file(location, name):
+                return file
     except (OSError, ValueError) as error:
         raise AdapterError(f"{location} is no folder, and cannot be read from the Hub: {first_line(error)}") from None
-    if not config or not weights:
-        inner = sorted(Path(location).glob(f"*/{CONFIG}")) if not config else []
-        hint = f" Did you mean {inner[-1].parent}?" if inner else ""
-        raise AdapterError(f"{location} has no {' or '.join(_WEIGHTS) if config else CONFIG}.{hint}")
-    if weights.name == _MLX_WEIGHTS:
-        return _from_mlx(location, config, weights)
-    files = [TensorFile(str(weights), lambda: _read(weights))]
-    if extra:
-        files.append(TensorFile(str(extra), lambda: _read(extra), are_copies=True))
-    beside = json_in(model_config) if model_config else {}
-    return LoRACheckpoint(location, str(config), json_in(config), tuple(files), str(model_config), beside)
+    return None
 
 
-def _from_mlx(location: str, config_file: Path, weights: Path) -> LoRACheckpoint:
-    """In PEFT's terms. mlx-lm's config is all of a run's arguments, and its matrices are transposed."""
-    config = json_in(config_file)
-    tensors = dict[str, Tensor]()
-    ranks = dict[str, int]()
-    kind = config.get("fine_tune_type", "lora")
-    parameters = config.get("lora_parameters")
-    scale = parameters.get("scale") if isinstance(parameters, dict) else None
-    if kind not in ("lora", "dora") or type(scale) not in (int, float):
+def _from_mlx(location: str, config_file: Path, weights_file: Path) -> LoRACheckpoint:
+    """Converts an adapter of mlx-lm, whose config is all of a run's arguments, and whose matrices are transposed."""
+    run_config = json_in(config_file)
+    fine_tune_type = run_config.get("fine_tune_type", "lora")
+    parameters = run_config.get("lora_parameters")
+    scale: Any = parameters.get("scale") if isinstance(parameters, dict) else None
+    if fine_tune_type not in ("lora", "dora") or type(scale) not in (int, float):
         raise AdapterError(f"{config_file}: an MLX adapter needs the fine_tune_type lora or dora, and a scale.")
-    endings = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
-    for key, tensor in _read(weights).items():
+
+    tensors = {}
+    ranks = []
+    for key, tensor in _read_tensors(weights_file).items():
         module, _, leaf = key.rpartition(".")
-        if leaf not in endings or tensor.dim() != 1 + (leaf != "m"):
-            raise AdapterError(f"{weights}: {key} is not supported. Of MLX, only LoRA and DoRA on linear layers are.")
-        tensors[f"{module}.{endings[leaf]}"] = tensor.t()
-        ranks |= {module: len(tensor)} if leaf == "lora_b" else {}
-    rank = max(ranks.values(), default=1)
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": float(scale or 0) * rank, "use_dora": kind == "dora"}
-    return LoRACheckpoint(location, str(config_file), settings, (TensorFile(str(weights), tensors.copy),), "", {})
+        expected_dims = 1 if leaf == "m" else 2
+        if leaf not in _MLX_ENDINGS or tensor.dim() != expected_dims:
+            problem = f"{key} is not supported. Of MLX, only LoRA and DoRA on linear layers are"
+            raise AdapterError(f"{weights_file}: {problem}.")
+        tensors[f"{module}.{_MLX_ENDINGS[leaf]}"] = tensor.t()
+        if leaf == "lora_b":
+            ranks.append(len(tensor))
+    rank = max(ranks, default=1)
+    config = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": float(scale) * rank,
+        "use_dora": fine_tune_type == "dora",
+    }
+    return LoRACheckpoint(
+        location=location,
+        config=config,
+        config_label=str(config_file),
+        files=(TensorFile(str(weights_file), tensors.copy),),
+    )
 
 
-def _read(file: Path) -> dict[str, Tensor]:
+def _read_tensors(file: Path) -> dict[str, Tensor]:
     try:
-        # Read, not mapped: a trainer may overwrite the file meanwhile.
+        # The file is read and not mapped, since a trainer may overwrite it meanwhile.
         if file.suffix == ".safetensors":
             return load(file.read_bytes())
         with warnings.catch_warnings(action="ignore"):
@@ -137,41 +200,60 @@ def _read(file: Path) -> dict[str, Tensor]:
         raise AdapterError(f"{file} {problem}.") from None
     except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, LookupError, AssertionError) as error:
         raise AdapterError(f"{file} is truncated or damaged: {first_line(error)}") from None
-    named = isinstance(content, Mapping) and all(isinstance(key, str) for key in content)
-    if not named or not all(isinstance(value, Tensor) for value in content.values()):
+    if not _is_state_dict(content):
         raise AdapterError(f"{file} must hold tensors by name, and nothing else.")
     return dict(content)
 
 
-def _from_memory(model: Any, name: str) -> LoRACheckpoint:
-    """Takes the model's adapter of this name, or else its active one."""
+def _from_peft_model(model: Any, name: str) -> LoRACheckpoint:
+    adapter_name = _adapter_name(model, name)
+    base_model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    scalings = {}
+    for path, module in base_model.named_modules():
+        by_adapter = getattr(module, "scaling", None)
+        if isinstance(by_adapter, dict) and adapter_name in by_adapter:
+            scalings[path] = by_adapter[adapter_name]
+
+    label = f"the PEFT model's adapter {adapter_name!r}"
+    read = partial(_peft_state, model, base_model, adapter_name)
+    return LoRACheckpoint(
+        location="",
+        config=model.peft_config[adapter_name].to_dict(),
+        config_label=label,
+        files=(TensorFile(label, partial(read, with_embeddings=False)),),
+        model_config=base_model.config.to_dict(),
+        model_config_label="the PEFT model's config",
+        scalings=scalings,
+        embedding_rows=len(getattr(base_model.get_input_embeddings(), "weight", ())),
+        with_embeddings=TensorFile(label, partial(read, with_embeddings=True)),
+    )
+
+
+def _adapter_name(model: Any, name: str) -> str:
+    """Returns `name` if the PEFT model has such an adapter, or else the name of its active one."""
+    if name in model.peft_config:
+        return name
+    active = model.active_adapters
+    if callable(active):  # a transformers model has a method, and a PeftModel a property
+        active = active()
+    if len(active) != 1:
+        raise AdapterError(f"The PEFT model has {len(active)} active adapters, and none that is named {name!r}.")
+    return active[0]
+
+
+def _peft_state(model: Any, base_model: Any, adapter_name: str, with_embeddings: bool) -> dict[str, Tensor]:
     import peft
 
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    if name not in model.peft_config and len(active) != 1:
-        raise AdapterError(f"The PEFT model has {len(active)} active adapters, and none that is named {name!r}.")
-    own = name if name in model.peft_config else active[0]
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-
-    def read(embeddings: bool = False) -> dict[str, Tensor]:
-        state = peft.get_peft_model_state_dict(model, adapter_name=own, save_embedding_layers=embeddings)
-        # PEFT would not save the weights of the model itself that are being trained.
-        for key, tensor in inner.named_parameters(remove_duplicate=False):
-            ours = any(part in key for part in ("lora_", ".ia3_l.", ".modules_to_save.", "trainable_tokens"))
-            if not ours and tensor.requires_grad and not _is_merged(inner, key):
-                state.setdefault(f"base_model.model.{key}", tensor)
-        return {key: tensor.detach().cpu() for key, tensor in state.items()}
-
-    by_path = {path: getattr(module, "scaling", None) for path, module in inner.named_modules()}
-    scalings = {path: scaling[own] for path, scaling in by_path.items() if isinstance(scaling, dict) and own in scaling}
-    label = f"the PEFT model's adapter {own!r}"
-    settings = model.peft_config[own].to_dict()
-    files = (TensorFile(label, read),)
-    whole = TensorFile(label, lambda: read(embeddings=True))
-    config = inner.config.to_dict()
-    rows = len(getattr(inner.get_input_embeddings(), "weight", ()))
-    return LoRACheckpoint("", label, settings, files, "the PEFT model's config", config, scalings, rows, whole)
+    state = peft.get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=with_embeddings)
+    # PEFT would not save the base model's own weights that are being trained.
+    for key, tensor in base_model.named_parameters(remove_duplicate=False):
+        is_of_adapter = any(part in key for part in _ADAPTER_PARTS)
+        if not is_of_adapter and tensor.requires_grad and not _is_merged(base_model, key):
+            state.setdefault(f"base_model.model.{key}", tensor)
+    return _on_host(state)
 
 
 def _is_merged(model: Any, key: str) -> bool:
-    return ".base_layer." in key and bool(model.get_submodule(key.partition(".base_layer.")[0]).merged)
+    """Returns whether the parameter is the weight of a LoRA layer that has its adapter merged in."""
+    lora_layer, separator, _ = key.partition(".base_layer.")
+    return bool(separator and model.get_submodule(lora_layer).merged)

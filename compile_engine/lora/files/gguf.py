@@ -1,4 +1,4 @@
-"""A LoRA adapter that llama.cpp has converted, back in PEFT's terms."""
+"""This module reads a LoRA adapter that llama.cpp has converted, and puts it back in PEFT's terms."""
 
 import os
 from dataclasses import replace
@@ -15,11 +15,14 @@ from compile_engine.hf.gguf.weights import file_order, gguf_names
 from compile_engine.lora.files.checkpoint import LoRACheckpoint, TensorFile, open_adapter
 from compile_engine.quant.gguf_file import GGUFFile, read_gguf
 
-_ARCHITECTURE = "gguf_architecture"  # in the config, until the tensors have the model's names
-_KNOWN_KEYS = {"type", "lora.alpha", "alora.invocation_tokens", "lora.task_name"}  # the last is only a label
+# The config has this key until `for_model` has given the tensors the model's names.
+_ARCHITECTURE = "gguf_architecture"
+# These keys may stand under "adapter.". The task's name is only a label.
+_KNOWN_KEYS = {"type", "lora.alpha", "alora.invocation_tokens", "lora.task_name"}
 
 
 def open_any_adapter(source: Any, name: str) -> LoRACheckpoint:
+    """Opens a GGUF adapter, or any source that `open_adapter` takes."""
     location = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
     if not is_gguf(location):
         return open_adapter(source, name)
@@ -28,9 +31,15 @@ def open_any_adapter(source: Any, name: str) -> LoRACheckpoint:
         config = _config_of(file)
     except CompileEngineError as error:
         raise AdapterError(str(error)) from None
-    tensors = {name: tensor.floats().clone() for name, tensor in file.tensors.items()}
-    files = (TensorFile(location, tensors.copy),)
-    return LoRACheckpoint(location, location, config, files, location, {}, generation_fields=sampling_fields(file))
+    tensors = {key: tensor.floats().clone() for key, tensor in file.tensors.items()}
+    return LoRACheckpoint(
+        location=location,
+        config=config,
+        config_label=location,
+        files=(TensorFile(location, tensors.copy),),
+        model_config_label=location,
+        generation_fields=sampling_fields(file),
+    )
 
 
 def _config_of(file: GGUFFile) -> dict[str, Any]:
@@ -65,25 +74,39 @@ def _check_other_keys(file: GGUFFile) -> None:
             raise unsupported_key(file, key)
 
 
-def for_model(saved: LoRACheckpoint, meta_model: Any) -> LoRACheckpoint:
+def for_model(checkpoint: LoRACheckpoint, meta_model: Any) -> LoRACheckpoint:
     """Gives a GGUF adapter's tensors the model's names and order. Any other adapter is left as it is."""
-    config = dict(saved.config)
+    config = dict(checkpoint.config)
     architecture = config.pop(_ARCHITECTURE, None)
     if not isinstance(architecture, Architecture):
-        return saved
-    text_config = meta_model.config.get_text_config(decoder=True)
-    if text_config.model_type not in (architecture.model_type, *architecture.other_model_types):
-        problem = f"was converted for the architecture {architecture.model_type}, not {text_config.model_type}"
-        raise AdapterError(f"{saved.location} {problem}.")
+        return checkpoint
+    model_type = meta_model.config.get_text_config(decoder=True).model_type
+    if model_type not in (architecture.model_type, *architecture.other_model_types):
+        problem = f"was converted for the architecture {architecture.model_type}, not {model_type}"
+        raise AdapterError(f"{checkpoint.location} {problem}.")
 
-    unplaced = dict(saved.files[0].read())
-    tensors: dict[str, Tensor] = {}
-    ranks: dict[str, int] = {}
+    tensors, ranks = _peft_tensors(checkpoint, architecture, meta_model)
+    rank = max(ranks.values())
+    other_ranks = {module: module_rank for module, module_rank in ranks.items() if module_rank != rank}
+    config |= {"peft_type": "LORA", "r": rank, "rank_pattern": other_ranks, "target_modules": list(ranks)}
+    if not config["lora_alpha"]:  # llama.cpp then does not scale
+        config |= {"lora_alpha": rank, "alpha_pattern": other_ranks}
+    return replace(checkpoint.with_tensors(tensors), config=config)
+
+
+def _peft_tensors(
+    checkpoint: LoRACheckpoint, architecture: Architecture, meta_model: Any
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Returns the tensors under PEFT's keys, and the rank of each adapted module."""
+    text_config = meta_model.config.get_text_config(decoder=True)
+    unplaced = dict(checkpoint.files[0].read())
+    tensors = {}
+    ranks = {}
     for gguf_name, module in _language_model_matrices(meta_model).items():
-        halves = [f"{gguf_name}.lora_a", f"{gguf_name}.lora_b"]
-        if not all(half in unplaced and unplaced[half].dim() == 2 for half in halves):
+        keys = [f"{gguf_name}.lora_a", f"{gguf_name}.lora_b"]
+        if not all(key in unplaced and unplaced[key].dim() == 2 for key in keys):
             continue
-        down, up = map(unplaced.pop, halves)
+        down, up = map(unplaced.pop, keys)
         fits = (len(up), down.shape[1]) == meta_model.get_parameter(f"{module}.weight").shape
         if fits and (permutation := file_order(gguf_name, len(up), architecture, text_config)):
             dim, order = permutation
@@ -92,20 +115,16 @@ def for_model(saved: LoRACheckpoint, meta_model: Any) -> LoRACheckpoint:
             else:
                 down = down[:, order]
         if gguf_name == "token_embd.weight":
-            tensors |= {f"{module}.lora_embedding_A": down.T, f"{module}.lora_embedding_B": up}
+            tensors[f"{module}.lora_embedding_A"] = down.T
+            tensors[f"{module}.lora_embedding_B"] = up
         else:
-            tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+            tensors[f"{module}.lora_A.weight"] = down
+            tensors[f"{module}.lora_B.weight"] = up
         ranks[module] = up.shape[1]
     if unplaced or not ranks:
         problem = "only pairs of LoRA matrices on the model's linear layers and embedding are supported"
-        raise AdapterError(f"{saved.location} has {min(unplaced, default='no tensor')}: {problem}.")
-
-    rank = max(ranks.values())
-    other_ranks = {module: module_rank for module, module_rank in ranks.items() if module_rank != rank}
-    config |= {"peft_type": "LORA", "r": rank, "rank_pattern": other_ranks, "target_modules": list(ranks)}
-    if not config["lora_alpha"]:  # llama.cpp then does not scale
-        config |= {"lora_alpha": rank, "alpha_pattern": other_ranks}
-    return replace(saved, config=config, files=(TensorFile(saved.location, tensors.copy),))
+        raise AdapterError(f"{checkpoint.location} has {min(unplaced, default='no tensor')}: {problem}.")
+    return tensors, ranks
 
 
 def _language_model_matrices(meta_model: Any) -> dict[str, str]:
@@ -114,10 +133,10 @@ def _language_model_matrices(meta_model: Any) -> dict[str, str]:
     A vision tower has modules with the same names as the language model's, and the converter writes none of them.
     """
     modules = {*meta_model.get_decoder().modules(), meta_model.get_output_embeddings()}
-    found = {}
+    paths = {}
     for path, module in meta_model.named_modules():
         if module in modules and getattr(module, "weight", None) is not None:
             names = gguf_names(f"{path}.weight", ())
             if len(names) == 1:
-                found[names[0]] = path
-    return found
+                paths[names[0]] = path
+    return paths

@@ -1,4 +1,4 @@
-"""Reads an adapter from one version of its files, although a trainer or a deployment may be replacing them."""
+"""This module reads an adapter from one version of its files, which a trainer may be replacing."""
 
 import os
 from collections.abc import Callable
@@ -13,12 +13,14 @@ T = TypeVar("T")
 
 
 def pin_adapter(source: Any) -> FileVersions | None:
-    """Returns None for an adapter in memory, or for one that cannot be found."""
+    """Returns the versions of the adapter's files, or None if it is in memory or cannot be found."""
     if not is_location(source):
         return None
     location = os.path.expanduser(source)
     may_be_hub_id = location.count("/") == 1
-    return pin_files(location) if may_be_hub_id or os.path.exists(location) else None
+    if may_be_hub_id or os.path.exists(location):
+        return pin_files(location)
+    return None
 
 
 def read_adapter(source: Any, read: Callable[[Any], T]) -> T:
@@ -41,7 +43,9 @@ def source_name(source: Any) -> str | None:
     """Returns the location as the user typed it, or None if the source is no location."""
     if isinstance(source, FileVersions):
         return source.name
-    return os.path.expanduser(source) if is_location(source) else None
+    if is_location(source):
+        return os.path.expanduser(source)
+    return None
 
 
 def _read(read: Callable[[Any], T], files: FileVersions) -> T:

@@ -1,7 +1,8 @@
-"""Refuses an upload whose text files would take the server unbounded time or memory, when read or at any request.
+"""This module refuses an upload whose text files would take the server unbounded time or memory.
 
-A tokenizer's files are a small program too: its settings are a constructor's arguments, and its steps can multiply a
-text or search it without end.
+That cost could come when the files are read, or at any request. A tokenizer's files are a small
+program too: its settings are a constructor's arguments, and its steps can multiply a text or search
+it without end.
 """
 
 import json
@@ -35,23 +36,24 @@ _STAGES = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 
 
 class _Pipeline(NamedTuple):
-    """What decides how much work a tokenizer does for a text."""
+    """A _Pipeline holds what decides how much work a tokenizer does for a text."""
 
-    steps: dict[str, list[dict[str, Any]]] | None  # by stage. None for a tokenizer that is written in Python
-    longest_token: int
+    # The steps of each stage, or None for a tokenizer that is written in Python.
+    steps: dict[str, list[dict[str, Any]]] | None
+    longest_token_chars: int
 
 
 def check_upload(folder: Path, base: Tokenizer | None, vocab_size: int) -> None:
-    """Raises AdapterError. Call it before anything else reads the folder."""
+    """Raises AdapterError for an upload that is too costly. Call it before anything else reads the folder."""
     sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.suffix != ".safetensors"}
     for name, size in sizes.items():
-        most = _MAX_TOKENIZER_FILE_BYTES if name in _TOKENIZER_FILES else _MAX_FILE_BYTES
-        if size > most:
-            raise AdapterError(f"An upload's {name} may have at most {most >> 20} MiB.")
+        max_bytes = _MAX_TOKENIZER_FILE_BYTES if name in _TOKENIZER_FILES else _MAX_FILE_BYTES
+        if size > max_bytes:
+            raise AdapterError(f"An upload's {name} may have at most {max_bytes >> 20} MiB.")
     if not sizes.keys() & _VOCABULARIES and max(sizes.values(), default=0) <= _MAX_FILE_BYTES:
         return
     if base:
-        vocab_size = max(vocab_size, len(base.inner))
+        vocab_size = max(vocab_size, base.num_tokens)
     limits = Limits(
         cpu_s=_CPU_S + _CPU_S_PER_TOKEN * vocab_size,
         memory_bytes=_MEMORY_BYTES + _MEMORY_BYTES_PER_TOKEN * vocab_size,
@@ -64,25 +66,27 @@ def check_upload(folder: Path, base: Tokenizer | None, vocab_size: int) -> None:
     if outcome.error is not None:
         raise AdapterError(outcome.error)
     if pipeline := pickle.loads(outcome.result):
-        _check_pipeline(pipeline, _pipeline_of(base) if base else _Pipeline({}, 0))
+        model_pipeline = _pipeline_of(base) if base else _Pipeline(steps={}, longest_token_chars=0)
+        _check_pipeline(pipeline, model_pipeline)
 
 
 def _read_pipeline(location: str) -> _Pipeline | None:
-    """Runs in the sandbox."""
+    """Opens the upload's tokenizer and describes it. This function runs in the sandbox."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each thread would reserve memory
     tokenizer = LoRATokenizers(None).open(location)
     if tokenizer is None:
         return None
     if tokenizer.backend:
-        tokenizer.backend.to_str()  # as copying it and grammars do, which walks every id up to the largest
+        # Copies and grammars will serialize it too, which walks every id up to the largest.
+        tokenizer.backend.to_str()
     return _pipeline_of(tokenizer)
 
 
 def _pipeline_of(tokenizer: Tokenizer) -> _Pipeline:
-    longest_token = max(map(len, tokenizer.inner.get_vocab()))
-    if not tokenizer.backend:
-        return _Pipeline(None, longest_token)
-    return _Pipeline({stage: _steps_of(tokenizer.backend, stage) for stage in _STAGES}, longest_token)
+    steps = None
+    if tokenizer.backend:
+        steps = {stage: _steps_of(tokenizer.backend, stage) for stage in _STAGES}
+    return _Pipeline(steps, tokenizer.longest_token_chars)
 
 
 def _steps_of(backend: Any, stage: str) -> list[dict[str, Any]]:
@@ -91,8 +95,11 @@ def _steps_of(backend: Any, stage: str) -> list[dict[str, Any]]:
         return []
     if stage != "model":
         return list(_flattened(json.loads(part.__getstate__())))
-    names = ("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word")
-    return [{"type": type(part).__name__} | {name: getattr(part, name) for name in names if hasattr(part, name)}]
+    step = {"type": type(part).__name__}
+    for name in ("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"):
+        if hasattr(part, name):
+            step[name] = getattr(part, name)
+    return [step]
 
 
 def _flattened(step: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -105,8 +112,9 @@ def _flattened(step: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _check_pipeline(uploaded: _Pipeline, model: _Pipeline) -> None:
-    if uploaded.longest_token > max(model.longest_token, _MAX_TOKEN_CHARS):
-        raise AdapterError(f"The upload's tokenizer has a token of {uploaded.longest_token} characters.")
+    """Allows the model's own steps, and in each stage one more cheap step of each type."""
+    if uploaded.longest_token_chars > max(model.longest_token_chars, _MAX_TOKEN_CHARS):
+        raise AdapterError(f"The upload's tokenizer has a token of {uploaded.longest_token_chars} characters.")
     if uploaded.steps is None and model.steps is not None:
         raise AdapterError("The upload's tokenizer_class is written in Python, and the model's is not.")
     for stage, steps in (uploaded.steps or {}).items():
@@ -125,13 +133,14 @@ def _check_pipeline(uploaded: _Pipeline, model: _Pipeline) -> None:
 
 
 def _is_cheap(step: dict[str, Any]) -> bool:
-    """Whether the step takes linear time, and lengthens a text only by a small factor."""
-    spelled = json.dumps(step)
-    if len(spelled) > _MAX_STEP_CHARS or step["type"] == "Precompiled" or "Regex" in step.get("pattern", ()):
+    """Returns whether the step takes linear time, and lengthens a text only by a small factor."""
+    as_json = json.dumps(step)
+    if len(as_json) > _MAX_STEP_CHARS or step["type"] == "Precompiled" or "Regex" in step.get("pattern", ()):
         return False
     if step["type"] == "Replace":
         return len(step["content"]) <= len(step["pattern"]["String"])
-    if step["type"] == "TemplateProcessing":  # the text once, and each text of a pair once
-        return spelled.count('"Sequence"') <= 3
+    if step["type"] == "TemplateProcessing":
+        # It may use a single text once, and each text of a pair once.
+        return as_json.count('"Sequence"') <= 3
     affixes = (step.get(name) or "" for name in ("prepend", "continuing_subword_prefix", "end_of_word_suffix"))
     return max(map(len, affixes)) <= 4 and step.get("max_input_chars_per_word", 0) <= _MAX_WORD_CHARS
