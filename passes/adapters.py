@@ -51,7 +51,7 @@ class _Site(NamedTuple):
 
     result: Node
     x: Any  # the matmul's input, or the embedding's ids
-    index: AdapterIndex
+    source: AdapterIndex
 
 
 def adapt_matrices(graph: GraphModule) -> int:
@@ -111,19 +111,19 @@ def _embedding_sites(graph: GraphModule) -> list[_Site]:
         flat_ids = emit.reshape(ids, (num_ids,))
         lookup_ids = flat_ids
         by_token_id = input_of(look_through(ids, *RESHAPES)) == MetadataInput("token_ids")
-        if by_token_id and not any(site.index.by_token_id for site in sites):
+        if by_token_id and not any(site.source.by_token_id for site in sites):
             # An adapter may add tokens. It then replaces the entire lookup, so the base model's
             # lookup only has to stay in range.
             lookup_ids = emit(aten.clamp.default, flat_ids, None, shape(table)[0] - 1)
         rows = emit(aten.embedding.default, table, lookup_ids)
         node.replace_all_uses_with(emit.reshape(rows, shape(node)))
         graph.graph.erase_node(node)
-        index = AdapterIndex(weight.names, "embedding", by_token_id=by_token_id)
-        sites.append(_Site(rows, flat_ids, index))
+        source = AdapterIndex(weight.names, "embedding", by_token_id=by_token_id)
+        sites.append(_Site(rows, flat_ids, source))
     return sites
 
 
-def _head_site(graph: GraphModule, matmul: Node, index: AdapterIndex) -> _Site:
+def _head_site(graph: GraphModule, matmul: Node, source: AdapterIndex) -> _Site:
     """Views the input and the result of MLA's matmul by heads with a row for each head of each token."""
     users = list(matmul.users)
     x = matmul.all_input_nodes[0]
@@ -133,7 +133,7 @@ def _head_site(graph: GraphModule, matmul: Node, index: AdapterIndex) -> _Site:
     result = emit(aten.reshape.default, result_rows, [-1, *shape(matmul)[1:]])
     for user in users:
         user.replace_input_with(matmul, result)
-    return _Site(result_rows, input_rows, index)
+    return _Site(result_rows, input_rows, source)
 
 
 def _add_lora(graph: GraphModule, site: _Site, dispatched_slots: dict[Node, Node]) -> None:
@@ -141,7 +141,7 @@ def _add_lora(graph: GraphModule, site: _Site, dispatched_slots: dict[Node, Node
 
     `dispatched_slots` remembers, for each MoE layer's dispatch, the slots that travel with its rows.
     """
-    source = site.index
+    source = site.source
     compute_dtype = info_of(graph).target.compute_dtype
     arena = graph_input(graph, AdapterArena(), "adapter_arena", ("arena",), compute_dtype)
     module = source.names[0].removesuffix(".weight")

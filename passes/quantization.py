@@ -30,11 +30,8 @@ def quantize_weights(graph: GraphModule) -> int:
     before:  y = linear(x, w);  e = embedding(table, ids)
     after:   y = quantized_linear(x, bytes_of_w);  e = quantized_embedding(ids, bytes_of_table)
     """
-    lowering: _GroupedLowering | _PerChannelLowering
-    if info_of(graph).target.quantized:
-        lowering = _GroupedLowering(graph)
-    else:
-        lowering = _PerChannelLowering(graph)
+    is_grouped = info_of(graph).target.quantized is not None
+    lowering = _GroupedLowering(graph) if is_grouped else _PerChannelLowering(graph)
 
     # No node is replaced until the end, so that `is_router` still sees the original matmuls.
     replacements: dict[Node, Node] = {}

@@ -154,10 +154,9 @@ def _distribute(graph: GraphModule, expert_ids: Node, matmuls: list[Node]) -> No
 def _reshape_by_pair(node: Node, expert_ids: Node) -> None:
     """Makes a reshape give [pairs, 1, ...] in place of [tokens, k, ...], or else [pairs, ...]."""
     sizes = shape(node)
+    new_sizes = [-1, *sizes[1:]]
     if sizes[:2] == shape(expert_ids):
-        new_sizes = [-1, 1, *sizes[2:]]
-    else:
-        new_sizes = [-1, *sizes[1:]]
+        new_sizes[1] = 1
     node.target = aten.reshape.default
     node.args = (node.args[0], new_sizes)
     node.kwargs = {}

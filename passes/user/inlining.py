@@ -23,7 +23,7 @@ from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import all_calls, aten, value
 from compile_engine.passes.user.respelling import Respelling
 
-_REPLACED_OPS = {
+_REPLACED_OPS: dict[Any, Any] = {
     # Passes change strides, which a view depends on and a reshape does not.
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
@@ -52,8 +52,8 @@ def inline(
 
     def call(*values: Any) -> Any:
         value_of = dict(zip(inputs, values, strict=True))
-        real_args: Any = map_arg(call_args, value_of.__getitem__)
-        result = _call_like_a_hook(function, *real_args, first_input=values[:1])
+        fake_args, fake_kwargs = map_arg(call_args, value_of.__getitem__)
+        result = _call_like_a_hook(function, fake_args, fake_kwargs, first_input=values[:1])
         result_types.append(type(result))
         return result
 

@@ -72,7 +72,7 @@ class LoRATokenizers:
         return tokenizer
 
     def _read(self, location: str, files: dict[str, Path]) -> Tokenizer | None:
-        settings = {}
+        settings: dict[str, Any] = {}
         for name in (_SPECIAL_TOKENS, _SETTINGS):
             if name in files:
                 settings |= json_in(files[name])
