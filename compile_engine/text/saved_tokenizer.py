@@ -86,11 +86,3 @@ class SavedTokenizer:
 
     def convert_ids_to_tokens(self, token_ids: list[int]) -> list[str | None]:
         return list(map(self.backend_tokenizer.id_to_token, token_ids))
-
-    # `saved_form` calls these two until it compares through `Tokenizer`.
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.unpickle()(*args, **kwargs)
-
-    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
-        return self.unpickle().apply_chat_template(*args, **kwargs)
