@@ -1,4 +1,4 @@
-"""What a step is: the scheduler's plan, and the one record of tensors that the program receives.
+"""These records pass between the layers: the scheduler's plan, the step's tensors, and the spec of a compiled model.
 
 `plan` imports no torch, so that the scheduler can use it.
 """

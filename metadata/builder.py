@@ -1,173 +1,259 @@
-"""Turns a plan into the step's record, as an ordered list of small steps that each add a few fields."""
+"""This module makes a step's arrays: from its plan, or by advancing those of the decode step before it."""
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, compress
-from typing import Any
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, NO_SLOT, StepPlan
-from compile_engine.metadata.step import StepBuffer, StepMetadata, of_group
+from compile_engine.metadata.fields import FIELDS, Advance, Axis, StepField, field_named, numbered_name
+from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, Chunk, StepPlan
+from compile_engine.metadata.step import StepLayout, StepMetadata, own_storage, upload_all
 
-Fields = dict[str, Any]  # by the record's names: a numpy array for a tensor, anything else as it is
-BuildStep = Callable[[StepPlan, Mapping[str, Any]], Fields]
-
-
-# The steps take the plan by columns, and so run no Python for each decode of a large batch.
+Arrays = dict[str, np.ndarray]  # by the names of fields.py
 
 
-def _array(numbers: Iterable[int]) -> np.ndarray:
-    return np.fromiter(numbers, np.int64)
+class StepArrays(NamedTuple):
+    """This is a step on the host, before its arrays become the tensors of a StepMetadata."""
 
-
-def sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    query_lens = tuple(map(len, plan.columns.token_ids))
-    context_lens = plan.columns.context_len
-    num_decodes = query_lens.count(1)
-    assert min(query_lens[num_decodes:], default=2) > 1, "decodes come first, and no chunk is empty"
-    lengths = _array((0, *query_lens))
-    return {
-        "query_lens": query_lens,
-        "context_lens": context_lens,
-        "num_decodes": num_decodes,
-        "query_starts": lengths.cumsum(),
-        "seq_lens": _array(context_lens) + lengths[1:],
-        "state_slots": _array(plan.columns.state_slot),
-    }
-
-
-def _by_token(values: np.ndarray, fields: Mapping[str, Any]) -> np.ndarray:
-    """From one value for each chunk."""
-    return values if fields["num_decodes"] == len(values) else values.repeat(fields["query_lens"])
-
-
-def tokens(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """A chunk's positions go on from its context, be that a prefix hit, an earlier chunk or earlier decodes."""
-    token_ids = _array(chain.from_iterable(plan.columns.token_ids))
-    shifts = _by_token(fields["seq_lens"] - fields["query_starts"][1:], fields)
-    return {"token_ids": token_ids, "positions": np.arange(len(token_ids)) + shifts}
-
-
-def blocks(groups: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    index, place = np.divmod(fields["positions"], BLOCK_SIZE)
-    owners = _by_token(np.arange(len(plan.chunks)), fields)
-    found = {}
-    for group in range(groups):
-        rows = [own[group] if own else () for own in plan.columns.block_ids]
-        width = max(int(index.max()) + 1, plan.table_width, max(map(len, rows)))
-        # The scheduler's rows are arrays, which are copied as bytes. Bytes of 255 make NO_BLOCK.
-        padded = [(row if type(row) is array else array("q", row)).tobytes().ljust(8 * width, b"\xff") for row in rows]
-        tables = np.frombuffer(b"".join(padded), np.int64).reshape(-1, width)
-        own = tables[owners, index]
-        found[of_group("slot_mapping", group)] = np.where(own == NO_BLOCK, -1, own * BLOCK_SIZE + place)
-        found[of_group("block_tables", group)] = np.maximum(tables, 0)
-    return found
-
-
-def variants(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """Each token's adapter and RoPE scaling."""
-    return {
-        "adapter_slots": _by_token(_array(plan.columns.adapter_slot), fields),
-        "rotary_offsets": _by_token(_array(plan.columns.rotary_offset), fields),
-        "adapter_rank": plan.adapter_rank,
-        "num_adapters": len(plan.adapters),
-    }
-
-
-def logit_rows(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """For each chunk in turn: the rows that it scores, then those that it samples from."""
-    if all(plan.columns.sample) and not any(plan.columns.prompt_logprobs) and not any(plan.columns.drafts):
-        last = fields["query_starts"][1:] - 1
-        return {"host_logit_rows": tuple(last.tolist()), "logit_rows": last}
-    rows: list[int] = []
-    start = 0
-    for chunk in plan.chunks:
-        if chunk.prompt_logprobs:
-            first = start + chunk.prompt_logprobs.first_row
-            rows.extend(range(first, first + len(chunk.prompt_logprobs.token_ids)))
-        start += len(chunk.token_ids)
-        if chunk.sample:
-            rows.extend(range(start - 1 - len(chunk.drafts), start))
-    return {"host_logit_rows": tuple(rows), "logit_rows": _array(rows)}
-
-
-def empty_sequences(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    count = plan.min_sequences - len(plan.chunks)
-    if count <= 0:
-        return {}
-    names = [name for name in fields if name.startswith("block_tables")]
-    tables = {name: np.pad(fields[name], ((0, count), (0, 0))) for name in names}
-    starts = np.pad(fields["query_starts"], (0, count), "edge")
-    slots = np.pad(fields["state_slots"], (0, count), constant_values=NO_SLOT)
-    return tables | {"query_starts": starts, "state_slots": slots, "seq_lens": np.pad(fields["seq_lens"], (0, count))}
-
-
-def token_types(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """An extra step, for encoders."""
-    types = (chunk.token_types or [0] * len(chunk.token_ids) for chunk in plan.chunks)
-    return {"token_types": np.fromiter(chain.from_iterable(types), np.int64)}
-
-
-def steering_slots(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """An extra step, for hook points."""
-    return {"steering_slots": _by_token(_array(plan.columns.steering_slot), fields)}
-
-
-def image_tokens(axes: int, plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """An extra step, for a model that takes images. `image_rows` index the image tables, in the chunks' order."""
-    rows, bidirectional_span = np.zeros((2, len(fields["token_ids"])), np.int64)
-    shifts = [_by_token(_array(plan.columns.rope_shift), fields) for _ in range(axes)]
-    count = 1
-    for number in compress(range(len(plan.chunks)), plan.columns.images):
-        start = fields["query_starts"][number]
-        own = plan.columns.images[number]
-        rows[start + own.places] = np.arange(count, count := count + len(own.places))
-        for whole, part in zip((bidirectional_span, *shifts), (own.bidirectional_span, *own.rope_shifts), strict=True):
-            whole[start : start + len(part)] = part
-    return {
-        "image_rows": rows,
-        "bidirectional_span": bidirectional_span,
-        **{f"rope_shifts_{i}": x for i, x in enumerate(shifts)},
-    }
-
-
-def padded_batch(plan: StepPlan, fields: Mapping[str, Any]) -> Fields:
-    """An extra step, after `token_types`, for an encoder that cannot run on a flattened batch."""
-    mask = np.arange(max(fields["query_lens"])) < np.array(fields["query_lens"])[:, None]
-    ids = np.zeros(mask.shape, np.int64)
-    types = np.zeros(mask.shape, np.int64)
-    ids[mask], types[mask] = fields["token_ids"], fields["token_types"]
-    return {"padded_ids": ids, "padded_types": types, "padded_mask": mask.astype(np.int64)}
+    layout: StepLayout
+    arrays: Arrays
 
 
 class MetadataBuilder:
-    """`extra_steps` run last, so that an attention back end can add to the fields or replace them."""
+    """A builder makes the fields that every model reads, and the optional ones among `wanted`."""
 
-    def __init__(self, device: torch.device, groups: int = 1, extra_steps: Sequence[BuildStep] = ()) -> None:
+    def __init__(self, device: torch.device, num_groups: int = 1, wanted: Collection[str] = ()) -> None:
         self._device = device
-        standard: list[BuildStep] = [sequences, tokens, partial(blocks, groups), variants, logit_rows, empty_sequences]
-        self._steps = [*standard, *extra_steps]
-
-    def fields(self, plan: StepPlan) -> Fields:
-        fields: Fields = {}
-        for step in self._steps:
-            fields |= step(plan, fields)
-        return fields
+        self._num_groups = num_groups
+        self._wanted = {name: field_named(name) for name in wanted if name != "counts"}
+        copied = [field for field in FIELDS if field.source]
+        self._copied = [field for field in copied if not field.optional or field.name in self._wanted]
+        self._num_rope_axes = sum(field.name == "rope_shifts" for field in self._wanted.values())
+        self._takes_images = not self._wanted.keys().isdisjoint({"image_rows", "bidirectional_span", "rope_shifts"})
 
     def build(self, plan: StepPlan) -> StepMetadata:
-        fields = self.fields(plan)
-        if self._device.type == "cpu":
-            return record_of(fields, {name: torch.from_numpy(array) for name, array in arrays_in(fields).items()})
-        return record_of(fields, StepBuffer(arrays_in(fields), self._device).tensors)
+        return self.upload(self.arrays(plan))
+
+    def arrays(self, plan: StepPlan) -> StepArrays:
+        layout = _layout(plan)
+        arrays = {field.name: _from_source(field, plan, layout) for field in self._copied}
+        arrays |= _lengths_and_positions(layout)
+        arrays |= _blocks(plan, layout, arrays["positions"], self._num_groups)
+        if self._takes_images:
+            arrays |= _images(plan, layout, arrays["query_starts"], self._num_rope_axes)
+        if "token_types" in self._wanted:
+            arrays["token_types"] = _token_types(plan)
+        if "padded_ids" in self._wanted:
+            arrays |= _padded_batch(plan, layout, arrays["token_ids"])
+        if missing := self._wanted.keys() - arrays.keys():
+            raise KeyError(f"The step field {min(missing)} has no source, and MetadataBuilder does not compute it.")
+        declared = {name: values.astype(field_named(name).dtype, copy=False) for name, values in arrays.items()}
+        return StepArrays(layout, declared)
+
+    def upload(self, step: StepArrays) -> StepMetadata:
+        """Returns the step's record. On a CPU, its tensors share the arrays' memory."""
+        tensors: Mapping[str, Tensor] = upload_all(step.arrays, self._device)
+        if self._device.type != "cpu":
+            tensors = {name: own_storage(tensor) for name, tensor in tensors.items()}
+        return StepMetadata.of(step.layout, tensors)
 
 
-def arrays_in(fields: Fields) -> dict[str, np.ndarray]:
-    return {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+def _layout(plan: StepPlan) -> StepLayout:
+    query_lens = tuple(map(len, plan.columns.token_ids))
+    num_decodes = query_lens.count(1)
+    assert min(query_lens[num_decodes:], default=2) > 1, "decodes come first, and no chunk is empty"
+    return StepLayout(
+        query_lens=query_lens,
+        context_lens=plan.columns.context_len,
+        logit_rows=_logit_rows(plan, query_lens),
+        num_decodes=num_decodes,
+        adapter_rank=plan.adapter_rank,
+        num_adapters=len(plan.adapters),
+    )
 
 
-def record_of(fields: Fields, tensors: Mapping[str, torch.Tensor]) -> StepMetadata:
-    own: Fields = {name: tensors.get(name, fields[name]) for name in fields if name in StepMetadata.__annotations__}
-    return StepMetadata(**own, extra={name: tensor for name, tensor in tensors.items() if name not in own})
+def _logit_rows(plan: StepPlan, query_lens: Sequence[int]) -> tuple[int, ...]:
+    """Returns, for each chunk in turn, the rows that it scores and then those that it samples from."""
+    columns = plan.columns
+    if all(columns.sample) and not any(columns.prompt_logprobs) and not any(columns.drafts):
+        return tuple((np.cumsum(query_lens) - 1).tolist())
+    rows: list[int] = []
+    start = 0
+    for chunk in plan.chunks:
+        end = start + len(chunk.token_ids)
+        if chunk.prompt_logprobs:
+            first = start + chunk.prompt_logprobs.first_row
+            rows.extend(range(first, first + len(chunk.prompt_logprobs.token_ids)))
+        if chunk.sample:
+            rows.extend(range(end - 1 - len(chunk.drafts), end))
+        start = end
+    return tuple(rows)
+
+
+def _for_each_token(by_chunk: np.ndarray, layout: StepLayout) -> np.ndarray:
+    if layout.num_decodes == len(by_chunk):
+        return by_chunk
+    return by_chunk.repeat(layout.query_lens)
+
+
+def _from_source(field: StepField, plan: StepPlan, layout: StepLayout) -> np.ndarray:
+    """Copies a field from the chunks. Each has one number for it, or along the tokens one for each of its own."""
+    assert field.source
+    column = getattr(plan.columns, field.source)
+    if field.axis == Axis.SEQUENCES:
+        return np.fromiter(column, field.dtype)
+    if hasattr(column[0], "__len__"):
+        return np.fromiter(chain.from_iterable(column), field.dtype, sum(layout.query_lens))
+    return _for_each_token(np.fromiter(column, field.dtype), layout)
+
+
+def _lengths_and_positions(layout: StepLayout) -> Arrays:
+    """A chunk's positions go on from its context, be that a prefix hit, an earlier chunk or earlier decodes."""
+    lengths = np.fromiter((0, *layout.query_lens), np.int64)
+    query_starts = lengths.cumsum()
+    context_lens = np.fromiter(layout.context_lens, np.int64)
+    index_to_position = _for_each_token(context_lens - query_starts[:-1], layout)
+    return {
+        "query_starts": query_starts,
+        "seq_lens": context_lens + lengths[1:],
+        "positions": np.arange(query_starts[-1]) + index_to_position,
+        "logit_rows": np.fromiter(layout.logit_rows, np.int64),
+    }
+
+
+def _blocks(plan: StepPlan, layout: StepLayout, positions: np.ndarray, num_groups: int) -> Arrays:
+    block_indices, places = np.divmod(positions, BLOCK_SIZE)
+    chunk_indices = _for_each_token(np.arange(len(plan.chunks)), layout)
+    arrays = {}
+    for group in range(num_groups):
+        rows = [block_ids[group] if block_ids else () for block_ids in plan.columns.block_ids]
+        width = max(int(block_indices.max()) + 1, max(map(len, rows)))
+        # The scheduler's rows are arrays, which are copied as bytes. Bytes of 255 make NO_BLOCK.
+        packed_rows = (row if type(row) is array else array("q", row) for row in rows)
+        table_bytes = b"".join([row.tobytes().ljust(8 * width, b"\xff") for row in packed_rows])
+        table = np.frombuffer(table_bytes, np.int64).reshape(-1, width)
+        blocks = table[chunk_indices, block_indices]
+        arrays[numbered_name("slot_mapping", group)] = np.where(blocks == NO_BLOCK, -1, blocks * BLOCK_SIZE + places)
+        arrays[numbered_name("block_tables", group)] = np.maximum(table, 0)
+    return arrays
+
+
+def _images(plan: StepPlan, layout: StepLayout, query_starts: np.ndarray, num_rope_axes: int) -> Arrays:
+    """`image_rows` index the image tables, which hold the features in the order of the chunks, from row 1 on."""
+    image_rows = np.zeros(query_starts[-1], np.int64)
+    bidirectional_span = np.zeros(query_starts[-1], np.int64)
+    text_shifts = _for_each_token(np.fromiter(plan.columns.rope_shift, np.int64), layout)
+    rope_shifts = [text_shifts.copy() for _ in range(num_rope_axes)]
+    next_row = 1
+    for index in compress(range(len(plan.chunks)), plan.columns.images):
+        images = plan.columns.images[index]
+        start = query_starts[index]
+        image_rows[start + images.places] = np.arange(next_row, next_row + len(images.places))
+        next_row += len(images.places)
+        bidirectional_span[start : start + len(images.bidirectional_span)] = images.bidirectional_span
+        for shifts, image_shifts in zip(rope_shifts, images.rope_shifts, strict=True):
+            shifts[start : start + len(image_shifts)] = image_shifts
+    arrays = {numbered_name("rope_shifts", axis): shifts for axis, shifts in enumerate(rope_shifts)}
+    return arrays | {"image_rows": image_rows, "bidirectional_span": bidirectional_span}
+
+
+def _token_types(plan: StepPlan) -> np.ndarray:
+    by_chunk = (chunk.token_types or [0] * len(chunk.token_ids) for chunk in plan.chunks)
+    return np.fromiter(chain.from_iterable(by_chunk), np.int64)
+
+
+def _padded_batch(plan: StepPlan, layout: StepLayout, token_ids: np.ndarray) -> Arrays:
+    mask = np.arange(max(layout.query_lens)) < np.array(layout.query_lens)[:, None]
+    padded_ids = np.zeros(mask.shape, np.int64)
+    padded_ids[mask] = token_ids
+    padded_types = np.zeros(mask.shape, np.int64)
+    padded_types[mask] = _token_types(plan)
+    return {"padded_ids": padded_ids, "padded_types": padded_types, "padded_mask": mask}
+
+
+class NewBlocks(NamedTuple):
+    """These are the entries that the block tables gain in one decode step."""
+
+    rows: Sequence[int] = ()
+    columns: Sequence[int] = ()
+    block_ids: Sequence[Sequence[int]] = ()  # for each KV cache group
+
+
+class PersistentBatch:
+    """While the same sequences decode, their arrays are advanced in place, which is cheaper than building them again.
+
+    The arrays may be padded. They may also lack the block tables, whose owner then enters the NewBlocks itself.
+    """
+
+    def __init__(self, plan: StepPlan, arrays: Arrays, table_width: int) -> None:
+        """Takes over the arrays of a plan for which `can_persist` holds."""
+        self._layout = _layout(plan)
+        self._positions = plan.columns.context_len
+        self._max_position = table_width * BLOCK_SIZE - 1
+        self._refilled: list[tuple[StepField, np.ndarray]] = []
+        self._incremented: list[np.ndarray] = []
+        self._slot_mappings: list[np.ndarray] = []
+        self._block_tables: list[np.ndarray] = []
+        for name, padded_values in arrays.items():
+            field = field_named(name)
+            values = padded_values[: len(plan.chunks)]
+            if field.advance == Advance.REFILL:
+                self._refilled.append((field, values))
+            elif field.advance in (Advance.POSITION, Advance.LENGTH):
+                self._incremented.append(values)
+            elif field.advance == Advance.KV_SLOT:
+                self._incremented.append(values)
+                self._slot_mappings.append(values)
+            elif field.advance == Advance.KV_BLOCKS:
+                self._block_tables.append(values)
+            elif field.advance != Advance.KEEP:
+                raise NotImplementedError(f"The step field {name} cannot be advanced as {field.advance}.")
+        # A change in any other attribute of the chunks ends the batch, so a new attribute can never go stale.
+        changing = {"context_len", "block_ids", "sample", *(field.source for field, _ in self._refilled)}
+        self._read_constants = attrgetter(*(name for name in Chunk._fields if name not in changing))
+        self._constants = self._read_constants(plan.columns)
+
+    @staticmethod
+    def can_persist(plan: StepPlan) -> bool:
+        """Tells whether each chunk is a decode of a real sequence, which samples one token and does nothing else."""
+        columns = plan.columns
+        if plan.num_tokens != len(plan.chunks) or not all(columns.allocation_id) or not all(columns.sample):
+            return False
+        return not any(columns.prompt_logprobs) and not any(columns.images) and not any(columns.token_types)
+
+    def advance(self, plan: StepPlan) -> NewBlocks | None:
+        """Makes the arrays those of `plan`, or returns None if that is not the next decode of the same sequences."""
+        if not self._is_followed_by(plan):
+            return None
+        positions = plan.columns.context_len
+        self._positions = positions
+        for field, values in self._refilled:
+            values[:] = _from_source(field, plan, self._layout)
+        for values in self._incremented:
+            values += 1
+        rows = [row for row, position in enumerate(positions) if position % BLOCK_SIZE == 0]
+        if not rows:
+            return NewBlocks()
+
+        columns = [positions[row] // BLOCK_SIZE for row in rows]
+        block_ids = []
+        for group, slot_mapping in enumerate(self._slot_mappings):
+            blocks = [plan.chunks[row].block_ids[group][column] for row, column in zip(rows, columns, strict=True)]
+            block_ids.append(blocks)
+            slot_mapping[rows] = np.multiply(blocks, BLOCK_SIZE)
+            if self._block_tables:
+                self._block_tables[group][rows, columns] = blocks
+        return NewBlocks(rows=rows, columns=columns, block_ids=block_ids)
+
+    def _is_followed_by(self, plan: StepPlan) -> bool:
+        positions = plan.columns.context_len
+        if list(positions) != [position + 1 for position in self._positions] or max(positions) > self._max_position:
+            return False
+        if (plan.adapter_rank, len(plan.adapters)) != (self._layout.adapter_rank, self._layout.num_adapters):
+            return False
+        return self.can_persist(plan) and self._read_constants(plan.columns) == self._constants

@@ -1,4 +1,4 @@
-"""What each group of layers keeps of a sequence between steps."""
+"""A cache spec says what one group of layers keeps of a sequence between steps."""
 
 from enum import StrEnum
 from typing import NamedTuple

@@ -1,7 +1,7 @@
-"""What a graph is for, and what its inputs stand for.
+"""These records say what a graph is for, and what its inputs stand for.
 
-A graph holds no tensors. Each placeholder has one of these records in `meta["input"]`, and the program binds it when
-it loads. So passes run before any weight is read, and one compiled subgraph serves every layer.
+A graph holds no tensors. Each placeholder has one of these records in `meta["input"]`, and gets its tensor when the
+model loads. So passes run before any weight is read, and one compiled subgraph serves every layer.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from itertools import pairwise
 
 import torch
 
+from compile_engine.metadata.fields import field_named
+
 
 class Task(StrEnum):
     GENERATE = "generate"  # a causal LM, which can embed too
@@ -19,7 +21,7 @@ class Task(StrEnum):
 
 
 class Quantized(StrEnum):
-    """How a matrix comes by the layout of ops/quantization/layout.py."""
+    """This says how a matrix comes by the layout of ops/quantization/layout.py."""
 
     AS_STORED = "as stored"  # in whatever format the checkpoint has it
     INT4 = "int4"
@@ -28,14 +30,17 @@ class Quantized(StrEnum):
 
 @dataclass(frozen=True)
 class MetadataInput:
-    """A tensor of the step's metadata."""
+    """This input is one of the step's tensors, which fields.py declares."""
 
     field: str
+
+    def __post_init__(self) -> None:
+        field_named(self.field)  # raises for one that is not declared
 
 
 @dataclass(frozen=True)
 class HeadRows:
-    """The rows [start, stop) of each head, in a matrix that makes keys and values from a latent."""
+    """These are the rows [start, stop) of each head, in a matrix that makes keys and values from a latent."""
 
     count: int  # of the heads
     start: int
@@ -44,12 +49,13 @@ class HeadRows:
     takes_bias: bool  # False under sinks or soft-capping, where an adapter's bias cannot be moved out of the attention
 
     def of_head(self, head: int, height: int) -> slice:
-        return slice(head * height // self.count + self.start, head * height // self.count + self.stop)
+        first_row = head * height // self.count
+        return slice(first_row + self.start, first_row + self.stop)
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter or buffer of the model, or several matrices joined along their output features."""
+    """This input is a parameter or buffer of the model, or several matrices joined along their output features."""
 
     names: tuple[str, ...]
     transposed: bool = False  # stored as [in, out]
@@ -57,12 +63,12 @@ class Weight:
     stacked: bool = False  # a vector in row 0, and below it each adapter slot's version
     int8: str = ""  # the "values" or the "scales" of a matrix that has one scale for each output channel
     quantized: Quantized | None = None
-    heads: HeadRows | None = None  # only these, as a matrix for each head
+    heads: HeadRows | None = None  # only these rows, as a matrix for each head
 
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor that the model's code or a pass made. Its value is in `GraphInfo.constants`."""
+    """This input is a tensor that the model's code or a pass made. Its value is in `GraphInfo.constants`."""
 
     name: str
     per_rank: bool = False  # each rank takes its own row of the value
@@ -70,45 +76,47 @@ class Constant:
 
 @dataclass(frozen=True)
 class KVCache:
-    """Blocks of the runner's KV memory. Each attention has two, for keys and for values."""
+    """This input is blocks of the runner's KV memory. Each attention has two, for keys and for values."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class StateCache:
-    """The state slots of one convolution or scan."""
+    """This input is the state slots of one convolution or scan."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class RopeCacheInput:
+    """This input is one RoPE module's cosines and sines, with the rows of all scalings stacked."""
+
     index: int
 
 
 @dataclass(frozen=True)
 class SteeringTable:
-    """A hook point's vector for each steering slot. That of slot 0 is zero."""
+    """This input is a hook point's vector for each steering slot. That of slot 0 is zero."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class ImageTable:
-    """The features of the step's image tokens, after a row of zeros. Those past table 0 are deepstack's."""
+    """This input is the features of the step's image tokens, after a row of zeros. Tables past 0 are deepstack's."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class AdapterArena:
-    """On a GPU, the matrices of all adapters that have a slot. See ops/lora.py."""
+    """On a GPU, this input is the matrices of all adapters that have a slot. See ops/lora.py."""
 
 
 @dataclass(frozen=True)
 class AdapterIndex:
-    """Where each slot's changes to these weights are."""
+    """This input says where each slot's changes to these weights are."""
 
     names: tuple[str, ...]
     kind: str  # "linear", "transposed" (stored as [in, out]), "embedding", "experts" or "transposed experts"
@@ -117,42 +125,52 @@ class AdapterIndex:
 
     @property
     def of_experts(self) -> bool:
-        """Then `names` has the one name once for each expert."""
+        """Tells whether the weight is a stack of experts. `names` then has its name once for each expert."""
         return self.kind.endswith("experts")
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Each rank's shard of a tensor of the checkpoint. `GraphInfo.shards` has them by name."""
+    """This record gives each rank's shard of a tensor of the checkpoint. `GraphInfo.shards` has them by name."""
 
     dim: int
     runs: Sequence[Sequence[Sequence[int]]]  # for each rank, the starts and stops of its indices
 
     @classmethod
     def of(cls, dim: int, indices: torch.Tensor) -> "Shard":
-        breaks = [[0, *((row.diff() != 1).nonzero()[:, 0] + 1).tolist(), len(row)] for row in indices]
-        rows = zip(indices, breaks, strict=True)
-        return cls(dim, [[[int(row[a]), int(row[b - 1]) + 1] for a, b in pairwise(cuts)] for row, cuts in rows])
+        """Returns the shard in which each rank has its row of `indices`."""
+        runs = []
+        for row in indices:
+            breaks = ((row.diff() != 1).nonzero()[:, 0] + 1).tolist()
+            bounds = pairwise([0, *breaks, len(row)])
+            runs.append([[int(row[first]), int(row[end - 1]) + 1] for first, end in bounds])
+        return cls(dim, runs)
 
     @property
     def count(self) -> int:
+        """Returns how many indices each rank has."""
         return sum(stop - start for start, stop in self.runs[0])
 
-    def pieces(self, whole: torch.Tensor, rank: int, dim: int | None = None) -> list[torch.Tensor]:
-        return [whole.narrow(self.dim if dim is None else dim, a, b - a) for a, b in self.runs[rank]]
+    def pieces(self, tensor: torch.Tensor, rank: int, dim: int | None = None) -> list[torch.Tensor]:
+        dim = self.dim if dim is None else dim
+        return [tensor.narrow(dim, start, stop - start) for start, stop in self.runs[rank]]
 
-    def take(self, whole: torch.Tensor, rank: int, dim: int | None = None) -> torch.Tensor:
-        """A view, if the shard is in one piece."""
-        first, *others = self.pieces(whole, rank, dim)
-        return torch.cat([first, *others], self.dim if dim is None else dim) if others else first
+    def take(self, tensor: torch.Tensor, rank: int, dim: int | None = None) -> torch.Tensor:
+        """Returns a rank's shard of the tensor, which is a view if the shard is in one piece."""
+        pieces = self.pieces(tensor, rank, dim)
+        if len(pieces) == 1:
+            return pieces[0]
+        return torch.cat(pieces, self.dim if dim is None else dim)
 
     def join(self, shards: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
-        whole = shards[0].new_zeros(tuple(shape))
+        """Returns the tensor that these are the ranks' shards of."""
+        joined = shards[0].new_zeros(tuple(shape))
         for rank, shard in enumerate(shards):
-            pieces = self.pieces(whole, rank)
-            for to, piece in zip(pieces, shard.split([view.shape[self.dim] for view in pieces], self.dim), strict=True):
-                to.copy_(piece)
-        return whole
+            destinations = self.pieces(joined, rank)
+            pieces = shard.split([destination.shape[self.dim] for destination in destinations], self.dim)
+            for destination, piece in zip(destinations, pieces, strict=True):
+                destination.copy_(piece)
+        return joined
 
 
 Input = (
@@ -171,7 +189,7 @@ Input = (
 
 @dataclass(frozen=True)
 class CompileTarget:
-    """What a graph is being rewritten for. It is in `GraphInfo.target`."""
+    """A target is what a graph is being rewritten for. It is in `GraphInfo.target`."""
 
     device: str
     compute_dtype: torch.dtype

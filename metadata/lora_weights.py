@@ -1,4 +1,4 @@
-"""An adapter's weights in the form in which a slot of the LoRA pool takes them."""
+"""These records hold an adapter's weights, in the form in which a slot of the LoRA pool takes them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ USUAL_RANK = 16  # what a GPU prepares for, if no adapter is given at load
 
 
 class LoRAShard(NamedTuple):
-    """One rank's shard."""
+    """A shard is one rank's part of an adapter."""
 
     matrices: tuple[Tensor, ...]  # flat, one for each dtype
     # [parts of all sites + 1, fields of Entry], with offsets into `matrices` laid end to end. The last part is the LM
@@ -27,7 +27,7 @@ class LoRAShard(NamedTuple):
 
 
 class TowerDelta(NamedTuple):
-    """A change to one parameter of the vision encoder or the projector. Its parts apply in this order."""
+    """A delta changes one parameter of the vision encoder or the projector. Its parts apply in this order."""
 
     name: str
     whole: Tensor | None = None  # a replacement
@@ -38,22 +38,25 @@ class TowerDelta(NamedTuple):
     mix_weight: float = 1.0  # multiplies `up`, which a mix so shares with its part
 
     def applied(self, weight: Tensor | None) -> Tensor:
-        """In float32. Only a bias may be missing."""
-        whole = weight if self.whole is None else self.whole
-        new = None if whole is None else whole.to("cpu" if weight is None else weight.device, torch.float32)
+        """Returns the changed parameter, in float32. `weight` is None for a bias that the model lacks."""
+        changed = weight if self.whole is None else self.whole
+        if changed is not None:
+            changed = changed.to("cpu" if weight is None else weight.device, torch.float32)
         if self.down is not None and self.up is not None:
-            device = self.up.device if new is None else new.device
+            device = self.up.device if changed is None else changed.device
             product = self.mix_weight * self.up.to(device, torch.float32) @ self.down.to(device, torch.float32)
-            new = product.flatten() if new is None else new + product.view_as(new)
-        assert new is not None
+            changed = product.flatten() if changed is None else changed + product.view_as(changed)
+        assert changed is not None
         if self.magnitude is not None:
-            scale = self.magnitude.to(new).flatten() / new.flatten(1).norm(dim=1)
-            new = new * scale.view(-1, *[1] * (new.dim() - 1))
-        return new if self.factor is None else new * self.factor.to(new)
+            scale = self.magnitude.to(changed).flatten() / changed.flatten(1).norm(dim=1)
+            changed = changed * scale.view(-1, *[1] * (changed.dim() - 1))
+        if self.factor is not None:
+            changed = changed * self.factor.to(changed)
+        return changed
 
 
 class TowerChanges(NamedTuple):
-    """What an adapter does to images. It stays in the engine's process."""
+    """This is what an adapter does to images. It stays in the engine's process."""
 
     key: bytes = b""
     deltas: Sequence[TowerDelta] = ()
@@ -77,8 +80,10 @@ class PackedAdapter:
 
     @property
     def nbytes(self) -> int:
-        own = (tensor.nbytes for shard in self.shards for tensor in (*shard.matrices, *shard.vectors.values()))
-        return sum(own) + self.tower.nbytes
+        tensors = (tensor for shard in self.shards for tensor in (*shard.matrices, *shard.vectors.values()))
+        return sum(tensor.nbytes for tensor in tensors) + self.tower.nbytes
 
     def of_rank(self, rank: int) -> "PackedAdapter":
-        return PackedAdapter(self.key, self.shards[rank : rank + 1], self.rank, self.vocab_size)
+        """Returns what the worker of this rank needs: its own shard, and no changes to the vision encoder."""
+        shards = self.shards[rank : rank + 1]
+        return PackedAdapter(key=self.key, shards=shards, rank=self.rank, vocab_size=self.vocab_size)

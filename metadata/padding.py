@@ -1,83 +1,125 @@
-"""Pads a step to a fixed size, for whatever needs fixed shapes."""
+"""A step is padded to a fixed size for whatever needs fixed shapes: CUDA graphs, and `warmup_shapes`.
 
-import dataclasses
+The padding is dummy sequences after the real ones. They write nowhere, and what they compute is never read.
+"""
+
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
-from compile_engine.metadata.builder import Fields
-from compile_engine.metadata.plan import BLOCK_SIZE, NO_SLOT, Chunk, StepPlan
-from compile_engine.metadata.step import PER_TOKEN
-
-_ALSO_PER_TOKEN = ("slot_mapping", "steering_slots", "image_", "rope_shifts")
+from compile_engine.metadata.builder import StepArrays
+from compile_engine.metadata.fields import Advance, Axis, field_named
+from compile_engine.metadata.plan import BLOCK_SIZE, Chunk
+from compile_engine.metadata.step import StepLayout
 
 
 def next_size(sizes: Sequence[int], needed: int) -> int | None:
-    """The least of the ascending `sizes` that is enough."""
-    at = bisect_left(sizes, needed)
-    return sizes[at] if at < len(sizes) else None
+    """Returns the least of the ascending `sizes` that is enough."""
+    index = bisect_left(sizes, needed)
+    return sizes[index] if index < len(sizes) else None
 
 
 def dummy_chunk(tokens: int) -> Chunk:
-    """A sequence with no blocks. It writes nowhere, and what it computes from block 0 is never read."""
-    return Chunk([0] * tokens, 0, ())
+    """Returns a sequence with no blocks. It writes nowhere, and what it computes from block 0 is never read."""
+    return Chunk([0] * tokens, context_len=0, block_ids=())
+
+
+def pad(
+    step: StepArrays, dummy_lens: Sequence[int], *, num_sequences: int, num_logit_rows: int = 0, table_width: int = 0
+) -> StepArrays:
+    """Adds a dummy sequence of each length, and then empty ones up to `num_sequences`.
+
+    The logit rows and the block tables grow to at least the given sizes.
+    """
+    layout = step.layout
+    num_tokens = sum(layout.query_lens)
+    added_lens = np.zeros(num_sequences - len(layout.query_lens), np.int64)
+    added_lens[: len(dummy_lens)] = dummy_lens
+    lengths = {
+        Axis.TOKENS: num_tokens + sum(dummy_lens),
+        Axis.SEQUENCES: num_sequences,
+        Axis.BOUNDS: num_sequences + 1,
+        Axis.LOGIT_ROWS: max(num_logit_rows, len(layout.logit_rows)),
+    }
+
+    arrays = {}
+    for name, values in step.arrays.items():
+        field = field_named(name)
+        if field.axis == Axis.BLOCK_TABLE:
+            num_rows, width = values.shape
+            padded = np.full((num_sequences, max(width, table_width)), field.pad, field.dtype)
+            padded[:num_rows, :width] = values
+        elif field.axis in lengths:
+            padded = np.empty(lengths[field.axis], field.dtype)
+            padded[: len(values)] = values
+            if field.axis == Axis.BOUNDS:
+                padded[len(values) :] = num_tokens + added_lens.cumsum()
+            elif field.advance == Advance.LENGTH:
+                padded[len(values) :] = added_lens
+            else:
+                padded[len(values) :] = field.pad
+        else:
+            raise NotImplementedError(f"A step with the field {name}, along {field.axis}, cannot be padded.")
+        arrays[name] = padded
+
+    query_lens = (*layout.query_lens, *dummy_lens)
+    padded_layout = layout._replace(
+        query_lens=query_lens,
+        context_lens=layout.context_lens + (0,) * len(dummy_lens),
+        num_decodes=len(list(takewhile((1).__eq__, query_lens))),
+    )
+    return StepArrays(padded_layout, arrays)
 
 
 class GraphShape(NamedTuple):
-    """All that a CUDA graph fixes of a step."""
+    """A shape is all that a CUDA graph fixes of a step."""
 
     tokens: int
-    sequences: int  # as many as tokens in a graph for decodes alone
+    sequences: int  # as many as tokens, in a graph for decodes alone
     rows: int  # of logits
     mixed: bool
     adapter_rank: int
     adapters: int
 
-
-def padded_fields(fields: Fields, shape: GraphShape) -> Fields:
-    """The added tokens are dummy decodes, or in a mixed step one dummy chunk. The block tables stay as they are."""
-
-    def padded(name: str, size: int, value: Any) -> np.ndarray:
-        array = np.empty(size, np.int64)
-        array[: len(fields[name])], array[len(fields[name]) :] = fields[name], value
-        return array
-
-    tokens = len(fields["token_ids"])
-    sequences = len(fields["seq_lens"])
-    added = np.full(shape.sequences - sequences, 0 if shape.mixed else 1)
-    added[:1] = shape.tokens - tokens if shape.mixed else 1
-    per_token = [name for name in fields if name in PER_TOKEN or name.startswith(_ALSO_PER_TOKEN)]
-    return {
-        **fields,
-        **{name: padded(name, shape.tokens, -1 if name.startswith("slot_mapping") else 0) for name in per_token},
-        "query_starts": padded("query_starts", shape.sequences + 1, tokens + added.cumsum()),
-        "seq_lens": padded("seq_lens", shape.sequences, added),
-        "state_slots": padded("state_slots", shape.sequences, NO_SLOT),
-        "logit_rows": padded("logit_rows", shape.rows, 0),
-        # On the host, only what makes `counts`: in a mixed step, every sequence stands among the prefills.
-        "query_lens": (shape.tokens,) if shape.mixed else (1,) * shape.tokens,
-        "num_decodes": 0 if shape.mixed else shape.tokens,
-        "adapter_rank": shape.adapter_rank,
-        "num_adapters": shape.adapters,
-    }
+    def pad(self, step: StepArrays) -> StepArrays:
+        """Pads a step with dummy decodes, or a mixed step with one dummy chunk."""
+        room = self.tokens - sum(step.layout.query_lens)
+        dummy_lens = [room] if self.mixed else [1] * room
+        arrays = pad(step, dummy_lens, num_sequences=self.sequences, num_logit_rows=self.rows).arrays
+        # The layout must hold for every step of this shape. So in a mixed one, all sequences stand among the prefills.
+        layout = StepLayout(
+            query_lens=(self.tokens,) if self.mixed else (1,) * self.tokens,
+            context_lens=(),
+            logit_rows=(),
+            num_decodes=0 if self.mixed else self.tokens,
+            adapter_rank=self.adapter_rank,
+            num_adapters=self.adapters,
+        )
+        return StepArrays(layout, arrays)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class FixedShapes:
-    """For `warmup_shapes`. A step's token count settles all its other sizes."""
+    """Under `warmup_shapes`, a step's token count settles all its other sizes."""
 
     sizes: Sequence[int]  # ascending
     max_sequences: int
-    max_length: int  # of a dummy chunk too, which has positions like any sequence
+    max_length: int  # of a dummy sequence too, which must fit the block tables
 
-    def padded(self, plan: StepPlan) -> StepPlan:
-        size = next_size(self.sizes, plan.num_tokens)
+    def pad(self, step: StepArrays) -> StepArrays:
+        num_tokens = sum(step.layout.query_lens)
+        size = next_size(self.sizes, num_tokens)
         assert size, "the step's budget is the largest size"
-        room = size - plan.num_tokens
-        dummies = [dummy_chunk(min(self.max_length, room - start)) for start in range(0, room, self.max_length)]
-        chunks = sorted((*plan.chunks, *dummies), key=lambda chunk: len(chunk.token_ids) > 1)
-        width = -(-self.max_length // BLOCK_SIZE)
-        sequences = min(size, self.max_sequences + -(-size // self.max_length))
-        return dataclasses.replace(plan, chunks=tuple(chunks), table_width=width, min_sequences=sequences)
+        room = size - num_tokens
+        dummy_lens = [min(self.max_length, room - start) for start in range(0, room, self.max_length)]
+        most_dummies = -(-size // self.max_length)
+        return pad(
+            step,
+            dummy_lens,
+            num_sequences=min(size, self.max_sequences + most_dummies),
+            table_width=-(-self.max_length // BLOCK_SIZE),
+        )

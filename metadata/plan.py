@@ -1,4 +1,4 @@
-"""What the scheduler asks of one step. Plain data, complete in itself: the runner needs no state about requests."""
+"""A plan is what the scheduler asks of one step. It is complete in itself, so the runner keeps no request's state."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Protocol
 from compile_engine.sampling_params import SamplingParams
 
 BLOCK_SIZE = 16  # tokens in a KV block
-NO_BLOCK = -1  # in the place of one that lies behind a window
+NO_BLOCK = -1  # stands for a block that lies behind a window
 NO_SLOT = -1  # the state slot of a dummy chunk, which starts from zero and is written nowhere
-WHOLE = -1  # as a chunk size: the whole sequence, later tokens included
+WHOLE = -1  # as the chunk size of a mask: the whole sequence, later tokens included
 
 TopLogprobs = dict[int, float]  # token id to log-probability, best first
 
 
 class MaskSpec(NamedTuple):
-    """Which keys a query sees. See ops/attention.py."""
+    """A mask says which keys a query sees. See ops/attention.py."""
 
     window: int = 0
     chunk: int = 0
@@ -27,17 +27,18 @@ class MaskSpec(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The most keys that it looks back over, or 0 for all."""
+        """Returns the most keys that a query looks back over, or 0 if it sees all."""
         return self.window or max(self.chunk, 0)
 
     def first(self, position: int) -> int:
+        """Returns the position of the first key that the query at `position` sees."""
         window_start = position - self.window + 1 if self.window else 0
         chunk_start = position - position % self.chunk if self.chunk > 0 else 0
         return max(window_start, chunk_start, 0)
 
 
 class RopeSlice(NamedTuple):
-    """A scaling's rows of the stacked RoPE table, good for sequences of up to `length` tokens."""
+    """A slice is one scaling's rows of the stacked RoPE table. It serves sequences of up to `length` tokens."""
 
     key: bytes  # equal for equal rows
     offset: int
@@ -46,18 +47,18 @@ class RopeSlice(NamedTuple):
 
 
 class AdapterWeights(Protocol):
-    """An adapter, to those who only hand it on."""
+    """This is all that the scheduler and the executors know of an adapter, which they only hand on."""
 
     @property
     def key(self) -> bytes:
-        """Equal for equal weights."""
+        """Returns a key that is equal for equal weights."""
 
     @property
     def rank(self) -> int: ...
 
     @property
     def vocab_size(self) -> int:
-        """0 if it is the model's."""
+        """Returns the size of the adapter's vocabulary, or 0 if it has the model's."""
 
     @property
     def nbytes(self) -> int: ...
@@ -69,16 +70,16 @@ class Steering(NamedTuple):
 
 
 class ImageTokens(NamedTuple):
-    """What images do to the first tokens of a chunk. All are numpy arrays."""
+    """These numpy arrays say what images do to the first tokens of a chunk."""
 
     places: Any  # of the placeholder tokens in the chunk
-    features: Sequence[Any]  # for those in turn, in pieces of [tables, tokens, width] and float32
+    features: Sequence[Any]  # for those tokens in turn, in float32 pieces of [tables, tokens, width]
     rope_shifts: Any  # [axes, tokens], under M-RoPE: what each axis adds to the position
     bidirectional_span: Any  # [tokens]; see ops/attention.py
 
 
 class SampleSpec(NamedTuple):
-    """Sample the token that follows a chunk."""
+    """A spec asks for the token that follows a chunk."""
 
     params: SamplingParams
     seed: int
@@ -87,12 +88,12 @@ class SampleSpec(NamedTuple):
     token_mask: bytes | None = None  # under a grammar: a bit for each token, lowest first
 
 
-# In the place of a spec that must wait for the results of the step before. See `ModelRunner.sample`.
-SAMPLED_LATER = SampleSpec(SamplingParams(temperature=0), 0, (), 0)
+# Stands for a spec that must wait for the results of the step before. See `ModelRunner.sample`.
+SAMPLED_LATER = SampleSpec(SamplingParams(temperature=0), seed=0, token_ids=(), prompt_len=0)
 
 
 class PromptLogprobsSpec(NamedTuple):
-    """Report the log-probabilities of known tokens. The chunk's row `first_row` predicts `token_ids[0]`."""
+    """A spec asks for the log-probabilities of known tokens. The chunk's row `first_row` predicts `token_ids[0]`."""
 
     first_row: int
     token_ids: Sequence[int]
@@ -100,7 +101,7 @@ class PromptLogprobsSpec(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The tokens of one sequence that a step computes, after `context_len` tokens that are already in the cache."""
+    """A chunk is the tokens of one sequence that a step computes, after `context_len` tokens that are in the cache."""
 
     token_ids: Sequence[int]  # ~n stands for the n-th token that the step before samples, which is still on the device
     context_len: int
@@ -112,25 +113,22 @@ class Chunk(NamedTuple):
     prompt_logprobs: PromptLogprobsSpec | None = None
     pooling_rows: range = range(0)  # the rows whose hidden states are wanted
     token_types: Sequence[int] = ()  # zeros if there are none
-    # Speculative decoding: one for each of the last tokens, which are drafts. `sample` comes before them.
-    drafts: Sequence[SampleSpec] = ()
+    drafts: Sequence[SampleSpec] = ()  # one for each draft token. These end the chunk, and `sample` comes before them
     steering_slot: int = 0
     captures: Sequence[int] = ()  # the hook points whose rows are wanted
     rope_shift: int = 0  # under M-RoPE, that of the tokens after the last image
     images: ImageTokens | None = None
+    allocation_id: int = 0  # the same from step to step for as long as a sequence keeps its blocks, and 0 for a dummy
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Chunks of one token come first. They are the step's decodes, whatever their history; the rest are prefills."""
+    """Chunks of one token come first. They are the step's decodes, whatever their history. The rest are prefills."""
 
     chunks: tuple[Chunk, ...]
     adapters: Mapping[int, AdapterWeights] = field(default_factory=dict)  # what the chunks' slots must hold
-    table_width: int = 0  # the least that the block tables are padded to
-    min_sequences: int = 0  # the same for the record's sequences, with empty ones
     state_copies: Sequence[tuple[int, int]] = ()  # from slot, to slot: made in this order, before the step
     steering: Sequence[tuple[int, Steering]] = ()  # the slots to fill before the step
-    steps: int = 1  # the runner may decode up to so many tokens for each chunk, whose blocks have room for them
     # Under data-parallel attention, the chunks are those of each rank's plan in turn. Each of those plans lists every
     # rank's token count in every micro-batch, where 0 is a dummy. Without the list, all ranks have this same plan.
     by_rank: Sequence["StepPlan"] = ()
@@ -138,12 +136,17 @@ class StepPlan:
 
     @cached_property
     def columns(self) -> Any:
-        """A Chunk in which each field is a tuple of all chunks' values."""
-        return Chunk._make(zip(*self.chunks, strict=True) if self.chunks else [()] * len(Chunk._fields))
+        """Returns a Chunk in which each attribute is the tuple of all chunks' values.
+
+        Code that reads the plan by columns runs no Python for each decode of a large batch.
+        """
+        if not self.chunks:
+            return Chunk._make([()] * len(Chunk._fields))
+        return Chunk._make(zip(*self.chunks, strict=True))
 
     @cached_property
     def adapter_rank(self) -> int:
-        """The largest in the step, and 0 only if the step has no adapters."""
+        """Returns the largest rank in the step, which is 0 only if the step has no adapters."""
         return max((max(adapter.rank, 1) for adapter in self.adapters.values()), default=0)
 
     @property
@@ -161,7 +164,7 @@ class TokenLogprob(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    # The sampled token, and one more for each accepted draft or further step. -1 means that logits were not finite.
+    # The sampled token, and one more for each accepted draft. A token of -1 means that the logits were not finite.
     sampled: Sequence[tuple[int, TokenLogprob | None]] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
     hidden: Any = None  # of `pooling_rows`: a float32 tensor on the host, with a cross-encoder's scores as its one row

@@ -1,4 +1,4 @@
-"""A whole model as calls of subgraphs. It holds no weights, and is what the compile cache stores of a trace."""
+"""A model's spec is its programs, as calls of subgraphs. It holds no weights, so the compile cache can store it."""
 
 import json
 import operator
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
+from compile_engine.metadata.fields import field_named
 from compile_engine.metadata.graph_inputs import (
     AdapterIndex,
     ImageTable,
@@ -28,7 +29,7 @@ from compile_engine.metadata.plan import MaskSpec
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A contiguous tensor. A string names a dynamic size."""
+    """This describes a contiguous tensor. A string names a dynamic size."""
 
     dtype: str
     shape: tuple[int | str, ...]
@@ -40,7 +41,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Values are numbered: the inputs, then the result of each op. Names, origins and title are only for people."""
+    """A subgraph's values are numbered: its inputs, then each op's result. Names, origins and title are for people."""
 
     inputs: tuple[TensorSpec, ...]
     ops: Sequence[Any]  # [target, args, kwargs]
@@ -52,8 +53,9 @@ class Subgraph:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for subgraphs that compute the same."""
-        return json.dumps([[(spec.dtype, spec.shape) for spec in self.inputs], self.ops, self.outputs, self.custom_ops])
+        """Returns a text that is equal for subgraphs that compute the same."""
+        input_types = [(spec.dtype, spec.shape) for spec in self.inputs]
+        return json.dumps([input_types, self.ops, self.outputs, self.custom_ops])
 
     def to_graph(self, device: str) -> GraphModule:
         graph = Graph()
@@ -65,25 +67,24 @@ class Subgraph:
 
 
 def layer_numbers(numbers: Sequence[int]) -> str:
+    """Names the layers in a few words, such as "layers 0 to 29"."""
     first = numbers[0]
     last = numbers[-1]
     if len(numbers) == 1:
         return f"layer {first}"
     if list(numbers) == list(range(first, last + 1)):
         return f"layers {first} to {last}"
-    return "layers " + ", ".join(map(str, numbers if len(numbers) < 6 else [*numbers[:3], "...", last]))
+    shown = numbers if len(numbers) < 6 else [*numbers[:3], "...", last]
+    return "layers " + ", ".join(map(str, shown))
 
 
 def decode_op(op: Any, nodes: Sequence[Node], device: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """Its function, and its arguments."""
+    """Returns the function, the arguments and the keyword arguments of one of a subgraph's ops."""
     target, args, kwargs = op
     root, *path = target.split(".")
     keywords = {key: _decode(argument, nodes, device) for key, argument in kwargs.items()}
-    return (
-        reduce(getattr, path, {"operator": operator, "torch": torch}[root]),
-        (*_decode(args, nodes, device),),
-        keywords,
-    )
+    function = reduce(getattr, path, {"operator": operator, "torch": torch}[root])
+    return function, tuple(_decode(args, nodes, device)), keywords
 
 
 def _decode(argument: Any, nodes: Sequence[Node], device: str) -> Any:
@@ -93,7 +94,9 @@ def _decode(argument: Any, nodes: Sequence[Node], device: str) -> Any:
         return argument
     if "value" in argument:
         return nodes[argument["value"]]
-    return getattr(torch, argument["torch"]) if "torch" in argument else torch.device(device)
+    if "torch" in argument:
+        return getattr(torch, argument["torch"])
+    return torch.device(device)
 
 
 class CollectiveKind(StrEnum):
@@ -103,7 +106,7 @@ class CollectiveKind(StrEnum):
 
 
 class Collective(NamedTuple):
-    """It follows a call, and replaces some of its outputs."""
+    """A collective follows a call, and replaces some of its outputs."""
 
     kind: CollectiveKind
     values: tuple[int, ...]  # for a dispatch, the experts' ids come first
@@ -112,7 +115,7 @@ class Collective(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """Values are numbered across the program: its inputs, then the outputs of each call."""
+    """A call runs one subgraph. Values are numbered across the model: its inputs, then the outputs of each call."""
 
     subgraph: int
     inputs: tuple[int, ...]
@@ -121,27 +124,56 @@ class Call:
     collective: Collective | None = None
 
 
+class Port(NamedTuple):
+    """A port is an input or an output of a program."""
+
+    value: int
+    tensor: TensorSpec
+
+
+class ProgramName(StrEnum):
+    BACKBONE = "backbone"  # from the step's tokens through the last layer
+    LM_HEAD = "lm_head"  # from the backbone's outputs to the logits of `logit_rows`
+    POOLER = "pooler"  # from the backbone's outputs to those rows' hidden states, or a cross-encoder's scores
+
+
+HEAD_OUTPUT = "result"  # the name of the one output of the LM head, and of the pooler
+
+
+@dataclass(frozen=True)
+class ProgramDef:
+    """A program is a list of calls. It reads its ports from the caller, and all else from the model's weight store.
+
+    An input has the name of a step field, or of another program's output.
+    """
+
+    calls: tuple[Call, ...]
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+
+
 class HookPoint(NamedTuple):
     path: str
-    value: int
+    output: str  # of the backbone
     shape: tuple[int, ...]  # of a token's row
 
 
 class ImageSpec(NamedTuple):
-    """What a program takes of images."""
+    """This says what a model takes of images."""
 
     tables: int = 0  # none for a model of text alone
     rope_axes: int = 0  # under M-RoPE
     has_spans: bool = False  # whether some layers attend both ways within an image
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProgramSpec:
-    """The last call is the LM head. Its one output is the logits of `logit_rows`, or the task's equivalent."""
+    """A model is some named programs, which share its inputs and its subgraphs."""
 
     inputs: tuple[tuple[Input, TensorSpec], ...]
+    programs: Mapping[ProgramName, ProgramDef]
     subgraphs: tuple[Subgraph, ...]
-    calls: tuple[Call, ...]
+    eager_subgraphs: tuple[Subgraph, ...] = ()  # a few ops each, not worth compiling; numbered after `subgraphs`
     constants: Mapping[str, Tensor]
     num_logits: int
     fixed_weights: tuple[str, ...]  # those that an adapter cannot change
@@ -150,40 +182,51 @@ class ProgramSpec:
     task: Task
     padded: bool  # whether it runs on a padded batch, and not on a flattened one
     bidirectional: bool
-    pooling: Subgraph | None = None  # beside an LM head that gives logits, one that gives the hidden states
-    pooling_inputs: tuple[int, ...] = ()
     ranks: int = 1
     shards: Mapping[str, Shard] = field(default_factory=dict)
     hook_points: tuple[HookPoint, ...] = ()  # numbered as their steering tables are
 
     @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        """Returns the calls of `subgraphs`: the backbone's, and last that of the task's head."""
+        head = ProgramName.LM_HEAD if self.task == Task.GENERATE else ProgramName.POOLER
+        return self.programs[ProgramName.BACKBONE].calls + self.programs[head].calls
+
+    @cached_property
+    def step_fields(self) -> tuple[str, ...]:
+        """Returns the names of the step's tensors that any program reads."""
+        return tuple(source.field for source, _ in self.inputs if isinstance(source, MetadataInput))
+
+    @cached_property
     def splits_experts(self) -> bool:
-        """Whether each rank has requests of its own, and some of the experts."""
+        """Tells whether each rank has requests of its own, and some of the experts."""
         return any(call.collective and call.collective.kind == CollectiveKind.DISPATCH for call in self.calls)
 
     @cached_property
-    def images(self) -> ImageSpec:
-        fields = [source.field for source, _ in self.inputs if isinstance(source, MetadataInput)]
-        tables = sum(isinstance(source, ImageTable) for source, _ in self.inputs)
-        return ImageSpec(tables, sum(name.startswith("rope_shifts") for name in fields), "bidirectional_span" in fields)
-
-    @property
     def is_tensor_parallel(self) -> bool:
-        """Then the LM head gives only a rank's columns of the logits."""
+        """Tells whether the ranks share each step. The LM head then gives only a rank's columns of the logits."""
         return self.ranks > 1 and not self.splits_experts
+
+    @cached_property
+    def images(self) -> ImageSpec:
+        return ImageSpec(
+            tables=sum(isinstance(source, ImageTable) for source, _ in self.inputs),
+            rope_axes=sum(field_named(name).name == "rope_shifts" for name in self.step_fields),
+            has_spans="bidirectional_span" in self.step_fields,
+        )
 
     @property
     def custom_ops(self) -> list[str]:
-        """Only a process that has defined them can run the program."""
+        """Returns the names of the user's own ops. Only a process that has defined them can run the model."""
         return sorted({call.partition("(")[0] for subgraph in self.subgraphs for call in subgraph.custom_ops})
 
     @property
     def embeds(self) -> bool:
-        return self.task != Task.GENERATE or self.pooling is not None
+        return ProgramName.POOLER in self.programs
 
     @property
     def runs_as_one_chain(self) -> bool:
-        """Whether a decode step needs no collective, and so can run in C++ from end to end."""
+        """Tells whether the model generates and needs no collective, so that C++ can run all its layers in one call."""
         return self.task == Task.GENERATE and self.ranks == 1 and all(call.collective is None for call in self.calls)
 
     @property
@@ -192,8 +235,14 @@ class ProgramSpec:
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """A model without attention has one paged group too. Its blocks are empty, and only tell prefixes apart."""
-        return (*map(CacheSpec.of_attention, self.kv_groups), *[CacheSpec(CacheKind.RECURRENT)] * self.recurrent)
+        """Returns the cache groups.
+
+        A model without attention has one paged group too. Its blocks are empty, and only tell prefixes apart.
+        """
+        specs = [CacheSpec.of_attention(mask) for mask in self.kv_groups]
+        if self.recurrent:
+            specs.append(CacheSpec(CacheKind.RECURRENT))
+        return tuple(specs)
 
     @property
     def weights(self) -> dict[Weight, TensorSpec]:
@@ -201,6 +250,6 @@ class ProgramSpec:
 
     @property
     def head_site(self) -> AdapterIndex | None:
-        """The adapted matmul that comes last."""
+        """Returns the head's last adapted matmul."""
         sources = [self.inputs[number][0] for number in self.calls[-1].inputs if number < len(self.inputs)]
         return next((source for source in reversed(sources) if isinstance(source, AdapterIndex)), None)

@@ -1,4 +1,4 @@
-"""The one record that describes a step to the program, and how its tensors reach a device without a sync."""
+"""`StepMetadata` describes a step to the model. Its tensors reach a device in one copy, which waits for nothing."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -11,33 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 8  # numbers of 64 bits
-_NUMPY_TYPES = {torch.uint8: np.uint8, torch.int64: np.int64, torch.float32: np.float32, torch.float64: np.float64}
+from compile_engine.metadata.fields import Advance, Axis, field_named
 
-# The record's tensors, all int64, and their shapes. A program's inputs refer to them by these names.
-TENSOR_SHAPES: dict[str, tuple[str | int, ...]] = {
-    "token_ids": ("tokens",),
-    "positions": ("tokens",),
-    "rotary_offsets": ("tokens",),
-    "adapter_slots": ("tokens",),
-    "slot_mapping": ("tokens",),
-    "query_starts": ("bounds",),
-    "seq_lens": ("sequences",),
-    "state_slots": ("sequences",),
-    "block_tables": ("sequences", "table_width"),
-    "logit_rows": ("rows",),
-    "counts": (4,),
-}
-PER_TOKEN = tuple(name for name, shape in TENSOR_SHAPES.items() if shape == ("tokens",))
-
-
-def of_group(field: str, group: int) -> str:
-    """The name of `slot_mapping` or `block_tables` for a group of layers."""
-    return f"{field}_{group}" if group else field
+_ALIGNMENT_BYTES = 64
 
 
 class Counts(NamedTuple):
-    """Bounds are enough, so one CUDA graph serves many steps: a decode may also stand among the prefills."""
+    """Ops learn from these numbers where the batch divides. As a shape or a guard, each case would need a program.
+
+    Bounds are enough, so that one CUDA graph serves many steps: a decode may also stand among the prefills.
+    """
 
     decodes: int
     longest_prefill: int  # chunk
@@ -45,125 +28,156 @@ class Counts(NamedTuple):
     adapters: int = 1  # about so many; it only sizes grids
 
 
-@dataclass(frozen=True, eq=False)
-class StepMetadata:
-    """The tokens of all sequences as one flattened batch, decodes first. The same record serves every kind of step.
+class StepLayout(NamedTuple):
+    """The host keeps these numbers of a step, so that slicing and launching never wait for a device."""
 
-    For each sequence, `seq_lens = context_lens + query_lens`.
-    """
-
-    token_ids: Tensor
-    positions: Tensor  # each token's position in its own sequence
-    rotary_offsets: Tensor  # the first row of the token's scaling in the stacked RoPE table
-    adapter_slots: Tensor  # 0 is the base model
-    slot_mapping: Tensor  # block * BLOCK_SIZE + place, where the token's K and V go; -1 for nowhere
-    query_starts: Tensor  # sequence i owns the tokens [query_starts[i], query_starts[i + 1])
-    seq_lens: Tensor
-    state_slots: Tensor  # where each sequence's recurrent state is; -1 for nowhere
-    block_tables: Tensor  # padded with zeros, which are never read
-    logit_rows: Tensor  # the tokens whose logits are wanted, ascending
-    # Host copies, so that slicing and launching never wait for a device.
     query_lens: tuple[int, ...]
     context_lens: tuple[int, ...]
-    host_logit_rows: tuple[int, ...]
+    logit_rows: tuple[int, ...]
     num_decodes: int
     adapter_rank: int
     num_adapters: int
-    extra: Mapping[str, Tensor]  # those of further groups of layers, and whatever the builder's extra steps add
-
-    def tensor(self, name: str) -> Tensor:
-        return self.extra[name] if name in self.extra else getattr(self, name)
 
     @property
-    def num_tokens(self) -> int:
-        return self.token_ids.shape[0]
-
-    @property
-    def num_decode_tokens(self) -> int:
-        return self.num_decodes
-
-    @property
-    def num_prefill_tokens(self) -> int:
-        return self.num_tokens - self.num_decodes
-
-    @cached_property
-    def counts(self) -> Tensor:
-        """`Counts`, as a tensor on the host.
-
-        Ops learn from it where the batch divides. As a shape or a guard, that would need a program for each case.
-        """
-        longest = max(self.query_lens[self.num_decodes :], default=0)
-        counts = Counts(self.num_decodes, longest, self.adapter_rank, self.num_adapters)
-        return torch.from_numpy(np.array(counts, np.int64))
-
-    @cached_property
-    def decode(self) -> "StepMetadata":
-        return self._tokens(0, self.num_decodes)
-
-    @cached_property
-    def prefill(self) -> "StepMetadata":
-        return self._tokens(self.num_decodes, self.num_tokens)
-
-    def split(self, sizes: Sequence[int]) -> list["StepMetadata"]:
-        """Micro-batches of these sizes. Run in this order, layer by layer, they compute what the whole step does."""
-        assert sum(sizes) == self.num_tokens
-        return [self._tokens(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
-
-    def _tokens(self, start: int, stop: int) -> "StepMetadata":
-        """The record of the tokens [start, stop) as a step of their own. Nothing here waits for a device."""
-        starts = list(accumulate(self.query_lens, initial=0))
-        first = bisect_right(starts, start) - 1
-        end = bisect_left(starts, stop) if stop > start else first
-        bounds = [min(max(bound, start), stop) for bound in starts[first : end + 1]]
-        rows = slice(bisect_left(self.host_logit_rows, start), bisect_left(self.host_logit_rows, stop))
-        ends = self.query_starts[first + 1 : end + 1]
-        extra = {name: x[first:end] if x.dim() > 1 else x[start:stop] for name, x in self.extra.items()}
-        return StepMetadata(
-            **{name: own_storage(getattr(self, name)[start:stop]) for name in PER_TOKEN},
-            query_starts=self.query_starts[first : end + 1].clamp(start, stop) - start,
-            # What comes after `stop` is not there yet, and what comes before `start` has become context.
-            seq_lens=self.seq_lens[first:end] - (ends - stop).clamp(min=0),
-            state_slots=own_storage(self.state_slots[first:end]),
-            block_tables=own_storage(self.block_tables[first:end]),
-            logit_rows=self.logit_rows[rows] - start,
-            query_lens=tuple(b - a for a, b in pairwise(bounds)),
-            context_lens=tuple(self.context_lens[i] + bounds[i - first] - starts[i] for i in range(first, end)),
-            host_logit_rows=tuple(row - start for row in self.host_logit_rows[rows]),
-            num_decodes=max(min(end, self.num_decodes) - first, 0),
+    def counts(self) -> Counts:
+        return Counts(
+            decodes=self.num_decodes,
+            longest_prefill=max(self.query_lens[self.num_decodes :], default=0),
             adapter_rank=self.adapter_rank,
-            num_adapters=self.num_adapters,
-            extra={name: own_storage(view) for name, view in extra.items()},
+            adapters=self.num_adapters,
         )
 
 
-def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Through pinned memory: a copy from any other waits for all work that is queued."""
-    host = torch.from_numpy(np.array(values, _NUMPY_TYPES[dtype]))
-    if device.type == "cpu":
-        return host
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+@dataclass(frozen=True, eq=False)
+class StepMetadata:
+    """This record holds the tokens of all sequences as one flattened batch, decodes first, for every kind of step.
+
+    Its tensors are declared in fields.py. Each can also be read as an attribute, as in `step.positions`.
+    """
+
+    layout: StepLayout
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, layout: StepLayout, tensors: Mapping[str, Tensor]) -> "StepMetadata":
+        """Returns the record of these tensors, with the layout's `counts` added."""
+        counts = torch.from_numpy(np.array(layout.counts, np.int64))
+        return cls(layout, {**tensors, "counts": counts})
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name != "tensors" and name in self.tensors:
+            return self.tensors[name]
+        raise AttributeError(f"The step has no tensor {name!r}.")
+
+    @property
+    def num_tokens(self) -> int:
+        return self.tensors["token_ids"].shape[0]
+
+    @cached_property
+    def decode(self) -> "StepMetadata":
+        return self._slice(0, self.layout.num_decodes)
+
+    @cached_property
+    def prefill(self) -> "StepMetadata":
+        return self._slice(self.layout.num_decodes, self.num_tokens)
+
+    def split(self, sizes: Sequence[int]) -> list["StepMetadata"]:
+        """Returns micro-batches of these sizes. Run in this order, layer by layer, they compute what the step does."""
+        assert sum(sizes) == self.num_tokens
+        return [self._slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+    def _slice(self, start: int, stop: int) -> "StepMetadata":
+        """Returns the tokens [start, stop) as a step of their own. Nothing here waits for a device."""
+        layout = self.layout
+        query_starts = list(accumulate(layout.query_lens, initial=0))
+        first = bisect_right(query_starts, start) - 1
+        end = bisect_left(query_starts, stop) if stop > start else first
+        rows = slice(bisect_left(layout.logit_rows, start), bisect_left(layout.logit_rows, stop))
+
+        # What comes before `start` has become context, and what comes after `stop` is not there yet.
+        bounds = [min(max(bound, start), stop) for bound in query_starts[first : end + 1]]
+        context_lens = [layout.context_lens[i] + bounds[i - first] - query_starts[i] for i in range(first, end)]
+        tokens_after = (self.query_starts[first + 1 : end + 1] - stop).clamp(min=0)
+
+        tensors = {}
+        for name, tensor in self.tensors.items():
+            field = field_named(name)
+            if field.advance == Advance.LENGTH:
+                tensors[name] = tensor[first:end] - tokens_after.to(tensor.dtype)
+            elif field.axis == Axis.TOKENS:
+                tensors[name] = own_storage(tensor[start:stop])
+            elif field.axis in (Axis.SEQUENCES, Axis.BLOCK_TABLE):
+                tensors[name] = own_storage(tensor[first:end])
+            elif field.axis == Axis.BOUNDS:
+                tensors[name] = tensor[first : end + 1].clamp(start, stop) - start
+            elif field.axis == Axis.LOGIT_ROWS:
+                tensors[name] = tensor[rows] - start
+            elif field.axis != Axis.COUNTS:
+                raise NotImplementedError(f"A step with the field {name}, along {field.axis}, cannot be split.")
+
+        sliced_layout = layout._replace(
+            query_lens=tuple(upper - lower for lower, upper in pairwise(bounds)),
+            context_lens=tuple(context_lens),
+            logit_rows=tuple(row - start for row in layout.logit_rows[rows]),
+            num_decodes=max(min(end, layout.num_decodes) - first, 0),
+        )
+        return StepMetadata.of(sliced_layout, tensors)
+
+
+class DeviceBuffer:
+    """A buffer holds arrays of any dtypes in one tensor on a device, so that they go over in one copy.
+
+    The copy is from pinned memory, since one from any other waits for all work that is queued.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> None:
+        self._pins_memory = device.type == "cuda"
+        self._formats = _formats(arrays)
+        self._sizes: list[int] = []  # in bytes: of each array, and of the gap after it
+        for array in arrays.values():
+            self._sizes += [array.nbytes, -array.nbytes % _ALIGNMENT_BYTES]
+        self._flat = self._staged(arrays).to(device, non_blocking=True)
+        self.tensors: dict[str, Tensor] = {}
+        pieces = self._flat.split_with_sizes(self._sizes)[::2]
+        for (name, array), piece in zip(arrays.items(), pieces, strict=True):
+            tensor = piece.view(getattr(torch, array.dtype.name))
+            self.tensors[name] = tensor if array.ndim == 1 else tensor.view(array.shape)
+
+    def fill(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Uploads other arrays of the same shapes and dtypes. `tensors` stay where they are."""
+        assert _formats(arrays) == self._formats
+        self._flat.copy_(self._staged(arrays), non_blocking=True)
+
+    def _staged(self, arrays: Mapping[str, np.ndarray]) -> Tensor:
+        # A new one each time, since the last copy may be under way. torch keeps a pool of them.
+        staging = torch.empty(sum(self._sizes), dtype=torch.uint8, pin_memory=self._pins_memory)
+        staged_bytes = staging.numpy()
+        start = 0
+        for array, gap in zip(arrays.values(), self._sizes[1::2], strict=True):
+            staged_bytes[start : start + array.nbytes] = array.ravel().view(np.uint8)
+            start += array.nbytes + gap
+        return staging
+
+
+def _formats(arrays: Mapping[str, np.ndarray]) -> list[tuple[str, tuple[int, ...], np.dtype]]:
+    return [(name, array.shape, array.dtype) for name, array in arrays.items()]
 
 
 def upload_all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """Arrays of any dtypes, in one copy. They come out flat."""
+    """Returns the arrays as tensors on the device. On a CPU, these share the arrays' memory."""
     if device.type == "cpu":
-        return {name: torch.from_numpy(array.reshape(-1)) for name, array in arrays.items()}
-    *starts, size = accumulate((-(-array.nbytes // 16) * 16 for array in arrays.values()), initial=0)
-    staging = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    staged = staging.numpy()
-    bounds = list[int]()
-    for array, start in zip(arrays.values(), starts, strict=True):
-        staged[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        bounds += start, start + array.nbytes
-    sizes = [stop - start for start, stop in pairwise([*bounds, size])]
-    pieces = staging.to(device, non_blocking=True).split_with_sizes(sizes)[::2]
-    return {
-        name: piece.view(getattr(torch, arrays[name].dtype.name)) for name, piece in zip(arrays, pieces, strict=True)
-    }
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return DeviceBuffer(arrays, device).tensors
+
+
+def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a copy of the values as a tensor on the device."""
+    array = np.array(values, str(dtype).removeprefix("torch."))
+    return upload_all({"values": array}, device)["values"]
 
 
 class Download:
-    """A copy to the host. Waiting for it does not wait for the work that is queued after it."""
+    """A download is a copy to the host. Waiting for it does not wait for the work that is queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -180,28 +194,29 @@ class Download:
 
 
 def own_storage(view: Tensor) -> Tensor:
-    """The same memory, as a tensor of its own. Compilers guard on a view's offset, and on which inputs alias."""
-    return view if view.is_meta or not view.numel() else torch.from_dlpack(view)
+    """Returns the same memory as a tensor of its own. Compilers guard on a view's offset, and on which inputs alias."""
+    if view.is_meta or not view.numel():
+        return view
+    return torch.from_dlpack(view)
 
 
-class StepBuffer:
-    """All integer arrays of a step in one tensor, so that they go over in one copy."""
+TENSOR_SHAPES = {
+    name: field_named(name).shape
+    for name in [
+        "token_ids",
+        "positions",
+        "rotary_offsets",
+        "adapter_slots",
+        "slot_mapping",
+        "query_starts",
+        "seq_lens",
+        "state_slots",
+        "block_tables",
+        "logit_rows",
+        "counts",
+    ]
+}  # TEMPORARY
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> None:
-        self._shapes = {name: array.shape for name, array in arrays.items()}
-        spaces = [-(-array.size // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
-        *self._starts, size = accumulate(spaces, initial=0)
-        self._flat = torch.empty(size, dtype=torch.int64, device=device)
-        views = [self._flat[at : at + array.size] for array, at in zip(arrays.values(), self._starts, strict=True)]
-        self.tensors = {name: own_storage(x.view(arrays[name].shape)) for name, x in zip(arrays, views, strict=True)}
-        self.fill(arrays)
 
-    def fill(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """With another step of the same shapes. `tensors` stay where they are."""
-        assert {name: array.shape for name, array in arrays.items()} == self._shapes
-        # A new one each time, since the last copy may be under way. torch keeps a pool of them.
-        host = torch.empty(len(self._flat), dtype=torch.int64, pin_memory=self._flat.is_cuda)
-        staged = host.numpy()
-        for array, start in zip(arrays.values(), self._starts, strict=True):
-            staged[start : start + array.size] = array.ravel()
-        self._flat.copy_(host, non_blocking=True)
+def of_group(field: str, group: int) -> str:  # TEMPORARY
+    return f"{field}_{group}" if group else field

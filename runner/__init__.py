@@ -1,1 +1,1 @@
-"""Runs a step: holds the KV memory, turns a plan into metadata, calls the program and samples."""
+"""The runner runs steps on one device: it turns a plan into metadata, calls the model's programs, and samples."""

@@ -1,4 +1,4 @@
-"""The vision encoder's matmuls and attention. They run in pieces and report each, so that the encoder can be paused."""
+"""The vision encoder's matmuls and attention run in pieces and report each, so that the encoder can be paused."""
 
 from collections.abc import Callable
 
@@ -17,46 +17,65 @@ class EncoderOps:
         self.dtype = dtype
         self._matmul_dtype = torch.bfloat16 if bf16_matmuls else dtype
         self.count: Callable[[int], None] = lambda flops: None  # is called before each piece
-        self._rows = _PIECE_ROWS[device.type]
+        self._piece_rows = _PIECE_ROWS[device.type]
         self._packed = WeakTensorKeyDictionary()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.device.type != "cpu":
             self.count(2 * x.numel() * len(weight))
             return torch.nn.functional.linear(x, weight, bias)
-        packed = self._packed.get(weight)
-        if packed is None:  # in 16 bits, where that loses nothing
-            narrow = weight.bfloat16()
-            is_narrow = self._matmul_dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
-            packed = self._packed[weight] = pack(narrow if is_narrow else weight.detach())
+        packed = self._packed_weight(weight)
 
         def product(piece: Tensor) -> Tensor:
             self.count(2 * len(piece) * weight.numel())
-            out = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
-            return out if bias is None else out.add_(bias)
+            result = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
+            return result if bias is None else result.add_(bias)
 
         return self.by_rows(product, x)
 
     def by_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """For one that treats rows apart. A piece's intermediates reuse memory, and fault no new pages in."""
-        first, *others = [function(piece) for piece in x.reshape(-1, x.shape[-1]).split(self._rows)]
-        return (torch.cat([first, *others]) if others else first).view(*x.shape[:-1], first.shape[-1])
+        """Applies a function that treats rows apart, piece by piece.
+
+        A piece's intermediates reuse memory, and fault no new pages in.
+        """
+        rows = x.reshape(-1, x.shape[-1])
+        result = _joined([function(piece) for piece in rows.split(self._piece_rows)], dim=0)
+        return result.view(*x.shape[:-1], result.shape[-1])
 
     def attention(
         self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Tensor:
-        """From `[batch, heads, tokens, size]` to `[batch, tokens, heads, size]`, by tiles and, if long, by heads."""
-        (batch, heads, tokens, _) = query.shape
-        pieces = []
-        tiles = max(self._rows // tokens, 1)
-        by_heads = tokens > self._rows and key.shape[1] == heads and (mask is None or mask.shape[1] == 1)
-        width = max(heads * self._rows**2 // tokens**2, 1) if by_heads else heads
-        for first in range(0, batch, tiles):
-            own = slice(first, first + tiles)
-            parts = []
-            for head in range(0, heads, width):
-                q, k, v = (x[own, head : head + width] for x in (query, key, value))
-                self.count(4 * q.numel() * key.shape[2])
-                parts.append(attend(q, k, v, mask if mask is None or len(mask) == 1 else mask[own]))
-            pieces.append(torch.cat(parts, 2) if parts[1:] else parts[0])
-        return torch.cat(pieces) if pieces[1:] else pieces[0]
+        """Runs `attend` on some tiles at a time, and for long tiles on some heads at a time.
+
+        The inputs are `[tiles, heads, tokens, size]`, and the result is `[tiles, tokens, heads, size]`.
+        """
+        num_tiles, num_heads, num_tokens, _ = query.shape
+        tiles_at_once = max(self._piece_rows // num_tokens, 1)
+        heads_at_once = num_heads
+        heads_are_apart = key.shape[1] == num_heads and (mask is None or mask.shape[1] == 1)
+        if num_tokens > self._piece_rows and heads_are_apart:
+            heads_at_once = max(num_heads * self._piece_rows**2 // num_tokens**2, 1)
+
+        by_tiles = []
+        for first_tile in range(0, num_tiles, tiles_at_once):
+            tiles = slice(first_tile, first_tile + tiles_at_once)
+            tiles_mask = mask if mask is None or len(mask) == 1 else mask[tiles]
+            by_heads = []
+            for first_head in range(0, num_heads, heads_at_once):
+                piece = (tiles, slice(first_head, first_head + heads_at_once))
+                self.count(4 * query[piece].numel() * key.shape[2])
+                by_heads.append(attend(query[piece], key[piece], value[piece], tiles_mask))
+            by_tiles.append(_joined(by_heads, dim=2))
+        return _joined(by_tiles, dim=0)
+
+    def _packed_weight(self, weight: Tensor) -> Tensor:
+        """Returns the weight in panels, and in 16 bits where that loses nothing."""
+        if weight not in self._packed:
+            narrow = weight.bfloat16()
+            is_narrow = self._matmul_dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
+            self._packed[weight] = pack(narrow if is_narrow else weight.detach())
+        return self._packed[weight]
+
+
+def _joined(pieces: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]

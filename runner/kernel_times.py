@@ -1,4 +1,4 @@
-"""Time per op on a GPU, from torch's profiler, which also sees the kernels that a CUDA graph replays."""
+"""The time per op on a GPU comes from torch's profiler, which also sees the kernels that a CUDA graph replays."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 OTHER_KERNELS = "fused kernels and other ops"
-# Each op's kernels, by their names. An op is called as often as the first kind.
+# Each op has patterns for the names of its kernels. It is called as often as those of its first pattern are launched.
 _OPS = {
     "write_kv": ("write_kv_kernel",),
     "prefill_attention": ("prefill_kernel",),
@@ -28,20 +28,25 @@ _OPS = {
 
 
 def by_op(kernels: Iterable[tuple[str, float, int]]) -> dict[str, tuple[float, int]]:
-    """From each kernel's name, seconds and launches to each op's seconds and calls."""
+    """Returns each op's seconds and calls, from each kernel's name, seconds and launches."""
     totals: dict[str, tuple[float, int]] = {}
     for name, seconds, launches in kernels:
-        kinds = (
-            (op, number) for op, own in _OPS.items() for number, kind in enumerate(own) if re.fullmatch(kind, name)
-        )
-        op, number = next(kinds, (OTHER_KERNELS, 1))
-        before = totals.get(op, (0.0, 0))
-        totals[op] = (before[0] + seconds, before[1] + launches * (number == 0))
+        op, counts_as_call = _op_of(name)
+        total_seconds, total_calls = totals.get(op, (0.0, 0))
+        totals[op] = (total_seconds + seconds, total_calls + (launches if counts_as_call else 0))
     return totals
 
 
+def _op_of(kernel: str) -> tuple[str, bool]:
+    for op, patterns in _OPS.items():
+        for pattern in patterns:
+            if re.fullmatch(pattern, kernel):
+                return op, pattern == patterns[0]
+    return OTHER_KERNELS, False
+
+
 class KernelTimer:
-    """It starts as it is made. The profiler must stop in the thread that started it, which Ray does not promise."""
+    """A timer starts as it is made. It has a thread, since the profiler must stop in the one that started it."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)

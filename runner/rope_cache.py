@@ -1,4 +1,4 @@
-"""The stacked RoPE tables. Each scaling has a range of rows, at the same place in every RoPE module's table."""
+"""The RoPE cache stacks all scalings. Each has a range of rows, at the same place in every RoPE module's table."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ MAX_LENGTH = 2**24
 
 
 class RopeTable(NamedTuple):
-    """Rows that have no place in the tables yet, for sequences of up to `length` tokens."""
+    """These rows have no place in the cache yet. They serve sequences of up to `length` tokens."""
 
     key: bytes  # equal for equal rows
     rows: Sequence[Tensor]  # for each RoPE module
@@ -27,7 +27,7 @@ class RopeTable(NamedTuple):
         digest = hashlib.sha256()
         for part in rows:
             digest.update(part.numpy().data)
-        return cls(digest.digest(), rows, length, label)
+        return cls(key=digest.digest(), rows=rows, length=length, label=label)
 
 
 class RopeCache:
@@ -48,7 +48,7 @@ class RopeCache:
                 for table, rows in zip(old, new.rows, strict=True)
             ]
             self.places[new.key] = range(start, start + count)
-        return RopeSlice(new.key, self.places[new.key].start, new.length, new.label)
+        return RopeSlice(key=new.key, offset=self.places[new.key].start, length=new.length, label=new.label)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
         self.places = {key: place for key, place in self.places.items() if key in keys}

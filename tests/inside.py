@@ -11,26 +11,34 @@ import torch
 
 import compile_engine
 from compile_engine.executor.worker import Worker
+from compile_engine.metadata.builder import PersistentBatch
 from compile_engine.runner.memory import FreeMemory
-from compile_engine.startup import cold_start
-from compile_engine.startup import start as startup
+from compile_engine.startup import cold_start, warm_up
 
 
 def executor_of(engine):
-    return engine._client.core._executor
+    return engine._client.core.loop.executor
 
 
 def worker_of(engine):
     return executor_of(engine).worker
 
 
-def program_of(engine):
-    return worker_of(engine).program
+def model_of(engine):
+    return worker_of(engine).model
+
+
+program_of = model_of  # TEMPORARY
+
+
+def tensors_of(engine):
+    """Returns the weights, the caches and all else that lasts from step to step."""
+    return list(model_of(engine).weights.by_number.values())
 
 
 def ops_by_layer(engine):
     """For each layer, the names of the ops in the subgraph that it runs."""
-    spec = program_of(engine).spec
+    spec = model_of(engine).spec
     return [
         [target.split(".")[-2] for target, *_ in spec.subgraphs[call.subgraph].ops]
         for call in spec.calls
@@ -71,7 +79,7 @@ def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **
 
     with (
         mock.patch("compile_engine.executor.worker.free_device_memory", memory),
-        mock.patch.object(startup, "graph_capture", lambda *_: capture),
+        mock.patch.object(warm_up, "graph_capture", lambda *_: capture),
         mock.patch.object(Worker, "graph_shapes", (lambda *_: []) if triton else Worker.graph_shapes),
         mock.patch.object(cold_start, "compile_target", as_for_a_gpu if triton else target),
     ):
@@ -92,6 +100,20 @@ def after(owner, name, action):
     with mock.patch.object(owner, name, call):
         yield
     assert not pending
+
+
+@contextlib.contextmanager
+def noting_advances():
+    """Yields a list that says, for each step that had a persistent batch before it, whether it could advance that."""
+    advanced, advance = [], PersistentBatch.advance
+
+    def noting(batch, plan):
+        new_blocks = advance(batch, plan)
+        advanced.append(new_blocks is not None)
+        return new_blocks
+
+    with mock.patch.object(PersistentBatch, "advance", noting):
+        yield advanced
 
 
 def is_gone(process):

@@ -1,10 +1,12 @@
-"""The host's share of a GPU's step, at Llama-3-8B's shape. It needs no GPU, and leaves out the calls to the driver."""
+"""This measures the host's share of a GPU's step, at Llama-3-8B's shape. It needs no GPU, and leaves out the driver."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,6 +21,7 @@ from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.sampler import sampler_settings
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.cache_identity import CacheIdentity
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import ModelVariant, SequenceState, SequenceUpdate
 
@@ -27,34 +30,33 @@ _PROMPT = 256
 _STEPS = 400
 _ADAPTERS = 32
 _VOCAB = LLAMA_3_8B["vocab_size"]
+_PARTS = ("Scheduling", "Metadata", "Update", "Sampling")
 
 
-class _NoProgram:
-    """A replay runs none of the program's Python, so none is needed. The buffers are in host memory, and are filled."""
+class _NoModel:
+    """A replay runs none of the model's Python, so none is needed. The buffers are in host memory, and are filled."""
 
     device = torch.device("cpu")
-    num_logits = 1
-    num_groups = 1
-    version = 0
     communicator = Communicator()
     builder = MetadataBuilder(device)
-    spec = SimpleNamespace(hook_points=())
-
-    def __call__(self, *_: Any) -> Any:
-        return SimpleNamespace(logits=tuple, activations=tuple)
+    weights = SimpleNamespace(version=0)
+    spec = SimpleNamespace(hook_points=(), num_logits=1, kv_groups=(MaskSpec(),))
 
 
-def _timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+@contextlib.contextmanager
+def _adding_time(seconds: dict[str, float], part: str) -> Iterator[None]:
     started = time.perf_counter()
-    return function(*args), time.perf_counter() - started
+    yield
+    seconds[part] += time.perf_counter() - started
 
 
-def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[tuple[float, ...]]:
-    """Each one's seconds to schedule, to fill the graph's buffers, to update, and to prepare sampling."""
-    caches = CacheCoordinator([CacheSpec.of_attention(MaskSpec())], 10**5, True)
-    scheduler = Scheduler(caches, 512, 10**6, _ADAPTERS)
-    program = _NoProgram()
-    graphs = StepGraphs(program, (), GraphConfig(lambda: lambda _: tuple, 256, 8192, 0, 8192))  # type: ignore[arg-type]
+def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[dict[str, float]]:
+    """Yields the seconds of each part of each step."""
+    identity = CacheIdentity(weights="", program="", dtypes="", layout="", sharding="")
+    caches = CacheCoordinator([CacheSpec.of_attention(MaskSpec())], 10**5, caching=True, identity=identity)
+    scheduler = Scheduler(caches, max_sequences=512, max_tokens=10**6, max_loras=_ADAPTERS)
+    config = GraphConfig(new_capture=lambda: _capture_nothing, sequences=256, tokens=8192, draft_tokens=0, length=8192)
+    graphs = StepGraphs(_NoModel(), config)  # type: ignore[arg-type]
     adapters: Any = [SimpleNamespace(key=b"%d" % number, rank=16, vocab_size=0) for number in range(_ADAPTERS)]
     variants = [ModelVariant((RopeSlice(b"", 0, 8192),), adapter) for adapter in adapters]
 
@@ -64,20 +66,33 @@ def _steps(sequences: int, mixed: bool, **sampling: Any) -> Iterator[tuple[float
 
     for number in range(sequences):
         add(number, _CONTEXT - _STEPS // 2 + number % 16, 2 * _STEPS)
-    scheduler.launched(previous := scheduler.schedule())
+    previous = scheduler.schedule()
+    scheduler.launched(previous)
     for number in range(_STEPS):
         if mixed:
             add(sequences + number, _PROMPT, 1)
-        step, scheduling = _timed(scheduler.schedule)
-        logits, filling = _timed(graphs.run, step.plan, lambda _: None)
+        seconds = dict.fromkeys(_PARTS, 0.0)
+        with _adding_time(seconds, "Scheduling"):
+            step = scheduler.schedule()
+        with _adding_time(seconds, "Metadata"):
+            logits = graphs.run(step.plan, lambda token_ids: None)
         assert logits is not None
-        updates = [SequenceUpdate([7], sequence.prompt_len == _PROMPT) for sequence in previous.sequences]
-        _, updating = _timed(scheduler.update, previous, updates, True)
-        specs, launching = _timed(scheduler.launched, previous := step)
-        _, preparing = _timed(lambda own: (LogitEdits(own, _VOCAB), [*map(sampler_settings, own)]), specs)
-        yield scheduling, filling, updating + launching, preparing
+        updates = [SequenceUpdate([7], finished=sequence.prompt_len == _PROMPT) for sequence in previous.sequences]
+        with _adding_time(seconds, "Update"):
+            scheduler.update(previous, updates, launched=True)
+            specs: Any = scheduler.launched(step)
+        with _adding_time(seconds, "Sampling"):
+            LogitEdits(specs, _VOCAB)
+            list(map(sampler_settings, specs))
+        previous = step
+        yield seconds
 
 
+def _capture_nothing(function: Callable[[], Any]) -> Callable[[], Any]:
+    return lambda: None
+
+
+@mock.patch("compile_engine.runner.cuda_graphs._run_into", lambda *_: None)
 def main() -> None:
     keep_freed_activations()  # as the runner does
     torch.set_num_threads(1)  # for the copies that stand for uploads
@@ -89,7 +104,8 @@ def main() -> None:
         f"250 decodes and a prompt of {_PROMPT}": _steps(250, True),
         "128 decodes with a repetition penalty": _steps(128, False, repetition_penalty=1.05),
     }.items():
-        cells = (f"{statistics.median(column) * 1e3:.2f}" for column in zip(*steps, strict=True))
+        times = list(steps)
+        cells = (f"{statistics.median(seconds[part] for seconds in times) * 1e3:.2f}" for part in _PARTS)
         print(f"| {title} | {' | '.join(cells)} |")
 
 

@@ -1,9 +1,8 @@
-"""From a program spec to one worker's program: its subgraphs compiled, and its weights in place."""
+"""The loader makes one rank's model from its spec: it compiles the subgraphs, and puts the weights in place."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,11 +26,12 @@ from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.cpu import native, prebuilt
 from compile_engine.quant.weight import State
 from compile_engine.runner.communicator import Communicator
-from compile_engine.runner.program import CompiledProgram, SubgraphFunction
+from compile_engine.runner.model import CompiledModel
+from compile_engine.runner.program import SubgraphFunction
 
 
 class WorkerConfig(NamedTuple):
-    """All that a worker is made from."""
+    """This is all that a worker is made from."""
 
     spec: ProgramSpec
     target: CompileTarget
@@ -46,47 +46,53 @@ class WorkerConfig(NamedTuple):
     defers_compile: bool = False  # a background process compiles, and the worker runs uncompiled until then
 
 
-def build_program(config: WorkerConfig, cache: Cache) -> tuple[CompiledProgram, Compiler]:
+def load_model(config: WorkerConfig, cache: Cache) -> tuple[CompiledModel, Compiler]:
     spec = config.spec
-    target = config.target
-    options = config.compile
-    if target.triton:
+    if config.target.triton:
         from compile_engine.ops import gpu
 
-        gpu.register("CPU" if target.device == "cpu" else "CUDA")
+        gpu.register("CPU" if config.target.device == "cpu" else "CUDA")
     else:
         load_kernels(cache)
-    compiler = _compiler(config, cache)
-    compile_subgraph = partial(with_fixed_sizes, compiler) if options.warmup_shapes else compiler.compile
-    is_quick = isinstance(compiler, NoCompiler) or (
-        isinstance(compiler, AOTInductorCompiler) and is_compiled(spec, cache)
-    )
+    compiler = _choose_compiler(config, cache)
+    is_cached = isinstance(compiler, AOTInductorCompiler) and is_compiled(spec, cache)
+    is_quick = is_cached or isinstance(compiler, NoCompiler)
     subgraphs = spec.subgraphs if is_quick else progress(spec.subgraphs, "Compiling")
-    return bound_program(config, [*map(compile_subgraph, subgraphs)]), compiler
+    if config.compile.warmup_shapes:
+        functions = [with_fixed_sizes(compiler, subgraph) for subgraph in subgraphs]
+    else:
+        functions = [compiler.compile(subgraph) for subgraph in subgraphs]
+    return bind_model(config, functions), compiler
 
 
-def bound_program(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -> CompiledProgram:
-    """With its weights and constants."""
+def bind_model(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -> CompiledModel:
+    """Returns the model of these compiled subgraphs, with its weights and constants."""
     spec = config.spec
     device = torch.device(config.target.device)
-    fixed = bool(config.compile.warmup_shapes)
-    program = CompiledProgram(spec, functions, device, fixed, config.communicator, config.micro_batches)
-    how = config.owns_weights, device, config.twelve_bit
-    program.bind(config.weights or build_weights(spec.weights, config.read_state(), *how))
-    for source, _ in spec.inputs:
-        if isinstance(source, Constant):
-            whole = spec.constants[source.name]
-            own = whole[config.communicator.rank].clone() if source.per_rank else whole
-            program.bind({source: own.to(device).contiguous()})
-    program.new_steering_tables(1)
-    return program
+    model = CompiledModel(
+        spec,
+        functions,
+        device,
+        communicator=config.communicator,
+        micro_batches=config.micro_batches,
+        has_fixed_shapes=bool(config.compile.warmup_shapes),
+    )
+    weights = config.weights
+    if not weights:
+        weights = build_weights(spec.weights, config.read_state(), config.owns_weights, device, config.twelve_bit)
+    model.weights.bind(weights)
+    for source in model.weights.specs(Constant):
+        constant = spec.constants[source.name]
+        if source.per_rank:
+            constant = constant[config.communicator.rank].clone()
+        model.weights.bind({source: constant.to(device).contiguous()})
+    return model
 
 
-def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
+def _choose_compiler(config: WorkerConfig, cache: Cache) -> Compiler:
     options = config.compile
     target = config.target
-    is_built = native.is_loaded() and options.backend is None and not options.warmup_shapes
-    can_compile = target.triton or native.find_compiler() or (is_built and is_compiled(config.spec, cache))
+    can_compile = _can_compile(config, cache)
     if not can_compile and (options.compile or not native.is_loaded()):
         slower = "slower" if native.is_loaded() else "several times slower"
         warnings.warn(
@@ -105,22 +111,31 @@ def _compiler(config: WorkerConfig, cache: Cache) -> Compiler:
     return AOTInductorCompiler(target.device, cache, config.spec.runs_as_one_chain and not options.warmup_shapes)
 
 
+def _can_compile(config: WorkerConfig, cache: Cache) -> bool:
+    """Tells whether there is a compiler, or the cache has all that one would build."""
+    if config.target.triton or native.find_compiler():
+        return True
+    uses_cached_libraries = config.compile.backend is None and not config.compile.warmup_shapes
+    return native.is_loaded() and uses_cached_libraries and is_compiled(config.spec, cache)
+
+
 def build_kernels_soon(cache: Cache) -> None:
-    """While the model is traced, which takes one core."""
+    """Starts building the CPU kernels while the model is traced, which takes only one core."""
     if native.can_load() and not _prebuilt_kernels():
         cache.fill_soon("kernels", _kernels_key(), native.build)
 
 
 def load_kernels(cache: Cache) -> None:
-    """A wheel's, or the cache's."""
+    """Loads the CPU kernels of a wheel, or else those in the cache, which it builds if it can."""
     if not native.is_loaded() and (folder := _prebuilt_kernels()):
         with suppress(OSError):  # it was built against a newer C library
             native.load(folder)
-    if not native.is_loaded() and ((has := cache.has("kernels", _kernels_key())) or native.can_load()):
-        with (
-            nullcontext() if has else stage("Building the CPU kernels"),
-            cache.entry("kernels", _kernels_key(), native.build) as folder,
-        ):
+    if native.is_loaded():
+        return
+    is_cached = cache.has("kernels", _kernels_key())
+    if is_cached or native.can_load():
+        announcement = nullcontext() if is_cached else stage("Building the CPU kernels")
+        with announcement, cache.entry("kernels", _kernels_key(), native.build) as folder:
             native.load(folder)
 
 

@@ -1,7 +1,8 @@
-"""Finds the first stage, and in it the first layer, at which the engine diverges from the reference."""
+"""`locate` finds the first stage, and in it the first layer, at which the engine diverges from the reference."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple, cast
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from compile_engine.compiler.backends import NoCompiler
 from compile_engine.compiler.build import ModelBundle
-from compile_engine.compiler.loader import bound_program
+from compile_engine.compiler.loader import bind_model
 from compile_engine.compiler.partition import partition
 from compile_engine.config import EngineConfig
 from compile_engine.executor.worker import Worker, on_device
@@ -22,8 +23,9 @@ from compile_engine.metadata.plan import Chunk, PromptLogprobsSpec, StepPlan
 from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.markers import MIXER_MARKERS
 from compile_engine.passes.pipeline import run_passes
+from compile_engine.runner.forward import forward
 from compile_engine.runner.lora_pool import LoRAPool
-from compile_engine.runner.program import CompiledProgram
+from compile_engine.runner.model import CompiledModel
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.sequence import ModelVariant
 from compile_engine.startup.cold_start import worker_config
@@ -54,18 +56,18 @@ def locate(
     expected: Sequence[Values],
     tolerance: float,
 ) -> Culprit | None:
-    """None if every stage is right."""
-    tables = client.core.collective_rpc(Worker.rope_tensors)[0]
-    usual: Sequence[float] = [0.0] * len(expected[0].hidden)
+    """Returns where the engine first diverges, or None if every stage is right."""
+    rope_tables = client.core.collective_rpc(Worker.rope_tensors)[0]
+    usual_errors: Sequence[float] = [0.0] * len(expected[0].hidden)
     with on_device(torch.device(bundle.target.device)):
-        for stage, program in _programs(bundle, config, client, variant):
-            program.bind({RopeCacheInput(index): table for index, table in enumerate(tables)})
-            LoRAPool(program, 1, in_place=False).hold({1: variant.adapter} if variant.adapter else {})
-            errors = replay(program, sequences, expected, variant)
+        for stage, model in _models(bundle, config, client, variant):
+            model.bind_rope_tables(rope_tables)
+            LoRAPool(model, 1, in_place=False).hold({1: variant.adapter} if variant.adapter else {})
+            errors = replay(model, sequences, expected, variant)
             if errors.logprobs > tolerance:
-                return Culprit(stage, _place(errors, usual, program.spec))
-            usual = errors.hidden
-            del program  # with its copy of the weights, before the next stage has one
+                return Culprit(stage, _place(errors, usual_errors, model.spec))
+            usual_errors = errors.hidden
+            del model  # with its copy of the weights, before the next stage has one
     return None
 
 
@@ -77,10 +79,10 @@ def _place(errors: Errors, usual: Sequence[float], spec: ProgramSpec) -> str:
     return "in the head"
 
 
-def _programs(
+def _models(
     bundle: ModelBundle, config: EngineConfig, client: LocalClient, variant: ModelVariant
-) -> Iterator[tuple[str, CompiledProgram]]:
-    """Each stage that can run the variant: the graphs op by op, and last the engine's own compiled subgraphs."""
+) -> Iterator[tuple[str, CompiledModel]]:
+    """Yields each stage that can run the variant: the graphs op by op, and last the engine's compiled subgraphs."""
     bundle = dataclasses.replace(bundle, target=dataclasses.replace(bundle.target, ranks=1))
     graph = bundle.trace()
     specs_by_stage = {"the trace": partition(graph)}
@@ -88,15 +90,15 @@ def _programs(
         run_passes(graph, [graph_pass])
         specs_by_stage[f"the pass {graph_pass.__name__}"] = partition(graph)
     compiler = NoCompiler(bundle.target.device)
-    last = None
+    last_computation = None
     for stage, spec in specs_by_stage.items():
-        if _can_run(spec, variant) and _computation(spec) != last:
-            last = _computation(spec)
+        if _can_run(spec, variant) and _computation(spec) != last_computation:
+            last_computation = _computation(spec)
             functions = [compiler.compile(subgraph) for subgraph in spec.subgraphs]
-            yield stage, bound_program(worker_config(bundle, spec, config), functions)
+            yield stage, bind_model(worker_config(bundle, spec, config), functions)
     if config.parallel.executor is None:
-        ((culprit, own),) = client.core.collective_rpc(lambda worker: (worker.compiler.culprit, worker.program))
-        yield culprit, bound_program(worker_config(bundle, own.spec, config), own.functions)
+        ((stage, served),) = client.core.collective_rpc(lambda worker: (worker.compiler.culprit, worker.model))
+        yield stage, bind_model(worker_config(bundle, served.spec, config), served.functions)
 
 
 def _computation(spec: ProgramSpec) -> object:
@@ -121,59 +123,72 @@ def _has_markers(spec: ProgramSpec) -> bool:
 
 
 def _chunks(length: int) -> list[range]:
-    prefill = max(length - _DECODES, 1)
-    bounds = [*range(0, prefill, _CHUNK_TOKENS), *range(prefill, length + 1)]
+    """Divides a sequence into some prefill chunks, and then some decodes."""
+    prefill_len = max(length - _DECODES, 1)
+    bounds = [*range(0, prefill_len, _CHUNK_TOKENS), *range(prefill_len, length + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-def _steps(lengths: Sequence[int], paged: bool) -> Iterator[list[tuple[int, range]]]:
-    """For each step, the tokens of each sequence in it. A graph that is not yet paged takes one whole sequence."""
+def _steps(lengths: Sequence[int], paged: bool) -> Iterator[dict[int, range]]:
+    """Yields each step's tokens, by sequence. A graph that is not yet paged takes one whole sequence at a time."""
     if not paged:
-        yield from ([(i, range(length))] for i, length in enumerate(lengths))
+        for index, length in enumerate(lengths):
+            yield {index: range(length)}
         return
-    for step in zip_longest(*map(_chunks, lengths)):
-        yield sorted(((i, span) for i, span in enumerate(step) if span is not None), key=lambda item: len(item[1]))
+    for spans in zip_longest(*map(_chunks, lengths)):
+        present = [(index, span) for index, span in enumerate(spans) if span is not None]
+        yield dict(sorted(present, key=lambda item: len(item[1])))
 
 
 @torch.no_grad()
 def replay(
-    program: CompiledProgram, sequences: Sequence[Sequence[int]], expected: Sequence[Values], variant: ModelVariant
+    model: CompiledModel, sequences: Sequence[Sequence[int]], expected: Sequence[Values], variant: ModelVariant
 ) -> Errors:
     """Runs the sequences in mixed, chunked and decode steps. The variant's adapter must be in slot 1."""
-    offset = variant.ropes[0].offset
     adapters = {1: variant.adapter} if variant.adapter else {}
-    slot = len(adapters)
-    width = blocks_for(max(map(len, sequences)))
-    groups = program.num_groups
-    tables = torch.arange(len(sequences) * groups * width).view(len(sequences), groups, width)
-    caches = program.new_caches(tables.numel(), len(sequences))
-    hidden = [0.0] * len(expected[0].hidden)
-    worst = 0.0
-    for step in _steps(
-        [len(sequence) for sequence in sequences], paged=bool(caches) and not _has_markers(program.spec)
-    ):
-        chunks = []
-        for i, at in step:
-            block_ids = tables[i].tolist()
-            logprobs = PromptLogprobsSpec(0, at, 0)
-            token_ids = sequences[i][at.start : at.stop]
-            chunks.append(Chunk(token_ids, at.start, block_ids, offset, slot, prompt_logprobs=logprobs, state_slot=i))
-        outputs: dict[int, Sequence[Tensor]] = {}
-        metadata = program.builder.build(StepPlan(tuple(chunks), adapters))
-        logits = torch.cat(list(program(metadata, caches, outputs.__setitem__).logits()))
-        for layer, values in outputs.items():
-            wanted = torch.cat([expected[i].hidden[layer + 1][at.start : at.stop] for i, at in step])
+    lengths = [len(sequence) for sequence in sequences]
+    tables_shape = (len(sequences), len(model.spec.kv_groups), blocks_for(max(lengths)))
+    tables = torch.arange(math.prod(tables_shape)).view(tables_shape)
+    caches = [*model.new_kv_caches(tables.numel()), *model.new_state_caches(len(sequences))]
+    model.new_steering_tables(1)
+
+    hidden_errors = [0.0] * len(expected[0].hidden)
+    logprob_error = 0.0
+    for spans in _steps(lengths, paged=bool(caches) and not _has_markers(model.spec)):
+        chunks = tuple(
+            Chunk(
+                token_ids=sequences[index][span.start : span.stop],
+                context_len=span.start,
+                block_ids=tables[index].tolist(),
+                rotary_offset=variant.ropes[0].offset,
+                adapter_slot=1 if adapters else 0,
+                state_slot=index,
+                prompt_logprobs=PromptLogprobsSpec(first_row=0, token_ids=span, num_top=0),
+            )
+            for index, span in spans.items()
+        )
+        outputs_by_layer: dict[int, Sequence[Tensor]] = {}
+        step = model.builder.build(StepPlan(chunks, adapters))
+        logits = torch.cat(list(forward(model, step, observer=outputs_by_layer.__setitem__).logits()))
+        for layer, outputs in outputs_by_layer.items():
+            wanted = _rows([values.hidden[layer + 1] for values in expected], spans)
             # Of a subgraph's outputs, the nearest is taken for the hidden state.
-            errors = [_relative_error(value, wanted) for value in values if value.numel() == wanted.numel()]
-            hidden[layer + 1] = max(hidden[layer + 1], min(errors, default=0))
-        wanted = torch.cat([expected[i].logprobs[at.start : at.stop] for i, at in step])
-        worst = max(worst, largest(logits.cpu().log_softmax(-1, dtype=torch.float32), wanted))
-    return Errors(hidden, worst)
+            errors = [_relative_error(output, wanted) for output in outputs if output.numel() == wanted.numel()]
+            hidden_errors[layer + 1] = max(hidden_errors[layer + 1], min(errors, default=0))
+        logprobs = logits.cpu().log_softmax(-1, dtype=torch.float32)
+        wanted = _rows([values.logprobs for values in expected], spans)
+        logprob_error = max(logprob_error, largest(logprobs, wanted))
+    return Errors(hidden_errors, logprob_error)
+
+
+def _rows(by_sequence: Sequence[Tensor], spans: Mapping[int, range]) -> Tensor:
+    return torch.cat([by_sequence[index][span.start : span.stop] for index, span in spans.items()])
 
 
 def largest(actual: Tensor, expected: Tensor) -> float:
-    """The largest difference. NaN counts as infinite."""
-    return float((actual - expected).abs().where(actual != expected, 0).nan_to_num(torch.inf, torch.inf).max())
+    """Returns the largest difference. NaN counts as infinite."""
+    differences = (actual - expected).abs().where(actual != expected, 0)
+    return float(differences.nan_to_num(torch.inf, torch.inf).max())
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,1 +1,1 @@
-"""One engine: its client interface, its start-up, its step loop, and the processing of inputs and outputs."""
+"""An engine is a thread that runs the step loop. `client.py` is the interface that its callers see."""

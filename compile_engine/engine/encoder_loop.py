@@ -1,20 +1,20 @@
-"""Runs the vision encoder between the engine's steps, for as long as the scheduler's budget allows.
+"""The vision encoder runs between the engine's steps, for as long as the scheduler's budget allows.
 
 The encoder is the model's own Python code. It runs in a greenlet, which pauses between two matmuls and needs no thread.
 """
 
 from typing import Any
 
+from compile_engine.scheduler.encoder_inputs import EncoderTask
 from compile_engine.scheduler.images import EncoderCache
-from compile_engine.scheduler.scheduler import EncoderTask
 
 
 class EncoderLoop:
-    """For the engine's thread. It works on one image at a time."""
+    """The loop works on one image at a time, in the engine's thread."""
 
     def __init__(self, cache: EncoderCache) -> None:
         self._cache = cache
-        self._left = 0.0
+        self._tokens_left = 0.0
         self._greenlet: Any = None
         self.task: EncoderTask | None = None
         self.encoded = 0  # images so far
@@ -22,24 +22,28 @@ class EncoderLoop:
     def start(self, task: EncoderTask) -> None:
         from greenlet import greenlet
 
-        self.task, self._greenlet = task, greenlet(lambda: task.image.encode(self._meter))
+        self.task = task
+        self._greenlet = greenlet(lambda: task.image.encode(self._meter))
 
     def run(self, budget: float) -> None:
-        """Raises what the encoder raises. The task then stays, until `cancel`."""
+        """Works for the time of `budget` tokens. If the encoder raises, its task stays until `cancel`."""
         assert self.task
-        self._left = budget
+        self._tokens_left = budget
         features = self._greenlet.switch()
         if self._greenlet.dead:
             self.task.features[self.task.image.key] = features
             self._cache.put(self.task.image.key, features)
-            self.task, self._greenlet, self.encoded = None, None, self.encoded + 1
+            self.task = None
+            self._greenlet = None
+            self.encoded += 1
 
     def cancel(self) -> None:
         if self._greenlet:  # it has started and not ended
             self._greenlet.throw()
-        self.task = self._greenlet = None
+        self.task = None
+        self._greenlet = None
 
     def _meter(self, tokens: float) -> None:
-        if self._left <= 0:
+        if self._tokens_left <= 0:
             self._greenlet.parent.switch()
-        self._left -= tokens
+        self._tokens_left -= tokens

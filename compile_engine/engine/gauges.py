@@ -1,9 +1,8 @@
-"""The scheduler's counts, over all ranks. Reading them is safe during a step."""
+"""The gauges are the scheduler's counts, over all ranks. Reading them is safe during a step."""
 
 from typing import NamedTuple
 
 from compile_engine.scheduler.data_parallel import AnyScheduler
-from compile_engine.scheduler.scheduler import Scheduler
 
 
 class Gauges(NamedTuple):
@@ -16,8 +15,12 @@ class Gauges(NamedTuple):
 
 
 def gauges_of(scheduler: AnyScheduler) -> Gauges:
-    def of_rank(rank: Scheduler) -> Gauges:
-        tokens = map(rank.caches.tokens_in, (rank.caches.pool.num_held, rank.caches.pool.num_blocks))
-        return Gauges._make((len(rank.running), len(rank.waiting), *tokens, rank.preemptions, rank.prefix_hit_tokens))
-
-    return Gauges._make(map(sum, zip(*map(of_rank, scheduler.ranks), strict=True)))
+    ranks = scheduler.ranks
+    return Gauges(
+        running=sum(len(rank.running) for rank in ranks),
+        waiting=sum(len(rank.waiting) for rank in ranks),
+        kv_tokens_in_use=sum(rank.caches.tokens_in(rank.caches.pool.num_held) for rank in ranks),
+        kv_tokens=sum(rank.caches.tokens_in(rank.caches.pool.num_blocks) for rank in ranks),
+        preemptions=sum(rank.preemptions for rank in ranks),
+        prefix_hit_tokens=sum(rank.prefix_hit_tokens for rank in ranks),
+    )

@@ -1,4 +1,4 @@
-"""From a step's results to each request's outputs, and to the next step's token masks. In the engine's thread."""
+"""The output processor turns a step's results into each request's outputs, and into the next step's token masks."""
 
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from compile_engine.engine.client import Output, SequenceStats
 from compile_engine.engine.streams import Deferred, Deliver
 from compile_engine.errors import ErrorInfo
 from compile_engine.metadata.plan import Chunk, ChunkResult
-from compile_engine.scheduler.scheduler import SchedulerOutput
+from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 from compile_engine.text.grammar.matcher import GrammarMatcher
 from compile_engine.text.matching.isolated import IsolatedMatcher, wait_for
@@ -25,7 +25,7 @@ MASK_POLL_S = 0.002  # the longest that a command waits while the engine is idle
 
 
 class RequestState(ABC):
-    """The output side of one sequence. It is made in the caller's thread, and never writes to the sequence."""
+    """A state is the output side of one sequence. The caller's thread makes it. It never writes the sequence."""
 
     def __init__(self, sequence: SequenceState) -> None:
         self.sequence = sequence
@@ -33,15 +33,18 @@ class RequestState(ABC):
 
     @abstractmethod
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
-        """Sets `stats.finish_reason` when it is done. Raises NotFiniteError if the model's output was not finite."""
+        """Takes one step's result, and sets `stats.finish_reason` at the end.
+
+        Raises NotFiniteError if the model's output was not finite.
+        """
 
     @abstractmethod
     def take_outputs(self) -> Sequence[Output | Deferred]:
-        """Those that are ready."""
+        """Returns the outputs that are ready, each only once."""
 
     @property
     def matchers(self) -> Sequence[GrammarMatcher]:
-        """Of the grammars that hold its next token."""
+        """Returns the matchers of the grammars that constrain the next token."""
         return ()
 
     def token_mask(self) -> bytes | None:
@@ -50,11 +53,16 @@ class RequestState(ABC):
 
 @dataclass(frozen=True, eq=False)
 class RequestGroup:
-    """The sequences of one request. If one fails, all end."""
+    """A group is the sequences of one request. If one fails, all end."""
 
     states: Sequence[RequestState]
     deliver: Deliver
     caller_waits: bool
+
+
+class _Live(NamedTuple):
+    state: RequestState
+    group: RequestGroup
 
 
 class Processed(NamedTuple):
@@ -64,7 +72,7 @@ class Processed(NamedTuple):
 
 
 class _Parked(NamedTuple):
-    """A step's result, which waits for the runners of these matchers."""
+    """This step's result waits for the runners of these matchers."""
 
     chunk: Chunk
     result: ChunkResult
@@ -77,20 +85,20 @@ class OutputProcessor:
     def __init__(self, count_commands: Callable[[], int]) -> None:
         self.groups: Counter[RequestGroup] = Counter()  # with the number of their unfinished sequences
         self.parked: dict[SequenceState, _Parked] = {}
-        self._live: dict[SequenceState, tuple[RequestState, RequestGroup]] = {}
+        self._live: dict[SequenceState, _Live] = {}
         self._count_commands = count_commands
 
     def add(self, group: RequestGroup) -> None:
         if not group.states:
             group.deliver(None)
         for state in group.states:
-            self._live[state.sequence] = (state, group)
+            self._live[state.sequence] = _Live(state, group)
             self.groups[group] += 1
 
     def remove(self, sequence: SequenceState) -> None:
         self.parked.pop(sequence, None)
         if sequence in self._live:
-            _, group = self._live.pop(sequence)
+            group = self._live.pop(sequence).group
             self.groups[group] -= 1
             if not self.groups[group]:
                 del self.groups[group]
@@ -100,13 +108,13 @@ class OutputProcessor:
         return sequence in self._live and sequence not in self.parked
 
     def group_of(self, sequence: SequenceState) -> RequestGroup:
-        return self._live[sequence][1]
+        return self._live[sequence].group
 
     def process(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> Processed:
-        """A sequence that this parks gets no tokens for now. The caller takes it out of the scheduler."""
+        """Processes a step. A sequence that this parks gets no tokens yet, and must leave the scheduler."""
         sent: list[IsolatedMatcher] = []
         for sequence, chunk, result in zip(step.sequences, step.plan.chunks, results, strict=True):
-            if matchers := self._live[sequence][0].matchers:
+            if matchers := self._live[sequence].state.matchers:
                 sent += self._send_tokens(sequence, matchers, chunk, result)
         if sent:
             self._wait_for_masks(sent)
@@ -149,42 +157,52 @@ class OutputProcessor:
     def _process(
         self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk], results: Sequence[ChunkResult]
     ) -> Processed:
-        updates: list[SequenceUpdate] = []
-        outputs: dict[RequestGroup, list[Output | Deferred]] = {}
-        failures: dict[RequestGroup, ErrorInfo] = {}
-        live = [self._live[sequence] for sequence in sequences]
-        for (state, group), chunk, result in zip(live, chunks, results, strict=True):
-            if state.sequence in self.parked:
-                updates.append(SequenceUpdate())
+        processed = Processed(updates=[], outputs={}, failures={})
+        continuing: dict[int, _Live] = {}  # by the index of the update
+        for sequence, chunk, result in zip(sequences, chunks, results, strict=True):
+            if sequence in self.parked:
+                processed.updates.append(SequenceUpdate())
                 continue
+            live = self._live[sequence]
+            state, group = live
             if state.stats.cached_tokens is None:
                 state.stats.cached_tokens = chunk.context_len
             try:
                 update = state.process(chunk, result)
-                outputs.setdefault(group, []).extend(state.take_outputs())
+                processed.outputs.setdefault(group, []).extend(state.take_outputs())
             except Exception as error:
                 update = SequenceUpdate(finished=True)
-                failures[group] = ErrorInfo.of(error, "The request failed")
-            updates.append(update)
-        going = [(i, state, group) for i, (state, group) in enumerate(live) if not updates[i].finished]
-        if self.parked:
-            going = [(i, state, group) for i, state, group in going if state.sequence not in self.parked]
-        if matchers := [matcher for _, state, _ in going for matcher in state.matchers]:
-            fill_masks(matchers)
-        for i, state, group in going:
-            try:
-                if mask := state.token_mask():
-                    updates[i] = updates[i]._replace(token_mask=mask)
-            except Exception as error:
-                updates[i], failures[group] = SequenceUpdate(finished=True), ErrorInfo.of(error, "The request failed")
-        for sequence, update in zip(sequences, updates, strict=True):
+                processed.failures[group] = ErrorInfo.of(error, "The request failed")
+            if not update.finished:
+                continuing[len(processed.updates)] = live
+            processed.updates.append(update)
+
+        _add_masks(continuing, processed)
+        for sequence, update in zip(sequences, processed.updates, strict=True):
             if update.finished:
                 self.remove(sequence)
-        return Processed(updates, {group: new for group, new in outputs.items() if group not in failures}, failures)
+        for group in processed.failures:
+            processed.outputs.pop(group, None)
+        return processed
 
     def deliver(self, outputs: dict[RequestGroup, list[Output | Deferred]]) -> None:
-        for group, new in outputs.items():
-            if new:
-                group.deliver(new)
+        """Sends each request its new outputs, and its end if it has ended."""
+        for group, new_outputs in outputs.items():
+            if new_outputs:
+                group.deliver(new_outputs)
             if group not in self.groups:
                 group.deliver(None)
+
+
+def _add_masks(continuing: dict[int, _Live], processed: Processed) -> None:
+    """Gives the updates of the sequences under a grammar their next masks, which are all filled in one call."""
+    if matchers := [matcher for live in continuing.values() for matcher in live.state.matchers]:
+        fill_masks(matchers)
+    updates = processed.updates
+    for index, (state, group) in continuing.items():
+        try:
+            if mask := state.token_mask():
+                updates[index] = updates[index]._replace(token_mask=mask)
+        except Exception as error:
+            updates[index] = SequenceUpdate(finished=True)
+            processed.failures[group] = ErrorInfo.of(error, "The request failed")

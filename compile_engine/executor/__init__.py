@@ -1,1 +1,1 @@
-"""Workers, one for each rank, and the executors that reach them: in this process, in local ones, or on Ray."""
+"""Each rank has a worker. An executor reaches them: in this process, in local ones, or on Ray."""

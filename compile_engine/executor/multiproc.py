@@ -1,4 +1,4 @@
-"""Workers in processes on this machine."""
+"""This executor runs its workers in processes on this machine."""
 
 import os
 import signal
@@ -25,30 +25,33 @@ _DYING_S = 0.5
 
 
 class MultiprocExecutor(RemoteExecutor):
-    """Not through multiprocessing, which would run the user's script again in each. They end when this process does."""
+    """The processes end when this one does. multiprocessing is not used: it would run the user's script in each."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__(ranks)
         self._folder = tempfile.TemporaryDirectory(prefix="compile_engine-ranks-")
         self._closing = False
+        self._watcher: threading.Thread | None = None
         self._connections: list[Connection] = []
         self._lifelines: list[socket.socket] = []
         self.processes: list[subprocess.Popen[bytes]] = []
 
     def _launch(self, device: str) -> list[Placement]:
         first = torch.device(device)
-        devices = [f"cuda:{first.index + rank}" if first.type == "cuda" else "cpu" for rank in range(self.ranks)]
-        if first.type == "cuda" and first.index + self.ranks > torch.cuda.device_count():
-            raise RequestError(f"{self.ranks} ranks need {devices[-1]}, which is not there.")
+        devices = ["cpu"] * self.ranks
+        if first.type == "cuda":
+            devices = [f"cuda:{first.index + rank}" for rank in range(self.ranks)]
+            if first.index + self.ranks > torch.cuda.device_count():
+                raise RequestError(f"{self.ranks} ranks need {devices[-1]}, which is not there.")
         threads = max(thread_count() // self.ranks, 1)
         for _ in range(self.ranks):
             self._spawn(threads)
-        rendezvous = Rendezvous(os.path.join(self._folder.name, "store"))
-        return [Placement(rendezvous, rendezvous.host, own, threads) for own in devices]
+        rendezvous = Rendezvous(file=os.path.join(self._folder.name, "store"))
+        return [Placement(rendezvous, rendezvous.host, rank_device, threads) for rank_device in devices]
 
     def _spawn(self, threads: int) -> None:
-        (channel, far_channel) = socket.socketpair()
-        (lifeline, far_lifeline) = socket.socketpair()
+        channel, far_channel = socket.socketpair()
+        lifeline, far_lifeline = socket.socketpair()
         self._connections.append(Connection(channel.detach()))
         self._lifelines.append(lifeline)
         with far_channel, far_lifeline:
@@ -77,9 +80,9 @@ class MultiprocExecutor(RemoteExecutor):
         while time.monotonic() < deadline:
             for rank, process in enumerate(self.processes):
                 if (status := process.poll()) is not None:
-                    how = f"status {status}" if status >= 0 else signal.Signals(-status).name
+                    cause = f"status {status}" if status >= 0 else signal.Signals(-status).name
                     hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
-                    return f"Rank {rank} (process {process.pid}) died with {how}.{hint}"
+                    return f"Rank {rank} (process {process.pid}) died with {cause}.{hint}"
             time.sleep(0.01)
         return None
 
@@ -93,10 +96,9 @@ class MultiprocExecutor(RemoteExecutor):
         self._watcher.start()
 
     def activity(self) -> object:
-        """Of each rank's main thread alone, since gloo's wakes even when nothing happens."""
+        """Returns the counters of each rank's main thread alone, since gloo's wakes even when nothing happens."""
         with suppress(psutil.Error):
-            ranks = [psutil.Process(process.pid) for process in self.processes]
-            return [(rank.num_ctx_switches(), min(rank.threads(), key=lambda t: t.id != rank.pid)) for rank in ranks]
+            return [_main_thread_counters(psutil.Process(process.pid)) for process in self.processes]
         return None
 
     def interrupt(self) -> None:
@@ -107,13 +109,18 @@ class MultiprocExecutor(RemoteExecutor):
                     os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
 
     def close(self) -> None:
-        """They hold nothing that is worth an orderly end, and may be blocked in a collective."""
+        """Kills the ranks. They hold nothing that is worth an orderly end, and may be blocked in a collective."""
         self.interrupt()
         for process in self.processes:
             process.wait()
-        if hasattr(self, "_watcher"):
+        if self._watcher:
             self._watcher.join()
         for connection, lifeline in zip(self._connections, self._lifelines, strict=True):
             connection.close()
             lifeline.close()
         self._folder.cleanup()
+
+
+def _main_thread_counters(process: psutil.Process) -> object:
+    main_thread = min(process.threads(), key=lambda thread: thread.id != process.pid)
+    return process.num_ctx_switches(), main_thread

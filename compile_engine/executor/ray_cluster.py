@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts one that keeps to this machine."""
+"""This module joins a Ray cluster, or starts one that keeps to this machine."""
 
 import contextlib
 import logging
@@ -19,6 +19,7 @@ except ImportError:
     raise RequestError("This needs Ray. Install the extra: pip install '.[ray]' in the project's folder.") from None
 
 _OBJECT_STORE_BYTES = 2 << 30  # it holds adapters, and spills to the disk
+_LEAST_OBJECT_STORE_BYTES = 100 << 20
 _lock = threading.RLock()
 _users = 0  # of a connection that we made; one that the user made is theirs to end
 _address: str | None = None
@@ -28,20 +29,22 @@ _address: str | None = None
 def joined(address: str | None) -> Iterator[None]:
     global _users, _address
     with _lock:
-        ours = bool(_users) or not ray.is_initialized()
+        is_our_connection = bool(_users) or not ray.is_initialized()
         if not ray.is_initialized():
             _connect(address)
             _address = address
         elif address not in (None, "auto", _address, ray.get_runtime_context().gcs_address):
             raise RequestError(f"ray_address={address!r} cannot be joined: this process is on another cluster already.")
-        _users += ours
+        if is_our_connection:
+            _users += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= ours
-            if ours and not _users:
-                ray.shutdown()
+            if is_our_connection:
+                _users -= 1
+                if not _users:
+                    ray.shutdown()
 
 
 def _connect(address: str | None) -> None:
@@ -62,7 +65,7 @@ def _connect(address: str | None) -> None:
 
 @contextlib.contextmanager
 def _deaf_to_sigterm() -> Iterator[None]:
-    """Ray's processes inherit the mask. A service manager sends SIGTERM to all of them, and a drain needs them."""
+    """Blocks SIGTERM for the processes that Ray starts. A service manager sends it to all, and a drain needs them."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
@@ -71,14 +74,17 @@ def _deaf_to_sigterm() -> Iterator[None]:
 
 
 def _store_bytes() -> int:
-    """Ray would take a third of the memory, and refuses more than /dev/shm has."""
-    shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
-    return max(min(_OBJECT_STORE_BYTES, shared.f_bavail * shared.f_bsize // 2 if shared else 2**62), 100 << 20)
+    """Returns the object store's size. Ray would take a third of the memory, and refuses more than /dev/shm has."""
+    size = _OBJECT_STORE_BYTES
+    if os.path.isdir("/dev/shm"):
+        shared = os.statvfs("/dev/shm")
+        size = min(size, shared.f_bavail * shared.f_bsize // 2)
+    return max(size, _LEAST_OBJECT_STORE_BYTES)
 
 
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
-    """For starting a node that listens on 127.0.0.1 alone, and asks no other host anything.
+    """Makes a node that starts meanwhile listen on 127.0.0.1 alone, and ask no other host anything.
 
     Even with the dashboard and the usage statistics off, Ray starts the dashboard's process, and that asks the metadata
     addresses of three clouds where it is running. No setting prevents it, so the process is not started.
@@ -97,7 +103,7 @@ def on_loopback() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _only_warnings(name: str) -> Iterator[None]:
-    """A filter and no level, which Ray would set again."""
+    """Quiets a logger with a filter, since Ray would set its level again."""
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING
@@ -114,12 +120,12 @@ def wants_gpus(device: str) -> bool:
 
 
 def device_in_cluster(device: str) -> str:
-    """For ranks on Ray. The GPUs of a cluster need not be in this machine."""
+    """Resolves "auto" for ranks on Ray. The GPUs of a cluster need not be in this machine."""
     return "cuda" if device == "auto" and wants_gpus(device) else device
 
 
 def resources(count: int, gpus_each: int) -> dict[str, float]:
-    """For each of `count` actors: its GPUs, or else an equal part of the cores, at most this machine's."""
+    """Returns what each of `count` actors gets: its GPUs, or a share of the cores, at most this machine's."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if gpus_each:
         fitting = sum(int(node.get("GPU", 0)) // gpus_each for node in nodes)

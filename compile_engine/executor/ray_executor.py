@@ -1,4 +1,4 @@
-"""Workers as Ray actors, on one machine or several."""
+"""This executor runs its workers as Ray actors, on one machine or several."""
 
 import contextlib
 import threading
@@ -28,18 +28,23 @@ class _Actor(WorkerProcess):
             self._cpu_clock = None
 
     def activity(self) -> int | None:
-        return (clock := self._cpu_clock) and time.clock_gettime_ns(clock)
+        clock = self._cpu_clock  # once, since the other thread clears it
+        return time.clock_gettime_ns(clock) if clock else None
 
     def host(self) -> str:
         return ray.util.get_node_ip_address()
 
     def live(self) -> None:
-        """Never returns, so waiting for it is waiting for the actor's death."""
+        """This never returns, so waiting for it is waiting for the actor's death."""
         threading.Event().wait()
 
 
+def _do_nothing(process: WorkerProcess) -> None:
+    pass
+
+
 class RayExecutor(RemoteExecutor):
-    """Ray ends them when this process does."""
+    """Ray ends the actors when this process does."""
 
     def __init__(self, ranks: int, address: str | None) -> None:
         super().__init__(ranks)
@@ -63,18 +68,20 @@ class RayExecutor(RemoteExecutor):
             hosts = ray.get([actor.host.remote() for actor in self._actors])
         except ray.exceptions.RayError as error:
             raise CompileEngineError(f"A rank did not start. Is compile_engine on every machine? {error}") from None
-        rendezvous, *_ = self.call([partial(WorkerProcess.listen, host=hosts[0]), *[bool] * (self.ranks - 1)])
-        return [Placement(rendezvous, host, device, max(int(needs["CPU"]), 1)) for host in hosts]
+        listen = partial(WorkerProcess.listen, host=hosts[0])
+        rendezvous = self.call([listen] + [_do_nothing] * (self.ranks - 1))[0]
+        threads = max(int(needs["CPU"]), 1)
+        return [Placement(rendezvous, host, device, threads) for host in hosts]
 
     def _placement_options(self, needs: dict[str, float]) -> list[dict[str, Any]]:
-        """On as few machines as possible, since the ranks all-reduce twice a layer."""
+        """Places the ranks on as few machines as possible, since they all-reduce twice a layer."""
         bundle = {name: amount for name, amount in needs.items() if amount}
         if not bundle:
             return [{}] * self.ranks
         # Named after the replica that it is for, if any, so that its supervisor can remove it.
         context = ray.get_runtime_context()
-        name = (context.get_actor_id() and context.get_actor_name()) or ""
-        name = name if name.startswith("compile_engine-") else ""
+        actor_name = context.get_actor_name() if context.get_actor_id() else None
+        name = actor_name if actor_name and actor_name.startswith("compile_engine-") else ""
         group = ray.util.placement_group([bundle] * self.ranks, "PACK", name)
         self._stack.callback(ray.util.remove_placement_group, group)
         if not group.wait(_PLACING_S):
@@ -123,8 +130,9 @@ class RayExecutor(RemoteExecutor):
 
     def interrupt(self) -> None:
         with self._probing:
-            for actor in () if self._closing.is_set() else self._actors:
-                ray.kill(actor)
+            if not self._closing.is_set():
+                for actor in self._actors:
+                    ray.kill(actor)
 
     def close(self) -> None:
         with self._probing:

@@ -1,4 +1,4 @@
-"""An executor whose workers are in other processes, however those were started."""
+"""A remote executor's workers are in other processes, however those were started."""
 
 import dataclasses
 import pickle
@@ -26,7 +26,7 @@ class RankDiedError(Exception):
 
 
 class _ResidentAdapter(NamedTuple):
-    """Stands for an adapter that the workers have in its slot already."""
+    """This stands for an adapter that the workers have in its slot already."""
 
     key: bytes
     rank: int
@@ -35,7 +35,7 @@ class _ResidentAdapter(NamedTuple):
 
 
 class _Checkpoint(NamedTuple):
-    """What a rank needs to open the checkpoint that the engine's process has traced."""
+    """This is what a rank needs to open the checkpoint that the engine's process has traced."""
 
     files: FileVersions | str  # a location, if it could not be pinned
     revision: str | None
@@ -48,15 +48,15 @@ class RemoteExecutor(Executor):
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
         self._broken: ErrorInfo | None = None
-        self._slots: dict[int, bytes] = {}
+        self._resident_keys: dict[int, bytes] = {}  # of the adapter that the workers have in each slot
 
     @abstractmethod
     def _exchange(self, messages: Sequence[bytes]) -> Iterator[tuple[int, bytes]]:
-        """Sends one to each rank, and yields each rank's response as it comes. May raise RankDiedError."""
+        """Sends each rank its message, and yields each response as it comes. Raises RankDiedError if a rank dies."""
 
     @abstractmethod
     def _death(self) -> str | None:
-        """Which rank has died, if one has just done so. The others' errors then only follow from that."""
+        """Says which rank has died, if one has just done so. The others' errors then only follow from that."""
 
     @abstractmethod
     def _launch(self, device: str) -> list[Placement]:
@@ -64,9 +64,12 @@ class RemoteExecutor(Executor):
 
     def start(self, configs: Sequence[WorkerConfig], source: ModelSource) -> Self:
         try:
-            placed = zip(configs, self._launch(configs[0].target.device), strict=True)
+            placements = self._launch(configs[0].target.device)
             with stage("Starting the workers"):
-                calls = [partial(WorkerProcess.start, config=_portable(own, at, source), at=at) for own, at in placed]
+                calls = [
+                    partial(WorkerProcess.start, config=_portable(config, placement, source), placement=placement)
+                    for config, placement in zip(configs, placements, strict=True)
+                ]
                 self.call(calls)
         except BaseException:
             self.close()
@@ -74,70 +77,89 @@ class RemoteExecutor(Executor):
         return self
 
     def call(self, functions: Sequence[Callable[[WorkerProcess], Any]]) -> list[Any]:
-        """One function for each rank."""
-        if self._broken is None:
-            distinct = {id(function): function for function in functions}
-            try:
-                messages = {key: pickle.dumps(function) for key, function in distinct.items()}
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise RequestError(f"An option cannot be sent to another process: {first_line(error)}") from None
-            results: dict[int, Any] = {}
-            try:
-                for rank, response in self._exchange([messages[id(function)] for function in functions]):
-                    results[rank] = pickle.loads(response)
-                    if isinstance(failure := results[rank], ErrorInfo):
-                        self._broken = ErrorInfo(reason) if (reason := self._death()) else failure
-                        break
-                else:
-                    return [results[rank] for rank in range(self.ranks)]
-            except RankDiedError as error:
-                self._broken = ErrorInfo(str(error))
+        """Runs one function on each rank, and returns their results."""
+        if self._broken:
+            raise self._broken.exception()
+        messages = _pickled(functions)
+        results: dict[int, Any] = {}
+        try:
+            for rank, response in self._exchange(messages):
+                results[rank] = pickle.loads(response)
+                if isinstance(results[rank], ErrorInfo):
+                    death = self._death()
+                    self._broken = ErrorInfo(death) if death else results[rank]
+                    break
+        except RankDiedError as error:
+            self._broken = ErrorInfo(str(error))
+        if self._broken:
             self.close()
-        raise self._broken.exception()
+            raise self._broken.exception()
+        return [results[rank] for rank in range(self.ranks)]
 
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return self.call([partial(WorkerProcess.call, function=function, args=args, kwargs=kwargs)] * self.ranks)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
-        self._slots = {slot: key for slot, key in self._slots.items() if key in keys}
+        self._resident_keys = {slot: key for slot, key in self._resident_keys.items() if key in keys}
         self.collective_rpc(Worker.keep_only, keys)
 
     def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
         """An adapter's weights are sent only when it enters a slot, and then only each rank's shard."""
-        fresh: dict[int, Any] = {slot: new for slot, new in plan.adapters.items() if self._slots.get(slot) != new.key}
-        resident = {slot: _ResidentAdapter(old.key, old.rank, old.vocab_size) for slot, old in plan.adapters.items()}
-        calls = []
-        for rank in range(self.ranks if fresh or plan.by_rank else 1):  # one message for all is pickled once
-            adapters = resident | {slot: new.of_rank(rank) for slot, new in fresh.items()}
-            own = dataclasses.replace(plan.by_rank[rank] if plan.by_rank else plan, adapters=adapters)
-            calls.append(partial(WorkerProcess.step, function=function, args=(own, *args)))
-        result = self.call(calls * (self.ranks // len(calls)))
-        self._slots |= {slot: adapter.key for slot, adapter in fresh.items()}
-        return result
+        entering: dict[int, Any] = {}
+        resident = {}
+        for slot, adapter in plan.adapters.items():
+            if self._resident_keys.get(slot) == adapter.key:
+                resident[slot] = _ResidentAdapter(key=adapter.key, rank=adapter.rank, vocab_size=adapter.vocab_size)
+            else:
+                entering[slot] = adapter
+
+        def call_for(rank: int) -> Callable[[WorkerProcess], Any]:
+            adapters = resident | {slot: adapter.of_rank(rank) for slot, adapter in entering.items()}
+            rank_plan = dataclasses.replace(plan.by_rank[rank] if plan.by_rank else plan, adapters=adapters)
+            return partial(WorkerProcess.call, function=function, args=(rank_plan, *args), kwargs={})
+
+        if entering or plan.by_rank:
+            results = self.call([call_for(rank) for rank in range(self.ranks)])
+        else:
+            results = self.call([call_for(0)] * self.ranks)
+        self._resident_keys |= {slot: adapter.key for slot, adapter in entering.items()}
+        return results
+
+
+def _pickled(functions: Sequence[Callable[[WorkerProcess], Any]]) -> list[bytes]:
+    """Pickles each function, and one that stands several times only once."""
+    distinct = {id(function): function for function in functions}
+    try:
+        messages = {key: pickle.dumps(function) for key, function in distinct.items()}
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise RequestError(f"An option cannot be sent to another process: {first_line(error)}") from None
+    return [messages[id(function)] for function in functions]
 
 
 def _portable(config: WorkerConfig, placement: Placement, source: ModelSource) -> WorkerConfig:
-    """A rank opens a checkpoint itself. Of a model in memory, it is sent its shard."""
-    read: Callable[[], State]
+    """Returns a config that can be pickled. A rank opens a checkpoint itself, or is sent its shard of a live model."""
+    read_state: Callable[[], State]
     if source.owns_weights:
         checkpoint = _Checkpoint(source.files or source.absolute_location, source.revision, source.trust_remote_code)
-        read = partial(_read_checkpoint, checkpoint, config.spec, config.communicator.rank)
+        read_state = partial(_read_checkpoint, checkpoint, config.spec, config.communicator.rank)
     else:
         state = config.read_state()
         copies = {id(tensor): dense(tensor).detach().to("cpu", copy=True) for tensor in state.values()}
-        read = partial(_take_all, {name: copies[id(tensor)] for name, tensor in state.items()})
-    return config._replace(target=dataclasses.replace(config.target, device=placement.device), read_state=read)
+        read_state = partial(_take_all, {name: copies[id(tensor)] for name, tensor in state.items()})
+    target = dataclasses.replace(config.target, device=placement.device)
+    return config._replace(target=target, read_state=read_state)
 
 
 def _take_all(state: State) -> State:
-    """Itself and no copy, so that each tensor is freed as its weight is built."""
+    """Returns the state itself and no copy, so that each tensor is freed as its weight is built."""
     return state
 
 
 def _read_checkpoint(checkpoint: _Checkpoint, spec: ProgramSpec, rank: int) -> State:
     files = checkpoint.files
     try:
-        with nullcontext(files) if isinstance(files, str) else files.on_this_machine().opened() as location:
+        opened = nullcontext(files) if isinstance(files, str) else files.on_this_machine().opened()
+        with opened as location:
             source = open_model(location, checkpoint.revision, checkpoint.trust_remote_code)
             return state_shard(source.read_weights, spec, rank)
     except CompileEngineError as error:

@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -15,16 +12,15 @@ import torch
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler, NoCompiler
 from compile_engine.compiler.compile_info import GeneratedCode
-from compile_engine.compiler.loader import WorkerConfig, build_program
+from compile_engine.compiler.loader import WorkerConfig, load_model
 from compile_engine.console import progress
 from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
-from compile_engine.metadata.graph_inputs import KVCache, RopeCacheInput, StateCache, Weight
+from compile_engine.executor.worker_memory import WorkerMemory, measure_memory
+from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.metadata.padding import FixedShapes, GraphShape
 from compile_engine.metadata.plan import ChunkResult, RopeSlice, SampleSpec, StepPlan
 from compile_engine.ops.cpu import native
-from compile_engine.ops.quantization.layout import DTYPES, read_header
 from compile_engine.ops.timing import OpTimer
-from compile_engine.ops.twelve_bit import is_encoded
 from compile_engine.runner.cuda_graphs import GraphConfig
 from compile_engine.runner.kernel_times import KernelTimer
 from compile_engine.runner.lora_pool import LoRAPool
@@ -48,146 +44,72 @@ class StepResult(NamedTuple):
     cost: StepCost | None  # the first rank's, if the step was timed
 
 
-class Executor(ABC):
-    """Used by one thread at a time."""
+class WarmedUp(NamedTuple):
+    """These are the fields of CompileInfo that only a worker's compiler knows."""
 
-    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
-        first, *others = self.with_plan(Worker.execute, plan, timed)
-        if not plan.by_rank:
-            return first
-        owns = zip(plan.by_rank, (first, *others), strict=True)
-        return first._replace(chunks=[x for own, result in owns if own.chunks[0].block_ids for x in result.chunks])
-
-    @abstractmethod
-    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
-        """Calls it on every worker, with the plan as that rank needs it. Equal results may be None but the first."""
-
-    @abstractmethod
-    def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Calls it on every worker at once. It may have to be pickled, and so may its arguments and its result."""
-
-    @abstractmethod
-    def keep_only(self, keys: Collection[bytes]) -> None:
-        """Frees every adapter and RoPE table that has none of these keys."""
-
-    @abstractmethod
-    def watch(self, on_death: Callable[[str], None]) -> None:
-        """If a worker dies, even between two calls, some thread calls this with the reason."""
-
-    @property
-    def takes_several_steps(self) -> bool:
-        """See `StepPlan.steps`."""
-        return False
-
-    def return_soon(self) -> None:
-        """For any thread. A plan of several steps ends after the current one."""
-        return None
-
-    def activity(self) -> object:
-        """For any thread. It changes while a worker computes, and is None for one in the caller's own process."""
-        return None
-
-    def interrupt(self) -> None:
-        """For any thread. It kills the workers that have a process of their own, which ends a call that hangs."""
-        return None
-
-    @abstractmethod
-    def close(self) -> None:
-        """Frees the workers. It may be called again."""
-
-
-class WorkerMemory(NamedTuple):
-    """Sizes are in bytes."""
-
-    weights: int
-    weight_dtype: str
-    kv_block: int
-    state_slot: int
-    rope_cache: int
-    rope_rows: dict[bytes, range]  # of each table, by its key
-    lora_pool: int
-    resident_adapters: int
-
-
-def _weight_dtype(weights: dict[Weight, torch.Tensor]) -> str:
-    """That of the largest, or else each quantized format's share of the bytes."""
-    sizes: Counter[str] = Counter()
-    for packed in {tensor.data_ptr(): tensor for source, tensor in weights.items() if source.quantized}.values():
-        for segment in read_header(packed)[1]:
-            kind = f"{segment.bits} bits" if segment.bits else str(DTYPES[segment.dtype]).removeprefix("torch.")
-            sizes[kind] += segment.end - segment.panels
-    shares = ", ".join(f"{kind} ({size / sizes.total():.0%})" for kind, size in sizes.most_common())
-    largest = max(weights.values(), key=lambda weight: weight.nbytes)
-    return shares or ("bfloat16 (12 bits each)" if is_encoded(largest) else str(largest.dtype).removeprefix("torch."))
+    compiler: str
+    generated: list[GeneratedCode]
+    debug_files: dict[str, Path]
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the thread's current device."""
+    """Makes a GPU the thread's current device, on which Triton launches."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 class Worker:
-    """Used by one thread at a time. RoPE tables and adapters are program inputs: changing them compiles nothing."""
+    """One thread uses a worker at a time. RoPE tables and adapters are inputs, so changing them compiles nothing."""
 
     def __init__(self, config: WorkerConfig, cache: Cache) -> None:
-        """Until `warm_up`, its KV cache is only large enough for steps that write nowhere."""
-        self.program, self.compiler = build_program(config, cache)
-        self.runner = ModelRunner(self.program, num_blocks=2)
-        self.rope_cache = RopeCache(self.program.device)
+        self.model, self.compiler = load_model(config, cache)
+        self.device = self.model.device
+        # Until `warm_up`, the KV cache is only large enough for steps that write nowhere.
+        self.runner = ModelRunner(self.model, num_blocks=2)
+        self.rope_cache = RopeCache(self.device)
         self._kernel_timer: KernelTimer | None = None
-        with on_device(self.program.device):
-            self.lora_pool = LoRAPool(self.program, config.max_loras, in_place=not config.target.triton)
+        with on_device(self.device):
+            self.lora_pool = LoRAPool(self.model, config.max_loras, in_place=not config.target.triton)
 
-    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
-        if timed:
-            before = self.program.seconds
-            with OpTimer() as timer:
-                result = self.execute(plan)
-            return result._replace(cost=StepCost(self.program.seconds - before, timer.totals()))
-        with on_device(self.program.device):
-            if plan.adapters:
-                self.lora_pool.hold(plan.adapters)
-            return StepResult(self.runner.run(plan), None)
+    # A step is these three calls. See ModelRunner.
 
     def forward(self, plan: StepPlan) -> None:
-        """This and the next two are `execute` in parts. See `ModelRunner`."""
-        with on_device(self.program.device):
-            self.lora_pool.hold(plan.adapters)
+        with on_device(self.device):
+            if plan.adapters:
+                self.lora_pool.hold(plan.adapters)
             self.runner.forward(plan)
 
     def sample(self, specs: Sequence[SampleSpec | None]) -> None:
-        with on_device(self.program.device):
+        with on_device(self.device):
             self.runner.sample(specs)
 
     def results(self) -> list[ChunkResult]:
-        """All ranks have the same, and the first returns them."""
+        """Waits for the results. Under tensor parallelism all ranks have the same, and the first returns them."""
         results = self.runner.results()
-        return [] if self.program.communicator.rank else results
+        if self.model.spec.is_tensor_parallel and self.model.communicator.rank:
+            return []
+        return results
 
-    def time_kernels(self, on: bool) -> dict[str, tuple[float, int]]:
-        """On a GPU. Switching it off returns each op's seconds and calls."""
-        timer = self._kernel_timer
-        self._kernel_timer = None
-        if on and self.program.device.type == "cuda" and not self.program.communicator.rank:
-            self._kernel_timer = KernelTimer()
-        return timer.stop() if timer else {}
+    # Adapters and RoPE tables.
 
     def add_rope_tables(self, tables: Sequence[RopeTable]) -> tuple[RopeSlice, ...]:
         try:
             return tuple(map(self.rope_cache.add, tables))
         finally:
-            self._bind_rope_cache()
+            self.model.bind_rope_tables(self.rope_cache.tables)
 
     def keep_only(self, keys: Collection[bytes]) -> None:
+        """Frees every adapter and RoPE table that has none of these keys."""
         self.lora_pool.keep_only(keys)
         self.rope_cache.keep_only(keys)
-        self._bind_rope_cache()
+        self.model.bind_rope_tables(self.rope_cache.tables)
+
+    # Start-up.
 
     def free_memory(self, table: RopeTable | None, tokens: int, sequences: int) -> FreeMemory:
-        """For the caches. A GPU profiles the largest step, under `table`, to see what must be left."""
+        """Returns what is free for the caches. A GPU runs the largest step, under `table`, to see what that takes."""
         if table is None:  # the ranks may well share the host
-            return FreeMemory(free_host_bytes() // self.program.communicator.world_size)
-        return free_device_memory(self.program.device, lambda: self.profile_run(table, tokens, sequences))
+            return FreeMemory(free_host_bytes() // self.model.communicator.world_size)
+        return free_device_memory(self.device, lambda: self.profile_run(table, tokens, sequences))
 
     def reserve_lora_memory(self, nbytes: int, step_bytes: int) -> None:
         self.lora_pool.reserve(nbytes, step_bytes)
@@ -195,96 +117,155 @@ class Worker:
     def profile_run(self, table: RopeTable, tokens: int, sequences: int) -> None:
         self.add_rope_tables([table])
         plan = largest_step(tokens, sequences, table.length)
-        self.execute(dataclasses.replace(plan, adapters={1: self.lora_pool.idle_adapter()}))
+        run_step(self, dataclasses.replace(plan, adapters={1: self.lora_pool.idle_adapter()}))
         self.keep_only(())
 
     def warm_up(
         self, num_blocks: int, num_slots: int, sequences: int, graphs: GraphConfig | None, shapes: FixedShapes | None
-    ) -> tuple[str, list[GeneratedCode], dict[str, Path]]:
-        """Allocates the caches, and runs every kind of step once. Returns the compiler's fields of CompileInfo."""
-        idle = self.lora_pool.idle_adapter()
-        spec = self.program.spec
+    ) -> WarmedUp:
+        """Allocates the caches, and runs every kind of step once."""
+        spec = self.model.spec
         compiler = self.compiler
-        is_ready = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.program.device.type == "cpu"
-        for plan in () if shapes else islice(small_steps(idle, spec.task), 1 if is_ready else None):
-            self.execute(plan)
-        self.keep_only(set(self.rope_cache.places))
-        with on_device(self.program.device):
-            self.runner = ModelRunner(self.program, num_blocks, num_slots, min(sequences, num_blocks), graphs, shapes)
+        idle_adapter = self.lora_pool.idle_adapter()
+        if not shapes:
+            plans = small_steps(idle_adapter, spec.task)
+            compiles_no_more = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.device.type == "cpu"
+            for plan in plans[:1] if compiles_no_more else plans:
+                run_step(self, plan)
+        self.lora_pool.keep_only(())
+        with on_device(self.device):
+            self.runner = ModelRunner(
+                self.model,
+                num_blocks=num_blocks,
+                num_state_slots=num_slots,
+                num_steering_slots=min(sequences, num_blocks),
+                graphs=graphs,
+                shapes=shapes,
+            )
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
-                self.execute(fixed_step(size, shapes.max_length, idle, spec.task))
-            self.keep_only(set(self.rope_cache.places))
+                run_step(self, fixed_step(size, shapes.max_length, idle_adapter, spec.task))
+            self.lora_pool.keep_only(())
         compiler.warming = False
         generated = [compiler.generated.get(subgraph.identity, GeneratedCode()) for subgraph in spec.subgraphs]
-        return compiler.description, generated, compiler.files
+        return WarmedUp(compiler=compiler.description, generated=generated, debug_files=compiler.files)
 
     def graph_shapes(self, ranks: Collection[int], adapters: int) -> list[GraphShape]:
         return self.runner.graphs.shapes(ranks, adapters) if self.runner.graphs else []
 
     def capture_graph(self, shape: GraphShape) -> None:
         assert self.runner.graphs
-        with on_device(self.program.device), torch.no_grad():
+        with on_device(self.device), torch.no_grad():
             self.runner.graphs.graph(shape)
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
-        """Switches to AOTInductor's libraries, which are in the cache by now. Returns their code, by identity."""
-        compiler = AOTInductorCompiler(str(self.program.device), Cache(), self.program.spec.runs_as_one_chain)
-        self.program.use([compiler.compile(subgraph) for subgraph in self.program.spec.subgraphs])
-        self.compiler = compiler
+        """Switches to AOTInductor's libraries, which are in the cache by now.
+
+        Returns the compiler's description, and the code of each subgraph by its identity.
+        """
+        spec = self.model.spec
+        compiler = AOTInductorCompiler(str(self.device), Cache(), spec.runs_as_one_chain)
+        self.model.use([compiler.compile(subgraph) for subgraph in spec.subgraphs])
         compiler.warming = False
+        self.compiler = compiler
         return compiler.description, compiler.generated
 
+    # Inspection.
+
+    def time_kernels(self, on: bool) -> dict[str, tuple[float, int]]:
+        """Switches the timing of a GPU's kernels on or off. Switching it off returns each op's seconds and calls."""
+        timer = self._kernel_timer
+        self._kernel_timer = None
+        if on and self.device.type == "cuda" and not self.model.communicator.rank:
+            self._kernel_timer = KernelTimer()
+        return timer.stop() if timer else {}
+
     def kernels(self) -> str:
-        """For people."""
-        if self.program.device.type == "cuda":
-            return f"Triton kernels on {torch.cuda.get_device_name(self.program.device)}"
-        kernels = f"{native.instruction_set()} kernels" if native.is_loaded() else "no kernels"
-        return f"{kernels}, {thread_count()} threads"
+        """Describes the loaded kernels, for the start-up log."""
+        if self.device.type == "cuda":
+            return f"Triton kernels on {torch.cuda.get_device_name(self.device)}"
+        instruction_set = native.instruction_set() if native.is_loaded() else "no"
+        return f"{instruction_set} kernels, {thread_count()} threads"
 
     def num_compiles(self) -> int:
         return self.compiler.compiles
 
     def weight(self, source: Weight) -> torch.Tensor:
-        return self.program.bound(source)
+        return self.model.weights[source]
 
     def rope_tensors(self) -> list[torch.Tensor]:
         return self.rope_cache.tables
 
     def memory(self) -> WorkerMemory:
-        weights = [self.weight(source) for source in self.program.spec.weights]
-        return WorkerMemory(
-            sum({weight.data_ptr(): weight.nbytes for weight in weights}.values()) - self.lora_pool.stack_nbytes,
-            _weight_dtype({source: self.weight(source) for source in self.program.spec.weights}),
-            self._entry_bytes(KVCache),
-            self._entry_bytes(StateCache),
-            sum(table.nbytes for table in self.rope_cache.tables),
-            self.rope_cache.places.copy(),
-            self.lora_pool.nbytes,
-            self.lora_pool.num_residents,
-        )
+        return measure_memory(self.model, self.rope_cache, self.lora_pool)
 
-    def _entry_bytes(self, kind: type[KVCache | StateCache]) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.program.entries(kind))
 
-    def _bind_rope_cache(self) -> None:
-        self.program.bind({RopeCacheInput(index): table for index, table in enumerate(self.rope_cache.tables)})
+def run_step(worker: Worker, plan: StepPlan, timed: bool = False) -> StepResult:
+    """Runs all three parts of a step, with none other in flight. A rank in another process so gets one message."""
+    if timed:
+        seconds_before = worker.model.seconds
+        with OpTimer() as timer:
+            result = run_step(worker, plan)
+        return result._replace(cost=StepCost(worker.model.seconds - seconds_before, timer.totals()))
+    worker.runner.abandon_step()
+    worker.forward(plan)
+    worker.sample(plan.columns.sample)
+    return StepResult(worker.results(), cost=None)
+
+
+class Executor(ABC):
+    """One thread uses an executor at a time, but for the methods that say otherwise."""
+
+    def execute(self, plan: StepPlan, timed: bool = False) -> StepResult:
+        """Runs a whole step on every worker."""
+        results = self.with_plan(run_step, plan, timed)
+        if not plan.by_rank:
+            return results[0]
+        chunks = []
+        for rank_plan, result in zip(plan.by_rank, results, strict=True):
+            is_dummy = not rank_plan.chunks[0].block_ids
+            if not is_dummy:
+                chunks += result.chunks
+        return StepResult(chunks, results[0].cost)
+
+    @abstractmethod
+    def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
+        """Calls the function on every worker, with the plan as that rank needs it."""
+
+    @abstractmethod
+    def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Calls the function on every worker at once. It may be pickled, and so may its arguments and its result."""
+
+    @abstractmethod
+    def keep_only(self, keys: Collection[bytes]) -> None:
+        """Frees every adapter and RoPE table that has none of these keys."""
+
+    @abstractmethod
+    def watch(self, on_death: Callable[[str], None]) -> None:
+        """Has some thread call `on_death` with the reason if a worker dies, even between two calls."""
+
+    def activity(self) -> object:
+        """Returns a value that changes while a worker computes, or None for a worker in this process.
+
+        Any thread may call it.
+        """
+        return None
+
+    def interrupt(self) -> None:
+        """Kills the workers that have a process of their own, which ends a call that hangs. Any thread may call it."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the workers. It may be called again."""
 
 
 class UniProcExecutor(Executor):
-    """One worker, in the engine's own thread."""
+    """This executor has one worker, which runs in the engine's own thread."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self._device = worker.program.device
-
-    @property
-    def takes_several_steps(self) -> bool:
-        return self.worker.runner.takes_several_steps
-
-    def return_soon(self) -> None:
-        if worker := vars(self).get("worker"):  # until it is closed
-            worker.runner.interrupt.value = 1
+        self._device = worker.device
 
     def with_plan(self, function: Callable[..., T], plan: StepPlan, *args: Any) -> list[T]:
         return [function(self.worker, plan, *args)]
@@ -296,9 +277,10 @@ class UniProcExecutor(Executor):
         self.worker.keep_only(keys)
 
     def watch(self, on_death: Callable[[str], None]) -> None:
-        """Its worker lives as long as the process."""
+        """The worker lives as long as the process, so there is nothing to watch."""
 
     def close(self) -> None:
-        vars(self).pop("worker", None)
+        if hasattr(self, "worker"):
+            del self.worker
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

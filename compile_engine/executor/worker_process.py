@@ -1,4 +1,4 @@
-"""The far end of a remote executor: a worker that runs pickled calls. As a program, it is one local process."""
+"""A worker process is the far end of a remote executor, and runs its pickled calls. This module is also its program."""
 
 import datetime
 import os
@@ -26,7 +26,7 @@ _TIMEOUT = datetime.timedelta(minutes=30)
 
 
 class Rendezvous(NamedTuple):
-    """Where the ranks find each other: in a file, or at the first rank's port."""
+    """The ranks find each other here: in a file, or at the first rank's port."""
 
     file: str = ""
     host: str = "127.0.0.1"
@@ -34,7 +34,7 @@ class Rendezvous(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where one rank runs."""
+    """A placement says where one rank runs."""
 
     rendezvous: Rendezvous
     host: str
@@ -46,50 +46,50 @@ class WorkerProcess:
     worker: Worker
 
     def handle(self, message: bytes) -> bytes:
-        """The message is a function of this object. The response is its result, or an ErrorInfo."""
+        """Calls a pickled function with this object, and returns its pickled result or ErrorInfo."""
         return pickle.dumps(capture_error(lambda: pickle.loads(message)(self), "A worker failed"))
 
     def listen(self, host: str) -> Rendezvous:
-        """On this address alone. Left to itself, torch would listen on all."""
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        return Rendezvous("", host, self._listener.getsockname()[1])
+        """Listens for the other ranks on this address alone. Left to itself, torch would listen on all."""
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return Rendezvous(host=host, port=self._listener.getsockname()[1])
 
-    def start(self, config: WorkerConfig, at: Placement) -> None:
-        torch.set_num_threads(at.threads)
-        device = torch.device(at.device)
+    def start(self, config: WorkerConfig, placement: Placement) -> None:
+        torch.set_num_threads(placement.threads)
+        device = torch.device(placement.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if config.communicator.world_size > 1:
-            self._join(config.communicator, at.rendezvous, at.host, device)
+            self._join(config.communicator, placement, device)
         self.worker = Worker(config, Cache())
 
-    def _join(self, communicator: Communicator, rendezvous: Rendezvous, own_host: str, device: torch.device) -> None:
+    def _join(self, communicator: Communicator, placement: Placement, device: torch.device) -> None:
         # Otherwise they would take the address of the machine's name, even for ranks that all run here.
         for name, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == own_host for entry in addresses):
+            if any(entry.address == placement.host for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        rendezvous = placement.rendezvous
         rank = communicator.rank
         world_size = communicator.world_size
         store: distributed.Store
         if rendezvous.file:
             store = distributed.FileStore(rendezvous.file, world_size)
         else:
-            listener = self._listener.detach() if rank == 0 else None
-            host = rendezvous.host
-            port = rendezvous.port
-            store = distributed.TCPStore(host, port, world_size, rank == 0, _TIMEOUT, master_listen_fd=listener)
+            store = distributed.TCPStore(
+                rendezvous.host,
+                rendezvous.port,
+                world_size,
+                is_master=rank == 0,
+                timeout=_TIMEOUT,
+                master_listen_fd=self._listener.detach() if rank == 0 else None,
+            )
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
 
-    def step(self, function: Callable[..., Any], args: Any) -> Any:
-        """Under tensor parallelism all ranks have the same result, and the first sends it."""
-        result = function(self.worker, *args)
-        program = self.worker.program
-        return None if program.communicator.rank and program.spec.is_tensor_parallel else result
-
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A tensor is unpickled on the device that it was pickled on, and the engine's process may have none."""
+        """Calls a function with the worker. A tensor comes back on the host, since the engine may have no device."""
         result = function(self.worker, *args, **kwargs)
         return result.cpu() if isinstance(result, torch.Tensor) else result
 

@@ -1,1 +1,1 @@
-"""Decides what each step computes. Pure Python: nothing here imports torch."""
+"""The scheduler decides what each step computes. It is pure Python: nothing here imports torch."""

@@ -14,8 +14,6 @@ from compile_engine.scheduler.block_pool import BlockPool, PagedManager, Windowe
 from compile_engine.scheduler.cache_identity import CacheIdentity
 from compile_engine.scheduler.state_manager import StateLease, StateManager
 
-_NO_IDENTITY = CacheIdentity(weights="", program="", dtypes="", layout="", sharding="")
-
 
 @dataclass(eq=False, kw_only=True)
 class SequenceCache:
@@ -47,7 +45,7 @@ class CacheCoordinator:
         step_tokens: int = 2**62,
         num_slots: int = 0,
         *,
-        identity: CacheIdentity = _NO_IDENTITY,
+        identity: CacheIdentity,
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.identity = identity

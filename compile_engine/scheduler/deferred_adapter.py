@@ -1,4 +1,4 @@
-"""An adapter whose weights are built only for as long as it has a LoRA slot, such as a weighted mix."""
+"""A deferred adapter, such as a weighted mix, has its weights built only for as long as it has a LoRA slot."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class DeferredAdapter:
-    """Stands for the weights in a request that waits. Only the engine's thread starts, reads or drops a build."""
+    """This stands for the weights in a request that waits. Only the engine's thread starts, reads or drops a build."""
 
     key: bytes
     rank: int
@@ -25,7 +25,7 @@ class DeferredAdapter:
 
     @property
     def error(self) -> ErrorInfo | None:
-        """Why its build failed, if it has."""
+        """Returns why the build failed, if it has."""
         result = self.build.result() if self.build and self.build.done() else None
         return result if isinstance(result, ErrorInfo) else None
 

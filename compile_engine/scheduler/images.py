@@ -1,4 +1,4 @@
-"""A prompt's images, as the scheduler sees them, and the cache of the vision encoder's outputs."""
+"""These are a prompt's images as the scheduler sees them, and the cache of the vision encoder's outputs."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from compile_engine.metadata.plan import BLOCK_SIZE, ImageTokens
 
-# Is told each piece of work before it is done, in the tokens of a prefill that takes as long. It may pause there.
+# A meter is told each piece of work beforehand, in the tokens of a prefill that takes as long. It may pause there.
 Meter = Callable[[float], None]
 
 
@@ -28,9 +28,10 @@ class PromptImages:
 
     @cached_property
     def end(self) -> int:
-        """From here on the prompt is like any text."""
-        unusual = np.flatnonzero((self.rope_shifts != self.rope_shift).any(0))
-        return 1 + int(max([self.images[-1].positions[-1], *unusual[-1:]]))
+        """Returns the position from which the prompt is like any text."""
+        last_placeholder = self.images[-1].positions[-1]
+        shifted_otherwise = np.flatnonzero((self.rope_shifts != self.rope_shift).any(0))
+        return 1 + int(shifted_otherwise.max(initial=last_placeholder))
 
     @cached_property
     def rope_shift(self) -> int:
@@ -38,7 +39,7 @@ class PromptImages:
 
     @cached_property
     def salts(self) -> dict[int, bytes]:
-        """For the block hashes, by the first block whose keys depend on the image."""
+        """Returns each image's salt for the block hashes, by the first block whose keys depend on it."""
         salts: dict[int, bytes] = {}
         for image in self.images:
             block = self.span_start(int(image.positions[0])) // BLOCK_SIZE
@@ -46,15 +47,16 @@ class PromptImages:
         return salts
 
     def span_start(self, position: int) -> int:
-        """The first token that sees this one ahead, or else its own position."""
+        """Returns the first token that sees the one at `position` from before it, or else `position`."""
         if not 0 < position <= len(self.bidirectional_span) or not self.bidirectional_span[position - 1]:
             return position
         return int(np.flatnonzero(self.bidirectional_span[:position] == 0).max(initial=-1)) + 1
 
     def chunk_end(self, start: int, end: int, may_grow: bool) -> int:
-        """No chunk ends inside a bidirectional span. One that begins with it takes it whole, or nothing."""
-        if (before := self.span_start(end)) == end or before > start:
-            return before
+        """Moves a chunk's end out of any bidirectional span. One that begins with a span takes all or nothing."""
+        span_start = self.span_start(end)
+        if span_start == end or span_start > start:
+            return span_start
         return end + int(self.bidirectional_span[end - 1]) if may_grow else start
 
     def of_chunk(self, start: int, end: int, features: Mapping[bytes, np.ndarray]) -> ImageTokens:
@@ -63,16 +65,20 @@ class PromptImages:
         for image in self.images:
             first, last = np.searchsorted(image.positions, (start, end))
             if last > first:
-                replaced = first + np.flatnonzero(~np.isnan(features[image.key][0, first:last, 0]))
+                keeps_embedding = np.isnan(features[image.key][0, first:last, 0])
+                replaced = first + np.flatnonzero(~keeps_embedding)
                 places.append(image.positions[replaced] - start)
                 pieces.append(features[image.key][:, replaced])
         return ImageTokens(
-            np.concatenate(places), pieces, self.rope_shifts[:, start:end], self.bidirectional_span[start:end]
+            places=np.concatenate(places),
+            features=pieces,
+            rope_shifts=self.rope_shifts[:, start:end],
+            bidirectional_span=self.bidirectional_span[start:end],
         )
 
 
 class EncoderCache:
-    """The least recently used go first. A sequence holds its own from admission until they are in the KV cache."""
+    """The least recently used features go first. A sequence holds its own until they are in the KV cache."""
 
     def __init__(self, max_bytes: int = 0) -> None:
         self._entries: OrderedDict[bytes, np.ndarray] = OrderedDict()
@@ -89,4 +95,5 @@ class EncoderCache:
             self._entries[key] = features
             self.nbytes += features.nbytes
             while self.nbytes > self._max_bytes:
-                self.nbytes -= self._entries.popitem(last=False)[1].nbytes
+                _, evicted = self._entries.popitem(last=False)
+                self.nbytes -= evicted.nbytes

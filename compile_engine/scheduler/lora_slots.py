@@ -1,4 +1,4 @@
-"""Which adapter has which slot, and who may pass whom while waiting for one."""
+"""These classes decide which adapter has which slot, and who may pass whom while waiting for one."""
 
 import math
 import weakref
@@ -55,15 +55,15 @@ class LoRASlots:
 
 @dataclass
 class ArrivalOrder:
-    """A sequence's place in the order of arrival."""
+    """This is a sequence's place in the order of arrival."""
 
-    arrival: int  # how many came before it
+    number: int  # how many came before it
     blocked_at: int = 0  # how many had come when it first found no slot
 
 
 @dataclass
 class LoRAAdmission:
-    """One walk along the queue. A sequence that finds no slot is passed by those that need none, or have one.
+    """This is one walk along the queue. A sequence that finds no slot is passed by those that need none, or have one.
 
     That alone would starve it. So each adapter that waits closes one resident, longest resident first, to the requests
     that arrive after the wait began. Those that were already there may go on, which keeps batches full.
@@ -73,12 +73,12 @@ class LoRAAdmission:
     _waiting: set[bytes] = field(default_factory=set)
     _closed_from: dict[bytes, int] = field(default_factory=dict)
 
-    def allows(self, key: bytes, ticket: ArrivalOrder) -> bool:
+    def allows(self, key: bytes, arrival: ArrivalOrder) -> bool:
         if self.slots.can_hold(key):
-            return ticket.arrival < self._closed_from.get(key, math.inf)
+            return arrival.number < self._closed_from.get(key, math.inf)
         if key not in self._waiting:
             self._waiting.add(key)
-            ticket.blocked_at = ticket.blocked_at or self.slots.arrivals
-            for resident in self.slots.residents()[len(self._closed_from) :][:1]:
-                self._closed_from[resident] = ticket.blocked_at
+            arrival.blocked_at = arrival.blocked_at or self.slots.arrivals
+            if open_residents := self.slots.residents()[len(self._closed_from) :]:
+                self._closed_from[open_residents[0]] = arrival.blocked_at
         return False

@@ -1,4 +1,4 @@
-"""Speculative decoding by lookup: drafts what followed the last n-gram before, here or in an earlier output."""
+"""A proposer drafts what followed the sequence's last n-gram before, in the sequence itself or in an earlier output."""
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,17 +16,17 @@ class Occurrence(NamedTuple):
     token_ids: Sequence[int]
     start: int  # of what followed the n-gram
 
-    def matched(self, own: Sequence[int]) -> int:
-        """How many of the tokens before it are the last of `own`."""
+    def matched(self, sequence: Sequence[int]) -> int:
+        """Returns how many of the tokens before `start` are also the last of `sequence`."""
         count = 0
-        most = min(self.start, len(own), _LONGEST_MATCH)
-        while count < most and self.token_ids[self.start - 1 - count] == own[-1 - count]:
+        most = min(self.start, len(sequence), _LONGEST_MATCH)
+        while count < most and self.token_ids[self.start - 1 - count] == sequence[-1 - count]:
             count += 1
         return count
 
 
 class OutputCorpus:
-    """The latest outputs. Right drafts show in a request's timing, so it sees only those of its own scope."""
+    """A corpus has the latest outputs. Right drafts show in a request's timing, so each sees only its own scope."""
 
     def __init__(self) -> None:
         self._latest: dict[_Key, Occurrence] = {}
@@ -60,7 +60,7 @@ def _ngrams(scope: Hashable, output: Occurrence) -> Iterator[tuple[_Key, Occurre
 
 @dataclass
 class NgramProposer:
-    """For one sequence, which only ever grows."""
+    """A proposer serves one sequence, which only ever grows."""
 
     _after: dict[tuple[int, ...], int] = field(default_factory=dict)  # the place after an n-gram's latest occurrence
     _indexed: int = 0
@@ -73,7 +73,9 @@ class NgramProposer:
                 if end >= length:
                     self._after[tuple(token_ids[end - length : end])] = end
         self._indexed = size
-        start = next(filter(None, (self._after.get(tuple(token_ids[-length:])) for length in _LENGTHS)), 0)
-        own = Occurrence(token_ids, start)
-        best = earlier if earlier and earlier.matched(token_ids) > own.matched(token_ids) else own
-        return best.token_ids[best.start : best.start + min(max(best.matched(token_ids) - 1, 0), room)]
+        starts = (self._after.get(tuple(token_ids[-length:])) for length in _LENGTHS)
+        best = Occurrence(token_ids, next(filter(None, starts), 0))
+        if earlier and earlier.matched(token_ids) > best.matched(token_ids):
+            best = earlier
+        num_drafts = min(max(best.matched(token_ids) - 1, 0), room)
+        return best.token_ids[best.start : best.start + num_drafts]

@@ -1,4 +1,4 @@
-"""The manager of the recurrent cache group: a state slot for each running sequence, and checkpoints in the others.
+"""The recurrent cache group has a state slot for each running sequence, and checkpoints in its other slots.
 
 A state cannot be rolled back, so a prefix can be reused only where its state was copied to a checkpoint. Checkpoints
 lie on block boundaries, under the block's hash.
@@ -16,7 +16,7 @@ _UNSTABLE_TAIL = 8
 
 @dataclass(eq=False)
 class StateLease:
-    """One sequence's slot, and the checkpoints that it is to leave."""
+    """A lease is one sequence's slot, and the checkpoints that it is to leave."""
 
     slot: int = NO_SLOT
     stops: dict[int, bytes] = field(default_factory=dict)  # by position, ascending. A chunk must end at each
@@ -44,11 +44,11 @@ class StateManager:
         return self.pool.cached(digest) != NO_BLOCK
 
     def will_have(self, hashes: Sequence[bytes]) -> bool:
-        """Whether a running sequence is on its way to a checkpoint at one of these."""
+        """Tells whether a running sequence is on its way to a checkpoint at one of these."""
         return bool(self._planned) and not self._planned.isdisjoint(hashes)
 
     def admit(self, hashes: Sequence[bytes], resumed: int, branches: Sequence[int], tokens: int) -> StateLease:
-        """For a prefill of `tokens`, from the checkpoint after `resumed` blocks.
+        """Leases a slot for a prefill of `tokens`, which goes on from the checkpoint after `resumed` blocks.
 
         `branches` count the blocks after which other prompts have gone another way, or are likely to.
         """
@@ -59,14 +59,15 @@ class StateManager:
             self._copies.append((checkpoint, lease.slot))
         # Wherever a later prompt branches off a long one, it finds a checkpoint past half of the way.
         doublings = (blocks_for(self._step_tokens) << power for power in range(len(hashes).bit_length()))
-        for count in sorted({*branches, *doublings, (tokens - _UNSTABLE_TAIL) // BLOCK_SIZE, len(hashes)}):
-            if resumed < count <= len(hashes) and (digest := hashes[count - 1]) not in self._planned:
-                lease.stops[count * BLOCK_SIZE] = digest
-                self._planned.add(digest)
+        before_tail = (tokens - _UNSTABLE_TAIL) // BLOCK_SIZE
+        for num_blocks in sorted({*branches, *doublings, before_tail, len(hashes)}):
+            if resumed < num_blocks <= len(hashes) and hashes[num_blocks - 1] not in self._planned:
+                lease.stops[num_blocks * BLOCK_SIZE] = hashes[num_blocks - 1]
+                self._planned.add(hashes[num_blocks - 1])
         return lease
 
     def advance(self, lease: StateLease, position: int, digest: bytes) -> None:
-        """The sequence's state is now that at the end of the block with this hash."""
+        """Saves a checkpoint if one is due, now that the state is that at the end of the block with this hash."""
         if lease.stops.pop(position, None):
             self._planned.remove(digest)
             self._save(lease, digest)

@@ -11,7 +11,7 @@ import torch
 
 import compile_engine
 from compile_engine import CompileEngineError, RequestError
-from tests.inside import is_idle, program_of, wait_until, worker_of
+from tests.inside import is_idle, tensors_of, wait_until
 from tests.models import prompts, tiny
 from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches
@@ -28,8 +28,7 @@ def no_cycle_collector():
 
 def memory_of(engine):
     """Weak references to the weights and the KV pool."""
-    tensors = [each for each in program_of(engine)._values if each is not None]
-    return [weakref.ref(each) for each in (*tensors, *worker_of(engine).runner._caches)]
+    return [weakref.ref(tensor) for tensor in tensors_of(engine)]
 
 
 def test_generate_inside_a_running_event_loop(smol):

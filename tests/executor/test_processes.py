@@ -20,7 +20,7 @@ from tests.reference import SCORED, assert_matches, pretrained
 
 
 def ranks_of(engine):
-    return [psutil.Process(each.pid) for each in engine._client.core._executor.processes]
+    return [psutil.Process(each.pid) for each in engine._client.core.loop.executor.processes]
 
 
 def test_two_compiled_ranks_and_then_the_death_of_one(llama_folder, tmp_path):

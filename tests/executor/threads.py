@@ -41,8 +41,8 @@ class GlooRanks:
 
 
 class Threads(Executor):
-    def __init__(self, manifest, config, cache):
-        bundle, spec = manifest.bundle(), manifest.compile_info.spec
+    def __init__(self, model, config, cache):
+        bundle, spec = model.source_bundle, model.manifest.spec
         self._pool, store = ThreadPoolExecutor(spec.ranks, initializer=torch.get_num_threads), distributed.HashStore()
         groups = list(self._pool.map(lambda rank: GlooRanks(store, rank, spec.ranks), range(spec.ranks)))
         configs = [worker_config(bundle, spec, config, group.rank)._replace(communicator=group) for group in groups]
@@ -53,7 +53,7 @@ class Threads(Executor):
 
     def with_plan(self, function, plan, *args):
         def step(worker):
-            rank = worker.program.communicator.rank
+            rank = worker.model.communicator.rank
             adapters = {slot: each.of_rank(rank) for slot, each in plan.adapters.items()}
             return function(
                 worker, dataclasses.replace(plan.by_rank[rank] if plan.by_rank else plan, adapters=adapters), *args
@@ -72,7 +72,7 @@ class Threads(Executor):
 
 
 def load_on_threads(model, ranks, option="tensor_parallel_size", **options):
-    with mock.patch("compile_engine.startup.start._start_executor", Threads):
+    with mock.patch("compile_engine.startup.load._start_executor", Threads):
         return compile_engine.load(model, **{option: ranks, "compile": False, **options})
 
 

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_engine.metadata.builder import MetadataBuilder, token_types
+from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.micro_batches import near_equal, plan_split
 from compile_engine.metadata.plan import Chunk, PromptLogprobsSpec, SampleSpec, StepPlan
-from compile_engine.metadata.step import PER_TOKEN
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.block_pool import blocks_for
 
-BUILDER = MetadataBuilder(torch.device("cpu"), 2, [token_types])
+PER_TOKEN = ("token_ids", "positions", "rotary_offsets", "adapter_slots", "slot_mapping")
+BUILDER = MetadataBuilder(torch.device("cpu"), 2, ["token_types"])
 PREFILLS = st.lists(st.integers(2, 900), min_size=1, max_size=12) | st.integers(1000, 3000).map(lambda each: [each])
 
 
@@ -44,7 +44,7 @@ def random_step(lengths, seed):
 
 
 def by_token(step, name):
-    return step.tensor(name).repeat_interleave(torch.tensor(step.query_lens), 0)
+    return step.tensors[name].repeat_interleave(torch.tensor(step.layout.query_lens), 0)
 
 
 @given(PREFILLS, st.integers(1, 8), st.integers(0, 99), st.booleans())
@@ -54,17 +54,17 @@ def test_the_micro_batches_join_to_the_whole(lengths, count, seed, planned):
     sizes = plan_split(lengths, count) if planned else torch.tensor(cuts).diff().tolist()
     parts, starts = whole.split(sizes), list(accumulate(sizes, initial=0))
     for name in (*PER_TOKEN, "slot_mapping_1", "token_types"):
-        assert torch.equal(torch.cat([each.tensor(name) for each in parts]), whole.tensor(name))
+        assert torch.equal(torch.cat([each.tensors[name] for each in parts]), whole.tensors[name])
     for name in ("block_tables", "block_tables_1"):
         assert torch.equal(torch.cat([by_token(each, name) for each in parts]), by_token(whole, name))
     rows = [each.logit_rows + start for each, start in zip(parts, starts, strict=False)]
     assert torch.equal(torch.cat(rows), whole.logit_rows)
     for part in parts:
-        assert part.query_starts.tolist() == list(accumulate(part.query_lens, initial=0))
-        assert part.logit_rows.tolist() == list(part.host_logit_rows)
+        assert part.query_starts.tolist() == list(accumulate(part.layout.query_lens, initial=0))
+        assert part.logit_rows.tolist() == list(part.layout.logit_rows)
         # Each sequence ends at its last token of this micro-batch, and all before its first is context.
         assert torch.equal(part.seq_lens, part.positions[part.query_starts[1:] - 1] + 1)
-        assert part.positions[part.query_starts[:-1]].tolist() == list(part.context_lens)
+        assert part.positions[part.query_starts[:-1]].tolist() == list(part.layout.context_lens)
 
 
 @given(PREFILLS, st.integers(1, 8))
@@ -103,5 +103,5 @@ def test_splitting_waits_for_no_device():
     """The meta device has no values to wait for."""
     plan = StepPlan((Chunk([0] * 1100, 32, [range(71)], sample=SampleSpec(SamplingParams(), 0, [0], 1)),))
     first, second = MetadataBuilder(torch.device("meta")).build(plan).split((550, 550))
-    assert (first.context_lens, second.context_lens, second.host_logit_rows) == ((32,), (582,), (549,))
+    assert (first.layout.context_lens, second.layout.context_lens, second.layout.logit_rows) == ((32,), (582,), (549,))
     assert second.seq_lens.is_meta and second.counts.tolist() == [0, 550, 0, 0]

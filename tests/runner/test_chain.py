@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import compile_engine
+from compile_engine.metadata.program_spec import ProgramName
 from compile_engine.ops.cpu.chain import Chain
-from tests.inside import program_of, worker_of
+from tests.inside import model_of, worker_of
 from tests.models import prompts, tiny
 from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches
@@ -13,7 +14,7 @@ from tests.reference import SCORED, assert_matches
 
 def test_all_layers_are_one_chain(llama):
     llama.generate(prompts(3), max_tokens=1)
-    _, route = program_of(llama)._chained
+    route = model_of(llama).programs[ProgramName.BACKBONE].route()
     assert [isinstance(each, Chain) for each in route] == [True]
 
 

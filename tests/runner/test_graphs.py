@@ -18,12 +18,11 @@ from compile_engine.executor.dummy_steps import largest_step
 from compile_engine.executor.worker import Worker
 from compile_engine.executor.worker_process import WorkerProcess
 from compile_engine.hf.rope import build_rope_table
-from compile_engine.metadata.builder import MetadataBuilder, arrays_in
+from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.graph_inputs import CompileTarget
-from compile_engine.metadata.padding import GraphShape, padded_fields
+from compile_engine.metadata.padding import GraphShape
 from compile_engine.metadata.plan import SAMPLED_LATER, Chunk, PromptLogprobsSpec, SampleSpec, StepPlan
-from compile_engine.metadata.step import StepBuffer
-from compile_engine.runner import cuda_graphs
+from compile_engine.metadata.step import DeviceBuffer
 from compile_engine.runner.lora_pool import staged
 from compile_engine.runner.memory import FreeMemory
 from compile_engine.runner.program import CompiledProgram
@@ -32,7 +31,7 @@ from compile_engine.sampling_params import LogitBias, SamplingParams
 from compile_engine.startup.cache_sizing import cache_sizes, lora_bytes, within_utilization
 from compile_engine.startup.cold_start import open_bundle, worker_config
 from tests.executor.threads import load_on_threads
-from tests.inside import executor_of, load_as_for_a_gpu, worker_of
+from tests.inside import executor_of, load_as_for_a_gpu, noting_advances, worker_of
 from tests.models import LENGTH, prompts, tiny
 from tests.peft_adapters import trained
 from tests.reference import assert_matches
@@ -50,7 +49,7 @@ def new_engine(**options):
 
 @contextlib.contextmanager
 def only_replays():
-    with mock.patch.object(CompiledProgram, "__call__", side_effect=AssertionError("a step ran from Python")):
+    with mock.patch.object(CompiledProgram, "start", side_effect=AssertionError("a step ran from Python")):
         yield
 
 
@@ -73,9 +72,9 @@ def test_decode_mixed_and_speculative_steps_are_replayed(ranks):
 def test_the_persistent_batch_follows_sequences_across_blocks_and_windows():
     model, lengths = tiny("gemma2"), [70, 45, 20, 60]
     with load_as_for_a_gpu(model, Replaying, compile=False, max_num_seqs=3, max_num_batched_tokens=16) as engine:
-        with mock.patch.object(cuda_graphs, "advance", wraps=cuda_graphs.advance) as advance, only_replays():
+        with noting_advances() as advanced, only_replays():
             assert_matches(model, *engine.generate(prompts(3, 30, 17, 9), max_tokens=lengths, **SCORED))
-        assert advance.call_count > 60
+        assert sum(advanced) > 60
 
 
 def test_graphs_are_captured_again_only_if_memory_has_moved():
@@ -106,7 +105,7 @@ def test_adapters_leave_a_steps_memory_free_and_idle_ones_make_room():
     references = {name: trained(tiny("llama", **LONG), seed) for seed, name in enumerate("abc")}
     with new_engine(adapters=references) as engine:
         pool, empty = worker_of(engine).lora_pool, torch.empty
-        size = engine._client.registry.processor("a").variant.adapter.shards[0].numel
+        size = engine._client.served_model("a").variant.adapter.shards[0].numel
         pool._in_place = False
         pool.reserve(2 * size * 4, 12345)
 
@@ -127,7 +126,7 @@ def test_adapters_leave_a_steps_memory_free_and_idle_ones_make_room():
 def test_ranks_fill_their_arenas_alike_and_refill_them_from_a_key():
     with load_on_threads(tiny("llama"), 2, adapters={"it": trained(tiny("llama"), lora_bias=True)}) as engine:
         adapter, pool = (
-            engine._client.registry.processor("it").variant.adapter,
+            engine._client.served_model("it").variant.adapter,
             executor_of(engine).workers[0].lora_pool,
         )
         before, after = ({shard.numel for shard in x.shards} for x in (adapter, staged(adapter, torch.half, False)))
@@ -179,12 +178,12 @@ def test_a_rank_copies_a_weight_to_the_host_before_it_sends_it():
 def test_padding_writes_nowhere_and_buffers_stay_in_place():
     builder = MetadataBuilder(torch.device("cpu"))
     first, second = (
-        arrays_in(padded_fields(builder.fields(StepPlan(chunks, table_width=4)), GraphShape(4, 3, 4, True, 0, 0)))
+        GraphShape(4, 3, 4, True, 0, 0).pad(builder.arrays(StepPlan(chunks))).arrays
         for chunks in ((Chunk([7], 17, [[0, 5]]),), (Chunk([8], 0, [[0]]), Chunk([9], 1, [[2]])))
     )
     del first["block_tables"], second["block_tables"]
     assert (first["query_starts"].tolist(), first["seq_lens"].tolist()) == ([0, 1, 4, 4], [18, 3, 0])
-    buffer = StepBuffer(first, torch.device("cpu"))
+    buffer = DeviceBuffer(first, torch.device("cpu"))
     addresses = [each.data_ptr() for each in buffer.tensors.values() if each.numel()]
     assert buffer.tensors["slot_mapping"].tolist() == [81, -1, -1, -1]
     buffer.fill(second)
@@ -214,7 +213,7 @@ def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
     worker = new_worker(bundle)
     worker.add_rope_tables([build_rope_table(bundle.rope_modules, LENGTH, LENGTH)])
     worker.lora_pool.hold({1: worker.lora_pool.idle_adapter()})
-    assert {each.device.type for each in worker.program._values if each is not None} == {"meta"}
+    assert {each.device.type for each in worker.model.weights.by_number.values()} == {"meta"}
     params = SamplingParams(
         top_k=3, logprobs=2, presence_penalty=1, repetition_penalty=1.1, logit_bias=LogitBias.of({4: 1})
     )

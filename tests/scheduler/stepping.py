@@ -6,15 +6,17 @@ from compile_engine.metadata.cache_spec import CacheKind, CacheSpec
 from compile_engine.metadata.plan import MaskSpec, RopeSlice
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.cache_identity import CacheIdentity
 from compile_engine.scheduler.sequence import ModelVariant, SequenceState, SequenceUpdate
 
 SPANS = (RopeSlice(b"short", 0, 40), RopeSlice(b"long", 40, 200))
+IDENTITY = CacheIdentity(weights="a", program="b", dtypes="c", layout="d", sharding="e")
 GROUPS = [[MaskSpec()], [MaskSpec(window=5)], [MaskSpec(window=20), MaskSpec(), MaskSpec(chunk=24)]]
 
 
-def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0):
+def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0, identity=IDENTITY):
     specs = [*map(CacheSpec.of_attention, groups), *[CacheSpec(CacheKind.RECURRENT)] * bool(slots)]
-    return CacheCoordinator(specs, num_blocks, caching, step_tokens, slots)
+    return CacheCoordinator(specs, num_blocks, caching, step_tokens, slots, identity=identity)
 
 
 def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):

@@ -12,12 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.fields import numbered_name
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, RopeSlice, StepPlan
-from compile_engine.metadata.step import PER_TOKEN, of_group
+from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.block_pool import blocks_for
-from compile_engine.scheduler.scheduler import Scheduler, SchedulerOutput
+from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceUpdate
 from tests.scheduler.stepping import GROUPS, SPANS, caches_of, run_step, sequence
+
+PER_TOKEN = ("token_ids", "positions", "rotary_offsets", "adapter_slots", "slot_mapping")
 
 
 def random_sequence(chance):
@@ -36,30 +39,35 @@ def random_sequence(chance):
 def check_metadata(step, plan):
     starts = step.query_starts.tolist()
     assert (starts[0], starts[-1]) == (0, plan.num_tokens)
-    assert step.seq_lens.tolist() == [a + b for a, b in zip(step.context_lens, step.query_lens, strict=True)]
-    assert step.query_starts.diff().tolist() == list(step.query_lens)
+    assert step.seq_lens.tolist() == [
+        a + b for a, b in zip(step.layout.context_lens, step.layout.query_lens, strict=True)
+    ]
+    assert step.query_starts.diff().tolist() == list(step.layout.query_lens)
     assert len(set(step.slot_mapping.tolist())) == step.num_tokens
-    assert step.logit_rows.tolist() == sorted(set(step.host_logit_rows))
+    assert step.logit_rows.tolist() == sorted(set(step.layout.logit_rows))
     for i, chunk in enumerate(plan.chunks):
         rows = slice(starts[i], starts[i + 1])
         assert step.token_ids[rows].tolist() == list(chunk.token_ids)
         assert step.positions[rows].tolist() == list(range(chunk.context_len, step.seq_lens[i]))
-        assert (starts[i + 1] - 1 in step.host_logit_rows) or not chunk.sample
+        assert (starts[i + 1] - 1 in step.layout.logit_rows) or not chunk.sample
     decode, prefill = step.decode, step.prefill
     assert (decode, prefill) == (step.decode, step.prefill), "the views are cached"
-    assert set(decode.query_lens) <= {1} and 1 not in prefill.query_lens
-    assert (decode.num_tokens, prefill.num_tokens) == (step.num_decode_tokens, step.num_prefill_tokens)
+    assert set(decode.layout.query_lens) <= {1} and 1 not in prefill.layout.query_lens
+    assert (decode.num_tokens, prefill.num_tokens) == (
+        step.layout.num_decodes,
+        step.num_tokens - step.layout.num_decodes,
+    )
     for name in (*PER_TOKEN, "seq_lens", "block_tables"):
         assert torch.equal(torch.cat((getattr(decode, name), getattr(prefill, name))), getattr(step, name))
     assert torch.equal(torch.cat((decode.logit_rows, prefill.logit_rows + decode.num_tokens)), step.logit_rows)
-    assert prefill.query_starts.diff().tolist() == list(prefill.query_lens) and prefill.query_starts[0] == 0
+    assert prefill.query_starts.diff().tolist() == list(prefill.layout.query_lens) and prefill.query_starts[0] == 0
 
 
 def check_cache(cache, step, sequences, adapters, group, kind):
     """Writes the step's tokens, and then reads all that each sequence sees through its block table."""
-    owners = [each for each, count in zip(sequences, step.query_lens, strict=True) for _ in range(count)]
+    owners = [each for each, count in zip(sequences, step.layout.query_lens, strict=True) for _ in range(count)]
     columns = (
-        step.tensor(of_group("slot_mapping", group)).tolist(),
+        step.tensors[numbered_name("slot_mapping", group)].tolist(),
         step.positions.tolist(),
         step.rotary_offsets.tolist(),
         owners,
@@ -67,8 +75,10 @@ def check_cache(cache, step, sequences, adapters, group, kind):
     for slot, position, offset, owner, adapter in zip(*columns, step.adapter_slots.tolist(), strict=True):
         assert position < owner.span.length
         cache[slot] = (group, offset, adapters.get(adapter), owner.token_ids[: position + 1])
-    tables = step.tensor(of_group("block_tables", group)).tolist()
-    for owner, table, context, length in zip(sequences, tables, step.context_lens, step.seq_lens.tolist(), strict=True):
+    tables = step.tensors[numbered_name("block_tables", group)].tolist()
+    for owner, table, context, length in zip(
+        sequences, tables, step.layout.context_lens, step.seq_lens.tolist(), strict=True
+    ):
         for at in range(kind.first(context), length):
             slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
             assert cache[slot] == (group, owner.span.offset, owner.variant.adapter, owner.token_ids[: at + 1])
@@ -80,7 +90,7 @@ def check_states(states, plan, step, sequences):
         states[destination] = states[source]
     slots = step.state_slots.tolist()
     assert len(set(slots)) == len(slots) and min(slots) >= 0
-    for owner, slot, context in zip(sequences, slots, step.context_lens, strict=True):
+    for owner, slot, context in zip(sequences, slots, step.layout.context_lens, strict=True):
         assert not context or states[slot] == (owner.span.offset, owner.variant.adapter, owner.token_ids[:context])
         states[slot] = (owner.span.offset, owner.variant.adapter, owner.token_ids)
 

@@ -40,7 +40,7 @@ def mixtral():
 
 
 def ranks_of(engine):
-    return engine._client.core._scheduler.ranks
+    return engine._client.core.loop.scheduler.ranks
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_all_ranks_issue_the_same_collectives(four, seed):
         next(engine.stream(batch[0][::-1], max_tokens=500, ignore_eos=True))  # and so cancelled
         completions = engine.generate(batch, names, max_tokens=lengths, **SCORED)
     wait_until(lambda: is_idle(engine))
-    logs = [worker.program.communicator.exchanges for worker in executor_of(engine).workers]
+    logs = [worker.model.communicator.exchanges for worker in executor_of(engine).workers]
     for calls in zip(*logs, strict=True):
         assert len({call[:2] for call in calls}) == 1
         assert [call[2] for call in calls] == list(zip(*(call[3] for call in calls), strict=True))
