@@ -19,7 +19,7 @@ from compile_engine.engine.gauges import Gauges
 from compile_engine.engine.lanes import in_grammar_lane, in_long_chat_lane, in_template_lane
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.errors import CompileEngineError, ModelNotFoundError, RequestError
-from compile_engine.executor.worker import WorkerMemory
+from compile_engine.executor.worker_memory import WorkerMemory
 from compile_engine.metadata.plan import RopeSlice
 from compile_engine.outputs import AdapterInfo, Completion, Stats
 from compile_engine.text.chat.conversation import Conversation

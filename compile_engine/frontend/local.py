@@ -21,11 +21,11 @@ from compile_engine.engine.client import (
     Submission,
     TokenizeRequest,
 )
-from compile_engine.engine.core import EngineCore
 from compile_engine.engine.gauges import gauges_of
 from compile_engine.engine.output_processor import RequestState
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import areceive, receive
+from compile_engine.engine.thread import EngineThread
 from compile_engine.errors import blaming
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.frontend.embedding import Embedder
@@ -46,7 +46,7 @@ class LocalClient(EngineClient):
     def __init__(
         self,
         info: ModelInfo,
-        core: EngineCore,
+        core: EngineThread,
         registry: LoRARegistry,
         embedder: Embedder,
         compiling: BackgroundCompile,

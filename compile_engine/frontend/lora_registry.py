@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from compile_engine.config import EngineConfig
 from compile_engine.console import progress
-from compile_engine.engine.core import EngineCore
+from compile_engine.engine.thread import EngineThread
 from compile_engine.errors import (
     AdapterError,
     ErrorInfo,
@@ -63,7 +63,7 @@ class LoRARegistry:
         base: ServedModel,
         bundle: Callable[[], "ModelBundle"],
         spec: ProgramSpec,
-        core: EngineCore,
+        core: EngineThread,
         config: EngineConfig,
     ) -> None:
         self.base = base
@@ -237,7 +237,7 @@ def _build_mix(recipe: "Mix", stage: Stage) -> AdapterWeights | ErrorInfo:
 
 
 def _staged_variant(
-    core: EngineCore,
+    core: EngineThread,
     variants: weakref.WeakSet[ModelVariant],
     stage: Stage,
     ropes: tuple[RopeSlice, ...],
@@ -249,7 +249,7 @@ def _staged_variant(
 
 
 def _new_variant(
-    core: EngineCore,
+    core: EngineThread,
     variants: weakref.WeakSet[ModelVariant],
     *,
     name: str,

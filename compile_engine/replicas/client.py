@@ -24,9 +24,9 @@ from compile_engine.engine.client import (
     Submission,
     TokenizeRequest,
 )
-from compile_engine.engine.core import CLOSED, FORKED, OWN_THREAD
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import Deliver, areceive, receive
+from compile_engine.engine.thread import CLOSED, FORKED, OWN_THREAD
 from compile_engine.errors import (
     AdapterError,
     CompileEngineError,

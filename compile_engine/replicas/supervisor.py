@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mappi
 from typing import Any, TypeVar
 
 from compile_engine.engine.client import Gauges, TokenizeRequest
-from compile_engine.engine.core import CLOSED
+from compile_engine.engine.thread import CLOSED
 from compile_engine.errors import CompileEngineError, ErrorInfo, first_line, unwrap
 from compile_engine.executor.ray_cluster import ray
 from compile_engine.frontend.local import LocalClient

@@ -65,7 +65,7 @@ def test_priority_orders_the_queue_and_spares_from_preemption():
             # In one command, so that all arrive before the first step.
             core.call(
                 lambda *_: [
-                    core._add(RequestGroup(group, lambda event, i=i: event is None and ended.append(i), False))
+                    core.loop.add(RequestGroup(group, lambda event, i=i: event is None and ended.append(i), False))
                     for i, group in enumerate(groups)
                 ]
             )

@@ -37,7 +37,7 @@ ONE = [turn(picture(0), "What is this?")]
 
 
 def encoded(engine):
-    return engine._client.core.encoder.encoded
+    return engine._client.core.loop.encoder.encoded
 
 
 @pytest.mark.parametrize(
@@ -159,23 +159,32 @@ def test_the_encoder_cache_is_bounded(tiny):
         for seed in (0, 1, 0, 2, 0, 1):
             engine.chat([turn(picture(seed))], max_tokens=1, n=2)
             counts.append(encoded(engine))
-        assert counts == [1, 2, 2, 3, 3, 4] and engine._client.core._scheduler.encoder_cache.nbytes == 2 * one
+        assert counts == [1, 2, 2, 3, 3, 4]
+        assert engine._client.core.loop.scheduler.encoder_inputs.cache.nbytes == 2 * one
 
 
 def test_streams_go_on_while_an_image_is_encoded_and_a_cancel_ends_that(tiny):
     with tiny("idefics3").load(max_num_batched_tokens=8) as engine:
         engine.chat([turn(picture(1))], max_tokens=1)
-        core, seen = engine._client.core, []
-        execute = core._executor.execute
-        core._executor.execute = lambda plan, timed: (seen.append(bool(core.encoder.task)), execute(plan, timed))[1]
+        loop = engine._client.core.loop
+        execute = loop.executor.execute
+        seen = []
+
+        def execute_and_note(plan, timed):
+            seen.append(bool(loop.encoder.task))
+            return execute(plan, timed)
+
+        loop.executor.execute = execute_and_note
         completions = engine.chat([[turn("Hi")], ONE], max_tokens=30, **GREEDY)
         assert sum(seen) > 5, "so many steps ran in the middle of the encoder"
         tiny("idefics3").assert_matches([ONE], completions[1:])
         state, *_ = states = engine._client._prepare(_request([turn(picture(5))]))
         before = encoded(engine)
-        core.call(lambda *_: (core._add(_group(states)), core._step(), core._encode(), core._abort(states)))
+        engine._client.core.call(
+            lambda *_: (loop.add(_group(states)), loop.step(), loop.encode_images(), loop.abort(states))
+        )
         wait_until(lambda: is_idle(engine))
-        assert core.encoder.task is None and encoded(engine) == before and not state.stats.token_times
+        assert loop.encoder.task is None and encoded(engine) == before and not state.stats.token_times
         tiny("idefics3").assert_matches([[turn(picture(5))]], engine.chat([turn(picture(5))], max_tokens=2, **GREEDY))
 
 
