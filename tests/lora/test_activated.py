@@ -22,7 +22,7 @@ def assert_equals_peft(engine, reference, base):
 
 
 def test_what_peft_cannot_activate_and_an_absorbed_matrix_are_refused(tmp_path):
-    model = tiny_of("deepseek_v3")
+    model = tiny_of("deepseek_v3", num_hidden_layers=2)
     refused = {
         "kv_b_proj needs expanded keys": {"target_modules": ["kv_b_proj"]},
         "embed_tokens.weight: PEFT": {"target_modules": ["embed_tokens"]},

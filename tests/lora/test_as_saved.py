@@ -92,6 +92,7 @@ def test_options(llama, tmp_path, case):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_other_models(model_type, settings, cases, tmp_path):
+    settings = {"num_hidden_layers": 1, **settings}
     base = tiny(model_type, **settings)
     with compile_engine.load(base, compile=False) as engine:
         for i, options in enumerate(cases):
@@ -278,7 +279,7 @@ def renamed(folder, now, older):
     [("mixtral", {}, ".block_sparse_moe."), ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2}, ".mlp.")],
 )
 def test_routers_as_they_are_saved_now_and_as_they_were(model_type, settings, older, tmp_path):
-    base = tiny(model_type, **settings)
+    base = tiny(model_type, num_hidden_layers=1, **settings)
     folder = save_adapter(copy.deepcopy(base), tmp_path, target_modules=["gate", "q_proj"])
     with compile_engine.load(base, compile=False, adapters={"it": folder}) as engine:
         assert_serves(engine, "it", with_peft(copy.deepcopy(base), folder), base)
@@ -289,7 +290,7 @@ def test_routers_as_they_are_saved_now_and_as_they_were(model_type, settings, ol
 
 
 def test_older_names_in_a_multimodal_model(tmp_path):
-    text = tiny("gemma3_text", head_dim=16)
+    text = tiny("gemma3_text", head_dim=16, num_hidden_layers=1)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = Gemma3Config(
         text_config=text.config,

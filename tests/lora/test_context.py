@@ -197,8 +197,9 @@ def test_long_context_on_demand(llama, llama_folder, folder, parameters):
 
 @pytest.mark.parametrize("parameters", [DYNAMIC, LONGROPE], ids=lambda each: each["rope_type"])
 def test_scalings_that_depend_on_the_length(engine, folder, parameters):
-    with compile_engine.load(scaled(parameters), compile=False) as own:
-        check_two_tables(own, None, scaled(parameters), at_limit(scaled(parameters), 512))
+    model = scaled(parameters, num_hidden_layers=1)
+    with compile_engine.load(model, compile=False) as scaled_engine:
+        check_two_tables(scaled_engine, None, model, at_limit(scaled(parameters, num_hidden_layers=1), 512))
     engine.add_adapter("it", folder, parameters)
     check_two_tables(
         engine, "it", with_peft(scaled(parameters), folder), with_peft(at_limit(scaled(parameters), 512), folder)
@@ -219,8 +220,15 @@ def test_a_table_for_each_layer_type(tmp_path):
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
             "full_attention": full | {"rope_theta": 1e4},
         }
-        kinds = ["sliding_attention", "full_attention", "sliding_attention"]
-        return tiny("gemma3_text", head_dim=16, sliding_window=24, layer_types=kinds, rope_parameters=parameters)
+        kinds = ["sliding_attention", "full_attention"]
+        return tiny(
+            "gemma3_text",
+            head_dim=16,
+            sliding_window=24,
+            num_hidden_layers=2,
+            layer_types=kinds,
+            rope_parameters=parameters,
+        )
 
     folder = save_adapter(gemma({"rope_type": "default"}), tmp_path, modules_to_save=["q_norm"])
     with compile_engine.load(gemma({"rope_type": "default"}), compile=False) as engine:
@@ -237,7 +245,7 @@ def test_a_scaling_that_would_change_more_than_the_angles(tmp_path):
         "qk_rope_head_dim": 8,
         "qk_nope_head_dim": 8,
     }
-    model = tiny("deepseek_v3", **sizes, v_head_dim=16)
+    model = tiny("deepseek_v3", **sizes, v_head_dim=16, num_hidden_layers=1)
     with compile_engine.load(model, compile=False) as engine:
         folder = save_adapter(model, tmp_path, target_modules=["q_b_proj"])
         engine.add_adapter("it", folder, X2)

@@ -12,6 +12,7 @@ from compile_engine import AdapterError, CompileEngineError, RequestError
 from compile_engine.lora.mixing import Mix
 from tests.executor.threads import load_on_threads
 from tests.models import prompts, tiny
+from tests.passes.shallow import shallow
 from tests.peft_adapters import assert_serves, save_adapter, trained, with_peft
 from tests.reference import SCORED, assert_matches
 from tests.zoo.shrinking import VOCAB, tiny_of
@@ -43,20 +44,23 @@ def mixed(model, folders, weights):
     ],
 )
 def test_a_mix_in_a_batch_with_its_parts(model_type, ranks, other, tmp_path):
+    def model():
+        return tiny_of(model_type) if model_type == "deepseek_v3" else shallow(model_type, 1)
+
     first = {"target_modules": ["kv_b_proj", "o_proj"]} if model_type == "deepseek_v3" else {}
     folders = [
-        save_adapter(tiny_of(model_type), tmp_path / name, seed, save_embedding_layers=False, **settings)
+        save_adapter(model(), tmp_path / name, seed, save_embedding_layers=False, **settings)
         for seed, (name, settings) in enumerate({"a": first, "b": {"r": 3, **other}}.items())
     ]
     batch, mix = prompts(37, vocab=VOCAB) * 4, {"a": 0.7, "b": -0.3}
-    with load_on_threads(tiny_of(model_type), ranks, adapters=dict(zip("ab", folders, strict=True))) as engine:
+    with load_on_threads(model(), ranks, adapters=dict(zip("ab", folders, strict=True))) as engine:
         both, half, alone, base = engine.generate(batch, [mix, {"a": 0.5}, "a", {"b": 0}], max_tokens=4, **SCORED)
         hits = [engine.generate(batch[0], own, max_tokens=1)[0] for own in ({"b": -0.3, "a": 0.7}, mix | {"a": 0.6})]
     assert [each.num_cached_tokens for each in hits] == [32, 0]
-    assert_matches(mixed(tiny_of(model_type), folders, [0.7, -0.3]), both)
-    assert_matches(mixed(tiny_of(model_type), folders[:1], [0.5]), half)
-    assert_matches(with_peft(tiny_of(model_type), folders[0]), alone)
-    assert_matches(tiny_of(model_type), base)
+    assert_matches(mixed(model(), folders, [0.7, -0.3]), both)
+    assert_matches(mixed(model(), folders[:1], [0.5]), half)
+    assert_matches(with_peft(model(), folders[0]), alone)
+    assert_matches(model(), base)
 
 
 @pytest.mark.parametrize("options", [{}, {"async_scheduling": True}, {"debug": True, "compile": None}], ids=str)
@@ -69,10 +73,13 @@ def test_a_sweep_holds_only_the_mixes_that_have_a_slot(options, monkeypatch):
         return weights
 
     monkeypatch.setattr(Mix, "pack", counted)
-    adapters = {"a": trained(tiny("llama")), "b": trained(tiny("llama"), seed=1)}
+    adapters = {
+        "a": trained(tiny("llama", num_hidden_layers=1)),
+        "b": trained(tiny("llama", num_hidden_layers=1), seed=1),
+    }
     mixes = [{"a": number / 10, "b": 0.5} for number in range(1, 21)]
     options = {"compile": False, "max_loras": 2, "kv_cache_tokens": 32} | options
-    with compile_engine.load(tiny("llama"), adapters=adapters, **options) as engine:
+    with compile_engine.load(tiny("llama", num_hidden_layers=1), adapters=adapters, **options) as engine:
         swept = engine.generate([[5, 6, 7]] * 22, [*mixes, None, "a"], max_tokens=16, **SCORED)
         alone = [engine.generate([5, 6, 7], mix, max_tokens=16, **SCORED)[0] for mix in (*mixes[::6], None, "a")]
         assert engine.stats().preemptions > 0

@@ -11,7 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import compile_engine
 from compile_engine import AdapterError, RequestError
 from tests.executor.threads import load_on_threads
-from tests.models import SMOL, prompts, rounded, tiny, with_weights_in_groups
+from tests.models import SMOL, VOCAB, prompts, rounded, tiny, with_weights_in_groups
+from tests.passes.shallow import shallow
 from tests.peft_adapters import WEIGHTS, assert_serves, edit_config, edit_tensors, save_adapter, trained, with_peft
 from tests.reference import SCORED, assert_matches
 from tests.server.wire import fetch
@@ -20,8 +21,15 @@ from tests.zoo.shrinking import tiny_of
 BOTH = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
-def moe(model_type):
-    return tiny_of(model_type, vocab_size=tiny("llama").config.vocab_size)
+def model_of(model_type):
+    layers = {"mixtral": 1, "gpt_oss": 1, "llama": 2}.get(model_type)
+    if layers:
+        return shallow(model_type, layers, vocab_size=VOCAB)
+    return tiny_of(model_type, vocab_size=VOCAB)
+
+
+def mixtral(layers):
+    return tiny("mixtral", num_hidden_layers=layers)
 
 
 @pytest.mark.parametrize(
@@ -35,36 +43,36 @@ def moe(model_type):
     ],
 )
 def test_experts(model_type, settings, ranks, options, tmp_path):
-    folder = save_adapter(moe(model_type), tmp_path, **settings)
+    folder = save_adapter(model_of(model_type), tmp_path, **settings)
     weights = {"int4": lambda model: with_weights_in_groups(model, 4), "int8": rounded}
     base = weights.get(options.get("quantization"), lambda model: model)
-    with load_on_threads(moe(model_type), ranks, adapters={"it": folder}, **options) as engine:
-        reference = with_peft(base(moe(model_type)), folder)
-        assert_serves(engine, "it", reference, base(moe(model_type)))
+    with load_on_threads(model_of(model_type), ranks, adapters={"it": folder}, **options) as engine:
+        reference = with_peft(base(model_of(model_type)), folder)
+        assert_serves(engine, "it", reference, base(model_of(model_type)))
         engine.add_adapter("again", folder)
         assert_matches(reference, *engine.generate(prompts(9), {"it": 0.25, "again": 0.75}, max_tokens=3, **SCORED))
 
 
 def test_experts_in_a_compiled_program(tmp_path):
-    folder = save_adapter(tiny("mixtral"), tmp_path)
-    with compile_engine.load(tiny("mixtral"), adapters={"it": folder}) as engine:
-        assert_serves(engine, "it", with_peft(tiny("mixtral"), folder), tiny("mixtral"))
+    folder = save_adapter(mixtral(2), tmp_path)
+    with compile_engine.load(mixtral(2), adapters={"it": folder}) as engine:
+        assert_serves(engine, "it", with_peft(mixtral(2), folder), mixtral(2))
 
 
 def test_the_keys_that_transformers_4_wrote_for_each_expert(tmp_path):
     """Some experts have no matrices, and the gate has none where the up projection has."""
-    folder, merged, tensors = save_adapter(tiny("mixtral"), tmp_path, target_modules=["q_proj"]), tiny("mixtral"), {}
-    experts, generator = merged.model.layers[1].mlp.experts, torch.Generator().manual_seed(0)
+    folder, merged, tensors = save_adapter(mixtral(1), tmp_path, target_modules=["q_proj"]), mixtral(1), {}
+    experts, generator = merged.model.layers[0].mlp.experts, torch.Generator().manual_seed(0)
     gates, ups = experts.gate_up_proj.data.chunk(2, 1)
     for expert, leaf, stack in ((0, "w1", gates), (0, "w3", ups), (1, "w3", ups), (2, "w2", experts.down_proj.data)):
         a, b = (torch.randn(size, generator=generator) / 5 for size in ((4, stack.shape[2]), (stack.shape[1], 4)))
         stack[expert] += 2 * b @ a
-        prefix = f"base_model.model.model.layers.1.block_sparse_moe.experts.{expert}.{leaf}"
+        prefix = f"base_model.model.model.layers.0.block_sparse_moe.experts.{expert}.{leaf}"
         tensors |= {f"{prefix}.lora_A.weight": a, f"{prefix}.lora_B.weight": b}
     edit_tensors(folder, lambda _: tensors)
     edit_config(folder, target_modules=["w1", "w2", "w3"], target_parameters=None)
-    with load_on_threads(tiny("mixtral"), 2, adapters={"it": folder}) as engine:
-        assert_serves(engine, "it", merged, tiny("mixtral"))
+    with load_on_threads(mixtral(1), 2, adapters={"it": folder}) as engine:
+        assert_serves(engine, "it", merged, mixtral(1))
         edit_tensors(folder, lambda own: {key.replace(".2.w2", ".99.w2"): value for key, value in own.items()})
         with pytest.raises(AdapterError, match="no expert"):
             engine.add_adapter("it", folder)
@@ -73,31 +81,31 @@ def test_the_keys_that_transformers_4_wrote_for_each_expert(tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 def test_activated_lora_shares_the_base_models_prefix(model_type, tmp_path):
     settings = {"alora_invocation_tokens": [1, 2], "task_type": "CAUSAL_LM", "target_modules": ["k_proj", "up_proj"]}
-    folder, context = save_adapter(moe(model_type), tmp_path, **settings), prompts(37)[0]
+    folder, context = save_adapter(model_of(model_type), tmp_path, **settings), prompts(37)[0]
     batch = [[*context, 1, 2, *prompts(20)[0]], [*context, 1, 2, 5, 1, 2], [1, 2, *context], [*context, 7]]
     options = {"max_tokens": 3, "logprobs": 2, "temperature": 0, "logit_bias": {1: -100}}
-    with load_on_threads(moe(model_type), 1, adapters={"it": folder}, max_num_batched_tokens=48) as engine:
+    with load_on_threads(model_of(model_type), 1, adapters={"it": folder}, max_num_batched_tokens=48) as engine:
         engine.generate(context, max_tokens=1)
         completions = engine.generate(batch, "it", **options)
         (base,), (again,) = (engine.generate(batch[0], name, **options) for name in (None, "it"))
         with pytest.raises(RequestError, match="activated"):
             engine.generate(batch, {"it": 0.5})
     assert [each.num_cached_tokens for each in (*completions, base, again)] == [32, 32, 0, 32, 32, 48]
-    assert_matches(with_peft(moe(model_type), folder), *completions, again)
-    assert_matches(moe(model_type), base, completions[3])
+    assert_matches(with_peft(model_of(model_type), folder), *completions, again)
+    assert_matches(model_of(model_type), base, completions[3])
     assert abs(base.logprobs[0] - again.logprobs[0]) > 0.01
 
 
 @pytest.mark.parametrize(("model_type", "ranks"), [("qwen2", 2), ("gpt2", 1)])
 def test_ia3(model_type, ranks, tmp_path):
-    adapted = peft.get_peft_model(tiny(model_type), peft.IA3Config())
+    adapted = peft.get_peft_model(tiny(model_type, num_hidden_layers=1), peft.IA3Config())
     for parameter in adapted.parameters():
         parameter.data += (
             torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) / 3 * parameter.requires_grad
         )
     adapted.save_pretrained(tmp_path)
-    with load_on_threads(tiny(model_type), ranks, adapters={"it": tmp_path}) as engine:
-        assert_serves(engine, "it", adapted.eval(), tiny(model_type))
+    with load_on_threads(tiny(model_type, num_hidden_layers=1), ranks, adapters={"it": tmp_path}) as engine:
+        assert_serves(engine, "it", adapted.eval(), tiny(model_type, num_hidden_layers=1))
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
@@ -119,7 +127,7 @@ def test_an_mlx_folder(llama, kind, tmp_path):
 
 
 def classifier(labels):
-    base = tiny("llama", vocab_size=49152, pad_token_id=2)
+    base = tiny("llama", vocab_size=49152, pad_token_id=2, num_hidden_layers=1)
     config = type(base.config)(**base.config.to_dict() | {"id2label": dict(enumerate(labels)), "label2id": None})
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -141,7 +149,7 @@ def test_classifiers_as_adapters_and_as_a_model(tmp_path):
     mood.get_base_model().config.save_pretrained(tmp_path)
     options = {"tokenizer": SMOL, "compile": False, "adapters": {"mood": tmp_path, "reward": reward}}
     with (
-        compile_engine.load(tiny("llama", vocab_size=49152, pad_token_id=2), **options) as engine,
+        compile_engine.load(tiny("llama", vocab_size=49152, pad_token_id=2, num_hidden_layers=1), **options) as engine,
         engine.serve(port=0, block=False) as server,
     ):
         results = engine.classify(texts, ["mood", "mood", "reward"])
@@ -174,23 +182,21 @@ def test_classifiers_as_adapters_and_as_a_model(tmp_path):
 
 
 def test_models_in_memory_with_their_own_scale_or_several_adapters(tmp_path):
-    scaled = trained(
-        tiny("mixtral"), target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
-    )
+    scaled = trained(mixtral(2), target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
     wrappers = [module for module in scaled.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
     for number, module in enumerate(wrappers):
         module.set_scale("default", 0.5 + number)
     settings = {"target_modules": ["q_proj", "lm_head"], "feedforward_modules": []}
-    two = peft.get_peft_model(tiny("mixtral"), peft.IA3Config(**settings), adapter_name="x").eval()
+    two = peft.get_peft_model(mixtral(2), peft.IA3Config(**settings), adapter_name="x").eval()
     for parameter in two.parameters():
         parameter.data += torch.linspace(-1, 1, len(parameter)).view(-1, 1) if parameter.requires_grad else 0
     two.save_pretrained(tmp_path)
     two.add_adapter("y", peft.IA3Config(**settings))
     two.set_adapter("y")
-    with load_on_threads(tiny("mixtral"), 1, adapters={"scaled": scaled, "x": two, "saved": tmp_path / "x"}) as engine:
+    with load_on_threads(mixtral(2), 1, adapters={"scaled": scaled, "x": two, "saved": tmp_path / "x"}) as engine:
         two.set_adapter("x")
         for name, reference in (("scaled", scaled), ("x", two), ("saved", two)):
-            assert_serves(engine, name, reference, tiny("mixtral"))
+            assert_serves(engine, name, reference, mixtral(2))
         state = {key: tensor for key, tensor in scaled.state_dict().items() if "lora_" in key}
         state |= {key.replace("default", "other"): tensor + 1 for key, tensor in state.items()}
         with pytest.raises(AdapterError, match="gives other values"):
@@ -199,4 +205,4 @@ def test_models_in_memory_with_their_own_scale_or_several_adapters(tmp_path):
         with pytest.raises(AdapterError, match="does not target"):
             engine.add_adapter("saved", tmp_path / "x")
         with pytest.raises(AdapterError, match="CAUSAL_LM"):
-            engine.add_adapter("it", trained(tiny("mixtral"), target_modules=["q_proj"], alora_invocation_tokens=[6]))
+            engine.add_adapter("it", trained(mixtral(2), target_modules=["q_proj"], alora_invocation_tokens=[6]))

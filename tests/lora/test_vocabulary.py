@@ -10,6 +10,7 @@ import compile_engine
 from compile_engine import AdapterError, RequestError
 from tests.executor.threads import load_on_threads
 from tests.models import SMOL, VOCAB, prompts, tiny
+from tests.passes.shallow import shallow
 from tests.peft_adapters import save_adapter, trained, with_peft
 from tests.reference import SCORED, assert_matches
 from tests.zoo.shrinking import tiny_of
@@ -45,10 +46,10 @@ def assert_keeps_apart(engine, references, base):
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        (lambda: tiny("llama"), {"max_num_batched_tokens": 16}),
-        (lambda: tiny("llama", tie_word_embeddings=True), {"speculative": "ngram"}),
-        (lambda: tiny_of("gemma2", vocab_size=VOCAB, final_logit_softcapping=0.5), {}),
-        (lambda: tiny_of("phi", vocab_size=VOCAB), {}),  # its LM head has a bias
+        (lambda: tiny("llama", num_hidden_layers=1), {"max_num_batched_tokens": 16}),
+        (lambda: tiny("llama", tie_word_embeddings=True, num_hidden_layers=1), {"speculative": "ngram"}),
+        (lambda: shallow("gemma2", 1, vocab_size=VOCAB, final_logit_softcapping=0.5), {}),
+        (lambda: shallow("phi", 1, vocab_size=VOCAB), {}),  # its LM head has a bias
         pytest.param(lambda: tiny_of("phi", vocab_size=VOCAB), {"compile": True}, marks=pytest.mark.slow),
     ],
 )
@@ -74,8 +75,11 @@ def test_added_and_dropped_tokens(build, options, tmp_path):
 
 
 def test_ranks_refuse_them():
-    with load_on_threads(tiny("llama"), 2) as engine, pytest.raises(AdapterError, match="tensor parallelism"):
-        engine.add_adapter("it", trained(resized(tiny("llama"), VOCAB + 2)))
+    with (
+        load_on_threads(tiny("llama", num_hidden_layers=1), 2) as engine,
+        pytest.raises(AdapterError, match="tensor parallelism"),
+    ):
+        engine.add_adapter("it", trained(resized(tiny("llama", num_hidden_layers=1), VOCAB + 2)))
 
 
 def test_the_rows_of_new_tokens_alone(tmp_path):

@@ -30,3 +30,12 @@ def around_each_pass(model):
     for step in PASSES:
         seen[step.__name__] = (op_counts(graph), run_passes(graph, [step])[step.__name__], op_counts(graph))
     return seen
+
+
+def op_changes(graph, graph_pass):
+    """Runs one pass. Returns its sites, and how many calls of each op it has added or, if negative, removed."""
+    before = op_counts(graph)
+    sites = run_passes(graph, [graph_pass])[graph_pass.__name__]
+    changes = op_counts(graph)
+    changes.subtract(before)
+    return sites, {op: change for op, change in changes.items() if change}

@@ -37,9 +37,11 @@ def rounded_inputs(engine):
     return [op for call in spec.calls for op in spec.subgraphs[call.subgraph].ops if "bfloat16" in str(op)]
 
 
-def test_compiled_beside_an_adapter(tmp_path):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_beside_an_adapter(compiled, tmp_path):
     folder = save_adapter(in_16_bits("llama"), tmp_path)
-    with compile_engine.load(in_16_bits("llama"), matmul_dtype=torch.bfloat16, adapters={"it": folder}) as engine:
+    options = {"matmul_dtype": torch.bfloat16, "adapters": {"it": folder}, "compile": compiled}
+    with compile_engine.load(in_16_bits("llama"), **options) as engine:
         assert {dtype for _, dtype in program_of(engine).entries(KVCache)} == {torch.bfloat16}
         plain, adapted = engine.generate(prompts(101, 90), [None, "it"], max_tokens=20, **SCORED)
     assert_rounds_less_than_transformers(lambda: in_16_bits("llama"), plain)

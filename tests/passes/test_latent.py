@@ -79,14 +79,14 @@ def test_keys_that_are_not_linear_in_the_latent_stay_expanded():
 
 
 @pytest.mark.parametrize(
-    "model_type",
+    ("model_type", "settings"),
     [
-        "deepseek_v32",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen4_moe_text", "minimax_m3_vl_text")),
+        ("deepseek_v32", ONE_LAYER),
+        *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("qwen4_moe_text", "minimax_m3_vl_text")),
     ],
 )
-def test_an_indexer_is_exact_up_to_its_budget_and_refused_past_it(model_type, caplog):
-    model = tiny_of(model_type)
+def test_an_indexer_is_exact_up_to_its_budget_and_refused_past_it(model_type, settings, caplog):
+    model = tiny_of(model_type, **settings)
     with compile_engine.load(model, compile=False, **SMALL) as engine:
         assert "capped at max_model_len=96" in caplog.text
         assert_matches(model, *engine.generate(prompts(92), max_tokens=4, **SCORED))

@@ -17,6 +17,7 @@ from compile_engine.startup.cache_sizing import cache_sizes
 from tests import models
 from tests.executor.threads import load_on_threads
 from tests.inside import load_as_for_a_gpu, worker_of
+from tests.passes.shallow import shallow
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import SCORED, assert_matches, error_of
 from tests.replaying import Replaying
@@ -29,12 +30,13 @@ SMALL = {"compile": False, "kv_cache_tokens": 2048}
 
 @pytest.fixture(scope="module")
 def qwen():
-    return tiny_of("qwen3_5_text", vocab_size=VOCAB)
+    return shallow("qwen3_5_text", 2, max_position_embeddings=2048)
 
 
-@pytest.fixture(scope="module")
-def engine(qwen):
-    with compile_engine.load(qwen, max_num_batched_tokens=64, kv_cache_tokens=2048, state_cache_slots=24) as engine:
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+def engine(qwen, request):
+    sizes = {"max_num_batched_tokens": 64, "kv_cache_tokens": 2048, "state_cache_slots": 24}
+    with compile_engine.load(qwen, compile=request.param, **sizes) as engine:
         for states in worker_of(engine).runner._states:
             states.fill_(torch.nan)
         yield engine
@@ -94,7 +96,7 @@ def test_a_chats_second_turn_and_a_shared_system_prompt_hit():
 
 
 def test_a_model_without_attention_has_no_limit_and_finds_shared_prefixes():
-    model, (shared, *ends) = tiny_of("mamba2"), prompts(50, 40, 40, 40)
+    model, (shared, *ends) = tiny_of("mamba2", num_hidden_layers=2), prompts(50, 40, 40, 40)
     with compile_engine.load(model, compile=False) as engine:
         completions = engine.generate([shared + end for end in ends], max_tokens=3, **CACHEABLE)
         assert [completion.num_cached_tokens for completion in completions] == [0, 0, 48]
@@ -122,7 +124,7 @@ def test_state_memory_is_counted_at_load():
 
 
 def test_a_graph_that_is_captured_under_way_does_not_advance_the_state():
-    model = tiny_of("falcon_h1", max_position_embeddings=2048)
+    model = tiny_of("falcon_h1", max_position_embeddings=2048, num_hidden_layers=1)
     with load_as_for_a_gpu(model, Replaying, max_num_seqs=4, **SMALL) as engine:
         graphs = worker_of(engine).runner.graphs
         graphs._drop_graphs()
@@ -146,8 +148,9 @@ def test_padding_to_fixed_shapes_does_not_advance_the_state(qwen):
         pytest.param("falcon_h1", 1, marks=pytest.mark.slow),
     ],
 )
-def test_ranks_shard_the_state_and_micro_batches_carry_it(model_type, state_share):
-    model, slots = tiny_of(model_type, max_position_embeddings=2048), []
+def test_ranks_shard_the_state_and_micro_batches_carry_it(qwen, model_type, state_share):
+    model = qwen if model_type == "qwen3_5_text" else tiny_of(model_type, max_position_embeddings=2048)
+    slots = []
     for ranks in (1, 2):
         with load_on_threads(model, ranks, micro_batches=3, **SMALL) as engine:
             slots.append(engine._client.core.collective_rpc(Worker.memory)[0].state_slot)
@@ -157,13 +160,13 @@ def test_ranks_shard_the_state_and_micro_batches_carry_it(model_type, state_shar
 
 
 def test_an_adapter_that_was_trained_on_the_multimodal_checkpoint(tmp_path):
-    tiny_of("qwen3_5").save_pretrained(tmp_path / "model")
-    folder = save_adapter(tiny_of("qwen3_5"), tmp_path / "it", modules_to_save=["linear_attn.norm"])
+    shallow("qwen3_5", 2).save_pretrained(tmp_path / "model")
+    folder = save_adapter(shallow("qwen3_5", 2), tmp_path / "it", modules_to_save=["linear_attn.norm"])
     with compile_engine.load(tmp_path / "model", adapters={"it": folder}, **SMALL) as engine:
         adapted, plain = engine.generate(prompts(40) * 2, ["it", None], max_tokens=4, **CACHEABLE)
-    assert_matches(with_peft(tiny_of("qwen3_5"), folder), adapted)
-    assert_matches(tiny_of("qwen3_5"), plain)
-    assert error_of(tiny_of("qwen3_5"), adapted) > 0.01
+    assert_matches(with_peft(shallow("qwen3_5", 2), folder), adapted)
+    assert_matches(shallow("qwen3_5", 2), plain)
+    assert error_of(shallow("qwen3_5", 2), adapted) > 0.01
 
 
 def test_an_adapter_on_the_convolution_is_refused(tmp_path):

@@ -1,10 +1,15 @@
 """What would be wrong on a flattened batch is refused, with its place."""
 
+import re
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
 from compile_engine import UnsupportedModelError
+from compile_engine.passes import find_outputs
+from compile_engine.passes.checks.flat_check import check_flat_batch
+from compile_engine.passes.graph.editing import remove_dead_nodes
 from compile_engine.passes.pipeline import run_passes
 from tests.models import tiny
 from tests.passes.graphs import PASSES, traced
@@ -32,12 +37,40 @@ def rewrite(model):
     return run_passes(traced(model), PASSES)
 
 
-@pytest.mark.parametrize("op", MIXERS)
-def test_an_op_that_mixes_tokens(op):
+class Mixer(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, x):
+        return MIXERS[self.op](x)
+
+
+@pytest.fixture(scope="module")
+def refusals():
+    """Traces one model with all mixers in a row. Each is cut out of the graph once it has been refused."""
     model = tiny("llama", num_hidden_layers=1)
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: MIXERS[op](x))
-    with pytest.raises(UnsupportedModelError, match=rf"aten\.{op}.* \(in model\.layers\.0"):
-        rewrite(model)
+    layer = model.model.layers[0]
+    layer.mlp = torch.nn.Sequential(layer.mlp, *map(Mixer, MIXERS))
+    graph = traced(model)
+    run_passes(graph, PASSES[: PASSES.index(check_flat_batch)])
+    paths = {op: f"model.layers.0.mlp.{number}" for number, op in enumerate(MIXERS, 1)}
+    (mlp_output,) = find_outputs(graph, "model.layers.0.mlp.0")
+    messages = {}
+    for op, path in paths.items():
+        with pytest.raises(UnsupportedModelError) as refusal:
+            check_flat_batch(graph)
+        messages[op] = str(refusal.value)
+        (mixer_output,) = find_outputs(graph, path)
+        mixer_output.replace_all_uses_with(mlp_output)
+        remove_dead_nodes(graph)
+    assert check_flat_batch(graph) == 0
+    return messages
+
+
+@pytest.mark.parametrize("op", MIXERS)
+def test_an_op_that_mixes_tokens(refusals, op):
+    assert re.search(rf"aten\.{op}.* \(in model\.layers\.0", refusals[op])
 
 
 def test_a_branch_on_the_length_of_the_flattened_batch():

@@ -54,34 +54,40 @@ def test_projections_of_one_input_are_merged(seen):
         ("cohere", {}),  # interleaved
         ("gpt_neox", {}),  # partial rotary
         ("glm", {"head_dim": 16}),  # both
-        ("gemma2", {}),  # a sliding window in every other layer, and logit soft-capping
+        ("gemma2", {"num_hidden_layers": 2}),  # a sliding window in every other layer, and logit soft-capping
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
     ],
 )
 def test_other_spellings_of_rotary_and_attention(model_type, settings):
-    assert [ops.count("batched_rotary") for ops in served(tiny(model_type, **settings))] == [2, 2, 2]
+    model = tiny(model_type, **{"num_hidden_layers": 1, **settings})
+    assert [ops.count("batched_rotary") for ops in served(model)] == [2] * model.config.num_hidden_layers
 
 
-def test_a_look_alike_of_the_rotation_is_left_alone():
+@pytest.fixture(scope="module")
+def hooked_layers():
+    """The ops of each layer, in a model that has a squeeze and an arange in layer 0, and a swirl in layer 1."""
+
     def swirl(module, args, x):
         return x * 0.8 + torch.cat((-x[..., 32:], x[..., :32]), -1) * 0.6
 
     model = tiny("llama")
-    model.model.layers[1].mlp.register_forward_hook(swirl)
-    layers = served(model)
-    assert [(ops.count("batched_rotary"), ops.count("neg")) for ops in layers] == [(2, 0), (2, 1), (2, 0)]
+    first, second, _ = model.model.layers
+    first.mlp.register_forward_hook(lambda _, args, x: x.squeeze().reshape(-1, 64).softmax(1)[None])
+    first.mlp.register_forward_hook(lambda _, args, x: x + torch.arange(x.shape[1])[:, None] / 20)
+    second.mlp.register_forward_hook(swirl)
+    return served(model)
 
 
-def test_a_squeeze_keeps_the_dimension_of_a_lone_token():
-    model = tiny("llama")
-    model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x.squeeze().reshape(-1, 64).softmax(1)[None])
-    assert "squeeze" not in served(model)[0]
+def test_a_look_alike_of_the_rotation_is_left_alone(hooked_layers):
+    assert [(ops.count("batched_rotary"), ops.count("neg")) for ops in hooked_layers] == [(2, 0), (2, 1), (2, 0)]
 
 
-def test_an_arange_over_the_flattened_batch_becomes_the_positions():
-    model = tiny("llama")
-    model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x + torch.arange(x.shape[1])[:, None] / 20)
-    assert "arange" not in served(model)[0]
+def test_a_squeeze_keeps_the_dimension_of_a_lone_token(hooked_layers):
+    assert "squeeze" not in hooked_layers[0]
+
+
+def test_an_arange_over_the_flattened_batch_becomes_the_positions(hooked_layers):
+    assert "arange" not in hooked_layers[0]
 
 
 @pytest.mark.parametrize(

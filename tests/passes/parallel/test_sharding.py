@@ -8,6 +8,7 @@ from compile_engine import RequestError
 from tests.executor.threads import load_on_threads, weight_bytes_of
 from tests.inside import ops_by_layer
 from tests.models import prompts, tiny
+from tests.passes.shallow import shallow
 from tests.peft_adapters import assert_serves, save_adapter, with_peft
 from tests.reference import SCORED, assert_matches
 from tests.zoo.shrinking import VOCAB, WINDOW, tiny_of
@@ -30,7 +31,7 @@ def layer_share(engine):
 
 @pytest.mark.parametrize("model_type", [*VARIED, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_families(model_type):
-    model = tiny_of(model_type)
+    model = shallow(model_type, 2) if model_type in VARIED else tiny_of(model_type)
     with load_on_threads(model, 2, max_num_batched_tokens=24, kv_cache_tokens=1024) as engine:
         completions = engine.generate(prompts(1, 3 * WINDOW + 7, 5, vocab=VOCAB), max_tokens=4, **SCORED)
         share = layer_share(engine)
@@ -57,7 +58,7 @@ def test_each_layer_has_two_all_reduces_and_a_rank_holds_its_shard_of_the_weight
         (
             "qwen2",  # with fewer KV heads than ranks
             4,
-            {"tie_word_embeddings": True},
+            {"tie_word_embeddings": True, "num_hidden_layers": 2},
             [
                 {"target_modules": EVERYTHING, "use_dora": True, "bias": "all"},
                 {"lora_bias": True, "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
@@ -67,7 +68,7 @@ def test_each_layer_has_two_all_reduces_and_a_rank_holds_its_shard_of_the_weight
         (
             "gpt2",
             2,
-            {},
+            {"num_hidden_layers": 1},
             [{"use_dora": True, "bias": "all"}, {"target_modules": ["wte"], "modules_to_save": ["c_attn"]}],
         ),
     ],
@@ -94,12 +95,13 @@ def test_adapters_are_sharded_as_their_matrices_are(model_type, ranks, settings,
 )
 def test_a_size_that_does_not_divide(settings, ranks, message):
     with pytest.raises(RequestError, match=message):
-        compile_engine.load(tiny("llama", **settings), tensor_parallel_size=ranks)
+        compile_engine.load(tiny("llama", num_hidden_layers=1, **settings), tensor_parallel_size=ranks)
 
 
 def test_one_micro_batchs_all_reduce_runs_while_the_next_computes():
     """The second micro-batch's subgraph runs between the start of the first one's all-reduce and the wait for it."""
-    with load_on_threads(tiny("mistral", max_position_embeddings=2048), 2, micro_batches=2) as engine:
+    model = tiny("mistral", max_position_embeddings=2048, num_hidden_layers=2)
+    with load_on_threads(model, 2, micro_batches=2) as engine:
         ranks, events = engine._client.core._executor.workers[0].program.communicator, []
         all_reduce = ranks.all_reduce
 
@@ -111,7 +113,7 @@ def test_one_micro_batchs_all_reduce_runs_while_the_next_computes():
         ranks.all_reduce = noting
         completions = engine.generate(prompts(1101), max_tokens=1, **SCORED)
     assert events[:6] == [("start", 551), ("start", 550), ("wait", 551), ("start", 551), ("wait", 550), ("start", 550)]
-    assert_matches(tiny("mistral", max_position_embeddings=2048), *completions)
+    assert_matches(model, *completions)
 
 
 @pytest.mark.parametrize(

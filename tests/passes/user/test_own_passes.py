@@ -62,8 +62,10 @@ def by_pattern(graph):
         by_pattern,
     ],
 )
-def test_each_way_to_edit_a_graph(llama_folder, edit):
-    _, layers, blocks = check(tiny("llama", hidden_act="relu"), llama_folder, extra_passes=[edit])
+def test_each_way_to_edit_a_graph(two_layer_folder, edit):
+    _, layers, blocks = check(
+        tiny("llama", hidden_act="relu", num_hidden_layers=2), two_layer_folder, extra_passes=[edit]
+    )
     assert blocks == 3 and not any("silu" in ops for ops in layers)
 
 
@@ -71,7 +73,7 @@ def steering(strength, module="model.layers.*"):
     return lambda graph: passes.append(graph, passes.find_outputs(graph, module), lambda x: x + strength * DIRECTION)
 
 
-def steered(strength, *paths):
+def steered(strength, *paths, layers=3):
     def add(module, args, output):
         return (
             (output[0] + strength * DIRECTION, *output[1:])
@@ -79,25 +81,25 @@ def steered(strength, *paths):
             else output + strength * DIRECTION
         )
 
-    model = tiny("llama")
-    for path in paths or [f"model.layers.{i}" for i in range(3)]:
+    model = tiny("llama", num_hidden_layers=layers)
+    for path in paths or [f"model.layers.{i}" for i in range(layers)]:
         model.get_submodule(path).register_forward_hook(add)
     return model
 
 
 @pytest.mark.parametrize("path", ["model.layers.1", "model.layers.0.self_attn", "model.embed_tokens", "model.norm"])
-def test_appending_to_a_module(llama_folder, path):
-    check(steered(0.5, path), llama_folder, extra_passes=[steering(0.5, path)])
+def test_appending_to_a_module(two_layer_folder, path):
+    check(steered(0.5, path, layers=2), two_layer_folder, extra_passes=[steering(0.5, path)])
 
 
-def test_appending_to_attention_sees_the_decodes_too(llama_folder):
+def test_appending_to_attention_sees_the_decodes_too(one_layer_folder):
     def double(graph):
         return passes.append(graph, passes.find(graph, torch.ops.compile_engine.prefill_attention), lambda x: x * 2)
 
-    model = tiny("llama")
+    model = tiny("llama", num_hidden_layers=1)
     for layer in model.model.layers:
         layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0] * 2)
-    check(model, llama_folder, extra_passes=[double])
+    check(model, one_layer_folder, extra_passes=[double])
 
 
 @pytest.mark.slow
@@ -114,7 +116,7 @@ def test_the_pass_is_part_of_the_cache_key(llama, llama_folder, tmp_path):
         assert_serves(engine, "it", with_peft(steered(0.3), folder), steered(0.3))
 
 
-def test_a_buffer_of_the_graph(llama_folder):
+def test_a_buffer_of_the_graph(one_layer_folder):
     def add(graph):
         graph.register_buffer("direction", DIRECTION * 0.5)
         (node,) = passes.find_outputs(graph, "model.norm")
@@ -125,20 +127,20 @@ def test_a_buffer_of_the_graph(llama_folder):
             )
         return 1
 
-    check(steered(0.5, "model.norm"), llama_folder, extra_passes=[add])
+    check(steered(0.5, "model.norm", layers=1), one_layer_folder, extra_passes=[add])
 
 
 @pytest.mark.parametrize("name", [each.__name__ for each in OPTIONAL])
-def test_each_optional_pass_can_be_skipped(llama_folder, name):
-    with compile_engine.load(llama_folder, compile=False, disable_passes=[name]) as engine:
-        assert_matches(tiny("llama"), *engine.generate(prompts(3, 50, 1), max_tokens=4, **SCORED))
+def test_each_optional_pass_can_be_skipped(one_layer_folder, name):
+    with compile_engine.load(one_layer_folder, compile=False, disable_passes=[name]) as engine:
+        assert_matches(tiny("llama", num_hidden_layers=1), *engine.generate(prompts(3, 50, 1), max_tokens=4, **SCORED))
         assert name not in str(engine.explain())
 
 
-def test_without_their_pass_adapters_are_refused(llama_folder, tmp_path):
+def test_without_their_pass_adapters_are_refused(one_layer_folder, tmp_path):
     with pytest.raises(AdapterError, match="no adapter pass"):
-        adapters = {"it": save_adapter(tiny("llama"), tmp_path)}
-        compile_engine.load(llama_folder, compile=False, disable_passes=["adapt_matrices"], adapters=adapters)
+        adapters = {"it": save_adapter(tiny("llama", num_hidden_layers=1), tmp_path)}
+        compile_engine.load(one_layer_folder, compile=False, disable_passes=["adapt_matrices"], adapters=adapters)
 
 
 def after_mlp(function):
@@ -161,9 +163,9 @@ def after_mlp(function):
         ({"extra_passes": [after_mlp(lambda x: -x if x.shape[1] > 99 else x)]}, UnsupportedModelError, "another path"),
     ],
 )
-def test_a_pass_that_cannot_work(llama_folder, options, kind, cause):
+def test_a_pass_that_cannot_work(one_layer_folder, options, kind, cause):
     with pytest.raises(kind, match=cause):
-        compile_engine.load(llama_folder, compile=False, **options)
+        compile_engine.load(one_layer_folder, compile=False, **options)
 
 
 @torch.library.custom_op("lab::centered", mutates_args=())
@@ -181,37 +183,37 @@ for op in (centered, rectified):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_custom_op_is_declared_checked_by_value_and_run(llama_folder, compiled, monkeypatch):
+def test_a_custom_op_is_declared_checked_by_value_and_run(one_layer_folder, compiled, monkeypatch):
     monkeypatch.setattr(custom_ops, "_declared", set())
-    edit, model = after_mlp(lambda x: rectified(centered(x, -1))), tiny("llama")
+    edit, model = after_mlp(lambda x: rectified(centered(x, -1))), tiny("llama", num_hidden_layers=1)
     with pytest.raises(UnsupportedModelError, match=r"lab\.centered.*passes\.tokenwise"):
-        check(model, llama_folder, extra_passes=[edit])
+        check(model, one_layer_folder, extra_passes=[edit])
     passes.tokenwise(centered)
     with pytest.raises(UnsupportedModelError, match="another result beside other tokens"):
-        check(model, llama_folder, extra_passes=[after_mlp(lambda x: centered(x, 1))])
+        check(model, one_layer_folder, extra_passes=[after_mlp(lambda x: centered(x, 1))])
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda _, args, out: (out - out.mean(-1, keepdim=True)).relu())
     for way in (True, "background") if compiled else (False,):  # the second reads the first's libraries
-        check(model, llama_folder, extra_passes=[edit], compile=way)
+        check(model, one_layer_folder, extra_passes=[edit], compile=way)
     with pytest.raises(RequestError, match="lab::centered is not supported with ranks"):
-        check(model, llama_folder, extra_passes=[edit], distributed_executor_backend="mp")
+        check(model, one_layer_folder, extra_passes=[edit], distributed_executor_backend="mp")
 
 
-def test_a_composite_op_is_replaced_by_its_body(llama_folder):
-    library, model = torch.library.Library("composite", "DEF"), tiny("llama")
+def test_a_composite_op_is_replaced_by_its_body(one_layer_folder):
+    library, model = torch.library.Library("composite", "DEF"), tiny("llama", num_hidden_layers=1)
     library.define("squashed(Tensor x) -> Tensor")
     library.impl("squashed", lambda x: x.tanh() / 2, "CompositeImplicitAutograd")
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda _, args, out: out.tanh() / 2)
-    check(model, llama_folder, extra_passes=[after_mlp(torch.ops.composite.squashed)])
+    check(model, one_layer_folder, extra_passes=[after_mlp(torch.ops.composite.squashed)])
 
 
-def test_a_typo_beside_a_match_is_marked(llama_folder):
+def test_a_typo_beside_a_match_is_marked(two_layer_folder):
     def edit(graph):
         return steering(1, "model.layers.0")(graph) + steering(1, "model.layer.1")(graph)
 
     with pytest.warns(UserWarning, match=r"matched in part.*'model\.layer\.1'"):
-        engine = compile_engine.load(llama_folder, compile=False, extra_passes=[edit])
+        engine = compile_engine.load(two_layer_folder, compile=False, extra_passes=[edit])
     with engine:
         assert "edit (matched in part)" in str(engine.explain())
 
@@ -224,19 +226,23 @@ def test_a_typo_beside_a_match_is_marked(llama_folder):
         (lambda graph: 3, r"matched nothing\.$"),
     ],
 )
-def test_a_pass_that_matches_nothing_is_marked(llama_folder, edit, near):
+def test_a_pass_that_matches_nothing_is_marked(two_layer_folder, edit, near):
     with pytest.warns(UserWarning, match=near):
-        engine = compile_engine.load(llama_folder, compile=False, extra_passes=[edit])
+        engine = compile_engine.load(two_layer_folder, compile=False, extra_passes=[edit])
     with engine:
         assert "<lambda> (matched nothing)" in str(engine.explain()) and "matched nothing." in engine.explain().html()
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gemma2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpt2", "kimi_linear", "gpt_oss"))]
+    ("model_type", "settings"),
+    [
+        ("gemma2", {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}),
+        *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("gpt2", "kimi_linear", "gpt_oss")),
+    ],
 )
-def test_a_changed_pass_reuses_the_trace_and_no_guard(model_type):
+def test_a_changed_pass_reuses_the_trace_and_no_guard(model_type, settings):
     def loaded(function):
-        model = tiny_of(model_type, vocab_size=123)
+        model = tiny_of(model_type, vocab_size=123, **settings)
         with compile_engine.load(model, compile=False, extra_passes=[after_mlp(function)]) as engine:
             return (
                 engine.stats().traces,
