@@ -7,7 +7,7 @@ from compile_engine.metadata.plan import MaskSpec
 from compile_engine.ops import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
 from compile_engine.ops.markers import attention_marker
-from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, step_input, token_count
+from compile_engine.passes.graph.editing import Builder, graph_input, step_input, token_count
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import arguments, calls, shape, unsupported
 from compile_engine.passes.kv_groups import CacheSlot, group_layers
@@ -62,7 +62,7 @@ def _replace_marker(graph: GraphModule, marker: Node, mask: MaskSpec, cache_slot
     counts = step_input(graph, "counts")
     bidirectional_span = None
     if marker.meta["module"] in info_of(graph).span_modules:
-        bidirectional_span = per_token_input(graph, "bidirectional_span")
+        bidirectional_span = step_input(graph, "bidirectional_span")
     attention_args = (
         query,
         key_cache,

@@ -6,7 +6,7 @@ from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import SteeringTable, Task
 from compile_engine.ops import hook_output
 from compile_engine.ops.markers import hook_marker
-from compile_engine.passes.graph.editing import Builder, graph_input, per_token_input, token_count
+from compile_engine.passes.graph.editing import Builder, graph_input, step_input, token_count
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import ancestors, aten, calls, dynamic_dims, end_of_layers, is_call, shape, value
 
@@ -21,7 +21,7 @@ def hook_points(graph: GraphModule) -> int:
         raise RequestError("hook_points needs a model that generates.")
     markers = calls(graph, hook_marker)
     layers_end = end_of_layers(graph)
-    slots = per_token_input(graph, "steering_slots")
+    slots = step_input(graph, "steering_slots")
     for number, marker in enumerate(markers):
         _check_hook_point(graph, marker, layers_end)
         x, path = marker.args

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from compile_engine.metadata.graph_inputs import ImageTable, RopeCacheInput
 from compile_engine.ops import batched_rotary, rotary_lookup
 from compile_engine.ops.markers import image_marker
-from compile_engine.passes.graph.editing import Builder, constant, graph_input, per_token_input, step_input
+from compile_engine.passes.graph.editing import Builder, constant, graph_input, step_input
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import aten, calls, input_of, is_call, placeholders, shape, value
 
@@ -25,7 +25,7 @@ def image_features(graph: GraphModule) -> int:
         number = marker.args[1]
         assert isinstance(number, int)
         sizes = shape(x)
-        rows = per_token_input(graph, "image_rows")
+        rows = step_input(graph, "image_rows")
         table = graph_input(
             graph,
             source=ImageTable(number),
@@ -76,7 +76,7 @@ def _lookup_by_axis(graph: GraphModule, table: Node, axis_of_pair: Sequence[int]
     emit = Builder(graph, calls(graph, image_marker)[0])
     positions = step_input(graph, "positions")
     num_axes = max(axis_of_pair) + 1
-    shifts = [per_token_input(graph, f"rope_shifts_{axis}") for axis in range(num_axes)]
+    shifts = [step_input(graph, "rope_shifts", axis) for axis in range(num_axes)]
     shifted = [emit(aten.add.Tensor, positions, shift) for shift in shifts]
     by_axis = emit(aten.stack.default, shifted, 1)  # [tokens, axes]
     axes = constant(graph, torch.tensor(axis_of_pair))

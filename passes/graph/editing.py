@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
+from compile_engine.metadata.fields import field_named, numbered_name
 from compile_engine.metadata.graph_inputs import Constant, Input, MetadataInput
-from compile_engine.metadata.step import TENSOR_SHAPES, of_group
 from compile_engine.ops.torch_private import OpOverload, expression, new_size, schema_of, symbolic_kernels
 from compile_engine.passes.graph.graph_info import info_of
 from compile_engine.passes.graph.nodes import (
@@ -154,15 +154,14 @@ def graph_input(graph: GraphModule, source: Input, name: str, sizes: Sequence[in
     return node
 
 
-def step_input(graph: GraphModule, field: str, group: int = 0) -> Node:
-    """Returns the placeholder for a field of the step's metadata, in the given KV cache group."""
-    name = of_group(field, group)
-    return graph_input(graph, MetadataInput(name), name, TENSOR_SHAPES[field], torch.int64)
+def step_input(graph: GraphModule, name: str, number: int = 0) -> Node:
+    """Returns the placeholder for a field of the step, which metadata/fields.py must declare.
 
-
-def per_token_input(graph: GraphModule, name: str) -> Node:
-    """Returns the placeholder for a tensor that an extra step of the metadata builder makes."""
-    return graph_input(graph, MetadataInput(name), name, ("tokens",), torch.int64)
+    `number` is the KV cache group or the RoPE axis, for a field that has a tensor for each.
+    """
+    field = field_named(name)
+    full_name = numbered_name(name, number)
+    return graph_input(graph, MetadataInput(full_name), full_name, field.shape, field.torch_dtype)
 
 
 def constant(graph: GraphModule, tensor: Tensor) -> Node:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import compile_engine
 from compile_engine.runner import lora_pool
-from tests.inside import is_idle, program_of, wait_until, worker_of
+from tests.inside import is_idle, tensors_of, wait_until, worker_of
 from tests.models import SMOL, prompts, tiny
 from tests.peft_adapters import edit_config, edit_tensors, save_adapter, with_peft
 from tests.reference import SCORED, assert_matches
@@ -113,7 +113,7 @@ def test_dropping_the_engine_frees_its_adapters(llama, llama_folder, folder):
         engine.generate([1], "it", max_tokens=2)
         tensors = [
             engine._client.served_model("it").variant.adapter.shards[0].matrices[0],
-            *program_of(engine)._values,
+            *tensors_of(engine),
         ]
         memory = [weakref.ref(each) for each in tensors if each is not None]
         del engine, tensors

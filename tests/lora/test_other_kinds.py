@@ -21,7 +21,7 @@ from tests.zoo.shrinking import tiny_of
 BOTH = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
-def model_of(model_type):
+def small(model_type):
     layers = {"mixtral": 1, "gpt_oss": 1, "llama": 2}.get(model_type)
     if layers:
         return shallow(model_type, layers, vocab_size=VOCAB)
@@ -43,12 +43,12 @@ def mixtral(layers):
     ],
 )
 def test_experts(model_type, settings, ranks, options, tmp_path):
-    folder = save_adapter(model_of(model_type), tmp_path, **settings)
+    folder = save_adapter(small(model_type), tmp_path, **settings)
     weights = {"int4": lambda model: with_weights_in_groups(model, 4), "int8": rounded}
     base = weights.get(options.get("quantization"), lambda model: model)
-    with load_on_threads(model_of(model_type), ranks, adapters={"it": folder}, **options) as engine:
-        reference = with_peft(base(model_of(model_type)), folder)
-        assert_serves(engine, "it", reference, base(model_of(model_type)))
+    with load_on_threads(small(model_type), ranks, adapters={"it": folder}, **options) as engine:
+        reference = with_peft(base(small(model_type)), folder)
+        assert_serves(engine, "it", reference, base(small(model_type)))
         engine.add_adapter("again", folder)
         assert_matches(reference, *engine.generate(prompts(9), {"it": 0.25, "again": 0.75}, max_tokens=3, **SCORED))
 
@@ -81,18 +81,18 @@ def test_the_keys_that_transformers_4_wrote_for_each_expert(tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 def test_activated_lora_shares_the_base_models_prefix(model_type, tmp_path):
     settings = {"alora_invocation_tokens": [1, 2], "task_type": "CAUSAL_LM", "target_modules": ["k_proj", "up_proj"]}
-    folder, context = save_adapter(model_of(model_type), tmp_path, **settings), prompts(37)[0]
+    folder, context = save_adapter(small(model_type), tmp_path, **settings), prompts(37)[0]
     batch = [[*context, 1, 2, *prompts(20)[0]], [*context, 1, 2, 5, 1, 2], [1, 2, *context], [*context, 7]]
     options = {"max_tokens": 3, "logprobs": 2, "temperature": 0, "logit_bias": {1: -100}}
-    with load_on_threads(model_of(model_type), 1, adapters={"it": folder}, max_num_batched_tokens=48) as engine:
+    with load_on_threads(small(model_type), 1, adapters={"it": folder}, max_num_batched_tokens=48) as engine:
         engine.generate(context, max_tokens=1)
         completions = engine.generate(batch, "it", **options)
         (base,), (again,) = (engine.generate(batch[0], name, **options) for name in (None, "it"))
         with pytest.raises(RequestError, match="activated"):
             engine.generate(batch, {"it": 0.5})
     assert [each.num_cached_tokens for each in (*completions, base, again)] == [32, 32, 0, 32, 32, 48]
-    assert_matches(with_peft(model_of(model_type), folder), *completions, again)
-    assert_matches(model_of(model_type), base, completions[3])
+    assert_matches(with_peft(small(model_type), folder), *completions, again)
+    assert_matches(small(model_type), base, completions[3])
     assert abs(base.logprobs[0] - again.logprobs[0]) > 0.01
 
 

@@ -7,7 +7,7 @@ import compile_engine
 from benchmarks.options import perplexity, prose
 from compile_engine import RequestError
 from compile_engine.metadata.graph_inputs import KVCache
-from tests.inside import program_of
+from tests.inside import model_of
 from tests.models import SMOL, prompts, tiny
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import SCORED, logprobs_of
@@ -33,7 +33,7 @@ def in_16_bits(model_type):
 
 
 def rounded_inputs(engine):
-    spec = program_of(engine).spec
+    spec = model_of(engine).spec
     return [op for call in spec.calls for op in spec.subgraphs[call.subgraph].ops if "bfloat16" in str(op)]
 
 
@@ -42,7 +42,7 @@ def test_beside_an_adapter(compiled, tmp_path):
     folder = save_adapter(in_16_bits("llama"), tmp_path)
     options = {"matmul_dtype": torch.bfloat16, "adapters": {"it": folder}, "compile": compiled}
     with compile_engine.load(in_16_bits("llama"), **options) as engine:
-        assert {dtype for _, dtype in program_of(engine).entries(KVCache)} == {torch.bfloat16}
+        assert {dtype for _, dtype in model_of(engine).entries(KVCache)} == {torch.bfloat16}
         plain, adapted = engine.generate(prompts(101, 90), [None, "it"], max_tokens=20, **SCORED)
     assert_rounds_less_than_transformers(lambda: in_16_bits("llama"), plain)
     assert_rounds_less_than_transformers(lambda: with_peft(in_16_bits("llama"), folder), adapted)

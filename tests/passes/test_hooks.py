@@ -12,7 +12,7 @@ from compile_engine import RequestError
 from compile_engine.metadata import micro_batches
 from tests import models
 from tests.executor.threads import load_on_threads
-from tests.inside import load_as_for_a_gpu, program_of
+from tests.inside import load_as_for_a_gpu, model_of
 from tests.models import tiny, with_weights_in_groups
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import TOLERANCE, assert_matches
@@ -123,9 +123,9 @@ def test_a_path_may_have_a_vector_for_each_prompt(engine):
 
 
 def test_layers_without_a_hook_point_share_their_subgraph(engine):
-    first, hooked_one, _ = (call.subgraph for call in program_of(engine).spec.calls if call.layer is not None)
+    first, hooked_one, _ = (call.subgraph for call in model_of(engine).spec.calls if call.layer is not None)
     with compile_engine.load(tiny("llama", num_hidden_layers=5), compile=False, hook_points=["*.layers.[13]"]) as five:
-        calls = [call.subgraph for call in program_of(five).spec.calls if call.layer is not None]
+        calls = [call.subgraph for call in model_of(five).spec.calls if call.layer is not None]
     assert calls == [first, hooked_one, first, hooked_one, first] and first != hooked_one
 
 

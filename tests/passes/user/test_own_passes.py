@@ -8,7 +8,7 @@ import compile_engine
 from compile_engine import AdapterError, CompileEngineError, RequestError, UnsupportedModelError, passes
 from compile_engine.passes.pipeline import OPTIONAL
 from compile_engine.passes.user import custom_ops
-from tests.inside import ops_by_layer, program_of
+from tests.inside import model_of, ops_by_layer
 from tests.models import prompts, tiny
 from tests.peft_adapters import assert_serves, save_adapter, with_peft
 from tests.reference import SCORED, assert_matches
@@ -21,7 +21,7 @@ DIRECTION = torch.linspace(-1, 1, 64)
 def check(reference, source, **options):
     with compile_engine.load(source, **{"compile": False, "max_num_batched_tokens": 32, **options}) as engine:
         assert_matches(reference, *engine.generate(prompts(3, 50, 1), max_tokens=4, **SCORED))
-        return engine.stats(), ops_by_layer(engine), len(program_of(engine).spec.subgraphs)
+        return engine.stats(), ops_by_layer(engine), len(model_of(engine).spec.subgraphs)
 
 
 def by_helper(graph):
@@ -246,7 +246,7 @@ def test_a_changed_pass_reuses_the_trace_and_no_guard(model_type, settings):
         with compile_engine.load(model, compile=False, extra_passes=[after_mlp(function)]) as engine:
             return (
                 engine.stats().traces,
-                [own.identity for own in program_of(engine).spec.subgraphs],
+                [own.identity for own in model_of(engine).spec.subgraphs],
                 len(engine.explain().stages),
             )
 
