@@ -37,7 +37,6 @@ class Tokenizer:
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
-        self.inner = inner
         self.is_saved = isinstance(inner, SavedTokenizer)
         # This is the tokenizers library's object, or None for a tokenizer that is written in
         # Python.

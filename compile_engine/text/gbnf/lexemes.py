@@ -80,8 +80,7 @@ class _Automaton:
         self._successors: dict[int, tuple[set[_Edge], set[_Edge]]] = {}
         # A node that is not regular is built once. This has its entry and end states.
         shared: dict[Node, tuple[int, int]] = {}
-        # Each entry has a node, the two states that it is to connect, and the lexeme that it lies
-        # in.
+        # Each entry has a node, the two states that it is to connect, and its lexeme.
         pending: list[tuple[Node, int, int, Node | None]] = [(root, self._start, self._new_state(), None)]
         while pending:
             budget.spend(2)
@@ -133,7 +132,10 @@ class _Automaton:
         return list(zip(node.items, states, states[1:], strict=False))
 
     def too_greedy(self) -> set[Node]:
-        """Visits each set of states that some text leads to, and collects the lexemes that go on where one may end."""
+        """Returns the lexemes that go on where one may end.
+
+        It visits each set of states that some text leads to.
+        """
         greedy_lexemes: set[Node] = set()
         pending = [frozenset([self._start])]
         seen = set(pending)

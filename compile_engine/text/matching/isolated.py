@@ -1,4 +1,4 @@
-"""This is the engine's side of a grammar that runs in other processes.
+"""This module is the engine's side of a grammar that runs in other processes.
 
 `worker.py` is their program.
 """
@@ -69,7 +69,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
 class VocabularyProcess:
     """A VocabularyProcess holds a token table for the grammars' processes to inherit.
 
-    It starts with the first.
+    It starts when the first grammar needs it.
     """
 
     def __init__(self, tokens: TokenSource) -> None:
@@ -168,7 +168,7 @@ class _Lease:
 
 
 class _Request:
-    """The matchers of one request share this.
+    """A _Request is shared by the matchers of one request.
 
     While all are at the start, as in the queue, it has no runner.
     """
@@ -186,8 +186,8 @@ class _Request:
 class IsolatedMatcher:
     """An IsolatedMatcher is one completion's state in an isolated grammar.
 
-    It offers what a `LocalMatcher` does. `accept` waits for the runner. So the engine first calls
-    `send`, and calls `accept` once `is_ready` is true.
+    It offers what a `LocalMatcher` does, but its `accept` waits for the runner. So the engine first
+    calls `send`, and calls `accept` once `is_ready` is true.
     """
 
     _numbers = itertools.count()
@@ -243,7 +243,7 @@ class IsolatedMatcher:
     def send(self, token_ids: list[int]) -> bool:
         """Queues a step's tokens for the runner, unless they end or leave the grammar.
 
-        Returns whether it did.
+        It returns whether it queued them.
         """
         if not token_ids or min(token_ids) < 0 or not self.allows(token_ids[0]):
             return False

@@ -1,4 +1,4 @@
-"""This is the engine's end of a runner: the process that follows an isolated grammar for one request."""
+"""This module is the engine's end of a runner: the process that follows an isolated grammar for one request."""
 
 import pickle
 import select

@@ -15,7 +15,6 @@ from compile_engine.text.parsing.marks import SPACE, TAG, pattern
 from compile_engine.text.parsing.reader import Emit, Malformed, Parse, Reader, TextSoFar
 from compile_engine.text.parsing.reply_format import ReplyFormat
 from compile_engine.text.parsing.schemas import Schema
-from compile_engine.text.parsing.stop_scanner import StopScanner as StopScanner
 from compile_engine.text.parsing.tool_formats import ToolCallFormat
 
 _BEFORE_A_CALL = "\n.!?:\u3002"  # After any other character, a tag may only be mentioned.
