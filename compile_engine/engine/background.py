@@ -16,7 +16,7 @@ from compile_engine.cache.store import Cache, digest
 from compile_engine.compiler.backends import is_compiled
 from compile_engine.compiler.compile_info import CompileInfo, GeneratedCode
 from compile_engine.config import EngineConfig
-from compile_engine.engine.core import EngineCore
+from compile_engine.engine.thread import EngineThread
 from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.hf.pinned_model import PinnedModel
@@ -48,9 +48,9 @@ class BackgroundCompile:
     The process outlives the engine, so that the next start is a warm one.
     """
 
-    def __init__(self, info: CompileInfo, job: CompileJob | None, core: EngineCore, cache: Cache) -> None:
+    def __init__(self, info: CompileInfo, job: CompileJob | None, engine_thread: EngineThread, cache: Cache) -> None:
         self.info = info
-        self._core = core
+        self._engine_thread = engine_thread
         self._cache = cache
         self._process: subprocess.Popen[bytes] | None = None
         self._launched = threading.Event()  # some process has the job, or none could be started
@@ -72,7 +72,7 @@ class BackgroundCompile:
 
     def wait(self) -> None:
         while not self._done.wait(_POLL_S):
-            self._core.check_can_answer()
+            self._engine_thread.check_can_answer()
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -83,7 +83,7 @@ class BackgroundCompile:
 
     @property
     def _is_unwanted(self) -> bool:
-        return bool(self._core.stopped) or self._cancelled
+        return bool(self._engine_thread.stopped) or self._cancelled
 
     def _run(self, job: CompileJob) -> None:
         started = time.monotonic()
@@ -99,7 +99,7 @@ class BackgroundCompile:
             if not was_compiled:
                 logger.info("Switched to the compiled program, after %.0f s.", time.monotonic() - started)
         except (OSError, CompileEngineError) as error:
-            if not self._core.stopped:
+            if not self._engine_thread.stopped:
                 logger.warning("The background compile failed, so the engine stays as it is: %s", first_line(error))
         finally:
             self._launched.set()
@@ -141,7 +141,7 @@ class BackgroundCompile:
             self.info = self.info._replace(compiler=compiler, generated=generated)
             return True
 
-        while not self._core.call(try_switch):
+        while not self._engine_thread.call(try_switch):
             time.sleep(_POLL_S)
 
 

@@ -2,15 +2,15 @@
 
 import copy
 from contextlib import ExitStack
+from functools import partial
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.config import EngineConfig
-from compile_engine.engine.async_core import AsyncCore
 from compile_engine.engine.background import BackgroundCompile
 from compile_engine.engine.client import ModelInfo
-from compile_engine.engine.core import EngineCore
-from compile_engine.engine.debug_core import DebugCore
+from compile_engine.engine.debug_thread import DebugThread
+from compile_engine.engine.thread import EngineThread
 from compile_engine.executor.worker import Worker
 from compile_engine.frontend.embedding import Embedder
 from compile_engine.frontend.encoder_loader import EncoderLoader, EncoderSource
@@ -45,34 +45,44 @@ def assemble(
     undo: ExitStack,
 ) -> LocalClient:
     """Builds the running engine from the stages' records. `undo` stops it if the start fails from here on."""
-    core = _start_core(model.manifest, workers, caches, config, resolved)
-    undo.callback(core.close)
+    thread = _start_thread(model.manifest, workers, caches, config, resolved)
+    undo.callback(thread.close)
     base = _base_model(model, caches, program, config, resolved)
-    registry = LoRARegistry(base, model.assets.bundle, model.manifest.spec, core, config)
+    registry = LoRARegistry(base, model.assets.bundle, model.manifest.spec, thread, config)
     embedder = _embedder(model, config)
     info = _model_info(model, workers, caches, program, config)
-    compiling = BackgroundCompile(program.compile_info, model.compile_job, core, cache)
-    return LocalClient(info, core, registry, embedder, compiling)
+    compiling = BackgroundCompile(program.compile_info, model.compile_job, thread, cache)
+    return LocalClient(info, thread, registry, embedder, compiling)
 
 
-def _start_core(
+def _start_thread(
     manifest: Manifest, workers: LoadedWorkers, caches: SizedCaches, config: EngineConfig, resolved: ResolvedOptions
-) -> EngineCore:
+) -> EngineThread:
     scheduler = _scheduler(manifest.spec, caches.coordinator, config, resolved.step_limits)
-    on_gpu = manifest.target.device_type == "cuda"
     if config.compile.debug:
-        return DebugCore(scheduler, workers.executor, on_gpu)
-    if resolved.async_scheduling:
-        return AsyncCore(scheduler, workers.executor, on_gpu)
-    return EngineCore(scheduler, workers.executor, on_gpu)
+        return DebugThread(scheduler, workers.executor)
+    return EngineThread(
+        scheduler,
+        workers.executor,
+        on_gpu=manifest.target.device_type == "cuda",
+        overlaps_steps=resolved.async_scheduling,
+    )
 
 
 def _scheduler(spec: ProgramSpec, caches: CacheCoordinator, config: EngineConfig, limits: StepLimits) -> AnyScheduler:
-    sizes = (config.scheduler.max_num_seqs, limits.tokens, config.lora.max_loras, spec.padded, limits.draft_tokens)
-    features = EncoderCache(config.images.encoder_cache_bytes)
+    new_scheduler = partial(
+        Scheduler,
+        max_sequences=config.scheduler.max_num_seqs,
+        max_tokens=limits.tokens,
+        max_loras=config.lora.max_loras,
+        padded=spec.padded,
+        draft_budget=limits.draft_tokens,
+        encoder_cache=EncoderCache(config.images.encoder_cache_bytes),
+    )
     if not spec.splits_experts:
-        return Scheduler(caches, *sizes, features)
-    ranks = [Scheduler(copy.deepcopy(caches), *sizes, features) for _ in range(spec.ranks)]
+        return new_scheduler(caches)
+    # Under data-parallel attention each rank has KV caches of its own. They share the images' features.
+    ranks = [new_scheduler(copy.deepcopy(caches)) for _ in range(spec.ranks)]
     return DataParallelScheduler(ranks, config.parallel.micro_batches)
 
 
@@ -124,11 +134,16 @@ def _embedder(model: DescribedModel, config: EngineConfig) -> Embedder:
 
     def read_config() -> PoolerConfig:
         hf_config = bundle().source.meta_model.config
-        is_causal = not spec.padded and not spec.bidirectional
-        has_template = bool(tokenizer and tokenizer.chat_template)
         with manifest.side_files.opened(manifest.location) as folder:
             return read_pooler_config(
-                folder, manifest.revision, hf_config, spec.task, is_causal, pooling, has_template, manifest.location
+                folder,
+                manifest.revision,
+                hf_config,
+                spec.task,
+                causal=not spec.padded and not spec.bidirectional,
+                pooling=pooling,
+                has_chat_template=bool(tokenizer and tokenizer.chat_template),
+                name=manifest.location,
             )
 
     return Embedder(spec.task, spec.embeds, read_config, read_now=pooling is not None)

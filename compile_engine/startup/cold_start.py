@@ -33,12 +33,11 @@ class TracedModel:
     bundle: ModelBundle  # it can read the weights for as long as the model's files are open
 
 
-def trace_model(opened: OpenedModel, cache: Cache) -> TracedModel:
+def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> TracedModel:
     # All that can be refused without a trace comes first.
-    config = opened.config
     bundle = open_bundle(opened.model, config, opened.files)
     source = bundle.source
-    tokenizer = source.load_tokenizer(config.model)
+    tokenizer = source.load_tokenizer(opened.options)
     generation_fields = source.generation_fields()
     limit = length_limit(bundle, config.model.max_model_len)
     rope_lengths = [rope.length for rope in rope_specs(bundle, config, limit.max_model_len)]

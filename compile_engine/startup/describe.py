@@ -87,7 +87,8 @@ def _describe_cold(
 ) -> DescribedModel:
     from compile_engine.startup import cold_start, storing
 
-    traced = cold_start.trace_model(open_files.enter_context(pinned.opened(config)), cache)
+    opened = open_files.enter_context(pinned.opened(config))
+    traced = cold_start.trace_model(opened, config, cache)
     manifest = traced.manifest
 
     stored = storing.StoredWeights()

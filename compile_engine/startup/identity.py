@@ -55,8 +55,8 @@ def program_digest(spec: ProgramSpec, pass_names: Sequence[str]) -> str:
         source_digest("ops"),  # what our ops compute, and how they lay a block out
         pass_names,
         repr(spec.inputs),
-        [subgraph.identity for subgraph in spec.subgraphs],
-        repr(spec.calls),
+        [subgraph.identity for subgraph in spec.subgraphs + spec.eager_subgraphs],
+        repr(spec.programs),
         [(name, _tensor_digest(tensor)) for name, tensor in sorted(spec.constants.items())],
     ]
     return digest(program)

@@ -7,7 +7,8 @@ from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import is_compiled
 from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.config import EngineConfig
-from compile_engine.executor.worker import Executor, UniProcExecutor, Worker, WorkerMemory
+from compile_engine.executor.worker import Executor, UniProcExecutor, Worker
+from compile_engine.executor.worker_memory import WorkerMemory
 from compile_engine.runner.communicator import Communicator
 from compile_engine.startup.describe import DescribedModel
 

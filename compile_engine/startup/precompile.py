@@ -55,7 +55,7 @@ def run(job: CompileJob) -> None:
 def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreResult:
     """Stores all that needs the model's files."""
     with pinned.opened(config) as opened:
-        model = cold_start.trace_model(opened, cache)
+        model = cold_start.trace_model(opened, config, cache)
         if model.manifest.target.triton:
             raise RequestError(
                 "A GPU's kernels are compiled as the engine warms up. To fill a CPU's cache, set device='cpu'."

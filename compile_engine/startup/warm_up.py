@@ -51,7 +51,7 @@ def warm_up(
             max_length=caches.coordinator.longest(manifest.rope_lengths[0]),
         )
 
-    compiler, generated, debug_files = executor.collective_rpc(
+    warmed_up = executor.collective_rpc(
         Worker.warm_up,
         num_blocks=caches.num_blocks,
         num_slots=caches.num_state_slots,
@@ -59,7 +59,9 @@ def warm_up(
         graphs=graphs,
         shapes=shapes,
     )[0]
-    return WarmProgram(
-        base_variant=ModelVariant(rope_slices),
-        compile_info=manifest.compile_info._replace(compiler=compiler, generated=generated, debug_files=debug_files),
+    compile_info = manifest.compile_info._replace(
+        compiler=warmed_up.compiler,
+        generated=warmed_up.generated,
+        debug_files=warmed_up.debug_files,
     )
+    return WarmProgram(base_variant=ModelVariant(rope_slices), compile_info=compile_info)

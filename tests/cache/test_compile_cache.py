@@ -20,6 +20,7 @@ import torch
 import compile_engine
 from compile_engine.cache.scratch import remove_abandoned, scratch_folder
 from compile_engine.cache.store import Cache, _source_files, source_digest
+from compile_engine.compiler.backends import library_key
 from compile_engine.entrypoints.cli import main
 from tests.models import prompts, save_tiny, tiny
 from tests.reference import SCORED, assert_matches, pretrained
@@ -88,11 +89,13 @@ def check_one_trace_and_no_compilation_after_load(cache_folder, monkeypatch, com
         return engine.explain()
 
 
-def test_inductor_compiles_three_subgraphs_once_even_if_the_reports_patch_breaks(tmp_path, monkeypatch):
-    """They are the embedding, one subgraph for all layers, and the LM head.
+@pytest.mark.slow
+def test_inductor_compiles_the_embedding_one_layer_and_the_lm_head_once(tmp_path, monkeypatch):
+    check_one_trace_and_no_compilation_after_load(tmp_path, monkeypatch, compiles=3)
 
-    Inductor's own modules have imported the patched function by now, so only the report meets the change.
-    """
+
+def test_inductor_compiles_a_missing_layer_once_even_if_the_reports_patch_breaks(llama, tmp_path, monkeypatch):
+    """Inductor's own modules have imported the patched function by now, so only the report meets the change."""
     import torch._inductor.codegen.cpp
     import torch._inductor.codegen.triton
     import torch._inductor.utils
@@ -105,7 +108,10 @@ def test_inductor_compiles_three_subgraphs_once_even_if_the_reports_patch_breaks
         return original(nodes)
 
     monkeypatch.setattr(torch._inductor.utils, "aggregate_origins", changed)
-    report = check_one_trace_and_no_compilation_after_load(tmp_path, monkeypatch, compiles=3)
+    embedding, _, head = llama._client.compile_info.spec.subgraphs
+    for entry in (Cache().folder("block", library_key(subgraph)) for subgraph in (embedding, head)):
+        shutil.copytree(entry, tmp_path / entry.parent.name / entry.name)
+    report = check_one_trace_and_no_compilation_after_load(tmp_path, monkeypatch, compiles=1)
     assert "AOTInductor" in str(report) and not report.subgraphs[1].kernels
 
 
@@ -194,11 +200,15 @@ def test_a_hook_on_a_model_in_memory_is_not_lost_to_the_cache():
         assert_matches(model, *engine.generate(prompts(20), max_tokens=3, **SCORED))
 
 
-def test_without_a_compiler_it_runs_and_says_once_what_to_install(llama, llama_folder, tmp_path):
-    root = Cache().root
-    for entry in root.glob("spec-*/"):  # a trace needs no compiler
-        with suppress(OSError):  # another process of the run has replaced an entry of its own
-            shutil.copytree(entry, tmp_path / root.name / entry.name)
+@pytest.mark.parametrize("kind", ["warm", pytest.param("cold", marks=pytest.mark.slow)])
+def test_without_a_compiler_it_runs_and_says_once_what_to_install(llama, llama_folder, tmp_path, kind):
+    if kind == "warm":  # with the manifest and the weights, but none of what the compiler has built
+        assert main(["compile", llama_folder, "--no-compile"]) == 0
+        root = Cache().root
+        for label in (*root.glob("manifest-*/label.txt"), *root.glob("weights-*/label.txt")):
+            with suppress(OSError):  # another process of the run has replaced an entry of its own
+                if label.read_text() == llama_folder:
+                    shutil.copytree(label.parent, tmp_path / root.name / label.parent.name)
     process = start(llama_folder, PATH=str(Path(sys.executable).parent), CXX="", COMPILE_ENGINE_CACHE=str(tmp_path))
     _, compiles, _, logprobs, errors = outcome(process)
     assert (compiles, logprobs) == (0, expected_logprobs(llama))

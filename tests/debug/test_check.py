@@ -33,7 +33,7 @@ def test_a_right_engine_passes(llama, llama_folder, adapter, capsys):
     [
         ("wrong_activation", "in layer 1 (model.layers.1)"),
         ("wrong_in_decode_steps", "in layer 2 (model.layers.2)"),
-        ("wrong_head", "in the head"),
+        pytest.param("wrong_head", "in the head", marks=pytest.mark.slow),  # the next test has it too
         ("loses_the_scaling", "in layer 1 (model.layers.1)"),
     ],
 )

@@ -28,7 +28,8 @@ def test_a_back_end_sees_only_the_declared_static_shapes():
     assert set().union(*counts) == {4, 32}
 
 
-@pytest.mark.parametrize("shapes", [[40], pytest.param([1, 8, 300], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("shapes", [[40], [1, 8, 300]], ids=str)
 def test_with_inductor_adapters_still_compile_nothing(llama_folder, shapes):
     adapted = trained(tiny("llama", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}))
     with compile_engine.load(llama_folder, warmup_shapes=shapes) as engine:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForTokenClassification
 import compile_engine
 from compile_engine import CompileEngineError, RequestError, UnsupportedModelError
 from compile_engine.runner.memory import free_host_bytes
-from tests.inside import program_of
+from tests.inside import tensors_of
 from tests.models import LENGTH, prompts, save_tiny, tiny
 from tests.reference import SCORED, assert_matches, pretrained
 from tests.zoo.shrinking import tiny_of
@@ -26,7 +26,7 @@ def check(source, reference, **options):
 
 
 def weight_bytes(engine):
-    tensors = [each for each in program_of(engine)._values if each is not None and each.shape[-1] == 32]
+    tensors = [each for each in tensors_of(engine) if each.shape[-1] == 32]
     return sum({each.data_ptr(): each.nbytes for each in tensors if each.dim() == 3}.values())
 
 

@@ -22,8 +22,10 @@ from compile_engine.compiler.backends import library_key
 from compile_engine.config import EngineConfig
 from compile_engine.engine import background
 from compile_engine.entrypoints.cli import main
+from compile_engine.metadata.program_spec import ProgramName
+from compile_engine.ops.cpu.chain import Chain
 from compile_engine.runner.memory import free_host_bytes, promised_bytes
-from tests.inside import is_gone, wait_until
+from tests.inside import is_gone, model_of, wait_until
 from tests.models import SMOL, prompts, save_tiny, tiny
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import SCORED, assert_matches, pretrained
@@ -155,7 +157,8 @@ def test_it_answers_at_once_and_switches_when_the_compiler_is_done(lacking_the_h
             assert fetch(server, "/health")[1]["compile"] == state
             answers.append(engine.generate(prompts(20, 3), [None, "it"], max_tokens=5, **SCORED))
             report = repr(engine.explain())  # which waits
-        assert "AOTInductor" in report and engine._client.core._executor.takes_several_steps
+        assert "AOTInductor" in report
+        assert all(isinstance(stage, Chain) for stage in model_of(engine).programs[ProgramName.BACKBONE].route())
     assert_matches(reference, *(plain for plain, _ in answers))
     assert_matches(with_peft(reference, adapter), *(tuned for _, tuned in answers))
     assert has_manifest(folder)
