@@ -1,1 +1,1 @@
-"""Speed and memory, beside peers and the machine's limits in one run. docs/performance.md has the method."""
+"""These benchmarks measure speed and memory. benchmarks/README.md has their methods."""

@@ -1,7 +1,7 @@
-"""Runs compile_engine and each installed peer in turn, several rounds. Prints Markdown tables and draws a plot.
+"""Runs compile_engine and each installed peer in turn, for several rounds.
 
-LLAMA_CPP and IK_LLAMA_CPP name built trees, and OPENVINO_VENV an environment with OpenVINO GenAI.
-See docs/performance.md.
+It prints Markdown tables and draws a plot. LLAMA_CPP and IK_LLAMA_CPP name built trees, and
+OPENVINO_VENV names an environment with OpenVINO GenAI. See benchmarks/README.md.
 """
 
 import argparse
@@ -11,43 +11,74 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.harness.running import ratios, run_module, spread
 from benchmarks.inputs.workload import MODEL, THREADS
-from benchmarks.peers.comparison import LIMIT, Rounds, figures, plot, ratios, values
+from benchmarks.peers.comparison import LIMIT, Rounds, figure_table, plot, ratio_table, values
 from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OURS, OpenVino
 from benchmarks.peers.measure import WORKS
-from benchmarks.running import run, spread
 
 _WORKS = (*WORKS, "tenants")
 
 
-def available() -> list[str]:
-    cpu = Path("/proc/cpuinfo")
-    has_bfloat16 = cpu.exists() and "bf16" in cpu.read_text()
+def available_contenders() -> list[str]:
+    cpu_info = Path("/proc/cpuinfo")
+    has_bfloat16 = cpu_info.exists() and "bf16" in cpu_info.read_text()
     return [
-        name
-        for name, each in CONTENDERS.items()
-        if (not each.place or each.place in os.environ) and (has_bfloat16 or not each.needs_bfloat16)
+        name for name, entry in CONTENDERS.items() if entry.is_installed and (has_bfloat16 or not entry.needs_bfloat16)
     ]
 
 
-def compete(arguments: argparse.Namespace, work: Path) -> Rounds:
-    names = arguments.only or available()
-    run("peers.prepare", arguments.model, work, ",".join(arguments.works), *names)
+def run_rounds(arguments: argparse.Namespace, folder: Path) -> Rounds:
+    model = arguments.model
+    names = arguments.only or available_contenders()
+    run_module("peers.prepare", model, folder, ",".join(arguments.works), *names)
+
     rounds: Rounds = {name: [] for name in (*names, LIMIT)}
     for _ in range(arguments.rounds):
         for name in names:
             entry = CONTENDERS[name]
-            python = f"{os.environ[entry.place]}/bin/python" if entry.engine is OpenVino else sys.executable
-            works = [each for each in arguments.works if each not in entry.skips]
-            rounds[name].append(run("peers.measure", name, arguments.model, work, *works, python=python))
-            print(rounds[name][-1], file=sys.stderr)
-            if name == names[0]:  # the machine's speed drifts
-                rounds[LIMIT].append(run("peers.limits", arguments.model))
-                print(rounds[LIMIT][-1], file=sys.stderr)
+            python = sys.executable
+            if entry.engine is OpenVino:
+                python = f"{os.environ[entry.location_variable]}/bin/python"
+            works = [work for work in arguments.works if work not in entry.skipped_works]
+            figures = run_module("peers.measure", name, model, folder, *works, python=python)
+            rounds[name].append(figures)
+            print(figures, file=sys.stderr)
+            if name == names[0]:  # the machine's speed drifts, so each round measures it
+                limits = run_module("peers.limits", model)
+                rounds[LIMIT].append(limits)
+                print(limits, file=sys.stderr)
     return rounds
 
 
-def main() -> None:
+def gguf_bytes_by_contender(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for file_type in FILE_TYPES:
+        file = folder / f"{file_type}.gguf"
+        if file.exists():
+            sizes[f"{OURS}, {file_type}"] = file.stat().st_size
+    return sizes
+
+
+def print_adapter_share(rounds: Rounds, name: str) -> None:
+    job_s = values(rounds[name], "job")
+    adapter_job_s = values(rounds[name], "adapter_job")
+    if job_s and adapter_job_s:
+        percents = [100 * share for share in ratios(job_s, adapter_job_s)]
+        print(f"\nWith adapters, {name} keeps {spread(percents)} per cent of its throughput.")
+
+
+def print_bandwidth_share(rounds: Rounds, name: str, file_bytes: int) -> None:
+    tokens_per_s = values(rounds[name], "decode_one")
+    if not tokens_per_s or not values(rounds[LIMIT], "decode_one"):
+        return
+    read_gb_per_s = [speed * file_bytes / 1e9 for speed in tokens_per_s]
+    shares = ratios(read_gb_per_s, values(rounds[LIMIT], "bandwidth"))
+    percents = spread([100 * share for share in shares])
+    print(f"\n{name} decodes its {file_bytes / 1e6:.0f} MB at {percents} per cent of the bandwidth.")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
@@ -56,29 +87,32 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the converted models here, for the next run")
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
-    for place in (CONTENDERS[each].place for each in arguments.only or ()):
-        if place and place not in os.environ:
-            parser.error(f"{place} is not set")
+    for name in arguments.only or ():
+        if not CONTENDERS[name].is_installed:
+            parser.error(f"{CONTENDERS[name].location_variable} is not set")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as temporary:
-        work = (arguments.keep or Path(temporary)).absolute() / Path(arguments.model).name
-        rounds = compete(arguments, work)
-        sizes = {
-            f"{OURS}, {kind}": file.stat().st_size for kind in FILE_TYPES if (file := work / f"{kind}.gguf").exists()
-        }
+        root = arguments.keep or Path(temporary)
+        folder = root.absolute() / Path(arguments.model).name
+        rounds = run_rounds(arguments, folder)
+        gguf_bytes = gguf_bytes_by_contender(folder)
+
     title = f"{arguments.model} on {THREADS} threads: median (least to most) of {arguments.rounds} rounds"
-    bandwidth, flops = (spread(values(rounds[LIMIT], key)) for key in ("bandwidth", "flops"))
+    bandwidth = spread(values(rounds[LIMIT], "bandwidth"))
+    flops = spread(values(rounds[LIMIT], "flops"))
     print(f"{title}.\nBandwidth: {bandwidth} GB/s. float32: {flops} GFLOP/s.")
-    print(f"\n{figures(rounds)}\n\n{ratios(rounds)}")
-    for name in (name for name in rounds if name.startswith(OURS)):
-        jobs, adapter_jobs, speeds = (values(rounds[name], key) for key in ("job", "adapter_job", "decode_one"))
-        if jobs and adapter_jobs:
-            shares = [100 * plain / adapted for plain, adapted in zip(jobs, adapter_jobs, strict=True)]
-            print(f"\nWith adapters, {name} keeps {spread(shares)} per cent of its throughput.")
-        if name in sizes and speeds and values(rounds[LIMIT], "decode_one"):
-            pairs = zip(speeds, values(rounds[LIMIT], "bandwidth"), strict=True)
-            shares = [100 * speed * sizes[name] / (limit * 1e9) for speed, limit in pairs]
-            print(f"\n{name} decodes its {sizes[name] / 1e6:.0f} MB at {spread(shares)} per cent of the bandwidth.")
+    print(f"\n{figure_table(rounds)}\n\n{ratio_table(rounds)}")
+    for name in rounds:
+        if name.startswith(OURS):
+            print_adapter_share(rounds, name)
+        if name in gguf_bytes:
+            print_bandwidth_share(rounds, name, gguf_bytes[name])
     plot(rounds, title, arguments.plot)
+
     if "tenants" in arguments.works:
         print(flush=True)
         flags = [f"--model={arguments.model}", f"--rounds={arguments.rounds}"]

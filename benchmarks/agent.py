@@ -1,90 +1,157 @@
-"""An agent's work: prefix hits in a tool loop, and the speed of constrained decoding, with and without drafts."""
+"""Measures an agent's work: prefix hits in a tool loop, and the speed of constrained decoding."""
 
 import argparse
 import json
-import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import compile_engine
+from benchmarks.harness.running import spread, table, timed
 from benchmarks.inputs.workload import MODEL, THREADS
 from benchmarks.options import prose
-from benchmarks.running import spread, table
 
 _TURNS = 20
 _REQUESTS = 32
 _TOKENS = 96
 _TOPICS = ["syntax", "types", "classes", "imports", "errors"]
-_READ = {
+_PARAMETERS = {
     "type": "object",
     "properties": {"topic": {"enum": _TOPICS}, "page": {"enum": [1, 2, 3]}},
     "required": ["topic"],
 }
 _TOOLS = [
-    {"type": "function", "function": {"name": name, "description": f"{name.title()} the manual.", "parameters": _READ}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": f"{name.title()} the manual.", "parameters": _PARAMETERS},
+    }
     for name in ("read", "search", "summarize", "quote")
 ]
-_TURN = (
+# A template puts what comes before each message's content in place of BEFORE.
+_MESSAGES = (
     "{% for m in messages %}{% set is_last = not messages[loop.index :] | selectattr('role', 'eq', 'user') | list %}"
     "<|im_start|>{{ m.role }} BEFORE{{ m.content }}{% for c in m.tool_calls or [] %}"
     "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
 )
+_LIST_TOOLS = "{{ tools | tojson }}"
+_THINK = "<think>{{ m.reasoning }}</think>"
+
+
+def _messages_with(text: str, condition: str) -> str:
+    return _MESSAGES.replace("BEFORE", "{% if " + condition + " %}" + text + "{% endif %}")
+
+
 # All but the first rewrite earlier turns.
 TEMPLATES = {
     "The model's own": None,
-    "Drops earlier reasoning, as Qwen3's": "{{ tools | tojson }}"
-    + _TURN.replace("BEFORE", "{% if is_last and m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"),
-    "Keeps only the last turn's reasoning": "{{ tools | tojson }}"
-    + _TURN.replace("BEFORE", "{% if loop.revindex < 3 and m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"),
-    "Moves the tools to the last question, as Mistral's": _TURN.replace(
-        "BEFORE", "{% if is_last and m.role == 'user' %}{{ tools | tojson }}{% endif %}"
-    ),
+    "Drops earlier reasoning, as Qwen3's": _LIST_TOOLS + _messages_with(_THINK, "is_last and m.reasoning"),
+    "Keeps only the last turn's reasoning": _LIST_TOOLS + _messages_with(_THINK, "loop.revindex < 3 and m.reasoning"),
+    "Moves the tools to the last question, as Mistral's": _messages_with(_LIST_TOOLS, "is_last and m.role == 'user'"),
 }
 _PERSON = {
     "type": "object",
-    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string", "maxLength": 20}},
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "city": {"type": "string", "maxLength": 20},
+    },
     "required": ["name", "age", "city"],
     "additionalProperties": False,
 }
-_PEOPLE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": _PERSON, "minItems": 20}}}
+_PEOPLE_FORMAT = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"type": "array", "items": _PERSON, "minItems": 20}},
+}
 
 
-def tool_loop(engine: Any, questions: int) -> tuple[float, float]:
-    """The share of prompt tokens that were hits, and the share that a cache of single tokens could have served."""
+class HitShares(NamedTuple):
+    """These are shares of all prompt tokens."""
+
+    actual: float
+    possible: float  # for a cache of single tokens
+
+
+def run_tool_loop(engine: Any, num_questions: int) -> HitShares:
     texts = prose(_TURNS + 1)
     messages: list[dict[str, Any]] = [{"role": "system", "content": texts[-1]}]
-    total = hits = possible = 0
-    earlier: list[list[int]] = []
+    prompt_tokens = 0
+    hit_tokens = 0
+    possible_hit_tokens = 0
+    earlier_sequences: list[list[int]] = []
     for turn in range(_TURNS):
-        if turn % (_TURNS // questions) == 0:
-            messages.append({"role": "user", "content": f"What does the manual say about {_TOPICS[turn % 4]}?"})
-        options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
-        (out,) = engine.chat(messages, _TOOLS, **options, cache_salt=str(questions))
-        (call,) = out.tool_calls
-        prompt = out.prompt_token_ids
-        total = total + len(prompt)
-        hits = hits + out.num_cached_tokens
-        possible += max((_common(prompt, other) for other in earlier), default=0)
-        earlier.append(prompt + out.token_ids)
-        calls = [{"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}]
+        if turn % (_TURNS // num_questions) == 0:
+            question = f"What does the manual say about {_TOPICS[turn % 4]}?"
+            messages.append({"role": "user", "content": question})
+        (completion,) = engine.chat(
+            messages,
+            _TOOLS,
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+            cache_salt=str(num_questions),
+        )
+
+        prompt = completion.prompt_token_ids
+        prompt_tokens += len(prompt)
+        hit_tokens += completion.num_cached_tokens
+        shared_lengths = [_common_prefix_length(prompt, earlier) for earlier in earlier_sequences]
+        possible_hit_tokens += max(shared_lengths, default=0)
+        earlier_sequences.append(prompt + completion.token_ids)
+
+        (call,) = completion.tool_calls
+        function = {"name": call.name, "arguments": call.arguments}
+        calls = [{"id": call.id, "type": "function", "function": function}]
         messages.append({"role": "assistant", "reasoning": texts[turn][-150:], "tool_calls": calls})
         messages.append({"role": "tool", "tool_call_id": call.id, "content": texts[turn][:500]})
-    return hits / total, possible / total
+    return HitShares(hit_tokens / prompt_tokens, possible_hit_tokens / prompt_tokens)
 
 
-def _common(first: list[int], second: list[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))
+
+
+def prefix_hit_table(model: str) -> str:
+    rows = []
+    for name, template in TEMPLATES.items():
+        with compile_engine.load(model, chat_template=template) as engine:
+            loops = [run_tool_loop(engine, num_questions) for num_questions in (1, 4)]
+        cells = [f"{shares.actual:.1%} of {shares.possible:.1%}" for shares in loops]
+        rows.append((name, *cells))
+    return table(["Template", "One question", "A new question every fifth turn"], rows)
 
 
 def _seconds(engine: Any, prompts: list[str], **options: Any) -> float:
-    start = time.perf_counter()
-    outputs = engine.generate(prompts, max_tokens=_TOKENS, **options)
+    seconds, outputs = timed(engine.generate, prompts, max_tokens=_TOKENS, seed=0, **options)
     assert all(len(output.token_ids) == _TOKENS for output in outputs)
-    return time.perf_counter() - start
+    return seconds
+
+
+def constrained_speed_table(model: str, num_rounds: int) -> str:
+    prompts = [f"List {i} of people, in JSON:" for i in range(_REQUESTS)]
+    people = [{"name": f"Ada {i}", "age": 30 + i, "city": "Leeds"} for i in range(6)]
+    copying = [f"{json.dumps(people)}\nThe same again:\n"]
+    schema_speeds = []
+    draft_speeds = []
+    with (
+        compile_engine.load(model) as plain,
+        compile_engine.load(model, speculative="ngram") as speculating,
+    ):
+        for _ in range(num_rounds + 1):  # the first round warms up
+            free_s = _seconds(plain, prompts, ignore_eos=True)
+            constrained_s = _seconds(plain, prompts, response_format=_PEOPLE_FORMAT)
+            schema_speeds.append(free_s / constrained_s)
+            plain_s = _seconds(plain, copying, response_format=_PEOPLE_FORMAT, temperature=0)
+            drafted_s = _seconds(speculating, copying, response_format=_PEOPLE_FORMAT, temperature=0)
+            draft_speeds.append(plain_s / drafted_s)
+    rows = [
+        (f"{_REQUESTS} requests under a schema, over free decoding", spread(schema_speeds[1:], 2)),
+        ("Copying JSON under a schema with n-gram drafts, over none", spread(draft_speeds[1:], 2)),
+    ]
+    return table(["", "Speed"], rows)
 
 
 def main() -> None:
@@ -93,31 +160,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
-    rows = []
-    for name, template in TEMPLATES.items():
-        with compile_engine.load(arguments.model, chat_template=template) as engine:
-            rows.append((name, *("{:.1%} of {:.1%}".format(*tool_loop(engine, count)) for count in (1, 4))))
-    print(table(["Template", "One question", "A new question every fifth turn"], rows))
-    prompts = [f"List {i} of people, in JSON:" for i in range(_REQUESTS)]
-    people = [{"name": f"Ada {i}", "age": 30 + i, "city": "Leeds"} for i in range(20)]
-    copying = [f"{json.dumps(people[:6])}\nThe same again:\n"]
-    free = {"ignore_eos": True, "seed": 0}
-    held = {"response_format": _PEOPLE, "seed": 0}
-    with (
-        compile_engine.load(arguments.model) as plain,
-        compile_engine.load(arguments.model, speculative="ngram") as speculating,
-    ):
-        batch = []
-        drafts = []
-        for _ in range(arguments.rounds + 1):  # the first warms up
-            batch.append(_seconds(plain, prompts, **free) / _seconds(plain, prompts, **held))
-            slow, fast = (_seconds(engine, copying, **held, temperature=0) for engine in (plain, speculating))
-            drafts.append(slow / fast)
-    rows = [
-        (f"{_REQUESTS} requests under a schema, over free decoding", spread(batch[1:], 2)),
-        ("Copying JSON under a schema with n-gram drafts, over none", spread(drafts[1:], 2)),
-    ]
-    print("\n" + table(["", "Speed"], rows))
+    print(prefix_hit_table(arguments.model))
+    print("\n" + constrained_speed_table(arguments.model, arguments.rounds))
 
 
 if __name__ == "__main__":

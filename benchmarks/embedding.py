@@ -1,4 +1,4 @@
-"""Texts of mixed length, beside sentence-transformers at its best batch size. Prints a Markdown table."""
+"""Embeds texts of mixed length, beside sentence-transformers at its best batch size."""
 
 import argparse
 import random
@@ -11,6 +11,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import compile_engine
+from benchmarks.harness.running import ratios, table
 from benchmarks.inputs.workload import THREADS
 from compile_engine.ops.cpu.chain import release_worker_threads
 
@@ -46,41 +47,53 @@ QUERY = "where is the old bridge"
 
 
 def mixed_texts(count: int) -> list[str]:
-    """From 3 to 200 words, evenly on a log scale."""
-    chance = random.Random(0)
-    return [" ".join(chance.choices(WORDS, k=round(3 * (200 / 3) ** chance.random()))) for _ in range(count)]
+    """Returns texts of 3 to 200 words, spread evenly on a log scale."""
+    rng = random.Random(0)
+    texts = []
+    for _ in range(count):
+        num_words = round(3 * (200 / 3) ** rng.random())
+        texts.append(" ".join(rng.choices(WORDS, k=num_words)))
+    return texts
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
+def seconds_with_release(function: Callable[..., Any], *arguments: Any) -> float:
+    started_at = time.perf_counter()
     function(*arguments)
     release_worker_threads()
-    return time.perf_counter() - start
+    return time.perf_counter() - started_at
 
 
-def row(name: str, texts: list[str], rounds: int) -> str:
-    scores = name.startswith("cross-encoder")
-    peer: Any = (CrossEncoder if scores else SentenceTransformer)(name, device="cpu")
+def compare(model: str, texts: list[str], num_rounds: int) -> list[str]:
+    """Returns the model's row of the table."""
+    is_reranker = model.startswith("cross-encoder")
+    peer_class: Any = CrossEncoder if is_reranker else SentenceTransformer
+    peer = peer_class(model, device="cpu")
 
-    def theirs(size: int) -> Any:
-        return (
-            peer.predict([(QUERY, each) for each in texts], batch_size=size)
-            if scores
-            else peer.encode(texts, batch_size=size)
-        )
+    def run_peer(batch_size: int) -> Any:
+        if is_reranker:
+            return peer.predict([(QUERY, text) for text in texts], batch_size=batch_size)
+        return peer.encode(texts, batch_size=batch_size)
 
-    with compile_engine.load(name, device="cpu") as engine:
+    with compile_engine.load(model, device="cpu") as engine:
 
-        def ours() -> Any:
-            return engine.rerank(QUERY, texts) if scores else engine.embed(texts)
+        def run_ours() -> Any:
+            return engine.rerank(QUERY, texts) if is_reranker else engine.embed(texts)
 
-        error = float((torch.as_tensor(ours()) - torch.as_tensor(theirs(32))).abs().max())
-        size = min((8, 32), key=lambda each: seconds(theirs, each))
-        times = [(seconds(ours), seconds(theirs, size)) for _ in range(rounds)]
-    rates = [len(texts) / statistics.median(each) for each in zip(*times, strict=True)]
-    ratio = statistics.median(b / a for a, b in times)
-    figures = f"{rates[0]:.0f} | {rates[1]:.0f} (batches of {size}) | {ratio:.2f}x | {error:.0e}"
-    return f"| {name.rpartition('/')[2]} | {figures} |"
+        differences = torch.as_tensor(run_ours()) - torch.as_tensor(run_peer(32))
+        best_batch_size = min((8, 32), key=lambda size: seconds_with_release(run_peer, size))
+        our_seconds = []
+        peer_seconds = []
+        for _ in range(num_rounds):
+            our_seconds.append(seconds_with_release(run_ours))
+            peer_seconds.append(seconds_with_release(run_peer, best_batch_size))
+
+    return [
+        model.rpartition("/")[2],
+        f"{len(texts) / statistics.median(our_seconds):.0f}",
+        f"{len(texts) / statistics.median(peer_seconds):.0f} (batches of {best_batch_size})",
+        f"{statistics.median(ratios(peer_seconds, our_seconds)):.2f}x",
+        f"{float(differences.abs().max()):.0e}",
+    ]
 
 
 def main() -> None:
@@ -90,11 +103,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
-    print(
-        "| Texts a second | compile_engine | sentence-transformers | Ratio | Largest difference |\n" + "|---" * 5 + "|"
-    )
-    for name in arguments.models:
-        print(row(name, mixed_texts(arguments.texts), arguments.rounds), flush=True)
+    head = ["Texts a second", "compile_engine", "sentence-transformers", "Ratio", "Largest difference"]
+    print(table(head, []))
+    for model in arguments.models:
+        cells = compare(model, mixed_texts(arguments.texts), arguments.rounds)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

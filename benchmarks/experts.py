@@ -1,21 +1,21 @@
-"""Data-parallel attention on two ranks, with a small random model of DeepSeek-V3's kind: its memory, and its overlap.
+"""Measures the memory and the overlap of data-parallel attention on two ranks.
 
-The link is slowed as in `benchmarks.overlap`, so it too needs Linux, `unshare` and `tc`.
+The model is a small random one of DeepSeek-V3's kind. The link is slowed as in
+`benchmarks.overlap`, so this too needs Linux, `unshare` and `tc`.
 """
 
 import argparse
 import os
 import sys
 import tempfile
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import compile_engine
-from benchmarks.overlap import INSIDE, compare, in_own_network
-from benchmarks.running import table
+from benchmarks.harness.running import peak_resident_bytes, table
+from benchmarks.overlap import is_in_own_network, overlap_table, restart_in_own_network
 from compile_engine.entrypoints.api import client_of
 from compile_engine.executor.worker import Worker
 
@@ -31,32 +31,46 @@ _SHAPE = {
     "num_key_value_heads": 8,
     "q_lora_rank": 384,
 }
+_LAYOUTS: dict[str, dict[str, Any]] = {
+    "One rank": {"distributed_executor_backend": "mp"},
+    "tensor_parallel_size=2": {"tensor_parallel_size": 2},
+    "attention_data_parallel_size=2": {"attention_data_parallel_size": 2},
+}
 
 
-def _peak_bytes() -> int:
-    """Unlike ru_maxrss, this does not count the parent."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+class RankMemory(NamedTuple):
+    expert_bytes: int
+    weight_bytes: int
+    peak_bytes: int
 
 
-def _held(worker: Worker) -> tuple[int, int, int]:
-    """In bytes: its experts, all its weights, and its process's peak."""
-    program = worker.program
-    experts = sum(program.bound(weight).nbytes for weight in program.spec.weights if ".experts." in weight.names[0])
-    return experts, worker.memory().weights, _peak_bytes()
+def _rank_memory(worker: Worker) -> RankMemory:
+    model = worker.model
+    experts = [weight for weight in model.spec.weights if ".experts." in weight.names[0]]
+    return RankMemory(
+        expert_bytes=sum(model.weights[weight].nbytes for weight in experts),
+        weight_bytes=worker.memory().weights,
+        peak_bytes=peak_resident_bytes(os.getpid()),
+    )
 
 
-def memory(folder: str) -> str:
+def memory_table(folder: str) -> str:
     rows = []
-    for title, options in {
-        "One rank": {"distributed_executor_backend": "mp"},
-        "tensor_parallel_size=2": {"tensor_parallel_size": 2},
-        "attention_data_parallel_size=2": {"attention_data_parallel_size": 2},
-    }.items():
+    for title, options in _LAYOUTS.items():
         with compile_engine.load(folder, compile=False, **options) as engine:
             client: Any = client_of(engine)
-            sizes = map(max, zip(*client.core.collective_rpc(_held), strict=True))
-            rows.append((title, *(f"{size / 1e6:.0f}" for size in sizes), f"{client.gauges().kv_tokens:,}"))
-    return table(["", "A rank's experts (MB)", "Its weights (MB)", "Its peak memory (MB)", "KV cache (tokens)"], rows)
+            ranks = client.core.collective_rpc(_rank_memory)
+            kv_tokens = client.gauges().kv_tokens
+        largest_mb = [f"{max(sizes) / 1e6:.0f}" for sizes in zip(*ranks, strict=True)]
+        rows.append((title, *largest_mb, f"{kv_tokens:,}"))
+    head = [
+        "",
+        "A rank's experts (MB)",
+        "Its weights (MB)",
+        "Its peak memory (MB)",
+        "KV cache (tokens)",
+    ]
+    return table(head, rows)
 
 
 def main() -> None:
@@ -65,17 +79,25 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
-    if os.environ.get(INSIDE) != str(os.getpid()):
-        in_own_network("benchmarks.experts", *sys.argv[1:])
+    if not is_in_own_network():
+        restart_in_own_network("benchmarks.experts", *sys.argv[1:])
     with tempfile.TemporaryDirectory() as folder:
         config = AutoConfig.for_model("deepseek_v3", **_SHAPE)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        options = {"attention_data_parallel_size": 2, "compile": False}
-        print(compare(folder, arguments.links, arguments.rounds, prompts=8, **options), flush=True)
-        print(memory(folder) if arguments.memory else "")
+        overlap = overlap_table(
+            folder,
+            arguments.links,
+            arguments.rounds,
+            num_prompts=8,
+            attention_data_parallel_size=2,
+            compile=False,
+        )
+        print(overlap, flush=True)
+        if arguments.memory:
+            print(memory_table(folder))
 
 
 if __name__ == "__main__":
-    from benchmarks import experts  # by this name, the ranks can import its functions
+    from benchmarks import experts  # under this name, the ranks can import its functions
 
     experts.main()

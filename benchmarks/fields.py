@@ -1,7 +1,8 @@
-"""Measures how a request's CPU time and memory grow with each of its lists and dicts. Prints a Markdown table.
+"""Measures how a request's CPU time and memory grow with each of its lists and dicts.
 
-Each field has its usual size, and then ten times that. It exits with 1 if either cost grows more than 15-fold. The
-models are tiny and random, so that the server's own work shows. Memory is Python's and NumPy's, by tracemalloc.
+Each field has its usual size, and then ten times that. The command exits with 1 if either cost
+grows more than 15-fold. The models are tiny and random, so that the server's own work shows. The
+memory is Python's and NumPy's, as tracemalloc counts it.
 """
 
 import argparse
@@ -14,23 +15,28 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import peft
 import torch
 import transformers
 
 import compile_engine
+from benchmarks.harness.running import table
 from benchmarks.inputs.field_cases import BASES, CASES, CLASSIFIER_ROUTES, STORED_ITEM, Case
 from benchmarks.inputs.workload import MODEL
-from benchmarks.running import table
 
 GROWTH = 10
-MOST_GROWTH = 15
+MAX_GROWTH = 15
 CONTEXT_TOKENS = 1 << 17
 _ROUNDS = 3
 _ADAPTERS = 10
-_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 
 class Cost(NamedTuple):
@@ -40,13 +46,25 @@ class Cost(NamedTuple):
 
 @contextmanager
 def generator_port(chat_template: str | None) -> Iterator[int]:
-    """Serves a model that generates and embeds. Its sliding window keeps attention linear in the prompt."""
+    """Serves a model that generates and embeds. Its sliding window keeps attention linear."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, model_max_length=CONTEXT_TOKENS)
-    lengths = {"max_position_embeddings": CONTEXT_TOKENS, "sliding_window": 16}
-    config = transformers.MistralConfig(vocab_size=len(tokenizer), num_key_value_heads=1, **_SIZES, **lengths)
+    config = transformers.MistralConfig(
+        vocab_size=len(tokenizer),
+        num_key_value_heads=1,
+        max_position_embeddings=CONTEXT_TOKENS,
+        sliding_window=16,
+        **_SIZES,
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    options: dict[str, Any] = {"chat_template": chat_template, "pooling": "last", "kv_cache_tokens": 2 * CONTEXT_TOKENS}
-    with compile_engine.load(model, tokenizer=tokenizer, compile=False, **options) as engine:
+    engine = compile_engine.load(
+        model,
+        tokenizer=tokenizer,
+        compile=False,
+        chat_template=chat_template,
+        pooling="last",
+        kv_cache_tokens=2 * CONTEXT_TOKENS,
+    )
+    with engine:
         for number in range(_ADAPTERS):
             lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
             adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), lora)
@@ -86,7 +104,10 @@ def stored_item_id(port: int) -> str:
 
 
 def cost_of(port: int, route: str, data: bytes) -> Cost:
-    """Returns the least of a few rounds. After the first, a prompt is in the prefix cache, unless it is scored."""
+    """Returns the least cost of a few rounds.
+
+    After the first round, a prompt is in the prefix cache, unless it is scored.
+    """
 
     def request() -> None:
         with posted(port, route, data) as response:
@@ -101,18 +122,16 @@ def cost_of(port: int, route: str, data: bytes) -> Cost:
     gc.collect()
     tracemalloc.start()
     request()
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return Cost(min(seconds) * 1e3, peak / 1024)
+    return Cost(cpu_ms=min(seconds) * 1e3, peak_kib=peak_bytes / 1024)
 
 
-def measured(port: int, case: Case, scale: float) -> Iterator[tuple[int, Cost]]:
-    size = max(round(case.size * scale), 1)
-    for count in (size, GROWTH * size):
-        text = json.dumps(BASES[case.route] | case.body(count))
-        if STORED_ITEM in text:
-            text = text.replace(STORED_ITEM, stored_item_id(port))
-        yield count, cost_of(port, case.route, text.encode())
+def cost_at_size(port: int, case: Case, size: int) -> Cost:
+    text = json.dumps(BASES[case.route] | case.body(size))
+    if STORED_ITEM in text:
+        text = text.replace(STORED_ITEM, stored_item_id(port))
+    return cost_of(port, case.route, text.encode())
 
 
 def main() -> None:
@@ -126,12 +145,15 @@ def main() -> None:
     growths = []
     with generator_port(arguments.chat_template) as generator, classifier_port() as classifier:
         logging.getLogger("compile_engine.server").setLevel(logging.WARNING)
-        gc.freeze()  # as a server does that blocks, or a collection of torch's objects would count
+        # A blocking server does this too. Without it, a collection of torch's objects would count.
+        gc.freeze()
         for case in CASES:
             if arguments.only not in f"{case.route} {case.field}":
                 continue
             port = classifier if case.route in CLASSIFIER_ROUTES else generator
-            (size, usual), (_, large) = measured(port, case, arguments.scale)
+            size = max(round(case.size * arguments.scale), 1)
+            usual = cost_at_size(port, case, size)
+            large = cost_at_size(port, case, GROWTH * size)
             cells = []
             for before, after in zip(usual, large, strict=True):
                 growths.append(after / before)
@@ -139,7 +161,8 @@ def main() -> None:
             rows.append((case.route, case.field, size, *cells))
             print(*rows[-1], sep=" | ", file=sys.stderr)
     print(table(("Route", "Field", "Usual size", "CPU ms", "Times", "Peak KiB", "Times"), rows))
-    sys.exit(max(growths) > MOST_GROWTH)
+    if max(growths) > MAX_GROWTH:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""The job with hook points, beside the plain engine, and beside transformers with forward hooks."""
+"""Times the job with hook points, beside the plain engine and transformers with forward hooks."""
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,62 +10,80 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import compile_engine
+from benchmarks.harness.running import ratios, seconds_of, spread, table
 from benchmarks.inputs.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
-from benchmarks.running import spread, table
 
 _LAYER = "model.layers.12"
 _GREEDY: dict[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+_PEER_DTYPES = ("float32", "bfloat16")
+_BASELINE = "No hook points"
+_CAPTURING = "Capturing one layer"
+_STEERING = "Steering each request"
+
+Job = Callable[[list[list[int]]], Any]
 
 
-def _with_hook(model: Any, vectors: torch.Tensor | None, prompts: list[list[int]]) -> None:
-    """It steers each row with its own vector, or else captures."""
-    rows: list[torch.Tensor] = []
+def _generate_with_hook(model: Any, vectors: torch.Tensor | None, prompts: list[list[int]]) -> None:
+    """Runs transformers, and steers each row with its own vector. Without vectors, it captures."""
+    captured: list[torch.Tensor] = []
 
     def hook(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
-        return rows.append(output.float()) if vectors is None else output + vectors[:, None].to(output.dtype)
+        if vectors is None:
+            captured.append(output.float())
+            return None
+        return output + vectors[:, None].to(output.dtype)
 
     with model.get_submodule(_LAYER).register_forward_hook(hook):
         model.generate(torch.tensor(prompts), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
 
 
-def _seconds(job: Callable[[Any], Any], seed: int) -> float:
-    prompts = random_prompts(REQUESTS, seed)
-    started = time.perf_counter()
-    job(prompts)
-    return time.perf_counter() - started
+def _job_seconds(job: Job, seed: int) -> float:
+    return seconds_of(job, random_prompts(REQUESTS, seed))
+
+
+def _time_rounds(jobs: dict[str, Job], num_rounds: int) -> dict[str, list[float]]:
+    seconds_by_job: dict[str, list[float]] = {name: [] for name in jobs}
+    names = list(jobs)
+    for round_number in range(num_rounds + 1):
+        for position, name in enumerate(names):
+            seconds = _job_seconds(jobs[name], seed=len(names) * round_number + position)
+            if round_number > 0:  # the first round warms up
+                seconds_by_job[name].append(seconds)
+        names.reverse()  # so that a drift of the machine's speed favors no job
+    return seconds_by_job
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hooks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    arguments = parser.parse_args()
     plain = compile_engine.load(MODEL)
     hooked = compile_engine.load(MODEL, hook_points=["model.layers.*"])
-    models = {name: AutoModelForCausalLM.from_pretrained(MODEL, dtype=name) for name in ("float32", "bfloat16")}
-    vectors = torch.randn(REQUESTS, models["float32"].config.hidden_size)
-    ours = {
-        "No hook points": partial(plain.generate, **_GREEDY),
+    peers = [AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype) for dtype in _PEER_DTYPES]
+    vectors = torch.randn(REQUESTS, peers[0].config.hidden_size)
+    jobs: dict[str, Job] = {
+        _BASELINE: partial(plain.generate, **_GREEDY),
         "Every layer's, unused": partial(hooked.generate, **_GREEDY),
-        "Capturing one layer": partial(hooked.generate, capture=[_LAYER], **_GREEDY),
-        "Steering each request": partial(hooked.generate, steer={_LAYER: vectors}, **_GREEDY),
+        _CAPTURING: partial(hooked.generate, capture=[_LAYER], **_GREEDY),
+        _STEERING: partial(hooked.generate, steer={_LAYER: vectors}, **_GREEDY),
     }
-    times: dict[str, list[float]] = {name: [] for name in ours}
-    for number in range(rounds + 1):  # the first warms up. The order turns, so that no drift favors one
-        for place, name in enumerate(list(ours)[:: -1 if number % 2 else 1]):
-            times[name] += [_seconds(ours[name], 4 * number + place)][: number > 0]
-    for model in models.values():  # warms up
-        model.generate(torch.tensor(random_prompts(REQUESTS, 1)), max_new_tokens=2, do_sample=False)
+    seconds_by_job = _time_rounds(jobs, arguments.rounds)
+
+    for peer in peers:  # to warm up
+        peer.generate(torch.tensor(random_prompts(REQUESTS, 1)), max_new_tokens=2, do_sample=False)
+    peer_vectors = {_CAPTURING: None, _STEERING: vectors}
     rows = []
-    for name, given in zip(ours, (None, None, None, vectors), strict=True):
-        ratios = [own / base for own, base in zip(times[name], times["No hook points"], strict=True)]
-        peers = [""] * len(models)
-        if name.startswith(("Capturing", "Steering")):
-            theirs = (_seconds(partial(_with_hook, model, given), 0) for model in models.values())
-            peers = [f"{seconds / statistics.median(times[name]):.1f}x" for seconds in theirs]
-        rows.append((name, spread(times[name], 2), spread(ratios, 3), *peers))
-    print(
-        table(["", "Seconds", "Over no hook points", *(f"Speedup on transformers in {name}" for name in models)], rows)
-    )
+    for name, seconds in seconds_by_job.items():
+        row = [name, spread(seconds, 2), spread(ratios(seconds, seconds_by_job[_BASELINE]), 3)]
+        for peer in peers:
+            if name in peer_vectors:
+                peer_job = partial(_generate_with_hook, peer, peer_vectors[name])
+                row.append(f"{_job_seconds(peer_job, seed=0) / statistics.median(seconds):.1f}x")
+            else:
+                row.append("")
+        rows.append(row)
+    peer_titles = [f"Speedup on transformers in {dtype}" for dtype in _PEER_DTYPES]
+    print(table(["", "Seconds", "Over no hook points", *peer_titles], rows))
 
 
 if __name__ == "__main__":

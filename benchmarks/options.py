@@ -1,8 +1,7 @@
-"""What quantization and each 16-bit dtype cost in perplexity, and what `speculative="ngram"` gains or loses."""
+"""Measures what quantization and 16-bit dtypes cost in perplexity, and what n-gram drafts gain."""
 
 import argparse
 import math
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -10,9 +9,17 @@ from typing import Any
 import torch
 
 import compile_engine
+from benchmarks.harness.running import spread, table, timed
 from benchmarks.inputs.workload import MODEL, THREADS
-from benchmarks.running import spread, table
 
+_PASSAGE_CHARS = 2400
+_BASELINE = "16 bits"
+_PRECISIONS: dict[str, dict[str, Any]] = {
+    _BASELINE: {},
+    "bfloat16 matmuls": {"matmul_dtype": "bfloat16"},
+    "int8": {"quantization": "int8"},
+    "float16 KV": {"kv_cache_dtype": "float16"},
+}
 _CODE = """def mean_price(orders, currency):
     prices = [order.price for order in orders if order.currency == currency]
     if not prices:
@@ -41,49 +48,59 @@ PROMPTS = {
 
 
 def prose(passages: int = 16) -> list[str]:
-    """From Python's language reference, which every installation has."""
-    return [each[:2400] for _, each in sorted(topics.items()) if len(each) > 2400][:passages]
+    """Returns passages from Python's language reference, which every installation has."""
+    texts = [topics[name] for name in sorted(topics)]
+    return [text[:_PASSAGE_CHARS] for text in texts if len(text) > _PASSAGE_CHARS][:passages]
+
+
+def _passages_of(file: Path | None) -> list[str]:
+    text = file.read_text(encoding="utf-8-sig") if file else ""
+    if not text:
+        return prose()
+    return [text[start : start + _PASSAGE_CHARS] for start in range(0, len(text), _PASSAGE_CHARS)]
 
 
 def perplexity(engine: Any, texts: list[str]) -> float:
-    values = [
-        value for each in engine.generate(texts, max_tokens=0, prompt_logprobs=0) for value in each.prompt_logprobs[1:]
-    ]
-    return math.exp(-sum(values) / len(values))
+    logprobs = []
+    for completion in engine.generate(texts, max_tokens=0, prompt_logprobs=0):
+        logprobs += completion.prompt_logprobs[1:]
+    return math.exp(-sum(logprobs) / len(logprobs))
 
 
-def perplexities(model: str, texts: list[str]) -> str:
-    found = {}
-    for name, options in {
-        "16 bits": {},
-        "bfloat16 matmuls": {"matmul_dtype": "bfloat16"},
-        "int8": {"quantization": "int8"},
-        "float16 KV": {"kv_cache_dtype": "float16"},
-    }.items():
+def perplexity_table(model: str, texts: list[str]) -> str:
+    perplexities = {}
+    for name, options in _PRECISIONS.items():
         with compile_engine.load(model, **options) as engine:
-            found[name] = perplexity(engine, texts)
-    rows = [(name, f"{each:.3f}", f"{each / found['16 bits'] - 1:+.2%}") for name, each in found.items()]
+            perplexities[name] = perplexity(engine, texts)
+    rows = []
+    for name, value in perplexities.items():
+        change = value / perplexities[_BASELINE] - 1
+        rows.append((name, f"{value:.3f}", f"{change:+.2%}"))
     return table(["", "Perplexity", "Change"], rows)
 
 
-def speculation(model: str, rounds: int) -> str:
-    def timed(engine: Any, prompt: str) -> tuple[float, list[int]]:
-        start = time.perf_counter()
-        (completion,) = engine.chat([{"role": "user", "content": prompt}], max_tokens=96, temperature=0)
-        return time.perf_counter() - start, completion.token_ids
+def _speedup(plain: Any, speculating: Any, prompts: list[str]) -> float:
+    total_plain_s = 0.0
+    total_drafted_s = 0.0
+    for prompt in prompts:
+        chat = [{"role": "user", "content": prompt}]
+        plain_s, (expected,) = timed(plain.chat, chat, max_tokens=96, temperature=0)
+        drafted_s, (drafted,) = timed(speculating.chat, chat, max_tokens=96, temperature=0)
+        assert drafted.token_ids == expected.token_ids, "the same tokens"
+        total_plain_s += plain_s
+        total_drafted_s += drafted_s
+    return total_plain_s / total_drafted_s
 
+
+def speculation_table(model: str, num_rounds: int) -> str:
     rows = []
     with (
         compile_engine.load(model, enable_prefix_caching=False) as plain,
         compile_engine.load(model, enable_prefix_caching=False, speculative="ngram") as speculating,
     ):
         for kind, prompts in PROMPTS.items():
-            ratios = []
-            for _ in range(rounds):
-                pairs = [(timed(plain, each), timed(speculating, each)) for each in prompts]
-                assert all(slow[1] == fast[1] for slow, fast in pairs), "the same tokens"
-                ratios.append(sum(slow[0] for slow, _ in pairs) / sum(fast[0] for _, fast in pairs))
-            rows.append((kind, spread(ratios, 2)))
+            speedups = [_speedup(plain, speculating, prompts) for _ in range(num_rounds)]
+            rows.append((kind, spread(speedups, 2)))
     return table(["Prompts", "Speedup with speculative decoding, prefill included"], rows)
 
 
@@ -94,9 +111,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="for the perplexity, in place of Python's reference")
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
-    own = arguments.text and arguments.text.read_text(encoding="utf-8-sig")
-    print(perplexities(arguments.model, [own[at : at + 2400] for at in range(0, len(own), 2400)] if own else prose()))
-    print(f"\n{speculation(arguments.model, arguments.rounds)}")
+    print(perplexity_table(arguments.model, _passages_of(arguments.text)))
+    print(f"\n{speculation_table(arguments.model, arguments.rounds)}")
 
 
 if __name__ == "__main__":

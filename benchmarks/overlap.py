@@ -1,6 +1,7 @@
-"""A long prefill on two ranks, with micro-batches and without, over links that delay each message by its size.
+"""Times a long prefill on two ranks, with micro-batches and without, over links of limited speed.
 
-It moves into a network namespace of its own and limits that one's loopback, so it needs Linux, `unshare` and `tc`.
+It moves into a network namespace of its own and limits the loopback there, so that each message is
+delayed by its size. That needs Linux, `unshare` and `tc`.
 """
 
 import argparse
@@ -8,51 +9,66 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.harness.running import ratios, seconds_of, spread, table
 from benchmarks.inputs.workload import random_prompts
-from benchmarks.running import spread, table
 
-_TOKENS = 1024
-INSIDE = "COMPILE_ENGINE_BENCHMARK_NAMESPACE"
-
-
-def limit_link(megabits: int) -> None:
-    shape = f"tbf rate {megabits}mbit burst 128k latency 2s" if megabits else "pfifo"
-    subprocess.run(f"tc qdisc replace dev lo root {shape}".split(), check=True)
+_STEP_TOKENS = 1024
+_MICRO_BATCHES = (1, 2, 4)
+# This holds the id of the process that has moved into its own namespace.
+_NAMESPACE_VARIABLE = "COMPILE_ENGINE_BENCHMARK_NAMESPACE"
 
 
-def seconds(engine: Any, prompts: int) -> float:
-    start = time.perf_counter()
-    engine.generate(random_prompts(prompts, 0, _TOKENS // 4), max_tokens=1)
-    return time.perf_counter() - start
+def is_in_own_network() -> bool:
+    return os.environ.get(_NAMESPACE_VARIABLE) == str(os.getpid())
 
 
-def compare(model: str, links: list[int], rounds: int, prompts: int = 4, **options: Any) -> str:
+def restart_in_own_network(module: str, *arguments: str) -> NoReturn:
+    command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", module, *arguments]
+    os.execvpe("unshare", command, os.environ | {_NAMESPACE_VARIABLE: str(os.getpid())})
+
+
+def _limit_link(megabits_per_s: int) -> None:
+    discipline = "pfifo"
+    if megabits_per_s:
+        discipline = f"tbf rate {megabits_per_s}mbit burst 128k latency 2s"
+    subprocess.run(f"tc qdisc replace dev lo root {discipline}".split(), check=True)
+
+
+def _prefill_seconds(engine: Any, num_prompts: int) -> float:
+    return seconds_of(engine.generate, random_prompts(num_prompts, 0, _STEP_TOKENS // 4), max_tokens=1)
+
+
+def overlap_table(model: str, links: list[int], num_rounds: int, num_prompts: int = 4, **options: Any) -> str:
+    """Measures each link, whose speed is in Mbit/s. Call it only in a network namespace."""
     from compile_engine import load
 
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    options |= {"max_num_batched_tokens": _TOKENS, "enable_prefix_caching": False}
+    options |= {"max_num_batched_tokens": _STEP_TOKENS, "enable_prefix_caching": False}
     rows = []
     with contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(load(model, micro_batches=each, **options)) for each in (1, 2, 4)]
-        for each in engines:
-            seconds(each, prompts)
+        engines = {}
+        for micro_batches in _MICRO_BATCHES:
+            engines[micro_batches] = stack.enter_context(load(model, micro_batches=micro_batches, **options))
+        for engine in engines.values():
+            _prefill_seconds(engine, num_prompts)  # to warm up
+
         for link in links:
-            limit_link(link)
-            whole, *split = zip(*([seconds(each, prompts) for each in engines] for _ in range(rounds)), strict=True)
-            gains = (spread([a / b for a, b in zip(whole, each, strict=True)], 2) for each in split)
-            rows.append((f"{link} Mbit/s" if link else "not limited", spread(whole, 2), *gains))
-    return table(["Link", "Whole step (s)", "Speedup with 2 micro-batches", "Speedup with 4 micro-batches"], rows)
-
-
-def in_own_network(module: str, *arguments: str) -> NoReturn:
-    command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", module, *arguments]
-    os.execvpe("unshare", command, os.environ | {INSIDE: str(os.getpid())})
+            _limit_link(link)
+            seconds: dict[int, list[float]] = {micro_batches: [] for micro_batches in engines}
+            for _ in range(num_rounds):
+                for micro_batches, engine in engines.items():
+                    seconds[micro_batches].append(_prefill_seconds(engine, num_prompts))
+            unsplit_s = seconds.pop(1)
+            speedups = [spread(ratios(unsplit_s, split_s), 2) for split_s in seconds.values()]
+            label = f"{link} Mbit/s" if link else "not limited"
+            rows.append((label, spread(unsplit_s, 2), *speedups))
+    head = ["Link", "Whole step (s)", "Speedup with 2 micro-batches", "Speedup with 4 micro-batches"]
+    return table(head, rows)
 
 
 def main() -> None:
@@ -61,15 +77,17 @@ def main() -> None:
     parser.add_argument("--links", type=int, nargs="+", default=(0, 4000, 1000, 400), help="in Mbit/s; 0 for no limit")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if os.environ.get(INSIDE) == str(os.getpid()):
-        print(compare(arguments.model, arguments.links, arguments.rounds, tensor_parallel_size=2))
+    if is_in_own_network():
+        print(overlap_table(arguments.model, arguments.links, arguments.rounds, tensor_parallel_size=2))
         return
     folder = arguments.model
-    if not Path(folder).is_dir():  # there is no way to the Hub from inside
+    if not Path(folder).is_dir():  # the Hub cannot be reached from inside the namespace
         folder = snapshot_download(
-            folder, allow_patterns=["*.json", "*.txt", "model*.safetensors"], ignore_patterns="*/*"
+            folder,
+            allow_patterns=["*.json", "*.txt", "model*.safetensors"],
+            ignore_patterns="*/*",
         )
-    in_own_network("benchmarks.overlap", *sys.argv[1:], "--model", folder)
+    restart_in_own_network("benchmarks.overlap", *sys.argv[1:], "--model", folder)
 
 
 if __name__ == "__main__":

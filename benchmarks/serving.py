@@ -1,4 +1,7 @@
-"""What HTTP costs: the same job through the server and through `generate`. The clients run in another process."""
+"""Measures what HTTP costs: it runs the same job through the server and through `generate`.
+
+The clients run in another process.
+"""
 
 import argparse
 import asyncio
@@ -8,47 +11,58 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from benchmarks.harness.running import seconds_of
+from benchmarks.harness.wire import events, post_request, run_coroutine, send
 from benchmarks.inputs.workload import MODEL, NEW_TOKENS, REQUESTS, random_prompts
-from benchmarks.wire import events, request, run, send
+
+_GREEDY: dict[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
 
 
-async def job(port: int, seed: int, stream: bool) -> float:
-    options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "stream": stream}
-    bodies = [
-        {"prompt": each, "stream_options": {"include_usage": True}, **options}
-        for each in random_prompts(REQUESTS, seed)
-    ]
-    start = time.perf_counter()
-    responses = await asyncio.gather(*(send(port, request("/v1/completions", each)) for each in bodies))
-    elapsed = time.perf_counter() - start
-    assert all(events(content, stream)[-1]["usage"]["completion_tokens"] == NEW_TOKENS for _, content in responses)
-    return elapsed
+async def http_job_seconds(port: int, seed: int, is_stream: bool) -> float:
+    options = {"stream_options": {"include_usage": True}, **_GREEDY, "stream": is_stream}
+    bodies = [{"prompt": prompt, **options} for prompt in random_prompts(REQUESTS, seed)]
+    started_at = time.perf_counter()
+    sends = [send(port, post_request("/v1/completions", body)) for body in bodies]
+    replies = await asyncio.gather(*sends)
+    seconds = time.perf_counter() - started_at
+    for reply in replies:
+        assert events(reply.body, is_stream)[-1]["usage"]["completion_tokens"] == NEW_TOKENS
+    return seconds
 
 
-def overhead(engine: Any, port: int, clients: ProcessPoolExecutor, rounds: int) -> None:
-    shares: dict[bool, list[float]] = {False: [], True: []}
-    for seed in range(1000, 1000 + 3 * rounds, 3):
-        whole = clients.submit(run, job, port, seed, False).result()
-        start = time.perf_counter()
-        engine.generate(random_prompts(REQUESTS, seed + 1), max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
-        direct = time.perf_counter() - start
-        shares[False].append(direct / whole)
-        shares[True].append(direct / clients.submit(run, job, port, seed + 2, True).result())
-    for stream, each in shares.items():
-        spread = f"{statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})"
-        print(f"Throughput over HTTP, {'streamed' if stream else 'not streamed'}: {spread} of generate's.")
+def print_overhead(engine: Any, port: int, clients: ProcessPoolExecutor, num_rounds: int) -> None:
+    def over_http(seed: int, is_stream: bool) -> float:
+        return clients.submit(run_coroutine, http_job_seconds, port, seed, is_stream).result()
+
+    def directly(seed: int) -> None:
+        engine.generate(random_prompts(REQUESTS, seed), **_GREEDY)
+
+    shares_by_kind: dict[str, list[float]] = {"not streamed": [], "streamed": []}
+    for round_number in range(num_rounds):
+        seed = 1000 + 3 * round_number
+        unstreamed_s = over_http(seed, is_stream=False)
+        direct_s = seconds_of(directly, seed + 1)
+        streamed_s = over_http(seed + 2, is_stream=True)
+        shares_by_kind["not streamed"].append(direct_s / unstreamed_s)
+        shares_by_kind["streamed"].append(direct_s / streamed_s)
+    for kind, shares in shares_by_kind.items():
+        spread = f"{statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
+        print(f"Throughput over HTTP, {kind}: {spread} of generate's.")
 
 
 def main() -> None:
-    import compile_engine
+    import compile_engine  # the clients' process imports this module too, and needs no engine
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    clients = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with clients, compile_engine.load(arguments.model) as engine, engine.serve(port=0, block=False) as server:
-        overhead(engine, server.port, clients, arguments.rounds)
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
+        compile_engine.load(arguments.model) as engine,
+        engine.serve(port=0, block=False) as server,
+    ):
+        print_overhead(engine, server.port, clients, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
     },
-    # Its attention, in four dense layers.
+    # This has its attention, in four dense layers.
     "deepseek-v2-lite-4-layers": {
         "model_type": "deepseek_v2",
         "vocab_size": 49152,
@@ -45,7 +45,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "q_lora_rank": None,
     },
-    # Four of its 48 layers, and so a smaller vocabulary: the LM head would outweigh them.
+    # This has four of its 48 layers, and a smaller vocabulary, or the LM head would outweigh them.
     "qwen3-30b-a3b-4-layers": {
         "model_type": "qwen3_moe",
         "vocab_size": 49152,
@@ -70,9 +70,9 @@ def main() -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**_COMMON | SHAPES[arguments.shape])
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if (
-        not config.tie_word_embeddings
-    ):  # or the layers would drown the tokens, and a router send all to the same experts
+    if not config.tie_word_embeddings:
+        # With small embeddings the layers would drown the tokens, and a router would send them all
+        # to the same experts.
         model.get_input_embeddings().weight.data.normal_()
     model.save_pretrained(arguments.folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(arguments.folder)

@@ -1,4 +1,7 @@
-"""From a process's start to its first token, beside transformers' `pipeline`; and Inductor's time by the depth."""
+"""Times a process from its start to its first token, beside transformers' `pipeline`.
+
+It also times the trace and Inductor, by the model's number of layers.
+"""
 
 import argparse
 import json
@@ -6,32 +9,33 @@ import shutil
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.running import ratios, run_module, seconds_since_start, spread, table
 from benchmarks.inputs.workload import MODEL
-from benchmarks.running import run, seconds_since_start, spread, table
 
 
-def first_token(way: str, model: str) -> float:
-    if way == "pipeline":
+def first_token(start: str, model: str) -> float:
+    """Returns the process's age at its first token, after a pipeline, warm, cold or waiting start."""
+    if start == "pipeline":
         from transformers import pipeline
 
         pipeline("text-generation", model)("Hello", max_new_tokens=1)
-    else:
-        from compile_engine import load
+        return seconds_since_start()
 
-        engine = load(model, compile="background" if way == "cold" else True)
-        engine.generate("Hello", max_tokens=1)
-        seconds = seconds_since_start()
-        engine._client.stop_compiling()  # which would slow the next round
-        return seconds
-    return seconds_since_start()
+    from compile_engine import load
+    from compile_engine.entrypoints.api import client_of
+
+    engine = load(model, compile="background" if start == "cold" else True)
+    engine.generate("Hello", max_tokens=1)
+    seconds = seconds_since_start()
+    client_of(engine).stop_compiling()  # or it would slow the next round
+    return seconds
 
 
-def stages(layers: str, model: str) -> tuple[float, float]:
-    """Seconds in the trace and the passes, and in Inductor. Neither reads a weight."""
+def stages(num_layers: str, model: str) -> tuple[float, float]:
+    """Returns the seconds in the trace and the passes, and in Inductor. Neither reads a weight."""
     import torch
     from transformers import AutoConfig
 
@@ -44,27 +48,60 @@ def stages(layers: str, model: str) -> tuple[float, float]:
     from compile_engine.startup.device_policy import compile_target
 
     with tempfile.TemporaryDirectory() as folder:
-        AutoConfig.from_pretrained(model, num_hidden_layers=int(layers)).save_pretrained(folder)
+        AutoConfig.from_pretrained(model, num_hidden_layers=int(num_layers)).save_pretrained(folder)
         source = open_structure(folder, None, False)
         cache = Cache()
     load_kernels(cache)
     target = compile_target(torch.device("cpu"), source, DeviceConfig(), ParallelConfig())
-    start = time.perf_counter()
+    started_at = time.perf_counter()
     spec = build_spec(ModelBundle(source, target, PassConfig()), cache).spec
-    traced = time.perf_counter()
-    for block in spec.subgraphs:
-        AOTInductorCompiler("cpu", cache, whole=True).compile(block)
-    return traced - start, time.perf_counter() - traced
+    traced_at = time.perf_counter()
+    for subgraph in spec.subgraphs:
+        AOTInductorCompiler("cpu", cache, builds_all=True).compile(subgraph)
+    return traced_at - started_at, time.perf_counter() - traced_at
 
 
-def cold(*arguments: object) -> Any:
-    """With only the kernels in the cache, as a wheel has them."""
+# A new process runs one of these when its name is the first argument.
+_MEASUREMENTS = {"first_token": first_token, "stages": stages}
+
+
+def run_cold(*arguments: object) -> Any:
+    """Runs a measurement with only the kernels in the cache, as a wheel has them."""
     from compile_engine.cache.store import Cache
 
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as inductors:
+    with tempfile.TemporaryDirectory() as our_cache, tempfile.TemporaryDirectory() as inductor_cache:
         for kernels in Cache().root.glob("kernels-*/"):
-            shutil.copytree(kernels, Path(ours, kernels.parent.name, kernels.name))
-        return run("starting", *arguments, COMPILE_ENGINE_CACHE=ours, TORCHINDUCTOR_CACHE_DIR=inductors)
+            shutil.copytree(kernels, Path(our_cache, kernels.parent.name, kernels.name))
+        return run_module(
+            "starting",
+            *arguments,
+            COMPILE_ENGINE_CACHE=our_cache,
+            TORCHINDUCTOR_CACHE_DIR=inductor_cache,
+        )
+
+
+def first_token_table(model: str, num_rounds: int) -> str:
+    run_module("starting", "first_token", "warm", model)  # this fills the cache
+    seconds_by_start: dict[str, list[float]] = {"pipeline": [], "warm": [], "cold": []}
+    for _ in range(num_rounds):
+        for start in ("pipeline", "warm"):
+            seconds_by_start[start].append(run_module("starting", "first_token", start, model))
+        seconds_by_start["cold"].append(run_cold("first_token", "cold", model))
+    seconds_by_start["cold, waiting for the compiler"] = [run_cold("first_token", "waiting", model)]
+
+    rows = []
+    for start, seconds in seconds_by_start.items():
+        pipeline_seconds = seconds_by_start["pipeline"][: len(seconds)]
+        rows.append((start, spread(seconds), spread(ratios(seconds, pipeline_seconds), 2)))
+    return table(["Start", "To the first token (s)", "Times the pipeline's"], rows)
+
+
+def stage_table(model: str, depths: list[int]) -> str:
+    rows = []
+    for num_layers in depths:
+        trace_s, inductor_s = run_cold("stages", num_layers, model)
+        rows.append((num_layers, f"{trace_s:.1f}", f"{inductor_s:.1f}"))
+    return table(["Layers", "Trace and passes (s)", "Inductor (s)"], rows)
 
 
 def main() -> None:
@@ -73,23 +110,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--depths", type=int, nargs="*", default=(8, 80))
     arguments = parser.parse_args()
-    model = arguments.model
-    ways = {"pipeline": partial(run, "starting"), "warm": partial(run, "starting"), "cold": cold}
-    run("starting", "first_token", "warm", model)
-    rounds = [[start("first_token", way, model) for way, start in ways.items()] for _ in range(arguments.rounds)]
-    times = dict(zip(ways, zip(*rounds, strict=True), strict=True))
-    times["cold, waiting for the compiler"] = (cold("first_token", "waiting", model),)
-    rows = [
-        (way, spread(each), spread([a / b for a, b in zip(each, times["pipeline"], strict=False)], 2))
-        for way, each in times.items()
-    ]
-    print(table(["Start", "To the first token (s)", "Times the pipeline's"], rows), end="\n\n")
-    rows = [(depth, *(f"{each:.1f}" for each in cold("stages", depth, model))) for depth in arguments.depths]
-    print(table(["Layers", "Trace and passes (s)", "Inductor (s)"], rows))
+    print(first_token_table(arguments.model, arguments.rounds), end="\n\n")
+    print(stage_table(arguments.model, arguments.depths))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in (["first_token"], ["stages"]):
-        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    if len(sys.argv) > 1 and sys.argv[1] in _MEASUREMENTS:
+        measure = _MEASUREMENTS[sys.argv[1]]
+        print(json.dumps(measure(*sys.argv[2:])))
     else:
         main()

@@ -1,4 +1,4 @@
-"""For each field of the HTTP APIs that is a list or a dict, a request in which it has any given size."""
+"""For each list or dict of the HTTP APIs, this module makes a request in which it has any size."""
 
 import json
 from collections.abc import Callable
@@ -10,10 +10,10 @@ TEXT = {"type": "text", "text": "Hi"}
 INPUT_TEXT = {"type": "input_text", "text": "Hi"}
 OBJECT = {"type": "object", "properties": {"a": {"type": "integer"}}}
 RESULT = {"type": "tool_result", "tool_use_id": "0", "content": "Ok"}
-# Stands for the id of an item that the server has stored.
+# This stands for the id of an item that the server has stored.
 STORED_ITEM = "the stored item"
 
-# What a request to each route needs besides the field.
+# A request to each route needs these besides the field.
 BASES: dict[str, Json] = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/chat/completions": {"messages": [ASK], "max_tokens": 1},
@@ -31,7 +31,10 @@ CLASSIFIER_ROUTES = ("/v1/rerank", "/v1/score", "/classify")
 
 
 class Case(NamedTuple):
-    """In a field named "a x b", both grow with the size, so work on each pair of them would show as a square."""
+    """A case makes one field grow.
+
+    If it is named "a x b", both fields grow, so work on each pair of them would show as a square.
+    """
 
     route: str
     field: str
@@ -64,27 +67,29 @@ def _flat_tools(count: int) -> list[Json]:
     return [{"type": "function", **function} for function in _functions(count)]
 
 
-def _anthropic_tools(count: int, **more: Any) -> list[Json]:
-    return [{"name": name, "input_schema": OBJECT, **more} for name in _names(count)]
+def _anthropic_tools(count: int, **fields: Any) -> list[Json]:
+    return [{"name": name, "input_schema": OBJECT, **fields} for name in _names(count)]
 
 
 def _dialogue(count: int) -> list[Json]:
-    return [ASK, {"role": "assistant", "content": "Yes?"}] * (count // 2) + [ASK]
+    exchange = [ASK, {"role": "assistant", "content": "Yes?"}]
+    return exchange * (count // 2) + [ASK]
 
 
 def _calls_and_results(count: int, arguments: str = "{}") -> list[Json]:
     """Returns one turn of calls, and their results in the opposite order."""
-    calls = [
-        {"id": name, "type": "function", "function": {"name": "name0", "arguments": arguments}}
-        for name in _names(count)
-    ]
+    function = {"name": "name0", "arguments": arguments}
+    calls = [{"id": name, "type": "function", "function": function} for name in _names(count)]
     results = [{"role": "tool", "tool_call_id": name, "content": "Ok"} for name in reversed(_names(count))]
     return [ASK, {"role": "assistant", "tool_calls": calls}, *results]
 
 
 def _call_items(count: int) -> list[Json]:
-    calls = [{"type": "function_call", "call_id": name, "name": "name0", "arguments": "{}"} for name in _names(count)]
-    outputs = [{"type": "function_call_output", "call_id": name, "output": "Ok"} for name in _names(count)]
+    calls = []
+    outputs = []
+    for name in _names(count):
+        calls.append({"type": "function_call", "call_id": name, "name": "name0", "arguments": "{}"})
+        outputs.append({"type": "function_call_output", "call_id": name, "output": "Ok"})
     return [ASK, *calls, *outputs]
 
 
@@ -109,18 +114,21 @@ def _deferred(count: int) -> Json:
 
 
 def _held_back(count: int) -> Json:
-    """Returns a request whose output all begins its first stop string, and everywhere seems to begin the others."""
+    """Returns a request whose output is all held back.
+
+    The whole output begins its first stop string, and everywhere seems to begin the others.
+    """
     stops = ["a" * 4000 + "!", *(f"a{i}" + "b" * 4000 for i in range(count))]
     return {"stop": stops, "guided_regex": "a{2000}", "max_tokens": 2 * count, "temperature": 0}
 
 
-def _route(route: str, *rows: tuple[str, int, Callable[[int], Json]]) -> list[Case]:
+def _cases(route: str, *rows: tuple[str, int, Callable[[int], Json]]) -> list[Case]:
     return [Case(route, *row) for row in rows]
 
 
 SCORED = {"echo": True, "logprobs": 20}
 CASES = [
-    *_route(
+    *_cases(
         "/v1/completions",
         ("prompt (texts)", 20, lambda n: {"prompt": _names(n)}),
         ("prompt (token ids)", 1000, lambda n: {"prompt": _ids(n)}),
@@ -142,7 +150,7 @@ CASES = [
         ("adapters", 1, lambda n: {"adapters": {f"adapter{i}": 0.5 for i in range(n)}}),
         ("unknown fields", 5000, lambda n: dict.fromkeys(_names(n), 1)),
     ),
-    *_route(
+    *_cases(
         "/v1/chat/completions",
         ("messages", 200, lambda n: {"messages": _dialogue(n)}),
         ("messages (of one role)", 200, lambda n: {"messages": [{"role": "user", "content": "Hi there. " * 5}] * n}),
@@ -167,7 +175,7 @@ CASES = [
         ("chat_template_kwargs", 500, lambda n: {"chat_template_kwargs": dict.fromkeys(_names(n), 1)}),
         ("top_logprobs", 20, lambda n: {"max_tokens": n, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}),
     ),
-    *_route(
+    *_cases(
         "/v1/responses",
         ("input", 200, lambda n: {"input": _dialogue(n), "store": True}),
         ("input (of one turn)", 500, lambda n: {"input": [ASK, *[{"role": "assistant", "content": "Yes?"}] * n, ASK]}),
@@ -186,7 +194,7 @@ CASES = [
         ("include", 5000, lambda n: {"include": ["reasoning.encrypted_content"] * n}),
         ("metadata", 16, lambda n: {"metadata": dict.fromkeys(_names(n), "a")}),
     ),
-    *_route(
+    *_cases(
         "/v1/messages",
         ("messages", 200, lambda n: {"messages": _dialogue(n)}),
         ("messages (of one role)", 500, lambda n: {"messages": [ASK] * n}),
@@ -207,29 +215,29 @@ CASES = [
             },
         ),
     ),
-    *_route("/v1/messages/count_tokens", ("messages", 500, lambda n: {"messages": _dialogue(n)})),
-    *_route(
+    *_cases("/v1/messages/count_tokens", ("messages", 500, lambda n: {"messages": _dialogue(n)})),
+    *_cases(
         "/tokenize",
         ("messages", 500, lambda n: {"messages": _dialogue(n), "return_token_strs": True}),
         ("tools", 50, lambda n: {"messages": [ASK], "tools": _tools(n)}),
     ),
-    *_route("/detokenize", ("tokens", 10_000, lambda n: {"tokens": _ids(n)})),
-    *_route(
+    *_cases("/detokenize", ("tokens", 10_000, lambda n: {"tokens": _ids(n)})),
+    *_cases(
         "/v1/embeddings",
         ("input (texts)", 50, lambda n: {"input": _names(n)}),
         ("input (token ids)", 1000, lambda n: {"input": _ids(n)}),
         ("input (lists of ids)", 50, lambda n: {"input": [[i] for i in _ids(n)], "encoding_format": "base64"}),
     ),
-    *_route(
+    *_cases(
         "/v1/rerank",
         ("documents", 20, lambda n: {"documents": _names(n)}),
         ("documents x query", 10, lambda n: {"documents": _names(n), "query": "why " * 20 * n}),
         ("a document x query", 200, lambda n: {"documents": ["so " * n], "query": "why " * n}),
     ),
-    *_route(
+    *_cases(
         "/v1/score",
         ("text_1 and text_2", 20, lambda n: {"text_1": _names(n), "text_2": _names(n)}),
         ("text_2 x text_1", 10, lambda n: {"text_1": "why " * 20 * n, "text_2": _names(n)}),
     ),
-    *_route("/classify", ("input", 20, lambda n: {"input": _names(n)})),
+    *_cases("/classify", ("input", 20, lambda n: {"input": _names(n)})),
 ]

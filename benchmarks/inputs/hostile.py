@@ -1,10 +1,10 @@
-"""Grammars and uploads that would crash, stall or exhaust a server without bounds. The soak test mixes them in."""
+"""The soak test sends these grammars and uploads, which would harm a server that had no limits."""
 
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.wire import request, send, upload
+from benchmarks.harness.wire import post_request, send, upload_request
 
 _UPLOAD_NAME = "up/hostile"
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -18,8 +18,10 @@ class HostileGrammar(NamedTuple):
     statuses: tuple[int, ...] = (400,)  # those that are right
 
 
-def _chain(line_end: str, rules: int) -> str:
-    lines = ["root ::= r0", *(f"r{i} ::= r{i + 1}" for i in range(rules)), f'r{rules} ::= "a" r0?']
+def _chain(line_end: str, num_rules: int) -> str:
+    lines = ["root ::= r0"]
+    lines += [f"r{i} ::= r{i + 1}" for i in range(num_rules)]
+    lines.append(f'r{num_rules} ::= "a" r0?')
     return line_end.join(lines)
 
 
@@ -41,33 +43,45 @@ GRAMMARS = [
     HostileGrammar({"guided_regex": "(.*a.{20}){20}"}, (200, 400)),
     HostileGrammar({"guided_json": {"type": "array", "minItems": 10**9}}, (200, 400)),
 ]
-# The first kind exceeds a bound on any chat, and so is refused as it is uploaded. The second waits for its trigger.
-ALWAYS_HOSTILE_TEMPLATES = ["{{ ' ' * 10**10 }}", "{{ 9 ** (9 ** 9) > 0 }}", _DOUBLING, _ENDLESS_LOOP]
-TRIGGERED_TEMPLATES = ["{{ 'a' | center(messages | length * 10**9) }}", "{{ 'a' * 5000000 }}", _DOUBLING, _ENDLESS_LOOP]
+# These exceed a bound on any chat, and so are refused as they are uploaded.
+ALWAYS_HOSTILE_TEMPLATES = [
+    "{{ ' ' * 10**10 }}",
+    "{{ 9 ** (9 ** 9) > 0 }}",
+    _DOUBLING,
+    _ENDLESS_LOOP,
+]
+# These are uploaded behind a condition, and run only for a chat that has the trigger.
+TRIGGERED_TEMPLATES = [
+    "{{ 'a' | center(messages | length * 10**9) }}",
+    "{{ 'a' * 5000000 }}",
+    _DOUBLING,
+    _ENDLESS_LOOP,
+]
 
 
-async def hostile_grammar(port: int, chance: random.Random) -> bool:
-    """Sends one, and tells whether the server's answer was right."""
-    grammar = chance.choice(GRAMMARS)
-    body = {"prompt": "Hello", "max_tokens": 64, "seed": chance.randrange(1000), **grammar.fields}
-    status, _ = await send(port, request("/v1/completions", body))
-    return status in grammar.statuses
+async def hostile_grammar(port: int, rng: random.Random) -> bool:
+    """Sends a hostile grammar, and says whether the server's answer was right."""
+    grammar = rng.choice(GRAMMARS)
+    body = {"prompt": "Hello", "max_tokens": 64, "seed": rng.randrange(1000), **grammar.fields}
+    reply = await send(port, post_request("/v1/completions", body))
+    return reply.status in grammar.statuses
 
 
-async def hostile_upload(port: int, chance: random.Random, adapter: Path) -> bool:
-    """Uploads the adapter with a hostile chat template, and tells whether the server's answers were right."""
-    if chance.random() < 0.5:
-        return await _upload_with(port, adapter, chance.choice(ALWAYS_HOSTILE_TEMPLATES)) == 400
-    triggered = f"{{% if '{_TRIGGER}' in messages[0].content %}}{chance.choice(TRIGGERED_TEMPLATES)}{{% endif %}}"
+async def hostile_upload(port: int, rng: random.Random, adapter: Path) -> bool:
+    """Uploads the adapter with a hostile template, and says whether the server answered rightly."""
+    if rng.random() < 0.5:
+        return await _upload_with(port, adapter, rng.choice(ALWAYS_HOSTILE_TEMPLATES)) == 400
+    template = rng.choice(TRIGGERED_TEMPLATES)
+    triggered = f"{{% if '{_TRIGGER}' in messages[0].content %}}{template}{{% endif %}}"
     statuses = [await _upload_with(port, adapter, triggered)]
     for text in (_TRIGGER, "Hello"):
         chat = {"model": _UPLOAD_NAME, "messages": [{"role": "user", "content": text}], "max_tokens": 2}
-        status, _ = await send(port, request("/v1/chat/completions", chat))
-        statuses.append(status)
+        reply = await send(port, post_request("/v1/chat/completions", chat))
+        statuses.append(reply.status)
     return statuses == [200, 400, 200]
 
 
 async def _upload_with(port: int, adapter: Path, template_end: str) -> int:
     template = {"chat_template.jinja": (_PLAIN_TEMPLATE + template_end).encode()}
-    status, _ = await send(port, upload(_UPLOAD_NAME, adapter, template))
-    return status
+    reply = await send(port, upload_request(_UPLOAD_NAME, adapter, template))
+    return reply.status

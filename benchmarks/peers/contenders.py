@@ -1,10 +1,12 @@
-"""Each engine behind the same calls. Imports happen inside, since they count towards the start.
+"""This module puts each engine behind the same calls.
 
-Each is made from the model's name and the folder that `prepare.py` has filled.
+A contender is made from the model's name and the folder that `prepare.py` has filled. It imports
+its engine only then, since imports count towards its start.
 """
 
 import atexit
 import json
+import math
 import os
 import socket
 import subprocess
@@ -21,88 +23,103 @@ Prompts = list[list[int]]
 
 
 class Contender(Protocol):
-    def expect(self, requests: int, adapters: list[Path]) -> None:
-        """Before it is timed on batches of this size. An adapter has the name of its folder."""
+    def prepare(self, num_requests: int, adapters: list[Path]) -> None:
+        """Gets ready for batches of this size. An adapter has the name of its folder."""
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
-        """Decodes `count` tokens for each prompt, greedily and ignoring the end token. Returns how many it did."""
+    def generate(self, prompts: Prompts, num_tokens: int, adapters: list[str] | None) -> list[int]:
+        """Decodes greedily and past the end token, and returns how many tokens each prompt got."""
 
 
 class CompileEngine:
-    def __init__(self, model: str, work: Path, file: str = "", **options: Any) -> None:
-        """`file` is the type of one of llama.cpp's."""
+    def __init__(self, model: str, folder: Path, file_type: str = "", **options: Any) -> None:
+        """Loads the model, or else llama.cpp's file of `file_type`."""
         from compile_engine import load
 
-        self._engine = load(work / f"{file}.gguf" if file else model, **options)
+        source = folder / f"{file_type}.gguf" if file_type else model
+        self._engine = load(source, **options)
 
-    def expect(self, requests: int, adapters: list[Path]) -> None:
+    def prepare(self, num_requests: int, adapters: list[Path]) -> None:
         for folder in adapters:
             self._engine.add_adapter(folder.name, folder)
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
-        completions = self._engine.generate(prompts, adapters, max_tokens=count, temperature=0, ignore_eos=True)
-        assert not any(each.num_cached_tokens for each in completions)
-        return [len(each.token_ids) for each in completions]
+    def generate(self, prompts: Prompts, num_tokens: int, adapters: list[str] | None) -> list[int]:
+        completions = self._engine.generate(prompts, adapters, max_tokens=num_tokens, temperature=0, ignore_eos=True)
+        assert not any(completion.num_cached_tokens for completion in completions)
+        return [len(completion.token_ids) for completion in completions]
 
 
 class Transformers:
-    """In float32, with PEFT's mixed batch for adapters. That has one RoPE table for all, which saves it work."""
+    """Runs in float32, with PEFT's mixed batches. Their one RoPE table for all saves it work."""
 
-    def __init__(self, model: str, work: Path) -> None:
+    def __init__(self, model: str, folder: Path) -> None:
         import torch
         from transformers import pipeline
 
         self._network: Any = pipeline("text-generation", model, dtype=torch.float32).model
 
-    def expect(self, requests: int, adapters: list[Path]) -> None:
-        if adapters:
-            from peft import PeftModel
+    def prepare(self, num_requests: int, adapters: list[Path]) -> None:
+        if not adapters:
+            return
+        from peft import PeftModel
 
-            self._network = PeftModel.from_pretrained(self._network, adapters[0], adapters[0].name)
-            for folder in adapters[1:]:
-                self._network.load_adapter(folder, folder.name)
-            self._network.eval()
+        first, *others = adapters
+        self._network = PeftModel.from_pretrained(self._network, first, first.name)
+        for folder in others:
+            self._network.load_adapter(folder, folder.name)
+        self._network.eval()
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+    def generate(self, prompts: Prompts, num_tokens: int, adapters: list[str] | None) -> list[int]:
         import torch
 
-        ids = torch.tensor(prompts)
-        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-        options |= {"adapter_names": adapters} if adapters else {}
-        output = self._network.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        return [output.shape[1] - ids.shape[1]] * len(output)
+        input_ids = torch.tensor(prompts)
+        adapter_options = {"adapter_names": adapters} if adapters else {}
+        output = self._network.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=num_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            pad_token_id=0,
+            **adapter_options,
+        )
+        return [output.shape[1] - input_ids.shape[1]] * len(output)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class LlamaCpp:
-    """Its server, started again for each size of batch. It too has one RoPE table for all adapters."""
+    """Starts llama.cpp's server again for each batch size. All adapters share one RoPE table."""
 
     def __init__(
-        self, model: str, work: Path, dtype: str, flags: str = "-fa on --offline", tree: str = "LLAMA_CPP"
+        self,
+        model: str,
+        folder: Path,
+        file_type: str,
+        flags: str = "-fa on --offline",
+        tree_variable: str = "LLAMA_CPP",
     ) -> None:
-        """`tree` is the environment variable that names a build, of llama.cpp or of its fork ik_llama.cpp."""
-        self._server = Path(os.environ[tree], "build/bin/llama-server")
-        self._flags = f"{flags} {os.environ.get(f'{tree}_FLAGS', '')}"
-        self._file = work / f"{dtype}.gguf"
+        """Uses the build that `tree_variable` names, of llama.cpp or of its fork ik_llama.cpp."""
+        self._executable = Path(os.environ[tree_variable], "build/bin/llama-server")
+        extra_flags = os.environ.get(f"{tree_variable}_FLAGS", "")
+        self._flags = f"{flags} {extra_flags}"
+        self._file = folder / f"{file_type}.gguf"
         self._process = None
         self._open = build_opener(ProxyHandler({})).open
-        self._state: Any = None
+        self._prepared_for: Any = None
         atexit.register(self.close)
-        self.expect(1, [])
+        self.prepare(1, [])
 
-    def expect(self, requests: int, adapters: list[Path]) -> None:
-        if self._state == (requests, adapters):
+    def prepare(self, num_requests: int, adapters: list[Path]) -> None:
+        if self._prepared_for == (num_requests, adapters):
             return
         self.close()
-        self._state = (requests, adapters)
-        self._adapters = [each.name for each in adapters]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
-        tokens = (PROMPT_TOKENS if requests > 1 else LONG_TOKENS + 3 * NEW_TOKENS) + NEW_TOKENS + 1
-        context = requests * 256 * -(-tokens // 256)
-        flags = f"--host 127.0.0.1 --port {self._port} -t {THREADS} -np {requests} -c {context} --cache-ram 0"
-        flags += f" --threads-http {requests + 2} {self._flags}"
-        loras = ["--lora", ",".join(f"{each}.gguf" for each in adapters)] if adapters else []
-        command = [self._server, "-m", self._file, *flags.split(), *loras]
+        self._prepared_for = (num_requests, adapters)
+        self._adapter_names = [folder.name for folder in adapters]
+        self._port = free_port()
+        command = self._command(num_requests, adapters)
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while self._process.poll() is None:
             try:
@@ -111,6 +128,20 @@ class LlamaCpp:
             except OSError:
                 time.sleep(0.01)
         raise RuntimeError(f"{command} failed.")
+
+    def _command(self, num_requests: int, adapters: list[Path]) -> list[Any]:
+        longest_sequence = PROMPT_TOKENS + NEW_TOKENS + 1
+        if num_requests == 1:  # the long prompt runs alone, and decodes four times as many tokens
+            longest_sequence = LONG_TOKENS + 4 * NEW_TOKENS + 1
+        context_tokens = num_requests * 256 * math.ceil(longest_sequence / 256)
+        flags = (
+            f"--host 127.0.0.1 --port {self._port} -t {THREADS} -np {num_requests} "
+            f"-c {context_tokens} --cache-ram 0 --threads-http {num_requests + 2} {self._flags}"
+        )
+        command = [self._executable, "-m", self._file, *flags.split()]
+        if adapters:
+            command += ["--lora", ",".join(f"{folder}.gguf" for folder in adapters)]
+        return command
 
     def close(self) -> None:
         if self._process:
@@ -125,14 +156,22 @@ class LlamaCpp:
         except HTTPError as error:
             if b"UTF-8" not in error.read():
                 raise
-            # ik_llama.cpp has done the work, and cannot write a reply whose text ends inside a character.
+            # ik_llama.cpp has done the work, but cannot write a text that ends inside a character.
             return {"tokens_predicted": body["n_predict"]}
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+    def generate(self, prompts: Prompts, num_tokens: int, adapters: list[str] | None) -> list[int]:
         def ask(prompt: list[int], adapter: str | None) -> int:
-            body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "cache_prompt": False}
-            body |= {"samplers": ["top_k"], "top_k": 1, "temperature": 0}
-            body |= {"lora": [{"id": self._adapters.index(adapter), "scale": 1}]} if adapter else {}
+            body = {
+                "prompt": prompt,
+                "n_predict": num_tokens,
+                "ignore_eos": True,
+                "cache_prompt": False,
+                "samplers": ["top_k"],
+                "top_k": 1,
+                "temperature": 0,
+            }
+            if adapter:
+                body["lora"] = [{"id": self._adapter_names.index(adapter), "scale": 1}]
             return self.complete(body)["tokens_predicted"]
 
         with ThreadPoolExecutor(len(prompts)) as pool:
@@ -140,85 +179,114 @@ class LlamaCpp:
 
 
 class OpenVino:
-    """GenAI's continuous batching. A batch has one adapter, so they take turns."""
+    """Uses OpenVINO GenAI's continuous batching. A batch has one adapter, so adapters take turns."""
 
-    def __init__(self, model: str, work: Path, arithmetic: str, weights: str = "fp16") -> None:
+    def __init__(self, model: str, folder: Path, arithmetic: str, weights: str = "fp16") -> None:
         import openvino_genai
 
         self._genai = openvino_genai
-        self._folder = work / f"openvino-{weights}"
+        self._folder = folder / f"openvino-{weights}"
         self._adapters = {}
-        self._types = {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": arithmetic.replace("32", "16")}
-        if weights != "fp16":  # its default, in 8 bits
-            del self._types["KV_CACHE_PRECISION"]
+        self._precisions = {"INFERENCE_PRECISION_HINT": arithmetic}
+        if weights == "fp16":  # quantized weights keep its default, a KV cache in 8 bits
+            self._precisions["KV_CACHE_PRECISION"] = arithmetic.replace("32", "16")
         self._start()
 
     def _start(self, **properties: Any) -> None:
         scheduler = self._genai.SchedulerConfig()
         scheduler.max_num_batched_tokens = 512
         scheduler.enable_prefix_caching = False
-        properties |= {"INFERENCE_NUM_THREADS": THREADS, **self._types}
+        properties |= {"INFERENCE_NUM_THREADS": THREADS, **self._precisions}
         self._pipeline = self._genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", properties)
 
-    def expect(self, requests: int, adapters: list[Path]) -> None:
-        if adapters:
-            self._adapters = {each.name: self._genai.Adapter(each / "adapter_model.safetensors") for each in adapters}
-            self._start(adapters=self._genai.AdapterConfig(list(self._adapters.values())))
+    def prepare(self, num_requests: int, adapters: list[Path]) -> None:
+        if not adapters:
+            return
+        self._adapters = {}
+        for folder in adapters:
+            self._adapters[folder.name] = self._genai.Adapter(folder / "adapter_model.safetensors")
+        self._start(adapters=self._genai.AdapterConfig(list(self._adapters.values())))
 
-    def generate(self, prompts: Prompts, count: int, adapters: list[str] | None) -> list[int]:
+    def generate(self, prompts: Prompts, num_tokens: int, adapters: list[str] | None) -> list[int]:
         import numpy
         from openvino import Tensor
 
-        names = adapters or [None] * len(prompts)
-        counts = []
-        for name in dict.fromkeys(names):
-            config = self._genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
-            if name:
-                config.adapters = self._genai.AdapterConfig(self._adapters[name], 1.0)
-            inputs = [Tensor(numpy.array([each])) for each, own in zip(prompts, names, strict=True) if own == name]
+        prompts_by_adapter: dict[str | None, Prompts] = {}
+        for prompt, adapter in zip(prompts, adapters or [None] * len(prompts), strict=True):
+            prompts_by_adapter.setdefault(adapter, []).append(prompt)
+
+        lengths = []
+        for adapter, batch in prompts_by_adapter.items():
+            config = self._genai.GenerationConfig(max_new_tokens=num_tokens, ignore_eos=True)
+            if adapter:
+                config.adapters = self._genai.AdapterConfig(self._adapters[adapter], 1.0)
+            inputs = [Tensor(numpy.array([prompt])) for prompt in batch]
             results = self._pipeline.generate(inputs, [config] * len(inputs))
-            counts += [len(each.m_generation_ids[0]) for each in results]
-        return counts
+            lengths += [len(result.m_generation_ids[0]) for result in results]
+        return lengths
 
 
 class Entry(NamedTuple):
+    """An entry says how to start a contender, and what it needs."""
+
     engine: Any
     options: dict[str, Any]
-    place: str = ""  # the environment variable that says where a peer is installed
-    skips: tuple[str, ...] = ()  # works that take minutes, and that no comparison needs
+    location_variable: str = ""  # the environment variable that says where a peer is installed
+    skipped_works: tuple[str, ...] = ()  # these take minutes, and no comparison needs them
     needs_bfloat16: bool = False  # units in the CPU
 
-    def start(self, model: str, work: Path) -> Contender:
-        return self.engine(model, work, **self.options)
+    @property
+    def is_installed(self) -> bool:
+        return not self.location_variable or self.location_variable in os.environ
+
+    def start(self, model: str, folder: Path) -> Contender:
+        return self.engine(model, folder, **self.options)
 
 
 OURS = "compile_engine"
 OURS_BFLOAT16 = "compile_engine, bfloat16"
 OURS_INT8 = "compile_engine, int8"
 OURS_16_BITS = "compile_engine, 16 bits held"
+# llama.cpp writes these files, and all three engines that read GGUF get the same ones.
+FILE_TYPES = ("q4_k_m", "q4_0", "q8_0")
+OPENVINO_TYPES = ("int4", "int8")
+
+
+def _quantized_contenders() -> dict[str, Entry]:
+    entries = {}
+    for file_type in FILE_TYPES:
+        options = {"file_type": file_type}
+        entries[f"{OURS}, {file_type}"] = Entry(CompileEngine, options, "LLAMA_CPP")
+        entries[f"llama.cpp, {file_type}"] = Entry(LlamaCpp, options, "LLAMA_CPP")
+        entries[f"ik_llama.cpp, {file_type}"] = Entry(
+            LlamaCpp,
+            options | {"flags": "-fa on -rtr --log-disable", "tree_variable": "IK_LLAMA_CPP"},
+            location_variable="IK_LLAMA_CPP",
+            skipped_works=("adapters",),
+        )
+    for weights in OPENVINO_TYPES:
+        # OpenVINO multiplies integers only under the hint "f32".
+        options = {"arithmetic": "f32", "weights": weights}
+        entries[f"OpenVINO, {weights}"] = Entry(OpenVino, options, "OPENVINO_VENV")
+    return entries
+
+
 CONTENDERS = {
     OURS: Entry(CompileEngine, {}),
-    OURS_16_BITS: Entry(CompileEngine, {"compress_weights": False}, skips=("long", "adapters")),
-    "llama.cpp": Entry(LlamaCpp, {"dtype": "f16"}, "LLAMA_CPP"),
-    # Slower over a long prompt, and faster after it.
+    OURS_16_BITS: Entry(CompileEngine, {"compress_weights": False}, skipped_works=("long", "adapters")),
+    "llama.cpp": Entry(LlamaCpp, {"file_type": "f16"}, "LLAMA_CPP"),
+    # This is slower over a long prompt, and faster after it.
     "llama.cpp, -fa off": Entry(
-        LlamaCpp, {"dtype": "f16", "flags": "-fa off --offline"}, "LLAMA_CPP", ("many", "adapters")
+        LlamaCpp,
+        {"file_type": "f16", "flags": "-fa off --offline"},
+        location_variable="LLAMA_CPP",
+        skipped_works=("many", "adapters"),
     ),
     "OpenVINO": Entry(OpenVino, {"arithmetic": "f32"}, "OPENVINO_VENV"),
-    "transformers": Entry(Transformers, {}, skips=("long",)),
+    "transformers": Entry(Transformers, {}, skipped_works=("long",)),
     OURS_BFLOAT16: Entry(CompileEngine, {"matmul_dtype": "bfloat16"}, needs_bfloat16=True),
-    "llama.cpp, bfloat16": Entry(LlamaCpp, {"dtype": "bf16"}, "LLAMA_CPP", needs_bfloat16=True),
+    "llama.cpp, bfloat16": Entry(LlamaCpp, {"file_type": "bf16"}, "LLAMA_CPP", needs_bfloat16=True),
     "OpenVINO, bfloat16": Entry(OpenVino, {"arithmetic": "bf16"}, "OPENVINO_VENV", needs_bfloat16=True),
-    OURS_INT8: Entry(CompileEngine, {"quantization": "int8"}, skips=("long", "adapters")),
+    OURS_INT8: Entry(CompileEngine, {"quantization": "int8"}, skipped_works=("long", "adapters")),
+    **_quantized_contenders(),
 }
-# The same files for all three, which llama.cpp writes.
-FILE_TYPES = ("q4_k_m", "q4_0", "q8_0")
-for _kind in FILE_TYPES:
-    CONTENDERS[f"{OURS}, {_kind}"] = Entry(CompileEngine, {"file": _kind}, "LLAMA_CPP")
-    CONTENDERS[f"llama.cpp, {_kind}"] = Entry(LlamaCpp, {"dtype": _kind}, "LLAMA_CPP")
-    _options = {"dtype": _kind, "flags": "-fa on -rtr --log-disable", "tree": "IK_LLAMA_CPP"}
-    CONTENDERS[f"ik_llama.cpp, {_kind}"] = Entry(LlamaCpp, _options, "IK_LLAMA_CPP", ("adapters",))
-# It multiplies integers only under the hint "f32".
-OPENVINO_TYPES = ("int4", "int8")
-for _kind in OPENVINO_TYPES:
-    CONTENDERS[f"OpenVINO, {_kind}"] = Entry(OpenVino, {"arithmetic": "f32", "weights": _kind}, "OPENVINO_VENV")

@@ -1,0 +1,1 @@
+"""This package is the soak test, which `python -m benchmarks.soak` runs."""
