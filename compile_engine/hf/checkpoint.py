@@ -101,15 +101,20 @@ class SafetensorsCheckpoint:
         return not any(f".{convert(key)[0]}".endswith(head_suffixes) for key in self._float_headers)
 
     def read(self, meta_model: Any, config: Any, needed: set[str]) -> State:
-        """Returns the state by the meta model's names. Experts, and tensors that need no conversion, are mapped."""
+        """Returns the state by the meta model's names.
+
+        Experts, and tensors that need no conversion, are mapped.
+        """
         self._check_tensors(meta_model, needed)
 
-        # transformers casts everything to one dtype, so the tensors of another dtype are read again.
-        # If one of them cannot be found by name, the whole checkpoint goes through float32. That would
-        # be too costly for the biases of a large MoE model's routers, which are found by their values.
-        other_dtype_names = {
-            key: _name_in(meta_model, key) for key, header in self._float_headers.items() if header.dtype != self.dtype
-        }
+        # transformers casts everything to one dtype, so the tensors of another dtype are read
+        # again. If one of them cannot be found by name, the whole checkpoint goes through
+        # float32. That would be too costly for the biases of a large MoE model's routers, which
+        # are found by their values.
+        other_dtype_names = {}
+        for key, header in self._float_headers.items():
+            if header.dtype != self.dtype:
+                other_dtype_names[key] = _name_in(meta_model, key)
         unnamed_keys = [key for key, name in other_dtype_names.items() if name is None]
         needs_float32 = any(not key.endswith(("inv_freq", "bias")) for key in unnamed_keys)
         dtype = torch.float32 if needs_float32 else self.dtype
@@ -177,7 +182,12 @@ class SafetensorsCheckpoint:
         return stacks, other_tensors
 
     def _load(
-        self, meta_model: Any, config: Any, needed: set[str], dtype: torch.dtype, tensors: dict[str, Tensor] | None
+        self,
+        meta_model: Any,
+        config: Any,
+        needed: set[str],
+        dtype: torch.dtype,
+        tensors: dict[str, Tensor] | None,
     ) -> dict[str, Tensor]:
         """Has transformers load the model, from `tensors` or else from the files, and returns its state."""
         if type(config) is not type(meta_model.config):
@@ -201,7 +211,8 @@ class SafetensorsCheckpoint:
             problem = f"{len(lacking)} weights are missing or have another shape, such as {lacking[0]}"
             raise CompileEngineError(f"{self._location} does not fit its config.json: {problem}.")
         state = model.state_dict()
-        # The modules refer to each other, and would keep the tensors until the cycle collector runs.
+        # The modules refer to each other, and would keep the tensors until the
+        # cycle collector runs.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.new_empty(0)
         return dict(state)

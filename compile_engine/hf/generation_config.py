@@ -13,7 +13,8 @@ from compile_engine.sampling_params import BANNED, LogitBias, LogitRules, Sampli
 
 # transformers and SamplingParams both have these options.
 _SHARED_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# transformers lacks these options of ours and of vLLM's. Those that shape the response, like `n`, take no default.
+# transformers lacks these options of ours and of vLLM's.
+# Those that shape the response, like `n`, take no default.
 _OUR_OPTIONS = (
     "presence_penalty",
     "frequency_penalty",
@@ -121,7 +122,10 @@ class GenerationDefaults:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], label: str, vocab_size: int, ends: frozenset[int]) -> "GenerationDefaults":
-        """Takes the result of `honored_fields`, and the model's end tokens. Errors call the model `label`."""
+        """Takes the result of `honored_fields`, and the model's end tokens.
+
+        Errors call the model `label`.
+        """
         sampling = _sampling_defaults(fields, vocab_size)
         try:
             SamplingParams.parse(sampling, vocab_size)
@@ -179,7 +183,10 @@ def honored_fields(fields: Mapping[str, Any], label: str, has_tokenizer: bool, e
     if stated.get("seed") == -1:  # This is how llama.cpp and Ollama ask for no seed.
         del stated["seed"]
 
-    honored = {name: value for name, value in stated.items() if name in HONORED and _is_well_formed(name, value)}
+    honored = {}
+    for name, value in stated.items():
+        if name in HONORED and _is_well_formed(name, value):
+            honored[name] = value
     if not has_tokenizer:
         honored.pop("stop_strings", None)
         honored.pop("bad_words", None)

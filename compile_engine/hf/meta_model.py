@@ -84,7 +84,10 @@ def meta_model_from_config(config: Any, trust_remote_code: bool) -> Any:
 
 
 def meta_model_from_model(model: nn.Module) -> Any:
-    """Copies a model in memory without its weights. The copy keeps whatever the user changed in the model."""
+    """Copies a model in memory without its weights.
+
+    The copy keeps whatever the user changed in the model.
+    """
     # `deepcopy` takes these in place of the objects that have these ids.
     replacements: dict[int, Any] = {}
     for weight in model.parameters():
@@ -161,7 +164,8 @@ def traceable_copy(meta_model: nn.Module, dtype: torch.dtype) -> Any:
 def takes_lora(module: nn.Module) -> bool:
     """Tells whether the module's output is just that of its matmul or its lookup.
 
-    PEFT adds its delta to the module's output and we add it to the matmul's, so the two must be the same.
+    PEFT adds its delta to the module's output and we add it to the matmul's, so the two
+    must be the same.
     """
     for plain_class in (nn.Linear, nn.Embedding, Conv1D):
         if isinstance(module, plain_class):

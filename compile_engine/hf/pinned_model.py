@@ -24,7 +24,10 @@ class OpenedModel(NamedTuple):
 
 @dataclass(frozen=True)
 class PinnedModel:
-    """A PinnedModel holds one version of each part. A part is None if it is not given, in memory, or not found."""
+    """A PinnedModel holds one version of each part.
+
+    A part is None if it is not given, in memory, or not found.
+    """
 
     given: Any  # This is the model as the user passed it.
     model: FileVersions | None
@@ -38,7 +41,10 @@ class PinnedModel:
 
     @contextmanager
     def opened(self, config: EngineConfig) -> Iterator[OpenedModel]:
-        """Yields the locations to read. Raises FilesChangedError at the end if any file has changed meanwhile."""
+        """Yields the locations to read.
+
+        Raises FilesChangedError at the end if any file has changed meanwhile.
+        """
         with ExitStack() as stack:
             model = self.given
             if self.model:
@@ -69,7 +75,10 @@ class PinnedModel:
 
 
 def pin_model(model: Any, config: EngineConfig) -> PinnedModel:
-    """Pins the files of the model, its tokenizer and its template. A model that is pinned already stays as it is."""
+    """Pins the files of the model, its tokenizer and its template.
+
+    A model that is pinned already stays as it is.
+    """
     if isinstance(model, PinnedModel):
         return model
     model_files = None

@@ -49,7 +49,10 @@ def names_in(function: Any) -> set[str]:
 
 
 def generation_positions(model: Any, inputs: dict[str, Any]) -> Tensor:
-    """Returns the position ids that `generate` gives a prompt. Under M-RoPE, their first dimension is the axes."""
+    """Returns the position ids that `generate` gives a prompt.
+
+    Under M-RoPE, their first dimension is the axes.
+    """
     return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
 
 
@@ -128,7 +131,10 @@ def encodes_through_backend(tokenizer: Any) -> bool:
 
 
 def processor_class(name: str | None, model_type: str) -> Any:
-    """Returns the processor class of this name, or else the model type's. Returns None for remote code."""
+    """Returns the processor class of this name, or else the model type's.
+
+    Returns None for remote code.
+    """
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
     name = name or PROCESSOR_MAPPING_NAMES.get(model_type) or ""
@@ -161,7 +167,8 @@ def ignored_key_patterns(model: Any) -> set[str]:
 def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:
     """Returns a function from a weight's name in a file to its name in the model.
 
-    The function also returns the pattern of the rule that fuses or reshapes the weight, if one does.
+    The function also returns the pattern of the rule that fuses or reshapes the
+    weight, if one does.
     """
     from transformers import core_model_loading as loading
 
@@ -174,7 +181,8 @@ def key_converter(model: Any) -> Callable[[str], tuple[str, str | None]]:
 def fusion_places(model: Any) -> Callable[[str], FusionPlace]:
     """Returns a function from a weight's name in a file to its place in the model.
 
-    A weight that transformers converts other than by stacking or concatenating keeps the file's name.
+    A weight that transformers converts other than by stacking or concatenating
+    keeps the file's name.
     """
     convert = key_converter(model)
     expert_parts: dict[str, int] = {}

@@ -37,7 +37,10 @@ def _saved_class_name(location: str, revision: str | None) -> str | None:
 
 
 def unused_parts(stock_class: Any) -> dict[str, Any]:
-    """Returns stand-ins for a processor's video parts if torchvision is missing. Most image parts need only Pillow."""
+    """Returns stand-ins for a processor's video parts if torchvision is missing.
+
+    Most image parts need only Pillow.
+    """
     if is_torchvision_available():
         return {}
     return {name: {} for name in stock_class.get_attributes() if "video" in name}
@@ -59,7 +62,10 @@ class ImageProcessor:
     """An ImageProcessor wraps a transformers processor. It is safe to use from several threads."""
 
     def __init__(self, inner: Any, base: Tokenizer, has_own_template: bool) -> None:
-        """Takes the base model's tokenizer. With `has_own_template`, the user has chosen its chat template."""
+        """Takes the base model's tokenizer.
+
+        With `has_own_template`, the user has chosen its chat template.
+        """
         self._inner = inner
         self._base = base
         self._has_own_template = has_own_template

@@ -39,7 +39,8 @@ class QuantizedCheckpoint:
         self._scheme = scheme_for(settings)
         self._fusion_place = fusion_places(meta_model)
         self._shapes = state_shapes(meta_model)
-        self._integer_buffers = {name for name, buffer in meta_model.named_buffers() if not buffer.is_floating_point()}
+        buffers = meta_model.named_buffers()
+        self._integer_buffers = {name for name, buffer in buffers if not buffer.is_floating_point()}
 
     def read(self) -> State:
         """Returns the state with its tensors mapped. Nothing is decoded yet."""
@@ -85,7 +86,10 @@ class QuantizedCheckpoint:
         return place
 
     def _weight(self, name: str, parameter: str, tensors: Tensors) -> AnyWeight:
-        """Makes one weight of its tensors. The scheme takes those that it uses out of the dict that it is given."""
+        """Makes one weight of its tensors.
+
+        The scheme takes those that it uses out of the dict that it is given.
+        """
         label = f"{name} in {self._location}"
         shape = self._shapes[parameter]
         sources = list(tensors.values())
@@ -115,7 +119,13 @@ class QuantizedCheckpoint:
             raise UnsupportedModelError(f"{label} is there both quantized and plain. Remove the one that is stale.")
         experts = []
         for rows, decode in filter(None, decoders):
-            matrix = Matrix(label=label, out_features=rows, in_features=in_features, decode=decode, sources=sources)
+            matrix = Matrix(
+                label=label,
+                out_features=rows,
+                in_features=in_features,
+                decode=decode,
+                sources=sources,
+            )
             experts.append([matrix])
         return QuantizedWeight(experts, is_stack, transposed)
 

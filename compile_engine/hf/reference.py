@@ -24,13 +24,18 @@ from compile_engine.quant.weight import dense
 class Values(NamedTuple):
     """Values are what a model computes for one sequence. Each tensor has a row for each token."""
 
-    hidden: Sequence[Tensor]  # This has what enters the first layer, and then what leaves each layer.
+    # This has what enters the first layer, and then what leaves each layer.
+    hidden: Sequence[Tensor]
     logprobs: Tensor
 
 
 def load_reference(source: ModelSource, config: Any) -> Any:
-    """Loads the model in transformers. `config` is the source's, or that with another RoPE scaling."""
-    # transformers would need the quantizer's library, or misread the file. A model in memory may have no files.
+    """Loads the model in transformers.
+
+    `config` is the source's, or that with another RoPE scaling.
+    """
+    # transformers would need the quantizer's library, or misread the file.
+    # A model in memory may have no files.
     if source.quantized or is_gguf(source.location) or not source.owns_weights:
         return _model_from_state(source, config)
     with plain_utf8(source.location) as folder, quiet_transformers():
@@ -54,7 +59,8 @@ def _model_from_state(source: ModelSource, config: Any) -> Any:
         weight_id: dense(weight).to("cpu", torch.float32, copy=not source.owns_weights)
         for weight_id, weight in distinct_weights.items()
     }
-    model.load_state_dict({name: floats[id(weight)] for name, weight in state.items()}, strict=False, assign=True)
+    float_state = {name: floats[id(weight)] for name, weight in state.items()}
+    model.load_state_dict(float_state, strict=False, assign=True)
     return model
 
 
@@ -86,7 +92,10 @@ def _load_adapter(model: Any, location: str) -> Any:
 
 
 def _load_longlora_weights(model: Any, file: Path) -> None:
-    """Loads the file that PEFT does not know. Its tensors are copies, so they come apart from what is tied to them."""
+    """Loads the file that PEFT does not know.
+
+    Its tensors are copies, so they come apart from what is tied to them.
+    """
     for key, tensor in torch.load(file, map_location="cpu", weights_only=True).items():
         path, _, leaf = key.removeprefix("base_model.model.").rpartition(".")
         module = model.get_submodule(path)

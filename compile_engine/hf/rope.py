@@ -26,7 +26,8 @@ class RopeModule:
     module: Any
     layer_type: str | None
     paths: tuple[str, ...]  # These are the module's path, and those of its copies.
-    columns: str  # Each pair's angle appears "once", in both "halves" of a head, or in "neighbours".
+    # Each pair's angle appears "once", in both "halves" of a head, or in "neighbours".
+    columns: str
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -43,9 +44,10 @@ class RopeModule:
         return self._one_column_a_pair(_cos_sin_rows(self.module, self.layer_type, positions)[:count])
 
     def axes(self) -> tuple[int, ...]:
-        """Returns the M-RoPE axis that each pair takes its position from. Without M-RoPE, the result is empty.
+        """Returns the M-RoPE axis that each pair takes its position from.
 
-        It gives each axis other positions, and sees which axis's row of the plain table each column equals.
+        Without M-RoPE, the result is empty. It gives each axis other positions, and sees which
+        axis's row of the plain table each column equals.
         """
         plain_table = _cos_sin_rows(self.module, self.layer_type, torch.arange(8 * _PROBE_LENGTH))
         for num_axes in (3, 4):
@@ -96,7 +98,10 @@ def _column_layout(rows: Tensor) -> str:
 
 
 def find_rope_modules(meta_model: Any) -> list[RopeModule]:
-    """Returns the language model's distinct RoPE tables. Other encodings of positions stay in the graph as they are."""
+    """Returns the language model's distinct RoPE tables.
+
+    Other encodings of positions stay in the graph as they are.
+    """
     distinct: dict[Any, RopeModule] = {}
     decoder_modules = set(text_modules(meta_model))  # A vision tower has RoPE modules of its own.
     for path, module in meta_model.named_modules():
@@ -127,7 +132,10 @@ def _layer_types(module: nn.Module) -> list[str | None]:
 
 
 def build_rope_table(rope_modules: Sequence[RopeModule], length: int, max_rows: int) -> RopeTable:
-    """Builds the table for sequences of up to `length`. None that fits the KV pool needs more than `max_rows`."""
+    """Builds the table for sequences of up to `length`.
+
+    None that fits the KV pool needs more than `max_rows`.
+    """
     rows = [rope.rows(min(length, max_rows), length).contiguous() for rope in rope_modules]
     return RopeTable.of(rows, length, "; ".join(map(_label, rope_modules)))
 

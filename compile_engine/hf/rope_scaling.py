@@ -89,7 +89,8 @@ def rescale(
 ) -> RopeScaling:
     """Checks the RoPE `parameters` that a user or a file gave, and builds the model's RoPE modules with them.
 
-    `stated_length` is the `max_position_embeddings` of the config that they come from, if it has one.
+    `stated_length` is the `max_position_embeddings` of the config that they come from,
+    if it has one.
     """
     if not rope_modules:
         raise ValueError(f"{type(meta_model).__name__} has no rotary embedding to scale")

@@ -1,7 +1,7 @@
 """This module reads a model's sentence-transformers files: pooling, dense layers, normalization, prompts and length.
 
-Each setting is followed, known to be harmless, or refused by name. The private functions refuse with a
-ValueError that has the end of a sentence.
+Each setting is followed, known to be harmless, or refused by name.
+The private functions refuse with a ValueError that has the end of a sentence.
 """
 
 import warnings
@@ -61,7 +61,8 @@ _NO_PROMPTS = {"query": "", "document": ""}
 _MODEL_FILE = "config_sentence_transformers.json"
 # The Transformer module's file is sentence_FAMILY_config.json. The first that is there counts.
 _TRANSFORMER_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-# That file may hold arguments for transformers, in groups. This maps a group's older name, which wins, to its newer.
+# That file may hold arguments for transformers, in groups.
+# This maps a group's older name, which wins, to its newer.
 _ARGUMENT_GROUPS = {"model_args": "model_kwargs", "config_args": "config_kwargs", "tokenizer_args": "processor_kwargs"}
 _KNOWN_ARGUMENTS = {
     "model_max_length",  # This one is followed.
@@ -82,8 +83,8 @@ _KNOWN_ARGUMENTS = {
     "local_files_only",
 }
 
-# _SETTINGS has, for each kind of file, the settings that are followed or that leave the result as it is.
-# With _REFUSED, they are all that this release of sentence-transformers knows.
+# _SETTINGS has, for each kind of file, the settings that are followed or that leave the result as
+# it is. With _REFUSED, they are all that this release of sentence-transformers knows.
 _KNOWN_RELEASE = (6, 3)
 _SETTINGS = {
     _MODEL_FILE: {
@@ -133,7 +134,8 @@ _LENIENT_FILES = (_MODEL_FILE, "modules.json", "Dense", "Normalize")
 @dataclass(frozen=True)
 class PoolerConfig:
     modes: Sequence[str]
-    layers: Sequence[Layer] = ()  # These run after the pooling. A cross-encoder has its activation here.
+    # These run after the pooling. A cross-encoder has its activation here.
+    layers: Sequence[Layer] = ()
     normalizes: bool = False
     pools_prompt: bool = True
     is_stated: bool = False  # The files or the user have named the pooling.
@@ -163,9 +165,10 @@ def read_pooler_config(
     has_chat_template: bool = False,
     name: str = "",
 ) -> PoolerConfig:
-    """Returns how the model pools. As in sentence-transformers, no file counts without modules.json.
+    """Returns how the model pools.
 
-    `pooling` is the option of `load`. Messages call the location `name`, if that is given.
+    As in sentence-transformers, no file counts without modules.json. `pooling` is the option of
+    `load`. Messages call the location `name`, if that is given.
     """
     name = name or location
     find = partial(_find, location, revision)
@@ -332,7 +335,10 @@ def _check_module_order(modules: Sequence[_Module], task: Task) -> None:
 
 
 def _check_all_setting_names(
-    model_settings: Mapping[str, Any], entries: Sequence[Any], transformer: _Module, later_modules: Sequence[_Module]
+    model_settings: Mapping[str, Any],
+    entries: Sequence[Any],
+    transformer: _Module,
+    later_modules: Sequence[_Module],
 ) -> None:
     written_by = (model_settings.get("__version__") or {}).get("sentence_transformers")
     check = partial(_check_setting_names, is_from_newer_release=is_newer(written_by, _KNOWN_RELEASE))
@@ -345,7 +351,8 @@ def _check_all_setting_names(
 
 
 def _check_setting_names(kind: str, settings: Mapping[str, Any], is_from_newer_release: bool) -> None:
-    # A key that our release of sentence-transformers ignores may be a setting to the later one that wrote it.
+    # A key that our release of sentence-transformers ignores may be a setting to the later one
+    # that wrote it.
     if kind in _LENIENT_FILES and not is_from_newer_release:
         return
     for name in sorted(settings.keys() - _SETTINGS[kind]):
@@ -373,7 +380,8 @@ def _check_transformer_output(settings: Mapping[str, Any], task: Task) -> None:
     if "message" in modalities:
         raise ValueError("it puts texts through a chat template (modality_config), which is not supported")
     text = modalities.get("text") or {}
-    if text.get("method") != "forward" or text.get("method_output_name") not in (model_output, [model_output]):
+    output_name = text.get("method_output_name")
+    if text.get("method") != "forward" or output_name not in (model_output, [model_output]):
         raise ValueError(f"modality_config gives texts {text}, and only the {model_output} of forward is supported")
 
 

@@ -1,4 +1,7 @@
-"""This module opens a model from a Hub id, a folder, a GGUF file or memory. It reads no weights yet."""
+"""This module opens a model from a Hub id, a folder, a GGUF file or memory.
+
+It reads no weights yet.
+"""
 
 import copy
 import os
@@ -93,7 +96,10 @@ class ModelSource:
         )
 
     def without_files(self) -> "ModelSource":
-        """Returns a copy that keeps no file mapped and no model of the user's alive. It can read nothing more."""
+        """Returns a copy that keeps no file mapped and no model of the user's alive.
+
+        It can read nothing more.
+        """
         return replace(self, generation_fields=dict, read_state=_read_nothing, gguf_text=None)
 
 

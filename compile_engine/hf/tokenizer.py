@@ -43,7 +43,11 @@ _PROBE_CHAT: list[dict[str, Any]] = [
 
 
 def load_tokenizer(
-    config: ModelConfig, location: str, revision: str | None, in_memory: bool, gguf_text: GGUFText | None = None
+    config: ModelConfig,
+    location: str,
+    revision: str | None,
+    in_memory: bool,
+    gguf_text: GGUFText | None = None,
 ) -> Tokenizer | None:
     """Returns the base model's tokenizer, with the options `tokenizer` and `chat_template` applied.
 
@@ -80,7 +84,8 @@ def open_tokenizer(chosen: Any, model_location: str, revision: str | None, trust
     if not chosen and not any(_optional_file(location, name, revision) for name in VOCABULARY_FILES):
         return None
 
-    # transformers would take a file that it cannot get to be absent. This raises HubUnavailableError instead.
+    # transformers would take a file that it cannot get to be absent.
+    # This raises HubUnavailableError instead.
     for name in ("tokenizer.json", *SETTINGS_FILES):
         _optional_file(location, name, revision)
     try:
@@ -110,7 +115,10 @@ def _optional_file(location: str, name: str, revision: str | None) -> Path | Non
 
 
 def processor_template(location: str, revision: str | None = None) -> Any:
-    """Returns the chat template in a processor's files. A multimodal checkpoint may have it only there."""
+    """Returns the chat template in a processor's files.
+
+    A multimodal checkpoint may have it only there.
+    """
     for name in PROCESSOR_FILES:
         file = _optional_file(location, name, revision)
         if file is None:
@@ -124,7 +132,10 @@ def processor_template(location: str, revision: str | None = None) -> Any:
 
 
 def named_templates(saved: Any) -> Any:
-    """Turns a JSON file's list of templates into the dict that a tokenizer has. A single template stays as it is."""
+    """Turns a JSON file's list of templates into the dict that a tokenizer has.
+
+    A single template stays as it is.
+    """
     if isinstance(saved, list):
         return {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
     return saved
@@ -148,7 +159,8 @@ def template_from(option: str) -> str:
 def saved_form(tokenizer: Tokenizer) -> bytes:
     """Returns a pickled function that makes what `tokenizer` wraps.
 
-    It makes a SavedTokenizer, which needs no transformers, if that gives the same results as the real one.
+    It makes a SavedTokenizer, which needs no transformers, if that gives the same results
+    as the real one.
     """
     real = tokenizer.as_transformers()
     if encodes_through_backend(real):
@@ -159,7 +171,8 @@ def saved_form(tokenizer: Tokenizer) -> bytes:
 
 
 def _probe_results(tokenizer: Tokenizer) -> list[Any]:
-    added = {token_id: (token.content, token.special) for token_id, token in tokenizer.added_tokens_decoder.items()}
+    added_tokens = tokenizer.added_tokens_decoder.items()
+    added = {token_id: (token.content, token.special) for token_id, token in added_tokens}
     text = _PROBE_TEXT + " a".join(content for content, _ in added.values())
     results = [
         added,

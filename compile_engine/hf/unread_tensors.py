@@ -16,13 +16,15 @@ from compile_engine.quant.weight import State, holds_plain_values
 _ACTIVATION_SCALES = (
     r"(input|output)_(global_scale|scale|zero_point)|activation_scale|(q|k|v|kv|prob)_(scale|zero_point)|weight_shape"
 )
-# Older versions of transformers, and some trainers, saved tables that the model computes or has a copy of.
+# Older versions of transformers, and some trainers, saved tables that the model computes or has
+# a copy of.
 _COMPUTED = (
     r"\w*inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|num_batches_tracked|_float_tensor"
     r"|_extra_state|rope\.freqs|\w+_embeddings\._weight"
 )
 _HARMLESS = re.compile(rf"(.*\.)?({_ACTIVATION_SCALES}|{_COMPUTED})")
-# Text never meets these modules of a model's body: draft layers, heads, poolers and other modalities' towers.
+# Text never meets these modules of a model's body: draft layers, heads, poolers and
+# other modalities' towers.
 _SEPARATE_PART = re.compile(
     r"mtp|nextn|draft|medusa|eagle|head|pooler|classifier|score|vis(ion|ual)|vit|image|img|video|audio|speech|sound"
     r"|projector|connector|resampler|perceiver|tower|^mm_|embed_tokens_extend|separator|seperator"
@@ -85,7 +87,10 @@ class CheckpointKeys:
         return any(re.search(pattern, name) for pattern in self._ignored_patterns)
 
     def _owner(self, name: str) -> str:
-        """Returns the path of the innermost module of the model that the name lies in. The model's own is empty."""
+        """Returns the path of the innermost module of the model that the name lies in.
+
+        The model's own is empty.
+        """
         return next((path for path in _enclosing_paths(name) if path in self._modules), "")
 
     def _is_separate_part(self, name: str) -> bool:

@@ -36,7 +36,12 @@ class _DecoderReached(Exception):
 def tower_parameters(meta_model: Any) -> dict[str, nn.Parameter]:
     """Returns the parameters that are neither the language model's nor for audio."""
     text_ids = set[int]()
-    for module in (meta_model.get_decoder(), meta_model.get_input_embeddings(), meta_model.get_output_embeddings()):
+    text_modules = [
+        meta_model.get_decoder(),
+        meta_model.get_input_embeddings(),
+        meta_model.get_output_embeddings(),
+    ]
+    for module in text_modules:
         if module is not None:
             text_ids.update(map(id, module.parameters()))
     parameters = meta_model.named_parameters(remove_duplicate=False)
@@ -57,7 +62,10 @@ def tower_names(meta_model: Any) -> set[str]:
 
 
 class VisionTower:
-    """A VisionTower turns images into features. Any thread may call `positions`. The rest is for one call at a time."""
+    """A VisionTower turns images into features.
+
+    Any thread may call `positions`. The rest is for one call at a time.
+    """
 
     def __init__(self, meta_model: Any, state: State, ops: EncoderOps, has_spans: bool) -> None:
         self.ops = ops
@@ -66,7 +74,8 @@ class VisionTower:
         self.longest_span = longest_span(meta_model, self.token_id or 0) if has_spans else None
         self.flops_per_token = _flops_per_token(meta_model.get_decoder())
 
-        # A model remembers the positions of its last prompt, so `positions` has a copy and a lock of its own.
+        # A model remembers the positions of its last prompt, so `positions` has a copy and a lock
+        # of its own.
         self._positions_model = copy.deepcopy(meta_model)
         self._positions_lock = threading.Lock()
 
@@ -82,7 +91,10 @@ class VisionTower:
         return torch.isin(inputs["input_ids"][0].cpu(), self.placeholders)
 
     def positions(self, inputs: dict[str, Any]) -> Tensor:
-        """Returns the prompt's positions as `[axes, tokens]`. The first axis may be the tokens' plain positions."""
+        """Returns the prompt's positions as `[axes, tokens]`.
+
+        The first axis may be the tokens' plain positions.
+        """
         with self._positions_lock:
             positions = generation_positions(self._positions_model, inputs)
         return positions.reshape(-1, inputs["input_ids"].shape[1])
@@ -108,8 +120,10 @@ class VisionTower:
         if misses_an_image_token or replaces_text or deepstack_differs:
             raise UnsupportedModelError("its encoder gives no finite features that replace just the placeholder tokens")
 
-        features = torch.full((1 + len(deepstack), int(is_placeholder.sum()), embeddings.shape[1]), torch.nan)
-        features[:, is_replaced[is_placeholder]] = torch.stack([embeddings[is_replaced], *deepstack])
+        tables = torch.stack([embeddings[is_replaced], *deepstack])
+        num_tables, _, width = tables.shape
+        features = torch.full((num_tables, int(is_placeholder.sum()), width), torch.nan)
+        features[:, is_replaced[is_placeholder]] = tables
         return features
 
     def _check_other_arguments(self, inputs: dict[str, Any], arguments: dict[str, Any]) -> None:
@@ -122,8 +136,9 @@ class VisionTower:
         }
         with_token_types = self._decoder_arguments(per_token_inputs)
         with_ids_alone = self._decoder_arguments({"input_ids": token_ids})
-        # The trace knows no token types, but for what they do to the mask. So they must not change the other
-        # arguments that the decoder declares. Those that it does not declare pass through it unread.
+        # The trace knows no token types, but for what they do to the mask.
+        # So they must not change the other arguments that the decoder declares.
+        # Those that it does not declare pass through it unread.
         declared = inspect.signature(self._model.get_decoder().forward).parameters.keys() - {"attention_mask"}
         for name, value in arguments.items():
             without_images = with_ids_alone if name in declared else with_token_types
@@ -164,12 +179,16 @@ def _flops_per_token(decoder: nn.Module) -> int:
     num_weights = 0
     for module in decoder.modules():
         if not isinstance(module, nn.Embedding):
-            num_weights += sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() == 2)
+            weights = module.parameters(recurse=False)
+            num_weights += sum(weight.numel() for weight in weights if weight.dim() == 2)
     return 2 * num_weights
 
 
 def _load_weights(model: nn.Module, tower_state: State, ops: EncoderOps) -> None:
-    """Gives the tower copies of its weights. The other parameters get stand-ins that take no memory."""
+    """Gives the tower copies of its weights.
+
+    The other parameters get stand-ins that take no memory.
+    """
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         for leaf, parameter in list(module.named_parameters(recurse=False)):
@@ -181,13 +200,17 @@ def _load_weights(model: nn.Module, tower_state: State, ops: EncoderOps) -> None
             setattr(module, leaf, nn.Parameter(weight, requires_grad=False))
         for leaf, buffer in list(module.named_buffers(recurse=False)):
             if prefix + leaf in tower_state:
-                setattr(module, leaf, dense(tower_state[prefix + leaf]).to(ops.device, buffer.dtype, copy=True))
+                saved = dense(tower_state[prefix + leaf])
+                setattr(module, leaf, saved.to(ops.device, buffer.dtype, copy=True))
             else:
                 setattr(module, leaf, buffer.to(ops.device))
 
 
 def _route_through_ops(model: Any, names: set[str], ops: EncoderOps) -> None:
-    """Sends the tower's heavy work through `ops`, which can pause it. `names` are those of the tower's weights."""
+    """Sends the tower's heavy work through `ops`, which can pause it.
+
+    `names` are those of the tower's weights.
+    """
 
     def count_convolution(convolution: Any, args: Any, output: Tensor) -> None:
         ops.count(2 * output.numel() * convolution.weight[0].numel())
@@ -213,7 +236,9 @@ def _use_our_attention(model: Any) -> None:
     AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
     text_config = model.config.get_text_config(decoder=True)
     for part in model.modules():
-        if isinstance(part, PreTrainedModel) and part.config is not text_config and part.config is not model.config:
+        if not isinstance(part, PreTrainedModel):
+            continue
+        if part.config is not text_config and part.config is not model.config:
             set_attention(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
 
 
@@ -229,7 +254,8 @@ def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:
         together = mlp(probe)
         apart = torch.cat([mlp(row[None]) for row in probe.flatten(0, 1)])
         return together.shape[:2] == (2, 4) and torch.allclose(together.flatten(0, 1), apart, rtol=1e-4, atol=1e-4)
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # It takes or returns something else.
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+        # It takes or returns something else.
         return False
 
 

@@ -1,4 +1,7 @@
-"""This module has what the readers of checkpoints share. A state maps the meta model's names to weights."""
+"""This module has what the readers of checkpoints share.
+
+A state maps the meta model's names to weights.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +29,8 @@ def stacked_experts(location: str, parameter: str, parts: Mapping[FusionPlace, A
         raise CompileEngineError(f"{location} lacks some of the experts of {parameter}.")
     experts = []
     for expert in range(num_experts):
-        experts.append([as_quantized(parameter, weights[expert, part]).matrices[0] for part in range(num_parts)])
+        expert_parts = [as_quantized(parameter, weights[expert, part]) for part in range(num_parts)]
+        experts.append([weight.matrices[0] for weight in expert_parts])
     return QuantizedWeight(experts, is_stack=True)
 
 
@@ -34,8 +38,10 @@ def complete_state(state: State, meta_model: Any, needed: set[str], location: st
     """Adds the tied weights that a file leaves out, and refuses a state that does not fit the model."""
     parameters = dict(meta_model.named_parameters(remove_duplicate=False))
     saved_by_id = {id(parameter): state[name] for name, parameter in parameters.items() if name in state}
-    tied = {name: saved_by_id[id(parameter)] for name, parameter in parameters.items() if id(parameter) in saved_by_id}
-    state = tied | state
+    state = dict(state)
+    for name, parameter in parameters.items():
+        if id(parameter) in saved_by_id:
+            state.setdefault(name, saved_by_id[id(parameter)])
 
     shapes = state_shapes(meta_model)
     for name in sorted(needed & shapes.keys()):

@@ -96,6 +96,17 @@ SETTINGS = {
     "kimi_k25": {"config": {"projection_hidden_size": 64}},
     "lfm3_vl": {"vision": {"patch_size": 14, "num_key_value_heads": 2}},
     "lighton_ocr": _PIXTRAL,
+    "llama4": {
+        "vision": {
+            "image_size": 56,
+            "intermediate_size": 256,  # The pixel shuffle puts four patches side by side.
+            "projector_input_dim": 64,
+            "projector_output_dim": 64,
+            "vision_output_dim": 64,
+        },
+        "image_processor": {"size": _square(56), "max_patches": 4},
+        "aliases": {"image_token": "<|patch|>"},
+    },
     "llava": _LLAVA,
     "llava_next": _LLAVA_NEXT,
     "llava_next_video": _LLAVA_NEXT,

@@ -11,7 +11,8 @@ from compile_engine.files import read_json
 from compile_engine.hf.files.hub import find_file
 from compile_engine.hf.generation_config import HONORED, PLACEHOLDER_MAX_LENGTH
 
-# Older versions of transformers wrote these into every config, whether or not anyone had chosen them.
+# Older versions of transformers wrote these into every config, whether or not anyone
+# had chosen them.
 _PLACEHOLDERS = {
     "do_sample": False,
     "temperature": 1.0,
@@ -48,7 +49,8 @@ def fields_of_checkpoint(location: str, revision: str | None, meta_model: Any) -
 def sampling_defaults_in(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
     """Returns the sampling defaults that someone chose in `saved`, the content of a config.json.
 
-    `config` is the model's config. A key that its class declares, such as a router's `top_k`, is no sampling default.
+    `config` is the model's config.
+    A key that its class declares, such as a router's `top_k`, is no sampling default.
     """
     declared = set(_MODEL_SETTINGS)
     for part in (config, config.get_text_config(decoder=True)):

@@ -1,4 +1,7 @@
-"""This module finds a file of a model or an adapter. On the Hub, a file is absent only if the Hub has said so."""
+"""This module finds a file of a model or an adapter.
+
+On the Hub, a file is absent only if the Hub has said so.
+"""
 
 import os
 import re
@@ -42,13 +45,17 @@ class PinnedHubId(str):
 
 
 def pin_hub_id(location: str, revision: str | None) -> PinnedHubId | None:
-    """Resolves the revision to a commit. Returns None if it cannot be resolved, even from the cache."""
+    """Resolves the revision to a commit.
+
+    Returns None if it cannot be resolved, even from the cache.
+    """
     pinned = PinnedHubId(location)
     try:
         pinned.revision = HfApi().resolve_revision(
             pinned.repository, revision=revision, local_files_only=is_offline_mode()
         )
-    except Exception:  # The Hub's client and its HTTP library raise many kinds. Reading a file will say which.
+    except Exception:
+        # The Hub's client and its HTTP library raise many kinds. Reading a file will say which.
         return None
     return pinned
 
@@ -68,7 +75,10 @@ def absolute(location: str) -> str:
 
 
 def is_gguf(location: str) -> bool:
-    """Tells whether the location is a GGUF file or `repo:QUANT`. Such a file holds all of its model."""
+    """Tells whether the location is a GGUF file or `repo:QUANT`.
+
+    Such a file holds all of its model.
+    """
     names_gguf = location.endswith(".gguf") or _REPOSITORY_AND_QUANT.fullmatch(location) is not None
     return names_gguf and not os.path.isdir(location)
 
@@ -123,7 +133,8 @@ def _http_status(error: BaseException) -> int | None:
 def _absence_marker(location: str, name: str, revision: str | None) -> Path | None:
     """Returns the path of our own record that a commit lacks a file, or None if the commit is not cached.
 
-    Mirrors answer 404 without the Hub's headers, and its client then keeps no record. Ours is for outages.
+    Mirrors answer 404 without the Hub's headers, and its client then keeps no record.
+    Ours is for outages.
     """
     repository = cached_repository(location)
     with suppress(OSError):

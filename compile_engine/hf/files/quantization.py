@@ -17,7 +17,8 @@ SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.
 def quantization_settings(config: Config, location: str, revision: str | None) -> Config:
     """Completes config.json's quantization config from the quantizer's own file, and returns its `checked_config`.
 
-    Raises UnsupportedModelError if either has a setting that is not supported, or if they name different packings.
+    Raises UnsupportedModelError if either has a setting that is not supported, or if
+    they name different packings.
     """
     checked = checked_config(config)
     for name in _FILES_BY_METHOD.get(method_of(config), ()):
@@ -29,7 +30,8 @@ def quantization_settings(config: Config, location: str, revision: str | None) -
         except ValueError as error:
             raise CompileEngineError(f"{name} of {location} is not valid: {first_line(error)}") from None
 
-        # Where the two disagree, the quantizer's library follows its own file, and transformers follows config.json.
+        # Where the two disagree, the quantizer's library follows its own file, and
+        # transformers follows config.json.
         try:
             as_quantizer_reads = checked_config({**config, **file_settings})
             config = {**file_settings, **config}

@@ -14,7 +14,8 @@ from compile_engine.hf.files.versions import calling_it
 
 @dataclass(frozen=True)
 class SideFiles:
-    contents: Mapping[str, bytes] = field(default_factory=dict)  # The keys are names within the folder.
+    # The keys are names within the folder.
+    contents: Mapping[str, bytes] = field(default_factory=dict)
     hub_id: str = ""  # Files on the Hub are not copied, since a commit can be fetched again.
 
     @classmethod

@@ -1,7 +1,7 @@
 """This module pins a folder, a file or a Hub id to one version, so that all that is read from it belongs together.
 
-Links and Hub revisions are resolved once. A file that is replaced in place cannot be pinned, so each has a stamp, which
-is compared again after the read.
+Links and Hub revisions are resolved once. A file that is replaced in place cannot be pinned, so
+each has a stamp, which is compared again after the read.
 """
 
 import dataclasses
@@ -27,11 +27,17 @@ class FilesChangedError(CompileEngineError):
 
 
 class FilesTouchedError(FilesChangedError):
-    """Sizes and mtimes are as they were. A chmod, a chown or a new hard link does that, but so may a rewrite."""
+    """Sizes and mtimes are as they were.
+
+    A chmod, a chown or a new hard link does that, but so may a rewrite.
+    """
 
 
 class FileStamp(NamedTuple):
-    """A FileStamp tells, without a read, whether a file is still the same. A rewrite can keep all but the ctime."""
+    """A FileStamp tells, without a read, whether a file is still the same.
+
+    A rewrite can keep all but the ctime.
+    """
 
     path: str  # It has no links in it.
     inode: int
@@ -69,7 +75,10 @@ class FileVersions:
 
     @contextmanager
     def opened(self) -> Iterator[str]:
-        """Yields a location to read this version from. Raises FilesChangedError at the end if it has changed."""
+        """Yields a location to read this version from.
+
+        Raises FilesChangedError at the end if it has changed.
+        """
         with ExitStack() as stack:
             location = self._readable_location(stack)
             try:
@@ -93,13 +102,19 @@ class FileVersions:
             raise FilesTouchedError(f"{message}. Try again.") from None
 
     def modified_in(self, later: "FileVersions") -> list[str]:
-        """Lists the files that have come or gone, or have another size or mtime. Others may have changed too."""
+        """Lists the files that have come or gone, or have another size or mtime.
+
+        Others may have changed too.
+        """
         before = {(name, stamp.size, stamp.mtime_ns) for name, stamp in self.stamps.items()}
         after = {(name, stamp.size, stamp.mtime_ns) for name, stamp in later.stamps.items()}
         return sorted({name for name, _, _ in before ^ after})
 
     def restamped(self) -> Self:
-        """Returns the same files as they now are. A file that was found through a link stays the one that it was."""
+        """Returns the same files as they now are.
+
+        A file that was found through a link stays the one that it was.
+        """
         if isinstance(self.location, PinnedHubId):
             return dataclasses.replace(self, stamps=_download_stamps(self.location))
         names = list(self.stamps)
@@ -111,7 +126,10 @@ class FileVersions:
         return dataclasses.replace(self, stamps=_stamps(current | pinned), link_targets=targets)
 
     def on_this_machine(self) -> "FileVersions":
-        """Returns the same files for another process. Another machine may have its copy behind other links."""
+        """Returns the same files for another process.
+
+        Another machine may have its copy behind other links.
+        """
         if self.commit or all(os.path.exists(stamp.path) for stamp in self.stamps.values()):
             return self.restamped()
         local_copy = pin_files(self.origin, with_weights=self.with_weights)
@@ -132,9 +150,13 @@ class FileVersions:
         return names
 
     def _partly_repointed(self, later: "FileVersions") -> list[str]:
-        """Lists the links that have moved, unless all have. The others may have moved just before they were read."""
-        moved = sorted(name for name, target in self.link_targets.items() if later.link_targets.get(name) != target)
-        return moved if len(moved) < len(self.link_targets) else []
+        """Lists the links that have moved, unless all have.
+
+        The others may have moved just before they were read.
+        """
+        targets = self.link_targets
+        moved = sorted(name for name in targets if later.link_targets.get(name) != targets[name])
+        return moved if len(moved) < len(targets) else []
 
     def _readable_location(self, stack: ExitStack) -> str:
         if self.commit:
@@ -153,7 +175,10 @@ class FileVersions:
         return self.location
 
     def _link_into(self, stand_in: Path) -> None:
-        """Fills a folder with links that nobody repoints. The Hub's cache and Kubernetes make each file a link."""
+        """Fills a folder with links that nobody repoints.
+
+        The Hub's cache and Kubernetes make each file a link.
+        """
         for name in filter(is_inside, self.stamps):
             (stand_in / name).parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):  # An index may spell a shard's name in another way.
@@ -167,7 +192,10 @@ class FileVersions:
 def pin_files(
     location: str | os.PathLike[str], revision: str | None = None, *, with_weights: bool = True
 ) -> FileVersions | None:
-    """Pins a folder, a file or a Hub id. Returns None if it cannot be found, which reading it then explains."""
+    """Pins a folder, a file or a Hub id.
+
+    Returns None if it cannot be found, which reading it then explains.
+    """
     name = os.path.expanduser(location)
     if os.path.isdir(name) and os.access(name, os.R_OK):
         folder = FileVersions(
@@ -179,7 +207,11 @@ def pin_files(
         )
         return folder.restamped()
     if os.path.isfile(name):
-        file = FileVersions(name=name, origin=str(Path(name).absolute()), location=str(_follow_file_link(Path(name))))
+        file = FileVersions(
+            name=name,
+            origin=str(Path(name).absolute()),
+            location=str(_follow_file_link(Path(name))),
+        )
         return file.restamped()
     if os.path.exists(name) or name.startswith((".", os.sep)) or name.endswith(".gguf"):
         return None
@@ -198,7 +230,10 @@ T = TypeVar("T")
 
 
 def read_one_version(pinned: Pinned, read: Callable[[Pinned], T]) -> T:
-    """Calls `read`, and again if files were only touched meanwhile. That is right after a chmod and after a rewrite."""
+    """Calls `read`, and again if files were only touched meanwhile.
+
+    That is right after a chmod and after a rewrite.
+    """
     for _ in range(_RETRIES):
         with suppress(FilesTouchedError):
             return read(pinned)
@@ -218,7 +253,10 @@ def calling_it(name: str, location: str) -> Iterator[None]:
 
 
 def _follow_file_link(path: Path) -> Path:
-    """Follows a link to a GGUF file, whose other parts lie beside the target. A Hub's blob has only its link's name."""
+    """Follows a link to a GGUF file, whose other parts lie beside the target.
+
+    A Hub's blob has only its link's name.
+    """
     link = Path(os.path.realpath(path.parent), path.name)
     target = Path(os.path.realpath(link))
     parts = split_names(target.name)
@@ -229,7 +267,10 @@ def _follow_file_link(path: Path) -> Path:
 
 
 def _real_paths(folder: Path, names: list[str]) -> dict[str, str]:
-    """Resolves as realpath does, but reads each link once. So the files behind one link are all of one target."""
+    """Resolves as realpath does, but reads each link once.
+
+    So the files behind one link are all of one target.
+    """
 
     @cache
     def resolve(path: Path) -> Path:
@@ -264,7 +305,8 @@ def _stamps(paths: Mapping[str, str]) -> dict[str, FileStamp]:
 def _download_stamps(pinned: PinnedHubId) -> dict[str, FileStamp]:
     """Stamps the files of a commit that are in the Hub's cache.
 
-    The commit names their content. So these stamps leave out what changes when a container's image is unpacked.
+    The commit names their content.
+    So these stamps leave out what changes when a container's image is unpacked.
     """
     files = filter(os.path.isfile, pinned.snapshot.rglob("*"))
     paths = {str(file.relative_to(pinned.snapshot)): str(file) for file in files}

@@ -24,7 +24,8 @@ class Architecture:
     model_type: str
     # Every file of this architecture has these settings in its config.
     settings: Mapping[str, Any] = field(default_factory=dict)
-    # It has these keys beside those of all architectures, each with the value that its absence stands for.
+    # It has these keys beside those of all architectures, each with the value that its
+    # absence stands for.
     keys: Mapping[str, Any] = field(default_factory=dict)
     other_model_types: tuple[str, ...] = ()  # The converter also writes these under this name.
     epsilon_key: str = RMS_EPSILON
@@ -34,7 +35,8 @@ class Architecture:
     adds_one_to_norms: bool = False
     local_rope_theta: float | None = None
     recurrent_layer_type: str | None = None
-    layers_of_27b: int | None = None  # Gemma 27B scales its queries in another way, and is known by its depth.
+    # Gemma 27B scales its queries in another way, and is known by its depth.
+    layers_of_27b: int | None = None
 
 
 _EXPERTS = {"expert_count": REQUIRED, "expert_used_count": REQUIRED}

@@ -1,8 +1,9 @@
 """This module makes a transformers config from a GGUF file's metadata.
 
-transformers' own mapping leaves out head sizes, RoPE scalings and most of what an MoE needs, without a word.
-Here each key is used, known to be harmless, or refused by name: each step pops the keys that it uses, and
-what is left at the end must be harmless. A "key" is the file's, and a "setting" is the config's.
+transformers' own mapping leaves out head sizes, RoPE scalings and most of what an MoE needs,
+without a word. Here each key is used, known to be harmless, or refused by name: each step pops the
+keys that it uses, and what is left at the end must be harmless. A "key" is the file's, and a
+"setting" is the config's.
 """
 
 from typing import Any
@@ -59,7 +60,8 @@ _HARMLESS_KEYS = {
     # This orders M-RoPE's sections, which for text all have the same position.
     "rope.section_order",
 }
-# These are not implemented, or not for each architecture, and change nothing at one of these values.
+# These are not implemented, or not for each architecture, and change nothing at one
+# of these values.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "expert_count": (0,),
     "expert_used_count": (0,),
@@ -85,7 +87,8 @@ def model_tensors(file: GGUFFile) -> dict[str, GGUFTensor]:
     architecture_name = file.metadata["general.architecture"]
     num_layers = file.metadata.get(f"{architecture_name}.block_count", 0)
     num_draft_layers = file.metadata.get(f"{architecture_name}.nextn_predict_layers", 0)
-    num_draft_layers = min(num_draft_layers, len(file.tensors))  # A damaged file may state any number.
+    # A damaged file may state any number.
+    num_draft_layers = min(num_draft_layers, len(file.tensors))
     draft_prefixes = tuple(f"blk.{layer}." for layer in range(num_layers - num_draft_layers, num_layers))
     tensors = split_merged_projections(file.tensors)
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(draft_prefixes)}
@@ -112,7 +115,8 @@ def _build_config(file: GGUFFile, architecture: Architecture) -> Any:
     config_class = CONFIG_MAPPING[architecture.model_type]
     defaults = config_class().to_dict()
 
-    # Families spell their settings differently. This collects every spelling, and the class's are kept at the end.
+    # Families spell their settings differently.
+    # This collects every spelling, and the class's are kept at the end.
     settings = _implied_by_tensors(file)
     if architecture.recurrent_layer_type:
         settings |= recurrent_settings(keys, file, architecture)
@@ -120,7 +124,8 @@ def _build_config(file: GGUFFile, architecture: Architecture) -> Any:
 
     usual_head_size = keys["embedding_length"] // keys["attention.head_count"]
     head_size = keys.pop("attention.key_length", usual_head_size)
-    if keys.get("attention.head_dim") == head_size:  # Ollama's converter repeats it under this name.
+    if keys.get("attention.head_dim") == head_size:
+        # Ollama's converter repeats it under this name.
         del keys["attention.head_dim"]
     is_27b = keys["block_count"] == architecture.layers_of_27b
     settings["query_pre_attn_scalar"] = usual_head_size if is_27b else head_size
@@ -258,6 +263,8 @@ def _check_sizes(keys: dict[str, Any], file: GGUFFile) -> None:
     largest_dimension = max(max(tensor.shape) for tensor in file.tensors.values())
     limit = max(largest_dimension, 1 << 16)
     for key, value in keys.items():
-        is_size = key.endswith(("_length", "_count", "_count_kv")) and "context" not in key and key != "block_count"
+        if "context" in key or key == "block_count":
+            continue
+        is_size = key.endswith(("_length", "_count", "_count_kv"))
         if is_size and not (type(value) is int and 0 <= value <= limit):
             raise ValueError(f"its {key} is no size of its tensors.")

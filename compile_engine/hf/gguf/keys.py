@@ -35,7 +35,8 @@ _SAMPLING_NAMES = {
     "penalty_freq": "frequency_penalty",
 }
 _PENALTIES_OFF = {"penalty_repeat": 1, "penalty_present": 0, "penalty_freq": 0}
-# We lack these samplers. Each is off while its key is 0, and the keys that tune it then do not matter.
+# We lack these samplers.
+# Each is off while its key is 0, and the keys that tune it then do not matter.
 _ABSENT_SAMPLERS = {
     "mirostat": ("mirostat_tau", "mirostat_eta"),
     "xtc_probability": ("xtc_threshold",),
@@ -48,7 +49,10 @@ def keys_under(file: GGUFFile, prefix: str) -> dict[str, Any]:
 
 
 def unsupported_key(file: GGUFFile, key: str, advice: str = "", of_architecture: bool = False) -> UnsupportedModelError:
-    """Returns the error for a key. With `of_architecture`, `key` lacks the architecture's prefix."""
+    """Returns the error for a key.
+
+    With `of_architecture`, `key` lacks the architecture's prefix.
+    """
     if of_architecture:
         key = f"{file.metadata['general.architecture']}.{key}"
     return UnsupportedModelError(f"{file.path} sets {key!r}, which is not supported. {advice}".strip())
@@ -68,7 +72,8 @@ def check_namespaces(file: GGUFFile, checked_elsewhere: Collection[str]) -> None
 def sampling_fields(file: GGUFFile) -> dict[str, Any]:
     """Returns the file's sampling defaults as a generation config names them.
 
-    A default that we have no option for keeps the file's name, and is then reported like a generation config's.
+    A default that we have no option for keeps the file's name, and is then reported
+    like a generation config's.
     """
     keys = keys_under(file, _SAMPLING_PREFIX)
     for switch, tuning_keys in _ABSENT_SAMPLERS.items():

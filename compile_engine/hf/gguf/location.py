@@ -27,7 +27,8 @@ def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
 
 def _file_for_quant(repository: str, revision: str | None, quant: str) -> str:
     """Returns the name of the model's file in this quantization, or of its first part."""
-    names = [name for name in _list_files(repository, revision) if name.endswith(".gguf") and "mmproj" not in name]
+    all_names = _list_files(repository, revision)
+    names = [name for name in all_names if name.endswith(".gguf") and "mmproj" not in name]
     # The name must end with `quant`, so that Q4_K does not find Q4_K_M.
     pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     matches = {split_names(name)[0] for name in names if pattern.search(name)}

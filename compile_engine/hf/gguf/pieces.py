@@ -1,7 +1,8 @@
 """This module turns a GGUF file's SentencePiece vocabulary into a BPE model of the tokenizers library.
 
-llama.cpp joins the two neighbors that make the piece with the best score, and of equal ones the leftmost. The library
-goes by a ranked list of merges, and has no equal ranks. So the list is checked where scores are equal.
+llama.cpp joins the two neighbors that make the piece with the best score, and of equal ones the
+leftmost. The library goes by a ranked list of merges, and has no equal ranks. So the list is
+checked where scores are equal.
 """
 
 import random
@@ -20,10 +21,13 @@ _PROBED_LENGTH = 32
 
 
 def sentencepiece_model(vocabulary: Vocabulary, spellings: list[str], scores: list[float]) -> models.BPE:
-    """Builds the model. Raises UnsupportedModelError if its merges do not give llama.cpp's tokens."""
+    """Builds the model.
+
+    Raises UnsupportedModelError if its merges do not give llama.cpp's tokens.
+    """
     ids = {text: token for token, text in enumerate(spellings)}
-    # These are the scores of the pieces that a merge can give. An added token is matched before any merge,
-    # so it can result from one only if a text spells it with a plain space.
+    # These are the scores of the pieces that a merge can give. An added token is matched before any
+    # merge, so it can result from one only if a text spells it with a plain space.
     pieces = {}
     for text, token in ids.items():
         if len(text) > 1 and (vocabulary.types[token] not in ADDED_TYPES or SPACE in text):
@@ -36,7 +40,9 @@ def sentencepiece_model(vocabulary: Vocabulary, spellings: list[str], scores: li
 
     for probe in _probes_of_ties(pieces, merges):
         expected = _joined_by_score(probe, pieces)
-        if all(text in ids for text in expected) and [token.value for token in model.tokenize(probe)] != expected:
+        if not all(text in ids for text in expected):
+            continue
+        if [token.value for token in model.tokenize(probe)] != expected:
             raise UnsupportedModelError("tokenizer.ggml.scores that give competing pieces the same score")
     return model
 
@@ -45,11 +51,14 @@ def _ranked_merges(pieces: dict[str, float], ids: dict[str, int]) -> list[tuple[
     """Lists each way to make a piece of two tokens, with the best score first."""
     merges = []
     for text in pieces:
-        merges += [(text[:cut], text[cut:]) for cut in range(1, len(text)) if text[:cut] in ids and text[cut:] in ids]
+        for cut in range(1, len(text)):
+            if text[:cut] in ids and text[cut:] in ids:
+                merges.append((text[:cut], text[cut:]))
 
     def rank(merge: tuple[str, str]) -> tuple[float, bool, int]:
         left, right = merge
-        # Of equal scores, the leftmost is most often the one that starts a word or that has grown the longest.
+        # Of equal scores, the leftmost is most often the one that starts a word or that has
+        # grown the longest.
         return -pieces[left + right], not left.startswith(SPACE), -len(left)
 
     return sorted(merges, key=rank)

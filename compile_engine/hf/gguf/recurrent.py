@@ -16,12 +16,16 @@ _SSM_SETTINGS = {
     "ssm.group_count": ("linear_num_key_heads", "mamba_n_groups"),
     "ssm.time_step_rank": ("linear_num_value_heads", "mamba_n_heads"),
 }
-# These tensors of a gated delta rule have a row or a column for each value head, or for each of its channels.
+# These tensors of a gated delta rule have a row or a column for each value head, or for
+# each of its channels.
 _BY_VALUE_HEAD = re.compile(r"\.(attn_qkv|attn_gate|ssm_(?:a|alpha|beta|dt|conv1d|out))(?:\.|$)")
 
 
 def recurrent_settings(keys: dict[str, Any], file: GGUFFile, architecture: Architecture) -> dict[str, Any]:
-    """Returns a hybrid model's settings. It pops the keys that it uses, and makes the KV head count one number."""
+    """Returns a hybrid model's settings.
+
+    It pops the keys that it uses, and makes the KV head count one number.
+    """
     layer_types = [
         architecture.recurrent_layer_type if is_recurrent else "full_attention"
         for is_recurrent in _recurrent_layers(keys, architecture)
@@ -44,7 +48,10 @@ def recurrent_settings(keys: dict[str, Any], file: GGUFFile, architecture: Archi
 
 
 def _recurrent_layers(keys: dict[str, Any], architecture: Architecture) -> list[bool]:
-    """Returns a flag for each layer. Where no key says which are recurrent, they are those without KV heads."""
+    """Returns a flag for each layer.
+
+    Where no key says which are recurrent, they are those without KV heads.
+    """
     layers = range(keys["block_count"])
     kv_heads = keys["attention.head_count_kv"]
     if not isinstance(kv_heads, list):
@@ -80,7 +87,10 @@ def split_merged_projections(tensors: dict[str, GGUFTensor]) -> dict[str, GGUFTe
 
 
 def _merged_parts(kind: str, num_rows: int, output_projection: GGUFTensor | None) -> dict[str, int]:
-    """Returns the number of rows of each part of a merged tensor. For any other tensor, the result is empty."""
+    """Returns the number of rows of each part of a merged tensor.
+
+    For any other tensor, the result is empty.
+    """
     if kind == "ssm_beta_alpha":
         return {"ssm_beta": num_rows // 2, "ssm_alpha": num_rows - num_rows // 2}
     if kind == "attn_qkv_gate" and output_projection:
@@ -93,7 +103,8 @@ def _merged_parts(kind: str, num_rows: int, output_projection: GGUFTensor | None
 def value_head_order(name: str, config: Any) -> tuple[int, Tensor] | None:
     """Returns a dimension and the file's index for each of the model's along it, or None if the orders are the same.
 
-    transformers puts the value heads of one key head side by side. llama.cpp repeats the key heads as a whole.
+    transformers puts the value heads of one key head side by side.
+    llama.cpp repeats the key heads as a whole.
     """
     num_key_heads = getattr(config, "linear_num_key_heads", 0)
     num_value_heads = getattr(config, "linear_num_value_heads", 0)
@@ -109,7 +120,7 @@ def value_head_order(name: str, config: Any) -> tuple[int, Tensor] | None:
     if kind in ("attn_qkv", "ssm_conv1d"):
         first_value = 2 * num_key_heads * config.linear_key_head_dim
 
-    in_file_order = torch.arange(num_value_heads * entries_per_head).view(-1, num_key_heads, entries_per_head)
-    value_order = in_file_order.transpose(0, 1).flatten()
+    entries = torch.arange(num_value_heads * entries_per_head)
+    value_order = entries.view(-1, num_key_heads, entries_per_head).transpose(0, 1).flatten()
     dim = 1 if kind == "ssm_out" else 0
     return dim, torch.cat((torch.arange(first_value), first_value + value_order))

@@ -22,9 +22,16 @@ _LLAMA3_HIGH_FREQ_FACTOR = 4.0
 
 
 def rope_parameters(
-    keys: dict[str, Any], file: GGUFFile, architecture: Architecture, head_size: int, defaults: dict[str, Any]
+    keys: dict[str, Any],
+    file: GGUFFile,
+    architecture: Architecture,
+    head_size: int,
+    defaults: dict[str, Any],
 ) -> dict[str, Any]:
-    """Returns the parameters, and pops the keys that it uses. `defaults` are the config class's `rope_parameters`."""
+    """Returns the parameters, and pops the keys that it uses.
+
+    `defaults` are the config class's `rope_parameters`.
+    """
     rope = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base", 10_000.0)}
     rotated_dims = keys.pop("rope.dimension_count", head_size)
     if architecture.partial_rope:
@@ -61,7 +68,8 @@ def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[
             "original_max_position_embeddings": original_length,
             "attention_factor": keys.pop("rope.scaling.attn_factor", 1.0),
         }
-    if scaling_type not in ("none", "linear", "yarn") or divisors.keys() - {_DIVISORS} or (divisors and is_scaled):
+    has_stray_tensors = divisors.keys() - {_DIVISORS} or (divisors and is_scaled)
+    if scaling_type not in ("none", "linear", "yarn") or has_stray_tensors:
         tensors = ", ".join(sorted(divisors)) or "no tensor"
         problem = f"has the RoPE scaling {scaling_type!r} with the factor {factor} and {tensors}"
         raise UnsupportedModelError(f"{file.path} {problem}, which is not supported.")

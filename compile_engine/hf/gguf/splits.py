@@ -12,7 +12,8 @@ class Splitting(NamedTuple):
 _CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp knows the case of ASCII letters only. Any other letter counts as both upper and lower case.
+# llama.cpp knows the case of ASCII letters only.
+# Any other letter counts as both upper and lower case.
 _UPPER = r"[\p{L}\p{M}&&[^a-z]]"
 _LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"

@@ -96,13 +96,17 @@ class GGUFText:
 
 @contextmanager
 def _reporting_errors(file: GGUFFile) -> Iterator[None]:
-    """Completes the errors of its body. An UnsupportedModelError there only names what the file has."""
+    """Completes the errors of its body.
+
+    An UnsupportedModelError there only names what the file has.
+    """
     try:
         yield
     except UnsupportedModelError as error:
         problem = f"{file.path} has {error}, which is not supported."
         raise UnsupportedModelError(f"{problem} Name the original model's tokenizer with tokenizer=.") from None
-    except Exception as error:  # A value may be of any type, and tokenizers raises a bare Exception.
+    except Exception as error:
+        # A value may be of any type, and tokenizers raises a bare Exception.
         raise CompileEngineError(f"Cannot read the tokenizer of {file.path}: {reason_for(error)}") from None
 
 
@@ -144,12 +148,14 @@ def _build_tokenizer(file: GGUFFile, keys: dict[str, Any], vocabulary: Vocabular
         model_input_names=["input_ids", "attention_mask"],
     )
     tokenizer.frames_chats = True
-    # Given to the constructor, a role would make its token special. In a GGUF file only the token's type does.
+    # Given to the constructor, a role would make its token special.
+    # In a GGUF file only the token's type does.
     for role, attribute in _ROLE_ATTRIBUTES.items():
         if role in roles:
             setattr(tokenizer, attribute, spellings[roles[role]])
     if adds_bos and vocabulary.types[roles["bos"]] not in ADDED_TYPES:
-        tokenizer.bos_token = ""  # A template's spelling of it would be tokenized as text, after the real one.
+        # A template's spelling of it would be tokenized as text, after the real one.
+        tokenizer.bos_token = ""
     return tokenizer
 
 
@@ -177,9 +183,10 @@ def _chat_template(file: GGUFFile) -> Any:
 
 
 def _spellings(vocabulary: Vocabulary) -> list[str]:
-    """Returns the tokens' texts for the backend. llama.cpp neither matches nor prints an unused token.
+    """Returns the tokens' texts for the backend.
 
-    Those at the end pad the embedding, and are left out, as in the original tokenizer. Any others are marked.
+    llama.cpp neither matches nor prints an unused token. Those at the end pad the embedding, and
+    are left out, as in the original tokenizer. Any others are marked.
     """
     spellings = [
         _MARK + text if token_type in _UNPRINTED_TYPES else text
@@ -195,7 +202,8 @@ def _spellings(vocabulary: Vocabulary) -> list[str]:
 
 
 def _added_tokens(vocabulary: Vocabulary, spellings: list[str], model_name: str) -> list[AddedToken]:
-    # Phi-3's tokens take the white space after them. No key says so, and llama.cpp goes by the model's name.
+    # Phi-3's tokens take the white space after them.
+    # No key says so, and llama.cpp goes by the model's name.
     strips_after = re.search("phi-?3", model_name.lower()) is not None
     added = []
     for text, token_type in zip(spellings, vocabulary.types, strict=False):
@@ -220,7 +228,8 @@ def _byte_level(keys: dict[str, Any], vocabulary: Vocabulary, spellings: list[st
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
 
-    # An added token is plain text, but ByteLevel reads the é of "café" as a byte, unless the token has a foreign mark.
+    # An added token is plain text, but ByteLevel reads the é of "café" as a byte, unless the token
+    # has a foreign mark.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     misread = [
         re.escape(text)

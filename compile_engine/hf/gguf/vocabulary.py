@@ -1,6 +1,7 @@
 """This module reads a GGUF file's tokens, with the types and roles that llama.cpp gives them.
 
-llama.cpp fills in ids that a file leaves out, and overrides the types of some tokens, which it knows by their text.
+llama.cpp fills in ids that a file leaves out, and overrides the types of some tokens, which it
+knows by their text.
 """
 
 from dataclasses import dataclass
@@ -23,9 +24,11 @@ class TokenType(IntEnum):
 
 
 SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)  # These are left out of generated text.
-ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)  # These are matched whole, before a text is split.
+# These are matched whole, before a text is split.
+ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)
 
-# A role's key is tokenizer.ggml.ROLE_token_id. These are the ids of a file without it, by the tokenizer's model.
+# A role's key is tokenizer.ggml.ROLE_token_id.
+# These are the ids of a file without it, by the tokenizer's model.
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}}
 _OLDER_ROLE_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 # A role that has no id goes to a token with one of these texts, which becomes a control token.
@@ -69,7 +72,8 @@ _END_TEXTS = (
     "[e~[",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
-_HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # These are always printed.
+# These are always printed.
+_HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 # Beside one of these sets, <|end|> only ends a message within a reply.
 _HARMONY_ENDS = (
     {"<|return|>", "<|call|>"},
@@ -122,7 +126,10 @@ def read_vocabulary(keys: dict[str, Any]) -> Vocabulary:
 
 
 def stated_roles(keys: dict[str, Any], vocab_size: int) -> dict[str, int]:
-    """Returns each role's token id, by the file's keys or their defaults. An id past the vocabulary is ignored."""
+    """Returns each role's token id, by the file's keys or their defaults.
+
+    An id past the vocabulary is ignored.
+    """
     defaults = _DEFAULT_IDS.get(keys.get("model", ""), {})
     roles = {}
     for role in ROLES:

@@ -19,8 +19,8 @@ from compile_engine.hf.weight_state import AnyWeight, as_quantized
 from compile_engine.quant.gguf_file import GGUFFile, GGUFTensor
 from compile_engine.quant.weight import QuantizedWeight, State, dense
 
-# Each key lists ends of module paths, and its value names the file's tensor. The first key that matches counts.
-# Where a value has two names, their tensors are concatenated.
+# Each key lists ends of module paths, and its value names the file's tensor. The first key that
+# matches counts. Where a value has two names, their tensors are concatenated.
 _TENSOR_NAMES = {
     "embed_tokens wte": "token_embd",
     "wpe": "position_embd",
@@ -77,7 +77,8 @@ def gguf_names(name: str, present: Collection[str]) -> list[str]:
     layer = re.search(r"\.(\d+)\.", path)
     prefix = f"blk.{layer[1]}." if layer else ""
 
-    # In most models this norm comes before the MLP. Where it ends the attention block, the file has another name.
+    # In most models this norm comes before the MLP. Where it ends the attention block, the file
+    # has another name.
     post_attention_norm = f"{prefix}post_attention_norm.{suffix}"
     if path.endswith("post_attention_layernorm") and post_attention_norm in present:
         return [post_attention_norm]
@@ -111,7 +112,10 @@ def file_order(name: str, rows: int, architecture: Architecture, config: Any) ->
 
 
 def read_state(file: GGUFFile, meta_model: Any) -> State:
-    """Returns the model's state, whose matrices are only mapped. Refuses a file with a tensor that is left over."""
+    """Returns the model's state, whose matrices are only mapped.
+
+    Refuses a file with a tensor that is left over.
+    """
     architecture = architecture_of(file)
     present = model_tensors(file)
     state = State()

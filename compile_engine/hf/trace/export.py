@@ -82,7 +82,8 @@ def trace(
 
 
 def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
-    # What the trace assumes of the length is checked after the passes, which can say more about it than export.
+    # What the trace assumes of the length is checked after the passes, which can say more about
+    # it than export.
     dynamic_shapes = tuple(dict.fromkeys(range(tensor.dim()), Dim.DYNAMIC) for tensor in example)
     with torch_private.size_one_is_dynamic(), torch.no_grad(), torch_private.quiet_export():
         exported = torch.export.export(model, example, dynamic_shapes=dynamic_shapes, strict=False)
@@ -90,7 +91,8 @@ def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
             # A tensor literal is traced as detach_(lift_fresh_copy(...)), which changes no value.
             if node.target == torch.ops.aten.detach_.default:
                 node.target = torch.ops.aten.detach.default
-        # Tracing again removes in-place ops and nested graphs, and doubles the time. Few models need it.
+        # Tracing again removes in-place ops and nested graphs, and doubles the time.
+        # Few models need it.
         if any(node.op == "get_attr" or _is_in_place(node) for node in exported.graph.nodes):
             exported = exported.run_decompositions({})
     if mutated_buffers := list(exported.graph_signature.buffers_to_mutate.values()):
@@ -100,7 +102,9 @@ def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
 
 
 def _is_in_place(node: Node) -> bool:
-    return isinstance(node.target, torch_private.OpOverload) and torch_private.schema_of(node.target).is_mutable
+    if not isinstance(node.target, torch_private.OpOverload):
+        return False
+    return torch_private.schema_of(node.target).is_mutable
 
 
 def _why_export_failed(error: Exception, meta_model: nn.Module) -> str:
@@ -122,7 +126,10 @@ def _why_export_failed(error: Exception, meta_model: nn.Module) -> str:
 
 
 def _mixer_classes(meta_model: Any) -> list[str]:
-    """Lists the classes that mix tokens. They may be to blame for a failure that names no module."""
+    """Lists the classes that mix tokens.
+
+    They may be to blame for a failure that names no module.
+    """
     class_names = [type(module).__name__ for module in text_modules(meta_model)]
     return [*filter(_MIXER_CLASS.search, class_names), "Attention"]
 

@@ -20,8 +20,8 @@ _LOCATION_KEYS = ("name_or_path", "_name_or_path")
 def fingerprint(meta_model: Any) -> list[Any] | None:
     """Returns None if the model runs code from outside torch and transformers: a hook, a patch, or a user's class.
 
-    Nothing short of a trace tells what such code does, so that model is traced at each start. Its compiled
-    subgraphs are still cached, by their graphs.
+    Nothing short of a trace tells what such code does, so that model is traced at each start.
+    Its compiled subgraphs are still cached, by their graphs.
     """
     modules = dict(meta_model.named_modules())
     classes = {type(module) for module in modules.values()}
@@ -57,7 +57,8 @@ def _stable_form(value: Any) -> Any:
 
 
 def _is_foreign(function: Any) -> bool:
-    # A wrapper copies the name and the module of what it wraps, so only its globals tell where it is from.
+    # A wrapper copies the name and the module of what it wraps, so only its globals tell where
+    # it is from.
     unbound = getattr(function, "__func__", function)
     scope = getattr(unbound, "__globals__", None)
     if scope is None:
@@ -68,7 +69,9 @@ def _is_foreign(function: Any) -> bool:
 
 def _is_stock_class(cls: type) -> bool:
     """Tells whether a module class is torch's or transformers', and neither it nor its modelling file is patched."""
-    if not cls.__module__.startswith(("torch.", "transformers.")) or _is_foreign(getattr(cls, "forward", None)):
+    if not cls.__module__.startswith(("torch.", "transformers.")):
+        return False
+    if _is_foreign(getattr(cls, "forward", None)):
         return False
     if not cls.__module__.startswith("transformers.models."):
         return True

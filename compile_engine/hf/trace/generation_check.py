@@ -1,8 +1,8 @@
 """This module refuses a model whose attention depends on a KV cache or on token types.
 
-The trace has neither, and transformers' `generate` has both. So the model runs a few tokens with and without
-them, and the inputs of each attention call are compared between the runs. Runs with the token types of images
-also show how images change the mask.
+The trace has neither, and transformers' `generate` has both. So the model runs a few tokens with
+and without them, and the inputs of each attention call are compared between the runs. Runs with the
+token types of images also show how images change the mask.
 """
 
 import inspect
@@ -47,7 +47,8 @@ def check_generation(meta_model: Any, task: Task) -> None:
             raise UnsupportedModelError(f"{model_name} {problem}.")
     except UnsupportedModelError:
         raise
-    except Exception as error:  # An example is remote code for an older cache API, which `generate` cannot run either.
+    except Exception as error:
+        # An example is remote code for an older cache API, which `generate` cannot run either.
         logger.warning(
             "%s is served as it runs without a KV cache or token types. It could not be checked with them: %s",
             model_name,
@@ -97,11 +98,15 @@ def _check_token_types(meta_model: Any, model: RecordingModel, untyped_calls: li
 def _have_same_masks(first_calls: list[AttentionCall], second_calls: list[AttentionCall]) -> bool:
     if len(first_calls) != len(second_calls):
         return False
-    return all(_is_close(first.mask, second.mask) for first, second in zip(first_calls, second_calls, strict=True))
+    pairs = zip(first_calls, second_calls, strict=True)
+    return all(_is_close(first.mask, second.mask) for first, second in pairs)
 
 
 def _cache_problem(model: RecordingModel, uncached_calls: list[AttentionCall]) -> str | None:
-    """Runs a prefill and a decode with a KV cache. Returns the end of a sentence if they differ from the trace."""
+    """Runs a prefill and a decode with a KV cache.
+
+    Returns the end of a sentence if they differ from the trace.
+    """
     prefill_run = model.run(_PROMPT, use_cache=True)
     cache = cache_argument(prefill_run.output)
     if not cache:
@@ -142,7 +147,9 @@ def _agree_at_far_positions(uncached: AttentionCall, decode: AttentionCall) -> b
     try:
         uncached_mask = probe_mask(uncached.mask_function, uncached.window)
         decode_mask = probe_mask(decode.mask_function, uncached.window)
-    except IndexError:  # The function looks up which image each token belongs to, and so knows only this run's tokens.
+    except IndexError:
+        # The function looks up which image each token belongs to, and so knows only
+        # this run's tokens.
         return True
     return _is_close(uncached_mask, decode_mask)
 
@@ -194,5 +201,5 @@ def longest_span(meta_model: Any, image_token: int) -> int | None:
 
 def _run_with_images(meta_model: Any, model: RecordingModel, image_token: int) -> list[AttentionCall]:
     token_ids = torch.where(_IS_IMAGE, image_token, _NEXT_TOKEN).tolist()
-    types: dict[str, Any] = {argument: _IS_IMAGE.long()[None] for argument in _token_type_arguments(meta_model)}
+    types: dict[str, Any] = dict.fromkeys(_token_type_arguments(meta_model), _IS_IMAGE.long()[None])
     return model.run(token_ids, use_cache=False, **types).calls

@@ -14,8 +14,14 @@ from compile_engine.passes.graph.nodes import calls
 
 
 def mark_hook_points(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """Hooks the outermost modules that each pattern matches, and returns their paths. `model` must be our own copy."""
-    modules = {path: module for path, module in model.named_modules() if path and not isinstance(module, nn.ModuleList)}
+    """Hooks the outermost modules that each pattern matches, and returns their paths.
+
+    `model` must be our own copy.
+    """
+    modules = {}
+    for path, module in model.named_modules():
+        if path and not isinstance(module, nn.ModuleList):  # A list of modules is never called.
+            modules[path] = module
     hooked_paths = []
     for pattern in patterns:
         matches = [path for path in modules if fnmatchcase(path, pattern)]

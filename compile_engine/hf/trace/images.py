@@ -1,7 +1,7 @@
 """This module finds where images enter a language model, by the conventions of transformers' image-text classes.
 
-Such a class runs its vision encoder, puts the features in the place of the placeholder tokens' embeddings,
-and calls its decoder. The trace leaves the encoder out, and marks the decoder's input.
+Such a class runs its vision encoder, puts the features in the place of the placeholder tokens'
+embeddings, and calls its decoder. The trace leaves the encoder out, and marks the decoder's input.
 """
 
 import inspect
@@ -27,7 +27,8 @@ class ImageSites(NamedTuple):
 
     deepstack_layers: int  # So many first layers have further features added to their outputs.
     rope_axes: dict[int, tuple[int, ...]]  # For each M-RoPE table, this has the axis of each pair.
-    span_modules: frozenset[str]  # In these attention modules, an image's tokens see each other both ways.
+    # In these attention modules, an image's tokens see each other both ways.
+    span_modules: frozenset[str]
 
 
 def image_token_id(config: Any) -> int | None:
@@ -71,7 +72,11 @@ def find_image_sites(meta_model: Any, rope_modules: Sequence[RopeModule]) -> Ima
     for table, rope in enumerate(rope_modules):
         if axes := rope.axes():
             rope_axes[table] = axes
-    return ImageSites(deepstack_layers=_num_deepstack_layers(meta_model), rope_axes=rope_axes, span_modules=spans)
+    return ImageSites(
+        deepstack_layers=_num_deepstack_layers(meta_model),
+        rope_axes=rope_axes,
+        span_modules=spans,
+    )
 
 
 def _num_deepstack_layers(meta_model: Any) -> int:
@@ -86,7 +91,8 @@ def _num_deepstack_layers(meta_model: Any) -> int:
 def mark_image_sites(model: Any, sites: ImageSites) -> None:
     """Marks the decoder's input and the deepstack layers' outputs in `model`, which must be our own copy.
 
-    Call it after `mark_hook_points`: in transformers, a layer's hook runs before deepstack's features are added.
+    Call it after `mark_hook_points`: in transformers, a layer's hook runs before
+    deepstack's features are added.
     """
     decoder = model.get_decoder()
     decoder.register_forward_pre_hook(_mark_embeddings, with_kwargs=True)

@@ -1,7 +1,7 @@
 """This module takes the token indexers of sparse attention out of the trace.
 
-Until a sequence outgrows an indexer's budget, the indexer selects every earlier token. So the trace has a marker
-in its place, the attention is dense, and the model's length is capped at the budget.
+Until a sequence outgrows an indexer's budget, the indexer selects every earlier token. So the trace
+has a marker in its place, the attention is dense, and the model's length is capped at the budget.
 """
 
 import inspect
@@ -32,7 +32,11 @@ def indexer_budget(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
     num_blocks = getattr(config, "index_topk_blocks", None) or 0
     block_tokens = getattr(config, "index_block_size", None) or 0
-    budgets = [getattr(config, "index_topk", None), getattr(config, "indexer_budget", None), num_blocks * block_tokens]
+    budgets = [
+        getattr(config, "index_topk", None),
+        getattr(config, "indexer_budget", None),
+        num_blocks * block_tokens,
+    ]
     return min(filter(None, budgets), default=None)
 
 
@@ -61,7 +65,10 @@ def selects_all(argument: Any) -> bool:
 
 
 def drop_selections(graph: GraphModule) -> None:
-    """Removes each mask that is made from a selection. It must be the causal one, and the selection's only use."""
+    """Removes each mask that is made from a selection.
+
+    It must be the causal one, and the selection's only use.
+    """
     selections = set(calls(graph, selection_marker))
     if not selections:
         return

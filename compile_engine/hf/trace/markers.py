@@ -40,9 +40,13 @@ class _RotaryTable(NamedTuple):
 
 
 def install_markers(model: nn.Module, rope_modules: Sequence[RopeModule]) -> None:
-    """Marks attention, its mask, the experts, the token indexers and RoPE. `model` must be our own copy."""
+    """Marks attention, its mask, the experts, the token indexers and RoPE.
+
+    `model` must be our own copy.
+    """
     AttentionInterface.register(_IMPLEMENTATION, _attention)
-    # Without this, transformers builds no mask, and a window that only the mask knows of is lost without a word.
+    # Without this, transformers builds no mask, and a window that only the mask knows of is lost
+    # without a word.
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     ExpertsInterface.register(_IMPLEMENTATION, _experts)
     use_implementation(model, _IMPLEMENTATION)
@@ -109,7 +113,8 @@ def _mask(
     **_: Any,
 ) -> Tensor:
     window = local_size or 0
-    return mask_marker(probe_mask(mask_function, window), attention_mask, _probe_positions(window), window, q_length)
+    probed = probe_mask(mask_function, window)
+    return mask_marker(probed, attention_mask, _probe_positions(window), window, q_length)
 
 
 def probe_mask(mask_function: Callable[..., Tensor], window: int) -> Tensor:
@@ -128,7 +133,10 @@ def _probe_positions(window: int) -> list[int]:
 
 
 def _experts(module: Any, hidden: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
-    """Runs each token's experts. `hidden` is `[tokens, width]`, and the other two are `[tokens, k]`."""
+    """Runs each token's experts.
+
+    `hidden` is `[tokens, width]`, and the other two are `[tokens, k]`.
+    """
 
     def project(rows: Tensor, name: str) -> Tensor:
         matrices = getattr(module, name)
@@ -145,7 +153,8 @@ def _experts(module: Any, hidden: Tensor, expert_ids: Tensor, routing_weights: T
         activations = module.act_fn(project(hidden[:, None], "up_proj"))
     outputs = project(activations, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
-        outputs = apply_post_expert_norm(module, outputs.flatten(0, 1), expert_ids.flatten()).view_as(outputs)
+        normalized = apply_post_expert_norm(module, outputs.flatten(0, 1), expert_ids.flatten())
+        outputs = normalized.view_as(outputs)
     return (outputs * routing_weights[..., None]).sum(1).to(hidden.dtype)
 
 
@@ -157,7 +166,8 @@ def _mark_rope_modules(model: nn.Module, rope_modules: Sequence[RopeModule]) -> 
 
     for path, tables in tables_by_path.items():
         module: Any = model.get_submodule(path)
-        # `dynamic` and `longrope` read the largest position, which does not export. The table replaces them anyway.
+        # `dynamic` and `longrope` read the largest position, which does not export.
+        # The table replaces them anyway.
         if hasattr(module, "rope_type"):
             if None in tables:
                 module.rope_type = "default"

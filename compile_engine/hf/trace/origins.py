@@ -29,7 +29,8 @@ def is_library_file(file: str) -> bool:
 def note_origins(graph: GraphModule, mixer_ops: Sequence[Any]) -> None:
     """Replaces export's metadata of each node with ours, and lists the graph's layers.
 
-    A layer is an element of a module list in which one of `mixer_ops` runs: attention, or a recurrent layer.
+    A layer is an element of a module list in which one of `mixer_ops` runs: attention,
+    or a recurrent layer.
     """
     mixer_elements = filter(None, map(_outermost_list_element, calls(graph, *mixer_ops)))
     layer_lists = {element.list_path for element in mixer_elements}

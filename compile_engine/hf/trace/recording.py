@@ -22,7 +22,8 @@ class AttentionCall(NamedTuple):
     key: Tensor  # It is `[1, heads, tokens, head size]`, like `value`.
     value: Tensor
     mask: Tensor | None  # It is 0 where a token attends.
-    mask_function: Callable[..., Tensor] | None  # It also tells of positions that so short a run does not reach.
+    # It also tells of positions that so short a run does not reach.
+    mask_function: Callable[..., Tensor] | None
     window: int  # This is the size of a sliding window or a chunk, or 0.
 
 
@@ -69,7 +70,12 @@ class RecordingModel:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Records the call. In its result, each token attends to itself alone."""
     mask_function, window = getattr(attention_mask, "origin", (None, options.get("sliding_window")))

@@ -1,5 +1,6 @@
-"""This module marks recurrent layers. Every mixer in transformers calls a few functions with names on the kernel hub.
+"""This module marks recurrent layers.
 
+Every mixer in transformers calls a few functions with names on the kernel hub.
 Each of those is replaced by a function that leaves a marker, and has the original's argument names.
 A name proves no meaning, so the two are then compared on random numbers.
 """
@@ -39,7 +40,13 @@ def _convolution(
 
 
 def _delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Stands in for a gated delta rule. All tensors are `[1, tokens, heads, ...]`."""
     q = query.float().squeeze(0)
@@ -84,7 +91,8 @@ def _mamba2(
 ) -> Tensor:
     """Stands in for Mamba-2's scan.
 
-    `hidden_states` is `[1, tokens, heads, size]`, and B and C are `[1, tokens, groups, state_size]`.
+    `hidden_states` is `[1, tokens, heads, size]`, and B and C are
+    `[1, tokens, groups, state_size]`.
     """
     x = hidden_states.squeeze(0).float()
     min_dt, max_dt = dt_limit
@@ -189,7 +197,8 @@ def mark_recurrent_layers(model: nn.Module) -> list[MarkedCall]:
         owner = type(module).__name__
         for name, original in kernel_functions(module).items():
             if name in _REPLACEMENTS:
-                replace_kernel_function(module, name, partial(record_and_run, owner, _REPLACEMENTS[name], original))
+                marked = partial(record_and_run, owner, _REPLACEMENTS[name], original)
+                replace_kernel_function(module, name, marked)
         if owner.endswith("NGramEmbedding") and hasattr(module, "context_len"):
             _check_ngrams(module)
             module.forward = partial(_over_ngrams, module, module.forward)
@@ -207,12 +216,13 @@ def _describe(argument: Any) -> Any:
 def check_marked_call(call: MarkedCall) -> None:
     """Raises UnsupportedModelError if the marker does not compute what the model's function does."""
     generator = torch.Generator().manual_seed(0)
-    positional_names = call.replacement.function.__code__.co_varnames
-    args = [_sample(positional_names[index], argument, generator) for index, argument in enumerate(call.args)]
+    names = call.replacement.function.__code__.co_varnames
+    args = [_sample(names[index], argument, generator) for index, argument in enumerate(call.args)]
     kwargs = {name: _sample(name, argument, generator) for name, argument in call.kwargs.items()}
     expected = _first_output(call.original(*args, **kwargs))
     actual = _first_output(call.replacement.function(*args, **kwargs))
-    is_close = expected.shape == actual.shape and (expected - actual).abs().max() <= 1e-4 * expected.abs().max()
+    tolerance = 1e-4 * expected.abs().max()
+    is_close = expected.shape == actual.shape and (expected - actual).abs().max() <= tolerance
     if not is_close:
         raise UnsupportedModelError(
             f"The {call.replacement.layer_type} of {call.owner} is not supported: {call.original.__name__} computes "
@@ -238,8 +248,8 @@ def _first_output(result: Any) -> Tensor:
 def _over_ngrams(module: Any, forward: Callable[..., Tensor], input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Runs an n-gram embedding, which looks `context_len` tokens back, on a batch of each token's last few.
 
-    A convolution with one-hot taps gathers them. Its state starts from zero, and the module's from the end token,
-    so the ids are shifted by that token.
+    A convolution with one-hot taps gathers them. Its state starts from zero, and the module's from
+    the end token, so the ids are shifted by that token.
     """
     ngram_length = module.context_len + 1
     end_token = module.eos_token_id

@@ -41,7 +41,10 @@ def _is_weight(value: Any) -> bool:
 
 
 def _derived_weight(op: Any, args: Any, kwargs: Any) -> Tensor:
-    """Stands in for what an op makes of a large weight, such as a scaled matrix. That takes no memory either."""
+    """Stands in for what an op makes of a large weight, such as a scaled matrix.
+
+    That takes no memory either.
+    """
     meta_args = [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
     result = op(*meta_args, **kwargs)
     ones = torch.ones((), dtype=result.dtype).expand(result.shape)

@@ -83,11 +83,20 @@ class _FlattenedBatch(_Wrapper):
         mask = torch.ones_like(positions)[None]
 
         outputs: list[Any] = []  # These are the outputs of the model's bodies, and then its own.
+
+        def keep_output(body: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(output)
+
         with contextlib.ExitStack() as stack:
             for body in self._bodies():
-                stack.enter_context(body.register_forward_hook(lambda module, args, output: outputs.append(output)))
+                stack.enter_context(body.register_forward_hook(keep_output))
             stack.enter_context(_RefuseConvolutions())
-            output = self._call_model(type_ids, input_ids=input_ids, position_ids=position_ids, attention_mask=mask)
+            output = self._call_model(
+                type_ids,
+                input_ids=input_ids,
+                position_ids=position_ids,
+                attention_mask=mask,
+            )
             outputs.append(output)
 
         if task == Task.SCORE:
@@ -110,7 +119,8 @@ def _last_hidden_states(outputs: list[Any]) -> tuple[Tensor, ...]:
     for output in reversed(outputs):
         states = getattr(output, "last_hidden_state", None)
         if states is not None:
-            # The product puts a node after the last layer, even if that layer gives the result itself.
+            # The product puts a node after the last layer, even if that layer gives
+            # the result itself.
             return (states[0] * 1,)
     return ()
 
