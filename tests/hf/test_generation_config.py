@@ -54,17 +54,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("speculative", [None, "ngram"])
 @pytest.mark.parametrize("case", CASES)
-def test_it_generates_as_transformers_does(folder, plain, case, speculative):
+def test_it_generates_as_transformers_does(folder, plain, case):
     fields = {"max_new_tokens": 60} | CASES[case](plain)
     edit_config(folder, "generation_config.json", **fields)
     expected = generated(AutoModelForCausalLM.from_pretrained(folder))
     assert expected != (plain[:3] if case.startswith("min") else plain)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        engine = compile_engine.load(folder, compile=False, speculative=speculative)
-    with engine:
-        assert engine.generate(PROMPT, temperature=0)[0].token_ids == expected
+    for speculative in (None, "ngram"):
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            engine = compile_engine.load(folder, compile=False, speculative=speculative)
+        with engine:
+            assert engine.generate(PROMPT, temperature=0)[0].token_ids == expected, speculative
 
 
 def test_defaults_in_an_old_config_in_memory_and_beside_an_adapter(folder, plain, tmp_path):
@@ -96,7 +96,7 @@ def test_one_warning_names_what_is_not_honored_and_none_turns_it_all_off(folder,
 
 
 def test_stop_strings_end_free_text_and_not_a_format():
-    model = tiny("llama", vocab_size=49152)
+    model = tiny("llama", vocab_size=49152, num_hidden_layers=1)
     model.generation_config.stop_strings = ["b"]
     with compile_engine.load(model, tokenizer=SMOL, compile=False) as engine:
         (token,) = engine._client.tokenizer(None).encode("ab")

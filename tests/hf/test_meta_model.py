@@ -3,23 +3,38 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import is_torchvision_available
 
 import compile_engine
 from tests.models import prompts
-from tests.peft_adapters import assert_serves, save_adapter, with_peft
+from tests.peft_adapters import assert_serves, edit_config, save_adapter, with_peft
 from tests.reference import TOLERANCE
+from tests.zoo.shrinking import tiny_of
 
 image_models = pytest.importorskip("tests.zoo.image_models")
 image_trial = pytest.importorskip("tests.zoo.image_trial")
 
 LAYER = "language_model.model.layers.0"
+TWO_LAYERS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["chunked_attention", "full_attention"],
+    "no_rope_layers": [1, 0],
+    "moe_layers": [1],
+}
 
 
 @pytest.fixture(scope="module")
 def llama4(tmp_path_factory):
     """Yields an engine, its checkpoint's folder and its processor."""
     folder = tmp_path_factory.mktemp("llama4")
-    processor = image_models.save_tiny("llama4", folder)
+    processor = None
+    if is_torchvision_available():
+        processor = image_models.save_tiny("llama4", folder, **TWO_LAYERS)
+    else:
+        tiny_of("llama4", vocab_size=image_models.VOCAB, **TWO_LAYERS).save_pretrained(folder)
+        image_models.tiny_processor("llava").tokenizer.save_pretrained(folder)
+        edit_config(folder, "tokenizer_config.json", processor_class="Llama4Processor")
+        edit_config(folder, "preprocessor_config.json", image_processor_type="Llama4ImageProcessor")
     options = {"hook_points": [LAYER], "max_num_batched_tokens": 37, "kv_cache_tokens": 1024}
     with compile_engine.load(folder, compile=False, **options) as engine:
         yield engine, folder, processor
@@ -29,6 +44,14 @@ def causal_model_in(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
+def test_without_torchvision_images_are_refused_by_name(llama4):
+    engine, _, _ = llama4
+    with pytest.raises(compile_engine.RequestError, match=r"cannot take images.*[Tt]orchvision"):
+        engine.chat([image_trial.turn(image_models.picture(0), "What?")], max_tokens=1)
+
+
+@pytest.mark.skipif(not is_torchvision_available(), reason="Llama 4's image processor needs torchvision")
 def test_it_takes_images(llama4):
     engine, folder, processor = llama4
     reference = image_trial.reference_in(folder)

@@ -15,18 +15,40 @@ from tests.zoo.shrinking import LENGTH, WINDOW, tiny_of
 from tests.zoo.trial import try_type
 
 ROOT = Path(__file__).parents[2]
-RIGHT = ["llama4_text", "deepseek_v3", "qwen3_moe", "gemma3", "smollm3", "olmo2", "phi", "roberta", "gpt_bigcode"]
-RIGHT += ["mistral3", "qwen2_5_vl"]
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+def layers(*layer_types):
+    return {"num_hidden_layers": len(layer_types), "layer_types": list(layer_types)}
+
+
+# A trace takes time for each layer, so these models have one layer of each kind. The sweep's have at least three.
+ONE_LAYER = {"num_hidden_layers": 1}
+RIGHT = {
+    "llama4_text": layers("chunked_attention", FULL) | {"no_rope_layers": [1, 0], "moe_layers": [0, 1]},
+    "deepseek_v3": {"num_hidden_layers": 2},  # The first layer is dense.
+    "qwen3_moe": ONE_LAYER,
+    "gemma3": layers(SLIDING, FULL),
+    "smollm3": layers(FULL, SLIDING) | {"no_rope_layers": [1, 0]},
+    "olmo2": ONE_LAYER,
+    "phi": ONE_LAYER,
+    "roberta": ONE_LAYER,
+    "gpt_bigcode": {"n_layer": 1},
+    "mistral3": ONE_LAYER,
+    "qwen2_5_vl": ONE_LAYER,
+}
 WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "kimi_k25", "glm5_next"]
-ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1}
+ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 2, "num_layers_per_stack": 1}
+ONE_SHARING_LAYER = layers(FULL, FULL) | {"intermediate_size": [96, 96], "activation_sparsity_pattern": [0.95, 0.0]}
 
 
 @pytest.mark.parametrize(
     ("model_type", "compiled"),
-    [*((each, False) for each in RIGHT), pytest.param("gpt_oss", True, marks=pytest.mark.slow)],
+    [*((model_type, False) for model_type in RIGHT), pytest.param("gpt_oss", True, marks=pytest.mark.slow)],
 )
 def test_right(model_type, compiled, caplog):
-    verdict = try_type(model_type, compiled)
+    verdict = try_type(model_type, compiled, **RIGHT.get(model_type, {}))
     assert verdict.outcome == "right", verdict.detail
     assert "could not be checked" not in caplog.text
     assert bool(verdict.sites["sparse_experts"]) == (
@@ -35,12 +57,16 @@ def test_right(model_type, compiled, caplog):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "layer_type"),
-    [("minimax", "linear attention"), ("recurrent_gemma", "recurrent layer"), ("bloom", "attention")],
+    ("model_type", "settings", "layer_type"),
+    [
+        ("minimax", layers(FULL, "linear_attention"), "linear attention"),
+        ("recurrent_gemma", {}, "recurrent layer"),
+        ("bloom", {"n_layer": 1}, "attention"),
+    ],
 )
-def test_refused_by_layer_type_before_the_weights_are_read(model_type, layer_type, monkeypatch):
+def test_refused_by_layer_type_before_the_weights_are_read(model_type, settings, layer_type, monkeypatch):
     monkeypatch.delattr("compile_engine.hf.checkpoint.SafetensorsCheckpoint._load")
-    verdict = try_type(model_type, False)
+    verdict = try_type(model_type, False, **settings)
     assert verdict.outcome == "refused" and verdict.detail.startswith(f"The model's {layer_type} ("), verdict.detail
 
 
@@ -48,12 +74,12 @@ def test_refused_by_layer_type_before_the_weights_are_read(model_type, layer_typ
     ("model_type", "settings", "reason"),
     [
         ("hrm_text", ONE_CYCLE, "is a prefix LM"),
-        ("paligemma", {}, "is a prefix LM"),
+        ("paligemma", ONE_LAYER, "is a prefix LM"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "shares keys and values between layers or loops"),
         ("unlimited_ocr", {}, "attends to other tokens when it has a KV cache"),
         (
             "moshi",
-            {"sliding_window": WINDOW},
+            {"sliding_window": WINDOW, **ONE_LAYER},
             f"window of {WINDOW} tokens in its KV cache and not in its attention mask",
         ),
     ],
@@ -74,8 +100,8 @@ def test_a_model_that_generates_unlike_its_trace_is_refused(model_type, settings
         ("hrm_text", {"prefix_lm": False, **ONE_CYCLE}),
         ("dory", {"recurrent_kv_cache_mode": "per_loop"}),
         ("dory", {"recurrent_kv_cache_mode": "last_loop", "n_recurrent_loops": 1}),
-        ("gemma3n_text", {}),  # shares keys and values with or without a cache
-        ("moshi", {"sliding_window": LENGTH}),
+        ("gemma3n_text", ONE_SHARING_LAYER),  # It shares keys and values with or without a cache.
+        ("moshi", {"sliding_window": LENGTH, **ONE_LAYER}),
     ],
 )
 def test_a_look_alike_is_served(model_type, settings, caplog):
@@ -96,7 +122,7 @@ def test_a_model_that_cannot_run_with_a_cache_is_served_with_a_warning(caplog):
         if kwargs["cache"] is not None:
             kwargs["cache"].get_usable_length()
 
-    model = tiny_of("llama")
+    model = tiny_of("llama", **ONE_LAYER)
     model.model.layers[0].register_forward_pre_hook(old_api, with_kwargs=True)
     compile_engine.load(model, compile=False, kv_cache_tokens=1024).close()
     assert "could not be checked" in caplog.text and "get_usable_length" in caplog.text

@@ -91,7 +91,7 @@ def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
             # A tensor literal is traced as detach_(lift_fresh_copy(...)), which changes no value.
             if node.target == torch.ops.aten.detach_.default:
                 node.target = torch.ops.aten.detach.default
-        # Tracing again removes in-place ops and nested graphs, and doubles the time.
+        # Tracing again removes in-place ops and nested graphs, and triples the time.
         # Few models need it.
         if any(node.op == "get_attr" or _is_in_place(node) for node in exported.graph.nodes):
             exported = exported.run_decompositions({})

@@ -44,12 +44,13 @@ CHAT = [{"role": "user", "content": "5"}]
 
 
 def model_of(version):
-    return tiny("llama", seed=version, rope_parameters={"rope_type": "default", "rope_theta": 100.0 * version})
+    rope_parameters = {"rope_type": "default", "rope_theta": 100.0 * version}
+    return tiny("llama", seed=version, num_hidden_layers=1, rope_parameters=rope_parameters)
 
 
 def save_version(version, folder):
     """Every file differs between versions, and has the same size."""
-    model_of(version).save_pretrained(folder, max_shard_size="300KB")
+    model_of(version).save_pretrained(folder, max_shard_size="150KB")
     words = Tokenizer(models.WordLevel({f"w{(i + version) % VOCAB}": i for i in range(VOCAB)}, "w0"))
     template = "w" + str(version) + "{{ messages[0].content }}"
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
@@ -107,7 +108,10 @@ MOMENTS = {"open_model": cold_start, "load_tokenizer": model_source, "load_kerne
 @pytest.mark.parametrize("link", ["latest", "latest/..data"])
 def test_a_link_that_moves_during_a_start_and_a_rollback(versions, link, moment):
     prefix = "../" * link.count("/")
-    link_each_file("latest", "v1") if prefix else point("latest", "v1")
+    if prefix:
+        link_each_file("latest", "v1")
+    else:
+        point("latest", "v1")
     with after(MOMENTS[moment], moment, lambda: point(link, f"{prefix}v2")):
         engine = compile_engine.load("./latest", **SMALL)
     with engine:
@@ -337,7 +341,10 @@ def test_the_background_compiler_stores_only_the_engines_version(versions, monke
     point("latest", "v1")
     config, compiled = EngineConfig.parse(SMALL), []
     job = pickle.dumps(CompileJob("the spec", config, pin_model("./latest", config)))
-    point("latest", "v2") if change == "link" else shutil.copytree("v2", "v1", dirs_exist_ok=True)
+    if change == "link":
+        point("latest", "v2")
+    else:
+        shutil.copytree("v2", "v1", dirs_exist_ok=True)
     monkeypatch.setattr(precompile, "_compile", lambda spec, cache: compiled.append(spec))
     before = set(Cache().root.glob("manifest-*/"))
     precompile.run(pickle.loads(job))
@@ -395,7 +402,10 @@ def test_an_adapter_is_read_from_one_version(llama_folder, tmp_path, monkeypatch
         save_adapter(tiny("llama"), f"a{version}", seed=version, lora_alpha=8 * version)
         edit_config(f"a{version}", "generation_config.json", suppress_tokens=[version])
     prefix, reference = "../" * link.count("/"), with_peft(tiny("llama"), "a1")
-    link_each_file("latest", "a1") if prefix else point("latest", "a1")
+    if prefix:
+        link_each_file("latest", "a1")
+    else:
+        point("latest", "a1")
     snapshot = LoRASnapshot.of("./latest", "it", None)
     with compile_engine.load(llama_folder, **SMALL) as engine:
 

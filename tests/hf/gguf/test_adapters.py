@@ -118,7 +118,9 @@ def test_an_adapter_lands_on_the_language_model_and_not_on_the_tower(tmp_path):
     tower = transformers.CLIPVisionConfig(
         hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=28, patch_size=14
     )
-    config = transformers.LlavaConfig(text_config=small("llama").config, vision_config=tower, image_token_index=3)
+    config = transformers.LlavaConfig(
+        text_config=small("llama", num_hidden_layers=1).config, vision_config=tower, image_token_index=3
+    )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
 

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from contextlib import suppress
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -18,12 +19,14 @@ import compile_engine
 from compile_engine import CompileEngineError, UnsupportedModelError
 from compile_engine.entrypoints.cli import main
 from compile_engine.hf.gguf.tokenizer import GGUFText
+from compile_engine.hf.gguf.vocabulary import read_vocabulary
 from compile_engine.hf.source import open_model
 from compile_engine.quant.ggml import TYPES
 from compile_engine.quant.gguf_file import read_gguf
 from compile_engine.quant.weight import dense
 from tests.executor.threads import load_on_threads, weight_bytes_of
 from tests.hf.gguf.files import blocks_of, finish, small, write_gguf
+from tests.hf.gguf.vocabularies import byte_level, write_model
 from tests.inside import program_of
 from tests.models import SMOL, prompts
 from tests.peft_adapters import assert_serves, save_adapter, with_peft
@@ -83,10 +86,16 @@ def test_int8_activations_are_close_and_do_not_depend_on_the_batch(mixed):
     ("model_type", "settings"),
     [
         ("qwen3", {"tie_word_embeddings": True}),
-        ("mixtral", {"num_local_experts": 3, "sliding_window": None}),
+        ("mixtral", {"num_hidden_layers": 1, "num_local_experts": 3, "sliding_window": None}),
         (
             "qwen3_moe",
-            {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 512, "norm_topk_prob": True},
+            {
+                "num_hidden_layers": 1,
+                "num_local_experts": 3,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 512,
+                "norm_topk_prob": True,
+            },
         ),
         ("gemma3_text", {"num_hidden_layers": 6, "sliding_window": 20, "query_pre_attn_scalar": 64}),
     ],
@@ -133,7 +142,8 @@ LLAMA3 = {
     ids=["llama3", "other divisors", "linear", "yarn"],
 )
 def test_rope_scalings(rope, keys, tmp_path):
-    model = small("llama", max_position_embeddings=16384, rope_parameters={"rope_theta": 10000.0, **rope})
+    rope_parameters = {"rope_theta": 10000.0, **rope}
+    model = small("llama", num_hidden_layers=1, max_position_embeddings=16384, rope_parameters=rope_parameters)
     divisors = small("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
     stated = {f"llama.rope.scaling.{key}": value for key, value in (keys or {}).items()}
     path = write_gguf(
@@ -170,9 +180,10 @@ def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path):
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
         "tokenizer.chat_template": own.chat_template
     }
-    model = small("llama", vocab_size=len(own), hidden_size=32, tie_word_embeddings=True)
+    model = small("llama", vocab_size=len(own), hidden_size=32, num_hidden_layers=1, tie_word_embeddings=True)
     messages = [{"role": "user", "content": "In 1969,  it's 12345 km: é🙂\n\n 7"}]
-    with compile_engine.load(write_gguf(tmp_path / "a.gguf", model, keys=keys), **EXACT) as engine:
+    path = write_gguf(tmp_path / "a.gguf", model, keys=keys)
+    with compile_engine.load(path, **EXACT) as engine:
         (completion,) = engine.chat(messages, logit_bias={2: 100})
         assert engine.generate("a", response_format={"type": "choice", "choice": ["é 12"]})[0].text == "é 12"
     assert (
@@ -180,12 +191,23 @@ def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path):
         == published.encode(own.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)).ids
     )
     assert (completion.token_ids, completion.finish_reason) == ([2], "stop")
-    keys["tokenizer.ggml.tokens"][5] = "<\uff5cUser\uff5c>"
-    assert GGUFText(read_gguf(write_gguf(tmp_path / "c.gguf", model, keys=keys))).tokenizer().encode(
-        "<\uff5cUser\uff5c>"
-    ) == [5]
-    with pytest.raises(UnsupportedModelError, match=r"'tomorrows'.*tokenizer="):
-        compile_engine.load(write_gguf(tmp_path / "b.gguf", model, keys=keys | {"tokenizer.ggml.pre": "tomorrows"}))
+    file = read_gguf(path)
+    file.metadata["tokenizer.ggml.tokens"][5] = "<\uff5cUser\uff5c>"
+    assert GGUFText(file).tokenizer().encode("<\uff5cUser\uff5c>") == [5]
+    path.write_bytes(path.read_bytes().replace(b"smollm", b"future", 1))  # This is the pre-tokenizer's name.
+    with pytest.raises(UnsupportedModelError, match=r"'future'.*tokenizer="):
+        compile_engine.load(path)
+
+
+def test_a_start_reads_the_file_and_its_vocabulary_once(tmp_path):
+    path = write_model(tmp_path / "a.gguf", byte_level())
+    with (
+        mock.patch("compile_engine.hf.gguf.location.read_gguf", wraps=read_gguf) as reading_file,
+        mock.patch("compile_engine.hf.gguf.tokenizer.read_vocabulary", wraps=read_vocabulary) as reading_tokens,
+        compile_engine.load(path, compile=False) as engine,
+    ):
+        assert engine.generate("b", max_tokens=1)[0].token_ids
+    assert (reading_file.call_count, reading_tokens.call_count) == (1, 1)
 
 
 def test_check_compares_a_file_with_transformers(mixed, capsys):
