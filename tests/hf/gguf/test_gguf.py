@@ -27,7 +27,7 @@ from compile_engine.quant.weight import dense
 from tests.executor.threads import load_on_threads, weight_bytes_of
 from tests.hf.gguf.files import blocks_of, finish, small, write_gguf
 from tests.hf.gguf.vocabularies import byte_level, write_model
-from tests.inside import program_of
+from tests.inside import model_of
 from tests.models import SMOL, prompts
 from tests.peft_adapters import assert_serves, save_adapter, with_peft
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
@@ -64,7 +64,7 @@ def test_each_type_is_decoded_to_the_bit(kind, tmp_path):
 def test_layers_of_different_types_share_a_compiled_subgraph_with_adapters(mixed, tmp_path):
     path, reference = mixed
     with compile_engine.load(path, matmul_dtype="float32") as engine:
-        assert len({call.subgraph for call in program_of(engine).spec.calls if call.layer is not None}) == 1
+        assert len({call.subgraph for call in model_of(engine).spec.calls if call.layer is not None}) == 1
         assert_matches(reference(), *engine.generate(prompts(1, 70), max_tokens=5, **SCORED))
         for i, case in enumerate([{"use_dora": True}, {"target_modules": ["embed_tokens", "q_proj", "lm_head"]}]):
             engine.add_adapter("it", folder := save_adapter(reference(), tmp_path / str(i), spread=0.03, **case))
