@@ -18,7 +18,6 @@ class OpenedModel(NamedTuple):
 
     model: Any
     options: ModelConfig
-    config: EngineConfig
     files: FileVersions | None = None  # These are the model's files.
 
 
@@ -53,7 +52,7 @@ class PinnedModel:
                 config = config.replace(tokenizer=stack.enter_context(self.tokenizer.opened()))
             if self.template:
                 config = config.replace(chat_template=stack.enter_context(self.template.opened()))
-            yield OpenedModel(model=model, options=config.model, config=config, files=self.model)
+            yield OpenedModel(model=model, options=config.model, files=self.model)
 
     def check_unchanged(self) -> None:
         for files in self.parts.values():

@@ -39,7 +39,7 @@ RIGHT = {
     "qwen2_5_vl": ONE_LAYER,
 }
 WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "kimi_k25", "glm5_next"]
-ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 2, "num_layers_per_stack": 1}
+ONE_CYCLE = {"H_cycles": 1, "L_cycles": 1}
 ONE_SHARING_LAYER = layers(FULL, FULL) | {"intermediate_size": [96, 96], "activation_sparsity_pattern": [0.95, 0.0]}
 
 
@@ -74,7 +74,7 @@ def test_refused_by_layer_type_before_the_weights_are_read(model_type, settings,
     ("model_type", "settings", "reason"),
     [
         ("hrm_text", ONE_CYCLE, "is a prefix LM"),
-        ("paligemma", ONE_LAYER, "is a prefix LM"),
+        ("paligemma", {}, "is a prefix LM"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "shares keys and values between layers or loops"),
         ("unlimited_ocr", {}, "attends to other tokens when it has a KV cache"),
         (
