@@ -10,11 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compile_engine.metadata.fields import FIELDS, Advance, Axis, StepField, field_named, numbered_name
+from compile_engine.metadata.fields import (
+    CHANGING_ATTRIBUTES,
+    FIELDS,
+    Advance,
+    Axis,
+    StepField,
+    field_named,
+    numbered_name,
+)
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, Chunk, StepPlan
 from compile_engine.metadata.step import StepLayout, StepMetadata, own_storage, upload_all
 
 Arrays = dict[str, np.ndarray]  # by the names of fields.py
+_IMAGE_FIELDS = ("image_rows", "bidirectional_span", "rope_shifts")
 
 
 class StepArrays(NamedTuple):
@@ -34,7 +43,7 @@ class MetadataBuilder:
         copied = [field for field in FIELDS if field.source]
         self._copied = [field for field in copied if not field.optional or field.name in self._wanted]
         self._num_rope_axes = sum(field.name == "rope_shifts" for field in self._wanted.values())
-        self._takes_images = not self._wanted.keys().isdisjoint({"image_rows", "bidirectional_span", "rope_shifts"})
+        self._takes_images = any(field.name in _IMAGE_FIELDS for field in self._wanted.values())
 
     def build(self, plan: StepPlan) -> StepMetadata:
         return self.upload(self.arrays(plan))
@@ -214,7 +223,7 @@ class PersistentBatch:
             elif field.advance != Advance.KEEP:
                 raise NotImplementedError(f"The step field {name} cannot be advanced as {field.advance}.")
         # A change in any other attribute of the chunks ends the batch, so a new attribute can never go stale.
-        changing = {"context_len", "block_ids", "sample", *(field.source for field, _ in self._refilled)}
+        changing = {*CHANGING_ATTRIBUTES, *(field.source for field, _ in self._refilled)}
         self._read_constants = attrgetter(*(name for name in Chunk._fields if name not in changing))
         self._constants = self._read_constants(plan.columns)
 

@@ -14,6 +14,8 @@ import torch
 
 from compile_engine.metadata.plan import NO_SLOT, Chunk
 
+# These attributes of a Chunk change from one decode of a sequence to the next.
+CHANGING_ATTRIBUTES = ("token_ids", "context_len", "block_ids", "sample")
 _NUMBERED_NAME = re.compile(r"(.+)_\d+")
 
 
@@ -68,6 +70,8 @@ class StepField:
                 raise ValueError(f"The step field {self.name} needs a source to be refilled from.")
         elif self.source not in Chunk._fields:
             raise ValueError(f"The source of the step field {self.name}, {self.source}, is no attribute of Chunk.")
+        elif self.source in CHANGING_ATTRIBUTES and self.advance != Advance.REFILL:
+            raise ValueError(f"The step field {self.name} must be refilled: {self.source} changes at every step.")
         elif self.axis not in (Axis.TOKENS, Axis.SEQUENCES) or self.advance not in (Advance.KEEP, Advance.REFILL):
             raise ValueError(f"The step field {self.name} has a source, so it is per token or sequence, and is copied.")
 

@@ -198,25 +198,3 @@ def own_storage(view: Tensor) -> Tensor:
     if view.is_meta or not view.numel():
         return view
     return torch.from_dlpack(view)
-
-
-TENSOR_SHAPES = {
-    name: field_named(name).shape
-    for name in [
-        "token_ids",
-        "positions",
-        "rotary_offsets",
-        "adapter_slots",
-        "slot_mapping",
-        "query_starts",
-        "seq_lens",
-        "state_slots",
-        "block_tables",
-        "logit_rows",
-        "counts",
-    ]
-}  # TEMPORARY
-
-
-def of_group(field: str, group: int) -> str:  # TEMPORARY
-    return f"{field}_{group}" if group else field

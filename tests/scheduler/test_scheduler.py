@@ -1,24 +1,26 @@
 """Random workloads, against a simulated cache in which a slot holds all that its keys would depend on."""
 
-import copy
 import dataclasses
 import random
 from collections import Counter
 from itertools import chain
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_engine.metadata.builder import MetadataBuilder
+from compile_engine.metadata.cache_spec import CacheSpec
 from compile_engine.metadata.fields import numbered_name
 from compile_engine.metadata.plan import BLOCK_SIZE, NO_BLOCK, RopeSlice, StepPlan
 from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.block_pool import blocks_for
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceUpdate
-from tests.scheduler.stepping import GROUPS, SPANS, caches_of, run_step, sequence
+from tests.scheduler.stepping import GROUPS, IDENTITY, SPANS, caches_of, run_step, sequence
 
 PER_TOKEN = ("token_ids", "positions", "rotary_offsets", "adapter_slots", "slot_mapping")
 
@@ -34,6 +36,11 @@ def random_sequence(chance):
         chance.choice([None, *"abc"]),
         prompt_logprobs=scored,
     )
+
+
+def snapshot(each):
+    """Of a sequence's attributes, only the list of tokens could change in place."""
+    return vars(each) | {"token_ids": list(each.token_ids)}
 
 
 def check_metadata(step, plan):
@@ -133,9 +140,9 @@ def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_seque
             scheduler.add(arriving.pop())
         if not live:
             break
-        before = [copy.deepcopy(vars(each) | {"variant": None}) for each in live]
+        before = [snapshot(each) for each in live]
         step = scheduler.schedule()
-        assert [vars(each) | {"variant": None} for each in live] == before, "only update writes to a sequence"
+        assert [snapshot(each) for each in live] == before, "only update writes to a sequence"
         assert 0 < step.plan.num_tokens <= budget and len(scheduler.running) <= max_sequences
         metadata = builder.build(step.plan)
         check_metadata(metadata, step.plan)
@@ -357,3 +364,19 @@ def test_a_finished_choice_keeps_no_copy_of_its_prompt():
     scheduler, choice = recurrent_scheduler(), sequence(range(66), 2, n=2)
     computed_for(scheduler, choice)
     assert not scheduler.running and not choice.token_ids
+
+
+def test_each_part_of_the_identity_changes_every_block_hash():
+    def hashes(identity):
+        cache = SequenceCache(salt=b"")
+        caches_of(8, True, identity=identity).lookup(cache, range(48), 48)
+        return cache.block_hashes
+
+    others = [dataclasses.replace(IDENTITY, **{part.name: "other"}) for part in dataclasses.fields(IDENTITY)]
+    assert hashes(IDENTITY) == hashes(dataclasses.replace(IDENTITY))
+    assert len({block_hash for identity in (IDENTITY, *others) for block_hash in hashes(identity)}) == 3 * 6
+
+
+def test_a_cache_kind_without_a_manager_is_an_error():
+    with pytest.raises(NotImplementedError, match="cross-attention"):
+        CacheCoordinator([CacheSpec("cross-attention")], 8, True, identity=IDENTITY)
