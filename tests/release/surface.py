@@ -1,4 +1,7 @@
-"""Reads the public surface as a user would meet it. `python -m tests.release.surface` prints it, to pin a release."""
+"""Reads the public surface as a user would meet it.
+
+`python -m tests.release.surface` prints what the user docs show of it, to pin a release.
+"""
 
 import contextlib
 import dataclasses
@@ -8,6 +11,7 @@ import json
 import logging
 import re
 from importlib.metadata import entry_points
+from pathlib import Path
 from urllib.request import Request, urlopen
 
 import torch
@@ -19,6 +23,7 @@ from tests.models import tiny
 from tests.peft_adapters import trained
 
 COMMANDS = ("serve", "batch", "generate", "chat", "explain", "check")
+INTERNAL_PAGES = ("architecture", "performance")
 
 
 def public(thing):
@@ -57,9 +62,11 @@ def http(server):
     urlopen(Request(f"{server.url}/v1/completions", body, {"Content-Type": "application/json"})).read()
     api = json.load(urlopen(f"{server.url}/openapi.json"))
     for route, methods in api["paths"].items():
-        yield from (f"{method.upper()} {route} {each['operationId']}" for method, each in methods.items())
-    for name, schema in api["components"]["schemas"].items():
-        yield from (f"body {name}.{field}" for field in schema["properties"])
+        for method, operation in methods.items():
+            yield f"{method.upper()} {route}"
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
+            schema = api["components"]["schemas"][body["$ref"].rpartition("/")[2]] if "$ref" in body else body
+            yield from (f"body {route} {field}" for field in schema.get("properties", ()))
     for family in text_string_to_metric_families(urlopen(f"{server.url}/metrics").read().decode()):
         yield from (f"metric {family.type} {each.name}{sorted(each.labels)}" for each in family.samples)
 
@@ -92,6 +99,16 @@ def surface(main):
     return found | {f"logger {name}" for name in logging.root.manager.loggerDict if name.startswith("compile_engine")}
 
 
+def documented(lines, user_docs):
+    """Leaves out the ops, passes and rows of a profile that the docs never name. Those are internal."""
+    for line in lines:
+        kind, _, name = line.replace("compile_engine::", "").partition(" ")
+        if kind not in ("op", "pass", "profile.ops") or re.search(rf"[`\"'.]{re.escape(name)}[`\"'(,)]", user_docs):
+            yield line
+
+
 if __name__ == "__main__":
     (command,) = entry_points(group="console_scripts", name="compile-engine")
-    print(*sorted(surface(command.load())), sep="\n")
+    pages = [Path("README.md"), *Path("docs").rglob("*.md")]
+    user_pages = [page for page in pages if "internals" not in page.parts and page.stem not in INTERNAL_PAGES]
+    print(*sorted(documented(surface(command.load()), "".join(map(Path.read_text, user_pages)))), sep="\n")

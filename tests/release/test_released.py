@@ -14,8 +14,13 @@ from tests.models import save_tiny, tiny
 from tests.peft_adapters import save_adapter
 from tests.release.surface import surface
 
-RELEASES = sorted(each.parent for each in Path(__file__).parent.glob("*/surface.txt"))
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+
+def each_release_with(name):
+    releases = sorted(path.parent for path in Path(__file__).parent.glob(f"*/{name}"))
+    assert releases
+    return pytest.mark.parametrize("release", releases, ids=lambda release: release.name)
+
+
 # The flags of the command that wrote each `batch_out.jsonl`.
 BATCH_FLAGS = {
     "b213c3a": "--no-compile --dtype=float32 --served-model-name=tiny --revision=main",
@@ -24,12 +29,12 @@ BATCH_FLAGS = {
 }
 
 
-@each_release
-def test_nothing_public_is_gone(release):
+@each_release_with("surface.txt")
+def test_nothing_documented_is_gone(release):
     assert set((release / "surface.txt").read_text().splitlines()) - surface(main) == set()
 
 
-@each_release
+@each_release_with("options.json")
 def test_the_options_keep_their_defaults(release):
     released = json.loads((release / "options.json").read_text())
     assert {name: repr(OPTIONS[name].default) for name in released} == released
@@ -61,7 +66,7 @@ def test_an_unfinished_batch_resumes(commit, tmp_path, monkeypatch):
     assert main(command) == 1, "the rows that were added know their weights"
 
 
-@each_release
+@each_release_with("dump")
 def test_a_dump_is_replaced_and_an_edited_file_stays(release, tmp_path):
     folder = shutil.copytree(release / "dump", tmp_path / "dump")
     (folder / "01_tidy.diff").write_text("my notes")
