@@ -1,4 +1,4 @@
-"""One GPU, at Llama-3-8B's shape with random weights, beside its peers and the measured bandwidth.
+"""This times one GPU, at Llama-3-8B's shape with random weights, beside its peers and the measured bandwidth.
 
 It needs no network. Rows are written as they come, and one that fails loses no other. With `--smoke` it runs at toy
 sizes on a CPU, to test itself.
@@ -17,14 +17,14 @@ import torch
 
 from benchmarks.gpu.engine import engine_rows
 from benchmarks.gpu.kernels import kernel_rows
-from benchmarks.gpu.setup import FULL, SMOKE, Row, Setup, bandwidth
+from benchmarks.gpu.setup import FULL, SMOKE, Figures, Row, Setup, bandwidth
 
 _ROW_SECONDS = 330  # the first includes the load
 _HEADER = "| | Ours (ms) | Peer (ms) | Peer / ours | Of the bandwidth |\n" + "|---" * 5 + "|"
 
 
 def all_rows(setup: Setup) -> list[Row]:
-    """The targets are the engine's, so its rows come first. On a CPU its kernels would replace the interpreted ones."""
+    """Returns the engine's rows first, but on a CPU last: there its kernels would replace the interpreted ones."""
     engine = [*engine_rows(setup)]
     kernels = [*kernel_rows(setup)]
     return kernels + engine if setup.device == "cpu" else engine + kernels
@@ -36,14 +36,25 @@ def measure(setup: Setup, rows: dict[int, Row]) -> None:
 
     gpu.register(setup.device.upper())
     for number in list(rows):
-        ours, theirs, peer, nbytes = rows.pop(number).measure()
-        beside = f"{theirs * 1e3:.3f} ({peer}) | {theirs / ours:.2f}" if theirs else " | "
-        share = f"{nbytes / ours / (limit := bandwidth(setup.device)):.0%} of {limit / 1e9:.0f} GB/s" if nbytes else ""
-        print(f"row {number}: {ours * 1e3:.3f} | {beside} | {share}", flush=True)
+        figures = rows.pop(number).measure()
+        print(f"row {number}: {_cells(figures, setup)}", flush=True)
+
+
+def _cells(figures: Figures, setup: Setup) -> str:
+    beside_peer = " | "
+    if figures.peer_seconds:
+        beside_peer = (
+            f"{figures.peer_seconds * 1e3:.3f} ({figures.peer}) | {figures.peer_seconds / figures.seconds:.2f}"
+        )
+    share = ""
+    if figures.nbytes:
+        limit = bandwidth(setup.device)
+        share = f"{figures.nbytes / figures.seconds / limit:.0%} of {limit / 1e9:.0f} GB/s"
+    return f"{figures.seconds * 1e3:.3f} | {beside_peer} | {share}"
 
 
 def supervised(command: Sequence[str], titles: Sequence[str], seconds: float, row_seconds: float) -> Iterator[str]:
-    """A fault on a GPU spoils its process. So `command` gets the numbers of its rows, and is started again.
+    """Yields each row. A fault on a GPU spoils its process, so `command` is started again with the rows that are left.
 
     After a failure, the rows whose titles begin with the same word go last, since they may all fail as slowly.
     """
@@ -52,17 +63,27 @@ def supervised(command: Sequence[str], titles: Sequence[str], seconds: float, ro
     while left and time.monotonic() < deadline:
         with subprocess.Popen([*command, *map(str, left)], stdout=subprocess.PIPE, text=True) as child:
             while left:
-                (timer := threading.Timer(min(deadline - time.monotonic(), row_seconds), child.kill)).start()
-                line = next((line for line in child.stdout or () if line.startswith(f"row {left[0]}: ")), "")
-                timer.cancel()
-                if not line:
+                cells = _read_row(child, left[0], min(deadline - time.monotonic(), row_seconds))
+                if cells is None:
                     break
-                yield f"| {titles[left.pop(0)]} | {line.partition(': ')[2].rstrip(chr(10))} |"
+                yield f"| {titles[left.pop(0)]} | {cells} |"
         if left and time.monotonic() < deadline:
-            yield f"| {(title := titles[left.pop(0)])} | failed: status {child.returncode} |"
-            alike = [number for number in left if titles[number].split()[0] == title.split()[0]]
+            failed_title = titles[left.pop(0)]
+            yield f"| {failed_title} | failed: status {child.returncode} |"
+            alike = [number for number in left if titles[number].split()[0] == failed_title.split()[0]]
             left = [number for number in left if number not in alike] + alike
-    yield from (f"| {titles[number]} | not reached |" for number in left)
+    for number in left:
+        yield f"| {titles[number]} | not reached |"
+
+
+def _read_row(child: subprocess.Popen[str], number: int, seconds: float) -> str | None:
+    """Returns a row's cells, or None if the child ends first. It is killed after `seconds`."""
+    prefix = f"row {number}: "
+    timer = threading.Timer(seconds, child.kill)
+    timer.start()
+    line = next((line for line in child.stdout or () if line.startswith(prefix)), None)
+    timer.cancel()
+    return line and line.removeprefix(prefix).rstrip("\n")
 
 
 def main() -> None:
@@ -72,19 +93,21 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=570, help="when to stop")
     parser.add_argument("--smoke", action="store_true")
     parser.add_argument("--rows", type=int, nargs="+", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    setup = SMOKE if given.smoke else FULL
-    rows = [row for row in all_rows(setup) if given.only.lower() in row.title.lower()]
-    if given.rows:
-        own = {number: rows[number] for number in given.rows}
-        rows = []
-        return measure(setup, own)
-    opening = f"{'A CPU' if given.smoke else torch.cuda.get_device_name()}, torch {torch.__version__}.\n\n{_HEADER}"
+    arguments = parser.parse_args()
+    setup = SMOKE if arguments.smoke else FULL
+    rows = [row for row in all_rows(setup) if arguments.only.lower() in row.title.lower()]
+    if arguments.rows:
+        chosen = {number: rows[number] for number in arguments.rows}
+        rows.clear()  # so that `measure` can free each row
+        measure(setup, chosen)
+        return
+
+    device_name = "A CPU" if arguments.smoke else torch.cuda.get_device_name()
+    opening = f"{device_name}, torch {torch.__version__}.\n\n{_HEADER}"
     command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--rows"]
-    with given.out.open("w") as file:
-        for line in itertools.chain(
-            [opening], supervised(command, [row.title for row in rows], given.seconds, _ROW_SECONDS)
-        ):
+    lines = supervised(command, [row.title for row in rows], arguments.seconds, _ROW_SECONDS)
+    with arguments.out.open("w") as file:
+        for line in itertools.chain([opening], lines):
             print(line, flush=True)
             print(line, file=file, flush=True)
 

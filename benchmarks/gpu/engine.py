@@ -1,4 +1,4 @@
-"""The GPU benchmark's rows for the whole engine. They share one model and one engine."""
+"""These rows of the GPU benchmark time the whole engine. They share one model and one engine."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class _Loaded:
 
     @functools.cached_property
     def adapters(self) -> list[str]:
-        """Of rank 16, on all linear layers."""
+        """Loads adapters of rank 16, on all linear layers."""
         state = {}
         for name, module in self.model.model.named_modules(prefix="base_model.model.model"):
             if isinstance(module, torch.nn.Linear):
@@ -59,16 +59,18 @@ class _Loaded:
     def step_seconds(self, generate: Generate, batch: int, repeats: int = 2) -> float:
         ids = self.prompts(batch)
         count = self.setup.new_tokens
-        whole, first = (seconds(self.setup, partial(generate, ids, tokens), repeats) for tokens in (count, 1))
-        return (whole - first) / (count - 1)
+        all_tokens_s = seconds(self.setup, partial(generate, ids, count), repeats)
+        first_token_s = seconds(self.setup, partial(generate, ids, 1), repeats)
+        return (all_tokens_s - first_token_s) / (count - 1)
 
 
 def _decode(loaded: _Loaded, batch: int) -> Figures:
-    read = (
-        sum(weight.nbytes for weight in loaded.model.parameters()) - loaded.model.get_input_embeddings().weight.nbytes
-    )
+    weight_bytes = sum(weight.nbytes for weight in loaded.model.parameters())
     return Figures(
-        loaded.step_seconds(loaded.ours, batch), loaded.step_seconds(loaded.theirs, batch, 1), "transformers", read
+        seconds=loaded.step_seconds(loaded.ours, batch),
+        peer_seconds=loaded.step_seconds(loaded.theirs, batch, repeats=1),
+        peer="transformers",
+        nbytes=weight_bytes - loaded.model.get_input_embeddings().weight.nbytes,
     )
 
 

@@ -1,4 +1,4 @@
-"""The GPU benchmark's rows for single ops."""
+"""These rows of the GPU benchmark time single ops."""
 
 import functools
 from collections.abc import Iterator
@@ -28,7 +28,8 @@ def attention(setup: Setup, sequences: int, queries: int, fp8: bool = False) -> 
     size = setup.widths[0] // heads
     blocks = setup.context // BLOCK_SIZE
     stored = torch.float8_e4m3fn if fp8 else setup.dtype
-    query, *kv = (setup.random(sequences, *own, size) for own in [(heads, queries), *[(kv_heads, setup.context)] * 2])
+    query = setup.random(sequences, heads, queries, size)
+    kv = [setup.random(sequences, kv_heads, setup.context, size) for _ in range(2)]
     shapes = (shape(kv_heads, size, stored) for shape in (key_block_shape, value_block_shape))
     caches = [torch.empty(sequences * blocks, *shape, dtype=stored, device=setup.device) for shape in shapes]
     rows, keys, values = (tensor.transpose(1, 2).flatten(0, 1).contiguous() for tensor in (query, *kv))
@@ -38,21 +39,21 @@ def attention(setup: Setup, sequences: int, queries: int, fp8: bool = False) -> 
     step = MetadataBuilder(torch.device(setup.device)).build(plan)
     rest = (written, step.block_tables, step.query_starts, step.seq_lens, step.counts, None, size**-0.5, 0, 0, 0.0)
 
-    def ours(*own: torch.Tensor) -> torch.Tensor:
-        out = ops.prefill_attention(rows, *own, *rest)
-        ops.decode_attention(out, rows, *own, *rest)
+    def ours(key_cache: torch.Tensor, value_cache: torch.Tensor) -> torch.Tensor:
+        out = ops.prefill_attention(rows, key_cache, value_cache, *rest)
+        ops.decode_attention(out, rows, key_cache, value_cache, *rest)
         return out
 
     theirs = partial(functional.scaled_dot_product_attention, query, is_causal=queries > 1, enable_gqa=True)
     expected = theirs(*kv).transpose(1, 2).flatten(0, 1).float()
     assert (ours(*caches) - expected).norm() < (0.08 if fp8 else 0.02) * expected.norm()
-    nbytes = sum(cache.nbytes for cache in caches) * (queries == 1)
+    nbytes = sum(cache.nbytes for cache in caches) if queries == 1 else 0
     return Figures(kernel_seconds(setup, ours, caches), kernel_seconds(setup, theirs, kv), "SDPA", nbytes)
 
 
 def adapters(setup: Setup, tokens: int) -> Figures:
-    """Rank 16 on gate_up_proj, beside the matmul that it follows."""
-    (depth, width) = setup.widths
+    """Times rank 16 on gate_up_proj, beside the matmul that it follows."""
+    depth, width = setup.widths
     count = min(tokens, setup.adapters)
     size = 16 * (depth + width)
     index = torch.zeros(2, count + 1, len(Entry._fields), dtype=torch.int64)
@@ -66,7 +67,7 @@ def adapters(setup: Setup, tokens: int) -> Figures:
     counts = torch.tensor(Counts(tokens, 0, 16, count))
     index = index.to(setup.device)
     tiles = ops.sort_by_slot(torch.arange(tokens, device=setup.device) % count + 1, counts)
-    ours = kernel_seconds(setup, lambda own: ops.add_sorted_lora(out, x, own, index, tiles, counts), [arena])
+    ours = kernel_seconds(setup, lambda copy: ops.add_sorted_lora(out, x, copy, index, tiles, counts), [arena])
     base = kernel_seconds(setup, partial(functional.linear, x), [setup.random(2 * width, depth)])
     return Figures(ours, base, "the base matmul", arena.nbytes)
 
@@ -78,36 +79,40 @@ def _int4(width: int, depth: int) -> torch.Tensor:
 
 
 def quantized(setup: Setup, tokens: int, bits: int) -> Figures:
-    """down_proj."""
-    (width, depth) = setup.widths
+    """Times down_proj."""
+    width, depth = setup.widths
     device = setup.device
     x = setup.random(tokens, depth)
     scales = torch.ones(width, device=device)
-    weight = (_int4(width, depth) if bits == 4 else pack(torch.randint(127, (width, depth), dtype=torch.int8))).to(
-        device
-    )
+    if bits == 4:
+        weight = _int4(width, depth).to(device)
+    else:
+        weight = pack(torch.randint(127, (width, depth), dtype=torch.int8)).to(device)
 
-    def ours(own: torch.Tensor) -> torch.Tensor:
-        return ops.quantized_linear(x, own, width, 0) if bits == 4 else ops.int8_linear(x, own, scales)
+    def ours(copy: torch.Tensor) -> torch.Tensor:
+        if bits == 4:
+            return ops.quantized_linear(x, copy, width, 0)
+        return ops.int8_linear(x, copy, scales)
 
     dense = kernel_seconds(setup, partial(functional.linear, x), [setup.random(width, depth)])
     return Figures(kernel_seconds(setup, ours, [weight]), dense, "cuBLAS, 16 bits", weight.nbytes)
 
 
 def experts(setup: Setup, tokens: int) -> Figures:
-    """Two of eight, as in Mixtral, beside a batched matmul of as many rows that are routed evenly."""
-    (depth, width) = setup.widths
+    """Times two of eight, as in Mixtral, beside a batched matmul of as many rows that are routed evenly."""
+    depth, width = setup.widths
     used = min(2 * tokens, 8)
     x = setup.random(tokens, 1, depth)
     weight = setup.random(8, width, depth)
     ids = torch.arange(2 * tokens, device=setup.device).view(-1, 2) % 8
     even = setup.random(used, 2 * tokens // used, depth)
-    ours = kernel_seconds(setup, lambda own: ops.expert_linear(x, own, ids), [weight], weight[:used].nbytes)
-    return Figures(ours, kernel_seconds(setup, lambda own: even @ own.mT, [weight[:used]]), "bmm", weight[:used].nbytes)
+    ours = kernel_seconds(setup, lambda copy: ops.expert_linear(x, copy, ids), [weight], weight[:used].nbytes)
+    batched = kernel_seconds(setup, lambda copy: even @ copy.mT, [weight[:used]])
+    return Figures(ours, batched, "bmm", weight[:used].nbytes)
 
 
 def scan(setup: Setup, sequences: int, tokens: int) -> Figures:
-    """A gated delta rule, as in Qwen3.5."""
+    """Times a gated delta rule, as in Qwen3.5."""
     heads = setup.shape["num_attention_heads"]
     size = setup.widths[0] // heads
     plan = StepPlan(tuple(Chunk([0] * tokens, 1, (), state_slot=slot) for slot in range(sequences)))
@@ -116,12 +121,12 @@ def scan(setup: Setup, sequences: int, tokens: int) -> Figures:
     state = torch.zeros(sequences, *scan_state_shape(heads, size, size), device=setup.device)
     inputs = (x, x, x.to(setup.dtype), -x[..., :1].abs(), x[..., 0].abs(), None)
     rest = (step.state_slots, step.query_starts, step.seq_lens, step.counts)
-    ours = kernel_seconds(setup, lambda own: ops.state_scan(*inputs, own, *rest), [state])
-    return Figures(ours, nbytes=2 * state.nbytes * (tokens == 1))
+    ours = kernel_seconds(setup, lambda copy: ops.state_scan(*inputs, copy, *rest), [state])
+    return Figures(ours, nbytes=2 * state.nbytes if tokens == 1 else 0)
 
 
 def sampling(setup: Setup, rows: int, **options: float) -> Figures:
-    """Outside a graph, as in a step, and so with the host's time."""
+    """Times sampling outside a graph, as in a step, and so with the host's time."""
     logits = setup.random(rows, setup.shape["vocab_size"]).float()
     params = SamplingParams.parse(options, 1)
     specs = [SampleSpec(params, row, [*range(setup.prompt_tokens)], 1) for row in range(rows)]
@@ -137,9 +142,8 @@ def kernel_rows(setup: Setup) -> Iterator[Row]:
     for tokens in (*setup.batches, setup.context):
         yield Row(f"Adapters, {tokens} tokens", partial(adapters, setup, tokens))
         yield Row(f"Experts, {tokens} tokens", partial(experts, setup, tokens))
-        yield from (
-            Row(f"int{bits} matmul, {tokens} tokens", partial(quantized, setup, tokens, bits)) for bits in (8, 4)
-        )
+        for bits in (8, 4):
+            yield Row(f"int{bits} matmul, {tokens} tokens", partial(quantized, setup, tokens, bits))
     for batch in setup.batches:
         yield Row(f"Recurrent decode, batch of {batch}", partial(scan, setup, batch, 1))
         yield Row(f"Top-p sampling, batch of {batch}", partial(sampling, setup, batch, top_p=0.9))

@@ -1,4 +1,4 @@
-"""What the rows of the GPU benchmark share: the shapes, and the ways to time."""
+"""The rows of the GPU benchmark share these shapes, and these ways to time."""
 
 import functools
 import statistics
@@ -39,8 +39,28 @@ class Setup(NamedTuple):
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
 
-FULL = Setup("cuda", torch.bfloat16, LLAMA_3_8B, (1, 32, 256), 32, 128, 64, 4096, 2**28)
-SMOKE = Setup("cpu", torch.float32, _TOY, (2,), 2, 4, 3, 32, 1)
+FULL = Setup(
+    device="cuda",
+    dtype=torch.bfloat16,
+    shape=LLAMA_3_8B,
+    batches=(1, 32, 256),
+    adapters=32,
+    prompt_tokens=128,
+    new_tokens=64,
+    context=4096,
+    cold_bytes=2**28,
+)
+SMOKE = Setup(
+    device="cpu",
+    dtype=torch.float32,
+    shape=_TOY,
+    batches=(2,),
+    adapters=2,
+    prompt_tokens=4,
+    new_tokens=3,
+    context=32,
+    cold_bytes=1,
+)
 
 
 class Figures(NamedTuple):
@@ -56,7 +76,7 @@ class Row(NamedTuple):
 
 
 def seconds(setup: Setup, function: Callable[[], Any], repeats: int = 3) -> float:
-    """The median, after one run to warm up."""
+    """Returns the median time, after one run to warm up."""
     times = []
     device = getattr(torch, setup.device)
     for _ in range(2 if setup is SMOKE else repeats + 1):
@@ -69,25 +89,27 @@ def seconds(setup: Setup, function: Callable[[], Any], repeats: int = 3) -> floa
 
 
 def kernel_seconds(setup: Setup, function: Callable[..., Any], read: Sequence[torch.Tensor], nbytes: int = 0) -> float:
-    """Of `function(*read)`, inside a CUDA graph and on copies that exceed the L2 cache. It touches `nbytes` of them."""
+    """Times `function(*read)` in a CUDA graph, on copies that exceed the L2 cache. It touches `nbytes` of each."""
     count = -(-setup.cold_bytes // (nbytes or sum(tensor.nbytes for tensor in read)))
     copies = [read, *([tensor.clone() for tensor in read] for _ in range(count - 1))]
     calls = copies * (1 if setup is SMOKE else -(-32 // count))
 
     def run() -> None:
-        for own in calls:
-            function(*own)
+        for arguments in calls:
+            function(*arguments)
 
     if setup.device != "cuda":
         return seconds(setup, run) / len(calls)
     run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         run()
     return seconds(setup, graph.replay, repeats=9) / len(calls)
 
 
 @functools.cache
 def bandwidth(device: str) -> float:
-    """In bytes a second, of reading."""
+    """Returns how many bytes a second the device reads."""
     setup = FULL if device == "cuda" else SMOKE
-    return kernel_seconds(setup, torch.sum, [big := torch.ones(4 * setup.cold_bytes, device=device)]) ** -1 * big.nbytes
+    ones = torch.ones(4 * setup.cold_bytes, device=device)
+    return ones.nbytes / kernel_seconds(setup, torch.sum, [ones])
