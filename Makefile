@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# The GPU's tests, in Triton's interpreter. That is chosen when Triton is imported, so they are a job of their own.
+INTERPRETED := TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest --confcutdir=tests/gpu tests/gpu
 
 .PHONY: env serve wheel lint test test-slow test-gpu bench soak zoo
 
@@ -35,10 +37,12 @@ lint: $(READY)
 # Most of the time goes to the C++ compiler, so two files run at once. Idle OpenMP threads must then not spin.
 test: $(READY)
 	OMP_WAIT_POLICY=passive COMPILE_ENGINE_PRECOMPILE_HEADERS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(if $(ARGS),,$(INTERPRETED) --numprocesses 2)
 
 test-slow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray,slow-tests]'
 	$(BIN)/pytest -m slow $(ARGS)
+	$(if $(ARGS),,$(INTERPRETED) -m slow)
 
 # On the Python that the machine has. It installs and downloads nothing.
 test-gpu:

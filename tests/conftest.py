@@ -1,5 +1,6 @@
 """Compiling takes seconds, so engines and the compile cache are shared by the whole run."""
 
+import gc
 import os
 
 import hypothesis
@@ -16,6 +17,12 @@ collect_ignore = ["gpu"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full collection takes 0.3 s over torch's and transformers' objects, and tracing causes many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

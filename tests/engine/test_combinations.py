@@ -1,6 +1,5 @@
-"""Seeded combinations of the features, each against transformers and PEFT."""
+"""Combinations of the features, each against transformers and PEFT."""
 
-import random
 from functools import partial
 
 import pytest
@@ -16,6 +15,7 @@ from tests.text.templates import FAMILIES
 from tests.zoo.shrinking import VOCAB, tiny_of
 
 ROUNDED_TOLERANCE = 0.15  # for int8 activations or an int8 KV cache
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def model_and_reference(weights, folder):
@@ -27,18 +27,29 @@ def model_and_reference(weights, folder):
     return model, rounded(small("llama")) if weights == "int8" else with_weights_in_groups(small("llama"), 4)
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "int8"])
-@pytest.mark.parametrize("weights", ["plain", "int8", "int4", "gguf"])
-def test_a_mixed_batch_under_preemption(weights, kv_dtype, tmp_path):
-    chance, (model, reference) = random.Random(weights + kv_dtype), model_and_reference(weights, tmp_path)
+@pytest.mark.parametrize(
+    ("weights", "kv_dtype", "speculative", "step_tokens", "ranks"),
+    [
+        ("plain", "float32", None, 64, 1),
+        ("plain", "int8", "ngram", 17, 2),
+        # These two have one rank, since a rank takes per-channel scales from its own shard.
+        ("int8", "float32", None, 17, 1),
+        ("int8", "int8", None, 17, 1),
+        ("int4", "float32", None, 17, 1),
+        ("int4", "int8", "ngram", 17, 1),
+        ("gguf", "float32", None, 17, 2),
+        ("gguf", "int8", "ngram", 17, 1),
+    ],
+)
+def test_a_mixed_batch_under_preemption(weights, kv_dtype, speculative, step_tokens, ranks, tmp_path):
+    model, reference = model_and_reference(weights, tmp_path)
     options = {
         "quantization": weights if weights.startswith("int") else None,
         "matmul_dtype": "int8" if kv_dtype == "int8" and weights in ("int4", "gguf") else "float32",
-        "speculative": chance.choice([None, "ngram"]),
-        "max_num_batched_tokens": chance.choice([17, 24, 64]),
+        "speculative": speculative,
+        "max_num_batched_tokens": step_tokens,
         "adapters": {"it": save_adapter(small("llama"), tmp_path / "it", spread=0.03)},
     }
-    ranks = 1 if weights == "int8" else chance.choice([1, 2])  # a rank takes per-channel scales from its own shard
     shared, names = prompts(35)[0], [None, "it"] * 3
     batch = [shared + own * 3 for own in prompts(1, 2, 3, 4, 5, 6)]
     scored = {key: value for key, value in SCORED.items() if key != "prompt_logprobs"}  # which would allow no hit
@@ -53,23 +64,24 @@ def test_a_mixed_batch_under_preemption(weights, kv_dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "targets"),
+    ("model_type", "targets", "quantization", "ranks", "slots", "step_tokens"),
     [
-        ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]),
-        ("lfm3", ["in_proj", "out_proj", "v_proj"]),  # with sliding windows
-        pytest.param("granitemoehybrid", ["in_proj", "q_proj"], marks=pytest.mark.slow),
-        pytest.param("jamba", ["in_proj", "x_proj"], marks=pytest.mark.slow),
-        pytest.param("kimi_linear", ["q_proj", "b_proj", "kv_b_proj"], marks=pytest.mark.slow),  # with latent attention
+        # Quantized weights have one rank, since a rank would round its own shard.
+        ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"], "int4", 1, 30, 17),
+        ("lfm3", ["in_proj", "out_proj", "v_proj"], None, 2, 5, 24),  # with sliding windows
+        slow("granitemoehybrid", ["in_proj", "q_proj"], "int4", 1, 30, 24),
+        slow("jamba", ["in_proj", "x_proj"], "int4", 1, 5, 64),
+        slow("kimi_linear", ["q_proj", "b_proj", "kv_b_proj"], "int4", 1, 30, 64),  # with latent attention
     ],
 )
-def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets, tmp_path):
-    chance = random.Random(model_type)
-    quantization, ranks = chance.choice([("int4", 1), (None, 2)])  # a rank would round its own shard
+def test_recurrent_layers_in_a_mixed_batch_under_preemption(
+    model_type, targets, quantization, ranks, slots, step_tokens, tmp_path
+):
     options = {
         "quantization": quantization,
         "matmul_dtype": "float32",
-        "state_cache_slots": chance.choice([5, 30]),
-        "max_num_batched_tokens": chance.choice([17, 24, 64]),
+        "state_cache_slots": slots,
+        "max_num_batched_tokens": step_tokens,
         "adapters": {"it": save_adapter(tiny_of(model_type), tmp_path, target_modules=targets)},
     }
     reference = with_weights_in_groups(tiny_of(model_type), 4) if quantization else tiny_of(model_type)
@@ -85,10 +97,10 @@ def test_recurrent_layers_in_a_mixed_batch_under_preemption(model_type, targets,
     assert_matches(with_peft(reference, tmp_path), *completions[1::2])
 
 
-@pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
-def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
+@pytest.mark.parametrize(("model_type", "speculative"), [("llama", "ngram"), slow("qwen3_5_text", None)])
+def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, speculative, tmp_path):
     """Forced calls after a budget of reasoning, with adapters, ranks, a salt and drafts, are as each would be alone."""
-    chance, family = random.Random(model_type), FAMILIES["Qwen XML"]
+    family = FAMILIES["Qwen XML"]
     new_model = partial(tiny_of, model_type, vocab_size=300, max_position_embeddings=1024)
     options = {
         "tokenizer": tokenizer_of(family),
@@ -108,8 +120,8 @@ def test_tool_calls_in_a_mixed_batch_under_preemption(model_type, tmp_path):
     request |= {"adapter": [None, "it"] * 2, "logprobs": 2, "temperature": 0, "max_tokens": 150}
     crowded = {
         "kv_cache_tokens": 720,
-        "max_num_batched_tokens": chance.choice([17, 24]),
-        "speculative": "ngram" if model_type == "llama" else None,
+        "max_num_batched_tokens": 24,
+        "speculative": speculative,
     }
     with load_on_threads(new_model(), 2, **options, **crowded) as engine:
         together = engine.chat(chats, tools, **request)

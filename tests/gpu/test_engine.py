@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.gpu.device import DTYPES, INTERPRETED, load, needs_gpu
-from tests.inside import ops_by_layer, program_of, worker_of
+from tests.inside import model_of, ops_by_layer, worker_of
 from tests.models import prompts, rounded, tiny, with_weights_in_groups
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of, logprobs_of
 from tests.zoo.shrinking import VOCAB, tiny_of
@@ -36,10 +36,10 @@ def test_mixed_adapters(compiled):
             {"linear", "add_sorted_lora"} <= {*ops} and "packed_linear" not in ops for ops in ops_by_layer(engine)
         )
         assert_matches(llama(), *engine.generate(prompts(2), max_tokens=2, **SCORED))
-        version = program_of(engine).version
+        version = model_of(engine).weights.version
         engine.add_adapter("plain", references["plain"])
         engine.generate(prompts(1), "plain", max_tokens=1)
-        assert program_of(engine).version == version, "it fits the reserved memory, so the graphs hold"
+        assert model_of(engine).weights.version == version, "it fits the reserved memory, so the graphs hold"
         engine.add_adapter("long", references["long"])
         completions = engine.generate(prompts(3, 1, 50), [*references], max_tokens=4, **SCORED)
     for reference, completion in zip(references.values(), completions, strict=True):
