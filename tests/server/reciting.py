@@ -14,7 +14,9 @@ def serving(tokenizer, scripts, api_key=None, **options):
     """`scripts` are by the length of the prompt that each follows."""
     sizes = {"vocab_size": len(tokenizer), "n_embd": 256, "n_layer": 1, "n_head": 2, "n_positions": 2048}
     ends = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": 0}
-    model = AutoModelForCausalLM.from_config(GPT2Config(**sizes, **ends, tie_word_embeddings=False))
+    with torch.device("meta"):  # every weight is set below, and random ones take long to draw
+        model = AutoModelForCausalLM.from_config(GPT2Config(**sizes, **ends, tie_word_embeddings=False))
+    model.to_empty(device="cpu")
     columns = {tokenizer.eos_token_id: 0}
     with torch.no_grad():
         for name, each in model.named_parameters():

@@ -23,6 +23,7 @@ THOUGHT = FAMILY.reasoning.format(reasoning=REASONING)
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 THEIR_TOOLS = [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in FUNCTIONS]
+STREAM_EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 SECOND_TURN = [
     *ASK,
     {
@@ -68,7 +69,7 @@ def respond(responses, stream, **request):
         return Response.model_validate(responses.create(**request).to_dict())
     events = [event.to_dict() for event in responses.create(**request, stream=True)]
     for event in events:
-        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+        STREAM_EVENT.validate_python(event)
     assert [event["sequence_number"] for event in events] == [*range(len(events))]
     final = Response.model_validate(events[-1]["response"])
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", f"response.{final.status}")

@@ -1,6 +1,8 @@
 """Tool calls, reasoning and structured output, through the openai client."""
 
 import contextlib
+import copy
+import functools
 import json
 from typing import Literal
 
@@ -71,9 +73,9 @@ def test_required(client):
             else Weather.model_validate_json(call.function.arguments)
         )
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
-    assert {each.function.name for each in both_ways(client, tools=TOOLS, tool_choice=only).message.tool_calls} == {
-        "time"
-    }
+    # The model would go on calling it for as long as it may.
+    calls = both_ways(client, tools=TOOLS, tool_choice=only, max_tokens=60).message.tool_calls
+    assert {call.function.name for call in calls} == {"time"}
     assert both_ways(client, **options, max_tokens=12).finish_reason == "length"
 
 
@@ -93,10 +95,16 @@ def test_a_format_beside_tools_that_may_be_called(client):
         assert both_ways(client, **request).finish_reason == reason
 
 
-@contextlib.contextmanager
-def reciting(template, script, tools=TOOLS):
+@functools.cache
+def tokenizer_with_marks():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>"], special_tokens=True)
+    return tokenizer
+
+
+@contextlib.contextmanager
+def reciting(template, script, tools=TOOLS):
+    tokenizer = copy.copy(tokenizer_with_marks())
     tokenizer.chat_template = template
     length = len(tokenizer.apply_chat_template(ASK, tools=tools, add_generation_prompt=True)["input_ids"])
     with serving(tokenizer, {length: script}) as server:

@@ -9,22 +9,34 @@ import pytest
 import compile_engine
 from compile_engine import CompileEngineError
 from tests.inside import is_idle, wait_until
+from tests.models import tiny
 from tests.server.wire import fetch, send
+from tests.text.speaking import byte_tokenizer
 
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 
 
+@pytest.fixture(scope="module")
+def endless_engine():
+    """Its steps are cheap, and its context is so long that no request ends of its own accord."""
+    model = tiny("llama", vocab_size=300, num_hidden_layers=1, max_position_embeddings=10**5)
+    with compile_engine.load(model, tokenizer=byte_tokenizer(None), compile=False) as engine:
+        yield engine
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_while_running_or_queued(server, smol, stream):
-    running = send(server, "/v1/completions", ENDLESS | {"prompt": ["Once"] * 2, "n": 128, "stream": stream})
-    wait_until(lambda: smol.stats().running == 256)
-    queued = send(server, "/v1/completions", ENDLESS | {"stream": stream})
-    wait_until(lambda: smol.stats().waiting == 1)
-    queued.close()
-    wait_until(lambda: smol.stats().waiting == 0)
-    assert smol.stats().running == 256
-    running.close()
-    wait_until(lambda: is_idle(smol))
+def test_a_client_that_leaves_while_running_or_queued(endless_engine, stream):
+    body = ENDLESS | {"max_tokens": 90000, "stream": stream}
+    with endless_engine.serve(port=0, block=False) as server:
+        running = send(server, "/v1/completions", body | {"prompt": ["Once"] * 2, "n": 128})
+        wait_until(lambda: endless_engine.stats().running == 256)
+        queued = send(server, "/v1/completions", body)
+        wait_until(lambda: endless_engine.stats().waiting == 1)
+        queued.close()
+        wait_until(lambda: endless_engine.stats().waiting == 0)
+        assert endless_engine.stats().running == 256
+        running.close()
+        wait_until(lambda: is_idle(endless_engine))
 
 
 def test_stopping_the_server_ends_its_requests_and_not_the_engine(smol):

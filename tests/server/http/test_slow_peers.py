@@ -32,6 +32,12 @@ def connect(server, data=b""):
     return peer
 
 
+def shrink_send_buffer(server):
+    """Connections inherit the listener's size, so a reply need not have megabytes to outgrow the kernel's buffers."""
+    (listener,) = server._server.servers[0].sockets
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+
+
 @pytest.fixture
 def own(llama, monkeypatch):
     for name in ("HEADERS_S", "BODY_PAUSE_S", "READ_PAUSE_S"):
@@ -65,7 +71,8 @@ def test_an_idle_connection_is_kept_alive(own):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reader_that_stops_is_closed(own, llama, stream):
-    with connect(own, request(LARGE | {"stream": stream})) as peer:
+    shrink_send_buffer(own)
+    with connect(own, request(LARGE | {"max_tokens": 20, "stream": stream})) as peer:
         connections = own._server.server_state.connections
         wait_until(lambda: connections)
         wait_until(lambda: not connections and is_idle(llama), 60)
@@ -85,12 +92,18 @@ def test_a_slow_reader_gets_everything(own):
 
 def test_an_unread_answer_leaves_the_queue_when_it_is_finished(llama_folder):
     engine = compile_engine.load(llama_folder, max_num_seqs=64)
-    unread = request(LARGE | {"stream": True})
-    with engine, engine.serve(port=0, block=False, max_queue=0) as server, connect(server, unread):
-        wait_until(lambda: engine.stats().running)
-        wait_until(lambda: is_idle(engine), 60)
-        assert fetch(server, "/v1/completions", {"prompt": [5]})[0] == 200
-        assert any(each.transport.get_write_buffer_size() for each in [*server._server.server_state.connections])
+    with engine, engine.serve(port=0, block=False, max_queue=0) as server:
+        shrink_send_buffer(server)
+        connections = server._server.server_state.connections
+
+        def has_unsent_bytes():
+            return any(connection.transport.get_write_buffer_size() for connection in [*connections])
+
+        with connect(server, request(LARGE | {"max_tokens": 20, "stream": True})):
+            wait_until(has_unsent_bytes, 60)
+            wait_until(lambda: is_idle(engine), 60)
+            assert fetch(server, "/v1/completions", {"prompt": [5]})[0] == 200
+            assert has_unsent_bytes()
 
 
 def test_a_log_handler_that_blocks_costs_only_lines(llama, caplog, monkeypatch):
