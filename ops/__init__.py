@@ -1,6 +1,7 @@
-"""The custom ops, as `torch.ops.compile_engine.*`. Importing this package registers them.
+"""This package defines the custom ops. Importing it registers them as `torch.ops.compile_engine.*`.
 
-Each has a schema, a fake for tracing and a plain-torch reference, which runs wherever no kernel is loaded.
+Each op has a schema, a fake for tracing and a plain-torch reference, which runs wherever no kernel
+is loaded.
 """
 
 from compile_engine.ops.attention import decode_attention, prefill_attention, write_kv

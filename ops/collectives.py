@@ -1,7 +1,7 @@
-"""Collectives. A subgraph ends with these nodes and only outputs their `x`.
+"""These ops mark collectives. A subgraph ends with their nodes, and only outputs their `x`.
 
-The program runs the collective between two subgraphs, where it can overlap with another micro-batch's compute. See
-runner/expert_exchange.py for what becomes of the last two.
+The program runs the collective between two subgraphs, where it can overlap with another
+micro-batch's compute. runner/expert_exchange.py runs `expert_dispatch` and `expert_combine`.
 """
 
 from compile_engine.ops.registry import define_composite

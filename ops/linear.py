@@ -1,7 +1,8 @@
-"""Linear layers and embeddings on weights packed in panels.
+"""These ops are linear layers and embeddings on weights that are packed in panels.
 
-A weight `[out, in]` is stored as `[ceil(out / PANEL), in, PANEL]`, in the checkpoint's dtype. A kernel then reads it
-in one sequential stream and upcasts it in registers, so 16-bit weights halve the traffic and lose nothing.
+A weight `[out, in]` is stored as `[ceil(out / PANEL), in, PANEL]`, in the checkpoint's dtype. A
+kernel then reads it in one sequential stream and upcasts it in registers, so 16-bit weights halve
+the traffic and lose nothing.
 """
 
 from collections.abc import Iterable
@@ -21,20 +22,21 @@ def packed_shape(out_features: int, in_features: int) -> tuple[int, int, int]:
 def pack_into(packed: Tensor, weights: Iterable[Tensor]) -> Tensor:
     """Fills `packed` with the concatenation of `weights`, each `[out, in]`, without making that concatenation."""
     rows = packed.transpose(1, 2)  # [panels, PANEL, in]
-    done = 0
+    num_written = 0
     for weight in weights:
         while len(weight):
-            panel, offset = divmod(done, PANEL)
-            whole = 0 if offset else len(weight) // PANEL
-            count = whole * PANEL or min(PANEL - offset, len(weight))
-            if whole:
-                rows[panel : panel + whole] = weight[:count].unflatten(0, (whole, PANEL))
+            panel, offset = divmod(num_written, PANEL)
+            if offset == 0 and len(weight) >= PANEL:
+                num_panels = len(weight) // PANEL
+                num_rows = num_panels * PANEL
+                rows[panel : panel + num_panels] = weight[:num_rows].unflatten(0, (num_panels, PANEL))
             else:
-                rows[panel, offset : offset + count] = weight[:count]
-            weight = weight[count:]
-            done = done + count
-    if done % PANEL:
-        rows[-1, done % PANEL :] = 0
+                num_rows = min(PANEL - offset, len(weight))
+                rows[panel, offset : offset + num_rows] = weight[:num_rows]
+            weight = weight[num_rows:]
+            num_written += num_rows
+    if num_written % PANEL:
+        rows[-1, num_written % PANEL :] = 0
     return packed
 
 
@@ -47,16 +49,17 @@ def unpack(packed: Tensor, out_features: int) -> Tensor:
 
 
 def packed_linear_reference(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
-    """`x [rows, in] @ unpack(weight).T`, in float32. A bias is a separate node, which Inductor fuses onwards.
+    """Returns `x [rows, in] @ unpack(weight).T`, in float32. A bias is a separate node, which Inductor fuses onwards.
 
     Where `x` too is in bfloat16, the kernel uses the CPU's bfloat16 instructions, if it has any.
     """
-    weight = decoded(weight)
-    return torch.matmul(x.float(), weight.float()).transpose(0, 1).flatten(1)[:, :out_features].contiguous()
+    by_panel = torch.matmul(x.float(), decoded(weight).float())  # [panels, rows, PANEL]
+    padded = by_panel.transpose(0, 1).flatten(1)
+    return padded[:, :out_features].contiguous()
 
 
 def packed_embedding_reference(ids: Tensor, weight: Tensor, num_embeddings: int) -> Tensor:
-    """Rows of the unpacked weight, in float32. It lets an embedding and a tied LM head share one copy."""
+    """Returns rows of the unpacked weight, in float32, so an embedding and a tied LM head can share one copy."""
     return decoded(weight)[ids // PANEL, :, ids % PANEL].float()
 
 

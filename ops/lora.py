@@ -1,9 +1,11 @@
-"""Multi-LoRA: each token's own adapter, applied to the result of a linear layer or an embedding.
+"""These ops apply each token's own LoRA adapter to the result of a linear layer or an embedding.
 
-A site's `index`, `[parts, slots, len(Entry._fields)]`, says where each slot's matrices are: a part is one of the
-projections that were merged into the site. So an adapter of any rank and any choice of modules is only data, and takes
-only the memory that it needs. On a GPU, all lie in one flat `arena`. A CPU reads them where they were loaded, in the
-dtype they were saved in. From `counts`, on the host, a kernel learns whether the step has any adapter at all.
+A site is one adapted matmul or lookup, and a part is one of the projections that were merged into
+it. A site's `index`, `[parts, slots, len(Entry._fields)]`, says where each slot's matrices are. So
+an adapter of any rank and any choice of modules is only data, and takes only the memory that it
+needs. On a GPU, all matrices lie in one flat `arena`. A CPU reads them where they were loaded, in
+the dtype they were saved in. From `counts`, which is on the host, a kernel learns whether the step
+has any adapter at all.
 """
 
 import ctypes
@@ -29,10 +31,11 @@ def bits_float(bits: int) -> float:
 
 
 class Entry(NamedTuple):
-    """What one adapter does to the columns [start, start + width) of a site. The steps apply in the fields' order.
+    """An Entry says what one adapter does to the columns [start, start + width) of a site.
 
-    From `whole` on, a field is 0 for none, an offset into the arena, or a `host_place`. `whole` and `down` are
-    `[n, in]` for a linear layer, and `[vocabulary, n]` for an embedding.
+    The steps apply in the fields' order. The fields from `whole` to `bias` are places: 0 for none,
+    an offset into the arena, or a `host_place`. `whole` and `down` are `[n, in]` for a linear
+    layer, and `[vocabulary, n]` for an embedding.
     """
 
     start: int = 0
@@ -50,111 +53,156 @@ PLACE_FIELDS = slice(Entry._fields.index("whole"), Entry._fields.index("scaling"
 
 
 def host_place(flat: Tensor, offsets: Tensor) -> Tensor:
-    """Negated addresses, with the dtype in the lowest two bits. The caller keeps `flat` alive."""
-    return -(flat.data_ptr() + offsets * flat.itemsize + STORED_DTYPES.index(flat.dtype))
+    """Returns the negated addresses of these elements, with the dtype in the lowest two bits.
+
+    The caller keeps `flat` alive.
+    """
+    addresses = flat.data_ptr() + offsets * flat.itemsize
+    return -(addresses + STORED_DTYPES.index(flat.dtype))
 
 
-def _stored(arena: Tensor, place: int, count: int) -> Tensor:
+def _values_at(arena: Tensor, place: int, count: int) -> Tensor:
+    """Returns `count` values from a place, which is an offset into the arena or a `host_place`."""
     if place > 0:
         return arena[place : place + count]
     dtype = STORED_DTYPES[-place & 3]
-    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(-place & ~3), dtype=dtype)
+    address = -place & ~3
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype)
 
 
-def _apply(
-    out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, project: Callable[[Tensor, int, int], Tensor]
+def _apply_entries(
+    out: Tensor,
+    x: Tensor,
+    arena: Tensor,
+    index: Tensor,
+    slots: Tensor,
+    project: Callable[[Tensor, int, int], Tensor],
 ) -> None:
+    """Applies each slot's entries to its rows. `project(inputs, place, width)` applies the matrix at a place."""
     for slot in set(slots.tolist()) - {0}:
         rows = (slots == slot).nonzero()[:, 0]
-        for entry in (Entry(*fields) for fields in index[:, slot].tolist()):
-            columns = slice(entry.start, entry.start + entry.width)
+        for fields in index[:, slot].tolist():
+            entry = Entry(*fields)
             width = entry.width
-            result = project(x[rows], entry.whole, width) if entry.whole else out[rows, columns].float()
+            columns = slice(entry.start, entry.start + width)
+            result = out[rows, columns].float()
+            if entry.whole:
+                result = project(x[rows], entry.whole, width)
             if entry.rank:
-                up = _stored(arena, entry.up, entry.rank * width).view(entry.rank, width)
-                result += project(x[rows], entry.down, entry.rank) * bits_float(entry.scaling) @ up.float()
+                shrunk = project(x[rows], entry.down, entry.rank) * bits_float(entry.scaling)
+                up = _values_at(arena, entry.up, entry.rank * width).view(entry.rank, width)
+                result += shrunk @ up.float()
             if entry.scale:
-                result *= _stored(arena, entry.scale, width)
+                result *= _values_at(arena, entry.scale, width)
             if entry.bias:
-                result += _stored(arena, entry.bias, width)
+                result += _values_at(arena, entry.bias, width)
             out[rows, columns] = result.to(out.dtype)
 
 
 def add_lora_reference(out: Tensor, x: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor) -> None:
-    """`out [tokens, columns]` holds the base model's matmul of `x [tokens, in]`. Rows of slot 0 are left alone."""
+    """Adapts `out [tokens, columns]`, the base model's matmul of `x [tokens, in]`. Rows of slot 0 are left alone."""
 
-    def project(rows: Tensor, place: int, count: int) -> Tensor:
-        return rows.float() @ _stored(arena, place, count * x.shape[1]).view(count, -1).float().t()
+    def project(inputs: Tensor, place: int, width: int) -> Tensor:
+        matrix = _values_at(arena, place, width * x.shape[1]).view(width, -1)
+        return inputs.float() @ matrix.float().t()
 
-    _apply(out, x, arena, index, slots, project)
+    _apply_entries(out, x, arena, index, slots, project)
 
 
 def add_embedding_lora_reference(
     out: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor
 ) -> None:
-    """The same for `out` that was looked up by `ids [tokens]`."""
+    """Adapts `out [tokens, columns]`, the base model's embeddings of `ids [tokens]`."""
 
-    def project(rows: Tensor, place: int, count: int) -> Tensor:
-        return _stored(arena, place, (int(rows.max()) + 1) * count).view(-1, count)[rows].float()
+    def project(token_ids: Tensor, place: int, width: int) -> Tensor:
+        num_rows = int(token_ids.max()) + 1
+        table = _values_at(arena, place, num_rows * width).view(-1, width)
+        return table[token_ids].float()
 
-    _apply(out, ids, arena, index, slots, project)
+    _apply_entries(out, ids, arena, index, slots, project)
 
 
 def add_expert_lora_reference(
     out: Tensor, x: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor, counts: Tensor
 ) -> None:
-    """The same for `out [tokens, k, columns]` from `expert_linear(x, _, ids)`. The site has a part for each expert."""
-    add_lora_reference(*by_expert_and_slot(out, x, ids, arena, index, slots), counts)
+    """Adapts `out [tokens, k, columns]`, the result of `expert_linear`. The site has a part for each expert."""
+    add_lora_reference(*as_plain_site(out, x, ids, arena, index, slots), counts)
 
 
-def by_expert_and_slot(
+def as_plain_site(
     out: Tensor, x: Tensor, ids: Tensor, arena: Tensor, index: Tensor, slots: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As one part with a row for each choice of each token, in which each expert's slots have numbers of their own."""
-    own = (ids * index.shape[1] + slots[:, None]) * (slots[:, None] > 0)
-    rows = x.expand(*ids.shape, -1).flatten(0, 1)
-    return out.view(-1, out.shape[2]), rows, arena, index.view(1, -1, index.shape[2]), own.flatten()
+    """Turns the arguments of `add_expert_lora` into those of `add_lora`, both without `counts`.
+
+    The new site has one part, a row for each choice of each token, and a slot for each pair of an
+    expert and a slot.
+    """
+    out_rows = out.view(-1, out.shape[2])
+    x_rows = x.expand(*ids.shape, -1).flatten(0, 1)
+    flat_index = index.view(1, -1, index.shape[2])
+    flat_slots = _flat_slots(ids * index.shape[1], slots)
+    return out_rows, x_rows, arena, flat_index, flat_slots
+
+
+def _flat_slots(part_starts: Tensor, slots: Tensor) -> Tensor:
+    """Returns each token's places in a flattened index, given where its parts begin. Slot 0 stays 0 in every part."""
+    places = part_starts + slots[:, None]
+    has_adapter = slots[:, None] > 0
+    return (places * has_adapter).flatten()
 
 
 def tile_rows(tokens: int) -> int:
-    """A decode step has few tokens for each adapter. A prefill's tiles are large enough for Hopper's wgmma."""
+    """Returns the tokens in a GPU tile.
+
+    A decode step has few tokens for each adapter. A prefill's tiles are large enough for Hopper's
+    wgmma.
+    """
     return 16 if tokens <= 256 else 64
 
 
 def sort_by_slot_reference(slots: Tensor, counts: Tensor) -> Tensor:
-    """`[tokens, 3]`: the tokens in the order of their slots, those slots, and where each tile begins in that order.
+    """Returns `[tokens, 3]`: the tokens in the order of their slots, those slots, and where each tile begins.
 
-    A tile has up to `tile_rows` tokens of one slot, which is never 0. After the last one comes the number of tokens.
+    A tile has up to `tile_rows` tokens of one slot, which is never 0. The third column counts in
+    the sorted order, and after the last tile it holds the number of tokens.
     """
     if not Counts(*counts.tolist()).adapter_rank:
         return slots.new_empty(len(slots), 3)
-    (ordered, tokens) = slots.sort(stable=True)
+    sorted_slots, tokens = slots.sort(stable=True)
     places = torch.arange(len(slots), device=slots.device)
-    begins = ((places - torch.searchsorted(ordered, ordered)) % tile_rows(len(slots)) == 0) & (ordered > 0)
-    return torch.stack((tokens, ordered, torch.searchsorted(begins.cumsum(0), places, right=True)), 1)
+    places_in_slot = places - torch.searchsorted(sorted_slots, sorted_slots)
+    begins_tile = (places_in_slot % tile_rows(len(slots)) == 0) & (sorted_slots > 0)
+    tile_starts = torch.searchsorted(begins_tile.cumsum(0), places, right=True)
+    return torch.stack((tokens, sorted_slots, tile_starts), 1)
 
 
 def add_sorted_lora_reference(
     out: Tensor, x: Tensor, arena: Tensor, index: Tensor, tiles: Tensor, counts: Tensor
 ) -> None:
-    """`add_lora`, with what `sort_by_slot` has made of the slots."""
+    """Computes `add_lora`, with the result of `sort_by_slot` in place of the slots."""
     if Counts(*counts.tolist()).adapter_rank:
-        add_lora_reference(out, x, arena, index, tiles[tiles[:, 0].argsort(), 1], counts)
+        tokens, sorted_slots, _ = tiles.unbind(1)
+        add_lora_reference(out, x, arena, index, sorted_slots[tokens.argsort()], counts)
 
 
 def select_by_slot_reference(stack: Tensor, slots: Tensor) -> Tensor:
-    """Each token's version of a norm's weight or a bias. Until an adapter replaces one, `stack` has a single row."""
+    """Returns each token's version of a norm's weight or a bias. `stack` has one row until an adapter replaces it."""
     return stack.index_select(0, slots.clamp(max=stack.shape[0] - 1))
 
 
 def slots_by_head_reference(index: Tensor, slots: Tensor) -> Tensor:
-    """For a site whose parts are the heads of one matmul: each head of each token's place in the flattened index."""
-    starts = torch.arange(index.shape[0], device=slots.device) * index.shape[1]
-    return ((starts + slots[:, None]) * (slots[:, None] > 0)).flatten()
+    """Returns the place in the flattened index of each head of each token, for a site whose parts are heads."""
+    head_starts = torch.arange(index.shape[0], device=slots.device) * index.shape[1]
+    return _flat_slots(head_starts, slots)
 
 
 _ARGUMENTS = "Tensor arena, Tensor index, Tensor adapter_slots, Tensor counts"
-add_lora = define(f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()", add_lora_reference, lambda *args: None)
+add_lora = define(
+    f"add_lora(Tensor(a!) out, Tensor x, {_ARGUMENTS}) -> ()",
+    add_lora_reference,
+    lambda *args: None,
+)
 add_embedding_lora = define(
     f"add_embedding_lora(Tensor(a!) out, Tensor ids, {_ARGUMENTS}) -> ()",
     add_embedding_lora_reference,
@@ -178,6 +226,10 @@ add_sorted_lora = define(
     kernel=False,
 )
 select_by_slot = define_composite(
-    "select_by_slot(Tensor stack, Tensor adapter_slots) -> Tensor", select_by_slot_reference
+    "select_by_slot(Tensor stack, Tensor adapter_slots) -> Tensor",
+    select_by_slot_reference,
 )
-slots_by_head = define_composite("slots_by_head(Tensor index, Tensor adapter_slots) -> Tensor", slots_by_head_reference)
+slots_by_head = define_composite(
+    "slots_by_head(Tensor index, Tensor adapter_slots) -> Tensor",
+    slots_by_head_reference,
+)

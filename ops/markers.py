@@ -1,10 +1,10 @@
-"""Ops that exist only in a traced graph. They mark what transformers was about to do, and the passes replace them.
+"""Marker ops exist only in a traced graph. They mark what transformers was about to do, and the passes replace them.
 
-They can run, on one whole sequence, so that `check` can compare the graph with the model before any pass.
+They can run, on one whole sequence, so that `check` can compare the graph with the model before any
+pass.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +16,32 @@ from compile_engine.ops.registry import define
 
 
 def mask_spec_of(allowed: Tensor, probes: Sequence[int], size: int) -> MaskSpec | None:
-    at = torch.tensor(probes, device=allowed.device)
-    specs: tuple[MaskSpec, ...] = (
+    """Returns the kind of mask that the arguments of a `mask_marker` show, or None if attention has no such kind."""
+    positions = torch.tensor(probes, device=allowed.device)
+    candidates = (
         MaskSpec(),
         MaskSpec(window=size),
         MaskSpec(chunk=size),
-        MaskSpec(0, WHOLE),
+        MaskSpec(chunk=WHOLE),
+        # transformers counts a bidirectional window without the query itself.
+        MaskSpec(window=size + 1, chunk=WHOLE),
+        MaskSpec(window=size, chunk=WHOLE),
     )
-    # transformers counts a bidirectional window without the query itself.
-    specs += (MaskSpec(size + 1, WHOLE), MaskSpec(size, WHOLE))
-    return next((spec for spec in specs if torch.equal(allowed.bool(), visible(at[:, None], at, *spec))), None)
+    for spec in candidates:
+        if torch.equal(allowed.bool(), _square_mask(positions, spec)):
+            return spec
+    return None
+
+
+def _square_mask(positions: Tensor, spec: MaskSpec) -> Tensor:
+    return visible(positions[:, None], positions, spec.window, spec.chunk)
 
 
 def _mask(allowed: Tensor, padding: Tensor | None, probes: Sequence[int], size: int, tokens: int) -> Tensor:
-    at = torch.arange(tokens, device=allowed.device)
     spec = mask_spec_of(allowed, probes, size)
     assert spec, "the attention pass has refused any other mask"
-    return visible(at[:, None], at, *spec)[None, None]
+    positions = torch.arange(tokens, device=allowed.device)
+    return _square_mask(positions, spec)[None, None]
 
 
 def _attention(
@@ -46,20 +55,36 @@ def _attention(
     causal: bool,
     window: int,
 ) -> Tensor:
-    at = torch.arange(query.shape[2], device=query.device)
-    seen = visible(at[:, None], at, window, 0 if causal else WHOLE) if mask is None else mask[0, 0]
-    rows = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attend(*rows, visible=seen, sinks=sinks, scale=scale, softcap=softcap)[None].to(query.dtype).contiguous()
+    if mask is None:
+        positions = torch.arange(query.shape[2], device=query.device)
+        mask = _square_mask(positions, MaskSpec(window=window, chunk=0 if causal else WHOLE))
+    else:
+        mask = mask[0, 0]
+    out = attend(
+        query[0].transpose(0, 1),
+        key[0].transpose(0, 1),
+        value[0].transpose(0, 1),
+        mask=mask,
+        sinks=sinks,
+        scale=scale,
+        softcap=softcap,
+    )
+    return out[None].to(query.dtype).contiguous()
 
 
 def _conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    past = x.new_zeros(conv_state_shape(x.shape[1], weight.shape[1], dilation), dtype=torch.float32)
-    return convolve(past, x, weight, dilation)[0].contiguous()
+    state_shape = conv_state_shape(channels=x.shape[1], width=weight.shape[1], dilation=dilation)
+    out, _ = convolve(x.new_zeros(state_shape, dtype=torch.float32), x, weight, dilation)
+    return out.contiguous()
 
 
-def _scan(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    state = value.new_zeros(scan_state_shape(value.shape[1], key.shape[2], value.shape[2]), dtype=torch.float32)
-    return scan(state, query, key, value, *rest)[0].contiguous()
+def _scan(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, rates: Tensor | None
+) -> Tensor:
+    state_shape = scan_state_shape(heads=value.shape[1], key_size=key.shape[2], value_size=value.shape[2])
+    state = value.new_zeros(state_shape, dtype=torch.float32)
+    out, _ = scan(state, query, key, value, log_decay, beta, rates)
+    return out.contiguous()
 
 
 # query, key and value are [1, heads, tokens, size]; the result is [1, tokens, heads, value_size].
@@ -71,8 +96,8 @@ attention_marker = define(
     kernel=False,
 )
 
-# `allowed[i, j]` is what the model's mask function says of a query at `probes[i]` and a key at `probes[j]`.
-# `size` is the window or chunk size that transformers passed along, or 0.
+# `allowed[i, j]` is what the model's mask function says of a query at `probes[i]` and a key at
+# `probes[j]`. `size` is the window or chunk size that transformers passed along, or 0.
 mask_marker = define(
     "mask_marker(Tensor allowed, Tensor? padding, int[] probes, int size, SymInt tokens) -> Tensor",
     _mask,
@@ -80,7 +105,8 @@ mask_marker = define(
     kernel=False,
 )
 
-# The outputs of a rotary module, [1, tokens, rotary_dim]. `columns` says how the RoPE table's pairs spread over it.
+# It marks the outputs of a rotary module, [1, tokens, rotary_dim]. `columns` says how the RoPE
+# table's pairs spread over the last dimension.
 rotary_marker = define(
     "rotary_marker(Tensor cos, Tensor sin, Tensor positions, int table, str columns) -> (Tensor, Tensor)",
     lambda cos, sin, *_: (cos.contiguous().clone(), sin.contiguous().clone()),
@@ -90,11 +116,12 @@ rotary_marker = define(
 
 
 def _selection(tokens: int) -> Tensor:
-    at = torch.arange(tokens)
-    return at.where(at <= at[:, None], -1)[None]
+    positions = torch.arange(tokens)
+    return positions.where(positions <= positions[:, None], -1)[None]
 
 
-# What an indexer selects while it has budget for all: each token's row lists the tokens up to it, and then -1.
+# It stands for what an indexer selects while it has budget for all tokens: each token's row lists
+# the tokens up to it, and then -1.
 selection_marker = define(
     "selection_marker(SymInt tokens) -> Tensor",
     _selection,
@@ -116,7 +143,7 @@ scan_marker = define(
     kernel=False,
 )
 
-# A module's output, as a forward hook sees it.
+# It marks a module's output, as a forward hook sees it.
 hook_marker = define(
     "hook_marker(Tensor x, str path) -> Tensor",
     lambda x, _: x.clone(memory_format=torch.contiguous_format),
@@ -124,7 +151,8 @@ hook_marker = define(
     kernel=False,
 )
 
-# Where the features of images enter: number 0 replaces the embeddings, and the others are added after a layer.
+# It marks where the features of images enter. Number 0 replaces the embeddings, and the others are
+# added after a layer.
 image_marker = define(
     "image_marker(Tensor x, int number) -> Tensor",
     lambda x, _: x.clone(memory_format=torch.contiguous_format),
@@ -132,5 +160,5 @@ image_marker = define(
     kernel=False,
 )
 
-# All that may mix tokens.
+# These are the only ops that may mix tokens.
 MIXER_MARKERS = (attention_marker, conv_marker, scan_marker)

@@ -1,4 +1,4 @@
-"""Registers an op from its schema, its reference and its fake."""
+"""This module registers an op from its schema, its reference and its fake."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,10 @@ KERNEL_OPS: list[OpOverload] = []
 
 
 def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any], kernel: bool = True) -> OpOverload:
-    """An op that compilers treat as opaque. A kernel, once loaded, takes the reference's place on its device."""
+    """Defines an op that compilers treat as opaque. `kernel` says whether csrc/ has a kernel for it.
+
+    A kernel, once loaded, takes the reference's place on its device.
+    """
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
@@ -26,12 +29,13 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any],
 
 
 def implement(op: OpOverload, kernel: Callable[..., Any], dispatch_key: str) -> None:
+    """Registers a kernel that is launched from Python, unless the op has one for that device already."""
     if not op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, dispatch_key)):
         _library.impl(op, kernel, dispatch_key)
 
 
 def define_composite(schema: str, reference: Callable[..., Any]) -> OpOverload:
-    """An op that is one node in our graphs and decomposes for Inductor, which fuses it with its neighbors."""
+    """Defines an op that is one node in our graphs and decomposes for Inductor, which fuses it with its neighbors."""
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeImplicitAutograd")
     return getattr(torch.ops.compile_engine, name).default

@@ -1,8 +1,9 @@
-"""Rotary position embeddings (RoPE) for a batch in which each token may have its own scaling.
+"""These ops apply rotary position embeddings (RoPE) to a batch in which each token may have its own scaling.
 
-All scalings of a model are stacked in one RoPE table, `[rows, 2, pairs]`, of cosines and sines. A token reads the row
-`offset + position`. Under M-RoPE each pair has a position of its own, and without positions the table has each token's
-row already. Both ops decompose: their CPU and GPU kernels are the ones that Inductor generates.
+All scalings of a model are stacked in one RoPE table, `[rows, 2, pairs]`, of cosines and sines. A
+token reads the row `offset + position`. Under M-RoPE each pair has a position of its own, and
+without positions the table has each token's row already. Both ops decompose: their CPU and GPU
+kernels are the ones that Inductor generates.
 """
 
 import torch
@@ -12,11 +13,12 @@ from compile_engine.ops.registry import define_composite
 
 
 def rotary_lookup_reference(table: Tensor, positions: Tensor | None, offsets: Tensor | None) -> Tensor:
-    """`[tokens, 2, pairs]`. `positions` is `[tokens]` or `[tokens, pairs]`."""
+    """Returns each token's cosines and sines, `[tokens, 2, pairs]`. `positions` is `[tokens]` or `[tokens, pairs]`."""
     if positions is None or offsets is None:
         return table
     if positions.dim() == 2:
-        return table.gather(0, (offsets[:, None] + positions)[:, None].expand(-1, 2, -1))
+        row_of_pair = offsets[:, None] + positions
+        return table.gather(0, row_of_pair[:, None].expand(-1, 2, -1))
     return table.index_select(0, offsets + positions)
 
 
@@ -25,10 +27,16 @@ def batched_rotary_reference(
 ) -> Tensor:
     """Rotates x, `[tokens, heads, 2 * pairs]`. Pair i is the features (2i, 2i + 1), or else (i, i + pairs)."""
     cos, sin = rotary_lookup_reference(table, positions, offsets)[:, None].unbind(2)
-    axis = -1 if interleaved else -2
-    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    if interleaved:
+        pairs = x.unflatten(-1, (-1, 2))
+        axis = -1
+    else:
+        pairs = x.unflatten(-1, (2, -1))
+        axis = -2
+    first, second = pairs.unbind(axis)
     rotated = (first * cos - second * sin, second * cos + first * sin)
-    # Downcast before they are stacked, or Inductor would write them out in float32 first.
+    # The halves are downcast before they are stacked, or Inductor would write them out in float32
+    # first.
     return torch.stack([half.to(x.dtype) for half in rotated], axis).flatten(-2)
 
 

@@ -1,4 +1,4 @@
-"""Samples a token for each row of logits, from random numbers that the caller supplies."""
+"""This op samples a token for each row of logits, from random numbers that the caller supplies."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,51 +7,80 @@ from torch import Tensor
 
 from compile_engine.ops.registry import define
 
-# A token is sampled in two stages, a bucket and then an index in it. With one cumulative sum over the vocabulary,
-# rounding error in the logits would move every later boundary and change seeded results a hundred times as often.
+# A token is sampled in two stages, a bucket and then an index in it. With one cumulative sum over
+# the vocabulary, rounding error in the logits would move every later boundary and change seeded
+# results a hundred times as often.
 BUCKET = 256
 SMALL_TOP_K = 128
 
 
 class SamplerMode:
-    """The most work that any row needs. The host knows it; reading it from the device would need a sync."""
+    """A mode is the most work that any row needs. The host knows it; reading it from the device would need a sync."""
 
-    GREEDY, RANDOM, SORT, TOP_K = range(4)  # the last ranks only the best SMALL_TOP_K
+    GREEDY = 0
+    RANDOM = 1  # no row has top-k or top-p
+    SORT = 2  # the whole vocabulary is ranked
+    TOP_K = 3  # only the best SMALL_TOP_K tokens are ranked
 
     @classmethod
     def of(cls, settings: Iterable[Sequence[float]]) -> int:
-        filters = [(top_k, top_p) for temperature, top_k, top_p, *_ in settings if temperature]
-        ranked = [0 < top_k <= SMALL_TOP_K for top_k, top_p in filters if top_k > 0 or top_p < 1]
-        return (cls.TOP_K if all(ranked) else cls.SORT) if ranked else cls.RANDOM if filters else cls.GREEDY
+        """Returns the mode for these rows of settings, each of which begins with temperature, top_k and top_p."""
+        mode = cls.GREEDY
+        for temperature, top_k, top_p, *_ in settings:
+            if not temperature:
+                continue
+            if 0 < top_k <= SMALL_TOP_K:
+                mode = cls.TOP_K
+            elif top_k > 0 or top_p < 1:
+                return cls.SORT
+            elif mode == cls.GREEDY:
+                mode = cls.RANDOM
+        return mode
 
 
 def sample_tokens_reference(logits: Tensor, settings: Tensor, effort: int = SamplerMode.SORT) -> Tensor:
-    """`settings` is float64 `[rows, 6]`: temperature, top_k, top_p, min_p, and two uniforms in [0, 1).
+    """Returns a token for each row, or -1 for a row with no finite maximum. `effort` is a SamplerMode.
 
-    The filters apply in that order, as in transformers, and keep ties. A row with no finite maximum gives -1.
+    `settings` is float64 `[rows, 6]`: temperature, top_k, top_p, min_p, and two uniforms in [0, 1).
+    The filters apply in that order, as in transformers, and keep ties.
     """
     temperature, top_k, top_p, min_p, first_uniform, second_uniform = settings.split(1, dim=1)
-    vocab = logits.shape[1]
-    top, best = logits.float().max(1, keepdim=True)
-    if effort == SamplerMode.GREEDY:
-        return best.where(top.isfinite(), -1)[:, 0]
-    weights = ((logits - top) / temperature.where(temperature > 0, 1).float()).exp().nan_to_num(0)
-    floor = min_p.float()
-    if effort != SamplerMode.RANDOM:
-        ranked = weights.sort(1, descending=True).values
-        kth = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
-        mass = (ranked * (ranked >= kth)).cumsum(1, dtype=torch.float64)
-        nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab - 1))
-        floor = nucleus.where(top_p < 1, kth).maximum(floor)
-    buckets = torch.nn.functional.pad(weights * (weights >= floor), (0, -vocab % BUCKET)).unflatten(1, (-1, BUCKET))
-    bucket = _inverse_cdf(buckets.sum(2), first_uniform)
-    sampled = bucket * BUCKET + _inverse_cdf(buckets.take_along_dim(bucket[..., None], 1)[:, 0], second_uniform)
-    return sampled.where(temperature > 0, best).where(top.isfinite(), -1)[:, 0]
+    max_logits, tokens = logits.float().max(1, keepdim=True)
+    if effort != SamplerMode.GREEDY:
+        is_random = temperature > 0
+        weights = ((logits - max_logits) / temperature.where(is_random, 1).float()).exp().nan_to_num(0)
+        # The largest weight is 1, so min_p is itself a bound on the weights.
+        min_weight = min_p.float()
+        if effort != SamplerMode.RANDOM:
+            min_weight = _smallest_kept_weight(weights, top_k, top_p).maximum(min_weight)
+        sampled = _draw(weights * (weights >= min_weight), first_uniform, second_uniform)
+        tokens = sampled.where(is_random, tokens)
+    return tokens.where(max_logits.isfinite(), -1)[:, 0]
+
+
+def _smallest_kept_weight(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Returns the smallest weight of each row that passes top-k and then top-p."""
+    vocab_size = weights.shape[1]
+    ranked = weights.sort(1, descending=True).values
+    num_kept = top_k.where(top_k > 0, vocab_size).clamp(max=vocab_size).long()
+    kth_weight = ranked.gather(1, num_kept - 1)
+    mass = (ranked * (ranked >= kth_weight)).cumsum(1, dtype=torch.float64)
+    last_in_nucleus = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab_size - 1)
+    return ranked.gather(1, last_in_nucleus).where(top_p < 1, kth_weight)
+
+
+def _draw(weights: Tensor, bucket_uniform: Tensor, index_uniform: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % BUCKET))
+    buckets = padded.unflatten(1, (-1, BUCKET))
+    bucket = _inverse_cdf(buckets.sum(2), bucket_uniform)
+    bucket_weights = buckets.take_along_dim(bucket[..., None], 1)[:, 0]
+    return bucket * BUCKET + _inverse_cdf(bucket_weights, index_uniform)
 
 
 def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     cumulative = weights.cumsum(1, dtype=torch.float64)
-    return (cumulative <= uniform * cumulative[:, -1:]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
+    index = (cumulative <= uniform * cumulative[:, -1:]).sum(1, keepdim=True)
+    return index.clamp(max=weights.shape[1] - 1)
 
 
 sample_tokens = define(

@@ -1,4 +1,4 @@
-"""Time per op. Compiled code calls the kernels directly, where torch's profiler does not see them."""
+"""This module times the CPU kernels. Compiled code calls them directly, where torch's profiler does not see them."""
 
 import ctypes
 from typing import Self
@@ -11,11 +11,12 @@ _NAMES = [op_name(op) for op in KERNEL_OPS]
 
 
 class OpTimer:
+    """An OpTimer counts the kernel calls of the thread that has entered it."""
+
     def __init__(self) -> None:
         self._totals = (ctypes.c_double * (2 * len(KERNEL_OPS)))()  # seconds and calls, for each op
 
     def __enter__(self) -> Self:
-        """Counts the calls of this thread."""
         native.time_into(self._totals)
         return self
 
@@ -23,5 +24,6 @@ class OpTimer:
         native.time_into(None)
 
     def totals(self) -> dict[str, tuple[float, int]]:
+        """Returns the seconds and the calls of each op that was called."""
         rows = zip(_NAMES, self._totals[::2], self._totals[1::2], strict=True)
         return {name: (seconds, int(calls)) for name, seconds, calls in rows if calls}

@@ -1,4 +1,4 @@
-"""Every use of a private torch API, so that a new torch release needs a look at this file only.
+"""This module holds every use of a private torch API, so that a new torch release needs a look at it only.
 
 The heavy modules are imported where they are used: a start from the cache needs none of them.
 """
@@ -26,15 +26,18 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 AOT_OPTIONS = {
     # The thread count is read when the code runs, so one library serves every setting.
     "cpp.dynamic_threads": True,
-    # Any compiler that builds our kernels knows x86's vector units. Probing each would take seconds.
+    # Any compiler that builds our kernels knows x86's vector units. Probing each would take
+    # seconds.
     "cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None,
     "aot_inductor.enable_line_tables": False,
-    # They take 14 s and 600 MB once, and then halve the time of each subgraph: for those who compile many models.
+    # They take 14 s and 600 MB once, and then halve the time of each subgraph: for those who
+    # compile many models.
     "aot_inductor.precompile_headers": os.environ.get("COMPILE_ENGINE_PRECOMPILE_HEADERS") == "1",
 }
-# How AOTInductor's code calls an op that has no C function. Only torch's own runner can serve it.
+# AOTInductor's code calls this for an op that has no C function. Only torch's own runner can serve
+# it.
 PROXY_CALL = "aoti_torch_proxy_executor_call_function"
-# Options of torch.compile.
+# These options make torch.compile drop all guards.
 NO_GUARDS = {"guard_filter_fn": lambda guards: [False] * len(guards)}
 # The patches below change torch for the whole process, so two loads must not interleave them.
 _PATCHING = threading.RLock()
@@ -45,8 +48,9 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def qualified_name(op: Any) -> str:
-    """Of an op, one of its overloads, or what `torch.library.custom_op` returns."""
-    name = getattr(op, "_qualname", None) or getattr(getattr(op, "overloadpacket", op), "_qualified_op_name", None)
+    """Returns "namespace::name" for an op, one of its overloads, or what `torch.library.custom_op` returns."""
+    packet = getattr(op, "overloadpacket", op)
+    name = getattr(op, "_qualname", None) or getattr(packet, "_qualified_op_name", None)
     if not isinstance(name, str):
         raise TypeError(f"op must be one of torch.ops, or made by torch.library.custom_op, not {op!r}")
     return name
@@ -54,7 +58,10 @@ def qualified_name(op: Any) -> str:
 
 @contextmanager
 def size_one_is_dynamic() -> Iterator[None]:
-    """By default torch takes a dynamic size to be at least 2, and a decode of one token would need its own graph."""
+    """Lets a dynamic size be 1.
+
+    By default torch takes it to be at least 2, and a decode of one token would need its own graph.
+    """
     from torch.fx.experimental import _config
 
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -77,20 +84,26 @@ def out_of_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def without_callers_modes() -> Iterator[None]:
-    """As in a new thread. What is made here is used in the engine's, which has no inference mode or default device."""
+    """Suspends the caller's inference mode, autocast and function modes, such as a default device.
+
+    Tensors that are made here are used in the engine's thread, which has none of these.
+    """
     with ExitStack() as stack:
         while torch._C._len_torch_function_stack():
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         stack.enter_context(torch.inference_mode(False))
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
 
 
 @contextmanager
 def quiet_export() -> Iterator[None]:
-    """A failing export prints its partial graph and logs tracebacks. Other threads keep their logs and their stderr."""
+    """Silences an export, which on failure prints its partial graph and logs tracebacks.
+
+    Other threads keep their logs and their stderr.
+    """
     from torch.export import _trace
 
     thread = threading.get_ident()
@@ -99,8 +112,9 @@ def quiet_export() -> Iterator[None]:
         return record.thread != thread
 
     # A logger's filters do not see its children's records, and a handler's do.
-    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-    handlers = {logging.lastResort, *(handler for logger in loggers for handler in getattr(logger, "handlers", ()))}
+    handlers = {logging.lastResort, *logging.root.handlers}
+    for named_logger in logging.root.manager.loggerDict.copy().values():
+        handlers.update(getattr(named_logger, "handlers", ()))  # a placeholder has none
     with _PATCHING, ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         stack.enter_context(mock.patch.object(_trace, "print", lambda *args, **kwargs: None, create=True))
         for handler in filter(None, handlers):
@@ -110,7 +124,7 @@ def quiet_export() -> Iterator[None]:
 
 
 def fixes_a_dynamic_size(error: Exception) -> bool:
-    """For an error of `torch.export`, which has no type of its own for this."""
+    """Returns whether `torch.export` failed because the model fixes a dynamic size. That error has no type."""
     return str(error).startswith("Constraints violated")
 
 
@@ -126,26 +140,27 @@ def new_fake_mode(takes_real_tensors: bool = False) -> Any:
 
 
 def new_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
-    """A symbolic size of 1 or more. Inductor tunes its code for `hint`."""
+    """Returns a symbolic size of 1 or more. Inductor tunes its code for `hint`."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    shapes = fake_mode.shape_env
+    shape_env = fake_mode.shape_env
     source = ConstantSource(name)
-    symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    shapes.constrain_symbol_range(symbol, 1, 2**40)
-    return shapes.create_symintnode(symbol, hint=hint, source=source)
+    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    shape_env.constrain_symbol_range(symbol, 1, 2**40)
+    return shape_env.create_symintnode(symbol, hint=hint, source=source)
 
 
 def expression(size: Any) -> Any:
-    """A size as an int or a sympy expression. Comparing these, unlike comparing sizes, adds no guard."""
+    """Returns a size as an int or a sympy expression. Comparing these, unlike comparing sizes, adds no guard."""
     if isinstance(size, int):
         return size
-    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr
 
 
 def hint_of(size: Any) -> Any:
-    """Its value in the example."""
+    """Returns the value that a symbolic size has in the example inputs."""
     return size.node.hint
 
 
@@ -154,9 +169,13 @@ def assume(condition: Any) -> None:
 
 
 def assumptions(fake_mode: Any) -> list[tuple[Any, str]]:
-    """A trace's guards on its dynamic sizes, as sympy conditions, each with the source line that added it."""
-    shapes = fake_mode.shape_env
-    return [(shapes.replace(g.expr), str(g.sloc.maybe_user_loc or g.sloc.framework_loc)) for g in shapes.guards]
+    """Returns a trace's guards on its dynamic sizes, as sympy conditions, each with the source line that added it."""
+    shape_env = fake_mode.shape_env
+    guards = []
+    for guard in shape_env.guards:
+        source_line = guard.sloc.maybe_user_loc or guard.sloc.framework_loc
+        guards.append((shape_env.replace(guard.expr), str(source_line)))
+    return guards
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -194,7 +213,11 @@ def mark_dynamic(tensor: Tensor, dims: Sequence[int]) -> None:
 
 @contextmanager
 def only_marked_sizes_are_dynamic() -> Iterator[None]:
-    """Dynamo remembers sizes by file name and line, which all FX graphs share, and would guess from other subgraphs."""
+    """Stops Dynamo from guessing which sizes are dynamic.
+
+    It remembers sizes by file name and line, which all FX graphs share, and would guess from other
+    subgraphs.
+    """
     with torch._dynamo.config.patch(automatic_dynamic_shapes=False), size_one_is_dynamic():
         yield
 
@@ -209,31 +232,37 @@ def aot_compile(
     from torch._inductor import aot_compile, config
 
     settings = {"aot_inductor.output_path": str(library), **AOT_OPTIONS}
-    # Patched apart from the rest, which aot_compile deep-copies.
-    shims = config.patch({"aot_inductor.custom_ops_to_c_shims": {op: [c] for op, c in c_functions.items()}})
+    # This option is patched apart from the rest, which aot_compile deep-copies.
+    declarations = {op: [declaration] for op, declaration in c_functions.items()}
+    shims = config.patch({"aot_inductor.custom_ops_to_c_shims": declarations})
     with _PATCHING, shims, _objects_built_at_once(), size_one_is_dynamic(), torch.no_grad():
         aot_compile(graph, tuple(inputs), options=settings)
-    for calls in library.parent.glob("*.wrapper.json"):  # the proxy executor looks for them under the library's name
-        calls.rename(library.with_suffix(".json"))
+    # The proxy executor looks for its list of calls under the library's name.
+    for proxy_calls in library.parent.glob("*.wrapper.json"):
+        proxy_calls.rename(library.with_suffix(".json"))
 
 
 @contextmanager
 def _objects_built_at_once() -> Iterator[None]:
-    """AOTInductor compiles its wrapper and then its kernels, each for seconds. Only the linker needs both."""
+    """Has AOTInductor compile its wrapper and its kernels in parallel.
+
+    Each takes seconds, and only the linker needs both.
+    """
     from torch._inductor.cpp_builder import CppBuilder
 
     build = CppBuilder.build
     thread = threading.get_ident()
-    started = []
+    object_builds = []
 
     def build_soon(builder: Any) -> None:
         if threading.get_ident() != thread:
-            return build(builder)
-        if builder.get_target_file_path().endswith((".wrapper.o", ".kernel.o")):
-            return started.append(pool.submit(build, builder))
-        for future in started:
-            future.result()
-        return build(builder)
+            build(builder)
+        elif builder.get_target_file_path().endswith((".wrapper.o", ".kernel.o")):
+            object_builds.append(pool.submit(build, builder))
+        else:
+            for future in object_builds:
+                future.result()
+            build(builder)
 
     with ThreadPoolExecutor(2) as pool, mock.patch.object(CppBuilder, "build", build_soon):
         yield
@@ -241,7 +270,7 @@ def _objects_built_at_once() -> Iterator[None]:
 
 @contextmanager
 def _only_for_the_report() -> Iterator[None]:
-    """If torch has changed, the report loses a detail and the compile goes on."""
+    """Logs and drops an error, so that if torch has changed, the report loses a detail and the compile goes on."""
     try:
         yield
     except Exception as error:
@@ -256,8 +285,11 @@ def noting_fusions() -> Iterator[dict[str, set[str]]]:
     def note(node_schedule: Any, kernel_name: str | None = None) -> None:
         from torch._inductor.utils import aggregate_origins
 
-        origins = [node for node in aggregate_origins(list(node_schedule)) if node.meta.get("from_node")]
-        kernels.setdefault(kernel_name or "", set()).update(node.meta["from_node"][0].name for node in origins)
+        origins = aggregate_origins(list(node_schedule))
+        node_names = kernels.setdefault(kernel_name or "", set())
+        for node in origins:
+            if sources := node.meta.get("from_node"):
+                node_names.add(sources[0].name)
 
     def noting(original: Any) -> Any:
         def codegen_comment(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -272,8 +304,9 @@ def noting_fusions() -> Iterator[dict[str, set[str]]]:
             from torch._inductor.codegen.cpp import CppScheduling
             from torch._inductor.codegen.triton import TritonScheduling
 
-            for kind in (CppScheduling, TritonScheduling):
-                stack.enter_context(mock.patch.object(kind, "codegen_comment", noting(kind.codegen_comment)))
+            for scheduling in (CppScheduling, TritonScheduling):
+                patched = noting(scheduling.codegen_comment)
+                stack.enter_context(mock.patch.object(scheduling, "codegen_comment", patched))
         yield kernels
 
 
@@ -283,7 +316,8 @@ def noting_modules() -> Iterator[list[str]]:
     modules: list[str] = []
 
     def note(*args: Any, **kwargs: Any) -> None:
-        modules.extend(code for code in args[:1] if isinstance(code, str))
+        if args and isinstance(args[0], str):
+            modules.append(args[0])
 
     with ExitStack() as stack:
         with _only_for_the_report():
@@ -294,11 +328,14 @@ def noting_modules() -> Iterator[list[str]]:
 
 
 class _Generated(BaseException):
-    """Carries the source out past Inductor's handlers."""
+    """This exception carries the generated source out past Inductor's handlers."""
 
 
 def triton_source(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], capability: int) -> str:
-    """The module that Inductor would load for a GPU. It is made for CPU tensors: fake CUDA ones need a GPU."""
+    """Returns the source of the module that Inductor would load for a GPU of this compute capability.
+
+    It is generated for CPU tensors, since fake CUDA tensors need a GPU.
+    """
     from torch._inductor import compile_fx, config, scheduler
     from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime.hints import DeviceProperties
@@ -309,13 +346,23 @@ def triton_source(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], capabil
     def stop(lowering: Any) -> None:
         raise _Generated(lowering.codegen()[0].value)
 
-    chip = DeviceProperties("cuda", 0, 132 if capability >= 90 else 108, capability, capability // 10, 65536, 2048)
+    # These are the figures of an H100, or else of an A100.
+    chip = DeviceProperties(
+        type="cuda",
+        index=0,
+        multi_processor_count=132 if capability >= 90 else 108,
+        cc=capability,
+        major=capability // 10,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+    )
     with _PATCHING, ExitStack() as stack:
         for patch in (
             config.patch(cpu_backend="triton", fx_graph_cache=False, compile_threads=1),
             torch._functorch.config.patch(enable_autograd_cache=False),
             mock.patch("torch.utils._triton.triton_backend", lambda: make_backend(GPUTarget("cuda", capability, 32))),
-            mock.patch.object(DeviceProperties, "create", lambda device: chip._replace(warp_size=32)),
+            mock.patch.object(DeviceProperties, "create", lambda device: chip),
             mock.patch.object(scheduler, "has_triton", lambda: True),
             mock.patch.object(GraphLowering, "compile_to_module", stop),
             size_one_is_dynamic(),
@@ -346,17 +393,20 @@ def aot_load(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
 
 
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """On a GPU, in one launch."""
+    """Copies each source to its destination. On a GPU, that is one launch."""
     torch._foreach_copy_(destinations, sources)
 
 
 def leaves_of(nested: Any) -> list[Any]:
-    """What tuples, lists and dicts hold, after a text that shows how they are nested."""
+    """Returns a string that shows how tuples, lists and dicts are nested, followed by the values that they hold."""
     leaves, structure = _pytree.tree_flatten(nested)
     return [str(structure), *leaves]
 
 
 def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Its body. A tracer's function mode would record the op itself, even where it is asked to decompose."""
+    """Runs the body of a composite op.
+
+    A tracer's function mode would record the op itself, even where it is asked to decompose.
+    """
     with torch._C.DisableTorchFunction():
         return op.decompose(*args, **kwargs)

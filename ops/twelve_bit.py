@@ -1,11 +1,18 @@
-"""A packed bfloat16 matrix in 12 bits a weight, without loss. Decoding is memory-bound, and reads a quarter less.
+"""This format holds a packed bfloat16 matrix in 12 bits a weight, without loss.
 
-Nearly all weights of an output channel lie within 16 binades of its largest. Less the channel's offset, their bits
-have an exponent below 16, which leaves four bits spare. The few smaller weights are escapes, in a list.
+A decode step is memory-bound, and reads a quarter less.
 
-The bytes are: the panels and the depth, as int64 in 64 bytes; codes, uint16 `[panels, depth / 4, 3, PANEL]`, whose
-spare bits hold each fourth level; uint16 offsets; each panel's first escape, as int64; and the escapes, each its place
-in the panel and its bits, as int32. `packed_linear` and `packed_embedding` take such bytes for a packed weight.
+Nearly all weights of an output channel lie within 16 binades of its largest. Less the channel's
+offset, their bits have an exponent below 16, which leaves four bits spare. The few smaller weights
+are escapes, in a list.
+
+`packed_linear` and `packed_embedding` take these bytes for a packed weight:
+
+1. The number of panels and the depth, as int64, in 64 bytes.
+2. The codes, uint16 `[panels, depth / 4, 3, PANEL]`. Their spare bits hold every fourth weight.
+3. The channels' offsets, as uint16.
+4. The index of each panel's first escape, as int64.
+5. The escapes. Each is its place in the panel and its bits, as int32.
 """
 
 import ctypes
@@ -19,51 +26,64 @@ from compile_engine.ops.cpu import native
 PANEL = 32
 _HEADER_BYTES = 64
 _ESCAPE_BYTES = 8
-_MOST_ESCAPES = 1 / 256  # of the weights. A pruned matrix has more, and stays as it is
-_FEWEST_WEIGHTS = 1 << 16  # a smaller matrix has nothing to gain
+_MAX_ESCAPE_FRACTION = 1 / 256  # A pruned matrix has more, and stays at 16 bits.
+_MIN_WEIGHTS = 1 << 16  # A smaller matrix has nothing to gain.
 _CHUNK_WEIGHTS = 1 << 22
 
 
-def _sizes(panels: int, depth: int) -> list[int]:
-    """Of all but the escapes."""
-    return [_HEADER_BYTES, panels * depth * PANEL * 3 // 2, panels * PANEL * 2, (panels + 1) * 8]
+def _section_sizes(num_panels: int, depth: int) -> list[int]:
+    """Returns the bytes of each section before the escapes."""
+    codes = num_panels * depth * PANEL * 3 // 2
+    offsets = num_panels * PANEL * 2
+    first_escapes = (num_panels + 1) * 8
+    return [_HEADER_BYTES, codes, offsets, first_escapes]
 
 
-def encode_into(room: Tensor, parts: Sequence[Tensor]) -> int:
-    """The concatenation of `parts`, each `[out, in]`, into bytes that could hold it at 16 bits.
+def encode_into(buffer: Tensor, parts: Sequence[Tensor]) -> int:
+    """Encodes the concatenation of `parts`, each `[out, in]`, into a buffer of bytes that could hold it at 16 bits.
 
-    Returns how many it took, or 0 if it must stay at 16 bits. `room` is then overwritten all the same.
+    Returns the bytes used, or 0 if the matrix must stay at 16 bits. The buffer may be overwritten
+    even then.
     """
     depth = parts[0].shape[1]
-    panels = -(-sum(map(len, parts)) // PANEL)
-    weights = panels * PANEL * depth
-    fixed = sum(_sizes(panels, depth))
-    escapes = 0
-    done = 0
-    most = int(weights * _MOST_ESCAPES)
-    if native.library is None or depth % 4 or weights < _FEWEST_WEIGHTS or fixed + most * _ESCAPE_BYTES > len(room):
+    num_panels = -(-sum(map(len, parts)) // PANEL)
+    num_weights = num_panels * PANEL * depth
+    if native.library is None or depth % 4 or num_weights < _MIN_WEIGHTS:
         return 0
+    fixed_bytes = sum(_section_sizes(num_panels, depth))
+    max_escapes = int(num_weights * _MAX_ESCAPE_FRACTION)
+    if fixed_bytes + max_escapes * _ESCAPE_BYTES > len(buffer):
+        return 0
+
     encode = native.library["compile_engine_encode"]
     encode.restype = ctypes.c_int64
-    encode.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 3
-    room[:16].view(torch.int64).copy_(torch.tensor([panels, depth]))
-    for rows in _whole_panels(parts, max(_CHUNK_WEIGHTS // depth // PANEL, 1) * PANEL):
-        if (escapes := encode(room.data_ptr(), rows.data_ptr(), done, len(rows) // PANEL, most)) < 0:
+    encode.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64]
+    buffer[:16].view(torch.int64).copy_(torch.tensor([num_panels, depth]))
+    chunk_rows = max(_CHUNK_WEIGHTS // depth // PANEL, 1) * PANEL
+    first_panel = 0
+    num_escapes = 0
+    for rows in _whole_panels(parts, chunk_rows):
+        chunk_panels = len(rows) // PANEL
+        num_escapes = encode(buffer.data_ptr(), rows.data_ptr(), first_panel, chunk_panels, max_escapes)
+        if num_escapes < 0:  # there are too many
             return 0
-        done += len(rows) // PANEL
-    return fixed + escapes * _ESCAPE_BYTES
+        first_panel += chunk_panels
+    return fixed_bytes + num_escapes * _ESCAPE_BYTES
 
 
-def _whole_panels(parts: Sequence[Tensor], count: int) -> Iterator[Tensor]:
-    """Contiguous rows in bfloat16, about `count` at a time."""
-    left = torch.empty(0, parts[0].shape[1], dtype=torch.bfloat16)
-    for rows in (rows.to("cpu", torch.bfloat16) for part in parts for rows in part.split(count)):
-        rows = torch.cat((left, rows)) if len(left) else rows.contiguous()
-        whole, left = rows.split([len(rows) // PANEL * PANEL, len(rows) % PANEL])
-        if len(whole):
-            yield whole
-    if len(left):
-        yield torch.nn.functional.pad(left, (0, 0, 0, PANEL - len(left)))
+def _whole_panels(parts: Sequence[Tensor], chunk_rows: int) -> Iterator[Tensor]:
+    """Yields the rows in whole panels, about `chunk_rows` at a time, contiguous and in bfloat16."""
+    leftover = torch.empty(0, parts[0].shape[1], dtype=torch.bfloat16)
+    for part in parts:
+        for chunk in part.split(chunk_rows):
+            rows = chunk.to("cpu", torch.bfloat16)
+            rows = torch.cat((leftover, rows)) if len(leftover) else rows.contiguous()
+            num_ready = len(rows) // PANEL * PANEL
+            leftover = rows[num_ready:]
+            if num_ready:
+                yield rows[:num_ready]
+    if len(leftover):
+        yield torch.nn.functional.pad(leftover, (0, 0, 0, PANEL - len(leftover)))
 
 
 def is_encoded(weight: Tensor) -> bool:
@@ -71,17 +91,20 @@ def is_encoded(weight: Tensor) -> bool:
 
 
 def decoded(weight: Tensor) -> Tensor:
-    """As `[panels, in, PANEL]`. Any other packed weight is returned as it is."""
+    """Returns a packed weight as `[panels, in, PANEL]`, which it is already unless it is encoded in 12 bits."""
     if not is_encoded(weight):
         return weight
-    panels, depth = weight[:16].view(torch.int64).tolist()
-    sizes = _sizes(panels, depth)
-    _, codes, offsets, starts, escapes = weight.split([*sizes, len(weight) - sum(sizes)])
-    a, b, c = codes.view(torch.int16).view(panels, -1, 3, PANEL).unbind(2)
-    fourth = (a >> 11 & 0x000F) | (b >> 7 & 0x00F0) | (c >> 3 & 0x0700) | (c << 1 & -0x8000)
-    bits = (torch.stack((a, b, c, fourth), 2) & ~0x7800).view(panels, depth, PANEL)
-    bits += offsets.view(torch.int16).view(panels, 1, PANEL)
-    owners = torch.repeat_interleave(starts.view(torch.int64).diff())
-    (places, escaped) = escapes.view(torch.int32).view(-1, 2).t()
-    bits.view(panels, -1)[owners, places] = escaped.short()
+    num_panels, depth = weight[:16].view(torch.int64).tolist()
+    sizes = _section_sizes(num_panels, depth)
+    _, codes, offsets, first_escapes, escapes = weight.split([*sizes, len(weight) - sum(sizes)])
+
+    first, second, third = codes.view(torch.int16).view(num_panels, -1, 3, PANEL).unbind(2)
+    fourth = (first >> 11 & 0x000F) | (second >> 7 & 0x00F0) | (third >> 3 & 0x0700) | (third << 1 & -0x8000)
+    spare_bits = 0x7800
+    bits = (torch.stack((first, second, third, fourth), 2) & ~spare_bits).view(num_panels, depth, PANEL)
+    bits += offsets.view(torch.int16).view(num_panels, 1, PANEL)
+
+    escape_panels = torch.repeat_interleave(first_escapes.view(torch.int64).diff())
+    escape_places, escape_bits = escapes.view(torch.int32).view(-1, 2).t()
+    bits.view(num_panels, -1)[escape_panels, escape_places] = escape_bits.short()
     return bits.view(torch.bfloat16)

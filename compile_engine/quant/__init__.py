@@ -1,1 +1,1 @@
-"""Reads quantized weights as they are published, and quantizes others. It imports none of the quantizers."""
+"""This package reads quantized weights as they are published, and quantizes others. It imports no quantizer."""

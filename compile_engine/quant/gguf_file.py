@@ -1,4 +1,4 @@
-"""Reads a GGUF file, or the parts of a split one. Every count, offset and size is checked before it is used."""
+"""This module reads a GGUF file, or the parts of a split one. It checks every count, offset and size before use."""
 
 import math
 import mmap
@@ -14,33 +14,48 @@ from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.quant.ggml import REFUSED_TYPES, TYPES, BlockType
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 
-SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# These are GGUF's numbers for the types of values. A scalar has its code for `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING = 8
 _ARRAY = 9
+_UINT32 = "I"
+_UINT64 = "Q"
+_SIGNATURE = b"GGUF"
 _MAX_DIMS = 4
 _MAX_ITEMS = 1 << 22
 
 
 class GGUFTensor(NamedTuple):
-    label: str
+    label: str  # for errors
     shape: tuple[int, ...]  # in torch's order
     type: BlockType
     data: Tensor  # the mapped bytes
 
     def floats(self) -> Tensor:
+        """Returns the values: a view of the file if they are floats there, and otherwise dequantized to float32."""
         if self.type.dtype:
             return self.data.view(self.type.dtype).view(self.shape)
-        return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1])).weight().dequantize().view(self.shape)
+        as_matrix = self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1]))
+        return as_matrix.weight().dequantize().view(self.shape)
 
     def weight(self) -> QuantizedWeight:
-        *_, rows, depth = 1, *self.shape
-        blocks = self.data.view(-1, rows, depth // self.type.weights, self.type.nbytes)
+        """Returns the tensor without decoding it. Dimensions before the last two count experts."""
+        in_features = self.shape[-1]
+        out_features = self.shape[-2] if len(self.shape) > 1 else 1
+        blocks_by_expert = self.data.view(-1, out_features, in_features // self.type.weights, self.type.nbytes)
 
-        def matrix(own: Tensor) -> Matrix:
-            return Matrix(self.label, rows, depth, lambda index: self.type.decode(own[index]), [own])
+        def matrix(blocks: Tensor) -> Matrix:
+            return Matrix(
+                label=self.label,
+                out_features=out_features,
+                in_features=in_features,
+                decode=lambda rows: self.type.decode(blocks[rows]),
+                sources=[blocks],
+            )
 
-        return QuantizedWeight([[matrix(own)] for own in blocks], is_stack=len(self.shape) > 2)
+        experts = [[matrix(blocks)] for blocks in blocks_by_expert]
+        return QuantizedWeight(experts, is_stack=len(self.shape) > 2)
 
 
 class GGUFFile(NamedTuple):
@@ -50,26 +65,36 @@ class GGUFFile(NamedTuple):
 
 
 def split_names(name: str) -> list[str]:
-    """All parts, from the name of any."""
-    if not (found := SPLIT.search(name)):
+    """Returns the file names of all parts of a split file, from that of any part. Any other name stands alone."""
+    suffix = _SPLIT_SUFFIX.search(name)
+    if not suffix:
         return [name]
-    return [f"{name[: found.start()]}-{n:05d}-of-{found[2]}.gguf" for n in range(1, max(int(found[2]), 1) + 1)]
+    stem = name[: suffix.start()]
+    num_parts = max(int(suffix[2]), 1)
+    return [f"{stem}-{number:05d}-of-{suffix[2]}.gguf" for number in range(1, num_parts + 1)]
 
 
 def read_gguf(path: Path) -> GGUFFile:
+    """Maps a file, or all parts of a split one, whose path and metadata are then those of the first part."""
     paths = [path.with_name(name) for name in split_names(path.name)]
-    first, *others = parts = [_read_part(part) for part in (paths if paths[0].exists() else [path])]
-    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    count = first.metadata.get("split.count") or 1
-    total = first.metadata.get("split.tensors.count", len(tensors))
-    if (
-        count != len(parts)
-        or total != len(tensors)
-        or any(part.metadata.get("split.count") != count for part in others)
-    ):
-        problem = f"is one of {count} parts with {total} tensors, but {len(parts)} with {len(tensors)} were found"
-        raise CompileEngineError(f"{path} {problem}. The parts must stand side by side, under their own names.")
-    for number, part in enumerate(others, 1):
+    if not paths[0].exists():
+        paths = [path]
+    parts = [_read_part(part_path) for part_path in paths]
+    first, *later_parts = parts
+    tensors: dict[str, GGUFTensor] = {}
+    for part in parts:
+        tensors.update(part.tensors)
+
+    stated_parts = first.metadata.get("split.count") or 1
+    stated_tensors = first.metadata.get("split.tensors.count", len(tensors))
+    parts_agree = all(part.metadata.get("split.count") == stated_parts for part in later_parts)
+    if stated_parts != len(parts) or stated_tensors != len(tensors) or not parts_agree:
+        raise CompileEngineError(
+            f"{path} is one of {stated_parts} parts with {stated_tensors} tensors, "
+            f"but {len(parts)} with {len(tensors)} were found. "
+            "The parts must stand side by side, under their own names."
+        )
+    for number, part in enumerate(later_parts, 1):
         # Only the first part's metadata is used, so a later one may say nothing else.
         expected = first.metadata | {"split.no": number}
         for key, value in part.metadata.items():
@@ -81,23 +106,34 @@ def read_gguf(path: Path) -> GGUFFile:
 def _read_part(path: Path) -> GGUFFile:
     try:
         with path.open("rb") as stream:
-            if stream.read(4) != b"GGUF":
+            if stream.read(len(_SIGNATURE)) != _SIGNATURE:
                 raise ValueError("it does not begin with GGUF's signature")
-            return _Reader(path, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)).file()
+            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+            return _Reader(path, mapping).read_file()
     except OSError as error:
         raise CompileEngineError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise CompileEngineError(f"{path} is truncated or damaged: {error}.") from None
 
 
-class _Reader:
-    def __init__(self, path: Path, pages: mmap.mmap) -> None:
-        self._path = path
-        self._pages = pages
-        self._at = 4
+class _TensorInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: BlockType
+    offset: int  # in bytes, from the start of the tensors' data
 
-    def file(self) -> GGUFFile:
-        if (version := self._number("I")) not in (2, 3):
+
+class _Reader:
+    """A _Reader parses one mapped file, from after its signature. It raises ValueError if the file is damaged."""
+
+    def __init__(self, path: Path, mapping: mmap.mmap) -> None:
+        self._path = path
+        self._mapping = mapping
+        self._position = len(_SIGNATURE)
+
+    def read_file(self) -> GGUFFile:
+        version = self._number(_UINT32)
+        if version not in (2, 3):
             problem = "is big-endian" if version >> 16 else f"has GGUF version {version}"
             raise UnsupportedModelError(f"{self._path} {problem}. Little-endian versions 2 and 3 are supported.")
         num_tensors = self._count()
@@ -107,68 +143,91 @@ class _Reader:
             key = self._string()
             if key in metadata:
                 raise ValueError(f"the key {key!r} is there twice")
-            metadata[key] = self._value(self._number("I"))
-        entries = [self._entry() for _ in range(num_tensors)]
+            metadata[key] = self._value()
+        infos = [self._tensor_info() for _ in range(num_tensors)]
+
         alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 4 or alignment & alignment - 1:
+        if type(alignment) is not int or alignment < 4 or alignment & (alignment - 1):
             raise ValueError("its alignment is not a power of two")
-        start = self._at + -self._at % alignment
-        end = 0
+        return GGUFFile(self._path, metadata, self._map_tensors(infos, alignment))
+
+    def _map_tensors(self, infos: list[_TensorInfo], alignment: int) -> dict[str, GGUFTensor]:
+        """Returns the tensors, whose data begins at the first aligned byte after the header."""
+        data_start = self._position + (-self._position % alignment)
+        file_bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
         tensors = {}
-        data = torch.frombuffer(self._pages, dtype=torch.uint8)
-        for offset, name, shape, kind in sorted(entries, key=lambda entry: entry[0]):
-            size = math.prod(shape) // kind.weights * kind.nbytes
-            if offset < end or offset % alignment or name in tensors:
-                raise ValueError(f"the tensor {name!r} is misplaced, or there twice")
-            if start + (end := offset + size) > len(data):
-                raise ValueError(f"the tensor {name!r} ends at byte {start + end}, and the file at {len(data)}")
-            tensors[name] = GGUFTensor(f"{name!r} in {self._path}", shape, kind, data[start + offset : start + end])
-        return GGUFFile(self._path, metadata, tensors)
+        previous_end = data_start
+        for info in sorted(infos, key=lambda info: info.offset):
+            start = data_start + info.offset
+            end = start + math.prod(info.shape) // info.type.weights * info.type.nbytes
+            if start < previous_end or info.offset % alignment or info.name in tensors:
+                raise ValueError(f"the tensor {info.name!r} is misplaced, or there twice")
+            if end > len(file_bytes):
+                raise ValueError(f"the tensor {info.name!r} ends at byte {end}, and the file at {len(file_bytes)}")
+            label = f"{info.name!r} in {self._path}"
+            tensors[info.name] = GGUFTensor(label, info.shape, info.type, file_bytes[start:end])
+            previous_end = end
+        return tensors
 
-    def _entry(self) -> tuple[int, str, tuple[int, ...], BlockType]:
+    def _tensor_info(self) -> _TensorInfo:
         name = self._string()
-        dims = self._number("I")
-        if not 1 <= dims <= _MAX_DIMS:
-            raise ValueError(f"the tensor {name!r} has {dims} dimensions")
-        shape = tuple(self._numbers("Q", dims)[::-1])
-        number = self._number("I")
-        offset = self._number("Q")
-        if number not in TYPES:
-            known = ", ".join(kind.name for kind in TYPES.values())
-            problem = f"has the type {REFUSED_TYPES.get(number, number)}, which is not supported. These are: {known}"
-            raise UnsupportedModelError(f"{name!r} in {self._path} {problem}.")
-        if not all(shape) or shape[-1] % TYPES[number].weights:
-            raise ValueError(f"the tensor {name!r} of shape {list(shape)} is not whole blocks of {TYPES[number].name}")
-        return offset, name, shape, TYPES[number]
+        num_dims = self._number(_UINT32)
+        if not 1 <= num_dims <= _MAX_DIMS:
+            raise ValueError(f"the tensor {name!r} has {num_dims} dimensions")
+        shape = tuple(reversed(self._numbers(_UINT64, num_dims)))
+        type_number = self._number(_UINT32)
+        offset = self._number(_UINT64)
+        if type_number not in TYPES:
+            type_name = REFUSED_TYPES.get(type_number, type_number)
+            supported = ", ".join(block_type.name for block_type in TYPES.values())
+            raise UnsupportedModelError(
+                f"{name!r} in {self._path} has the type {type_name}, which is not supported. These are: {supported}."
+            )
+        block_type = TYPES[type_number]
+        if not all(shape) or shape[-1] % block_type.weights:
+            raise ValueError(f"the tensor {name!r} of shape {list(shape)} is not whole blocks of {block_type.name}")
+        return _TensorInfo(name, shape, block_type, offset)
 
-    def _take(self, size: int) -> int:
-        if size > len(self._pages) - self._at:
-            raise ValueError(f"its header runs past its end, at byte {self._at}")
-        self._at += size
-        return self._at - size
+    def _advance(self, nbytes: int) -> int:
+        """Moves past so many bytes, and returns where they begin."""
+        start = self._position
+        if nbytes > len(self._mapping) - start:
+            raise ValueError(f"its header runs past its end, at byte {start}")
+        self._position += nbytes
+        return start
 
     def _numbers(self, code: str, count: int) -> list[Any]:
-        return list(struct.unpack_from(f"<{count}{code}", self._pages, self._take(count * struct.calcsize(code))))
+        start = self._advance(count * struct.calcsize(code))
+        return list(struct.unpack_from(f"<{count}{code}", self._mapping, start))
 
     def _number(self, code: str) -> Any:
-        return struct.unpack_from(f"<{code}", self._pages, self._take(struct.calcsize(code)))[0]
+        start = self._advance(struct.calcsize(code))
+        return struct.unpack_from(f"<{code}", self._mapping, start)[0]
 
     def _count(self) -> int:
-        if (count := self._number("Q")) > _MAX_ITEMS:
-            raise ValueError(f"it counts {count} items at byte {self._at - 8}")
+        start = self._position
+        count = self._number(_UINT64)
+        if count > _MAX_ITEMS:
+            raise ValueError(f"it counts {count} items at byte {start}")
         return count
 
     def _string(self) -> str:
-        start = self._take(self._number("Q"))
-        return self._pages[start : self._at].decode(errors="replace")
+        start = self._advance(self._number(_UINT64))
+        return self._mapping[start : self._position].decode(errors="replace")
 
-    def _value(self, kind: int) -> Any:
-        count = None
-        if kind == _ARRAY:
-            kind = self._number("I")
-            count = self._count()
-        if kind == _STRING:
-            return self._string() if count is None else [self._string() for _ in range(count)]
-        if kind not in _SCALARS:
-            raise ValueError(f"a value before byte {self._at} has the unknown type {kind}")
-        return self._number(_SCALARS[kind]) if count is None else self._numbers(_SCALARS[kind], count)
+    def _value(self) -> Any:
+        value_type = self._number(_UINT32)
+        if value_type == _STRING:
+            return self._string()
+        if value_type != _ARRAY:
+            return self._number(self._scalar_code(value_type))
+        item_type = self._number(_UINT32)
+        count = self._count()
+        if item_type == _STRING:
+            return [self._string() for _ in range(count)]
+        return self._numbers(self._scalar_code(item_type), count)
+
+    def _scalar_code(self, value_type: int) -> str:
+        if value_type not in _SCALARS:
+            raise ValueError(f"a value before byte {self._position} has the unknown type {value_type}")
+        return _SCALARS[value_type]

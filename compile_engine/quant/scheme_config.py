@@ -1,7 +1,8 @@
-"""The keys of a checkpoint's quantization config. Each is used, known to be harmless, or refused by name.
+"""This module checks a checkpoint's quantization config. Each key is used, known to be harmless, or refused by name.
 
-Most are harmless because the tensors tell the same: which modules are quantized, to how many bits, in which groups.
-What tensors cannot tell, such as the order of packed codes or what a stored zero point means, must be a known value.
+Most are harmless because the tensors tell the same: which modules are quantized, to how many bits,
+in which groups. What tensors cannot tell, such as the order of packed codes or what a stored zero
+point means, must be a known value.
 """
 
 import reprlib
@@ -20,6 +21,8 @@ def _words(text: str) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class _Keys:
+    """A _Keys lists the keys that one level of a config may have."""
+
     free: frozenset[str]  # may have any value
     choices: Mapping[str, Collection[str]] = field(default_factory=dict)  # must have one of these, in lower case
 
@@ -35,12 +38,12 @@ _ACTIVATIONS = _words(
     "kv_cache_scheme static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity "
     "attention_input_activations"
 )
-# How another engine would run the weights.
+# These say how another engine would run the weights.
 _RUNTIME = _words(
     "dequantize run_compressed use_optimized_inference use_exllama disable_exllama exllama_config use_cuda_fp16 "
     "max_input_length do_fuse fuse_max_seq_len modules_to_fuse"
 )
-# How the codes were found.
+# These say how the codes were found.
 _CALIBRATION = _words(
     "dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs module_name_preceding_first_block "
     "damp_percent damp_auto_increment true_sequential act_group_aware hyb_act mse amp iters lr minmax_lr nsamples "
@@ -54,7 +57,8 @@ _INTEGER_GROUPS = _words(
 _INTEGER_TYPES = _words("int int_sym int_asym")
 _PACKING_KEYS = ("checkpoint_format", "format", "version")
 _GPTQ_PACKINGS = _words("gptq gptq_v2")
-# What AutoRound's `packing_format` is in the terms of GPTQ and AWQ. Its own packing stores zero points as they are.
+# AutoRound's `packing_format` stands for a method, GPTQ or AWQ, and one of that method's packings.
+# Its own packing stores zero points as they are.
 _AUTO_ROUND_PACKINGS = {
     "auto": ("gptq", "gptq"),
     "auto_round:gptq": ("gptq", "gptq"),
@@ -68,11 +72,11 @@ _COMPRESSED_FORMATS = _words(
     "dense int-quantized float-quantized naive-quantized pack-quantized nvfp4-pack-quantized mxfp4-pack-quantized "
     "mixed-precision"
 )
-_MLX_MODULE = _Keys(_words("bits group_size"), {"mode": _words("affine mxfp4")})
+_MLX_MODULE = _Keys(free=_words("bits group_size"), choices={"mode": _words("affine mxfp4")})
 _METHODS = {
     "gptq": _Keys(
-        _INTEGER_GROUPS | {"backend"},
-        {
+        free=_INTEGER_GROUPS | {"backend"},
+        choices={
             **dict.fromkeys(_PACKING_KEYS, _GPTQ_PACKINGS),
             "method": {"gptq"},
             "pack_dtype": {"int32"},
@@ -80,8 +84,8 @@ _METHODS = {
         },
     ),
     "awq": _Keys(
-        _INTEGER_GROUPS | {"backend"},
-        {
+        free=_INTEGER_GROUPS | {"backend"},
+        choices={
             **dict.fromkeys(_PACKING_KEYS, frozenset({"gemm"})),
             "method": {"awq"},
             "pack_dtype": {"int32"},
@@ -89,43 +93,46 @@ _METHODS = {
         },
     ),
     "auto-round": _Keys(
-        _INTEGER_GROUPS | {"backend"}, {"packing_format": _AUTO_ROUND_PACKINGS, "data_type": _INTEGER_TYPES}
+        free=_INTEGER_GROUPS | {"backend"},
+        choices={"packing_format": _AUTO_ROUND_PACKINGS, "data_type": _INTEGER_TYPES},
     ),
     "compressed-tensors": _Keys(
-        _words("config_groups sparsity_config quantization_status global_compression_ratio version"),
-        {"format": _COMPRESSED_FORMATS},
+        free=_words("config_groups sparsity_config quantization_status global_compression_ratio version"),
+        choices={"format": _COMPRESSED_FORMATS},
     ),
     "fp8": _Keys(
-        _words("weight_block_size weight_per_tensor bits group_size sym data_type extra_config"),
-        {
+        free=_words("weight_block_size weight_per_tensor bits group_size sym data_type extra_config"),
+        choices={
             "fmt": _words("e4m3 e4m3fn float8_e4m3fn"),
             "scale_fmt": _words("float ue8m0"),
             "expert_dtype": {"fp8"},
             "store_dtype": {"fp8"},
         },
     ),
-    "mxfp4": _Keys(frozenset()),
+    "mxfp4": _Keys(free=frozenset()),
     "bitsandbytes": _Keys(
-        _words(
+        free=_words(
             "load_in_4bit _load_in_4bit llm_int8_threshold llm_int8_skip_modules llm_int8_enable_fp32_cpu_offload "
             "llm_int8_has_fp16_weight bnb_4bit_compute_dtype bnb_4bit_use_double_quant bnb_4bit_quant_storage"
         ),
-        {"bnb_4bit_quant_type": _words("nf4 fp4")},
+        choices={"bnb_4bit_quant_type": _words("nf4 fp4")},
     ),
     "mlx": _MLX_MODULE,
 }
 _COMPRESSED_GROUP = _Keys(
-    _words("targets weights input_activations output_activations"), {"format": _COMPRESSED_FORMATS}
+    free=_words("targets weights input_activations output_activations"),
+    choices={"format": _COMPRESSED_FORMATS},
 )
 _COMPRESSED_WEIGHTS = _Keys(
-    _words("num_bits symmetric group_size block_structure dynamic scale_dtype zp_dtype observer observer_kwargs"),
-    {
+    free=_words("num_bits symmetric group_size block_structure dynamic scale_dtype zp_dtype observer observer_kwargs"),
+    choices={
         "type": _words("int float"),
         "strategy": _words("tensor channel group block tensor_group"),
         "actorder": _words("weight static group dynamic true"),
     },
 )
-# These rotate or correct a layer at run time, and may also stand among the settings of a single module.
+# These rotate or correct a layer at run time, and may also stand among the settings of a single
+# module.
 _RUN_TIME_CHANGES = ("rotation", "rotation_config", "spinquant_config", "adapter")
 
 
@@ -144,7 +151,9 @@ def method_of(config: Config) -> str:
         return str(config["quant_method"])
     if "load_in_4bit" in config:
         return "bitsandbytes"
-    return "mlx" if "bits" in config else "None"
+    if "bits" in config:
+        return "mlx"
+    return "None"
 
 
 def checked_config(config: Config) -> Config:
@@ -191,11 +200,12 @@ def _check_keys(method: str, settings: Any, known: _Keys) -> None:
 
 
 def _check_mlx(settings: Config) -> None:
-    """MLX lists the modules that have settings of their own beside the common ones."""
+    """Checks MLX's common settings, and the modules beside them, each of which has its own settings or just `true`."""
     for key, value in settings.items():
+        is_plain_module = value is True and ("." in key or key == "lm_head")
         if isinstance(value, Mapping):
             _check_keys("mlx", value, _MLX_MODULE)
-        elif value is not True or not ("." in key or key == "lm_head"):
+        elif not is_plain_module:
             _check_keys("mlx", {key: value}, _MLX_MODULE)
 
 
@@ -228,4 +238,5 @@ def _packing(method: str, config: Config) -> tuple[str, str]:
     if len(stated) > 1:
         problem = "The gptq settings format and checkpoint_format name both gptq and gptq_v2"
         raise UnsupportedModelError(f"{problem}, whose zero points differ. Keep the one that is right.")
-    return method, next(iter(stated), "gptq")
+    packing = stated.pop() if stated else "gptq"
+    return method, packing

@@ -1,9 +1,10 @@
-"""A quantized parameter, read some rows at a time: it can be sharded, concatenated, packed and dequantized."""
+"""A quantized parameter is read some rows at a time. It can be sharded, concatenated, packed and dequantized."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from itertools import chain
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ _CHUNK_WEIGHTS = 1 << 21  # decoded at once, which bounds the memory that loadin
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """`[out, in]`, in one format."""
+    """A Matrix is `[out, in]`, in one format. Its rows are decoded only when they are read."""
 
     label: str  # for errors
     out_features: int
@@ -31,23 +32,32 @@ class Matrix:
     def of_floats(cls, label: str, values: Tensor) -> Self:
         dtype = torch.float32 if values.dtype == torch.float64 else values.dtype
         return cls(
-            label, len(values), values.shape[1], lambda rows: Codes(FLOATS, values[rows].to("cpu", dtype)), [values]
+            label=label,
+            out_features=len(values),
+            in_features=values.shape[1],
+            decode=lambda rows: Codes(FLOATS, values[rows].to("cpu", dtype)),
+            sources=[values],
         )
 
     def read(self, rows: Rows) -> Codes:
-        """A file's tensors may have any shapes, and torch notices where they do not fit each other."""
+        """Decodes some rows, and names the matrix in any error.
+
+        A file's tensors may have any shapes, and torch notices where they do not fit each other.
+        """
         try:
             codes = self.decode(rows)
-            count = len(rows) if isinstance(rows, Tensor) else len(range(self.out_features)[rows])
-            if len(codes.codes) != count or (codes.order is None and codes.codes.shape[1] != self.in_features):
+            num_rows = len(rows) if isinstance(rows, Tensor) else len(range(self.out_features)[rows])
+            if len(codes.codes) != num_rows or (codes.order is None and codes.codes.shape[1] != self.in_features):
                 raise ValueError(f"its codes are not those of a matrix of {self.out_features} by {self.in_features}")
         except (RuntimeError, ValueError, IndexError) as error:
             raise CompileEngineError(f"{self.label} is inconsistent: {first_line(error)}") from None
         return codes
 
     def chunks(self) -> list[slice]:
-        size = max(_CHUNK_WEIGHTS // self.in_features // PANEL, 1) * PANEL
-        return [slice(start, min(start + size, self.out_features)) for start in range(0, self.out_features, size)]
+        """Returns ranges of rows that are small enough to decode at once. Each begins a panel."""
+        chunk_rows = max(_CHUNK_WEIGHTS // self.in_features // PANEL, 1) * PANEL
+        starts = range(0, self.out_features, chunk_rows)
+        return [slice(start, min(start + chunk_rows, self.out_features)) for start in starts]
 
     def rows(self, index: Tensor) -> Self:
         return replace(self, out_features=len(index), decode=lambda rows: self.read(index[rows]))
@@ -56,29 +66,18 @@ class Matrix:
         return replace(self, in_features=len(index), decode=lambda rows: self.read(rows).columns(index))
 
     def interleaved(self, other: "Matrix") -> Self:
-        """A row of each in turn."""
+        """Returns a matrix whose even rows are this one's, and whose odd rows are the other's."""
+        out_features = 2 * self.out_features
 
         def decode(rows: Rows) -> Codes:
-            index = torch.arange(2 * self.out_features)[rows]
+            index = torch.arange(out_features)[rows]
             even = self.read(index // 2)
             odd = other.read(index // 2)
-            if (even.format, even.codes.dtype, *map(bool, even.factors)) != (
-                odd.format,
-                odd.codes.dtype,
-                *map(bool, odd.factors),
-            ):
+            if not _have_same_type(even, odd):
                 raise ValueError(f"its type differs from that of {other.label}")
+            return _select_rows(index % 2 == 0, even, odd)
 
-            def mixed(first: Tensor, second: Tensor) -> Tensor:
-                return torch.where(index[:, None] % 2 == 0, as_integers(first), as_integers(second)).view(first.dtype)
-
-            factors: Any = (
-                a and b and Factor(mixed(a.values, b.values), a.span)
-                for a, b in zip(even.factors, odd.factors, strict=True)
-            )
-            return Codes(even.format, mixed(even.codes, odd.codes), *factors)
-
-        return replace(self, out_features=2 * self.out_features, decode=decode, sources=[*self.sources, *other.sources])
+        return replace(self, out_features=out_features, decode=decode, sources=[*self.sources, *other.sources])
 
     def dequantize(self) -> Tensor:
         values = torch.empty(self.out_features, self.in_features, dtype=torch.float32)
@@ -89,7 +88,10 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """Each expert's matrices, which are joined along their output features. A plain layer has one expert."""
+    """A QuantizedWeight holds each expert's matrices, which are joined along their output features.
+
+    A plain layer has one expert.
+    """
 
     experts: Sequence[Sequence[Matrix]]
     is_stack: bool = False  # the parameter has a dimension for the experts
@@ -97,63 +99,90 @@ class QuantizedWeight:
 
     @classmethod
     def of_floats(cls, label: str, values: Tensor, transposed: bool = False) -> Self:
-        values = values.mT if transposed else values
-        matrices = values if values.dim() == 3 else [values]
-        return cls([[Matrix.of_floats(label, matrix)] for matrix in matrices], values.dim() == 3, transposed)
+        if transposed:
+            values = values.mT
+        is_stack = values.dim() == 3
+        matrices = values if is_stack else [values]
+        experts = [[Matrix.of_floats(label, matrix)] for matrix in matrices]
+        return cls(experts, is_stack=is_stack, transposed=transposed)
 
     @classmethod
     def concat(cls, weights: Sequence["QuantizedWeight"]) -> Self:
+        """Joins the weights along their output features, expert by expert."""
         by_expert = zip(*(weight.experts for weight in weights), strict=True)
-        experts = [[matrix for parts in same for matrix in parts] for same in by_expert]
-        return cls(experts, weights[0].is_stack, weights[0].transposed)
+        experts = [list(chain.from_iterable(parts_by_weight)) for parts_by_weight in by_expert]
+        return cls(experts, is_stack=weights[0].is_stack, transposed=weights[0].transposed)
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [matrix for parts in self.experts for matrix in parts]
+        return list(chain.from_iterable(self.experts))
 
     @property
     def sources(self) -> list[Tensor]:
-        return list({id(tensor): tensor for matrix in self.matrices for tensor in matrix.sources}.values())
+        """Returns the checkpoint's tensors that the matrices read, each once."""
+        by_id = {}
+        for matrix in self.matrices:
+            for tensor in matrix.sources:
+                by_id[id(tensor)] = tensor
+        return list(by_id.values())
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Empty if the matrices do not fit each other."""
-        forms = {tuple(matrix.out_features for matrix in parts) for parts in self.experts}
-        depths = {matrix.in_features for matrix in self.matrices}
-        if len(forms) != 1 or len(depths) != 1:
+        """Returns the parameter's shape, or an empty tuple if the matrices do not fit each other."""
+        distinct_widths = {_widths(parts) for parts in self.experts}
+        distinct_depths = {matrix.in_features for matrix in self.matrices}
+        if len(distinct_widths) != 1 or len(distinct_depths) != 1:
             return ()
-        sizes = sum(*forms), *depths
-        return (len(self.experts),) * self.is_stack + (sizes[::-1] if self.transposed else sizes)
+        shape = [sum(distinct_widths.pop()), distinct_depths.pop()]
+        if self.transposed:
+            shape.reverse()
+        if self.is_stack:
+            shape.insert(0, len(self.experts))
+        return tuple(shape)
 
     def map(self, change: Callable[[Matrix], Matrix]) -> Self:
-        return replace(self, experts=[[*map(change, parts)] for parts in self.experts])
+        return replace(self, experts=[list(map(change, parts)) for parts in self.experts])
 
     def shard(self, dim: int, index: Tensor) -> Self:
-        """Along a dimension of the parameter."""
+        """Returns the weight at these indices along a dimension of the parameter."""
         if self.is_stack and dim == 0:
             return replace(self, experts=[self.experts[expert] for expert in index.tolist()])
-        if dim - self.is_stack != self.transposed:
-            return self.map(lambda matrix: matrix.columns(index))
-        return replace(self, experts=[_rows_of(parts, index) for parts in self.experts])
+        matrix_dim = dim - 1 if self.is_stack else dim
+        out_dim = 1 if self.transposed else 0
+        if matrix_dim == out_dim:
+            return replace(self, experts=[_rows_of(parts, index) for parts in self.experts])
+        return self.map(lambda matrix: matrix.columns(index))
 
     def dequantize(self) -> Tensor:
-        """In float32, in the parameter's shape."""
-        experts = [torch.cat([matrix.dequantize() for matrix in parts]) for parts in self.experts]
+        """Returns the values in float32, in the parameter's shape."""
+        experts = []
+        for parts in self.experts:
+            experts.append(torch.cat([matrix.dequantize() for matrix in parts]))
         values = torch.stack(experts) if self.is_stack else experts[0]
         return values.mT if self.transposed else values
 
     @cached_property
     def segments(self) -> list[Segment]:
-        return plan([[(matrix.read(slice(1)), matrix.out_features) for matrix in parts] for parts in self.experts])
+        """Returns the packed layout, for which it reads the first row of each matrix."""
+        experts = []
+        for parts in self.experts:
+            experts.append([(matrix.read(slice(1)), matrix.out_features) for matrix in parts])
+        return plan(experts)
 
     @property
     def nbytes(self) -> int:
         return self.segments[-1].end
 
     def pack_into(self, packed: Tensor) -> Tensor:
+        """Writes the weight to `nbytes` bytes, in the layout of ops/quantization/layout.py, and returns them."""
         parts = self.experts[0]
-        sizes = sum(matrix.out_features for matrix in parts), parts[0].in_features
-        write_header(packed, Header(len(self.experts), len(parts), *sizes), self.segments)
+        header = Header(
+            experts=len(self.experts),
+            segments=len(parts),
+            out_features=sum(_widths(parts)),
+            in_features=parts[0].in_features,
+        )
+        write_header(packed, header, self.segments)
         for matrix, segment in zip(self.matrices, self.segments, strict=True):
             for rows in matrix.chunks():
                 write_rows(packed, segment, rows.start, matrix.read(rows))
@@ -164,7 +193,7 @@ State = dict[str, Tensor | QuantizedWeight]  # a model's parameters and buffers,
 
 
 def holds_plain_values(tensor: Tensor) -> bool:
-    """Whether the tensor's dtype holds weights as they are. Integers and FP8 are codes, which need scales."""
+    """Returns whether the tensor's dtype holds weights as they are. Integers and FP8 are codes, which need scales."""
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
@@ -172,8 +201,39 @@ def dense(value: Tensor | QuantizedWeight) -> Tensor:
     return value if isinstance(value, Tensor) else value.dequantize()
 
 
+def _widths(parts: Sequence[Matrix]) -> tuple[int, ...]:
+    return tuple(matrix.out_features for matrix in parts)
+
+
 def _rows_of(parts: Sequence[Matrix], index: Tensor) -> list[Matrix]:
-    ends = torch.tensor([matrix.out_features for matrix in parts]).cumsum(0)
-    owners, counts = torch.bucketize(index, ends, right=True).unique_consecutive(return_counts=True)
-    runs = zip(owners.tolist(), index.split(counts.tolist()), strict=True)
-    return [parts[owner].rows(run - ends[owner] + parts[owner].out_features) for owner, run in runs]
+    """Returns these rows of the joined parts, as a matrix for each run of rows that lie in one part."""
+    part_ends = torch.tensor(_widths(parts)).cumsum(0)
+    part_of_row = torch.bucketize(index, part_ends, right=True)
+    part_numbers, run_lengths = part_of_row.unique_consecutive(return_counts=True)
+    matrices = []
+    for number, run in zip(part_numbers.tolist(), index.split(run_lengths.tolist()), strict=True):
+        part_start = part_ends[number] - parts[number].out_features
+        matrices.append(parts[number].rows(run - part_start))
+    return matrices
+
+
+def _have_same_type(first: Codes, second: Codes) -> bool:
+    pairs = zip(first.factors, second.factors, strict=True)
+    have_same_factors = all((ours is None) == (theirs is None) for ours, theirs in pairs)
+    return first.format == second.format and first.codes.dtype == second.codes.dtype and have_same_factors
+
+
+def _select_rows(takes_first: Tensor, first: Codes, second: Codes) -> Codes:
+    """Returns the rows of `first` where `takes_first` is true, and those of `second` elsewhere."""
+
+    def select(first_values: Tensor, second_values: Tensor) -> Tensor:
+        bits = torch.where(takes_first[:, None], as_integers(first_values), as_integers(second_values))
+        return bits.view(first_values.dtype)
+
+    factors: list[Factor | None] = []
+    for first_factor, second_factor in zip(first.factors, second.factors, strict=True):
+        if first_factor and second_factor:
+            factors.append(Factor(select(first_factor.values, second_factor.values), first_factor.span))
+        else:
+            factors.append(None)
+    return Codes.from_factors(first.format, select(first.codes, second.codes), factors)

@@ -1,7 +1,8 @@
 """This module writes the C++ that exposes each kernel in csrc/, from the op's schema.
 
-A kernel is reached in two ways: through torch's dispatcher, and as a plain C function that AOTInductor's code calls
-directly. The second skips the boxing of arguments, which would cost a fifth of a small model's decode step.
+A kernel is reached in two ways: through torch's dispatcher, and as a plain C function that
+AOTInductor's code calls directly. The second skips the boxing of arguments, which would cost a
+fifth of a small model's decode step.
 """
 
 from typing import NamedTuple
@@ -48,7 +49,7 @@ _HEADER = """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
-#include "decode_loop.h"
+#include "chain.h"
 #include "tensor.h"
 #include "timer.h"
 using Stable = torch::stable::Tensor;

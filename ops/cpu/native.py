@@ -59,7 +59,8 @@ def build_flags(target_flags: str | None = None) -> list[str]:
     target = shlex.split(target_flags or os.environ.get(FLAGS_VARIABLE, this_cpu))
     # Apple's clang refuses -fopenmp, but its front end takes it.
     openmp = ["-Xclang", "-fopenmp"] if _IS_MACOS else ["-fopenmp"]
-    # The kernels cannot do without OpenMP, so it comes last, where no flag of the target turns it off.
+    # The kernels cannot do without OpenMP, so it comes last, where no flag of the target turns it
+    # off.
     return ["-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", *target, *openmp]
 
 
@@ -70,7 +71,8 @@ def build(folder: Path, target_flags: str | None = None) -> None:
     include_flags = [f"-I{_TORCH / 'include'}", f"-I{SOURCES}"]
     link_flags = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
     if _IS_MACOS:
-        # Torch's folder stays first, so that a libomp which torch ships is the only one in the process.
+        # Torch's folder stays first, so that a libomp which torch ships is the only one in the
+        # process.
         include_folders, library_folders = libomp_folders(compiler)
         include_flags += [f"-I{path}" for path in include_folders]
         link_flags += [f"-L{path}" for path in library_folders]

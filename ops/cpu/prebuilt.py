@@ -54,7 +54,8 @@ def build_all(source_digest: str, names: Sequence[str] = ()) -> None:
             raise CompileEngineError(f"There is no variant {name!r} of the kernels. Choose from {list(VARIANTS)}.")
     shutil.rmtree(FOLDER, ignore_errors=True)
     for name in names or VARIANTS:
-        # A glue.cpp that a failed build left in the package would change the digest of ops/, so it builds elsewhere.
+        # A glue.cpp that a failed build left in the package would change the digest of ops/, so it
+        # builds elsewhere.
         with tempfile.TemporaryDirectory() as scratch:
             native.build(Path(scratch), f"{VARIANTS[name].flags} {_TUNING}")
             folder = _variant_folder(name, source_digest)

@@ -1,8 +1,16 @@
-"""The Triton kernels, behind the same op names as the CPU's. Importing this package imports Triton.
+"""This package has the Triton kernels, behind the same op names as the CPU's. Importing it imports Triton.
 
-They share three rules. Addresses are 64-bit. Of what varies from step to step, only the choice among a few tile sizes
-is a compile-time constant, so the warm-up compiles all that will run. And a launch reads only shapes and `counts` on
-the host, so it never waits for the device and a CUDA graph can capture it.
+The kernels share three rules:
+
+- Addresses are 64-bit.
+- Of what varies from step to step, only the choice among a few tile sizes is a compile-time
+  constant, so the warm-up compiles all that will run.
+- A launch reads only shapes and `counts` on the host, so it never waits for the device and a CUDA
+  graph can capture it.
+
+Names in capitals are compile-time constants, and one that ends in _PAD is a size rounded up to a
+power of two. Triton reads annotations as its own types, so a kernel's tensors and numbers have
+none.
 """
 
 from typing import Any
@@ -31,6 +39,6 @@ KERNELS: dict[Any, Any] = {
 
 
 def register(dispatch_key: str) -> None:
-    """For "CUDA", or for "CPU" under Triton's interpreter."""
+    """Registers the kernels for "CUDA", or for "CPU" under Triton's interpreter."""
     for op, kernel in KERNELS.items():
         implement(op, kernel, dispatch_key)

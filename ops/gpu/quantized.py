@@ -1,11 +1,12 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The ops of quantized.py. Weights are dequantized in registers, and activations keep their dtype.
+"""These kernels run the ops of ops/quantization/matmul.py.
 
-A segment's format is a compile-time constant, which the host reads from the weight's header once, in the warm-up.
+Weights are dequantized in registers, and activations keep their dtype. A segment's format is a
+compile-time constant, which the host reads from the weight's header once, in the warm-up.
 """
 
 import weakref
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 import triton
@@ -13,191 +14,220 @@ import triton.language as tl
 from torch import Tensor
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.ops.gpu.attention import dense_rows
-from compile_engine.ops.gpu.experts import num_expert_tiles, sorted_by_expert, tile_of_experts
-from compile_engine.ops.gpu.matmul import own_depth, split_result, sum_splits, tile_rows, tiles, tuned
+from compile_engine.ops.gpu.dequantize_kernels import features_of_step, format_of, weights_of_step
+from compile_engine.ops.gpu.experts import find_expert_tile, num_expert_tiles, sorted_by_expert
+from compile_engine.ops.gpu.matmul import (
+    choose_tile_rows,
+    split_k_output,
+    split_k_range,
+    sum_splits,
+    tile_config,
+    tuned,
+)
+from compile_engine.ops.gpu.strides import choice_stride, dense_rows
 from compile_engine.ops.quantization.layout import STEP, Header, Segment, read_header
 
-_TILES = {
-    16: [tiles(64, 4, 3), tiles(32, 2, 3), tiles(128, 8, 3)],
-    64: [tiles(64, 4, 3), tiles(128, 8, 3)],
-    128: [tiles(64, 8, 3), tiles(128, 8, 3)],
+_CONFIGS_BY_ROWS = {
+    16: [
+        tile_config(columns=64, warps=4, stages=3),
+        tile_config(columns=32, warps=2, stages=3),
+        tile_config(columns=128, warps=8, stages=3),
+    ],
+    64: [
+        tile_config(columns=64, warps=4, stages=3),
+        tile_config(columns=128, warps=8, stages=3),
+    ],
+    128: [
+        tile_config(columns=64, warps=8, stages=3),
+        tile_config(columns=128, warps=8, stages=3),
+    ],
 }
-_headers: dict[tuple[Any, int], tuple[Header, list[Segment]]] = {}
+_FLOAT32_CONFIG = tile_config(columns=64, warps=8, stages=2)
+# The key is a weight's device and address. An entry goes when the weight's memory does.
+_headers: dict[tuple[torch.device, int], tuple[Header, list[Segment]]] = {}
 
 
-@triton.jit
-def load_floats(address, index, DTYPE: tl.constexpr):
-    """By the numbers of layout.DTYPES. Float8 is widened by its bits, since sm_80 cannot convert it."""
-    if DTYPE == 1:
-        values = tl.load(address.to(tl.pointer_type(tl.float32)) + index)
-    elif DTYPE == 2:
-        values = tl.load(address.to(tl.pointer_type(tl.float16)) + index).to(tl.float32)
-    elif DTYPE == 3:
-        values = (tl.load(address.to(tl.pointer_type(tl.int16)) + index).to(tl.int32) << 16).to(
-            tl.float32, bitcast=True
-        )
-    else:
-        bits = tl.load(address + index).to(tl.int32)
-        if DTYPE == 4:
-            values = ((bits ^ 128) - 128).to(tl.float32)
-        elif DTYPE == 5:
-            values = bits.to(tl.float32)
-        elif DTYPE == 6:
-            size = bits & 127
-            normal = ((size << 20) + (120 << 23)).to(tl.float32, bitcast=True)
-            values = tl.where(size < 8, size.to(tl.float32) / 512, tl.where(size == 127, float("nan"), normal))
-            values = tl.where(bits < 128, values, -values)
-        else:
-            values = (bits << 23).to(tl.float32, bitcast=True)
-    return values
-
-
-@triton.jit
-def factor(panel, lane, k, F: tl.constexpr, AT: tl.constexpr):
-    """For the step that begins at `k`: one row if the factor holds for all of it, or else a row for each depth."""
-    depth = k + tl.arange(0, 32 if F[AT + 1] % 32 else 1)[:, None]
-    return load_floats(panel + F[AT + 2], depth // F[AT + 1] * 32 + lane, F[AT])
-
-
-@triton.jit
-def weights_of_step(weight, panel, lane, k, F: tl.constexpr):
-    """[32, columns], in float32. `F` is `_format` of the segment, and `weight` points to its levels."""
-    i = tl.arange(0, 32)[:, None]
-    if F[1] == 0:
-        values = load_floats(panel + F[5], (k + i) * 32 + lane, F[0])
-    else:
-        step = panel + F[5] + k * (F[1] * 4) + lane * 4 + i % 4
-        quad = i // 4
-        if F[1] == 8:
-            codes = tl.load(step + quad * 128).to(tl.int32)
-        else:
-            codes = tl.load(step + quad // 2 * 128).to(tl.int32) >> (quad % 2 * 4) & 15
-            if F[1] > 4:
-                place = quad * (F[1] - 4)
-                high = tl.load(step + (4 + place // 8) * 128).to(tl.int32) >> (place % 8)
-                codes |= (high & ((1 << (F[1] - 4)) - 1)) << 4
-        values = (tl.load(weight.to(tl.pointer_type(tl.float32)) + codes) if F[4] else codes.to(tl.float32)) - F[2]
-    if F[3]:
-        values -= factor(panel, lane, k, F, 12)
-    if F[6]:
-        scale = factor(panel, lane, k, F, 6)
-        values *= scale * factor(panel, lane, k, F, 9) if F[9] else scale
-    if F[12] and not F[3]:
-        offset = factor(panel, lane, k, F, 12)
-        values += offset * factor(panel, lane, k, F, 15) if F[15] else offset
-    return values
-
-
-@triton.jit
-def features_of_step(order, k, ORDERED: tl.constexpr):
-    features = k + tl.arange(0, 32)
-    return tl.load(order.to(tl.pointer_type(tl.int32)) + features) if ORDERED else features
-
-
-@tuned(_TILES, tiles(64, 8, 2), ["EXPERTS", "WIDTH", "DEPTH", "F"])
-@triton.jit(do_not_specialize=["count", "levels", "order", "panels", "expert_bytes", "start"])
+@tuned(_CONFIGS_BY_ROWS, _FLOAT32_CONFIG, key=["EXPERTS", "WIDTH", "DEPTH", "FORMAT"])
+@triton.jit(
+    do_not_specialize=["num_rows", "levels_offset", "order_offset", "panels_offset", "expert_bytes", "first_column"]
+)
 def quantized_kernel(
-    out, x, weight, pairs, starts, count, levels: tl.int64, order: tl.int64, panels: tl.int64, expert_bytes: tl.int64,
-    start, token_stride, choice_stride,
-    EXPERTS: tl.constexpr, EXPERTS_PAD: tl.constexpr, CHOICES: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, PANEL_BYTES: tl.constexpr, ORDERED: tl.constexpr, F: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """One segment. The grid is (tiles of the rows, tiles of the columns, splits). Without experts, EXPERTS is 0."""
+    out,
+    x,
+    weight,
+    sorted_pairs,
+    expert_starts,
+    num_rows,
+    levels_offset: tl.int64,
+    order_offset: tl.int64,
+    panels_offset: tl.int64,
+    expert_bytes: tl.int64,
+    first_column,
+    token_stride,
+    choice_stride,
+    EXPERTS: tl.constexpr,
+    EXPERTS_PAD: tl.constexpr,
+    CHOICES: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PANEL_BYTES: tl.constexpr,
+    HAS_ORDER: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Multiplies by one segment. The grid is (tiles of the rows, tiles of the columns, splits).
+
+    A row is a pair of a token and a choice, as in experts.py. For a plain layer, EXPERTS is 0 and
+    CHOICES is 1.
+    """
     if EXPERTS:
-        expert, at = tile_of_experts(starts, EXPERTS, EXPERTS_PAD, ROWS)
-        real = at < tl.load(starts + expert + 1, expert < EXPERTS, 0)
-        pair = tl.load(pairs + at, real, 0)
+        expert, places = find_expert_tile(expert_starts, EXPERTS, EXPERTS_PAD, ROWS)
+        row_mask = places < tl.load(expert_starts + expert + 1, expert < EXPERTS, 0)
+        rows = tl.load(sorted_pairs + places, row_mask, 0)
         has_work = expert < EXPERTS
         weight += expert * expert_bytes
     else:
-        pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        real = pair < count
-        has_work = count > 0
+        rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        row_mask = rows < num_rows
+        has_work = num_rows > 0
     if has_work:
-        c = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-        inside = tl.minimum(c, WIDTH - 1)[None, :]
-        panel = weight + panels + inside // 32 * PANEL_BYTES
-        rows = x + pair // CHOICES * token_stride + pair % CHOICES * choice_stride
+        columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+        # Columns past the end read the last one, so that loads of weights need no mask.
+        read_columns = tl.minimum(columns, WIDTH - 1)[None, :]
+        panels = weight + panels_offset + read_columns // 32 * PANEL_BYTES
+        x_rows = x + rows // CHOICES * token_stride + rows % CHOICES * choice_stride
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        begin, end = own_depth(DEPTH, 32)
-        for k in range(begin, end, 32):
-            features = features_of_step(weight + order, k, ORDERED)[None, :]
-            left = tl.load(rows[:, None] + features, real[:, None] & (features >= 0) & (features < IN), 0.0)
-            right = weights_of_step(weight + levels, panel, inside % 32, k, F)
-            sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
-        to = out + (tl.program_id(2) * count + pair)[:, None] * OUT + start + c[None, :]
-        tl.store(to, sums.to(out.dtype.element_ty), real[:, None] & (c < WIDTH)[None, :])
+        split_start, split_end = split_k_range(DEPTH, 32)
+        for step_start in range(split_start, split_end, 32):
+            features = features_of_step(weight + order_offset, step_start, HAS_ORDER)[None, :]
+            x_ptrs = x_rows[:, None] + features
+            inputs = tl.load(x_ptrs, row_mask[:, None] & (features >= 0) & (features < IN), 0.0)
+            weights = weights_of_step(weight + levels_offset, panels, read_columns % 32, step_start, FORMAT)
+            sums = tl.dot(inputs, weights.to(inputs.dtype), sums, input_precision="ieee")
+        out_rows = tl.program_id(2) * num_rows + rows
+        out_ptrs = out + out_rows[:, None] * OUT + first_column + columns[None, :]
+        tl.store(out_ptrs, sums.to(out.dtype.element_ty), row_mask[:, None] & (columns < WIDTH)[None, :])
 
 
-@triton.jit(do_not_specialize=["levels", "order", "panels"])
+@triton.jit(do_not_specialize=["levels_offset", "order_offset", "panels_offset"])
 def embedding_kernel(
-    out, ids, weight, levels: tl.int64, order: tl.int64, panels: tl.int64,
-    IN: tl.constexpr, PANEL_BYTES: tl.constexpr, ORDERED: tl.constexpr, F: tl.constexpr,
-):  # fmt: skip
-    """The grid is (tokens, steps)."""
+    out,
+    ids,
+    weight,
+    levels_offset: tl.int64,
+    order_offset: tl.int64,
+    panels_offset: tl.int64,
+    IN: tl.constexpr,
+    PANEL_BYTES: tl.constexpr,
+    HAS_ORDER: tl.constexpr,
+    FORMAT: tl.constexpr,
+):
+    """Dequantizes one step of one token's row. The grid is (tokens, steps)."""
     token = tl.program_id(0).to(tl.int64)
-    k = tl.program_id(1) * 32
-    row = tl.load(ids + token + tl.zeros([1, 1], tl.int64))
-    values = weights_of_step(weight + levels, weight + panels + row // 32 * PANEL_BYTES, row % 32, k, F)
-    features = features_of_step(weight + order, k, ORDERED)[:, None]
+    step_start = tl.program_id(1) * 32
+    token_id = tl.load(ids + token + tl.zeros([1, 1], tl.int64))
+    levels = weight + levels_offset
+    panel = weight + panels_offset + token_id // 32 * PANEL_BYTES
+    values = weights_of_step(levels, panel, token_id % 32, step_start, FORMAT)
+    features = features_of_step(weight + order_offset, step_start, HAS_ORDER)[:, None]
     tl.store(out + token * IN + features, values, (features >= 0) & (features < IN))
 
 
-def _format(segment: Segment) -> tuple[int, ...]:
-    """Six numbers, and then each plane's three."""
-    own = (segment.dtype, segment.bits, segment.zero, segment.zero_points, int(segment.levels > 0), segment.codes)
-    return own + tuple(number for plane in segment.planes for number in plane)
+def quantized_linear(x: Tensor, weight: Tensor, out_features: int, int8: int) -> Tensor:
+    out = x.new_empty(len(x), out_features)
+    return _multiply(out, x.contiguous()[:, None], weight, ids=None)
 
 
-def _header(weight: Tensor) -> tuple[Header, list[Segment]]:
+def quantized_expert_linear(x: Tensor, weight: Tensor, ids: Tensor, out_features: int, int8: int) -> Tensor:
+    out = x.new_empty(*ids.shape, out_features)
+    return _multiply(out, dense_rows(x), weight, ids)
+
+
+def quantized_embedding(ids: Tensor, weight: Tensor, in_features: int) -> Tensor:
+    _, segments = _cached_header(weight)
+    (segment,) = segments
+    out = weight.new_empty(len(ids), in_features, dtype=torch.float32)
+    embedding_kernel[len(ids), segment.depth // STEP](
+        out=out,
+        ids=ids.contiguous(),
+        weight=weight,
+        levels_offset=segment.levels,
+        order_offset=segment.order,
+        panels_offset=segment.panels,
+        IN=in_features,
+        PANEL_BYTES=segment.panel_bytes,
+        HAS_ORDER=segment.order > 0,
+        FORMAT=format_of(segment),
+    )
+    return out
+
+
+def _multiply(out: Tensor, x: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
+    """Fills `out` with a launch for each segment. `x` is `[tokens, choices or 1, in]`, and a plain layer has no ids."""
+    header, segments = _cached_header(weight)
+    num_rows = out.shape[:-1].numel()
+    if ids is None:
+        num_experts = 0
+        sorted_pairs = expert_starts = out  # The kernel takes a pointer, but does not read it.
+        tile_rows = choose_tile_rows(num_rows, x.dtype, list(_CONFIGS_BY_ROWS))
+        row_tiles = triton.cdiv(num_rows, tile_rows)
+    else:
+        num_experts = header.experts
+        sorted_pairs, expert_starts = sorted_by_expert(ids, num_experts)
+        tile_rows = choose_tile_rows(num_rows / num_experts, x.dtype, list(_CONFIGS_BY_ROWS))
+        row_tiles = num_expert_tiles(num_rows, num_experts, tile_rows)
+    partials = split_k_output(out, row_tiles, header.in_features)
+    expert_bytes = 0
+    if header.experts > 1:
+        expert_bytes = segments[header.segments].panels - segments[0].panels
+
+    def grid(constants: Mapping[str, int]) -> tuple[int, int, int]:
+        return row_tiles, triton.cdiv(constants["WIDTH"], constants["COLUMNS"]), len(partials)
+
+    for segment in segments[: header.segments]:
+        quantized_kernel[grid](
+            out=partials,
+            x=x,
+            weight=weight,
+            sorted_pairs=sorted_pairs,
+            expert_starts=expert_starts,
+            num_rows=num_rows,
+            levels_offset=segment.levels,
+            order_offset=segment.order,
+            panels_offset=segment.panels,
+            expert_bytes=expert_bytes,
+            first_column=segment.start,
+            token_stride=x.stride(0),
+            choice_stride=choice_stride(x),
+            EXPERTS=num_experts,
+            EXPERTS_PAD=triton.next_power_of_2(max(num_experts, 1)),
+            CHOICES=1 if ids is None else ids.shape[1],
+            IN=header.in_features,
+            OUT=header.out_features,
+            WIDTH=segment.width,
+            DEPTH=segment.depth,
+            PANEL_BYTES=segment.panel_bytes,
+            HAS_ORDER=segment.order > 0,
+            FORMAT=format_of(segment),
+            ROWS=tile_rows,
+        )
+    return sum_splits(out, partials)
+
+
+def _cached_header(weight: Tensor) -> tuple[Header, list[Segment]]:
+    """Returns `read_header(weight)`. Only the first call for a weight reads from the device."""
     key = (weight.device, weight.data_ptr())
     if key not in _headers:
         header, segments = read_header(weight)
-        forms = [(segment.depth, segment.order > 0, _format(segment)) for segment in segments]
-        if forms != forms[: header.segments] * header.experts:
+        formats = [(segment.depth, segment.order > 0, format_of(segment)) for segment in segments]
+        first_expert = formats[: header.segments]
+        if formats != first_expert * header.experts:
             raise UnsupportedModelError(
                 "On a GPU, the experts of one layer must all have the same quantization format."
             )
         _headers[key] = header, segments
         weakref.finalize(weight.untyped_storage(), _headers.pop, key).atexit = False
     return _headers[key]
-
-
-def _multiply(out: Tensor, x: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
-    """`x` is [tokens, choices or 1, in]."""
-    (header, segments) = _header(weight)
-    count = out.shape[:-1].numel()
-    routing, experts = ((out, out), 0) if ids is None else (sorted_by_expert(ids, header.experts), header.experts)
-    rows = tile_rows(count / (experts or 1), x, [*_TILES])
-    row_tiles = num_expert_tiles(count, experts, rows) if experts else triton.cdiv(count, rows)
-    result = split_result(out, row_tiles, header.in_features)
-    strides = (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0)
-    choices = 1 if ids is None else ids.shape[1]
-    expert_bytes = segments[header.segments].panels - segments[0].panels if header.experts > 1 else 0
-    for one in segments[: header.segments]:
-        quantized_kernel[lambda tile: (row_tiles, triton.cdiv(tile["WIDTH"], tile["COLUMNS"]), len(result))](
-            *(result, x, weight, *routing, count, one.levels, one.order, one.panels, expert_bytes, one.start, *strides),
-            *(experts, triton.next_power_of_2(experts or 1), choices, header.in_features, header.out_features),
-            *(one.width, one.depth, one.panel_bytes, one.order > 0, _format(one)),
-            ROWS=rows,
-        )
-    return sum_splits(out, result)
-
-
-def quantized_linear(x: Tensor, weight: Tensor, out_features: int, int8: int) -> Tensor:
-    return _multiply(x.new_empty(len(x), out_features), x.contiguous()[:, None], weight, None)
-
-
-def quantized_expert_linear(x: Tensor, weight: Tensor, ids: Tensor, out_features: int, int8: int) -> Tensor:
-    return _multiply(x.new_empty(*ids.shape, out_features), dense_rows(x), weight, ids)
-
-
-def quantized_embedding(ids: Tensor, weight: Tensor, in_features: int) -> Tensor:
-    (one,) = _header(weight)[1]
-    out = weight.new_empty(len(ids), in_features, dtype=torch.float32)
-    places = (one.levels, one.order, one.panels)
-    constants = (in_features, one.panel_bytes, one.order > 0, _format(one))
-    embedding_kernel[len(ids), one.depth // STEP](out, ids.contiguous(), weight, *places, *constants)
-    return out

@@ -1,15 +1,15 @@
-"""Launches the kernels of recurrent layers. See ops/recurrent.py for what the ops mean."""
+"""This module launches the kernels of recurrent layers. See ops/recurrent.py for what the ops mean."""
 
 import triton
 from torch import Tensor
 
 from compile_engine.metadata.step import Counts
-from compile_engine.ops.gpu.attention import dense_rows
 from compile_engine.ops.gpu.ragged import num_tiles
 from compile_engine.ops.gpu.recurrent_kernels import chunked_scan_kernel, conv_kernel, conv_state_kernel, scan_kernel
+from compile_engine.ops.gpu.strides import dense_rows
 
-_CHANNELS = 128
-_TOKENS = 16
+_TILE_CHANNELS = 128
+_TILE_TOKENS = 16
 
 
 def causal_conv(
@@ -22,20 +22,44 @@ def causal_conv(
     seq_lens: Tensor,
     counts: Tensor,
 ) -> Tensor:
-    x, out, (channels, width), kept = dense_rows(x), x.new_empty(x.shape), weight.shape, state.shape[1]
-    shared = (x, state, state_slots.contiguous(), query_starts.contiguous(), seq_lens.contiguous(), x.stride(0))
-    sizes = {"CHANNELS": channels, "KEPT": kept, "COLUMNS": _CHANNELS}
-    columns = triton.cdiv(channels, _CHANNELS)
-    decodes = Counts(*counts.tolist()).decodes
-    end = len(seq_lens)
-    for first, rows, tiles in (
-        (0, 1, decodes),
-        (decodes, _TOKENS, num_tiles(len(x) - decodes, end - decodes, _TOKENS)),
-    ):
-        if tiles:
-            conv_kernel[tiles, columns](out, weight.contiguous(), *shared, first, end, width, dilation, rows, **sizes)
-    # A launch of its own, since several programs read what one of these overwrites.
-    conv_state_kernel[len(seq_lens), columns](*shared, KEPT_PAD=triton.next_power_of_2(kept), **sizes)
+    out = x.new_empty(x.shape)
+    x = dense_rows(x)
+    channels, width = weight.shape
+    state_len = state.shape[1]
+    channel_tiles = triton.cdiv(channels, _TILE_CHANNELS)
+    num_sequences = len(seq_lens)
+    num_decodes = Counts(*counts.tolist()).decodes
+    shared = {
+        "x": x,
+        "state": state,
+        "state_slots": state_slots.contiguous(),
+        "query_starts": query_starts.contiguous(),
+        "seq_lens": seq_lens.contiguous(),
+        "x_stride": x.stride(0),
+        "CHANNELS": channels,
+        "STATE_LEN": state_len,
+        "COLUMNS": _TILE_CHANNELS,
+    }
+
+    def convolve(first_sequence: int, token_tiles: int, tile_tokens: int) -> None:
+        if token_tiles:
+            conv_kernel[token_tiles, channel_tiles](
+                out=out,
+                weight=weight.contiguous(),
+                first_sequence=first_sequence,
+                end_sequence=num_sequences,
+                WIDTH=width,
+                DILATION=dilation,
+                ROWS=tile_tokens,
+                **shared,
+            )
+
+    convolve(first_sequence=0, token_tiles=num_decodes, tile_tokens=1)
+    prefill_tiles = num_tiles(len(x) - num_decodes, num_sequences - num_decodes, _TILE_TOKENS)
+    convolve(first_sequence=num_decodes, token_tiles=prefill_tiles, tile_tokens=_TILE_TOKENS)
+    # The state is advanced in a launch of its own, since several programs read what one of them
+    # would overwrite.
+    conv_state_kernel[num_sequences, channel_tiles](STATE_LEN_PAD=triton.next_power_of_2(state_len), **shared)
     return out
 
 
@@ -53,19 +77,44 @@ def state_scan(
     counts: Tensor,
 ) -> Tensor:
     out = value.new_empty(value.shape)
-    (_, heads, panels, size, _) = state.shape
-    inputs = [None if x is None else x.contiguous() for x in (query, key, value, log_decay, beta)]
-    step = (state, state_slots.contiguous(), query_starts.contiguous(), seq_lens.contiguous())
-    sizes = {"HEADS": heads, "KEY_HEADS": key.shape[1], "KEY": size, "VALUE": value.shape[2]}
-    sizes["KEY_PAD"] = max(triton.next_power_of_2(size), 16)
-    (decodes, longest, *_) = counts.tolist()
-    given = None if rates is None else rates.contiguous()
-    if longest > 1 and rates is None and log_decay.shape[2] == 1:  # one decay a head
-        grid = (len(seq_lens) - decodes, heads, panels)
-        longest = 1
-        chunked_scan_kernel[grid](
-            out, *inputs, *step, decodes, **sizes, ROWS=_TOKENS, SLICE=16, num_warps=8, num_stages=1, maxnreg=255
+    _, heads, panels, key_size, _ = state.shape
+    step = Counts(*counts.tolist())
+    shared = {
+        "out": out,
+        "query": query.contiguous(),
+        "key": key.contiguous(),
+        "value": value.contiguous(),
+        "log_decay": log_decay.contiguous(),
+        "beta": None if beta is None else beta.contiguous(),
+        "state": state,
+        "state_slots": state_slots.contiguous(),
+        "query_starts": query_starts.contiguous(),
+        "seq_lens": seq_lens.contiguous(),
+        "HEADS": heads,
+        "KEY_HEADS": key.shape[1],
+        "KEY": key_size,
+        "VALUE": value.shape[2],
+        "KEY_PAD": max(triton.next_power_of_2(key_size), 16),
+    }
+
+    # With one decay a head, prefills take the matmul form, and only single tokens are left to
+    # `scan_kernel`.
+    max_query_len = max(step.longest_prefill, 1)
+    if max_query_len > 1 and rates is None and log_decay.shape[2] == 1:
+        chunked_scan_kernel[len(seq_lens) - step.decodes, heads, panels](
+            first_sequence=step.decodes,
+            ROWS=_TILE_TOKENS,
+            SLICE=16,
+            **shared,
+            num_warps=8,
+            num_stages=1,
+            maxnreg=255,
         )
-    grid = (len(seq_lens), heads, panels)
-    scan_kernel[grid](out, *inputs, given, *step, max(longest, 1), **sizes, DECAYS=log_decay.shape[2])
+        max_query_len = 1
+    scan_kernel[len(seq_lens), heads, panels](
+        rates=None if rates is None else rates.contiguous(),
+        max_query_len=max_query_len,
+        DECAYS=log_decay.shape[2],
+        **shared,
+    )
     return out

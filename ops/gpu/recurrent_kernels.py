@@ -1,5 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Short convolutions and scans in Triton, in float32. A scan's program keeps one panel of one head in registers."""
+"""These kernels compute short convolutions and scans, in float32.
+
+A scan's program keeps one panel of one head's matrix in registers. KEY and VALUE are the sizes of a
+head.
+"""
 
 import triton
 import triton.language as tl
@@ -11,155 +15,250 @@ _PANEL = tl.constexpr(STATE_PANEL)
 
 
 @triton.jit
-def _sequence(slots, starts, lengths, sequence):
-    """Its slot, its first row, its number of tokens, and whether its slot holds its past."""
-    slot = tl.load(slots + sequence)
-    start = tl.load(starts + sequence)
-    count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-    return slot, start, count, (slot >= 0) & (tl.load(lengths + sequence) > count)
+def _load_sequence(state_slots, query_starts, seq_lens, sequence):
+    """Returns a sequence's slot, its first row, its number of tokens, and whether its slot holds its past."""
+    slot = tl.load(state_slots + sequence)
+    start = tl.load(query_starts + sequence)
+    query_len = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
+    has_past = (slot >= 0) & (tl.load(seq_lens + sequence) > query_len)
+    return slot, start, query_len, has_past
 
 
 @triton.jit
-def _inputs(rows, past, stride, t, c, count, has_past, CHANNELS: tl.constexpr, KEPT: tl.constexpr):
-    """A convolution's inputs at the tokens t, of which the negative ones are in the state."""
-    live = (c < CHANNELS)[None, :]
-    new = tl.load(rows + t[:, None].to(tl.int64) * stride + c[None, :], live & ((t >= 0) & (t < count))[:, None], 0.0)
-    old = tl.load(past + (KEPT + t)[:, None] * CHANNELS + c[None, :], live & ((t < 0) & has_past)[:, None], 0.0)
-    return new.to(tl.float32) + old
+def _conv_inputs(
+    chunk, past, x_stride, tokens, channels, query_len, has_past, CHANNELS: tl.constexpr, STATE_LEN: tl.constexpr
+):
+    """Returns a convolution's inputs at these tokens of a chunk. The negative ones are in `past`, its state."""
+    channel_mask = (channels < CHANNELS)[None, :]
+    chunk_ptrs = chunk + tokens[:, None].to(tl.int64) * x_stride + channels[None, :]
+    in_chunk = (tokens >= 0) & (tokens < query_len)
+    from_chunk = tl.load(chunk_ptrs, channel_mask & in_chunk[:, None], 0.0)
+    past_ptrs = past + (STATE_LEN + tokens)[:, None] * CHANNELS + channels[None, :]
+    in_past = (tokens < 0) & has_past
+    from_past = tl.load(past_ptrs, channel_mask & in_past[:, None], 0.0)
+    return from_chunk.to(tl.float32) + from_past
 
 
-@triton.jit(do_not_specialize=["first", "end"])
+@triton.jit(do_not_specialize=["first_sequence", "end_sequence"])
 def conv_kernel(
-    out, weight, x, state, slots, starts, lengths, stride, first, end, WIDTH: tl.constexpr, DILATION: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """The grid is (tiles of the tokens, tiles of the channels). With ROWS of 1, all sequences are decodes."""
+    out,
+    weight,
+    x,
+    state,
+    state_slots,
+    query_starts,
+    seq_lens,
+    x_stride,
+    first_sequence,
+    end_sequence,
+    WIDTH: tl.constexpr,
+    DILATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STATE_LEN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Convolves one tile. The grid is (tiles of the tokens, tiles of the channels).
+
+    With ROWS of 1, all sequences are decodes.
+    """
     if ROWS == 1:
         sequence = tl.program_id(0)
         first_token = 0
     else:
-        sequence, first_token = find_tile(starts, first, end, tl.program_id(0), 1, ROWS)
-    slot, start, count, has_past = _sequence(slots, starts, lengths, sequence)
-    if first_token < count:
-        t = first_token + tl.arange(0, ROWS)
-        c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        rows = x + start * stride
-        past = state + slot * (KEPT * CHANNELS)
+        sequence, first_token = find_tile(query_starts, first_sequence, end_sequence, tl.program_id(0), 1, ROWS)
+    slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, sequence)
+    if first_token < query_len:
+        tokens = first_token + tl.arange(0, ROWS)
+        channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        chunk = x + start * x_stride
+        past = state + slot * (STATE_LEN * CHANNELS)
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         for tap in tl.static_range(WIDTH):
-            inputs = _inputs(rows, past, stride, t - (WIDTH - 1 - tap) * DILATION, c, count, has_past, CHANNELS, KEPT)
-            sums += inputs * tl.load(weight + c * WIDTH + tap, c < CHANNELS, 0.0).to(tl.float32)[None, :]
-        to = out + (start + t)[:, None] * CHANNELS + c[None, :]
-        tl.store(to, sums.to(out.dtype.element_ty), (t < count)[:, None] & (c < CHANNELS)[None, :])
+            sources = tokens - (WIDTH - 1 - tap) * DILATION
+            inputs = _conv_inputs(chunk, past, x_stride, sources, channels, query_len, has_past, CHANNELS, STATE_LEN)
+            weights = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0)
+            sums += inputs * weights.to(tl.float32)[None, :]
+        out_ptrs = out + (start + tokens)[:, None] * CHANNELS + channels[None, :]
+        result = sums.to(out.dtype.element_ty)
+        tl.store(out_ptrs, result, (tokens < query_len)[:, None] & (channels < CHANNELS)[None, :])
 
 
 @triton.jit
 def conv_state_kernel(
-    x, state, slots, starts, lengths, stride, KEPT_PAD: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr,
+    x,
+    state,
+    state_slots,
+    query_starts,
+    seq_lens,
+    x_stride,
+    STATE_LEN_PAD: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STATE_LEN: tl.constexpr,
     COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """The grid is (sequences, tiles of the channels)."""
-    slot, start, count, has_past = _sequence(slots, starts, lengths, tl.program_id(0))
-    if (slot >= 0) & (count > 0):
-        i = tl.arange(0, KEPT_PAD)
-        c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        past = state + slot * (KEPT * CHANNELS)
-        last = _inputs(x + start * stride, past, stride, count - KEPT + i, c, count, has_past, CHANNELS, KEPT)
-        tl.debug_barrier()  # the rows move up
-        tl.store(past + i[:, None] * CHANNELS + c[None, :], last, (i < KEPT)[:, None] & (c < CHANNELS)[None, :])
+):
+    """Keeps each sequence's last inputs as its state. The grid is (sequences, tiles of the channels)."""
+    slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, tl.program_id(0))
+    if (slot >= 0) & (query_len > 0):
+        rows = tl.arange(0, STATE_LEN_PAD)
+        channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        past = state + slot * (STATE_LEN * CHANNELS)
+        chunk = x + start * x_stride
+        sources = query_len - STATE_LEN + rows
+        inputs = _conv_inputs(chunk, past, x_stride, sources, channels, query_len, has_past, CHANNELS, STATE_LEN)
+        # The state's rows move up, so all must be read before any is written.
+        tl.debug_barrier()
+        past_ptrs = past + rows[:, None] * CHANNELS + channels[None, :]
+        tl.store(past_ptrs, inputs, (rows < STATE_LEN)[:, None] & (channels < CHANNELS)[None, :])
 
 
 @triton.jit
-def _panel(state, slot, HEADS: tl.constexpr, KEY: tl.constexpr):
-    """Where this program's panel begins."""
-    return state + ((slot * HEADS + tl.program_id(1)) * tl.num_programs(2) + tl.program_id(2)) * (KEY * _PANEL)
+def _panel_start(state, slot, HEADS: tl.constexpr, KEY: tl.constexpr):
+    """Returns where this program's panel begins."""
+    panel = (slot * HEADS + tl.program_id(1)) * tl.num_programs(2) + tl.program_id(2)
+    return state + panel * (KEY * _PANEL)
 
 
 @triton.jit
 def _sliced_dot(left, right):
-    """A matmul whose depth is cut into slices, which come first. Whole, its operands would spill registers."""
+    """Computes a matmul whose depth is cut into slices, along the first axis. Uncut, it would spill registers."""
     return tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
 
 
-@triton.jit(do_not_specialize=["longest"])
+@triton.jit(do_not_specialize=["max_query_len"])
 def scan_kernel(
-    out, query, key, value, log_decay, beta, rates, state, slots, starts, lengths, longest, HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, DECAYS: tl.constexpr,
-):  # fmt: skip
-    """Token by token, for chunks of up to `longest`. The grid is (sequences, heads, panels)."""
-    slot, start, count, has_past = _sequence(slots, starts, lengths, tl.program_id(0))
-    if (count == 0) | (count > longest):
+    out,
+    query,
+    key,
+    value,
+    log_decay,
+    beta,
+    rates,
+    state,
+    state_slots,
+    query_starts,
+    seq_lens,
+    max_query_len,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_PAD: tl.constexpr,
+    DECAYS: tl.constexpr,
+):
+    """Scans the chunks of up to `max_query_len` tokens, token by token. The grid is (sequences, heads, panels)."""
+    slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, tl.program_id(0))
+    if (query_len == 0) | (query_len > max_query_len):
         return
     head = tl.program_id(1)
-    d = tl.arange(0, KEY_PAD)
-    e = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
-    panel = _panel(state, slot, HEADS, KEY) + d[:, None] * _PANEL + tl.arange(0, _PANEL)[None, :]
-    matrix = tl.load(panel, (d < KEY)[:, None] & has_past, 0.0)
+    key_dims = tl.arange(0, KEY_PAD)
+    value_dims = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
+    panel_ptrs = _panel_start(state, slot, HEADS, KEY) + key_dims[:, None] * _PANEL + tl.arange(0, _PANEL)[None, :]
+    key_mask = key_dims < KEY
+    matrix = tl.load(panel_ptrs, key_mask[:, None] & has_past, 0.0)
     if rates is not None:
-        at = rates + (head * KEY + d)[:, None] * VALUE + e[None, :]
-        own_rates = tl.load(at, (d < KEY)[:, None] & (e < VALUE)[None, :], 0.0).to(tl.float32)
-    for t in range(count):
-        row = (start + t) * HEADS + head
-        key_row = (start + t) * KEY_HEADS + head // (HEADS // KEY_HEADS)
-        q = tl.load(query + key_row * KEY + d, d < KEY, 0.0).to(tl.float32)[:, None]
-        k = tl.load(key + key_row * KEY + d, d < KEY, 0.0).to(tl.float32)[:, None]
-        added = tl.load(value + row * VALUE + e, e < VALUE, 0.0).to(tl.float32)
+        rate_ptrs = rates + (head * KEY + key_dims)[:, None] * VALUE + value_dims[None, :]
+        panel_rates = tl.load(rate_ptrs, key_mask[:, None] & (value_dims < VALUE)[None, :], 0.0).to(tl.float32)
+
+    for token in range(query_len):
+        row = (start + token) * HEADS + head
+        key_row = (start + token) * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        token_query = tl.load(query + key_row * KEY + key_dims, key_mask, 0.0).to(tl.float32)[:, None]
+        token_key = tl.load(key + key_row * KEY + key_dims, key_mask, 0.0).to(tl.float32)[:, None]
+        added = tl.load(value + row * VALUE + value_dims, value_dims < VALUE, 0.0).to(tl.float32)
         if rates is not None:
-            matrix *= tl.exp(tl.load(log_decay + row * VALUE + e, e < VALUE, 0.0).to(tl.float32)[None, :] * own_rates)
+            time_steps = tl.load(log_decay + row * VALUE + value_dims, value_dims < VALUE, 0.0).to(tl.float32)
+            matrix *= tl.exp(time_steps[None, :] * panel_rates)
         else:
-            matrix *= tl.exp(tl.load(log_decay + row * DECAYS + d % DECAYS).to(tl.float32))[:, None]
+            log_decays = tl.load(log_decay + row * DECAYS + key_dims % DECAYS).to(tl.float32)
+            matrix *= tl.exp(log_decays)[:, None]
         if beta is not None:
-            added = (added - tl.sum(k * matrix, 0)) * tl.load(beta + row).to(tl.float32)
-        matrix += k * added[None, :]
-        tl.store(out + row * VALUE + e, tl.sum(q * matrix, 0).to(out.dtype.element_ty), e < VALUE)
-    tl.store(panel, matrix, (d < KEY)[:, None] & (slot >= 0))
+            retrieved = tl.sum(token_key * matrix, 0)
+            added = (added - retrieved) * tl.load(beta + row).to(tl.float32)
+        matrix += token_key * added[None, :]
+        out_ptrs = out + row * VALUE + value_dims
+        tl.store(out_ptrs, tl.sum(token_query * matrix, 0).to(out.dtype.element_ty), value_dims < VALUE)
+    tl.store(panel_ptrs, matrix, key_mask[:, None] & (slot >= 0))
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["first_sequence"])
 def chunked_scan_kernel(
-    out, query, key, value, log_decay, beta, state, slots, starts, lengths, first, HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, ROWS: tl.constexpr,
+    out,
+    query,
+    key,
+    value,
+    log_decay,
+    beta,
+    state,
+    state_slots,
+    query_starts,
+    seq_lens,
+    first_sequence,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_PAD: tl.constexpr,
+    ROWS: tl.constexpr,
     SLICE: tl.constexpr,
-):  # fmt: skip
-    """ROWS tokens at a time, as matmuls: within a chunk it is attention, and between chunks a recurrence."""
-    slot, start, count, has_past = _sequence(slots, starts, lengths, first + tl.program_id(0))
-    if count <= 1:  # the other kernel's
+):
+    """Scans ROWS tokens at a time, as matmuls: within a tile it is attention, and between tiles a recurrence.
+
+    The grid is (sequences, heads, panels). Queries and keys are `[slices, ROWS, SLICE]`, for
+    `_sliced_dot`.
+    """
+    sequence = first_sequence + tl.program_id(0)
+    slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, sequence)
+    if query_len <= 1:  # scan_kernel takes these
         return
     head = tl.program_id(1)
-    e = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
-    i = tl.arange(0, ROWS)
-    d = tl.arange(0, KEY_PAD // SLICE)[:, None] * SLICE + tl.arange(0, SLICE)[None, :]
-    panel = _panel(state, slot, HEADS, KEY) + d[:, :, None] * _PANEL + tl.arange(0, _PANEL)[None, None, :]
-    matrix = tl.load(panel, (d < KEY)[:, :, None] & has_past, 0.0)
-    earlier = i[None, :] < i[:, None]
-    last = i == ROWS - 1
-    for base in range(0, count, ROWS):
-        real = base + i < count
-        token = start + base + i
-        row = token * HEADS + head
-        key_row = token * KEY_HEADS + head // (HEADS // KEY_HEADS)
-        features = real[None, :, None] & (d < KEY)[:, None, :]
-        columns = real[:, None] & (e < VALUE)[None, :]
-        at = key_row[None, :, None] * KEY + d[:, None, :]
-        k = tl.load(key + at, features, 0.0).to(tl.float32)
-        added = tl.load(value + row[:, None] * VALUE + e[None, :], columns, 0.0).to(tl.float32)
-        logs = tl.load(log_decay + row, real, 0.0).to(tl.float32)
-        # From the chunk's start to each token, and from token j to token i. Differences of the first would cancel.
-        since_start = tl.exp(tl.cumsum(logs, 0))
-        between = tl.exp(tl.cumsum(tl.where(earlier, logs[:, None], 0.0), 0))
-        between = tl.where(i[None, :] <= i[:, None], between, 0.0)
+    value_dims = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)
+    in_tile = tl.arange(0, ROWS)
+    key_dims = tl.arange(0, KEY_PAD // SLICE)[:, None] * SLICE + tl.arange(0, SLICE)[None, :]
+    panel_rows = _panel_start(state, slot, HEADS, KEY) + key_dims[:, :, None] * _PANEL
+    panel_ptrs = panel_rows + tl.arange(0, _PANEL)[None, None, :]
+    matrix = tl.load(panel_ptrs, (key_dims < KEY)[:, :, None] & has_past, 0.0)
+    is_earlier = in_tile[None, :] < in_tile[:, None]
+    is_last = in_tile == ROWS - 1
+
+    for base in range(0, query_len, ROWS):
+        row_mask = base + in_tile < query_len
+        tokens = start + base + in_tile
+        rows = tokens * HEADS + head
+        key_rows = tokens * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        key_mask = row_mask[None, :, None] & (key_dims < KEY)[:, None, :]
+        value_mask = row_mask[:, None] & (value_dims < VALUE)[None, :]
+        key_offsets = key_rows[None, :, None] * KEY + key_dims[:, None, :]
+        keys = tl.load(key + key_offsets, key_mask, 0.0).to(tl.float32)
+        added = tl.load(value + rows[:, None] * VALUE + value_dims[None, :], value_mask, 0.0).to(tl.float32)
+        log_decays = tl.load(log_decay + rows, row_mask, 0.0).to(tl.float32)
+
+        # The decay from the tile's start to each token, and from each column's token to each row's.
+        # The second has sums of its own, since differences of the first one's would cancel.
+        decay_from_start = tl.exp(tl.cumsum(log_decays, 0))
+        decay_between = tl.exp(tl.cumsum(tl.where(is_earlier, log_decays[:, None], 0.0), 0))
+        decay_between = tl.where(in_tile[None, :] <= in_tile[:, None], decay_between, 0.0)
         if beta is not None:
-            betas = tl.load(beta + row, real, 0.0).to(tl.float32)[:, None]
-            added = betas * (added - since_start[:, None] * _sliced_dot(k, matrix))
-            overlap = tl.where(earlier, betas * between * _sliced_dot(k, tl.trans(k, 0, 2, 1)), 0.0)
-            for j in range(ROWS - 1):  # forward substitution: later keys retrieve some of what token j adds
-                settled = tl.sum(tl.where((i == j)[:, None], added, 0.0), 0)
-                added -= tl.sum(tl.where((i == j)[None, :], overlap, 0.0), 1)[:, None] * settled[None, :]
-        q = tl.load(query + at, features, 0.0).to(tl.float32)
-        scores = between * _sliced_dot(q, tl.trans(k, 0, 2, 1))
-        result = tl.dot(scores, added, since_start[:, None] * _sliced_dot(q, matrix), "ieee")
-        tl.store(out + row[:, None] * VALUE + e[None, :], result.to(out.dtype.element_ty), columns)
-        to_end = tl.sum(tl.where(last[:, None], between, 0.0), 0)
-        kept = tl.broadcast_to((added * to_end[:, None])[None, :, :], KEY_PAD // SLICE, ROWS, _PANEL)
-        matrix = tl.dot(tl.trans(k, 0, 2, 1), kept, matrix * tl.exp(tl.sum(logs, 0)), "ieee")
-    tl.store(panel, matrix, (d < KEY)[:, :, None] & (slot >= 0))
+            betas = tl.load(beta + rows, row_mask, 0.0).to(tl.float32)[:, None]
+            added = betas * (added - decay_from_start[:, None] * _sliced_dot(keys, matrix))
+            overlap = tl.where(is_earlier, betas * decay_between * _sliced_dot(keys, tl.trans(keys, 0, 2, 1)), 0.0)
+            # This is forward substitution: later keys retrieve some of what each token adds.
+            for token in range(ROWS - 1):
+                is_token = in_tile == token
+                token_added = tl.sum(tl.where(is_token[:, None], added, 0.0), 0)
+                token_overlap = tl.sum(tl.where(is_token[None, :], overlap, 0.0), 1)
+                added -= token_overlap[:, None] * token_added[None, :]
+
+        queries = tl.load(query + key_offsets, key_mask, 0.0).to(tl.float32)
+        scores = decay_between * _sliced_dot(queries, tl.trans(keys, 0, 2, 1))
+        from_matrix = decay_from_start[:, None] * _sliced_dot(queries, matrix)
+        result = tl.dot(scores, added, from_matrix, input_precision="ieee")
+        out_ptrs = out + rows[:, None] * VALUE + value_dims[None, :]
+        tl.store(out_ptrs, result.to(out.dtype.element_ty), value_mask)
+
+        decay_to_end = tl.sum(tl.where(is_last[:, None], decay_between, 0.0), 0)
+        decayed = tl.broadcast_to((added * decay_to_end[:, None])[None, :, :], KEY_PAD // SLICE, ROWS, _PANEL)
+        matrix = tl.dot(
+            tl.trans(keys, 0, 2, 1), decayed, matrix * tl.exp(tl.sum(log_decays, 0)), input_precision="ieee"
+        )
+    tl.store(panel_ptrs, matrix, (key_dims < KEY)[:, :, None] & (slot >= 0))

@@ -1,1 +1,1 @@
-"""These are the formats of compressed weights and KV caches, and the ops that read them."""
+"""This package has the formats of quantized weights and KV caches, and the ops that read them."""

@@ -1,4 +1,10 @@
-"""Weight-only int8 quantization: symmetric, with a scale for each output channel."""
+"""This module has weight-only int8 quantization: symmetric, with a scale for each output channel.
+
+The general layout of layout.py can hold the same weights, but this path stands beside it because it
+is measurably faster, above all in a decode step of few sequences. With one scale for a channel, the
+plain linear kernel can multiply the codes as they are, and scale each sum once. The general kernel
+first dequantizes the weights, group by group.
+"""
 
 import torch
 from torch import Tensor
@@ -10,8 +16,9 @@ _INT8_MAX = 127
 
 
 def scales_of(matrix: Tensor) -> Tensor:
-    """For `[..., out, in]`, in float32."""
-    return matrix.abs().amax(-1).float().clamp(min=torch.finfo(torch.float32).tiny * _INT8_MAX) / _INT8_MAX
+    """Returns the float32 scale of each output channel of `[..., out, in]`. A channel of zeros gets a tiny one."""
+    largest = matrix.abs().amax(-1).float()
+    return largest.clamp(min=torch.finfo(torch.float32).tiny * _INT8_MAX) / _INT8_MAX
 
 
 def quantized(matrix: Tensor) -> Tensor:
@@ -19,12 +26,12 @@ def quantized(matrix: Tensor) -> Tensor:
 
 
 def int8_linear_reference(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """`weight` is in the panels of linear.py, on every device."""
+    """Multiplies `x` by int8 weights, which are in the panels of linear.py on every device."""
     return (packed_linear_reference(x, weight, scales.shape[0]) * scales).to(x.dtype)
 
 
 def int8_embedding_reference(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """In float32."""
+    """Returns the dequantized rows, in float32."""
     return weight[ids // PANEL, :, ids % PANEL] * scales[ids][:, None]
 
 

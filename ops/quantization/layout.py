@@ -1,13 +1,16 @@
-"""Quantized matrices as the kernels read them: one tensor of bytes that describes itself.
+"""The kernels read a quantized matrix as one tensor of bytes that describes itself.
 
-The format is data, so layers of different formats share one compiled subgraph. The bytes are a `Header`, a `Segment`
-for each concatenated matrix of each expert, and then the segments' panels. A panel has 32 output features: first its
-four factors, each `[groups, 32]`, and then its codes. Floats are `[depth, 32]`. Integers come in steps of 32 along the
-depth, or eight quads. A quad is `[32, 4]` bytes, so that a 32-bit lane holds one output's next four codes. Below 8
-bits, two quads share their bytes as nibbles, and the fifth and sixth bits follow, packed in the same way.
+The format is data, so layers of different formats share one compiled subgraph. The bytes are a
+`Header`, a `Segment` for each concatenated matrix of each expert, and then each segment's levels,
+order and panels.
+
+A panel has 32 output features: first its four factors, each `[groups, 32]`, and then its codes.
+Floats are `[depth, 32]`. Integers come in steps of 32 along the depth, or eight quads. A quad is
+`[32, 4]` bytes, so that a 32-bit lane holds one output's next four codes. Below 8 bits, two quads
+share their bytes as nibbles, and the fifth and sixth bits follow, packed in the same way.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,12 +21,21 @@ from compile_engine.ops.quantization.weight_format import Codes, Factor, WeightF
 
 STEP = 32
 ALIGNMENT = 64
-# By their numbers in csrc/matmul/quantized.h.
+# A dtype's index here is its number in csrc/matmul/quantized.h.
 DTYPES = (
-    *(None, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu),
+    None,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int8,
+    torch.uint8,
+    torch.float8_e4m3fn,
+    torch.float8_e8m0fnu,
 )
-_LEVELS_BYTES = 128  # 16 floats, and the same as bytes
+_LEVELS_BYTES = 128  # room for 16 floats, and for the same as bytes
+_NUMBER_BYTES = 8  # the header and the segments are int64
+_ORDER_ITEM_BYTES = 4
+_QUADS_PER_STEP = 8
 
 
 class Header(NamedTuple):
@@ -34,13 +46,18 @@ class Header(NamedTuple):
 
 
 class Plane(NamedTuple):
+    """A Plane says where a panel holds one factor. It is all zeros if the matrix has no such factor."""
+
     dtype: int = 0
     span: int = 0
     offset: int = 0  # in the panel
 
 
 class Segment(NamedTuple):
-    """Offsets are in bytes, and 0 means none. csrc/matmul/quantized.h has the same fields."""
+    """A Segment describes one matrix. Offsets are in bytes, and 0 means none.
+
+    csrc/matmul/quantized.h has the same fields.
+    """
 
     start: int  # its first output feature
     width: int
@@ -51,175 +68,262 @@ class Segment(NamedTuple):
     zero_points: int
     largest: int  # of the unsigned integer levels; -1 if the levels are floats
     group: int  # the factors may change every so many codes: 16 or 32
-    levels: int
-    order: int
-    panels: int
+    levels: int  # an offset
+    order: int  # an offset
+    panels: int  # an offset
     panel_bytes: int
-    codes: int  # in the panel
-    planes: tuple[Plane, ...]
+    codes: int  # an offset in the panel
+    planes: tuple[Plane, ...]  # in the order of `Codes.factors`
 
     @property
     def end(self) -> int:
-        return self.panels + -(-self.width // PANEL) * self.panel_bytes
+        return self.panels + _ceil_div(self.width, PANEL) * self.panel_bytes
 
     def numbers(self) -> list[int]:
-        return [*self[:-1], *(number for plane in self.planes for number in plane)]
+        """Returns the fields as they are stored."""
+        numbers = list(self[:-1])
+        for plane in self.planes:
+            numbers.extend(plane)
+        return numbers
 
 
-_SEGMENT_NUMBERS = len(Segment._fields) - 1 + 4 * len(Plane._fields)
+_HEADER_BYTES = _NUMBER_BYTES * len(Header._fields)
+_FIRST_PLANE = Segment._fields.index("planes")
+_PLANE_NUMBERS = len(Plane._fields)
+_SEGMENT_NUMBERS = _FIRST_PLANE + 4 * _PLANE_NUMBERS
 
 
-def _aligned(size: int, to: int = ALIGNMENT) -> int:
-    return -(-size // to) * to
+def _ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def _aligned(size: int, multiple: int = ALIGNMENT) -> int:
+    return _ceil_div(size, multiple) * multiple
 
 
 def plan(experts: Sequence[Sequence[tuple[Codes, int]]]) -> list[Segment]:
-    """From one row of each matrix, and its number of rows."""
+    """Lays out each expert's matrices, each of which is given as its first row and its number of rows."""
     segments = []
-    at = _aligned(8 * (len(Header._fields) + _SEGMENT_NUMBERS * sum(map(len, experts))))
-    for parts in experts:
+    num_segments = sum(map(len, experts))
+    offset = _aligned(_HEADER_BYTES + _NUMBER_BYTES * _SEGMENT_NUMBERS * num_segments)
+    for matrices in experts:
         start = 0
-        for sample, width in parts:
-            segments.append(_segment(sample, start, width, at))
-            start = start + width
-            at = segments[-1].end
+        for first_row, width in matrices:
+            segment = _plan_segment(first_row, start, width, offset)
+            segments.append(segment)
+            start += width
+            offset = segment.end
     return segments
 
 
-def _segment(sample: Codes, start: int, width: int, at: int) -> Segment:
-    form = sample.format
-    depth = _aligned(sample.codes.shape[1], STEP)
+def _plan_segment(first_row: Codes, start: int, width: int, offset: int) -> Segment:
+    weight_format = first_row.format
+    depth = _aligned(first_row.codes.shape[1], STEP)
     planes = []
-    size = 0
-    for factor in sample.factors:
-        planes.append(Plane(DTYPES.index(factor.values.dtype), factor.span, size) if factor else Plane())
-        size += _aligned(-(-depth // factor.span) * PANEL * factor.values.itemsize) if factor else 0
-    zero = -int(min(form.levels)) if form.levels and form.is_integer else form.zero
-    largest = -1 if not form.is_integer else int(max(form.levels)) + zero if form.levels else 2**form.bits - 1
-    order = at + _LEVELS_BYTES * bool(form.levels)
+    factor_bytes = 0
+    for factor in first_row.factors:
+        if factor is None:
+            planes.append(Plane())
+            continue
+        planes.append(Plane(dtype=DTYPES.index(factor.values.dtype), span=factor.span, offset=factor_bytes))
+        factor_bytes += _aligned(_ceil_div(depth, factor.span) * PANEL * factor.values.itemsize)
+
+    levels_offset = 0
+    if weight_format.levels:
+        levels_offset = offset
+        offset += _LEVELS_BYTES
+    order_offset = 0
+    if first_row.order is not None:
+        order_offset = offset
+        offset += _ORDER_ITEM_BYTES * depth
+
+    zero, largest = _zero_and_largest_level(weight_format)
+    code_bits = weight_format.bits or 8 * first_row.codes.itemsize
     return Segment(
-        *(start, width, depth, DTYPES.index(sample.codes.dtype), form.bits, zero, form.zero_points, largest),
+        start=start,
+        width=width,
+        depth=depth,
+        dtype=DTYPES.index(first_row.codes.dtype),
+        bits=weight_format.bits,
+        zero=zero,
+        zero_points=weight_format.zero_points,
+        largest=largest,
         group=16 if any(plane.span % STEP for plane in planes) else STEP,
-        levels=at if form.levels else 0,
-        order=0 if sample.order is None else order,
-        panels=order + 4 * depth * (sample.order is not None),
-        panel_bytes=size + depth * PANEL * (form.bits or 8 * sample.codes.itemsize) // 8,
-        codes=size,
+        levels=levels_offset,
+        order=order_offset,
+        panels=offset,
+        panel_bytes=factor_bytes + depth * PANEL * code_bits // 8,
+        codes=factor_bytes,
         planes=tuple(planes),
     )
 
 
+def _zero_and_largest_level(weight_format: WeightFormat) -> tuple[int, int]:
+    """Returns a segment's `zero` and `largest`. A table of integer levels is shifted to make them unsigned."""
+    if not weight_format.is_integer:
+        return weight_format.zero, -1
+    if not weight_format.levels:
+        return weight_format.zero, 2**weight_format.bits - 1
+    zero = -int(min(weight_format.levels))
+    return zero, int(max(weight_format.levels)) + zero
+
+
 def write_header(packed: Tensor, header: Header, segments: Sequence[Segment]) -> None:
-    numbers = torch.tensor([*header, *(number for segment in segments for number in segment.numbers())])
-    packed[: numbers.nbytes] = numbers.view(torch.uint8)
+    numbers = list(header)
+    for segment in segments:
+        numbers += segment.numbers()
+    data = torch.tensor(numbers).view(torch.uint8)
+    packed[: len(data)] = data
 
 
 def read_header(packed: Tensor) -> tuple[Header, list[Segment]]:
-    header = Header(*packed[: 8 * len(Header._fields)].view(torch.int64).tolist())
-    table = packed[8 * len(header) :][: 8 * _SEGMENT_NUMBERS * header.experts * header.segments].view(torch.int64)
-    own = len(Segment._fields) - 1
-    rows = table.view(-1, _SEGMENT_NUMBERS).tolist()
-    planes = (tuple(Plane(*row[at : at + 3]) for at in range(own, len(row), 3)) for row in rows)
-    return header, [Segment._make([*row[:own], four]) for row, four in zip(rows, planes, strict=True)]
+    header = Header(*packed[:_HEADER_BYTES].view(torch.int64).tolist())
+    table_bytes = _NUMBER_BYTES * _SEGMENT_NUMBERS * header.experts * header.segments
+    table = packed[_HEADER_BYTES:][:table_bytes].view(torch.int64).view(-1, _SEGMENT_NUMBERS)
+    segments = []
+    for numbers in table.tolist():
+        plane_starts = range(_FIRST_PLANE, _SEGMENT_NUMBERS, _PLANE_NUMBERS)
+        planes = tuple(Plane(*numbers[start : start + _PLANE_NUMBERS]) for start in plane_starts)
+        segments.append(Segment._make([*numbers[:_FIRST_PLANE], planes]))
+    return header, segments
 
 
-def write_rows(packed: Tensor, segment: Segment, first: int, rows: Codes) -> None:
-    """`first` is the start of a panel."""
-    panels = _panels(packed, segment)[first // PANEL :][: -(-len(rows.codes) // PANEL)]
-
-    def put(offset: int, values: Tensor, columns: int) -> None:
-        """From [rows, n] to [panels, n, PANEL], padded with zeros."""
-        bits = as_integers(values)
-        padded = _padded(bits, len(panels) * PANEL, columns).view(-1, PANEL, columns)
-        panels[:, offset:][:, : padded[0].nbytes].view(bits.dtype).unflatten(1, (-1, PANEL)).copy_(padded.mT)
-
+def write_rows(packed: Tensor, segment: Segment, first_row: int, rows: Codes) -> None:
+    """Packs some rows of a segment. `first_row` must be the start of a panel."""
+    panels = _panels(packed, segment)[first_row // PANEL :][: _ceil_div(len(rows.codes), PANEL)]
     for factor, plane in zip(rows.factors, segment.planes, strict=True):
         if factor:
-            put(plane.offset, factor.values, -(-segment.depth // plane.span))
+            _write_columns(panels, plane.offset, factor.values, _ceil_div(segment.depth, plane.span))
     if segment.bits:
-        quads = _padded(rows.codes, len(rows.codes), segment.depth).view(torch.int32).unflatten(1, (-1, 8))
-        put(segment.codes, _narrowed(quads, segment.bits).flatten(1), segment.depth // STEP * segment.bits)
+        padded_codes = _padded(rows.codes, len(rows.codes), segment.depth)
+        quads = padded_codes.view(torch.int32).unflatten(1, (-1, _QUADS_PER_STEP))
+        words = _narrowed(quads, segment.bits).flatten(1)
+        _write_columns(panels, segment.codes, words, segment.depth // STEP * segment.bits)
     else:
-        put(segment.codes, rows.codes, segment.depth)
-    if segment.levels and not first:
+        _write_columns(panels, segment.codes, rows.codes, segment.depth)
+
+    # The levels and the order are the same for all rows, and are written with the first.
+    if first_row == 0 and segment.levels:
         levels = torch.tensor(rows.format.levels, dtype=torch.float32) + segment.zero
-        packed[segment.levels :][:80] = torch.cat([levels.view(torch.uint8), levels.clamp(min=0).to(torch.uint8)])
-    if rows.order is not None and not first:
-        order = packed[segment.order :][: 4 * segment.depth].view(torch.int32)
-        order.fill_(-1)[: len(rows.order)] = rows.order
+        as_floats_and_bytes = torch.cat([levels.view(torch.uint8), levels.clamp(min=0).to(torch.uint8)])
+        packed[segment.levels :][:80] = as_floats_and_bytes
+    if first_row == 0 and rows.order is not None:
+        order = _order(packed, segment)
+        order.fill_(-1)
+        order[: len(rows.order)] = rows.order
 
 
-def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    if matrix.shape == (rows, columns):
-        return matrix.contiguous()
-    return torch.nn.functional.pad(matrix, (0, columns - matrix.shape[1], 0, rows - len(matrix))).contiguous()
+def read_rows(packed: Tensor, segment: Segment, panel_numbers: Tensor | slice = slice(None)) -> Codes:
+    """Returns the rows of whole panels of a segment, with their padding."""
+    panels = _panels(packed, segment)[panel_numbers]
+    if segment.bits:
+        words = _read_columns(panels, segment.codes, torch.int32, segment.depth // STEP * segment.bits)
+        quads = _widened(words.unflatten(1, (-1, segment.bits)), segment.bits)
+        codes = quads.flatten(1).view(torch.uint8)
+    else:
+        codes = _read_columns(panels, segment.codes, _dtype_of(segment.dtype), segment.depth)
+
+    factors: list[Factor | None] = []
+    for plane in segment.planes:
+        if plane.dtype:
+            num_groups = _ceil_div(segment.depth, plane.span)
+            values = _read_columns(panels, plane.offset, _dtype_of(plane.dtype), num_groups)
+            factors.append(Factor(values, plane.span))
+        else:
+            factors.append(None)
+
+    zero_points = bool(segment.zero_points)
+    if segment.levels:
+        levels = packed[segment.levels :][:64].view(torch.float32) - segment.zero
+        weight_format = WeightFormat(segment.bits, levels=tuple(levels.tolist()), zero_points=zero_points)
+    else:
+        weight_format = WeightFormat(segment.bits, zero=segment.zero, zero_points=zero_points)
+    order = _order(packed, segment) if segment.order else None
+    return Codes.from_factors(weight_format, codes, factors, order)
 
 
 def _panels(packed: Tensor, segment: Segment) -> Tensor:
     return packed[segment.panels : segment.end].view(-1, segment.panel_bytes)
 
 
+def _order(packed: Tensor, segment: Segment) -> Tensor:
+    return packed[segment.order :][: _ORDER_ITEM_BYTES * segment.depth].view(torch.int32)
+
+
+def _section(panels: Tensor, offset: int, dtype: torch.dtype, num_columns: int) -> Tensor:
+    """Returns a view, `[panels, num_columns, PANEL]`, of what each panel holds at `offset`."""
+    data = panels[:, offset:][:, : num_columns * PANEL * dtype.itemsize]
+    return data.view(dtype).unflatten(1, (-1, PANEL))
+
+
+def _write_columns(panels: Tensor, offset: int, values: Tensor, num_columns: int) -> None:
+    """Writes `[rows, columns]` to the panels' section at `offset`, transposed and padded with zeros."""
+    bits = as_integers(values)
+    by_panel = _padded(bits, len(panels) * PANEL, num_columns).view(-1, PANEL, num_columns)
+    _section(panels, offset, bits.dtype, num_columns).copy_(by_panel.mT)
+
+
+def _read_columns(panels: Tensor, offset: int, dtype: torch.dtype, num_columns: int) -> Tensor:
+    """Returns the panels' section at `offset` as `[rows, num_columns]`."""
+    return _section(panels, offset, dtype, num_columns).mT.flatten(0, 1).contiguous()
+
+
+def _padded(matrix: Tensor, num_rows: int, num_columns: int) -> Tensor:
+    if matrix.shape != (num_rows, num_columns):
+        matrix = torch.nn.functional.pad(matrix, (0, num_columns - matrix.shape[1], 0, num_rows - len(matrix)))
+    return matrix.contiguous()
+
+
 def _narrowed(quads: Tensor, bits: int) -> Tensor:
-    """From [..., 8] to [..., bits], on four bytes at once."""
-
-    def joined(fields: Tensor, width: int) -> Tensor:
-        first, *others = fields.unflatten(-1, (-1, 8 // width)).unbind(-1)
-        for number, field in enumerate(others, 1):
-            first = first | field << number * width
-        return first
-
+    """Packs a step's int32 quads, `[..., 8]`, into `[..., bits]`. Each operation works on four codes at once."""
     if bits in (4, 8):
-        return joined(quads, bits)
-    return torch.cat([joined(quads & 0x0F0F0F0F, 4), joined(quads >> 4 & 0x03030303, bits - 4)], -1)
+        return _joined(quads, bits)
+    low_nibbles = _joined(quads & 0x0F0F0F0F, 4)
+    high_bits = _joined(quads >> 4 & 0x03030303, bits - 4)
+    return torch.cat([low_nibbles, high_bits], -1)
+
+
+def _joined(fields: Tensor, field_bits: int) -> Tensor:
+    """Joins adjacent words whose bytes use `field_bits` each into words whose bytes are full."""
+    words, *others = fields.unflatten(-1, (-1, 8 // field_bits)).unbind(-1)
+    for number, field in enumerate(others, 1):
+        words = words | (field << (number * field_bits))
+    return words
 
 
 def _widened(words: Tensor, bits: int) -> Tensor:
-    def split(some: Tensor, width: int) -> Tensor:
-        fields = [some >> shift & (2**width - 1) * 0x01010101 for shift in range(0, 8, width)]
-        return torch.stack(fields, -1).flatten(-2)
-
+    """Undoes `_narrowed`."""
     if bits == 8:
         return words
-    return split(words[..., :4], 4) | (split(words[..., 4:], bits - 4) << 4 if bits > 4 else 0)
+    quads = _split(words[..., :4], 4)
+    if bits > 4:
+        quads |= _split(words[..., 4:], bits - 4) << 4
+    return quads
 
 
-def read_rows(packed: Tensor, segment: Segment, panel_numbers: Tensor | slice = slice(None)) -> Codes:
-    """Of whole panels, with their padding."""
-    panels = _panels(packed, segment)[panel_numbers]
-
-    def get(offset: int, dtype: torch.dtype, columns: int) -> Tensor:
-        values = panels[:, offset:][:, : columns * PANEL * dtype.itemsize].view(dtype).unflatten(1, (-1, PANEL))
-        return values.mT.flatten(0, 1).contiguous()
-
-    if segment.bits:
-        words = get(segment.codes, torch.int32, segment.depth // STEP * segment.bits).unflatten(1, (-1, segment.bits))
-        codes = _widened(words, segment.bits).flatten(1).view(torch.uint8)
-    else:
-        codes = get(segment.codes, dtype_of(segment.dtype), segment.depth)
-    factors = [
-        Factor(get(plane.offset, dtype_of(plane.dtype), -(-segment.depth // plane.span)), plane.span)
-        if plane.dtype
-        else None
-        for plane in segment.planes
-    ]
-    levels = (packed[segment.levels :][:64].view(torch.float32) - segment.zero).tolist() if segment.levels else ()
-    form = WeightFormat(segment.bits, 0 if levels else segment.zero, tuple(levels), bool(segment.zero_points))
-    order = packed[segment.order :][: 4 * segment.depth].view(torch.int32) if segment.order else None
-    return Codes(form, codes, factors[0], factors[1], factors[2], factors[3], order)
+def _split(words: Tensor, field_bits: int) -> Tensor:
+    """Undoes `_joined`."""
+    mask = (2**field_bits - 1) * 0x01010101
+    fields = [(words >> shift) & mask for shift in range(0, 8, field_bits)]
+    return torch.stack(fields, -1).flatten(-2)
 
 
-def dtype_of(number: int) -> torch.dtype:
+def _dtype_of(number: int) -> torch.dtype:
     dtype = DTYPES[number]
     assert dtype
     return dtype
 
 
-def segments_of(packed: Tensor, expert: int = 0) -> Iterator[Segment]:
+def segments_of(packed: Tensor, expert: int = 0) -> list[Segment]:
     header, segments = read_header(packed)
-    return iter(segments[expert * header.segments :][: header.segments])
+    return segments[expert * header.segments :][: header.segments]
 
 
 def dequantize(packed: Tensor, expert: int = 0) -> Tensor:
-    """`[out, in]`, in float32."""
-    in_features = read_header(packed)[0].in_features
-    return torch.cat([read_rows(packed, s).dequantize(in_features)[: s.width] for s in segments_of(packed, expert)])
+    """Returns one expert's matrix, `[out, in]`, in float32."""
+    header, _ = read_header(packed)
+    matrices = []
+    for segment in segments_of(packed, expert):
+        padded = read_rows(packed, segment).dequantize(header.in_features)
+        matrices.append(padded[: segment.width])
+    return torch.cat(matrices)

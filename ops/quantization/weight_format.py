@@ -1,7 +1,8 @@
-"""The one form that every quantized matrix is decoded to, without loss: `scale * level[code] + offset`, in groups."""
+"""Every quantized matrix is decoded, without loss, to one form: `scale * level[code] + offset`, in groups."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -9,52 +10,64 @@ from torch import Tensor
 
 from compile_engine.errors import UnsupportedModelError
 
-WHOLE_ROW = 1 << 30  # as a span
+WHOLE_ROW = 1 << 30  # the span of a factor that has one value for each row
 SMALLEST_GROUP = 16
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class WeightFormat(NamedTuple):
-    """What a code means."""
+    """A WeightFormat says what a code means."""
 
     bits: int  # 4, 5, 6 or 8. With 0, the codes are floats of their own dtype
     zero: int = 0  # the level is the code less this
-    levels: tuple[float, ...] = ()  # or else one of these 16
+    levels: tuple[float, ...] = ()  # or else the level is one of these 16
     zero_points: bool = False  # the offset is taken from the level, before the scale
 
     @property
     def is_integer(self) -> bool:
-        """Whether its levels can be multiplied with int8 activations."""
+        """Returns whether the levels can be multiplied with int8 activations."""
         return bool(self.bits) and all(level == int(level) and abs(level) < 128 for level in self.levels)
 
 
-FLOATS = WeightFormat(0)
-INT8 = WeightFormat(8, zero=128)
-# E2M1, doubled to make it whole.
-FP4 = WeightFormat(4, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+FLOATS = WeightFormat(bits=0)
+INT8 = WeightFormat(bits=8, zero=128)
+# These are the levels of E2M1, doubled to make them integers.
+FP4 = WeightFormat(bits=4, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
 
 class Factor(NamedTuple):
+    """A Factor holds a scale or an offset for each group of adjacent codes."""
+
     values: Tensor  # [rows, groups], in the checkpoint's own dtype
-    span: int  # how many codes each is for
+    span: int  # the codes in a group
 
     def spread(self, depth: int) -> Tensor:
+        """Returns float32 values that broadcast to `[rows, depth]`."""
         values = self.values.float()
-        return values if self.span >= depth else values.repeat_interleave(self.span, 1)[:, :depth]
+        if self.span >= depth:
+            return values
+        return values.repeat_interleave(self.span, 1)[:, :depth]
 
-    def at(self, positions: Tensor, span: int) -> "Factor":
-        """For new groups of `span` codes, which come from these positions."""
-        index = positions // self.span
-        ratio = max(self.span // span, 1)
-        if (index == index[0]).all():
-            return Factor(take_columns(self.values, index[:1]), WHOLE_ROW)
-        if len(index) % ratio or (index.view(-1, ratio) != index[::ratio, None]).any():
-            ratio = 1
-        return Factor(take_columns(self.values, index[::ratio]), span * ratio)
+    def regrouped(self, positions: Tensor, span: int) -> "Factor":
+        """Returns the factor for new groups of `span` codes, each of which comes from one of these old positions.
+
+        Adjacent new groups share a value again wherever all of them can.
+        """
+        old_groups = positions // self.span
+        if (old_groups == old_groups[0]).all():
+            return Factor(take_columns(self.values, old_groups[:1]), WHOLE_ROW)
+        num_sharing = max(self.span // span, 1)
+        if len(old_groups) % num_sharing:
+            num_sharing = 1
+        runs = old_groups.view(-1, num_sharing)
+        if (runs != runs[:, :1]).any():
+            num_sharing = 1
+        return Factor(take_columns(self.values, old_groups[::num_sharing]), span * num_sharing)
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Some rows of a matrix `[out, in]`. The scale is the product of two factors, and so is the offset."""
+    """A Codes holds some rows of a matrix `[out, in]`. The scale is a product of two factors, and so is the offset."""
 
     format: WeightFormat
     codes: Tensor  # [rows, depth]
@@ -68,70 +81,113 @@ class Codes:
         for factor in filter(None, self.factors):
             if factor.span % SMALLEST_GROUP:
                 raise UnsupportedModelError(f"Groups of {factor.span} weights are not supported: only multiples of 16.")
-            if factor.values.shape != (len(self.codes), -(-self.codes.shape[1] // factor.span)):
+            num_groups = -(-self.codes.shape[1] // factor.span)
+            if factor.values.shape != (len(self.codes), num_groups):
                 raise ValueError(f"its scales or offsets do not fit groups of {factor.span}")
+
+    @classmethod
+    def from_factors(
+        cls,
+        weight_format: WeightFormat,
+        codes: Tensor,
+        factors: Sequence[Factor | None],
+        order: Tensor | None = None,
+    ) -> Self:
+        """Makes a Codes from a list in the order of `factors`."""
+        scale, super_scale, offset, super_offset = factors
+        return cls(weight_format, codes, scale, super_scale, offset, super_offset, order)
 
     @property
     def factors(self) -> tuple[Factor | None, ...]:
         return self.scale, self.super_scale, self.offset, self.super_offset
 
     def levels_scaled(self) -> Tensor:
-        """In float32, in the order of the codes."""
-        form = self.format
+        """Returns the weights in float32, in the order of the codes and with their padding."""
         depth = self.codes.shape[1]
-        scale, super_scale, offset, super_offset = (factor.spread(depth) if factor else 1.0 for factor in self.factors)
-        if form.levels:
-            levels = torch.tensor(form.levels, dtype=torch.float32, device=self.codes.device)[self.codes.long()]
+
+        def spread(factor: Factor | None) -> Tensor | float:
+            return 1.0 if factor is None else factor.spread(depth)
+
+        if self.format.levels:
+            table = torch.tensor(self.format.levels, dtype=torch.float32, device=self.codes.device)
+            levels = table[self.codes.long()]
         else:
-            levels = self.codes.float() - form.zero
+            levels = self.codes.float() - self.format.zero
+        scale = spread(self.scale) * spread(self.super_scale)
         if self.offset is None:
-            return levels * (scale * super_scale)
-        if form.zero_points:
-            return (levels - offset) * (scale * super_scale)
-        return levels * (scale * super_scale) + offset * super_offset
+            return levels * scale
+        if self.format.zero_points:
+            return (levels - spread(self.offset)) * scale
+        return levels * scale + spread(self.offset) * spread(self.super_offset)
 
     def dequantize(self, in_features: int) -> Tensor:
+        """Returns the weights in float32, in the order of the input features."""
         values = self.levels_scaled()
         if self.order is None:
             return values[:, :in_features]
-        used = self.order >= 0
-        return values.new_empty(len(values), in_features).index_copy_(1, self.order[used].long(), values[:, used])
+        is_used = self.order >= 0
+        out = values.new_empty(len(values), in_features)
+        return out.index_copy_(1, self.order[is_used].long(), values[:, is_used])
 
     def columns(self, features: Tensor) -> Self:
-        """For a shard of the input features, wherever it cuts the groups."""
+        """Returns the codes for a shard of the input features, wherever it cuts the groups."""
         positions = features
         if self.order is not None:
-            used = (self.order >= 0).nonzero()[:, 0]
-            positions = used[self.order[used].argsort()][features]
-        span = math.gcd(*(f.span for f in self.factors if f and f.span != WHOLE_ROW)) or WHOLE_ROW
-        order, groups, size = grouped_order(positions // span, span)
-        scale, super_scale, offset, super_offset = (f and f.at(groups * span, size) for f in self.factors)
-        codes = take_columns(self.codes, positions if order is None else positions[order])
-        factors = {"scale": scale, "super_scale": super_scale, "offset": offset, "super_offset": super_offset}
-        return replace(self, codes=codes, order=order, **factors)  # type: ignore[arg-type]
+            used_positions = (self.order >= 0).nonzero()[:, 0]
+            position_of_feature = used_positions[self.order[used_positions].argsort()]
+            positions = position_of_feature[features]
+        spans = [factor.span for factor in self.factors if factor and factor.span != WHOLE_ROW]
+        common_span = math.gcd(*spans) if spans else WHOLE_ROW
+        grouping = grouped_order(positions // common_span, common_span)
+
+        factors = []
+        for factor in self.factors:
+            if factor is not None:
+                factor = factor.regrouped(grouping.old_groups * common_span, grouping.span)
+            factors.append(factor)
+        if grouping.order is not None:
+            positions = positions[grouping.order]
+        return self.from_factors(self.format, take_columns(self.codes, positions), factors, grouping.order)
 
 
 def as_integers(tensor: Tensor) -> Tensor:
-    """Its bits. Few ops take every float8."""
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+    """Returns a view of the tensor's bits as integers, since few ops take every float8."""
+    return tensor.view(_INTEGERS_BY_SIZE[tensor.itemsize])
 
 
 def take_columns(matrix: Tensor, index: Tensor) -> Tensor:
     return as_integers(matrix)[:, index].view(matrix.dtype)
 
 
-def grouped_order(groups: Tensor, span: int) -> tuple[Tensor | None, Tensor, int]:
-    """Sorts features by their group, as GPTQ's act-order needs, and pads groups that have fewer than `span`.
+class Grouping(NamedTuple):
+    """A Grouping arranges features so that those which share their factors are adjacent."""
 
-    Returns the order, or None if nothing moves; the old group of each new one; and their size.
-    """
-    counts = torch.bincount(groups)
-    present = counts[counts > 0]
-    size = span if (present[:-1] == span).all() and present[-1] <= span else 32 if span % 32 == 0 else SMALLEST_GROUP
-    parts = -(-counts // size)
-    ranked, features = groups.sort(stable=True)
-    shift = (parts.cumsum(0) - parts) * size - (counts.cumsum(0) - counts)
-    places = torch.arange(len(groups)) + shift[ranked]
+    order: Tensor | None  # the feature at each place, or -1 for padding. It is None if nothing moves
+    old_groups: Tensor  # the old group that each new one is part of
+    span: int  # the places in a new group
+
+
+def grouped_order(groups: Tensor, span: int) -> Grouping:
+    """Sorts features by their group, as GPTQ's act-order needs, and pads groups that have fewer than `span`."""
+    group_sizes = torch.bincount(groups)
+    nonempty_sizes = group_sizes[group_sizes > 0]
+    if (nonempty_sizes[:-1] == span).all() and nonempty_sizes[-1] <= span:
+        new_span = span
+    elif span % 32 == 0:
+        new_span = 32
+    else:
+        new_span = SMALLEST_GROUP
+    num_new_groups = -(-group_sizes // new_span)  # for each old group
+
+    # Each feature moves up by the padding of the groups before its own.
+    padded_starts = (num_new_groups.cumsum(0) - num_new_groups) * new_span
+    unpadded_starts = group_sizes.cumsum(0) - group_sizes
+    sorted_groups, features = groups.sort(stable=True)
+    identity = torch.arange(len(groups))
+    places = identity + (padded_starts - unpadded_starts)[sorted_groups]
     order = torch.full((int(places[-1]) + 1,), -1).index_copy_(0, places, features)
-    moves = not torch.equal(order, torch.arange(len(groups)))
-    return order if moves else None, torch.arange(len(counts)).repeat_interleave(parts), size
+    return Grouping(
+        order=None if torch.equal(order, identity) else order,
+        old_groups=torch.arange(len(group_sizes)).repeat_interleave(num_new_groups),
+        span=new_span,
+    )
