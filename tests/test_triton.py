@@ -1,4 +1,7 @@
-"""The GPU path, as far as it can be checked without a GPU."""
+"""The GPU path compiles for a GPU that is not there.
+
+The kernels' values are checked by tests/gpu, which `make test` runs in Triton's interpreter as a job of its own.
+"""
 
 import itertools
 import math
@@ -24,34 +27,18 @@ from compile_engine.ops.sample import SamplerMode
 from compile_engine.runner.kernel_times import OTHER_KERNELS, by_op
 from tests.cross_compiling import SHARED_MEMORY, assert_fit, launching_for, registers_and_stack
 from tests.ops.cases import quantized_case, used_caches
+from tests.ops.nested import run_nested_suite
 
 pytestmark = pytest.mark.triton
 ROOT = Path(__file__).parents[1]
-
-
-def interpreted(*arguments):
-    """In a process of its own: the interpreter is chosen when Triton is imported, and ops are registered once."""
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
-    return result.stdout
-
-
-@pytest.mark.parametrize("file", ["test_kernels.py", "test_engine.py"])
-def test_in_the_interpreter(file):
-    assert " passed" in interpreted("-m", "pytest", "-q", "--tb=short", "--confcutdir=tests/gpu", f"tests/gpu/{file}")
-
-
-@pytest.mark.slow
-def test_the_slow_ones_in_the_interpreter():
-    assert " passed" in interpreted(
-        "-m", "pytest", "-q", "--tb=short", "--confcutdir=tests/gpu", "-m", "slow", "tests/gpu"
-    )
+# This needs a process of its own: the interpreter is chosen when Triton is imported, and ops are registered once.
+INTERPRETER = {"TRITON_INTERPRET": "1"}
 
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs(tmp_path):
-    printed = interpreted("-m", "benchmarks.gpu", "--smoke", "--out", str(tmp_path / "rows.md"))
+    command = [sys.executable, "-m", "benchmarks.gpu", "--smoke", "--out", tmp_path / "rows.md"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | INTERPRETER, text=True)
     assert printed == (tmp_path / "rows.md").read_text() and "failed" not in printed
     assert printed.count("\n| ") == 1 + len(all_rows(SMOKE))
 
@@ -277,7 +264,7 @@ def test_explain_for_a_gpu(config_only, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_gpu_path_runs_on_older_libraries_and_without_the_servers(tmp_path):
+def test_the_gpu_path_runs_on_older_libraries_and_without_the_servers(tmp_path, subtests):
     """`make test-gpu` takes the machine's own packages. torch's older build is too large to install here."""
     older = ["transformers==5.17.0", "huggingface_hub==1.33.0", "httpx", "httpcore", "triton==3.6.0", "numpy<2.4"]
     subprocess.run(
@@ -288,6 +275,7 @@ def test_the_gpu_path_runs_on_older_libraries_and_without_the_servers(tmp_path):
         "sys.modules.update(dict.fromkeys(['pydantic', 'fastapi', 'uvicorn', 'llguidance', 'depyf', 'ray']))\n"
         "import os; os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'\n"  # the newer huggingface_hub names one
         "import pytest, transformers; assert transformers.__version__ == '5.17.0'\n"
-        "sys.exit(pytest.main(['-q', '--tb=short', '--confcutdir=tests/gpu', 'tests/gpu']))"
+        "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    assert " passed" in interpreted("-c", script)
+    arguments = ["--tb=short", f"--confcutdir={ROOT / 'tests/gpu'}", ROOT / "tests/gpu"]
+    run_nested_suite(subtests, arguments, INTERPRETER, program=("-c", script))

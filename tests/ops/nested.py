@@ -1,4 +1,4 @@
-"""This module runs the kernels' tests in a process of their own, since a process can load only one build of them."""
+"""This module runs tests in a process of their own, for other libraries or another build of the kernels."""
 
 import os
 import subprocess
@@ -10,11 +10,11 @@ from xml.etree import ElementTree
 import pytest
 
 
-def run_nested_suite(subtests, arguments, environment):
+def run_nested_suite(subtests, arguments, environment, program=("-m", "pytest")):
     """Runs pytest, which must pass some test and fail none. Each of its skips becomes a skipped subtest."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", *arguments]
+        command = [sys.executable, *program, "-q", f"--junitxml={report}", *arguments]
         result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-1000:]
         cases = ElementTree.parse(report).findall(".//testcase")

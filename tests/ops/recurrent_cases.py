@@ -66,30 +66,27 @@ def random_cuts(chance, length):
 def run_in_steps(op, case, sequences, cuts, device="cpu"):
     """Every slot starts as NaN, and each step is padded. Returns each sequence's result."""
     state = torch.full((2 * len(sequences), *case.slot), torch.nan, device=device)
-    results, builder = [[] for _ in sequences], MetadataBuilder(torch.device(device))
+    results = [[] for _ in sequences]
+    builder = MetadataBuilder(torch.device(device))
     for spans in zip_longest(*map(pairwise, cuts)):
+        running = {number: span for number, span in enumerate(spans) if span}
+        # Decodes come first. A chunk's tokens are all its sequence's number.
         chunks = [
-            Chunk([i] * (span[1] - span[0]), span[0], (), state_slot=2 * i + 1) for i, span in enumerate(spans) if span
+            Chunk([number] * (end - start), start, (), state_slot=2 * number + 1)
+            for number, (start, end) in sorted(running.items(), key=lambda item: item[1][1] - item[1][0] > 1)
         ]
-        plan = FixedShapes([sum(len(chunk.token_ids) for chunk in chunks) + 2], len(chunks) + 1, 999).padded(
-            StepPlan(tuple(chunks))
-        )
-        parts = [
-            case.inputs(len(ids))
-            if chunk.state_slot < 0
-            else [x if x is None else x[chunk.context_len :][: len(ids)] for x in sequences[ids[0]]]
-            for chunk in plan.chunks
-            for ids in [chunk.token_ids]
-        ]
+        shapes = FixedShapes([sum(len(chunk.token_ids) for chunk in chunks) + 2], len(chunks) + 1, 999)
+        step = builder.upload(shapes.pad(builder.arrays(StepPlan(tuple(chunks)))))
+
+        numbers = [chunk.token_ids[0] for chunk in chunks]
+        parts = [[x if x is None else x[slice(*running[number])] for x in sequences[number]] for number in numbers]
+        parts.append(case.inputs(2))  # for the padding
         inputs = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
-        given, step = (
-            [x.to(device) if isinstance(x, torch.Tensor) else x for x in (*inputs, *case.fixed)],
-            builder.build(plan),
-        )
-        out = op(*given, state, step.state_slots, step.query_starts, step.seq_lens, step.counts)
-        for chunk, rows in zip(plan.chunks, out.cpu().split(step.query_lens), strict=True):
-            if chunk.state_slot >= 0:
-                results[chunk.token_ids[0]].append(rows)
+        arguments = [x.to(device) if isinstance(x, torch.Tensor) else x for x in (*inputs, *case.fixed)]
+        out = op(*arguments, state, step.state_slots, step.query_starts, step.seq_lens, step.counts)
+        *outputs, _ = out.cpu().split(step.layout.query_lens)
+        for number, rows in zip(numbers, outputs, strict=True):
+            results[number].append(rows)
     assert state[::2].isnan().all(), "padding writes nowhere"
     return [torch.cat(rows) for rows in results]
 

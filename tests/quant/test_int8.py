@@ -30,8 +30,9 @@ def test_compiled_with_adapters_on_top(llama, llama_folder, tmp_path):
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "phimoe"])
 def test_transposed_matrices_and_experts(model_type):
-    with compile_engine.load(tiny(model_type), quantization="int8", compile=False) as engine:
-        assert_matches(rounded(tiny(model_type)), *engine.generate(prompts(1, 30), max_tokens=4, **SCORED))
+    with compile_engine.load(tiny(model_type, num_hidden_layers=1), quantization="int8", compile=False) as engine:
+        completions = engine.generate(prompts(1, 30), max_tokens=4, **SCORED)
+    assert_matches(rounded(tiny(model_type, num_hidden_layers=1)), *completions)
 
 
 def test_a_row_of_zeros_and_a_16_bit_cache():

@@ -124,7 +124,8 @@ def test_schemes_whole_and_on_two_ranks(scheme, tmp_path):
 
 @pytest.mark.parametrize("scheme", ["GPTQ v1, symmetric, act-order", "block FP8"])
 def test_experts_that_are_saved_one_by_one(scheme, tmp_path):
-    assert_exact(tmp_path, save_quantized(small("mixtral", num_local_experts=3), tmp_path, *SCHEMES[scheme]), 2)
+    model = small("mixtral", num_hidden_layers=1, num_local_experts=3)
+    assert_exact(tmp_path, save_quantized(model, tmp_path, *SCHEMES[scheme]), ranks=2)
 
 
 @pytest.mark.parametrize("model_type", ["kimi_linear", "qwen3_5", pytest.param("nemotron_h", marks=pytest.mark.slow)])
@@ -180,7 +181,8 @@ def test_compressed_tensors_that_lack_what_their_config_states(weights, lacking,
 def test_gpt_oss_as_released(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    model = tiny("gpt_oss", intermediate_size=64, num_local_experts=4, num_experts_per_tok=2, head_dim=16)
+    sizes = {"num_hidden_layers": 2, "intermediate_size": 64, "head_dim": 16}
+    model = tiny("gpt_oss", num_local_experts=4, num_experts_per_tok=2, **sizes)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:
@@ -196,9 +198,9 @@ def test_gpt_oss_as_released(tmp_path):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
 def test_int4_as_it_loads(model_type):
-    with compile_engine.load(tiny(model_type), quantization="int4", **EXACT) as engine:
+    with compile_engine.load(tiny(model_type, num_hidden_layers=1), quantization="int4", **EXACT) as engine:
         completions = engine.generate(prompts(1, 30), max_tokens=3, **SCORED)
-    assert_matches(with_weights_in_groups(tiny(model_type), 4), *completions)
+    assert_matches(with_weights_in_groups(tiny(model_type, num_hidden_layers=1), 4), *completions)
 
 
 def test_int8_weights_with_int8_activations():
