@@ -14,7 +14,7 @@ from compile_engine.passes.graph.nodes import aten, calls, input_of, is_call, pl
 
 
 def image_features(graph: GraphModule) -> int:
-    """Gives each placeholder token its image's features, in the place of its embedding and after deepstack's layers.
+    """Gives each placeholder token its image's features, as its embedding and after deepstack's layers.
 
     before:  y = image_marker(x, 0);  z = image_marker(hidden, 1)
     after:   y = where(image_rows > 0, image_table_0[image_rows], x);  z = hidden + image_table_1[image_rows]

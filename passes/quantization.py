@@ -25,7 +25,7 @@ from compile_engine.passes.projections import is_router, projections
 
 
 def quantize_weights(graph: GraphModule) -> int:
-    """Moves each weight matrix to the ops for quantized weights. Adapters have been added, and keep their own dtype.
+    """Moves each weight matrix to the ops for quantized weights. Adapters keep their dtype.
 
     before:  y = linear(x, w);  e = embedding(table, ids)
     after:   y = quantized_linear(x, bytes_of_w);  e = quantized_embedding(ids, bytes_of_table)

@@ -1,4 +1,7 @@
-"""An activated LoRA cannot change some weights, since the tokens before its invocation run as the base model."""
+"""This module checks an activated LoRA.
+
+The tokens before its invocation run as the base model, so there are weights that it cannot change.
+"""
 
 from collections.abc import Mapping
 

@@ -35,7 +35,10 @@ class LoRADelta(NamedTuple):
         return {field: item for field, item in self._asdict().items() if isinstance(item, Tensor)}
 
     def map_outputs(self, select: Callable[[Tensor], Tensor]) -> "LoRADelta":
-        """Returns a linear layer's delta for other outputs. `select` gets tensors with a row for each output."""
+        """Returns a linear layer's delta for other outputs.
+
+        `select` gets each tensor that depends on the outputs, with a row for each output.
+        """
         selected: dict[str, Any] = {}
         for field, tensor in self.tensors.items():
             if field == "up":

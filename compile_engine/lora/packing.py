@@ -152,7 +152,7 @@ def _expert_parts(experts: ExpertDeltas, base: LoRATargets, rank: int) -> list[t
         matrix_shard = None
         if stack_shard and stack_shard.dim == 0:  # the experts are split between the ranks
             first_expert = stack_shard.runs[rank][0][0]
-        elif stack_shard:  # each expert's matrix is
+        elif stack_shard:  # each expert's matrix is split
             matrix_shard = replace(stack_shard, dim=stack_shard.dim - 1)
         for expert, part in enumerate(parts, start=first_expert):
             if expert in by_expert:

@@ -49,7 +49,10 @@ def _at_full_length(scaling: RopeScaling) -> LoRARope:
 
 
 def _adapter_parameters(config: Mapping[str, Any], rope_modules: Sequence[RopeModule]) -> Any:
-    """Returns the RoPE parameters in the adapter's config. A lone `rope_theta` must not hide `context_length`."""
+    """Returns the RoPE parameters in the adapter's config.
+
+    A lone `rope_theta` must not hide `context_length`.
+    """
     parameters = parameters_in(config)
     if config.get("context_length") is None or config.get("rope_scaling") or config.get("rope_parameters"):
         return parameters

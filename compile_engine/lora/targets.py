@@ -82,8 +82,9 @@ class LoRATargets:
         if spec.head_site and spec.task == Task.GENERATE:
             self.head = spec.head_site.names[0]
 
-        self.parts: dict[str, list[Part]] = {}  # by the matrix, with a part for each of its uses
-        self.expert_parts: dict[str, list[Part]] = {}  # by the stack, with a part for each of a rank's experts
+        # A matrix has a part for each of its uses, and a stack has one for each of a rank's experts.
+        self.parts: dict[str, list[Part]] = {}
+        self.expert_parts: dict[str, list[Part]] = {}
         self.num_parts = 0
         for site in sites:
             if site.of_experts:
@@ -121,7 +122,10 @@ class LoRATargets:
         return side.stop - side.start
 
     def is_used(self, name: str) -> bool:
-        """Returns whether the program reads the weight. A multimodal checkpoint has some that text never meets."""
+        """Returns whether the program reads the weight.
+
+        A multimodal checkpoint has weights that text never meets.
+        """
         return name in self._inputs
 
     def kind_of(self, name: str) -> str | None:
@@ -188,7 +192,10 @@ class LoRATargets:
         return self._tied[name]
 
     def read(self, name: str) -> Tensor:
-        """Returns the model's values of a weight on the host, in the checkpoint's shape and the program's dtype."""
+        """Returns the model's values of a weight.
+
+        They are on the host, in the checkpoint's shape and in the program's dtype.
+        """
         if self._unresized:
             num_rows, *row_shape = self.names.shapes[name]
             kept = self._unresized.read(name)[:num_rows]

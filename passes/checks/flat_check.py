@@ -3,6 +3,8 @@
 Tokens of different requests share one dimension, and a request's tokens are spread over many steps.
 So outside attention, every op must treat each token independently. token_rules.py lists the ops that
 do, and the check refuses the rest: an unknown op is not assumed to be harmless.
+
+The checks change nothing. They refuse by raising UnsupportedModelError.
 """
 
 from collections.abc import Mapping
@@ -71,7 +73,7 @@ _Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def check_flat_batch(graph: GraphModule) -> int:
-    """Changes nothing. Raises UnsupportedModelError at the first node that mixes tokens or reads the batch's length."""
+    """Refuses the graph at the first node that mixes tokens or reads the batch's length."""
     info = info_of(graph)
     token_symbols = {expression(info.sizes[name]) for name in _TOKEN_SIZES if name in info.sizes}
     check = _NodeCheck(token_symbols, info.constants)
@@ -86,7 +88,7 @@ def check_flat_batch(graph: GraphModule) -> int:
 
 
 def check_lengths(graph: GraphModule) -> int:
-    """Changes nothing. Raises UnsupportedModelError if the trace took a path that only some lengths take."""
+    """Refuses the graph if the trace took a path that only some lengths take."""
     lengths = list(_SHORT_LENGTHS)
     # A padded batch is never wider than the model's own limit, which may well be a condition.
     if not info_of(graph).padded:

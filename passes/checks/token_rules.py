@@ -135,7 +135,7 @@ def _along_broadcast_dim(call: _Call) -> bool:
 
 
 def _select_scatter(call: _Call) -> bool:
-    """`dim` counts in the first tensor alone, since the source has one dimension fewer."""
+    """The `dim` of `select_scatter` counts in its first tensor, since the source lacks it."""
     if not call.has_tokens(call.first):
         return False
     return call.args["dim"] % _num_dims(call.first) != call.token_dims[call.first]
@@ -277,7 +277,7 @@ def _loss(call: _Call) -> bool:
 
 
 def _cross_entropy(call: _Call) -> bool:
-    """The classes are in dimension 1."""
+    """A cross-entropy also reduces over its classes, which are in dimension 1."""
     return _loss(call) and call.token_dims.get(call.first) != 1
 
 

@@ -154,7 +154,10 @@ def _find_first(location: str, *names: str) -> Path | None:
 
 
 def _from_mlx(location: str, config_file: Path, weights_file: Path) -> LoRACheckpoint:
-    """Converts an adapter of mlx-lm, whose config is all of a run's arguments, and whose matrices are transposed."""
+    """Converts an adapter of mlx-lm.
+
+    Its config holds all arguments of a training run, and its matrices are transposed.
+    """
     run_config = json_in(config_file)
     fine_tune_type = run_config.get("fine_tune_type", "lora")
     parameters = run_config.get("lora_parameters")

@@ -1,4 +1,7 @@
-"""This module reads PEFT's LoRA options. Each that changes the arithmetic is implemented, or refused by name."""
+"""This module reads PEFT's LoRA options.
+
+Each option that changes the arithmetic is implemented, or refused by name.
+"""
 
 import math
 import re
@@ -232,7 +235,7 @@ class PeftConfig:
         return _ends_with_any(name, self._target_parameters)
 
     def check_parameters(self, adapted_stacks: Collection[str]) -> None:
-        """Refuses any of `target_parameters` that is neither a layer's weight nor one of these stacks of experts."""
+        """Refuses an entry of `target_parameters` that is no layer's weight and no adapted stack."""
         for suffix in self._target_parameters:
             is_layer_weight = _ends_with_any(suffix, ["weight"])
             if not is_layer_weight and not any(_ends_with_any(stack, [suffix]) for stack in adapted_stacks):
