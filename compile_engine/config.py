@@ -22,7 +22,10 @@ _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "flo
 
 
 def _option(default: Any, kind: type, help_text: str, allowed: Range | tuple[str, ...] = ()) -> Any:
-    """Declares an option. `kind` is the type of its flag's value, and a number without a range must be positive."""
+    """Declares an option.
+
+    `kind` is the type of its flag's value, and a number without a range must be positive.
+    """
     return field(default=default, metadata={"kind": kind, "help": help_text, "allowed": allowed})
 
 
@@ -134,7 +137,10 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """An engine config is what the user asked for. What a start makes of it is in the records of startup/."""
+    """An engine config is what the user asked for.
+
+    What a start makes of it is in the records of startup/.
+    """
 
     model: ModelConfig = field(default_factory=ModelConfig)
     device: DeviceConfig = field(default_factory=DeviceConfig)
@@ -147,7 +153,10 @@ class EngineConfig:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "EngineConfig":
-        """Checks a user's options, by their flat names. An option that is None keeps its default."""
+        """Checks a user's options, by their flat names.
+
+        An option that is None keeps its default.
+        """
         if options.get("dump_dir") is None:
             options = {**options, "dump_dir": os.environ.get("COMPILE_ENGINE_DUMP") or None}
         for name in options:
@@ -158,7 +167,10 @@ class EngineConfig:
         return config
 
     def replace(self, **options: Any) -> "EngineConfig":
-        """Returns a config with these options changed. They go by their flat names, and are not checked."""
+        """Returns a config with these options changed.
+
+        They go by their flat names, and are not checked.
+        """
         sections = {}
         for section_name, section in vars(self).items():
             changes = {name: value for name, value in options.items() if name in vars(section)}

@@ -57,7 +57,10 @@ def _entry_at(folder: Path) -> CacheEntry:
 
 
 def remove(entry: CacheEntry) -> None:
-    """Removes an entry all at once, so that no reader takes it for damaged. An engine that uses it has a copy."""
+    """Removes an entry all at once, so that no reader takes it for damaged.
+
+    An engine that uses it has a copy.
+    """
     with scratch_folder(entry.folder.parent) as scratch, suppress(FileNotFoundError):
         entry.folder.rename(scratch / "removed")
     Path(f"{entry.folder}.lock").unlink(missing_ok=True)

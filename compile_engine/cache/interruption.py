@@ -21,7 +21,9 @@ class _Terminated(BaseException):
 
 @contextmanager
 def ending_compilers_on_signal() -> Iterator[None]:
-    """Ends the processes that its body has started if a signal comes. The signal then has its usual effect.
+    """Ends the processes that its body has started if a signal comes.
+
+    The signal then has its usual effect.
 
     A signal for which the program has its own handler is left to that handler.
     """
@@ -48,7 +50,8 @@ def ending_compilers_on_signal() -> Iterator[None]:
         yield
     except (_Terminated, KeyboardInterrupt, SystemExit) as error:
         was_terminated = isinstance(error, _Terminated)
-        # A thread that builds the kernels starts further compilers, until it notices that one has failed.
+        # A thread that builds the kernels starts further compilers, until it notices that one has
+        # failed.
         for thread in threading.enumerate():
             while thread.name == BUILDER_THREAD and thread.is_alive():
                 end_compilers()

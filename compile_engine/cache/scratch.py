@@ -1,4 +1,7 @@
-"""A scratch folder is a place to compile in. It is locked while in use, so those of a killed process can be told."""
+"""A scratch folder is a place to compile in.
+
+It is locked while in use, so those of a killed process can be told.
+"""
 
 import errno
 import fcntl
@@ -11,13 +14,17 @@ from pathlib import Path
 
 _PREFIX = "scratch-compile_engine-"
 _NO_ROOM_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-# A compiler that fails deletes what it had written, so a disk with fewer free bytes than this counts as full.
+# A compiler that fails deletes what it had written, so a disk with fewer free bytes than this
+# counts as full.
 _MIN_FREE_BYTES = 32 << 20
 
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yields a new folder, and removes it afterwards. A compiler's error becomes an OSError if the disk is to blame."""
+    """Yields a new folder, and removes it afterwards.
+
+    A compiler's error becomes an OSError if the disk is to blame.
+    """
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     try:
         with _opened(folder) as descriptor:

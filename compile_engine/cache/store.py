@@ -80,7 +80,9 @@ def _cpu_features() -> str:
 
 
 class Cache:
-    """A cache reads and writes the entries. Whatever state its folder is in, a caller gets the entry that it asks for.
+    """A cache reads and writes the entries.
+
+    Whatever state its folder is in, a caller gets the entry that it asks for.
 
     Each `load` has a cache object of its own, and so gives each warning once.
     """
@@ -117,7 +119,8 @@ class Cache:
     def entry(self, kind: str, key: Any, build: Builder) -> Iterator[Path]:
         """Yields a checked copy of the entry, which `build` fills on a miss.
 
-        It is a copy because libraries get mapped from it: if someone later damaged the file, the process would crash.
+        It is a copy because libraries get mapped from it: if someone later damaged the file, the
+        process would crash.
         """
         folder = self.folder(kind, key)
         files = self._read_checked(folder)
@@ -133,7 +136,10 @@ class Cache:
             yield self._copy(files, folder, stack)
 
     def fill_soon(self, kind: str, key: Any, build: Builder) -> None:
-        """Builds a missing entry in another thread. If that fails, `entry` tries again and raises the error."""
+        """Builds a missing entry in another thread.
+
+        If that fails, `entry` tries again and raises the error.
+        """
 
         def fill() -> None:
             with suppress(Exception), self.entry(kind, key, build):
@@ -156,7 +162,10 @@ class Cache:
 
     @contextmanager
     def replacing(self, kind: str, key: Any, label: str, nbytes: int) -> Iterator[Path]:
-        """Yields the folder for a large entry, which must check itself. Raises OSError if there is no room for it."""
+        """Yields the folder for a large entry, which must check itself.
+
+        Raises OSError if there is no room for it.
+        """
         free_bytes = shutil.disk_usage(self._writable_root()).free
         if nbytes > min(self._limit_bytes, free_bytes // 2):
             raise OSError(errno.ENOSPC, "it would pass the cache's limit, or take half of the disk's free space")
@@ -237,7 +246,10 @@ class Cache:
 
     @contextmanager
     def _new_entry(self, folder: Path) -> Iterator[Path]:
-        """Yields a folder that then becomes `folder`. An old entry goes only when its replacement is complete."""
+        """Yields a folder that then becomes `folder`.
+
+        An old entry goes only when its replacement is complete.
+        """
         with scratch_folder(self._writable_root()) as scratch:
             fresh = scratch / "fresh"
             fresh.mkdir()

@@ -25,8 +25,9 @@ _LIBRARY_FILE = "block.so"
 _FUSIONS_FILE = "fusions.json"
 _CODE_ENDINGS = ("kernel.cpp", "wrapper.cpp")
 _MATMUL_ENDINGS = ("linear", "attention", "matmul", "mm")  # of the ops' names
-# The other dynamic sizes reach only our own ops and table lookups. Under `warmup_shapes` our compilers keep those
-# dynamic, so that adapters still compile nothing. A back end of the user's gets constants for all sizes.
+# The other dynamic sizes reach only our own ops and table lookups. Under `warmup_shapes` our
+# compilers keep those dynamic, so that adapters still compile nothing. A back end of the user's
+# gets constants for all sizes.
 _STEP_SIZES = ("tokens", "rows")
 
 
@@ -127,8 +128,8 @@ class TorchCompiler(Compiler):
 
     def _counting_backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self.compiles += 1
-        # After the warm-up, a change to one of torch's settings causes a compile. The later calls must then mark their
-        # dynamic sizes again, or each new size would cause another.
+        # After the warm-up, a change to one of torch's settings causes a compile. The later calls
+        # must then mark their dynamic sizes again, or each new size would cause another.
         self.warming = True
         return self._backend(graph, inputs)
 
@@ -175,7 +176,8 @@ def fused_values(fusions: Mapping[str, set[str]], subgraph: Subgraph) -> dict[st
 
 
 def has_work_to_fuse(subgraph: Subgraph) -> bool:
-    # A lookup or a residual add, with no matmul around it, would take ten seconds to compile and be no faster.
+    # A lookup or a residual add, with no matmul around it, would take ten seconds to compile and be
+    # no faster.
     return bool(_matmul_ops(subgraph))
 
 

@@ -133,7 +133,10 @@ def build_spec(bundle: ModelBundle, cache: Cache) -> CompileInfo:
 
 
 def _build(bundle: ModelBundle, trace_cache: Cache | None) -> CompileInfo:
-    """Traces, rewrites and partitions the model. `trace_cache` keeps the graph as the user's passes get it."""
+    """Traces, rewrites and partitions the model.
+
+    `trace_cache` keeps the graph as the user's passes get it.
+    """
     history = History()
     passes = bundle.passes
     early_passes = [graph_pass for graph_pass in passes if graph_pass in EARLY]

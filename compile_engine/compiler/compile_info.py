@@ -1,4 +1,7 @@
-"""These records say how a program was made. Dumps and reports are built from them, and they hold no weights."""
+"""These records say how a program was made.
+
+Dumps and reports are built from them, and they hold no weights.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

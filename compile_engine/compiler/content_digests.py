@@ -11,8 +11,8 @@ from compile_engine.errors import CompileEngineError
 from compile_engine.hf.files.versions import FileStamp, FileVersions
 from compile_engine.hf.pinned_model import PinnedModel
 
-# The entry's key has no digest of our source, so that a new release need not hash again. So the entry must name none of
-# our classes, which may move.
+# The entry's key has no digest of our source, so that a new release need not hash again. So the
+# entry must name none of our classes, which may move.
 _KIND = "hashes"
 _FILE = "hashes.json"
 _QUICK_BYTES = 64 << 20  # files of at most this size together are hashed each time
@@ -20,7 +20,9 @@ _THREADS = 8
 
 
 def content_digest(files: FileVersions, with_code: bool = False) -> str:
-    """Hashes the files' bytes and their names within the folder. Python files count only `with_code`.
+    """Hashes the files' bytes and their names within the folder.
+
+    Python files count only `with_code`.
 
     Batch outputs hold this hash, so the way in which it is made must not change.
     """
@@ -40,7 +42,10 @@ def model_digests(pinned: PinnedModel, with_code: bool) -> dict[str, str]:
 
 
 def _hashes(files: FileVersions) -> dict[FileStamp, str]:
-    """Returns each file's hash. Large files are hashed once: the cache keeps the results under their stamps."""
+    """Returns each file's hash.
+
+    Large files are hashed once: the cache keeps the results under their stamps.
+    """
     cache = Cache()
     stamps = set(files.stamps.values())
     total_bytes = sum(stamp.size for stamp in files.stamps.values())
@@ -62,7 +67,10 @@ def _hashes(files: FileVersions) -> dict[FileStamp, str]:
 
 
 def _hash_all(files: FileVersions, stamps: set[FileStamp]) -> dict[FileStamp, str]:
-    """Hashes these of the `files`. Raises FilesChangedError if any of the `files` has changed by the end."""
+    """Hashes these of the `files`.
+
+    Raises FilesChangedError if any of the `files` has changed by the end.
+    """
     pool = ThreadPoolExecutor(_THREADS)
     try:
         return dict(zip(stamps, pool.map(_hash, stamps), strict=True))

@@ -19,7 +19,10 @@ _ASSIGNMENT = re.compile(r"^    (\w+) = .*$", re.MULTILINE)  # a line of an FX g
 
 
 class DebugCompiler(TorchCompiler):
-    """This compiler is `torch.compile`'s eager back end, under depyf. The others compile the graph's lines away."""
+    """This compiler is `torch.compile`'s eager back end, under depyf.
+
+    The others compile the graph's lines away.
+    """
 
     _options = NO_GUARDS  # else a step of one token would get a graph of its own, without the user's breakpoints
 
@@ -27,7 +30,8 @@ class DebugCompiler(TorchCompiler):
         super().__init__(device, "eager")
         self.description = "torch.compile's eager back end, under depyf"
         self._captured_forwards: list[Any] = []
-        # The folder is always a fresh one, since depyf deletes files in the folder that it is given.
+        # The folder is always a fresh one, since depyf deletes files in the folder that it is
+        # given.
         if dump_dir is None:
             self._temporary = tempfile.TemporaryDirectory(prefix="compile_engine-debug-")
             self._folder = Path(self._temporary.name)

@@ -1,6 +1,7 @@
 """This module maps a file, and then copies it to huge pages at the same address while it is in use.
 
-Decoding reads huge pages faster than a file's pages, and the copy is safe from any later damage to the file.
+Decoding reads huge pages faster than a file's pages, and the copy is safe from any later damage to
+the file.
 """
 
 import ctypes
@@ -23,12 +24,15 @@ _libc = ctypes.CDLL(None)
 
 
 def map_into_huge_pages(descriptor: int, nbytes: int, wait: bool) -> Tensor:
-    """Returns the file's first `nbytes`, mapped privately. A thread copies them, unless they are few or `wait` is set.
+    """Returns the file's first `nbytes`, mapped privately.
+
+    A thread copies them, unless they are few or `wait` is set.
 
     The caller may close the file at once.
     """
     flags = mmap.MAP_PRIVATE | MAP_NORESERVE
-    # The file is mapped at a huge page's boundary, within a region that is unmapped with the last tensor.
+    # The file is mapped at a huge page's boundary, within a region that is unmapped with the last
+    # tensor.
     region = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE_BYTES, flags=flags | mmap.MAP_ANONYMOUS)
     region_bytes = torch.frombuffer(region, dtype=torch.uint8)
     padding = -region_bytes.data_ptr() % _HUGE_PAGE_BYTES
@@ -47,7 +51,10 @@ def map_into_huge_pages(descriptor: int, nbytes: int, wait: bool) -> Tensor:
 
 
 def _move_to_huge_pages(region: weakref.ref[mmap.mmap], address: int, nbytes: int, descriptor: int) -> None:
-    """Moves chunk after chunk, and closes `descriptor`. After an error, the rest stays mapped from the file."""
+    """Moves chunk after chunk, and closes `descriptor`.
+
+    After an error, the rest stays mapped from the file.
+    """
     try:
         if not hasattr(_libc, "mremap"):
             return
@@ -69,7 +76,8 @@ def _move_to_huge_pages(region: weakref.ref[mmap.mmap], address: int, nbytes: in
 def _move_chunk(descriptor: int, offset: int, nbytes: int, destination: int) -> None:
     """Reads a part of the file into fresh huge pages, and puts those at `destination`.
 
-    mremap puts the copy in the place of its original at once, so a step may be reading the weights meanwhile.
+    mremap puts the copy in the place of its original at once, so a step may be reading the weights
+    meanwhile.
     """
     span_bytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     mapping = _mmap(0, span_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

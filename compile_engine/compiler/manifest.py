@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """A manifest is plain data. A warm start reads it from the compile cache, and needs no transformers for that."""
+    """A manifest is plain data.
+
+    A warm start reads it from the compile cache, and needs no transformers for that.
+    """
 
     # Where the model comes from.
     location: str  # as the user typed it; empty for a model that was built in memory
@@ -55,10 +58,13 @@ class Manifest:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelAssets:
-    """The assets are the live objects that serve requests after the start. None of them reads the checkpoint."""
+    """The assets are the live objects that serve requests after the start.
+
+    None of them reads the checkpoint.
+    """
 
     tokenizer: Tokenizer | None
-    # Returns the model's structure without its weights, for adapters, images and embeddings. After a warm start, the
-    # first call imports transformers.
+    # Returns the model's structure without its weights, for adapters, images and embeddings. After
+    # a warm start, the first call imports transformers.
     bundle: Callable[[], "ModelBundle"]
     read_encoder: Callable[[], EncoderWeights] | None  # if the model takes images

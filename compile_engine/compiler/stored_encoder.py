@@ -1,7 +1,7 @@
 """This module keeps a vision encoder's weights in the compile cache.
 
-A start opens the file, and the first image reads it. An open file outlives its entry, so neither the checkpoint nor
-the cache need still be there by then.
+A start opens the file, and the first image reads it. An open file outlives its entry, so neither
+the checkpoint nor the cache need still be there by then.
 """
 
 import os
@@ -41,7 +41,10 @@ class StoredEncoder:
 
 
 def copy_encoder(source: "ModelSource") -> EncoderWeights:
-    """Copies the vision encoder's weights. If the checkpoint lacks them, the model still serves text."""
+    """Copies the vision encoder's weights.
+
+    If the checkpoint lacks them, the model still serves text.
+    """
     from compile_engine.hf.vision_tower import tower_names
 
     names = tower_names(source.meta_model)
@@ -55,7 +58,8 @@ def copy_encoder(source: "ModelSource") -> EncoderWeights:
 def store_encoder(cache: Cache, key: str, version: FileVersions, read: Callable[[], EncoderWeights]) -> None:
     """Stores what `read` returns, unless the cache has this `version` of the checkpoint.
 
-    Raises OSError if there is no room, and FilesChangedError if the checkpoint has changed by the end of the read.
+    Raises OSError if there is no room, and FilesChangedError if the checkpoint has changed by the
+    end of the read.
     """
     if open_encoder(cache, key, version):
         return

@@ -77,7 +77,10 @@ class SavedModel:
 
 @dataclass(frozen=True, kw_only=True)
 class CachedModel:
-    """A cached model is what a warm start gets from the cache. It needs none of the checkpoint's files."""
+    """A cached model is what a warm start gets from the cache.
+
+    It needs none of the checkpoint's files.
+    """
 
     manifest: Manifest
     assets: ModelAssets
@@ -101,7 +104,10 @@ class _CodeStamp(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _Entry:
-    """An entry says what its saved model was made from. The model is unpickled only if all that still holds."""
+    """An entry says what its saved model was made from.
+
+    The model is unpickled only if all that still holds.
+    """
 
     versions: Sequence[FileVersions]
     content_digests: Sequence[str] | None
@@ -135,7 +141,10 @@ def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
 
 
 def _options_key(config: EngineConfig) -> str:
-    """Spells the options that shape a manifest or the packed weights. The others are applied after those are read."""
+    """Spells the options that shape a manifest or the packed weights.
+
+    The others are applied after those are read.
+    """
     model_options = dataclasses.replace(
         config.model,
         served_model_name=None,
@@ -160,7 +169,10 @@ def _options_key(config: EngineConfig) -> str:
 def write_manifest(
     cache: Cache, checkpoint: CheckpointKey, model: SavedModel, *, weights_key: str, module_names: Sequence[str]
 ) -> None:
-    """Stores a model whose weights are under `weights_key`. An edit to one of `module_names` makes it a miss."""
+    """Stores a model whose weights are under `weights_key`.
+
+    An edit to one of `module_names` makes it a miss.
+    """
     entry = _Entry(
         versions=checkpoint.versions,
         content_digests=_content_digests(checkpoint),

@@ -1,7 +1,8 @@
 """This module keeps packed weights in the compile cache, as one file that a start maps.
 
-The file has the weights, a pickled index, the index's SHA-256 and the index's length. The weights have no checksum,
-which would take longer than packing them. The file's time is set to a constant instead, which any write would change.
+The file has the weights, a pickled index, the index's SHA-256 and the index's length. The weights
+have no checksum, which would take longer than packing them. The file's time is set to a constant
+instead, which any write would change.
 """
 
 import hashlib
@@ -44,13 +45,14 @@ class _Index(NamedTuple):
 def store_weights(cache: Cache, key: str, version: FileVersions, config: WorkerConfig) -> None:
     """Packs the weights straight into the file, unless the cache has this `version` of the checkpoint.
 
-    Raises OSError if there is no room, and FilesChangedError if the checkpoint has changed by the end of the last read.
-    Nothing is stored then.
+    Raises OSError if there is no room, and FilesChangedError if the checkpoint has changed by the
+    end of the last read. Nothing is stored then.
     """
     with cache.lock(cache.folder(WEIGHTS, key)), ExitStack() as stack:
         if has_weights(cache, key, version):
             return
-        # The size is known only once `build_weights` has read the formats of the checkpoint's tensors.
+        # The size is known only once `build_weights` has read the formats of the checkpoint's
+        # tensors.
         allocated: list[tuple[BinaryIO, Tensor]] = []
 
         def allocate(nbytes: int) -> Tensor:
@@ -77,7 +79,10 @@ def store_weights(cache: Cache, key: str, version: FileVersions, config: WorkerC
 
 
 def map_weights(cache: Cache, key: str, version: FileVersions, wait: bool = False) -> dict[Weight, Tensor] | None:
-    """Returns None on a miss. The weights move to memory of their own in a thread, or with `wait`, at once."""
+    """Returns None on a miss.
+
+    The weights move to memory of their own in a thread, or with `wait`, at once.
+    """
     folder = cache.trusted(cache.folder(WEIGHTS, key))
     if folder is None:
         return None

@@ -26,7 +26,10 @@ _libc = ctypes.CDLL(None)
 
 
 def state_shard(read: Callable[[set[str]], State], spec: ProgramSpec, rank: int) -> State:
-    """Returns a rank's shard of each tensor. They are mapped, so a rank reads from the disk only what it takes here."""
+    """Returns a rank's shard of each tensor.
+
+    They are mapped, so a rank reads from the disk only what it takes here.
+    """
     names = {name for weight in spec.weights for name in weight.names}
     state = read(names)
     distinct: dict[Hashable, Tensor | QuantizedWeight] = {}
@@ -65,8 +68,9 @@ def build_weights(
 ) -> dict[Weight, Tensor]:
     """Builds the `wanted` weights from the checkpoint's tensors, and empties `state`.
 
-    If `owned`, nobody else uses those tensors, and their pages are given up as the weights are built. On a CPU,
-    `allocate` may supply zeroed bytes to hold all weights. With `twelve_bit`, the last of those bytes stay unused.
+    If `owned`, nobody else uses those tensors, and their pages are given up as the weights are
+    built. On a CPU, `allocate` may supply zeroed bytes to hold all weights. With `twelve_bit`, the
+    last of those bytes stay unused.
     """
     # Weights that are made in the same way from the same storage have one key, and are built once.
     keys = {weight: _recipe_key(weight, spec, state) for weight, spec in wanted.items()}
@@ -157,7 +161,10 @@ def _fill(tensor: Tensor, parts: list[Tensor], packed: bool) -> None:
 
 
 class _SourceTensors:
-    """The source tensors are the checkpoint's. Each is dropped as soon as the last weight that needs it is built."""
+    """The source tensors are the checkpoint's.
+
+    Each is dropped as soon as the last weight that needs it is built.
+    """
 
     def __init__(self, state: State, weights: Sequence[Weight], releases_pages: bool) -> None:
         names = [name for weight in weights for name in weight.names]
@@ -183,7 +190,8 @@ class _SourceTensors:
     def _release_pages(self, tensor: Tensor) -> None:
         """Gives up a tensor's pages, if they are mapped from a file.
 
-        A checkpoint is one mapping, so the pages that we read would count as ours until its last tensor is done.
+        A checkpoint is one mapping, so the pages that we read would count as ours until its last
+        tensor is done.
         """
         last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         end_address = tensor.data_ptr() + (last_element + 1) * tensor.itemsize
@@ -212,7 +220,8 @@ def _file_mappings() -> list[range]:
 class _Arena:
     """An arena gives out the weights' memory.
 
-    On a CPU it is one mapping of huge pages, filled in the order of use, so a decode step reads it from end to end.
+    On a CPU it is one mapping of huge pages, filled in the order of use, so a decode step reads it
+    from end to end.
     """
 
     def __init__(self, specs: list[TensorSpec], device: torch.device, allocate: Callable[[int], Tensor] | None) -> None:
@@ -231,7 +240,10 @@ class _Arena:
         return tensor_in(self._flat, offset, _shape(spec), spec.torch_dtype)
 
     def take_encoded(self, parts: list[Tensor], spec: TensorSpec) -> Tensor | None:
-        """Encodes a matrix in 12 bits. Returns None if it must keep its 16 bits, and then it must be taken next."""
+        """Encodes a matrix in 12 bits.
+
+        Returns None if it must keep its 16 bits, and then it must be taken next.
+        """
         room = self._flat[self._used_bytes : self._used_bytes + _nbytes(spec)]
         encoded_bytes = encode_into(room, parts)
         if not encoded_bytes:
@@ -240,7 +252,10 @@ class _Arena:
 
 
 def _shape(spec: TensorSpec) -> list[int]:
-    """Returns the shape at load. The one dynamic size is that of a stack, which starts with the base model's row."""
+    """Returns the shape at load.
+
+    The one dynamic size is that of a stack, which starts with the base model's row.
+    """
     return [1 if isinstance(size, str) else size for size in spec.shape]
 
 

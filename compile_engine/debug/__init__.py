@@ -1,1 +1,4 @@
-"""This package has dumps, the report, profiles and `check`. Nothing here is imported until it is asked for."""
+"""This package has dumps, the report, profiles and `check`.
+
+Nothing here is imported until it is asked for.
+"""

@@ -30,7 +30,8 @@ def _step_events(step: StepRecord, phases: StepPhases) -> Iterator[Event]:
     yield _slice(_STEPS_TRACK, "model", scheduled_s, executed_s, {})
     yield _slice(_STEPS_TRACK, "text and delivery", executed_s, end_s, {})
 
-    # An op's calls in a step are timed together, so the ops have a track of their own, where they lie end to end.
+    # An op's calls in a step are timed together, so the ops have a track of their own, where they
+    # lie end to end.
     op_start_s = scheduled_s
     for name, (seconds, calls) in phases.ops.items():
         op_end_s = op_start_s + seconds

@@ -106,7 +106,10 @@ def _max_difference(first: list[float], other: list[float]) -> float:
 
 
 def _graph_changes(first: Report, other: Report) -> dict[str, list[str]]:
-    """Returns the ops that differ, by place. Layers that changed in the same way are named together."""
+    """Returns the ops that differ, by place.
+
+    Layers that changed in the same way are named together.
+    """
     before = _ops_by_piece(first)
     after = _ops_by_piece(other)
     alike_pieces: dict[tuple[tuple[str, ...], str | None], list[Any]] = defaultdict(list)
@@ -121,7 +124,8 @@ def _graph_changes(first: Report, other: Report) -> dict[str, list[str]]:
 def _ops_by_piece(report: Report) -> dict[PieceKey, list[str]]:
     """Spells the final graph's calls without the nodes' names, since one new node shifts those.
 
-    An input is spelled as its type, and a constant has a digest of its value too. Any other node is an underscore.
+    An input is spelled as its type, and a constant has a digest of its value too. Any other node is
+    an underscore.
     """
     lines = report.stages[-1].lines
     constants = report.compile_info.spec.constants

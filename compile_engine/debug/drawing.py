@@ -90,7 +90,8 @@ def _edges(lines: Sequence[Line]) -> list[_Edge]:
     for line in lines:
         edges += [_Edge(last_writer[name], line.name) for name in line.inputs if name in last_writer]
         last_writer[line.name] = line.name
-        # An op that returns nothing fills in its first argument, so later readers are drawn as coming from that op.
+        # An op that returns nothing fills in its first argument, so later readers are drawn as
+        # coming from that op.
         if not line.type and line.inputs:
             last_writer[line.inputs[0]] = line.name
     return edges
@@ -108,7 +109,10 @@ def _row_numbers(lines: Sequence[Line], edges: Sequence[_Edge]) -> dict[str, int
 def _route(
     edges: Sequence[_Edge], nodes: Mapping[str, _Place], rows: Mapping[int, list[_Place]]
 ) -> list[tuple[_Place, _Place]]:
-    """Adds a point to each row that an edge crosses, and links the places. Returns the links, from upper to lower."""
+    """Adds a point to each row that an edge crosses, and links the places.
+
+    Returns the links, from upper to lower.
+    """
     points: dict[tuple[str, int], _Place] = {}  # the edges from one node share their way down
     links: list[tuple[_Place, _Place]] = []
     for source, target in edges:
@@ -133,7 +137,10 @@ def _sweep(rows: Mapping[int, list[_Place]], downwards: bool) -> None:
 
 
 def _arrange(row: list[_Place], downwards: bool) -> None:
-    """Moves each place towards its neighbours in the row before. Those that would overlap move apart as a group."""
+    """Moves each place towards its neighbours in the row before.
+
+    Those that would overlap move apart as a group.
+    """
     wished_x = {place: _wished_x(place, downwards) for place in row}
     row.sort(key=lambda place: (wished_x[place], not place.line))
 
@@ -141,7 +148,8 @@ def _arrange(row: list[_Place], downwards: bool) -> None:
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
 
-    # Each place wishes for some start of that packed row. Neighbours whose wishes conflict share the mean of theirs.
+    # Each place wishes for some start of that packed row. Neighbours whose wishes conflict share
+    # the mean of theirs.
     groups: list[list[float]] = []
     for place, offset in zip(row, offsets, strict=True):
         groups.append([wished_x[place] - offset])

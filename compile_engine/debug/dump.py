@@ -14,7 +14,8 @@ from compile_engine.debug.report import Report
 from compile_engine.errors import CompileEngineError
 from compile_engine.passes.graph.history import Stage
 
-# The marker has the checksums of what the last dump wrote. Only a file that still has its checksum is ours to replace.
+# The marker has the checksums of what the last dump wrote. Only a file that still has its checksum
+# is ours to replace.
 _MARKER = ".compile_engine_dump.json"
 _MAX_STEM_CHARS = 60
 

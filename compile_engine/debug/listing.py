@@ -22,7 +22,10 @@ aten, compile_engine = torch.ops.aten, torch.ops.compile_engine
 
 
 def printable(text: str) -> str:
-    """Escapes what would break a line or control a terminal. Names come from models and adapters."""
+    """Escapes what would break a line or control a terminal.
+
+    Names come from models and adapters.
+    """
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -1,4 +1,7 @@
-"""This module has Inductor generate a GPU's Triton kernels on a machine that has none. It reads no weights."""
+"""This module has Inductor generate a GPU's Triton kernels on a machine that has none.
+
+It reads no weights.
+"""
 
 import importlib.util
 import re

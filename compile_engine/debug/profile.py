@@ -33,7 +33,10 @@ class _Bar(NamedTuple):
 
 
 class Profile:
-    """A profile is a context manager. While it is open it records every step, whoever made the requests."""
+    """A profile is a context manager.
+
+    While it is open it records every step, whoever made the requests.
+    """
 
     def __init__(self, client: EngineClient) -> None:
         self._profiler = StepProfiler()
@@ -57,7 +60,10 @@ class Profile:
 
     @property
     def ops(self) -> dict[str, float]:
-        """Returns the seconds by op, most first. With the work around the program, they add up to the steps' time."""
+        """Returns the seconds by op, most first.
+
+        With the work around the program, they add up to the steps' time.
+        """
         return dict(sorted(self._profiler.seconds().items(), key=lambda item: -item[1]))
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:

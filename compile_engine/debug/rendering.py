@@ -1,4 +1,7 @@
-"""This module renders tables as text, and pages from templates. Whatever goes into a page is escaped."""
+"""This module renders tables as text, and pages from templates.
+
+Whatever goes into a page is escaped.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""A report is what `explain()` returns. It shows as text in a terminal, and as a page in a notebook or a file."""
+"""A report is what `explain()` returns.
+
+It shows as text in a terminal, and as a page in a notebook or a file.
+"""
 
 import html
 from collections import Counter, defaultdict

@@ -26,7 +26,8 @@ from compile_engine.scheduler.data_parallel import AnyScheduler
 _POLL_S = 0.1
 _MAX_WAIT_FOR_IDLE_S = 30
 _MAX_WAIT_FOR_EXIT_S = 5
-# The process reads two pickles: our `sys.path`, which it needs to unpickle anything of ours, and then its job.
+# The process reads two pickles: our `sys.path`, which it needs to unpickle anything of ours, and
+# then its job.
 _PROGRAM = """
 import os, pickle, sys
 os.nice(19)
@@ -43,7 +44,9 @@ class CompileJob(NamedTuple):
 
 
 class BackgroundCompile:
-    """A background compile runs a job's process, and keeps `info` up to date. Without a job, it only holds `info`.
+    """A background compile runs a job's process, and keeps `info` up to date.
+
+    Without a job, it only holds `info`.
 
     The process outlives the engine, so that the next start is a warm one.
     """
@@ -106,7 +109,10 @@ class BackgroundCompile:
             self._done.set()
 
     def _run_process(self, job: CompileJob) -> str:
-        """Runs the job, once no other process has the same one. Returns the reason to give if it has failed."""
+        """Runs the job, once no other process has the same one.
+
+        Returns the reason to give if it has failed.
+        """
         with open(self._cache.root / f"job-{_job_key(job)}.lock", "ab") as lock:
             while not _try_lock(lock.fileno()):
                 self._launched.set()
@@ -124,7 +130,8 @@ class BackgroundCompile:
     def _switch(self, spec: ProgramSpec) -> None:
         """Moves the workers to the compiled program.
 
-        Rounding changes, so that happens between requests. A server that is never idle switches between two steps.
+        Rounding changes, so that happens between requests. A server that is never idle switches
+        between two steps.
         """
         changes_rounding = not self.info.is_compiled
         deadline = time.monotonic() + _MAX_WAIT_FOR_IDLE_S
@@ -153,8 +160,12 @@ def _job_key(job: CompileJob) -> str:
 
 
 def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess.Popen[bytes]:
-    """Starts the process. It inherits the lock, which it so holds even after this process has exited."""
-    # The process gets none of the user's objects, which may not pickle. A pinned tokenizer is only a location.
+    """Starts the process.
+
+    It inherits the lock, which it so holds even after this process has exited.
+    """
+    # The process gets none of the user's objects, which may not pickle. A pinned tokenizer is only
+    # a location.
     config = job.config.replace(
         device="cpu",
         adapters=None,
@@ -165,7 +176,8 @@ def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess
         pickle.dump([os.path.abspath(path) for path in sys.path], stdin)
         pickle.dump(job._replace(config=config), stdin)
         stdin.seek(0)
-        # It holds none of our pipes, and a Ctrl-C for a later command does not reach its process group.
+        # It holds none of our pipes, and a Ctrl-C for a later command does not reach its process
+        # group.
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM],
             env=os.environ | {"OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"},

@@ -44,7 +44,10 @@ def assemble(
     cache: Cache,
     undo: ExitStack,
 ) -> LocalClient:
-    """Builds the running engine from the stages' records. `undo` stops it if the start fails from here on."""
+    """Builds the running engine from the stages' records.
+
+    `undo` stops it if the start fails from here on.
+    """
     thread = _start_thread(model.manifest, workers, caches, config, resolved)
     undo.callback(thread.close)
     base = _base_model(model, caches, program, config, resolved)
@@ -81,7 +84,8 @@ def _scheduler(spec: ProgramSpec, caches: CacheCoordinator, config: EngineConfig
     )
     if not spec.splits_experts:
         return new_scheduler(caches)
-    # Under data-parallel attention each rank has KV caches of its own. They share the images' features.
+    # Under data-parallel attention each rank has KV caches of its own. They share the images'
+    # features.
     ranks = [new_scheduler(copy.deepcopy(caches)) for _ in range(spec.ranks)]
     return DataParallelScheduler(ranks, config.parallel.micro_batches)
 
@@ -125,7 +129,8 @@ def _base_model(
 
 
 def _embedder(model: DescribedModel, config: EngineConfig) -> Embedder:
-    # `read_config` lives as long as the engine, so it must not hold `model`, which may have the encoder's weights.
+    # `read_config` lives as long as the engine, so it must not hold `model`, which may have the
+    # encoder's weights.
     manifest = model.manifest
     bundle = model.assets.bundle
     tokenizer = model.assets.tokenizer

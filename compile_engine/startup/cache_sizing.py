@@ -11,14 +11,16 @@ from compile_engine.runner.rope_cache import MAX_LENGTH
 from compile_engine.scheduler.block_pool import blocks_for
 
 _GIB = 2**30
-# A CPU shares its memory with everything else. On a GPU, the rest is for more adapters, RoPE tables and graphs.
+# A CPU shares its memory with everything else. On a GPU, the rest is for more adapters, RoPE tables
+# and graphs.
 _SHARE_OF_FREE_MEMORY = {"cpu": 0.5, "cuda": 0.85}
 # A cell that is run again loads its engine while the last one is still alive.
 _SHARE_IN_A_NOTEBOOK = 0.3
 _MAX_SHARE_FOR_ADAPTERS = 0.25
 # A sequence has its running state, one or two checkpoints of its prompt, and one of its output.
 _SLOTS_PER_SEQUENCE = 4
-# Without attention a block holds nothing. This stands for its hash and its bookkeeping, and keeps the pool small.
+# Without attention a block holds nothing. This stands for its hash and its bookkeeping, and keeps
+# the pool small.
 _EMPTY_BLOCK_BYTES = 8192
 
 
@@ -46,7 +48,10 @@ def within_utilization(memory: FreeMemory, weight_bytes: int, share: float) -> i
 
 
 def lora_bytes(wanted_bytes: int, free_bytes: int, block_bytes: int, slot_bytes: int, config: EngineConfig) -> int:
-    """Returns how many of `wanted_bytes` a GPU reserves for adapters. The caches that were asked for come first."""
+    """Returns how many of `wanted_bytes` a GPU reserves for adapters.
+
+    The caches that were asked for come first.
+    """
     options = config.scheduler
     asked_kv_bytes = blocks_for(options.kv_cache_tokens or 0) * block_bytes
     asked_state_bytes = (options.state_cache_slots or 0) * slot_bytes
@@ -64,8 +69,8 @@ def cache_sizes(
 ) -> CacheSizes:
     """Sizes the KV pool and the state slots.
 
-    `block_bytes` is for a block in all groups together. `length_limit` takes the place of the option `max_model_len`,
-    which the model may have lowered.
+    `block_bytes` is for a block in all groups together. `length_limit` takes the place of the
+    option `max_model_len`, which the model may have lowered.
     """
     options = config.scheduler
     block_bytes = block_bytes or _EMPTY_BLOCK_BYTES

@@ -71,7 +71,10 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
 
 
 def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = None) -> ModelBundle:
-    """Builds the model without its weights. `files` is the version that the location `model` was pinned to."""
+    """Builds the model without its weights.
+
+    `files` is the version that the location `model` was pinned to.
+    """
     device = choose_device(config.device.device, config.parallel)
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
     source = dataclasses.replace(source, files=files)

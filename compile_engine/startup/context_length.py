@@ -24,7 +24,10 @@ _RECURRENT_LENGTH = 2**20  # nothing limits a model like Mamba, which knows no p
 
 
 class LengthLimit(NamedTuple):
-    """A length limit is the option `max_model_len`, or the budget of a token indexer. The manifest keeps its fields."""
+    """A length limit is the option `max_model_len`, or the budget of a token indexer.
+
+    The manifest keeps its fields.
+    """
 
     max_model_len: int | None
     note: str = ""
@@ -32,14 +35,20 @@ class LengthLimit(NamedTuple):
 
 
 class RopeSpec(NamedTuple):
-    """A RoPE spec describes one of the base model's tables. A request uses the first table that is long enough."""
+    """A RoPE spec describes one of the base model's tables.
+
+    A request uses the first table that is long enough.
+    """
 
     rope_modules: Sequence[RopeModule]
     length: int
 
 
 def length_limit(bundle: ModelBundle, asked: int | None) -> LengthLimit:
-    """Resolves the option `max_model_len`. A model with sparse attention is held to its token indexer's budget."""
+    """Resolves the option `max_model_len`.
+
+    A model with sparse attention is held to its token indexer's budget.
+    """
     source = bundle.source
     budget = indexer_budget(source.meta_model)
     model_length = own_table_lengths(source.config, bundle.rope_modules)[-1]

@@ -38,7 +38,10 @@ class GenerationSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DescribedModel:
-    """A described model is ready to be loaded. Its weights come from `packed_weights`, or else from `source_bundle`."""
+    """A described model is ready to be loaded.
+
+    Its weights come from `packed_weights`, or else from `source_bundle`.
+    """
 
     manifest: Manifest
     assets: ModelAssets
@@ -56,7 +59,10 @@ class DescribedModel:
 def describe(
     pinned: PinnedModel, config: EngineConfig, resolved: ResolvedOptions, cache: Cache, open_files: ExitStack
 ) -> DescribedModel:
-    """Describes the model. A cold start leaves its files open in `open_files` if the workers must read them."""
+    """Describes the model.
+
+    A cold start leaves its files open in `open_files` if the workers must read them.
+    """
     cached = None
     if resolved.checkpoint and resolved.uses_manifest:
         cached = read_manifest(cache, resolved.checkpoint)

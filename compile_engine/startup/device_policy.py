@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-# Up to about this many tokens, a step waits for the weights and not for the arithmetic. Drafts fill what is left.
+# Up to about this many tokens, a step waits for the weights and not for the arithmetic. Drafts fill
+# what is left.
 _MEMORY_BOUND_TOKENS = {"cpu": 12, "cuda": 64}
 # Older chips have no bfloat16, and too little shared memory for the kernels' tiles.
 _OLDEST_GPU = (8, 0)
@@ -144,7 +145,8 @@ def takes_twelve_bits(target: CompileTarget, config: EngineConfig) -> bool:
     """Tells whether bfloat16 matrices are held in 12 bits (see ops/twelve_bit.py)."""
     if not config.device.compress_weights or target.triton or target.bf16_matmuls:
         return False
-    # Only our kernels read a packed weight, but some compilers check its size, which in 12 bits depends on its values.
+    # Only our kernels read a packed weight, but some compilers check its size, which in 12 bits
+    # depends on its values.
     options = config.compile
     if options.debug or options.warmup_shapes or options.backend is not None:
         return False

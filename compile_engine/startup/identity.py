@@ -1,7 +1,8 @@
 """This module computes the `CacheIdentity` that salts an engine's block hashes.
 
-Two engines may get equal identities only if they compute equal KV blocks. Where nothing cheap can show that, a part
-of the identity is random: that costs a prefix hit at worst, and never gives a wrong answer.
+Two engines may get equal identities only if they compute equal KV blocks. Where nothing cheap can
+show that, a part of the identity is random: that costs a prefix hit at worst, and never gives a
+wrong answer.
 """
 
 import dataclasses
@@ -23,7 +24,8 @@ from compile_engine.scheduler.cache_identity import CacheIdentity
 def cache_identity(manifest: Manifest) -> CacheIdentity:
     spec = manifest.spec
     target = manifest.target
-    # Which device of its kind holds the blocks changes nothing in them. Any other field of the target may.
+    # Which device of its kind holds the blocks changes nothing in them. Any other field of the
+    # target may.
     dtypes = dataclasses.replace(target, device=target.device_type)
     return CacheIdentity(
         weights=manifest.weights_version,
@@ -37,8 +39,9 @@ def cache_identity(manifest: Manifest) -> CacheIdentity:
 def weights_version(files: FileVersions | None) -> str:
     """Names the version of a model's weights, without reading them.
 
-    On the Hub that is the commit. Local files are named by their stamps, so a copy of them counts as another version.
-    A model in memory, which has no `files`, may have been trained since it was last loaded.
+    On the Hub that is the commit. Local files are named by their stamps, so a copy of them counts
+    as another version. A model in memory, which has no `files`, may have been trained since it was
+    last loaded.
     """
     if files is None:
         return secrets.token_hex(16)

@@ -55,7 +55,8 @@ def _worker_configs(model: DescribedModel, config: EngineConfig, cache: Cache) -
 
         assert model.source_bundle
         worker_configs = [worker_config(model.source_bundle, spec, config, rank) for rank in range(spec.ranks)]
-    # A job may have only the manifest left to store. Then the subgraphs are in the cache, and the workers use them.
+    # A job may have only the manifest left to store. Then the subgraphs are in the cache, and the
+    # workers use them.
     defers_compile = model.compile_job is not None and not is_compiled(spec, cache)
     return [rank_config._replace(defers_compile=defers_compile) for rank_config in worker_configs]
 

@@ -26,7 +26,10 @@ class _StoreResult(NamedTuple):
 
 
 def fill_cache(location: str, config: EngineConfig) -> bool:
-    """Fills the cache for a model and its options. Returns whether the next start can do without transformers."""
+    """Fills the cache for a model and its options.
+
+    Returns whether the next start can do without transformers.
+    """
     options = config.compile
     if options.backend or options.warmup_shapes or options.debug:
         raise RequestError("backend, warmup_shapes and debug compile as the engine warms up. Start it once instead.")
@@ -46,7 +49,8 @@ def run(job: CompileJob) -> None:
     cache = Cache()
     with ending_compilers_on_signal():
         if job.pinned:
-            # The files may be gone by now. The engine waits only for the subgraphs, which need none of them.
+            # The files may be gone by now. The engine waits only for the subgraphs, which need none
+            # of them.
             with suppress(Exception):
                 read_one_version(job.pinned, partial(_store, config=job.config, cache=cache))
         _compile(job.spec, cache)

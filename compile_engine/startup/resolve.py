@@ -1,4 +1,7 @@
-"""The first stage settles the options that depend on the device and on this process. It reads no model."""
+"""The first stage settles the options that depend on the device and on this process.
+
+It reads no model.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -23,7 +26,8 @@ class ResolvedOptions:
     async_scheduling: bool
     compiles_in_background: bool
     checkpoint: CheckpointKey | None  # None if the cache can keep neither the model's weights nor its manifest
-    # Once transformers is imported, the user may have patched it. A manifest must neither miss that nor keep it.
+    # Once transformers is imported, the user may have patched it. A manifest must neither miss that
+    # nor keep it.
     uses_manifest: bool
 
 

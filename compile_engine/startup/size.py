@@ -22,7 +22,10 @@ _POOLING_SLOTS = 32  # so many texts fill a step
 
 @dataclass(frozen=True, kw_only=True)
 class SizedCaches:
-    """The sized caches exist only in the scheduler's books. The workers allocate them as they warm up."""
+    """The sized caches exist only in the scheduler's books.
+
+    The workers allocate them as they warm up.
+    """
 
     coordinator: CacheCoordinator
     num_blocks: int  # of all KV cache groups together
@@ -64,7 +67,10 @@ def size(model: DescribedModel, workers: LoadedWorkers, config: EngineConfig, re
 def _sizes_for_generation(
     model: DescribedModel, workers: LoadedWorkers, config: EngineConfig, limits: StepLimits
 ) -> CacheSizes:
-    """Measures the free memory. On a GPU, it first reserves some for adapters, the vision encoder and hook points."""
+    """Measures the free memory.
+
+    On a GPU, it first reserves some for adapters, the vision encoder and hook points.
+    """
     manifest = model.manifest
     target = manifest.target
     executor = workers.executor

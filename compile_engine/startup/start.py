@@ -1,9 +1,10 @@
 """This module drives a start, from a model's name and the options to an engine that has run every kind of step once.
 
-Each stage is a function in a module of its own name, and returns one frozen record. `config` is always what the user
-asked for. What the engine has made of it is in those records.
+Each stage is a function in a module of its own name, and returns one frozen record. `config` is
+always what the user asked for. What the engine has made of it is in those records.
 
-A warm start imports no transformers, so the stages import `cold_start` and `storing` only where they need them.
+A warm start imports no transformers, so the stages import `cold_start` and `storing` only where
+they need them.
 """
 
 from contextlib import ExitStack
@@ -35,7 +36,8 @@ def start_engine(model: Any, config: EngineConfig) -> LocalClient:
         reason = f"The model does not fit the device. {advice} {first_line(error)}"
     except OSError as error:  # torch and transformers have temporary files of their own
         reason = f"The model cannot be loaded: {first_line(error)}"
-    # This is raised outside the handlers, because the first error's frames hold all that was loaded so far.
+    # This is raised outside the handlers, because the first error's frames hold all that was loaded
+    # so far.
     raise CompileEngineError(reason)
 
 

@@ -33,7 +33,10 @@ from compile_engine.startup.device_policy import takes_twelve_bits
 
 @dataclass(frozen=True)
 class StoredWeights:
-    """The stored weights are those that the cache has of a model. A field is None if the cache lacks that part."""
+    """The stored weights are those that the cache has of a model.
+
+    A field is None if the cache lacks that part.
+    """
 
     packed_weights: Mapping[Weight, Tensor] | None = None
     read_encoder: Callable[[], EncoderWeights] | None = None
@@ -47,7 +50,10 @@ def is_storable(model: TracedModel) -> bool:
 def store(
     model: TracedModel, checkpoint: CheckpointKey, config: EngineConfig, cache: Cache, with_manifest: bool = True
 ) -> None:
-    """Stores the weights and the manifest, if there is room. Raises FilesChangedError rather than store a blend."""
+    """Stores the weights and the manifest, if there is room.
+
+    Raises FilesChangedError rather than store a blend.
+    """
     if has_manifest(cache, checkpoint):
         return
     load_kernels(cache)  # they encode the 12-bit weights
@@ -80,8 +86,9 @@ def open_stored_weights(
 def _weights_key(bundle: ModelBundle, checkpoint: CheckpointKey, config: EngineConfig) -> str:
     """Returns the key of the packed weights and of the vision encoder's.
 
-    The spec's key covers the layouts, through the source of `ops` and `compiler`. No layout depends on the flags that
-    the kernels are built with. One that does must be added here, and to the manifest's key.
+    The spec's key covers the layouts, through the source of `ops` and `compiler`. No layout depends
+    on the flags that the kernels are built with. One that does must be added here, and to the
+    manifest's key.
     """
     key = [
         checkpoint.model_files.location,
