@@ -212,7 +212,7 @@ def config_only(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_inductors_kernels_compile_and_rotate_from_the_table(config_only, capability, tmp_path):
     report = explain_for(config_only, f"cuda:{capability}", {})
     layer = report.subgraphs[1]
