@@ -10,8 +10,9 @@ import anthropic
 import openai
 import pydantic
 import pytest
+import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.models import SMOL
 from tests.server.reciting import serving
@@ -97,7 +98,13 @@ def test_a_format_beside_tools_that_may_be_called(client):
 
 @functools.cache
 def tokenizer_with_marks():
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    """Returns a real tokenizer cut to its commonest tokens, since loading an engine reads the whole vocabulary."""
+    saved = json.loads(AutoTokenizer.from_pretrained(SMOL).backend_tokenizer.to_str())
+    bpe = saved["model"]
+    bpe["vocab"] = {token: token_id for token, token_id in bpe["vocab"].items() if token_id < 6000}
+    bpe["merges"] = [pair for pair in bpe["merges"] if {*pair, "".join(pair)} <= bpe["vocab"].keys()]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(saved))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|im_start|>", eos_token="<|im_end|>")
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>"], special_tokens=True)
     return tokenizer
 
@@ -147,6 +154,7 @@ def test_a_format_is_not_evaded_while_reasoning():
     with reciting(templates.THINKS_FIRST, "Hm.<|im_end|></think>", tools=None) as client:
         assert both_ways(client, response_format=choice).message.content == "yes"
     # The tag is spelled out, and its last token has more in it.
+    assert tokenizer_with_marks().tokenize("[/THINK].")[-1] == "]."
     with reciting(templates.THINKS_FIRST.replace("<think>", "[THINK]"), "Hm.[/THINK].", tools=None) as client:
         assert both_ways(client, response_format=choice).message.content == "yes"
 
