@@ -97,8 +97,6 @@ class LoRARegistry:
             raise ModelNotFoundError(unknown_adapter_message(adapter, self._entries))
         return entry.model
 
-    processor = model  # OLD
-
     def models(self, adapters: Sequence[Any]) -> list[ServedModel]:
         """Returns the model of each prompt.
 

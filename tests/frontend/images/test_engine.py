@@ -24,7 +24,7 @@ from compile_engine.frontend import multimodal_processor
 from compile_engine.text.chat.conversation import Conversation
 from tests.executor.threads import load_on_threads
 from tests.hf.gguf.files import small, write_gguf
-from tests.inside import is_idle, load_as_for_a_gpu, ops_by_layer, wait_until
+from tests.inside import is_idle, load_as_for_a_gpu, wait_until
 from tests.models import with_weights_in_groups
 from tests.peft_adapters import edit_config, save_adapter, with_peft
 from tests.reference import TOLERANCE
@@ -311,7 +311,9 @@ def test_the_passes(tiny):
     with load_on_threads(tiny("qwen3_vl").folder, 2, kv_cache_tokens=512) as engine:  # the mixed batch's trace
         sites = {stage.name: stage.sites for stage in engine.explain().stages}
         assert (sites["multimodal_rope"], sites["image_features"]) == (6, 3)
-        assert all("gather" not in ops and "rotary_lookup" not in ops for ops in ops_by_layer(engine))
+        calls = engine._client.compile_info.spec.calls
+        layers = [_all_ops(engine)[call.subgraph] for call in calls if call.layer is not None]
+        assert layers and all("gather" not in ops and "rotary_lookup" not in ops for ops in layers)
 
 
 def test_capturing_an_image_without_the_rotation_pass(tiny):
