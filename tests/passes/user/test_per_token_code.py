@@ -95,8 +95,6 @@ def test_appending_to_an_op_with_several_results():
 @pytest.mark.parametrize(
     "name", [name if i % 4 == 0 else pytest.param(name, marks=pytest.mark.slow) for i, name in enumerate(ACROSS_TOKENS)]
 )
-def test_a_look_alike_along_the_tokens_is_refused(one_layer_folder, name):
+def test_a_look_alike_along_the_tokens_is_refused(llama_folder, name):
     with pytest.raises(CompileEngineError, match=r"share a batch|over the tokens|keep no state"):
-        compile_engine.load(
-            one_layer_folder, compile=False, extra_passes=[after("model.layers.0", ACROSS_TOKENS[name])]
-        )
+        compile_engine.load(llama_folder, compile=False, extra_passes=[after("model.layers.0", ACROSS_TOKENS[name])])
