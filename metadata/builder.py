@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, compress
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -111,12 +110,12 @@ def _for_each_token(by_chunk: np.ndarray, layout: StepLayout) -> np.ndarray:
 
 
 def _from_source(field: StepField, plan: StepPlan, layout: StepLayout) -> np.ndarray:
-    """Copies a field from the chunks. Each has one number for it, or along the tokens one for each of its own."""
+    """Copies a field from the chunks. A chunk's one value is repeated for a field along the tokens."""
     assert field.source
     column = getattr(plan.columns, field.source)
     if field.axis == Axis.SEQUENCES:
         return np.fromiter(column, field.dtype)
-    if hasattr(column[0], "__len__"):
+    if field.source_has_tokens:
         return np.fromiter(chain.from_iterable(column), field.dtype, sum(layout.query_lens))
     return _for_each_token(np.fromiter(column, field.dtype), layout)
 
@@ -201,8 +200,15 @@ class PersistentBatch:
 
     def __init__(self, plan: StepPlan, arrays: Arrays, table_width: int) -> None:
         """Takes over the arrays of a plan for which `can_persist` holds."""
-        self._layout = _layout(plan)
-        self._positions = plan.columns.context_len
+        num_rows = len(plan.chunks)
+        self.layout = StepLayout(  # without any padding
+            query_lens=(1,) * num_rows,
+            context_lens=plan.columns.context_len,
+            logit_rows=tuple(range(num_rows)),
+            num_decodes=num_rows,
+            adapter_rank=plan.adapter_rank,
+            num_adapters=len(plan.adapters),
+        )
         self._max_position = table_width * BLOCK_SIZE - 1
         self._refilled: list[tuple[StepField, np.ndarray]] = []
         self._incremented: list[np.ndarray] = []
@@ -210,7 +216,7 @@ class PersistentBatch:
         self._block_tables: list[np.ndarray] = []
         for name, padded_values in arrays.items():
             field = field_named(name)
-            values = padded_values[: len(plan.chunks)]
+            values = padded_values[:num_rows]
             if field.advance == Advance.REFILL:
                 self._refilled.append((field, values))
             elif field.advance in (Advance.POSITION, Advance.LENGTH):
@@ -224,8 +230,8 @@ class PersistentBatch:
                 raise NotImplementedError(f"The step field {name} cannot be advanced as {field.advance}.")
         # A change in any other attribute of the chunks ends the batch, so a new attribute can never go stale.
         changing = {*CHANGING_ATTRIBUTES, *(field.source for field, _ in self._refilled)}
-        self._read_constants = attrgetter(*(name for name in Chunk._fields if name not in changing))
-        self._constants = self._read_constants(plan.columns)
+        self._is_constant = [name not in changing for name in Chunk._fields]
+        self._constants = list(compress(plan.columns, self._is_constant))
 
     @staticmethod
     def can_persist(plan: StepPlan) -> bool:
@@ -240,9 +246,9 @@ class PersistentBatch:
         if not self._is_followed_by(plan):
             return None
         positions = plan.columns.context_len
-        self._positions = positions
+        self.layout = self.layout._replace(context_lens=positions)
         for field, values in self._refilled:
-            values[:] = _from_source(field, plan, self._layout)
+            values[:] = _from_source(field, plan, self.layout)
         for values in self._incremented:
             values += 1
         rows = [row for row, position in enumerate(positions) if position % BLOCK_SIZE == 0]
@@ -261,8 +267,10 @@ class PersistentBatch:
 
     def _is_followed_by(self, plan: StepPlan) -> bool:
         positions = plan.columns.context_len
-        if list(positions) != [position + 1 for position in self._positions] or max(positions) > self._max_position:
+        if list(positions) != [position + 1 for position in self.layout.context_lens]:
             return False
-        if (plan.adapter_rank, len(plan.adapters)) != (self._layout.adapter_rank, self._layout.num_adapters):
+        if plan.adapter_rank != self.layout.adapter_rank or len(plan.adapters) != self.layout.num_adapters:
             return False
-        return self.can_persist(plan) and self._read_constants(plan.columns) == self._constants
+        if max(positions) > self._max_position or not self.can_persist(plan):
+            return False
+        return list(compress(plan.columns, self._is_constant)) == self._constants

@@ -58,7 +58,8 @@ class StepField:
     advance: Advance
     dtype: type[np.number] = np.int64
     pad: float = 0  # the value for padding. BOUNDS and a LENGTH follow the lengths of the dummy sequences instead
-    source: str | None = None  # the attribute of Chunk that holds its value, for the sequence or for each token
+    source: str | None = None  # the attribute of Chunk that holds its value
+    source_has_tokens: bool = False  # that attribute has a value for each token, and not one for the chunk
     optional: bool = False  # it is built only for a model that reads it
     numbered: bool = False  # there is one for each KV cache group or RoPE axis; see `numbered_name`
 
@@ -85,7 +86,7 @@ class StepField:
 
 
 FIELDS = (
-    StepField("token_ids", Axis.TOKENS, advance=Advance.REFILL, source="token_ids"),
+    StepField("token_ids", Axis.TOKENS, advance=Advance.REFILL, source="token_ids", source_has_tokens=True),
     # Each token's position in its own sequence.
     StepField("positions", Axis.TOKENS, advance=Advance.POSITION),
     # The first row of the token's scaling in the stacked RoPE table.

@@ -6,7 +6,6 @@ The padding is dummy sequences after the real ones. They write nowhere, and what
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -67,10 +66,11 @@ def pad(
         arrays[name] = padded
 
     query_lens = (*layout.query_lens, *dummy_lens)
+    first_prefill = next((index for index, length in enumerate(query_lens) if length != 1), len(query_lens))
     padded_layout = layout._replace(
         query_lens=query_lens,
         context_lens=layout.context_lens + (0,) * len(dummy_lens),
-        num_decodes=len(list(takewhile((1).__eq__, query_lens))),
+        num_decodes=first_prefill,
     )
     return StepArrays(padded_layout, arrays)
 

@@ -64,14 +64,15 @@ class CompiledModel:
         """Returns the shape and dtype of one block of each KV cache, or of one slot of each state cache."""
         return [(tuple(map(int, spec.shape[1:])), spec.torch_dtype) for spec in self.weights.specs(kind).values()]
 
-    def new_kv_caches(self, num_blocks: int) -> list[Tensor]:
+    def bind_new_kv_caches(self, num_blocks: int) -> list[Tensor]:
+        """Replaces the KV caches with empty ones. No block that a scheduler has handed out is valid after that."""
         return self._bind_zeros(KVCache, num_blocks)
 
-    def new_state_caches(self, num_slots: int) -> list[Tensor]:
+    def bind_new_state_caches(self, num_slots: int) -> list[Tensor]:
         return self._bind_zeros(StateCache, max(num_slots, _LEAST_ROWS), huge_pages=True)
 
-    def new_steering_tables(self, num_slots: int) -> list[Tensor]:
-        """Returns a table for each hook point, with room for so many steered sequences."""
+    def bind_new_steering_tables(self, num_slots: int) -> list[Tensor]:
+        """Replaces each hook point's table with an empty one, with room for so many steered sequences."""
         return self._bind_zeros(SteeringTable, num_slots + 1)
 
     def bind_rope_tables(self, tables: Sequence[Tensor]) -> None:

@@ -1,6 +1,6 @@
 """The runner takes one step from its plan to its results, on one device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -24,10 +24,10 @@ _LEAST_IMAGE_ROWS = 1024  # each time that the tables grow, CUDA graphs are capt
 
 
 class _Decoding(NamedTuple):
-    """This record's tensors share their memory with the batch's arrays."""
+    """These tensors share their memory with the batch's arrays."""
 
     batch: PersistentBatch
-    step: StepMetadata
+    tensors: Mapping[str, Tensor]
 
 
 class _Forwarded(NamedTuple):
@@ -68,9 +68,9 @@ class ModelRunner:
     ) -> None:
         self._model = model
         self._shapes = shapes
-        self._states = model.new_state_caches(num_state_slots)
-        self._caches = [*model.new_kv_caches(num_blocks), *self._states]
-        self._steering_tables = model.new_steering_tables(num_steering_slots)
+        self.state_caches = model.bind_new_state_caches(num_state_slots)
+        self.caches = [*model.bind_new_kv_caches(num_blocks), *self.state_caches]
+        self._steering_tables = model.bind_new_steering_tables(num_steering_slots)
         keep_freed_activations()
         self.graphs = StepGraphs(model, graphs) if graphs else None
         self._decoding: _Decoding | None = None
@@ -157,7 +157,7 @@ class ModelRunner:
         self._decoding = None
         if decoding and decoding.batch.advance(plan) is not None:
             self._decoding = decoding
-            return decoding.step
+            return StepMetadata(decoding.batch.layout, decoding.tensors)
         builder = self._model.builder
         host_step = builder.arrays(plan)
         if self._shapes:
@@ -165,14 +165,14 @@ class ModelRunner:
         step = builder.upload(host_step)
         if self._model.device.type == "cpu" and PersistentBatch.can_persist(plan):
             table_width = host_step.arrays["block_tables"].shape[1]
-            self._decoding = _Decoding(PersistentBatch(plan, host_step.arrays, table_width), step)
+            self._decoding = _Decoding(PersistentBatch(plan, host_step.arrays, table_width), step.tensors)
         return step
 
     def _fill_slots(self, plan: StepPlan) -> None:
         """Writes what the step needs in the state slots, the steering tables and the image tables."""
         device = self._model.device
         for source, destination in plan.state_copies:
-            copy_each([states[destination] for states in self._states], [states[source] for states in self._states])
+            copy_each([states[destination] for states in self.state_caches], [states[source] for states in self.state_caches])
         for slot, steering in plan.steering:
             for number, table in enumerate(self._steering_tables):
                 if number in steering.vectors:

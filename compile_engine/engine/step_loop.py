@@ -70,22 +70,20 @@ class StepLoop:
 
         With `reraises`, the step's exception is then raised again, for a caller's debugger.
         """
+        # A profile times each step by itself, so none stays in flight under it.
+        if self._in_flight.sequences or (self._overlaps_steps and not self._profiler):
+            self._step_overlapped(reraises)
+            return
+
         started = time.perf_counter()
-        previous = self._in_flight
-        self._in_flight = _NO_STEP
-        # A profile times each step by itself. So none begins until the one in flight has ended, and none stays.
-        step = _NO_STEP if self._profiler and previous.sequences else self.scheduler.schedule()
-        stays_in_flight = self._overlaps_steps and not self._profiler
+        step = self.scheduler.schedule()
+        if not step.sequences:
+            return
         scheduled = time.perf_counter()
         try:
-            if stays_in_flight or previous.sequences:
-                self._overlap(previous, step)
-                return
-            if not step.sequences:
-                return
             results, cost = self.executor.execute(step.plan, timed=self._profiler is not None)
         except BaseException as error:
-            self._recover((*previous.sequences, *step.sequences), error, reraises)
+            self._recover(step.sequences, error, reraises)
             return
         executed = time.perf_counter()
         self._finish(step, results, launched=False)
@@ -93,17 +91,23 @@ class StepLoop:
             times = StepTimes(started=started, scheduled=scheduled, executed=executed, ended=time.perf_counter())
             self._profiler.record(self.scheduler, step, cost, times)
 
-    def _overlap(self, previous: SchedulerOutput, step: SchedulerOutput) -> None:
-        """Launches `step` around the wait for `previous`, and leaves it in flight. Either may be empty."""
+    def _step_overlapped(self, reraises: bool) -> None:
+        """Launches the next step around the wait for the one in flight. Either may be empty."""
         assert isinstance(self.scheduler, Scheduler), "ranks with requests of their own run in lockstep"
-        if step.sequences:
-            self.executor.with_plan(Worker.forward, step.plan)
-        if previous.sequences:
-            results = self.executor.collective_rpc(Worker.results)[0]
-            self._finish(*self._still_wanted(previous, results), launched=True)
-        if step.sequences:
-            self.executor.collective_rpc(Worker.sample, self.scheduler.launched(step))
-            self._in_flight = step
+        previous = self._in_flight
+        self._in_flight = _NO_STEP
+        step = _NO_STEP if self._profiler else self.scheduler.schedule()
+        try:
+            if step.sequences:
+                self.executor.with_plan(Worker.forward, step.plan)
+            if previous.sequences:
+                results = self.executor.collective_rpc(Worker.results)[0]
+                self._finish(*self._still_wanted(previous, results), launched=True)
+            if step.sequences:
+                self.executor.collective_rpc(Worker.sample, self.scheduler.launched(step))
+                self._in_flight = step
+        except BaseException as error:
+            self._recover((*previous.sequences, *step.sequences), error, reraises)
 
     def _still_wanted(
         self, step: SchedulerOutput, results: Sequence[ChunkResult]

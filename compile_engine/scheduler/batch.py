@@ -108,7 +108,7 @@ class Allocation:
             return min(end, self.sequence.adapter_start)
         return end
 
-    def next_chunk(self, end: int, images: ImageTokens | None) -> Chunk:
+    def chunk_of_known_tokens(self, end: int, images: ImageTokens | None) -> Chunk:
         """Returns the chunk of the known tokens that are not yet computed, up to `end`."""
         sequence = self.sequence
         params = sequence.params
@@ -260,12 +260,12 @@ class Batch:
             if end == start:
                 return
             images = self._encoder_inputs.take_features(sequence, start, end)
-        self.chunks[sequence] = allocation.next_chunk(end, images)
+        self.chunks[sequence] = allocation.chunk_of_known_tokens(end, images)
         self._caches.publish(allocation.cache, sequence.token_ids, start, end)
         self.budget = max(self.budget - (end - start), 0)
 
-    def make_room_for_whole(self, sequence: SequenceState, padded: bool) -> bool:
-        """Tells whether a sequence that cannot be chunked fits. Alone it always does, and the budget grows to it."""
+    def reserve_whole(self, sequence: SequenceState, padded: bool) -> bool:
+        """Raises the budget to fit a sequence that cannot be chunked, or returns False. Alone, any length fits."""
         length = len(sequence.token_ids)
         if not self.chunks:
             fits = True
@@ -278,8 +278,8 @@ class Batch:
             self.budget = max(self.budget, length)
         return fits
 
-    def finish(self, new_steering: list[tuple[int, Steering]]) -> SchedulerOutput:
-        """Returns the step, with its decodes first. It takes what is in `new_steering` out of that list."""
+    def finish(self, new_steering: Sequence[tuple[int, Steering]]) -> SchedulerOutput:
+        """Returns the step, with its decodes first."""
         chunks = self.chunks
         for sequence in [sequence for sequence, chunk in chunks.items() if len(chunk.token_ids) > 1]:
             chunks[sequence] = chunks.pop(sequence)
@@ -289,7 +289,6 @@ class Batch:
             chunks=tuple(chunks.values()),
             adapters={slot: sequence.variant.weights for slot, sequence in user_by_slot.items()},
             state_copies=states.take_copies() if states and chunks else (),
-            steering=tuple(new_steering),
+            steering=new_steering,
         )
-        new_steering.clear()
         return SchedulerOutput(tuple(chunks), plan)

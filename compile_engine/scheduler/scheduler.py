@@ -97,7 +97,8 @@ class Scheduler:
         self.encoder_inputs.spare_tokens = batch.budget
         if self._drafter:
             self._drafter.add_drafts(batch.chunks, self.running)
-        return batch.finish(self.slots.new_steering)
+        new_steering = self.slots.take_new_steering() if self.slots.new_steering else ()
+        return batch.finish(new_steering)
 
     def launched(self, step: SchedulerOutput) -> list[SampleSpec | None]:
         """Counts a step as computed while it still runs, and returns its sample specs.
@@ -163,6 +164,7 @@ class Scheduler:
             sequence = allocation.sequence
             if sequence in self.running and len(sequence.token_ids) > allocation.rope.length:
                 self._preempt(allocation)  # keys from two RoPE tables must never meet, so all are recomputed
+                continue
             is_in_flight = sequence in self._in_flight
             while sequence in self.running and not allocation.grow(self.caches, self._max_tokens, is_in_flight):
                 newest_least_urgent = max(reversed(self.running.values()), key=lambda other: other.priority)
@@ -193,7 +195,7 @@ class Scheduler:
         for sequence, allocation in self.waiting.items():
             if allocation.needs_slots and not self.slots.has_turn(allocation, admission):
                 continue
-            if sequence.no_chunking and not batch.make_room_for_whole(sequence, self._padded):
+            if sequence.no_chunking and not batch.reserve_whole(sequence, self._padded):
                 break
             if not batch.budget or len(self.running) >= self._max_sequences:
                 break

@@ -44,6 +44,11 @@ class Slots:
             allocation.steering_slot = self._steering.take() + 1
             self.new_steering.append((allocation.steering_slot, sequence.steering))
 
+    def take_new_steering(self) -> list[tuple[int, Steering]]:
+        taken = self.new_steering
+        self.new_steering = []
+        return taken
+
     def release(self, allocation: Allocation) -> None:
         self.awaiting_weights.pop(allocation.sequence, None)
         if allocation.adapter_slot:
