@@ -59,7 +59,7 @@ def memory_table(folder: str) -> str:
     for title, options in _LAYOUTS.items():
         with compile_engine.load(folder, compile=False, **options) as engine:
             client: Any = client_of(engine)
-            ranks = client.core.collective_rpc(_rank_memory)
+            ranks = client.thread.collective_rpc(_rank_memory)
             kv_tokens = client.gauges().kv_tokens
         largest_mb = [f"{max(sizes) / 1e6:.0f}" for sizes in zip(*ranks, strict=True)]
         rows.append((title, *largest_mb, f"{kv_tokens:,}"))

@@ -20,9 +20,9 @@ from compile_engine.errors import logger
 from compile_engine.metadata.builder import Arrays, PersistentBatch
 from compile_engine.metadata.fields import numbered_name
 from compile_engine.metadata.graph_inputs import SteeringTable
+from compile_engine.metadata.model_spec import HookPoint
 from compile_engine.metadata.padding import GraphShape, dummy_chunk, next_size
 from compile_engine.metadata.plan import BLOCK_SIZE, StepPlan
-from compile_engine.metadata.program_spec import HookPoint
 from compile_engine.metadata.step import DeviceBuffer, StepMetadata, own_storage, upload
 from compile_engine.runner.forward import forward
 from compile_engine.runner.model import CompiledModel

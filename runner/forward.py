@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.graph_inputs import Input, Task
-from compile_engine.metadata.program_spec import HEAD_OUTPUT, ProgramName
+from compile_engine.metadata.model_spec import HEAD_OUTPUT, ProgramName
 from compile_engine.metadata.step import StepMetadata, upload
 from compile_engine.runner.model import CompiledModel
 from compile_engine.runner.overlap import run_in_parts

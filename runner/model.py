@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compile_engine.metadata.builder import MetadataBuilder
 from compile_engine.metadata.graph_inputs import ImageTable, KVCache, RopeCacheInput, StateCache, SteeringTable
-from compile_engine.metadata.program_spec import ProgramName, ProgramSpec, Subgraph
+from compile_engine.metadata.model_spec import ModelSpec, ProgramName, Subgraph
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.memory import zeros_on
 from compile_engine.runner.program import CompiledProgram, SubgraphFunction, eager
@@ -21,7 +21,7 @@ _LEAST_ROWS = 2
 class CompiledModel:
     def __init__(
         self,
-        spec: ProgramSpec,
+        spec: ModelSpec,
         functions: Sequence[SubgraphFunction],
         device: torch.device,
         *,

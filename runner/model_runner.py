@@ -172,7 +172,8 @@ class ModelRunner:
         """Writes what the step needs in the state slots, the steering tables and the image tables."""
         device = self._model.device
         for source, destination in plan.state_copies:
-            copy_each([states[destination] for states in self.state_caches], [states[source] for states in self.state_caches])
+            destinations = [states[destination] for states in self.state_caches]
+            copy_each(destinations, [states[source] for states in self.state_caches])
         for slot, steering in plan.steering:
             for number, table in enumerate(self._steering_tables):
                 if number in steering.vectors:

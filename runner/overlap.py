@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.micro_batches import plan_split
+from compile_engine.metadata.model_spec import Collective, CollectiveKind, ProgramName
 from compile_engine.metadata.padding import dummy_chunk
 from compile_engine.metadata.plan import StepPlan
-from compile_engine.metadata.program_spec import Collective, CollectiveKind, ProgramName
 from compile_engine.metadata.step import StepMetadata
 from compile_engine.runner.expert_exchange import ExpertExchange, Pending
 from compile_engine.runner.model import CompiledModel

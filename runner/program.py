@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from compile_engine.metadata.graph_inputs import Input
-from compile_engine.metadata.program_spec import Call, Collective, ProgramDef, Subgraph
+from compile_engine.metadata.model_spec import Call, Collective, ProgramSpec, Subgraph
 from compile_engine.ops.cpu.chain import Chain, Library, Link
 from compile_engine.runner.weight_store import WeightStore
 
@@ -37,7 +37,7 @@ class _CompiledCall(NamedTuple):
 class CompiledProgram:
     """On a CPU, consecutive calls of AOTInductor's libraries run as one chain in C++, with no Python between them."""
 
-    def __init__(self, spec: ProgramDef, functions: Sequence[SubgraphFunction], weights: WeightStore) -> None:
+    def __init__(self, spec: ProgramSpec, functions: Sequence[SubgraphFunction], weights: WeightStore) -> None:
         """Takes a function for each of the model's subgraphs."""
         self.spec = spec
         self.seconds = 0.0  # spent in it so far

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from compile_engine.metadata.graph_inputs import Input, MetadataInput
-from compile_engine.metadata.program_spec import TensorSpec
+from compile_engine.metadata.model_spec import TensorSpec
 
 
 class Reader(Protocol):

@@ -17,7 +17,7 @@ from compile_engine.startup import cold_start, warm_up
 
 
 def executor_of(engine):
-    return engine._client.core.loop.executor
+    return engine._client.thread.loop.executor
 
 
 def worker_of(engine):
@@ -26,9 +26,6 @@ def worker_of(engine):
 
 def model_of(engine):
     return worker_of(engine).model
-
-
-program_of = model_of  # TEMPORARY
 
 
 def tensors_of(engine):

@@ -14,7 +14,7 @@ from torch import Tensor
 from compile_engine.cache.store import Cache, machine, source_digest
 from compile_engine.compiler.compile_info import UNCOMPILED, GeneratedCode
 from compile_engine.errors import RequestError, first_line
-from compile_engine.metadata.program_spec import ProgramSpec, Subgraph, TensorSpec
+from compile_engine.metadata.model_spec import ModelSpec, Subgraph, TensorSpec
 from compile_engine.ops import torch_private
 from compile_engine.ops.cpu.chain import Library
 from compile_engine.ops.cpu.glue import c_declaration
@@ -149,7 +149,7 @@ class TorchCompiler(Compiler):
         return outputs
 
 
-def is_compiled(spec: ProgramSpec, cache: Cache) -> bool:
+def is_compiled(spec: ModelSpec, cache: Cache) -> bool:
     """Tells whether the cache has all the libraries that AOTInductor would build for the program."""
     built = [subgraph for subgraph in spec.subgraphs if spec.runs_as_one_chain or has_work_to_fuse(subgraph)]
     return all(cache.has("block", library_key(subgraph)) for subgraph in built)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu.glue import op_name
 from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 
@@ -24,7 +24,7 @@ class GeneratedCode:
 
 
 class CompileInfo(NamedTuple):
-    spec: ProgramSpec
+    spec: ModelSpec
     history: bytes  # see passes/graph/history.py
     traces: int  # 1 if this start traced the model, and 0 if the cache had the trace
     # The warm-up fills in the rest.

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from compile_engine.compiler.backends import TorchCompiler
 from compile_engine.errors import CompileEngineError
-from compile_engine.metadata.program_spec import Subgraph
+from compile_engine.metadata.model_spec import Subgraph
 from compile_engine.ops.torch_private import NO_GUARDS
 
 _ASSIGNMENT = re.compile(r"^    (\w+) = .*$", re.MULTILINE)  # a line of an FX graph's code

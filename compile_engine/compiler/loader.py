@@ -22,7 +22,7 @@ from compile_engine.compiler.weights import build_weights
 from compile_engine.config import CompileConfig
 from compile_engine.console import progress, stage
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Weight
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native, prebuilt
 from compile_engine.quant.weight import State
 from compile_engine.runner.communicator import Communicator
@@ -33,7 +33,7 @@ from compile_engine.runner.program import SubgraphFunction
 class WorkerConfig(NamedTuple):
     """This is all that a worker is made from."""
 
-    spec: ProgramSpec
+    spec: ModelSpec
     target: CompileTarget
     compile: CompileConfig
     max_loras: int

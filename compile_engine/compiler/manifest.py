@@ -8,7 +8,7 @@ from compile_engine.compiler.compile_info import CompileInfo
 from compile_engine.compiler.stored_encoder import EncoderWeights
 from compile_engine.hf.files.side_files import SideFiles
 from compile_engine.metadata.graph_inputs import CompileTarget
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Manifest:
         return self.location or self.model_type
 
     @property
-    def spec(self) -> ProgramSpec:
+    def spec(self) -> ModelSpec:
         return self.compile_info.spec
 
 

@@ -13,14 +13,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.metadata.graph_inputs import Constant, MetadataInput, Task
-from compile_engine.metadata.program_spec import (
+from compile_engine.metadata.model_spec import (
     HEAD_OUTPUT,
     Call,
     Collective,
     CollectiveKind,
     HookPoint,
+    ModelSpec,
     Port,
-    ProgramDef,
     ProgramName,
     ProgramSpec,
     Subgraph,
@@ -49,7 +49,7 @@ class _Piece(NamedTuple):
     collective_nodes: Sequence[Node] = ()
 
 
-def partition(graph: GraphModule) -> ProgramSpec:
+def partition(graph: GraphModule) -> ModelSpec:
     info = info_of(graph)
     size_names = {expression(size): name for name, size in info.sizes.items()}
     inputs = tuple((input_of(node), spec_of(node, size_names)) for node in placeholders(graph))
@@ -78,7 +78,7 @@ def partition(graph: GraphModule) -> ProgramSpec:
     calls = programs[ProgramName.BACKBONE].calls + programs[head_names[0]].calls
     used_constants = {source.name for source, _ in inputs if isinstance(source, Constant)}
     constants = {name: tensor for name, tensor in info.constants.items() if name in used_constants}
-    return ProgramSpec(
+    return ModelSpec(
         inputs=inputs,  # type: ignore[arg-type]
         programs=programs,
         subgraphs=tuple(replace(subgraph, title=_title(i, calls)) for i, subgraph in enumerate(compiled.values())),
@@ -105,7 +105,7 @@ class _Linker:
         self._identities = [subgraph.identity for subgraph in subgraphs]
         self._numbers = {node: number for number, node in enumerate(placeholders(graph))}
 
-    def program(self, pieces: Sequence[_Piece], inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> ProgramDef:
+    def program(self, pieces: Sequence[_Piece], inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> ProgramSpec:
         """Returns the program of these pieces. The step fields that they read are added to its inputs."""
         calls = tuple(map(self._call, pieces))
         all_inputs = dict(inputs)
@@ -113,7 +113,7 @@ class _Linker:
             for node in piece.inputs:
                 if isinstance(source := input_of(node), MetadataInput):
                     all_inputs[source.field] = node
-        return ProgramDef(calls=calls, inputs=self._ports(all_inputs), outputs=self._ports(outputs))
+        return ProgramSpec(calls=calls, inputs=self._ports(all_inputs), outputs=self._ports(outputs))
 
     def _call(self, piece: _Piece) -> Call:
         outputs = tuple(self._numbers.setdefault(node, len(self._numbers)) for node in piece.outputs)

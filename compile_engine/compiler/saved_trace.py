@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from compile_engine.compiler.partition import encode_op, spec_of
-from compile_engine.metadata.program_spec import TensorSpec, decode_op
+from compile_engine.metadata.model_spec import TensorSpec, decode_op
 from compile_engine.ops.torch_private import expression, hint_of, new_fake_mode, new_size, size_one_is_dynamic
 from compile_engine.passes.graph.editing import propagate
 from compile_engine.passes.graph.graph_info import GraphInfo, info_of

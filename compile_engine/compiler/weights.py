@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compile_engine.console import progress
 from compile_engine.metadata.graph_inputs import Quantized, Shard, Weight
-from compile_engine.metadata.program_spec import ProgramSpec, TensorSpec
+from compile_engine.metadata.model_spec import ModelSpec, TensorSpec
 from compile_engine.ops.linear import pack_into
 from compile_engine.ops.quantization.int8 import quantized, scales_of
 from compile_engine.ops.twelve_bit import encode_into
@@ -25,7 +25,7 @@ _BITS: dict[Quantized | None, int] = {Quantized.INT4: 4, Quantized.INT8: 8}
 _libc = ctypes.CDLL(None)
 
 
-def state_shard(read: Callable[[set[str]], State], spec: ProgramSpec, rank: int) -> State:
+def state_shard(read: Callable[[set[str]], State], spec: ModelSpec, rank: int) -> State:
     """Returns a rank's shard of each tensor.
 
     They are mapped, so a rank reads from the disk only what it takes here.

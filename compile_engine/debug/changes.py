@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from compile_engine.debug.drawing import Drawing, draw
 from compile_engine.debug.listing import BEFORE_LAYERS, LM_HEAD, PieceKey, hunks, pieces, statements
-from compile_engine.metadata.program_spec import layer_numbers
+from compile_engine.metadata.model_spec import layer_numbers
 from compile_engine.passes.graph.history import Line, Stage
 
 _Pieces = Mapping[PieceKey, Sequence[Line]]

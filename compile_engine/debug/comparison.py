@@ -14,7 +14,7 @@ from compile_engine.debug.rendering import Table, render
 from compile_engine.debug.report import Report
 from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import Constant
-from compile_engine.metadata.program_spec import layer_numbers
+from compile_engine.metadata.model_spec import layer_numbers
 
 _MAX_PROMPT_ROWS = 20
 _MAX_GRAPH_ROWS = 40

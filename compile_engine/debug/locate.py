@@ -19,8 +19,8 @@ from compile_engine.frontend.local import LocalClient
 from compile_engine.hf.reference import Values
 from compile_engine.metadata.graph_inputs import AdapterIndex, RopeCacheInput, Weight
 from compile_engine.metadata.lora_weights import PackedAdapter
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.metadata.plan import Chunk, PromptLogprobsSpec, StepPlan
-from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.markers import MIXER_MARKERS
 from compile_engine.passes.pipeline import run_passes
 from compile_engine.runner.forward import forward
@@ -57,7 +57,7 @@ def locate(
     tolerance: float,
 ) -> Culprit | None:
     """Returns where the engine first diverges, or None if every stage is right."""
-    rope_tables = client.core.collective_rpc(Worker.rope_tensors)[0]
+    rope_tables = client.thread.collective_rpc(Worker.rope_tensors)[0]
     usual_errors: Sequence[float] = [0.0] * len(expected[0].hidden)
     with on_device(torch.device(bundle.target.device)):
         for stage, model in _models(bundle, config, client, variant):
@@ -71,7 +71,7 @@ def locate(
     return None
 
 
-def _place(errors: Errors, usual: Sequence[float], spec: ProgramSpec) -> str:
+def _place(errors: Errors, usual: Sequence[float], spec: ModelSpec) -> str:
     places = ["before the first layer", *(f"in layer {i} ({path})" for i, path in enumerate(spec.layers))]
     for place, error, before in zip(places, errors.hidden, usual, strict=True):
         if error > _GROWTH * max(before, _NOISE):
@@ -97,16 +97,16 @@ def _models(
             functions = [compiler.compile(subgraph) for subgraph in spec.subgraphs]
             yield stage, bind_model(worker_config(bundle, spec, config), functions)
     if config.parallel.executor is None:
-        ((stage, served),) = client.core.collective_rpc(lambda worker: (worker.compiler.culprit, worker.model))
+        ((stage, served),) = client.thread.collective_rpc(lambda worker: (worker.compiler.culprit, worker.model))
         yield stage, bind_model(worker_config(bundle, served.spec, config), served.functions)
 
 
-def _computation(spec: ProgramSpec) -> object:
+def _computation(spec: ModelSpec) -> object:
     constants = {name: tensor.tolist() for name, tensor in spec.constants.items()}
     return spec.inputs, [subgraph.identity for subgraph in spec.subgraphs], spec.calls, constants
 
 
-def _can_run(spec: ProgramSpec, variant: ModelVariant) -> bool:
+def _can_run(spec: ModelSpec, variant: ModelVariant) -> bool:
     sources = [source for source, _ in spec.inputs]
     if variant.ropes[0].offset and not any(isinstance(source, RopeCacheInput) for source in sources):
         return False
@@ -117,7 +117,7 @@ def _can_run(spec: ProgramSpec, variant: ModelVariant) -> bool:
     return has_sites and (has_stacks or not cast(PackedAdapter, variant.adapter).shards[0].vectors)
 
 
-def _has_markers(spec: ProgramSpec) -> bool:
+def _has_markers(spec: ModelSpec) -> bool:
     markers = {f"torch.ops.{op}" for op in MIXER_MARKERS}
     return any(target in markers for subgraph in spec.subgraphs for target, *_ in subgraph.ops)
 

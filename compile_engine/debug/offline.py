@@ -20,7 +20,7 @@ from compile_engine.debug.dump import dump_report, dumping_on_failure
 from compile_engine.debug.report import Report
 from compile_engine.errors import RequestError
 from compile_engine.hf.source import open_structure
-from compile_engine.metadata.program_spec import Subgraph
+from compile_engine.metadata.model_spec import Subgraph
 from compile_engine.ops import torch_private
 from compile_engine.startup.device_policy import compile_target
 

@@ -20,7 +20,7 @@ from compile_engine.engine.thread import EngineThread
 from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.hf.pinned_model import PinnedModel
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.scheduler.data_parallel import AnyScheduler
 
 _POLL_S = 0.1
@@ -38,7 +38,7 @@ run(pickle.load(sys.stdin.buffer))
 
 
 class CompileJob(NamedTuple):
-    spec: ProgramSpec
+    spec: ModelSpec
     config: EngineConfig
     pinned: PinnedModel | None = None  # if the model's manifest must be stored too
 
@@ -127,7 +127,7 @@ class BackgroundCompile:
                 log_lines = log.read().decode(errors="replace").strip().splitlines()
         return log_lines[-1] if log_lines else f"its process ended with the status {status}."
 
-    def _switch(self, spec: ProgramSpec) -> None:
+    def _switch(self, spec: ModelSpec) -> None:
         """Moves the workers to the compiled program.
 
         Rounding changes, so that happens between requests. A server that is never idle switches

@@ -16,8 +16,8 @@ from compile_engine.executor.worker import Executor, P, T, Worker, WorkerCall
 from compile_engine.executor.worker_process import Placement, WorkerProcess
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.source import ModelSource, open_model
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.metadata.plan import StepPlan
-from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.quant.weight import State, dense
 
 
@@ -155,7 +155,7 @@ def _take_all(state: State) -> State:
     return state
 
 
-def _read_checkpoint(checkpoint: _Checkpoint, spec: ProgramSpec, rank: int) -> State:
+def _read_checkpoint(checkpoint: _Checkpoint, spec: ModelSpec, rank: int) -> State:
     files = checkpoint.files
     try:
         opened = nullcontext(files) if isinstance(files, str) else files.on_this_machine().opened()

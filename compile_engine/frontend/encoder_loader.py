@@ -19,7 +19,7 @@ from compile_engine.errors import (
 )
 from compile_engine.hf.files.hub import is_gguf
 from compile_engine.hf.files.side_files import SideFiles
-from compile_engine.metadata.program_spec import ImageSpec
+from compile_engine.metadata.model_spec import ImageSpec
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.text.tokenizer import Tokenizer
 

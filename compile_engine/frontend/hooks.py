@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from compile_engine.errors import RequestError, nearest
+from compile_engine.metadata.model_spec import HookPoint
 from compile_engine.metadata.plan import Steering
-from compile_engine.metadata.program_spec import HookPoint
 
 
 class HookPoints(NamedTuple):

@@ -46,13 +46,13 @@ class LocalClient(EngineClient):
     def __init__(
         self,
         info: ModelInfo,
-        core: EngineThread,
+        thread: EngineThread,
         registry: LoRARegistry,
         embedder: Embedder,
         compiling: BackgroundCompile,
     ) -> None:
         self.info = info
-        self.core = core
+        self.thread = thread
         self.registry = registry
         self.compiling = compiling
         self._embedder = embedder
@@ -65,9 +65,9 @@ class LocalClient(EngineClient):
 
     def submit(self, request: Request) -> Generator[Output, None, None]:
         states = self._prepare(request)
-        start = partial(self.core.add, states, caller_waits=True)
-        cancel = partial(self.core.abort, states)
-        return receive(start, cancel, self.core.next_event)
+        start = partial(self.thread.add, states, caller_waits=True)
+        cancel = partial(self.thread.abort, states)
+        return receive(start, cancel, self.thread.next_event)
 
     async def asubmit(self, request: Request) -> Submission:
         if isinstance(request, PoolingRequest):
@@ -76,8 +76,8 @@ class LocalClient(EngineClient):
                 states = await self._prepare_in_thread(request)
         else:
             states = await self._prepare_in_thread(request)
-        start = partial(self.core.add, states)
-        cancel = partial(self.core.abort, states)
+        start = partial(self.thread.add, states)
+        cancel = partial(self.thread.abort, states)
         return Submission(areceive(start, cancel), [state.stats for state in states])
 
     async def _prepare_in_thread(self, request: Request) -> Sequence[RequestState]:
@@ -91,7 +91,7 @@ class LocalClient(EngineClient):
         return await asyncio.to_thread(self._prepare, request)
 
     def _prepare(self, request: Request) -> Sequence[RequestState]:
-        self.core.check_can_answer()
+        self.thread.check_can_answer()
         if _names_adapters(request):
             models = self.registry.models(request.adapters)
         else:
@@ -124,7 +124,7 @@ class LocalClient(EngineClient):
         return self.registry.adapters
 
     def add_adapter(self, name: str, source: Any, rope_parameters: Mapping[str, Any] | None) -> None:
-        self.core.check_can_answer()
+        self.thread.check_can_answer()
         check_adapter_name(name, self.info.names)
         self.registry.add(name, source, rope_parameters)
 
@@ -156,7 +156,7 @@ class LocalClient(EngineClient):
             for rank in scheduler.ranks:
                 rank.caches.forget_prefixes()
 
-        self.core.call(forget)
+        self.thread.call(forget)
 
     def stats(self) -> Stats:
         def read(scheduler: AnyScheduler, executor: Executor) -> Stats:
@@ -171,14 +171,14 @@ class LocalClient(EngineClient):
                 waiting=gauges.waiting,
             )
 
-        return self.core.call(read)
+        return self.thread.call(read)
 
     def gauges(self) -> Gauges:
-        return self.core.gauges()
+        return self.thread.gauges()
 
     def snapshot(self) -> EngineSnapshot:
         self.compiling.wait()  # so that a report has the generated code
-        return self.core.call(self._read_snapshot)
+        return self.thread.call(self._read_snapshot)
 
     def _read_snapshot(self, scheduler: AnyScheduler, executor: Executor) -> EngineSnapshot:
         first_rank = scheduler.ranks[0]
@@ -199,23 +199,23 @@ class LocalClient(EngineClient):
 
     @contextmanager
     def profiling(self, profiler: StepProfiler) -> Iterator[None]:
-        self.core.set_profiler(profiler)
+        self.thread.set_profiler(profiler)
         try:
             yield
         finally:
             if not self.stopped:
-                self.core.set_profiler(None)
+                self.thread.set_profiler(None)
 
     @property
     def stopped(self) -> str | None:
-        return self.core.stopped
+        return self.thread.stopped
 
     @property
     def unhealthy(self) -> str | None:
-        return self.core.unhealthy
+        return self.thread.unhealthy
 
     def close(self) -> None:
-        self.core.close()
+        self.thread.close()
         self.registry.clear()
         base = self.registry.base
         if base.tokenizer:

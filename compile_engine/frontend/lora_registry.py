@@ -27,8 +27,8 @@ from compile_engine.executor.worker import Executor, Worker
 from compile_engine.frontend.served_model import ServedModel
 from compile_engine.lora.files.pinning import read_adapter, source_name
 from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.metadata.plan import AdapterWeights, RopeSlice
-from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.ops.cpu.chain import release_worker_threads
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.outputs import AdapterInfo
@@ -62,14 +62,14 @@ class LoRARegistry:
         self,
         base: ServedModel,
         bundle: Callable[[], "ModelBundle"],
-        spec: ProgramSpec,
-        core: EngineThread,
+        spec: ModelSpec,
+        thread: EngineThread,
         config: EngineConfig,
     ) -> None:
         self.base = base
         self._bundle = bundle
         self._spec = spec
-        self._core = core
+        self._thread = thread
         self._config = config
         self._entries: dict[str, LoadedAdapter] = {}
         self._reader: LoRAReader | None = None
@@ -128,7 +128,7 @@ class LoRARegistry:
             except (OSError, HubUnavailableError) as error:
                 raise AdapterError(f"Cannot read the adapter {name!r}: {first_line(error)}") from None
             finally:
-                if self._core.stopped:
+                if self._thread.stopped:
                     self.clear()
 
     def remove(self, name: str) -> None:
@@ -147,10 +147,10 @@ class LoRARegistry:
         ranks = {entry.info.rank or 1 for entry in self._entries.values()} or {USUAL_RANK}
         max_loras = self._config.lora.max_loras
         num_adapters = min(len(self._entries) or max_loras, max_loras)
-        shapes = self._core.collective_rpc(Worker.graph_shapes, ranks, num_adapters)[0]
+        shapes = self._thread.collective_rpc(Worker.graph_shapes, ranks, num_adapters)[0]
         if shapes:
             for shape in progress(shapes, "Capturing graphs"):  # all in one call would look like a hang
-                self._core.collective_rpc(Worker.capture_graph, shape)
+                self._thread.collective_rpc(Worker.capture_graph, shape)
 
     def reader(self) -> "LoRAReader":
         """Returns the reader of adapters.
@@ -167,12 +167,12 @@ class LoRARegistry:
         from compile_engine.lora.targets import LoRATargets
 
         bundle = self._bundle()
-        read_weight = partial(self._core.collective_rpc, Worker.weight)
+        read_weight = partial(self._thread.collective_rpc, Worker.weight)
         return LoRAReader(
             base=self.base,
             targets=LoRATargets(bundle.source.meta_model, self._spec, read_weight),
             rope_modules=bundle.rope_modules,
-            new_variant=partial(_staged_variant, self._core, self.variants, self._stage(), self.base.variant.ropes),
+            new_variant=partial(_staged_variant, self._thread, self.variants, self._stage(), self.base.variant.ropes),
             max_rank=self._config.lora.max_lora_rank,
             config=self._config.model,
         )
@@ -211,7 +211,7 @@ class LoRARegistry:
             if variant is None:
                 start_build = partial(_start_build, self._mix_builder, recipe, self._stage())
                 adapter = DeferredAdapter(recipe.key, recipe.rank, recipe.tower(), start_build)
-                variant = _new_variant(self._core, self.variants, name=name, adapter=adapter, ropes=ropes)
+                variant = _new_variant(self._thread, self.variants, name=name, adapter=adapter, ropes=ropes)
                 self._mixes_in_use[recipe.key, ropes] = variant
             if variant not in self._recent_mixes.copy():
                 self._recent_mixes.append(variant)
@@ -235,7 +235,7 @@ def _build_mix(recipe: "Mix", stage: Stage) -> AdapterWeights | ErrorInfo:
 
 
 def _staged_variant(
-    core: EngineThread,
+    thread: EngineThread,
     variants: weakref.WeakSet[ModelVariant],
     stage: Stage,
     ropes: tuple[RopeSlice, ...],
@@ -243,11 +243,11 @@ def _staged_variant(
     tables: Sequence[RopeTable],
     packed: PackedAdapter,
 ) -> ModelVariant:
-    return _new_variant(core, variants, name=name, adapter=stage(packed), ropes=ropes, tables=tables)
+    return _new_variant(thread, variants, name=name, adapter=stage(packed), ropes=ropes, tables=tables)
 
 
 def _new_variant(
-    core: EngineThread,
+    thread: EngineThread,
     variants: weakref.WeakSet[ModelVariant],
     *,
     name: str,
@@ -264,11 +264,11 @@ def _new_variant(
         variant = ModelVariant(slices, adapter, name)
         variants.add(variant)
         # The finalizer outlives the registry, and so must not hold it.
-        finalizer = weakref.finalize(variant, core.call_soon, partial(_free_unused, variants))
+        finalizer = weakref.finalize(variant, thread.call_soon, partial(_free_unused, variants))
         finalizer.atexit = False
         return variant
 
-    return core.call(register)
+    return thread.call(register)
 
 
 def _free_unused(variants: weakref.WeakSet[ModelVariant], executor: Executor) -> None:

@@ -20,7 +20,7 @@ from compile_engine.errors import RequestError, UnsupportedModelError, first_lin
 from compile_engine.hf.processor import ImageProcessor
 from compile_engine.hf.vision_tower import VisionTower
 from compile_engine.metadata.lora_weights import TowerChanges, TowerDelta
-from compile_engine.metadata.program_spec import ImageSpec
+from compile_engine.metadata.model_spec import ImageSpec
 from compile_engine.scheduler.images import Meter, PromptImage, PromptImages
 from compile_engine.text.chat.template import Placeholders, RenderedChat, render_chat, text_placeholders
 from compile_engine.text.images import ImageFile, open_image

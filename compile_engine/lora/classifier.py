@@ -18,8 +18,7 @@ from compile_engine.lora.key_mapping import SavedTensor, parse_key
 def split_classifier(checkpoint: LoRACheckpoint, meta_model: Any) -> tuple[LoRACheckpoint, Classifier | None]:
     """Returns the adapter without its classification head, and that head.
 
-    A model that is a classifier itself keeps its own kind of head, which the adapter then replaces
-    like any other weight.
+    A model that is a classifier itself keeps its own head, so nothing is split off.
     """
     is_classifier = type(meta_model).__name__.endswith("ForSequenceClassification")
     if checkpoint.config.get("task_type") != "SEQ_CLS" or is_classifier:

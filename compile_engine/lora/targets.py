@@ -13,7 +13,7 @@ from torch import Tensor
 from compile_engine.hf.vision_tower import tower_names
 from compile_engine.lora.key_mapping import ModelNames, bias_name
 from compile_engine.metadata.graph_inputs import AdapterIndex, HeadRows, Task, Weight
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.linear import unpack
 from compile_engine.ops.quantization.int8 import scales_of
 from compile_engine.ops.quantization.layout import dequantize
@@ -51,7 +51,7 @@ class LoRATargets:
     It holds no weights. `fetch` gets each rank's shard of one from the engine's thread.
     """
 
-    def __init__(self, meta_model: Any, spec: ProgramSpec, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
+    def __init__(self, meta_model: Any, spec: ModelSpec, fetch: Callable[[Weight], Sequence[Tensor]]) -> None:
         self.meta_model = meta_model
         self.names = ModelNames(meta_model)
         self.modules = dict(meta_model.named_modules(remove_duplicate=False))

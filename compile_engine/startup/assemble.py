@@ -21,7 +21,7 @@ from compile_engine.frontend.served_model import ServedModel
 from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_config
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.data_parallel import AnyScheduler, DataParallelScheduler
 from compile_engine.scheduler.images import EncoderCache
@@ -55,7 +55,7 @@ def assemble(
     embedder = _embedder(model, config)
     info = _model_info(model, workers, caches, program, config)
     compiling = BackgroundCompile(program.compile_info, model.compile_job, thread, cache)
-    return LocalClient(info, thread, registry, embedder, compiling)
+    return LocalClient(info=info, thread=thread, registry=registry, embedder=embedder, compiling=compiling)
 
 
 def _start_thread(
@@ -72,7 +72,7 @@ def _start_thread(
     )
 
 
-def _scheduler(spec: ProgramSpec, caches: CacheCoordinator, config: EngineConfig, limits: StepLimits) -> AnyScheduler:
+def _scheduler(spec: ModelSpec, caches: CacheCoordinator, config: EngineConfig, limits: StepLimits) -> AnyScheduler:
     new_scheduler = partial(
         Scheduler,
         max_sequences=config.scheduler.max_num_seqs,

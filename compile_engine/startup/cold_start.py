@@ -18,7 +18,7 @@ from compile_engine.hf.generation_config import end_tokens
 from compile_engine.hf.pinned_model import OpenedModel
 from compile_engine.hf.source import open_model
 from compile_engine.hf.trace.images import placeholder_ids
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.runner.communicator import Communicator
 from compile_engine.startup.context_length import length_limit, rope_specs
 from compile_engine.startup.device_policy import choose_device, compile_target, takes_twelve_bits
@@ -82,7 +82,7 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
     return ModelBundle(source, target, config.passes, wants_images=config.images.max_images > 0)
 
 
-def worker_config(bundle: ModelBundle, spec: ProgramSpec, config: EngineConfig, rank: int = 0) -> WorkerConfig:
+def worker_config(bundle: ModelBundle, spec: ModelSpec, config: EngineConfig, rank: int = 0) -> WorkerConfig:
     """Returns the config of a worker that reads its shard of the weights from the bundle's source."""
     return WorkerConfig(
         spec=spec,

@@ -19,7 +19,7 @@ from compile_engine.errors import RequestError, logger
 from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, honored_fields
 from compile_engine.hf.pinned_model import PinnedModel
 from compile_engine.metadata.graph_inputs import Task, Weight
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.startup.resolve import ResolvedOptions
 from compile_engine.text.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def _encoder_in_memory(bundle: "ModelBundle") -> Callable[[], EncoderWeights]:
 
 
 def _compile_job(
-    spec: ProgramSpec, config: EngineConfig, resolved: ResolvedOptions, cache: Cache, left_to_store: PinnedModel | None
+    spec: ModelSpec, config: EngineConfig, resolved: ResolvedOptions, cache: Cache, left_to_store: PinnedModel | None
 ) -> CompileJob | None:
     if not resolved.compiles_in_background:
         return None

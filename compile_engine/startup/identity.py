@@ -16,8 +16,8 @@ from torch import Tensor
 from compile_engine.cache.store import digest, source_digest
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.hf.files.versions import FileVersions
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.metadata.plan import BLOCK_SIZE
-from compile_engine.metadata.program_spec import ProgramSpec
 from compile_engine.scheduler.cache_identity import CacheIdentity
 
 
@@ -50,7 +50,7 @@ def weights_version(files: FileVersions | None) -> str:
     return digest(sorted(files.stamps.items()))
 
 
-def program_digest(spec: ProgramSpec, pass_names: Sequence[str]) -> str:
+def program_digest(spec: ModelSpec, pass_names: Sequence[str]) -> str:
     """Names what the traced and rewritten program computes."""
     if spec.custom_ops:  # the graph has only their schemas, and not their code
         return secrets.token_hex(16)

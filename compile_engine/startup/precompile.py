@@ -15,13 +15,13 @@ from compile_engine.engine.background import CompileJob
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, read_pinned
-from compile_engine.metadata.program_spec import ProgramSpec
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native
 from compile_engine.startup import cold_start, storing
 
 
 class _StoreResult(NamedTuple):
-    spec: ProgramSpec
+    spec: ModelSpec
     has_manifest: bool
 
 
@@ -71,7 +71,7 @@ def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreRes
     return _StoreResult(model.manifest.spec, has_manifest=checkpoint is not None and has_manifest(cache, checkpoint))
 
 
-def _compile(spec: ProgramSpec, cache: Cache) -> None:
+def _compile(spec: ModelSpec, cache: Cache) -> None:
     load_kernels(cache)
     compiler = AOTInductorCompiler("cpu", cache, spec.runs_as_one_chain)
     for subgraph in progress(spec.subgraphs, "Compiling"):

@@ -20,7 +20,7 @@ from tests.reference import SCORED, assert_matches, pretrained
 
 
 def ranks_of(engine):
-    return [psutil.Process(each.pid) for each in engine._client.core.loop.executor.processes]
+    return [psutil.Process(each.pid) for each in engine._client.thread.loop.executor.processes]
 
 
 def test_two_compiled_ranks_and_then_the_death_of_one(llama_folder, tmp_path):
@@ -96,7 +96,7 @@ def test_a_rank_that_hangs_is_noticed_and_close_ends_it(llama_folder, monkeypatc
     monkeypatch.setattr(watchdog, "SAMPLE_S", 0.05)
     options = {"tensor_parallel_size": 2, "compile": False, "distributed_executor_backend": backend}
     with ThreadPoolExecutor() as pool, compile_engine.load(llama_folder, **options) as engine:
-        rank = psutil.Process(engine._client.core.collective_rpc(process_of)[1])
+        rank = psutil.Process(engine._client.thread.collective_rpc(process_of)[1])
         for resumes in (True, False):
             rank.suspend()
             call = pool.submit(engine.generate, [5], max_tokens=1)

@@ -78,4 +78,4 @@ def load_on_threads(model, ranks, option="tensor_parallel_size", **options):
 
 def weight_bytes_of(engine):
     """For each rank."""
-    return [memory.weights for memory in engine._client.core.collective_rpc(Worker.memory)]
+    return [memory.weights for memory in engine._client.thread.collective_rpc(Worker.memory)]

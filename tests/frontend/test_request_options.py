@@ -57,15 +57,15 @@ def test_a_cache_salt_keeps_prefixes_apart(llama):
 def test_priority_orders_the_queue_and_spares_from_preemption():
     def order(**options):
         with compile_engine.load(tiny("llama"), compile=False, enable_prefix_caching=False, **options) as engine:
-            client, core, ended = engine._client, engine._client.core, []
+            client, thread, ended = engine._client, engine._client.thread, []
             groups = []
             for priority in (0, 5, -1, 0):
                 sampling = {"priority": priority, "max_tokens": 60, "ignore_eos": True}
                 groups.append(client._prepare(GenerationRequest(prompts(20), [None], sampling)))
             # In one command, so that all arrive before the first step.
-            core.call(
+            thread.call(
                 lambda *_: [
-                    core.loop.add(RequestGroup(group, lambda event, i=i: event is None and ended.append(i), False))
+                    thread.loop.add(RequestGroup(group, lambda event, i=i: event is None and ended.append(i), False))
                     for i, group in enumerate(groups)
                 ]
             )

@@ -37,7 +37,7 @@ def qwen():
 def engine(qwen, request):
     sizes = {"max_num_batched_tokens": 64, "kv_cache_tokens": 2048, "state_cache_slots": 24}
     with compile_engine.load(qwen, compile=request.param, **sizes) as engine:
-        for states in worker_of(engine).runner._states:
+        for states in worker_of(engine).runner.state_caches:
             states.fill_(torch.nan)
         yield engine
 
@@ -153,7 +153,7 @@ def test_ranks_shard_the_state_and_micro_batches_carry_it(qwen, model_type, stat
     slots = []
     for ranks in (1, 2):
         with load_on_threads(model, ranks, micro_batches=3, **SMALL) as engine:
-            slots.append(engine._client.core.collective_rpc(Worker.memory)[0].state_slot)
+            slots.append(engine._client.thread.collective_rpc(Worker.memory)[0].state_slot)
             for batch in (prompts(1100), prompts(600, 30, 500, seed=1)) if ranks == 2 else ():
                 assert_matches(model, *engine.generate(batch, max_tokens=2, **CACHEABLE))
     assert slots[1] == slots[0] * state_share

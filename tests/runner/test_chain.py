@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compile_engine
-from compile_engine.metadata.program_spec import ProgramName
+from compile_engine.metadata.model_spec import ProgramName
 from compile_engine.ops.cpu.chain import Chain
 from tests.inside import model_of, worker_of
 from tests.models import prompts, tiny

@@ -203,7 +203,7 @@ def test_the_profiling_step_is_the_largest_and_leaves_no_trace(llama_folder, tok
     bundle = open_bundle(llama_folder, UNCOMPILED)
     worker = new_worker(bundle)
     worker.profile_run(build_rope_table(bundle.rope_modules, LENGTH, tokens), tokens, sequences)
-    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner._caches)
+    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner.caches)
 
 
 def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):

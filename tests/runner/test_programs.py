@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from compile_engine.metadata.graph_inputs import Weight
+from compile_engine.metadata.model_spec import HEAD_OUTPUT, ProgramName
 from compile_engine.metadata.padding import dummy_chunk
 from compile_engine.metadata.plan import SAMPLED_LATER, StepPlan
-from compile_engine.metadata.program_spec import HEAD_OUTPUT, ProgramName
 from tests.inside import model_of
 from tests.models import VOCAB, tiny
 from tests.reference import TOLERANCE
@@ -20,7 +20,7 @@ def test_each_head_reads_the_backbones_outputs(llama):
         inputs = {**step.tensors, **model.programs[ProgramName.BACKBONE](step.tensors, 3)}
         return [model.programs[head](inputs, 3)[HEAD_OUTPUT] for head in (ProgramName.LM_HEAD, ProgramName.POOLER)]
 
-    ((logits, hidden),) = llama._client.core.collective_rpc(run)
+    ((logits, hidden),) = llama._client.thread.collective_rpc(run)
     llama.reset_prefix_cache()  # block 0 was overwritten
     with torch.no_grad():
         expected = tiny("llama")(torch.tensor([[5, 6, 7]]), output_hidden_states=True)

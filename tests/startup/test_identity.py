@@ -24,7 +24,7 @@ def read_hashes(scheduler, executor):
     return sorted(map(repr, scheduler.ranks[0].caches.pool._block_by_key))
 
 engine.generate(prompt, max_tokens=1)
-hashes = engine._client.core.call(read_hashes)
+hashes = engine._client.thread.call(read_hashes)
 """
 WARM_START = f"""
 import json, sys, compile_engine

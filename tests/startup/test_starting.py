@@ -22,7 +22,7 @@ from compile_engine.compiler.backends import library_key
 from compile_engine.config import EngineConfig
 from compile_engine.engine import background
 from compile_engine.entrypoints.cli import main
-from compile_engine.metadata.program_spec import ProgramName
+from compile_engine.metadata.model_spec import ProgramName
 from compile_engine.ops.cpu.chain import Chain
 from compile_engine.runner.memory import free_host_bytes, promised_bytes
 from tests.inside import is_gone, model_of, wait_until

@@ -46,10 +46,10 @@ def test_lora(settings, llava, tiny, base, tmp_path):
 
 def test_adapters_that_leave_the_encoder_alone_share_its_cache(llava, base):
     answer(llava, None)
-    before = llava._client.core.loop.encoder.encoded
+    before = llava._client.thread.loop.encoder.encoded
     llava.add_adapter("it", trained(base(), target_modules=["gate_proj"]))
     answer(llava, "it")
-    assert llava._client.core.loop.encoder.encoded == before
+    assert llava._client.thread.loop.encoder.encoded == before
 
 
 def test_ia3(llava, tiny, base):

@@ -37,7 +37,7 @@ ONE = [turn(picture(0), "What is this?")]
 
 
 def encoded(engine):
-    return engine._client.core.loop.encoder.encoded
+    return engine._client.thread.loop.encoder.encoded
 
 
 @pytest.mark.parametrize(
@@ -160,13 +160,13 @@ def test_the_encoder_cache_is_bounded(tiny):
             engine.chat([turn(picture(seed))], max_tokens=1, n=2)
             counts.append(encoded(engine))
         assert counts == [1, 2, 2, 3, 3, 4]
-        assert engine._client.core.loop.scheduler.encoder_inputs.cache.nbytes == 2 * one
+        assert engine._client.thread.loop.scheduler.encoder_inputs.cache.nbytes == 2 * one
 
 
 def test_streams_go_on_while_an_image_is_encoded_and_a_cancel_ends_that(tiny):
     with tiny("idefics3").load(max_num_batched_tokens=8) as engine:
         engine.chat([turn(picture(1))], max_tokens=1)
-        loop = engine._client.core.loop
+        loop = engine._client.thread.loop
         execute = loop.executor.execute
         seen = []
 
@@ -180,7 +180,7 @@ def test_streams_go_on_while_an_image_is_encoded_and_a_cancel_ends_that(tiny):
         tiny("idefics3").assert_matches([ONE], completions[1:])
         state, *_ = states = engine._client._prepare(_request([turn(picture(5))]))
         before = encoded(engine)
-        engine._client.core.call(
+        engine._client.thread.call(
             lambda *_: (loop.add(_group(states)), loop.step(), loop.encode_images(), loop.abort(states))
         )
         wait_until(lambda: is_idle(engine))

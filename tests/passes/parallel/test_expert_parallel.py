@@ -40,7 +40,7 @@ def mixtral():
 
 
 def ranks_of(engine):
-    return engine._client.core.loop.scheduler.ranks
+    return engine._client.thread.loop.scheduler.ranks
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_processes_and_then_a_dead_or_stuck_rank(backend, compiled, fault, tmp_p
         plain, adapted = engine.generate(prompts(1100, 20), [None, "it"], max_tokens=4, **SCORED)
         assert_matches(mixtral(), plain)
         assert_matches(with_peft(mixtral(), tmp_path / "it"), adapted)
-        ranks = [psutil.Process(pid) for pid in engine._client.core.collective_rpc(process_of)]
+        ranks = [psutil.Process(pid) for pid in engine._client.thread.collective_rpc(process_of)]
         calls = [pool.submit(engine.generate, [i], max_tokens=4000, ignore_eos=True) for i in range(3)]
         wait_until(lambda: engine.stats().running == 3)
         getattr(ranks[1], fault)()

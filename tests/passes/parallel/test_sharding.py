@@ -102,7 +102,7 @@ def test_one_micro_batchs_all_reduce_runs_while_the_next_computes():
     """The second micro-batch's subgraph runs between the start of the first one's all-reduce and the wait for it."""
     model = tiny("mistral", max_position_embeddings=2048, num_hidden_layers=2)
     with load_on_threads(model, 2, micro_batches=2) as engine:
-        ranks, events = engine._client.core.loop.executor.workers[0].model.communicator, []
+        ranks, events = engine._client.thread.loop.executor.workers[0].model.communicator, []
         all_reduce = ranks.all_reduce
 
         def noting(tensor):

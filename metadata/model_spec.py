@@ -141,7 +141,7 @@ HEAD_OUTPUT = "result"  # the name of the one output of the LM head, and of the 
 
 
 @dataclass(frozen=True)
-class ProgramDef:
+class ProgramSpec:
     """A program is a list of calls. It reads its ports from the caller, and all else from the model's weight store.
 
     An input has the name of a step field, or of another program's output.
@@ -167,11 +167,11 @@ class ImageSpec(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProgramSpec:
+class ModelSpec:
     """A model is some named programs, which share its inputs and its subgraphs."""
 
     inputs: tuple[tuple[Input, TensorSpec], ...]
-    programs: Mapping[ProgramName, ProgramDef]
+    programs: Mapping[ProgramName, ProgramSpec]
     subgraphs: tuple[Subgraph, ...]
     eager_subgraphs: tuple[Subgraph, ...] = ()  # a few ops each, not worth compiling; numbered after `subgraphs`
     constants: Mapping[str, Tensor]
