@@ -151,6 +151,12 @@ class ProgramSpec:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
 
+    def followed_by(self, second: "ProgramSpec") -> "ProgramSpec":
+        """Returns the program that runs this one, and then `second` on its outputs."""
+        other_inputs = {name: port for name, port in second.inputs.items() if name not in self.outputs}
+        inputs = {**self.inputs, **other_inputs}
+        return ProgramSpec(calls=self.calls + second.calls, inputs=inputs, outputs=second.outputs)
+
 
 class HookPoint(NamedTuple):
     path: str

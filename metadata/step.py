@@ -71,7 +71,7 @@ class StepMetadata:
 
     @property
     def num_tokens(self) -> int:
-        return self.tensors["token_ids"].shape[0]
+        return sum(self.layout.query_lens)
 
     @cached_property
     def decode(self) -> "StepMetadata":

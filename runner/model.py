@@ -44,6 +44,7 @@ class CompiledModel:
         self.weights = WeightStore(spec.inputs)
         self.added_tokens_index: Tensor | None = None  # the LoRA pool's; see `ForwardOutput.added_logits`
         self.programs: dict[ProgramName, CompiledProgram] = {}
+        self.backbone_and_head: CompiledProgram | None = None
         self.use(functions)
         self._image_table_rows = 0
         self.image_tables(_LEAST_ROWS)
@@ -54,11 +55,15 @@ class CompiledModel:
         all_functions = [*functions, *(_eager_when_used(graph, self.device) for graph in self.spec.eager_subgraphs)]
         for name, program in self.spec.programs.items():
             self.programs[name] = CompiledProgram(program, all_functions, self.weights)
+        head = self.spec.programs.get(ProgramName.LM_HEAD)
+        if head and "logit_rows" in head.inputs and not self.runs_in_parts and not self.has_fixed_shapes:
+            both = self.spec.programs[ProgramName.BACKBONE].followed_by(head)
+            self.backbone_and_head = CompiledProgram(both, all_functions, self.weights)
 
     @property
     def seconds(self) -> float:
         """Returns the time that has been spent in the programs."""
-        return sum(program.seconds for program in self.programs.values())
+        return sum(program.seconds for program in (*self.programs.values(), self.backbone_and_head) if program)
 
     def entries(self, kind: type[KVCache | StateCache]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Returns the shape and dtype of one block of each KV cache, or of one slot of each state cache."""

@@ -1,8 +1,9 @@
 """The runner takes one step from its plan to its results, on one device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec
 
 import numpy as np
 import torch
@@ -15,12 +16,24 @@ from compile_engine.metadata.step import Download, StepMetadata, upload
 from compile_engine.ops.torch_private import copy_each
 from compile_engine.runner.activations import Captured
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
-from compile_engine.runner.forward import ForwardOutput, forward
+from compile_engine.runner.forward import ForwardOutput, forward, forward_to_logits
 from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.model import CompiledModel
 from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
 
+P = ParamSpec("P")
 _LEAST_IMAGE_ROWS = 1024  # each time that the tables grow, CUDA graphs are captured again
+
+
+def _without_grad(method: Callable[P, None]) -> Callable[P, None]:
+    """Does what `torch.no_grad` does, and costs nothing in the engine's thread, where gradients are off already."""
+    without_grad = torch.no_grad()(method)
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        chosen = without_grad if torch.is_grad_enabled() else method
+        chosen(*args, **kwargs)
+
+    return functools.wraps(method)(run)
 
 
 class _Decoding(NamedTuple):
@@ -77,7 +90,7 @@ class ModelRunner:
         self._forwarded: _Forwarded | None = None
         self._in_flight: _InFlight | None = None
 
-    @torch.no_grad()
+    @_without_grad
     def forward(self, plan: StepPlan) -> None:
         self._fill_slots(plan)
         captures = any(plan.columns.captures)
@@ -89,18 +102,22 @@ class ModelRunner:
 
         step = self._metadata(plan)
         self._fill_in_tokens(step.tensors["token_ids"])
+        wants_only_logits = not (captures or any(plan.columns.pooling_rows) or plan.has_other_vocabulary)
+        if wants_only_logits and (all_logits := forward_to_logits(self._model, step)) is not None:
+            self._forwarded = _Forwarded(plan=plan, logits=iter([all_logits]), hidden=(), captured=None)
+            return
         output = forward(self._model, step, rank_tokens=plan.rank_tokens)
         hidden: Sequence[Tensor] = ()
         if any(plan.columns.pooling_rows):
             hidden = output.hidden_states({i: rows for i, rows in enumerate(plan.columns.pooling_rows) if rows})
-        if plan.adapters and plan.has_other_vocabulary:
+        if plan.has_other_vocabulary:
             logits = _logits_by_vocabulary(output, plan, self._model.spec.num_logits)
         else:
             logits = output.logits()
         captured = Captured(plan, output.activations()) if captures else None
         self._forwarded = _Forwarded(plan=plan, logits=logits, hidden=hidden, captured=captured)
 
-    @torch.no_grad()
+    @_without_grad
     def sample(self, specs: Sequence[SampleSpec | None]) -> None:
         """Samples with these specs in place of the chunks' own.
 

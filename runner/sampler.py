@@ -36,21 +36,21 @@ class Sampled(NamedTuple):
 
 
 def sample(logits: Tensor, rows: Sequence[SampleSpec | KnownToken]) -> Sampled:
-    device = logits.device
     specs = {index: row for index, row in enumerate(rows) if isinstance(row, SampleSpec)}
     if len(specs) == len(rows):
         token_ids = _sample_rows(logits, list(specs.values()))
     else:
-        token_ids = upload([row.token_id if isinstance(row, KnownToken) else 0 for row in rows], torch.int64, device)
+        known_ids = [row.token_id if isinstance(row, KnownToken) else 0 for row in rows]
+        token_ids = upload(known_ids, torch.int64, logits.device)
         if specs:
-            sampled_rows = upload(list(specs), torch.int64, device)
+            sampled_rows = upload(list(specs), torch.int64, logits.device)
             token_ids[sampled_rows] = _sample_rows(logits[sampled_rows], list(specs.values()))
 
     num_tops = [row.params.logprobs if isinstance(row, SampleSpec) else row.num_top for row in rows]
     scored = {index: num_top for index, num_top in enumerate(num_tops) if num_top is not None}
     if not scored:
         return Sampled(token_ids, num_tops, logprobs=None)
-    scored_rows = slice(None) if len(scored) == len(rows) else upload(list(scored), torch.int64, device)
+    scored_rows = slice(None) if len(scored) == len(rows) else upload(list(scored), torch.int64, logits.device)
     logprobs = logits[scored_rows].log_softmax(-1, dtype=torch.float32)
     chosen = logprobs.gather(1, token_ids[scored_rows, None].clamp(min=0))
     best = logprobs.topk(min(max(scored.values()), logits.shape[1]))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from compile_engine.engine.gauges import Gauges, gauges_of
 from compile_engine.engine.output_processor import RequestGroup, RequestState
 from compile_engine.engine.step_loop import StepLoop
@@ -181,6 +183,7 @@ class EngineThread:
         reason = CLOSED
         try:
             limit_worker_threads(thread_count())
+            torch.set_grad_enabled(False)  # for this thread alone
             if self.is_watched:
                 self._cpu_clock = _cpu_clock_of_this_thread()
                 self._watchdog.start()
