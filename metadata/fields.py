@@ -23,7 +23,7 @@ class Axis(Enum):
     """An axis says what a field has one entry for. Its value is the field's shape, in the graph's dynamic sizes."""
 
     TOKENS = ("tokens",)
-    SEQUENCES = ("sequences",)
+    SEQUENCES = ("sequences",)  # only for kernels that also take `query_starts`
     BOUNDS = ("bounds",)  # where each sequence starts among the tokens, and where the last one ends
     BLOCK_TABLE = ("sequences", "table_width")
     LOGIT_ROWS = ("rows",)  # ascending indices of tokens

@@ -79,7 +79,7 @@ class ImageTokens(NamedTuple):
 
 
 class SampleSpec(NamedTuple):
-    """A spec asks for the token that follows a chunk."""
+    """This says how to sample the token that follows a chunk."""
 
     params: SamplingParams
     seed: int
@@ -93,7 +93,7 @@ SAMPLED_LATER = SampleSpec(SamplingParams(temperature=0), seed=0, token_ids=(), 
 
 
 class PromptLogprobsSpec(NamedTuple):
-    """A spec asks for the log-probabilities of known tokens. The chunk's row `first_row` predicts `token_ids[0]`."""
+    """This says which known tokens to score. The chunk's row `first_row` predicts `token_ids[0]`."""
 
     first_row: int
     token_ids: Sequence[int]

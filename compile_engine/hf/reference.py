@@ -3,7 +3,7 @@
 import copy
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,18 +77,33 @@ def with_adapter(model: Any, adapter: Any, name: str) -> Any:
 
 def _load_adapter(model: Any, location: str) -> Any:
     try:
-        from peft import PeftModel
+        from peft import PeftModel, load_peft_weights
     except ImportError:
         raise CompileEngineError("Checking an adapter needs PEFT, as the reference: pip install peft") from None
     try:
         with plain_utf8(location) as folder, warnings.catch_warnings(action="ignore"):
-            adapted = PeftModel.from_pretrained(model, folder, revision=revision_of(location))
+            revision = revision_of(location)
+            base = _adapters_base(model, load_peft_weights(folder, device="cpu", revision=revision))
+            adapted = PeftModel.from_pretrained(base, folder, revision=revision)
     except Exception as error:  # PEFT raises many kinds.
         reason = first_line(error)
         raise CompileEngineError(f"PEFT cannot load {location}, so there is no reference: {reason}") from None
     if longlora_file := find_file(location, "trainable_params.bin"):
-        _load_longlora_weights(model, longlora_file)
-    return adapted.eval()
+        _load_longlora_weights(base, longlora_file)
+    adapted.eval()
+    return adapted if base is model else model  # PEFT has changed the inner model in place
+
+
+def _adapters_base(model: Any, keys: Iterable[str]) -> Any:
+    """Returns the model that an adapter with these keys was trained on.
+
+    Llama 4's image-text class holds its causal class whole, and PEFT does not map the one's paths to the other's.
+    """
+    inner = getattr(model, "language_model", None)
+    if inner is None or not hasattr(inner, "lm_head"):
+        return model
+    inner_roots = tuple(f"base_model.model.{name}." for name, _ in inner.named_children())
+    return inner if all(key.startswith(inner_roots) for key in keys) else model
 
 
 def _load_longlora_weights(model: Any, file: Path) -> None:

@@ -159,7 +159,7 @@ def _merge_parameters(current: Mapping[str, Any], requested: Mapping[str, Any], 
     rope_type = named_type or current["rope_type"]
     if named_type == "su":  # This is Phi-3's first name for it.
         rope_type = "longrope"
-    keeps_type = rope_type == current["rope_type"]
+    keeps_type = rope_type == current.get("rope_type")
     if not isinstance(rope_type, str) or (rope_type not in _SCALING_TYPES and not keeps_type):
         raise ValueError(f"rope_type must be one of {', '.join(_SCALING_TYPES)}, not {reprlib.repr(rope_type)}")
 

@@ -138,6 +138,8 @@ class ReplicaClient(EngineClient):
             await _all_or_none(map(relay, streams, accepted))
 
     def tokenize(self, request: TokenizeRequest) -> list[int]:
+        if reason := self.unhealthy:  # at once, or each call would hold a thread until a replica is back
+            raise CompileEngineError(reason)
         return self.wait(self.supervisor.tokenize(request))
 
     @property

@@ -76,7 +76,7 @@ class Allocation:
         return len(self.sequence.token_ids) - self.cache.num_computed
 
     def find_prefix(self, caches: CacheCoordinator) -> PrefixHit:
-        """Looks up those of the sequence's tokens that need no logits or hidden states, which no cache holds."""
+        """Finds the cached prefix. It ends before the first token whose logits or hidden states are wanted."""
         sequence = self.sequence
         if sequence.captures:
             num_cacheable = 0

@@ -14,7 +14,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.metadata.graph_inputs import Task
+from compile_engine.metadata.fields import Axis, field_named
+from compile_engine.metadata.graph_inputs import MetadataInput, Task
 from compile_engine.ops import (
     all_reduce,
     batched_rotary,
@@ -37,6 +38,7 @@ from compile_engine.passes.graph.nodes import (
     aten,
     aten_ops,
     end_of_layers,
+    input_of,
     is_call,
     unsupported,
     value,
@@ -105,6 +107,14 @@ def _holds(condition: Any, length: int) -> bool:
     return outcome == True  # noqa: E712  # bool() would raise for an outcome that sympy cannot decide
 
 
+def _has_a_row_for_each_sequence(node: Node) -> bool:
+    """Tells whether the node is such a step field. Only the engine's kernels can tell which row is a token's."""
+    source = input_of(node)
+    if not isinstance(source, MetadataInput):
+        return False
+    return field_named(source.field).axis in (Axis.SEQUENCES, Axis.BOUNDS, Axis.BLOCK_TABLE)
+
+
 class _NodeCheck:
     def __init__(self, token_symbols: set[Any], constants: Mapping[str, torch.Tensor]) -> None:
         self._token_symbols = token_symbols
@@ -123,6 +133,8 @@ class _NodeCheck:
             return "computes with the length of the flattened batch"
         if len(self._token_dims(result)) > 1:
             return "relates every token to every other"
+        if not is_call(node, *_ENGINE_OPS) and any(map(_has_a_row_for_each_sequence, node.all_input_nodes)):
+            return "reads a step field that lies along the sequences, and not along the tokens"
 
         token_inputs = [arg for arg in node.all_input_nodes if self._token_dims(value(arg))]
         if not token_inputs or is_call(node, *_ENGINE_OPS, *_FILLS):

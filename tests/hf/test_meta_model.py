@@ -6,9 +6,10 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import is_torchvision_available
 
 import compile_engine
+from compile_engine.hf.reference import with_adapter
 from tests.models import prompts
 from tests.peft_adapters import assert_serves, edit_config, save_adapter, with_peft
-from tests.reference import TOLERANCE
+from tests.reference import TOLERANCE, logprobs_of
 from tests.zoo.shrinking import tiny_of
 
 image_models = pytest.importorskip("tests.zoo.image_models")
@@ -78,6 +79,11 @@ def test_an_adapter_of_either_class_equals_peft(llama4, load_base, prefix, tmp_p
     )
     engine.add_adapter("it", adapter)
     assert_serves(engine, "it", with_peft(load_base(folder), adapter), load_base(folder))
+    # The reference of `check` always has the image-text class.
+    (prompt,) = prompts(9)
+    reference = with_adapter(image_trial.reference_in(folder), str(adapter), "it")
+    expected = logprobs_of(with_peft(load_base(folder), adapter), prompt)
+    torch.testing.assert_close(logprobs_of(reference, prompt), expected, atol=TOLERANCE, rtol=0)
 
 
 def test_a_hook_point_has_the_path_of_the_image_text_class(llama4):

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 from compile_engine import UnsupportedModelError
 from compile_engine.passes import find_outputs
 from compile_engine.passes.checks.flat_check import check_flat_batch
-from compile_engine.passes.graph.editing import remove_dead_nodes
+from compile_engine.passes.graph.editing import Builder, remove_dead_nodes, step_input
 from compile_engine.passes.pipeline import run_passes
 from tests.models import tiny
 from tests.passes.graphs import PASSES, traced
@@ -115,3 +115,16 @@ def test_a_branch_on_the_data_ends_in_our_error_and_prints_nothing(capfd):
     with pytest.raises(UnsupportedModelError, match=r"cannot be traced \(in Llama"):
         rewrite(model)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_pass_may_not_read_a_field_along_the_sequences():
+    """Alone, a request would get its own value, and in a batch that of the first."""
+    graph = traced(tiny("llama", num_hidden_layers=1))
+    (hidden,) = find_outputs(graph, "model.layers.0")
+    readers, emit = list(hidden.users), Builder.after(graph, hidden)
+    first_length = emit(torch.ops.aten.select.int, step_input(graph, "seq_lens"), 0, 0)
+    scaled = emit(torch.ops.aten.mul.Tensor, hidden, first_length)
+    for reader in readers:
+        reader.replace_input_with(hidden, scaled)
+    with pytest.raises(UnsupportedModelError, match="along the sequences"):
+        run_passes(graph, PASSES)
