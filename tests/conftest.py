@@ -26,12 +26,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_cache(tmp_path_factory):
-    """Empty at the start, unless COMPILE_ENGINE_CACHE names one to reuse."""
+def compile_cache(pytestconfig):
+    """Kept between runs, in pytest's cache unless COMPILE_ENGINE_CACHE names one. --cache-clear empties it."""
     with pytest.MonkeyPatch.context() as patch:
-        run = tmp_path_factory.getbasetemp()
-        run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
-        folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(run / "cache")
+        folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(pytestconfig.cache.mkdir("compile_engine"))
         patch.setenv("COMPILE_ENGINE_CACHE", folder)
         patch.delenv("COMPILE_ENGINE_DUMP", raising=False)
         load_kernels(Cache())

@@ -131,7 +131,10 @@ class TorchCompiler(Compiler):
         # After the warm-up, a change to one of torch's settings causes a compile. The later calls
         # must then mark their dynamic sizes again, or each new size would cause another.
         self.warming = True
-        return self._backend(graph, inputs)
+        # Inductor's own cache knows our ops only by name, and would keep calling them as another version defined them.
+        tag = torch.compiler.config.cache_key_tag + source_digest("ops")
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            return self._backend(graph, inputs)
 
     def _forward(self, subgraph: Subgraph) -> Callable[..., Any]:
         return subgraph.to_graph(self._device).forward

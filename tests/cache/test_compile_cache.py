@@ -305,3 +305,15 @@ def test_the_cache_keeps_its_limit_and_the_command_lists_and_clears_it(tmp_path,
     assert not Cache().has("kind", "a") and own.exists()
     monkeypatch.setenv("COMPILE_ENGINE_CACHE_GB", "lots")
     assert main(["cache"]) == 1 and "COMPILE_ENGINE_CACHE_GB must be" in capsys.readouterr().err
+
+
+def test_torchs_own_caches_are_keyed_by_the_version_of_our_ops(llama_folder):
+    """Inductor once served code from before an op's argument was renamed, and the start failed."""
+    tags = set()
+
+    def backend(graph, inputs):
+        tags.add(torch.compiler.config.cache_key_tag)
+        return graph.forward
+
+    compile_engine.load(llama_folder, backend=backend).close()
+    assert tags == {source_digest("ops")} and not torch.compiler.config.cache_key_tag
