@@ -2,9 +2,11 @@
 
 import gc
 import os
+from contextlib import contextmanager, nullcontext
 
 import hypothesis
 import pytest
+import torch
 
 import compile_engine
 from compile_engine.cache.store import Cache
@@ -14,6 +16,11 @@ from tests.models import SMOL, save_tiny
 # These tests hold a CPU to float32's tolerance. A GPU's are in gpu/, which runs without this file.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 collect_ignore = ["gpu"]
+
+# Processes that run tests side by side have a core each, and tiny models gain nothing from a second thread.
+_ALL_THREADS = torch.get_num_threads()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -36,9 +43,31 @@ def compile_cache(pytestconfig):
         yield folder
 
 
+@contextmanager
+def _on_all_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(_ALL_THREADS)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def kernel_threads(request):
+    """The kernels' own tests, and the two shared engines, keep all threads."""
+    with _on_all_threads() if request.path.parent.name == "ops" else nullcontext():
+        yield
+
+
+def _load_on_all_threads(model):
+    with _on_all_threads():
+        engine = compile_engine.load(model)
+        engine.stats()  # its thread has then taken its number of workers
+    return engine
+
+
 @pytest.fixture(scope="session")
 def smol():
-    with compile_engine.load(SMOL) as engine:
+    with _load_on_all_threads(SMOL) as engine:
         yield engine
 
 
@@ -49,5 +78,5 @@ def llama_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(llama_folder):
-    with compile_engine.load(llama_folder) as engine:
+    with _load_on_all_threads(llama_folder) as engine:
         yield engine

@@ -44,7 +44,7 @@ def test_a_planted_pass_is_named_with_its_layer(llama_folder, adapter, capsys, n
     assert cause == f"The values first diverge at the pass {name}, {place}."
 
 
-@pytest.mark.parametrize(("model_type", "layers"), [("gemma2", 2), ("gpt2", 1)])
+@pytest.mark.parametrize(("model_type", "layers"), [pytest.param("gemma2", 2, marks=pytest.mark.slow), ("gpt2", 1)])
 def test_the_stages_of_other_models_run(model_type, layers, tmp_path, capsys):
     folder = save_tiny(model_type, tmp_path, num_hidden_layers=layers)
     assert main(["check", folder, *with_passes("wrong_head")]) == 1

@@ -12,7 +12,13 @@ from tests.models import GPT2, SMOL, prompts, save_tiny, tiny
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of, pretrained
 
 BUDGET = 48
-QWEN2 = pytest.param("qwen2", marks=pytest.mark.slow)
+# Two models are always compiled. The others run op by op, and compiled in the slow suite.
+OTHERS = (GPT2, "qwen3", "mistral")
+CASES = [
+    *(pytest.param((name, True), id=name) for name in (SMOL, "llama")),
+    *(pytest.param((name, False), id=f"{name} uncompiled") for name in OTHERS),
+    *(pytest.param((name, True), id=name, marks=pytest.mark.slow) for name in (*OTHERS, "qwen2")),
+]
 
 
 class Pair(NamedTuple):
@@ -20,14 +26,15 @@ class Pair(NamedTuple):
     reference: Any
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2, "llama", QWEN2, "qwen3", "mistral"])
+@pytest.fixture(scope="module", params=CASES)
 def pair(request, tmp_path_factory):
-    location = request.param if "/" in request.param else save_tiny(request.param, tmp_path_factory.mktemp("model"))
-    with compile_engine.load(location, max_num_batched_tokens=BUDGET, kv_cache_tokens=256) as engine:
+    name, compiled = request.param
+    location = name if "/" in name else save_tiny(name, tmp_path_factory.mktemp("model"))
+    with compile_engine.load(location, compile=compiled, max_num_batched_tokens=BUDGET, kv_cache_tokens=256) as engine:
         yield Pair(engine, pretrained(location))
 
 
-def test_every_layer_is_rewritten_and_compiled(pair):
+def test_every_layer_is_rewritten(pair):
     layers = ops_by_layer(pair.engine)
     assert len(layers) == pair.reference.config.num_hidden_layers
     for ops in layers:

@@ -38,7 +38,7 @@ def mixtral(layers):
         ("mixtral", {}, 2, {}),
         ("mixtral", {}, 1, {"quantization": "int4", "matmul_dtype": "float32"}),
         ("mixtral", {"target_modules": ["w2"]}, 1, {"quantization": "int8"}),
-        ("gpt_oss", BOTH, 2, {}),
+        pytest.param("gpt_oss", BOTH, 2, {}, marks=pytest.mark.slow),
         pytest.param("llama4_text", BOTH, 1, {}, marks=pytest.mark.slow),
     ],
 )
@@ -53,6 +53,7 @@ def test_experts(model_type, settings, ranks, options, tmp_path):
         assert_matches(reference, *engine.generate(prompts(9), {"it": 0.25, "again": 0.75}, max_tokens=3, **SCORED))
 
 
+@pytest.mark.slow
 def test_experts_in_a_compiled_program(tmp_path):
     folder = save_adapter(mixtral(2), tmp_path)
     with compile_engine.load(mixtral(2), adapters={"it": folder}) as engine:

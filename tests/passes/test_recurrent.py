@@ -142,7 +142,7 @@ def test_padding_to_fixed_shapes_does_not_advance_the_state(qwen):
     ("model_type", "state_share"),
     [
         ("qwen3_5_text", 0.5),
-        ("jamba", 0.5),
+        pytest.param("jamba", 0.5, marks=pytest.mark.slow),
         pytest.param("kimi_linear", 0.5, marks=pytest.mark.slow),
         pytest.param("nemotron_h", 0.5, marks=pytest.mark.slow),
         pytest.param("falcon_h1", 1, marks=pytest.mark.slow),

@@ -128,7 +128,14 @@ def test_experts_that_are_saved_one_by_one(scheme, tmp_path):
     assert_exact(tmp_path, save_quantized(model, tmp_path, *SCHEMES[scheme]), ranks=2)
 
 
-@pytest.mark.parametrize("model_type", ["kimi_linear", "qwen3_5", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param("kimi_linear", marks=pytest.mark.slow),
+        "qwen3_5",
+        pytest.param("nemotron_h", marks=pytest.mark.slow),
+    ],
+)
 def test_hybrids(model_type, tmp_path):
     def fp8(values):
         scale = values.abs().max() / 448

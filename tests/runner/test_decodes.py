@@ -53,16 +53,17 @@ def test_adapters_preemption_a_longer_rope_table_and_the_prefix_cache(llama_fold
         assert_matches(tiny("llama"), again)
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "make",
     [
         pytest.param(lambda: tiny_of("qwen3_5_text", vocab_size=VOCAB), id="recurrent"),
-        pytest.param(lambda: tiny("gemma2"), id="windows", marks=pytest.mark.slow),
+        pytest.param(lambda: tiny("gemma2"), id="windows"),
     ],
 )
-def test_several_cache_groups(make):
+def test_several_cache_groups(make, compiled):
     model, request = make(), {"max_tokens": 75, "seed": 0, "ignore_eos": True}
-    with compile_engine.load(model, kv_cache_tokens=2048, max_num_batched_tokens=64) as engine:
+    with compile_engine.load(model, compile=compiled, kv_cache_tokens=2048, max_num_batched_tokens=64) as engine:
         assert_matches(model, *assert_same(engine, prompts(5, 30, vocab=VOCAB), **request))
         (first,) = engine.generate(prompts(9, vocab=VOCAB), **request)
         (again,) = engine.generate(first.prompt_token_ids + first.token_ids, max_tokens=3, logprobs=2)

@@ -100,7 +100,9 @@ def test_a_model_that_generates_unlike_its_trace_is_refused(model_type, settings
         ("hrm_text", {"prefix_lm": False, **ONE_CYCLE}),
         ("dory", {"recurrent_kv_cache_mode": "per_loop"}),
         ("dory", {"recurrent_kv_cache_mode": "last_loop", "n_recurrent_loops": 1}),
-        ("gemma3n_text", ONE_SHARING_LAYER),  # It shares keys and values with or without a cache.
+        pytest.param(
+            "gemma3n_text", ONE_SHARING_LAYER, marks=pytest.mark.slow
+        ),  # It shares keys and values with or without a cache.
         ("moshi", {"sliding_window": LENGTH, **ONE_LAYER}),
     ],
 )

@@ -18,9 +18,9 @@ MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-m
 QUERY = "What is the capital of France?"
 
 
-@pytest.fixture(scope="module")
-def minilm():
-    with compile_engine.load(MINILM) as engine:
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+def minilm(request):
+    with compile_engine.load(MINILM, compile=request.param) as engine:
         yield engine
 
 

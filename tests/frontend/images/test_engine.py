@@ -46,7 +46,7 @@ def encoded(engine):
         ("qwen3_vl", "ranks"),
         ("gemma3", "drafts"),
         ("qwen2_5_vl", "graphs"),
-        ("internvl", "int4"),
+        pytest.param("internvl", "int4", marks=pytest.mark.slow),
         pytest.param("qwen3_5", "graphs", marks=slow),
         pytest.param("gemma4", "ranks", marks=slow),
         pytest.param("gemma3", "graphs", marks=slow),

@@ -97,7 +97,11 @@ def test_int8_activations_are_close_and_do_not_depend_on_the_batch(mixed):
                 "norm_topk_prob": True,
             },
         ),
-        ("gemma3_text", {"num_hidden_layers": 6, "sliding_window": 20, "query_pre_attn_scalar": 64}),
+        pytest.param(
+            "gemma3_text",
+            {"num_hidden_layers": 6, "sliding_window": 20, "query_pre_attn_scalar": 64},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

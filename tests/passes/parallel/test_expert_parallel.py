@@ -47,7 +47,7 @@ def ranks_of(engine):
     ("model_type", "options"),
     [
         ("deepseek_v3", {"speculative": "ngram"}),
-        ("qwen3_next", {"quantization": "int4", "matmul_dtype": "float32"}),
+        slow("qwen3_next", {"quantization": "int4", "matmul_dtype": "float32"}),
         slow("gpt_oss", {}),
         slow("mixtral", {"quantization": "int8"}),
         slow("llama4_text", {}),
