@@ -23,7 +23,7 @@ LANGUAGES_NOT_RUN = {
 }
 
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-_SAVE_AS = re.compile(r"[Ss]ave (?:this|it) as `([\w.]+)`:\s*$")
+_SAVE_AS = re.compile(r"[Ss]ave\s+(?:this|it)\s+as\s+`([\w.]+)`:\s*$")
 
 
 @dataclass(frozen=True)
