@@ -107,10 +107,10 @@ def test_names_stay_text(tmp_path):
 
 def test_the_page_does_not_grow_with_the_layers():
     pages = []
-    for layers in (3, 5):
+    for layers in (2, 20):
         with compile_engine.load(tiny("llama", num_hidden_layers=layers), compile=False) as engine:
             pages.append(engine.explain().html())
-    assert "Layer 0, and likewise layers 1 to 4" in pages[1]
+    assert "Layer 0, and likewise layers 1 to 19" in pages[1]
     assert pages[0].count("<rect") == pages[1].count("<rect") > 500
     assert not re.search(r'(src|href)="(?!data:)', pages[1])
 
