@@ -11,7 +11,7 @@ from tests.models import SMOL
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("compile_engine", "metadata", "ops", "passes", "runner")
 
-# Prints the files in which any thread calls a function, during the second streamed chat of a server.
+# Prints the files in which any thread calls a function, during a streamed chat that is not a server's first.
 FOLLOW_A_CHAT = """
 import json, sys, threading, urllib.request
 import compile_engine
@@ -31,6 +31,7 @@ def chat(server, text):
 threading.setprofile(note)
 with compile_engine.load(sys.argv[1]) as engine, engine.serve(port=0, block=False) as server:
     chat(server, "Hello")
+    chat(server, "Hello again")  # the server registers a model's metrics after its first chat has ended
     files.clear()
     chat(server, "Tell me a story.")
     print(*list(files), sep="\\n")
