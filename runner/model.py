@@ -56,7 +56,9 @@ class CompiledModel:
         for name, program in self.spec.programs.items():
             self.programs[name] = CompiledProgram(program, all_functions, self.weights)
         head = self.spec.programs.get(ProgramName.LM_HEAD)
-        if head and "logit_rows" in head.inputs and not self.runs_in_parts and not self.has_fixed_shapes:
+        # Several ranks must gather the head's columns, and fixed shapes must pad its rows.
+        head_stands_apart = self.spec.ranks > 1 or self.runs_in_parts or self.has_fixed_shapes
+        if head and "logit_rows" in head.inputs and not head_stands_apart:
             both = self.spec.programs[ProgramName.BACKBONE].followed_by(head)
             self.backbone_and_head = CompiledProgram(both, all_functions, self.weights)
 
