@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from compile_engine.errors import RequestError, UnsupportedModelError, first_line
 from compile_engine.hf.meta_model import text_modules, traceable_copy
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.trace.hooks import check_marks, mark_hook_points
 from compile_engine.hf.trace.images import ImageSites, mark_image_sites
+from compile_engine.hf.trace.in_place import is_in_place, rewrite_simple_writes
 from compile_engine.hf.trace.indexers import drop_selections
 from compile_engine.hf.trace.markers import install_markers
 from compile_engine.hf.trace.origins import is_library_file, note_origins
@@ -91,20 +92,16 @@ def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
             # A tensor literal is traced as detach_(lift_fresh_copy(...)), which changes no value.
             if node.target == torch.ops.aten.detach_.default:
                 node.target = torch.ops.aten.detach.default
-        # Tracing again removes in-place ops and nested graphs, and triples the time.
+        rewrite_simple_writes(exported.graph)
+        # Tracing again removes the other in-place ops and nested graphs, and triples the time.
         # Few models need it.
-        if any(node.op == "get_attr" or _is_in_place(node) for node in exported.graph.nodes):
+        if any(node.op == "get_attr" or is_in_place(node) for node in exported.graph.nodes):
+            exported.graph_module.recompile()
             exported = exported.run_decompositions({})
     if mutated_buffers := list(exported.graph_signature.buffers_to_mutate.values()):
         buffer = mutated_buffers[0].removeprefix("root.")
         raise UnsupportedModelError(f"The model keeps state between calls, in {buffer}.")
     return exported
-
-
-def _is_in_place(node: Node) -> bool:
-    if not isinstance(node.target, torch_private.OpOverload):
-        return False
-    return torch_private.schema_of(node.target).is_mutable
 
 
 def _why_export_failed(error: Exception, meta_model: nn.Module) -> str:
