@@ -43,7 +43,7 @@ def save_trace(graph: GraphModule, history: History) -> bytes:
     saved = _SavedTrace(
         nodes=saved_nodes,
         outputs=[numbers[node] for node in output.args[0]],
-        info=dataclasses.replace(info, fake_mode=None, sizes=hints),
+        info=dataclasses.replace(info, fake_mode=None, fake_results={}, sizes=hints),
         stages=history.stages,
     )
     return pickle.dumps(saved)

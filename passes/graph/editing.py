@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,26 @@ ORIGIN = ("module", "source", "layer")
 def propagate(graph: GraphModule, node: Node) -> None:
     """Recomputes the node's fake value from those of its arguments."""
     assert callable(node.target)
-    with info_of(graph).fake_mode, symbolic_kernels():
-        node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+    info = info_of(graph)
+    args = map_arg(node.args, value)
+    kwargs = map_arg(node.kwargs, value)
+    call = (node.target, _signature(args), _signature(list(kwargs.items())))
+    if call not in info.fake_results:
+        with info.fake_mode, symbolic_kernels():
+            info.fake_results[call] = node.target(*args, **kwargs)
+    node.meta["val"] = info.fake_results[call]
+
+
+def _signature(argument: Any) -> Hashable:
+    """Returns all that an op's fake result can depend on in an argument."""
+    if isinstance(argument, list | tuple):
+        return tuple(map(_signature, argument))
+    if isinstance(argument, Tensor):
+        layout = (argument.shape, argument.stride(), argument.storage_offset())
+        return (argument.dtype, argument.device, _signature(layout))
+    if isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return (type(argument), expression(argument))
+    return (type(argument), repr(argument))  # 1, 1.0 and True are equal, but promote differently
 
 
 def set_shape(graph: GraphModule, node: Node, sizes: Sequence[Any]) -> None:

@@ -1,5 +1,6 @@
 """This module holds what the trace and the passes know of a graph as a whole."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,8 @@ class GraphInfo:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     # The names of the weights that an adapter cannot change, which the trace or any pass may add.
     fixed_weights: set[str] = field(default_factory=set)
+    # The fake result of each distinct call that a pass has made. Most calls recur in every layer.
+    fake_results: dict[Hashable, Any] = field(default_factory=dict)
     # A sentence for each search of the running user pass that has matched nothing.
     misses: list[str] = field(default_factory=list)
 
