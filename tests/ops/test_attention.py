@@ -99,3 +99,27 @@ def test_an_int8_cache_survives_an_outlier_channel_and_zeros_and_keeps_a_nan(fun
     )
     assert (out - dense_attention(query, keys, values, *options))[:, 0].std() < 0.03
     assert not out[:, 1].any() and out[:, 2].isnan().all()
+
+
+@pytest.mark.parametrize("window", [0, 600])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+def test_a_token_gets_the_same_bits_as_a_decode_a_draft_and_a_part_of_a_prompt(dtype, window):
+    torch.manual_seed(0)
+    length = 1540  # the last tokens lie on both sides of a split
+    blocks = [list(range(blocks_for(length)))]
+    caches = used_caches(len(blocks[0]), 2, 32, 32, dtype)
+    queries = torch.randn(length, 6, 32)
+    keys, values = torch.randn(2, length, 2, 32)
+    options = (torch.randn(6), 0.2, window, 0, 0.0)
+
+    def attend(start, stop):
+        step = MetadataBuilder(queries.device).build(StepPlan((Chunk([0] * (stop - start), start, blocks),)))
+        written = ops.write_kv(keys[start:stop], values[start:stop], *caches, step.slot_mapping)
+        arguments = (queries[start:stop], *caches, written, step.block_tables, step.query_starts, step.seq_lens)
+        out = ops.prefill_attention(*arguments, step.counts, *options)
+        ops.decode_attention(out, *arguments, step.counts, *options)
+        return out
+
+    prompt = attend(0, length)
+    for start, stop in [(1533, 1540), (1535, 1536), (1536, 1537), (1539, 1540), (1100, 1104), (700, 701)]:
+        assert torch.equal(attend(start, stop), prompt[start:stop])

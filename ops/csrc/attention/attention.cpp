@@ -7,7 +7,9 @@ namespace ce {
 namespace {
 
 constexpr int kPrefillRows = 8 * kTileRows;  // rows that share a span of keys while it is in the cache
-constexpr int64_t kDecodeKeys = 4 * kSpan;   // fixed, so that a request's result does not depend on its batch
+// Keys are summed in fixed splits, which are merged in order. So a token's result depends neither on its batch, nor on
+// whether it is a decode, a draft or a part of a prompt.
+constexpr int64_t kSplitKeys = 4 * kSpan;
 
 // Rows [row, row + count) of one KV head of one sequence, over the keys [first_key, end_key).
 struct Task {
@@ -76,20 +78,33 @@ struct Attention {
     });
   }
 
+  int64_t position(const Task& task, int64_t r) const {
+    return lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
+  }
+  int64_t end_of(const Task& task, int64_t r) const {
+    return end_visible(position(task, r) + (later ? later[token(task, r)] : 0), lengths[task.sequence]);
+  }
+
+  // Returns the task's queries in tiles, which last until this thread's next call.
+  template <class C>
+  const float* tiled_queries(const C*, const Task& task) const {
+    float* tiles = scratch<struct Queries>(task.count * key_size);
+    for (int64_t r = 0; r < task.count; ++r) {
+      const int64_t tile = r / kTileRows * kTileRows, height = std::min<int64_t>(kTileRows, task.count - tile);
+      copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height);
+      if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, stored_size, height);
+    }
+    return tiles;
+  }
+
   // Leaves the softmax of each row in `rows`, and its weighted values, not yet normalized, in `sums`.
   // `next` is the task that this thread is likely to run next, if there is one.
   template <class C>
-  void run(const C* keys, const Task& task, const Task* next, Row* rows, float* sums) const {
+  void run(const C* keys, const float* tiles, const Task& task, const Task* next, Row* rows, float* sums) const {
     const PagedHead<C> paged = head_of(keys, task);
-    float* tiles = scratch<struct Queries>(task.count * key_size);
     auto height = [&](int64_t tile) { return std::min<int64_t>(kTileRows, task.count - tile); };
     for (int64_t r = 0; r < task.count; ++r) {
-      const int64_t position = lengths[task.sequence] - (starts[task.sequence + 1] - token(task, r));
-      rows[r] = Row{std::max(first_visible(position), task.first_key),
-                    std::min(end_visible(position + (later ? later[token(task, r)] : 0), lengths[task.sequence]), task.end_key)};
-      const int64_t tile = r / kTileRows * kTileRows;
-      copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height(tile));
-      if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, stored_size, height(tile));
+      rows[r] = Row{std::max(first_visible(position(task, r)), task.first_key), std::min(end_of(task, r), task.end_key)};
     }
     std::fill_n(sums, task.count * value_size, 0.0f);
     const int64_t first = rows[0].first / kSpan * kSpan, end = rows[task.count - 1].end;
@@ -125,20 +140,26 @@ struct Attention {
     }
   }
 
-  // Merges the `splits` partial results of row r, which lie `step` rows apart, and writes the row.
-  void finish(const Task& task, int64_t r, const Row* rows, float* sums, int64_t splits, int64_t step, void* out) const {
-    float top = sink ? sink[head(task, r)] : -kInfinity;
-    for (int64_t p = 0; p < splits; ++p) top = std::max(top, rows[p * step].top);
-    auto weight = [&](int64_t p) { return rows[p * step].top == top ? 1.0f : std::exp(rows[p * step].top - top); };
-    float total = sink ? std::exp(sink[head(task, r)] - top) : 0;
-    for (int64_t p = 0; p < splits; ++p) total += rows[p * step].total * weight(p);
+  // Adds a later split's result to a row's. A split in which the row sees no key changes nothing.
+  __attribute__((noinline)) void merge(Row& row, float* sums, const Row& split, const float* split_sums) const {
+    const float top = std::max(row.top, split.top), kept = weight_under(top, row), added = weight_under(top, split);
+    row.top = top;
+    row.total = row.total * kept + split.total * added;
+    int64_t d = 0;
+    for (; d + kLanes <= value_size; d += kLanes) store(sums + d, load(sums + d) * kept + load(split_sums + d) * added);
+    for (; d < value_size; ++d) sums[d] = sums[d] * kept + split_sums[d] * added;
+  }
+
+  static float weight_under(float top, const Row& row) { return row.top == top ? 1.0f : std::exp(row.top - top); }
+
+  // Normalizes row r, whose splits have been merged, and writes it.
+  __attribute__((noinline)) void finish(const Task& task, int64_t r, const Row& row, float* sums, void* out) const {
+    const float top = sink ? std::max(sink[head(task, r)], row.top) : row.top, weight = weight_under(top, row);
+    const float factor = weight / ((sink ? std::exp(sink[head(task, r)] - top) : 0) + row.total * weight);
     const int64_t size = value_size, at = (token(task, r) * heads + head(task, r)) * size;
-    for (int64_t p = 0; p < splits; ++p) {
-      const float factor = weight(p) / total, *from = sums + p * step * size;
-      int64_t d = 0;
-      for (; d + kLanes <= size; d += kLanes) store(sums + d, load(from + d) * factor + (p ? load(sums + d) : Vec{}));
-      for (; d < size; ++d) sums[d] = from[d] * factor + (p ? sums[d] : 0);
-    }
+    int64_t d = 0;
+    for (; d + kLanes <= size; d += kLanes) store(sums + d, load(sums + d) * factor);
+    for (; d < size; ++d) sums[d] *= factor;
     is_bf16 ? convert(sums, size, static_cast<BFloat16*>(out) + at) : convert(sums, size, static_cast<float*>(out) + at);
   }
 };
@@ -198,16 +219,32 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
     for (int64_t h = 0; rows && h < a.kv_heads; ++h) {
       // Late rows see the most keys. Starting with them leaves short tasks to even out the threads.
       for (int64_t row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
-        tasks.push_back({s, h, row, std::min<int64_t>(kPrefillRows, rows - row), 0, a.lengths[s]});
+        Task task{s, h, row, std::min<int64_t>(kPrefillRows, rows - row)};
+        task.first_key = a.first_visible(a.position(task, 0)) / kSplitKeys * kSplitKeys;
+        task.end_key = a.end_of(task, task.count - 1);
+        tasks.push_back(task);
       }
     }
   }
   key_cache.visit_with_int8([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
-      Row rows[kPrefillRows];
-      float* sums = scratch<struct Sums>(kPrefillRows * a.value_size);
-      a.run(keys, tasks[i], nullptr, rows, sums);
-      for (int64_t r = 0; r < tasks[i].count; ++r) a.finish(tasks[i], r, rows + r, sums + r * a.value_size, 1, 0, out.raw());
+      const Task& task = tasks[i];
+      const int64_t size = a.value_size, first = task.first_key;
+      Row rows[kPrefillRows], split_rows[kPrefillRows];
+      float *sums = scratch<struct Sums>(2 * kPrefillRows * size), *split_sums = sums + kPrefillRows * size;
+      const float* queries = a.tiled_queries(keys, task);
+      auto split_at = [&](int64_t key) { return Task{task.sequence, task.kv_head, task.row, task.count, key, key + kSplitKeys}; };
+      for (int64_t key = first; key < task.end_key; key += kSplitKeys) {
+        const Task next_split = split_at(key + kSplitKeys);
+        const Task* next = next_split.first_key < task.end_key ? &next_split : i + 1 < std::ssize(tasks) ? &tasks[i + 1] : nullptr;
+        if (key == first) {
+          a.run(keys, queries, split_at(key), next, rows, sums);
+          continue;
+        }
+        a.run(keys, queries, split_at(key), next, split_rows, split_sums);
+        for (int64_t r = 0; r < task.count; ++r) a.merge(rows[r], sums + r * size, split_rows[r], split_sums + r * size);
+      }
+      for (int64_t r = 0; r < task.count; ++r) a.finish(task, r, rows[r], sums + r * size, out.raw());
     });
   });
   return out.release();
@@ -225,11 +262,11 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   std::vector<Task> tasks;
   std::vector<int64_t> first_split;
   for (int64_t s = 0; s < decodes; ++s) {
-    const int64_t first = a.first_visible(a.lengths[s] - 1) / kDecodeKeys * kDecodeKeys;
+    const int64_t first = a.first_visible(a.lengths[s] - 1) / kSplitKeys * kSplitKeys;
     for (int64_t h = 0; h < a.kv_heads; ++h) {
       first_split.push_back(tasks.size());
-      for (int64_t key = first; key < a.lengths[s]; key += kDecodeKeys) {
-        tasks.push_back({s, h, 0, a.group, key, key + kDecodeKeys});
+      for (int64_t key = first; key < a.lengths[s]; key += kSplitKeys) {
+        tasks.push_back({s, h, 0, a.group, key, key + kSplitKeys});
       }
     }
   }
@@ -239,14 +276,16 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   key_cache.visit_with_int8([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task* next = i + 1 < std::ssize(tasks) ? &tasks[i + 1] : nullptr;
-      a.run(keys, tasks[i], next, &rows[i * a.group], sums + i * a.group * a.value_size);
+      a.run(keys, a.tiled_queries(keys, tasks[i]), tasks[i], next, &rows[i * a.group], sums + i * a.group * a.value_size);
     });
   });
   for_each_task(first_split.size() - 1, decodes > 4, [&](int64_t i) {
     for (int64_t r = 0; r < a.group; ++r) {
       const int64_t row = first_split[i] * a.group + r;
-      a.finish(tasks[first_split[i]], r, &rows[row], sums + row * a.value_size, first_split[i + 1] - first_split[i],
-               a.group, out.raw());
+      for (int64_t later = row + a.group; later < first_split[i + 1] * a.group; later += a.group) {
+        a.merge(rows[row], sums + row * a.value_size, rows[later], sums + later * a.value_size);
+      }
+      a.finish(tasks[first_split[i]], r, rows[row], sums + row * a.value_size, out.raw());
     }
   });
 }
