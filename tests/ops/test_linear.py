@@ -33,7 +33,7 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
     x, weight = torch.randn(700, 1536).to(dtype), pack(torch.randn(200, 1536).bfloat16())
     whole = packed_linear(x, weight, 200)
     torch.testing.assert_close(whole, packed_linear_reference(x, weight, 200), atol=1e-3, rtol=1e-5)
-    for count in (1, 3, 13):
+    for count in range(1, 14):
         assert torch.equal(packed_linear(x[-count:], weight, 200), whole[-count:])
 
 

@@ -24,7 +24,7 @@ def test_linear(seed):
     for int8, out in enumerate((exact, rounded)):
         reference = quantized.quantized_linear_reference(x, packed, len(values), int8)
         torch.testing.assert_close(out / sizes, reference / sizes, **CLOSE)
-        for count in (0, 1, 2, 3, 5, 13):
+        for count in (0, 1, 2, 3, 4, 5, 13):
             assert torch.equal(ops.quantized_linear(x[9 : 9 + count], packed, len(values), int8), out[9 : 9 + count])
     assert ((rounded - exact) / sizes).square().mean().sqrt() < 0.015
 

@@ -161,18 +161,18 @@ constexpr int kIntegerRows = kLanes == 16 ? 6 : 4;
 // Without Offsets, each offset is the scale times minus the format's zero.
 template <int Bits, bool Table, int Width, int Group, int Rows, bool Offsets>
 __attribute__((noinline)) void integer_tile(const Int8Step* x, const char* codes, int steps, const Affine& affine,
-                                            BitVec table, float* sums, Prefetch ahead) {
+                                            BitVec table, float* sums, PanelPrefetch& shared) {
   constexpr int kQuads = Group / 4, kGroups = kStep / Group, kRegisters = kLanes == 16 ? 12 : 8;
   constexpr int Vecs =
       std::clamp(std::bit_floor<unsigned>(kRegisters / Rows / DotProducts<Width>::kParts), 1u, unsigned{kVecs});
+  PanelPrefetch ahead = shared;
   for (int first = 0; first < kVecs; first += Vecs) {
     Vec totals[Rows][Vecs];
     CE_UNROLL
     for (int i = 0; i < Rows * Vecs; ++i)
       totals[i / Vecs][i % Vecs] = load(sums + i / Vecs * kPanel + (first + i % Vecs) * kLanes);
     for (int s = 0; s < steps; ++s) {
-      for (const char* end = ahead.from + ahead.step * Vecs / kVecs; ahead.from < end; ahead.from += 64)
-        __builtin_prefetch(ahead.from, 0, 2);
+      ahead.keep_up(Rows * Vecs);
       CE_UNROLL
       for (int half = 0; half < kGroups; ++half) {
         const int group = s * kGroups + half;
@@ -223,6 +223,7 @@ __attribute__((noinline)) void integer_tile(const Int8Step* x, const char* codes
     for (int i = 0; i < Rows * Vecs; ++i)
       store(sums + i / Vecs * kPanel + (first + i % Vecs) * kLanes, totals[i / Vecs][i % Vecs]);
   }
+  shared = ahead;
 }
 
 }  // namespace ce

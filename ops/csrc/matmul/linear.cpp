@@ -9,8 +9,6 @@ namespace {
 
 // A block of rows, in strips, should leave most of a core's L2 cache to the weights that stream past it.
 constexpr int64_t kRowBlockBytes = 192 << 10;
-// A core gets more bandwidth from several sequential streams than from one.
-constexpr int kStreams = kLanes >= 8 ? 3 : 1;
 constexpr int64_t kLeadBytes = kLanes == 16 ? 1536 : 640;  // how far ahead of itself each stream prefetches
 constexpr int kStreamRows = kTileRows / kStreams / kPairsInPanel;
 
@@ -57,16 +55,58 @@ struct Matmul {
     for (int r = 0; r < rows; ++r) std::memcpy(to + r * columns, padded + r * kPanel, width * sizeof(float));
   }
 
-  // By the panels [first, last).
+  bool has_few(const Rows& block) const { return block.rows <= kFewRows && depth % kStrip == 0; }
+
+  // By up to kStreams whole panels from `p` on, whose bytes begin at `start`. See few_rows.h.
+  // `with_chunk(i, k, levels, use)` calls `use` with a reader for those levels of the i-th panel.
+  template <class WithChunk>
+  void run_few(const Rows& block, int64_t p, int panels, const char* start, int64_t level_bytes,
+               WithChunk with_chunk) const {
+    PanelSums sums[kStreams];
+    for (int i = 0; i < panels; ++i) {
+      for (int64_t t = 0; t < block.tiles; ++t) std::fill_n(sums[i].of_tile[t], kPairsInPanel * block.height(t) * 2, Vec{});
+    }
+    const int64_t panel_bytes = depth * level_bytes, step = ceil_div(kGroup * level_bytes, panels * block.tiles);
+    for (int64_t k = 0; k < depth; k += kChunkLevels) {
+      const int levels = std::min<int64_t>(kChunkLevels, depth - k);
+      const int64_t next = k + levels < depth ? (k + levels) * level_bytes : panels * panel_bytes;
+      StreamPrefetch ahead{start + next, panel_bytes, step};
+      for (int i = 0; i < panels; ++i) {
+        with_chunk(i, k, levels, [&](auto chunk) {
+          for (int64_t t = 0; t < block.tiles; ++t) {
+            const int rows = block.height(t);
+            multiply_chunk(block.of(t) + k * rows, rows, chunk, levels, sums[i].of_tile[t], ahead);
+          }
+        });
+      }
+    }
+    for (int i = 0; i < panels; ++i) {
+      for (int64_t t = 0; t < block.tiles; ++t) {
+        const Vec* sum = sums[i].of_tile[t];
+        float* to = out + (block.row + block.start(t)) * columns + (p + i) * kPanel;
+        for (int column = 0; column < kPanel; column += kPair) {
+          for (int r = 0; r < block.height(t); ++r, sum += 2) store_pair<W>(to + r * columns + column, sum[0], sum[1]);
+        }
+      }
+    }
+  }
+
+  // By the panels [first, last), which are at most kStreams.
   void run(const Rows& block, int64_t first, int64_t last) const {
+    const int64_t whole = std::min(last, columns / kPanel);
     int64_t p = first;
     if constexpr (kStreams > 1) {
-      for (; block.rows <= kStreamRows && p + kStreams <= std::min(last, columns / kPanel); p += kStreams) {
+      for (; block.rows <= kStreamRows && p + kStreams <= whole; p += kStreams) {
         with_rows<kStreamRows>(block.rows, [&](auto height) {
           tile<W, height, kStreams * kPairsInPanel>(block.strips, panel(p), depth, out + block.row * columns + p * kPanel,
                                                     columns, {reinterpret_cast<const char*>(panel(p)) + kLeadBytes, kPanel * sizeof(W)});
         });
       }
+    }
+    if (has_few(block) && p < whole) {
+      auto with_chunk = [&](int i, int64_t k, int, auto use) { use(PlainChunk<W>{panel(p + i) + k * kPanel}); };
+      run_few(block, p, whole - p, reinterpret_cast<const char*>(panel(p)), kPanel * sizeof(W), with_chunk);
+      p = whole;
     }
     // The tiles divide the prefetching of the next panel, so that memory and arithmetic overlap.
     const int64_t step = ceil_div(kPanel * sizeof(W), block.tiles);
@@ -88,7 +128,7 @@ struct Matmul {
 // A panel's first tile decodes it in registers, beside its FMAs, and keeps the result for any further tiles.
 // Decoding needs registers, so those tiles are shorter.
 struct TwelveBitMatmul : Matmul<BFloat16> {
-  static constexpr int kFewRows = kTileRows / 3 * 2, kFewStreamRows = std::max(kStreamRows - 1, 1);
+  static constexpr int kFewStreamRows = std::max(kStreamRows - 1, 1);
   static constexpr int kSpareRows = kLanes == 16;  // AVX2's tiles would become too short to hide the FMA's latency
   static constexpr int64_t kLevelBytes = kGroupBytes / kGroup;
   TwelveBitMatrix matrix;
@@ -108,14 +148,19 @@ struct TwelveBitMatmul : Matmul<BFloat16> {
         });
       }
     }
-    for (; block.rows <= kFewRows && p < whole; ++p) {
-      with_rows<kFewRows>(block.rows, [&](auto height) {
-        constexpr int Pairs = height * kPairsInPanel <= kFewRows ? kPairsInPanel : 1;
-        for (int column = 0; column < kPanel; column += Pairs * kPair) {
-          const int64_t lead = column ? matrix.panel_bytes() : kStreams * kLeadBytes;
-          twelve_bit_tile<height, Pairs>(block.strips, matrix, p, column, to() + column, columns, ahead(column * 2 + lead));
+    if (has_few(block) && p < whole) {
+      const Escape* escapes[kStreams];
+      for (int i = 0; p + i < whole; ++i) escapes[i] = matrix.escapes + matrix.starts[p + i];
+      auto with_chunk = [&](int i, int64_t k, int levels, auto use) {
+        if (block.tiles == 1 && matrix.level_of(p + i, escapes[i]) >= k + levels) {
+          return use(TwelveBitChunk{matrix.panel(p + i) + k * kLevelBytes, matrix.offsets + (p + i) * kPanel});
         }
-      });
+        alignas(64) uint16_t values[kChunkLevels * kPanel];
+        matrix.expand(p + i, k, k + levels, escapes[i], values);
+        use(PlainChunk<BFloat16>{reinterpret_cast<BFloat16*>(values)});
+      };
+      run_few(block, p, whole - p, matrix.panel(p), kLevelBytes, with_chunk);
+      p = whole;
     }
     auto* expanded = reinterpret_cast<uint16_t*>(scratch<struct Expanded>(depth * kPanel / 2));
     const int64_t step = ceil_div(kLevelBytes, block.tiles);
@@ -145,7 +190,7 @@ template <class M>
 void multiply(const M& matmul, int64_t rows) {
   const int64_t panels = ceil_div(matmul.columns, kPanel), tiles = ceil_div(rows, kTileRows);
   const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kRowBlockBytes / (matmul.depth * 4 * kTileRows), 8));
-  const int64_t group = rows <= kStreamRows ? kStreams : 1, groups = ceil_div(panels, group);
+  const int64_t group = rows <= kFewRows ? kStreams : 1, groups = ceil_div(panels, group);
   auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
   if (auto* pool = SpinThreadPool::current) pool->will_read(matmul.bytes().start, matmul.bytes().bytes);
   run_parallel(blocks * groups, rows * matmul.depth * matmul.columns > 1 << 15, [&](auto next) {

@@ -83,6 +83,21 @@ struct Prefetch {
   int64_t step;
 };
 
+// A core gets more bandwidth from several sequential streams than from one.
+constexpr int kStreams = kLanes >= 8 ? 3 : 1;
+
+// The same for kStreams streams, which lie `stride` bytes apart.
+struct StreamPrefetch {
+  const char* from;
+  int64_t stride, step;
+
+  CE_INLINE void advance(int64_t bytes) {
+    CE_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(from + stream * stride, 0, 2);
+    from += bytes;
+  }
+};
+
 // out[Rows, Pairs * kPair] = strips * weights. Pairs past the first panel continue in the next.
 template <class W, int Rows, int Pairs>
 __attribute__((noinline)) void tile(const float* strips, const W* weights, int64_t depth, float* out,

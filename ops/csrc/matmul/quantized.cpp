@@ -19,18 +19,23 @@ struct Block {
 
 // sums[Rows, kPanel] += x[Rows, depth] * weights[depth, kPanel]
 template <int Rows>
-__attribute__((noinline)) void float_tile(const float* x, const float* weights, int depth, float* sums) {
+__attribute__((noinline)) void float_tile(const float* x, const float* weights, int depth, float* sums,
+                                          PanelPrefetch& ahead) {
   constexpr int Vecs = Rows * kPairsInPanel <= kTileRows ? kVecs : 2;
   for (int first = 0; first < kPanel; first += Vecs * kLanes) {
     Vec own[Rows][Vecs];
     CE_UNROLL
     for (int i = 0; i < Rows * Vecs; ++i)
       own[i / Vecs][i % Vecs] = load(sums + i / Vecs * kPanel + first + i % Vecs * kLanes);
-    for (int k = 0; k < depth; ++k) {
-      CE_UNROLL
-      for (int i = 0; i < Rows * Vecs; ++i) {
-        own[i / Vecs][i % Vecs] +=
-            x[i / Vecs * kFloatSteps * kStep + k] * load(weights + k * kPanel + first + i % Vecs * kLanes);
+    for (int step = 0; step < depth; step += kStep) {
+      ahead.keep_up(Rows * Vecs);
+      _Pragma("GCC unroll 2")
+      for (int k = step; k < step + kStep; ++k) {
+        CE_UNROLL
+        for (int i = 0; i < Rows * Vecs; ++i) {
+          own[i / Vecs][i % Vecs] +=
+              x[i / Vecs * kFloatSteps * kStep + k] * load(weights + k * kPanel + first + i % Vecs * kLanes);
+        }
       }
     }
     CE_UNROLL
@@ -46,12 +51,6 @@ struct PanelMatmul {
   const char* panel;
   int rows;
   float* sums;
-
-  // Each step prefetches its share of the next panel, so that memory and arithmetic overlap.
-  Prefetch ahead(int64_t step) const {
-    const int64_t share = ceil_div(segment.panel_bytes / 64, segment.depth / kStep) * 64;
-    return {panel + segment.panel_bytes + step * share, share};
-  }
 
   // Plain floats are in the panels of matmul.h.
   void in_strips(const float* strips) const {
@@ -69,17 +68,17 @@ struct PanelMatmul {
 
   void in_floats(const float* x) const {
     alignas(64) float weights[kFloatSteps * kStep * kPanel];
-    Prefetch next = ahead(0);
+    PanelPrefetch next(segment, panel, rows);
     for (int64_t k = 0; k < segment.depth; k += kFloatSteps * kStep, x += rows * kFloatSteps * kStep) {
       const int steps = std::min<int64_t>(kFloatSteps, (segment.depth - k) / kStep);
-      for (const char* end = next.from + steps * next.step; next.from < end; next.from += 64)
-        __builtin_prefetch(next.from, 0, 2);
       if (rows == 1) {  // the same sums, without the trip through memory
         Vec own[kVecs];
         CE_UNROLL
         for (int v = 0; v < kVecs; ++v) own[v] = load(sums + v * kLanes);
-        for_each_weight(header, segment, panel, k, steps,
-                        [&](int i, int v, Vec weight) CE_INLINED { own[v] += x[i] * weight; });
+        for_each_weight(header, segment, panel, k, steps, [&](int i, int v, Vec weight) CE_INLINED {
+          if (v == 0 && i % kStep == 0) next.keep_up(kVecs);
+          own[v] += x[i] * weight;
+        });
         CE_UNROLL
         for (int v = 0; v < kVecs; ++v) store(sums + v * kLanes, own[v]);
         continue;
@@ -87,7 +86,7 @@ struct PanelMatmul {
       dequantize(header, segment, panel, k, steps, weights);
       for (int r = 0; r < rows; r += kTileRows) {
         with_rows(std::min(rows - r, kTileRows), [&](auto height) {
-          float_tile<height>(x + r * kFloatSteps * kStep, weights, steps * kStep, sums + r * kPanel);
+          float_tile<height>(x + r * kFloatSteps * kStep, weights, steps * kStep, sums + r * kPanel, next);
         });
       }
     }
@@ -101,14 +100,18 @@ struct PanelMatmul {
     Affine affine;
     alignas(64) BitVec bytes[kChunkSteps][8][kVecs];
     const char* codes = panel + segment.codes;
-    Prefetch next = ahead(0);
+    PanelPrefetch next(segment, panel, rows);
     for (int64_t k = 0; k < segment.depth; k += kChunkSteps * kStep, x += rows * kChunkSteps) {
       const int steps = std::min<int64_t>(kChunkSteps, (segment.depth - k) / kStep);
       affine.read_chunk<Group, Offsets>(segment, panel, k, steps);
       if (rows == 1) {
         integer_tile<Bits, Table, Width, Group, 1, Offsets>(x, codes, steps, affine, table, sums, next);
+      } else if (rows <= 4) {  // one tile unpacks in its registers. The number of rows is even
+        with_rows<2>(rows / 2, [&](auto pairs) {
+          integer_tile<Bits, Table, Width, Group, 2 * pairs, Offsets>(x, codes, steps, affine, table, sums, next);
+        });
       } else {
-        // Several rows share the unpacking. Their number is even.
+        // Several tiles share the unpacking.
         for (int s = 0; Bits < 8 && s < steps; ++s) {
           for (int v = 0; v < kVecs; ++v) {
             CE_UNROLL
@@ -122,11 +125,11 @@ struct PanelMatmul {
           with_rows<kIntegerRows / 2>(std::min(rows - r, kIntegerRows) / 2, [&](auto pairs) {
             const char* levels = Bits < 8 ? reinterpret_cast<char*>(bytes) : codes;
             integer_tile<8, false, Width, Group, 2 * pairs, Offsets>(x + r * kChunkSteps, levels, steps, affine, table,
-                                                                     sums + r * kPanel, r ? Prefetch{} : next);
+                                                                     sums + r * kPanel, next);
           });
         }
       }
-      codes += steps * Bits * kQuadBytes, next.from += steps * next.step;
+      codes += steps * Bits * kQuadBytes;
     }
   }
 

@@ -71,6 +71,23 @@ CE_INLINE void visit_dtype(int64_t dtype, const char* data, F&& f) {
   }
 }
 
+// Pulls in the next panel, in kStreams parts, at the pace at which this one is multiplied. So memory and arithmetic
+// overlap, however many tiles share the panel.
+struct PanelPrefetch {
+  StreamPrefetch streams;  // its step is in 256ths of a byte, for one vector of one row's sums over one step
+  int64_t due = 0;         // in the same unit
+
+  PanelPrefetch(const Segment& segment, const char* panel, int rows) {
+    const int64_t part_bytes = segment.panel_bytes / kStreams;
+    streams = {panel + segment.panel_bytes, part_bytes, ceil_div(part_bytes * 256, segment.depth / kStep * rows * kVecs)};
+  }
+
+  // Call it before so many vectors of sums each advance by a step.
+  CE_INLINE void keep_up(int vectors) {
+    for (due += vectors * streams.step; due > 0; due -= 64 * 256) streams.advance(64);
+  }
+};
+
 constexpr int kChunkSteps = 8;  // a panel is decoded so many steps at a time, which stay in the L1 cache
 
 // For each group of a chunk: weight = scale * unsigned level + offset.

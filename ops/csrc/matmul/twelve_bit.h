@@ -3,12 +3,13 @@
 
 #include <bit>
 
-#include "matmul.h"
+#include "few_rows.h"
 
 namespace ce {
 
 // A group is four levels of a panel's depth, in the room of three.
-constexpr int kGroup = 4, kGroupBytes = 3 * kPanel * 2;
+static_assert(kGroup == 4);
+constexpr int kGroupBytes = 3 * kPanel * 2;
 
 // The codes of a group's level, from its three rows. V holds one code, or pairs of them.
 template <class V>
@@ -23,6 +24,22 @@ CE_INLINE BitVec weights_of(int level, const char* group, const uint16_t* offset
   auto row = [&](int i) { return load_as<BitVec>(group + i * kPanel * 2); };
   return codes_of(level, row(0), row(1), row(2)) + load_as<BitVec>(offsets);
 }
+
+// Reads a chunk of a panel that has no escapes.
+struct TwelveBitChunk {
+  using Weight = BFloat16;
+  static constexpr int kLevelBytes = kGroupBytes / kGroup, kAccumulatedPairs = kTileRows / 3 * 2;
+  const char* codes;
+  const uint16_t* offsets;
+
+  CE_INLINE void skip_pairs(int pairs) { codes += pairs * kPair * 2, offsets += pairs * kPair; }
+  CE_INLINE void next_group() { codes += kGroupBytes; }
+  CE_INLINE void load(int level, int pair, Vec& a, Vec& b) const {
+    const BitVec bits = weights_of(level, codes + pair * kPair * 2, offsets + pair * kPair);
+    a = (Vec)(bits << 16);
+    b = (Vec)(bits & 0xffff0000u);
+  }
+};
 
 struct Escape {
   int32_t place;  // in its panel's [depth, kPanel], ascending
