@@ -106,6 +106,9 @@ FIELDS = (
     # The tokens whose logits are wanted.
     StepField("logit_rows", Axis.LOGIT_ROWS, advance=Advance.KEEP),
     StepField("counts", Axis.COUNTS, advance=Advance.KEEP),
+    # For recurrent layers under speculative decoding.
+    StepField("num_replayed", Axis.SEQUENCES, advance=Advance.KEEP, source="num_replayed", optional=True),
+    StepField("num_uncommitted", Axis.SEQUENCES, advance=Advance.KEEP, source="num_uncommitted", optional=True),
     # For hook points. Slot 0 steers nothing.
     StepField("steering_slots", Axis.TOKENS, advance=Advance.KEEP, source="steering_slot", optional=True),
     # For images: each token's row of the image tables or 0, how many later tokens it sees, and what M-RoPE adds to it.

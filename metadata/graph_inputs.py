@@ -83,9 +83,10 @@ class KVCache:
 
 @dataclass(frozen=True)
 class StateCache:
-    """This input is the state slots of one convolution or scan."""
+    """This input is the state slots of one convolution or scan, or else their tapes. See ops/recurrent.py."""
 
     index: int
+    is_tape: bool = False
 
 
 @dataclass(frozen=True)
@@ -202,6 +203,7 @@ class CompileTarget:
     quantized: Quantized | None = None
     int8_matmuls: bool = False  # whether quantized matrices multiply int8 activations
     splits_experts: bool = False  # the ranks do that, with data-parallel attention, in place of tensor parallelism
+    tape_tokens: int = 0  # the most draft tokens that a recurrent layer can take back
 
     @property
     def device_type(self) -> str:

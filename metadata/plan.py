@@ -118,6 +118,9 @@ class Chunk(NamedTuple):
     captures: Sequence[int] = ()  # the hook points whose rows are wanted
     rope_shift: int = 0  # under M-RoPE, that of the tokens after the last image
     images: ImageTokens | None = None
+    # For the tapes of recurrent layers. See ops/recurrent.py.
+    num_replayed: int = 0  # of the context's last tokens, which the state lacks
+    num_uncommitted: int = 0  # of the chunk's last tokens, which may be wrong
     allocation_id: int = 0  # the same from step to step for as long as a sequence keeps its blocks, and 0 for a dummy
 
 

@@ -4,9 +4,16 @@
 sequence starts from zero if it has no context, whatever its slot holds, and so does one with the
 slot -1, which is written nowhere. Like `write_kv`, the ops do not declare that they write to
 `state`. Unlike it, they must run exactly once a step.
+
+A state cannot take back a wrong draft token. So with a `tape`, a sequence's last `num_uncommitted`
+tokens leave its state as it is, and their inputs go on its slot's tape. Its next step first replays
+the first `num_replayed` of them, which were accepted. A slot's tape has the rows of each of the
+op's TAPED_ARGUMENTS in turn.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +24,7 @@ from compile_engine.ops.registry import define
 # A scan's matrices are stored in panels of so many columns, each of which stays in a core's L1
 # cache.
 STATE_PANEL = 32
+TAPED_ARGUMENTS = ("x", "query", "key", "value", "log_decay", "beta")
 
 
 def conv_state_shape(channels: int, width: int, dilation: int) -> tuple[int, int]:
@@ -90,35 +98,68 @@ def _repeated_for(heads: int, shared: Tensor) -> Tensor:
     return shared.float().repeat_interleave(heads // shared.shape[1], 1)
 
 
-def _sequences(state: Tensor, slots: Tensor, query_starts: Tensor, seq_lens: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yields each sequence's rows of the batch, and its state, which the caller updates in place."""
-    starts = query_starts.tolist()
-    for slot, start, stop, seq_len in zip(slots.tolist(), starts, starts[1:], seq_lens.tolist(), strict=False):
+def tape_sections(tape: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Returns a view of the tape for each input, as `[slots, tape tokens, ...]`."""
+    row_sizes = [math.prod(rows.shape[1:]) for rows in inputs]
+    tape_tokens = tape.shape[1] // sum(row_sizes)
+    sections = tape.split([tape_tokens * size for size in row_sizes], 1)
+    shapes = [(tape_tokens, *rows.shape[1:]) for rows in inputs]
+    return [section.unflatten(1, shape) for section, shape in zip(sections, shapes, strict=True)]
+
+
+class _Step(NamedTuple):
+    """These are the last arguments of both ops."""
+
+    state: Tensor
+    state_slots: Tensor
+    query_starts: Tensor
+    seq_lens: Tensor
+    counts: Tensor
+    tape: Tensor | None = None
+    num_replayed: Tensor | None = None
+    num_uncommitted: Tensor | None = None
+
+
+def _by_sequence(
+    advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor], out: Tensor, step: _Step
+) -> Tensor:
+    """Fills `out`. `advance` takes one sequence's state and rows of `inputs`, and returns its result and next state."""
+    starts = step.query_starts.tolist()
+    sections = [] if step.tape is None else tape_sections(step.tape, inputs)
+    for sequence, slot in enumerate(step.state_slots.tolist()):
+        start, stop = starts[sequence : sequence + 2]
         if stop <= start:
             continue
-        sequence_state = state[slot] if slot >= 0 else torch.zeros_like(state[0])
-        if seq_len == stop - start:  # it has no context
-            sequence_state.zero_()
-        yield slice(start, stop), sequence_state
+        state = step.state[slot] if slot >= 0 else torch.zeros_like(step.state[0])
+        if step.seq_lens[sequence] == stop - start:  # it has no context
+            state.zero_()
+        if num_replayed := _count(step.num_replayed, sequence):
+            state[:] = advance(state, *(section[slot, :num_replayed] for section in sections))[1]
 
-
-def causal_conv_reference(
-    x: Tensor,
-    weight: Tensor,
-    dilation: int,
-    state: Tensor,
-    state_slots: Tensor,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    counts: Tensor,
-) -> Tensor:
-    """Computes a depthwise convolution, with no bias or activation."""
-    out = x.new_empty(x.shape)
-    for rows, sequence_state in _sequences(state, state_slots, query_starts, seq_lens):
-        result, next_state = convolve(sequence_state, x[rows], weight, dilation)
-        out[rows] = result
-        sequence_state[:] = next_state
+        committed_stop = stop - _count(step.num_uncommitted, sequence)
+        if start < committed_stop:
+            result, next_state = advance(state, *(rows[start:committed_stop] for rows in inputs))
+            out[start:committed_stop] = result
+            state[:] = next_state
+        if committed_stop < stop:
+            uncommitted = [rows[committed_stop:stop] for rows in inputs]
+            out[committed_stop:stop] = advance(state, *uncommitted)[0]
+            for section, rows in zip(sections, uncommitted, strict=True):
+                section[slot, : len(rows)] = rows
     return out
+
+
+def _count(counts: Tensor | None, sequence: int) -> int:
+    return 0 if counts is None else int(counts[sequence])
+
+
+def causal_conv_reference(x: Tensor, weight: Tensor, dilation: int, *step: Tensor) -> Tensor:
+    """Computes a depthwise convolution, with no bias or activation."""
+
+    def advance(state: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return convolve(state, rows, weight, dilation)
+
+    return _by_sequence(advance, [x], x.new_empty(x.shape), _Step(*step))
 
 
 def state_scan_reference(
@@ -128,30 +169,22 @@ def state_scan_reference(
     log_decay: Tensor,
     beta: Tensor | None,
     rates: Tensor | None,
-    state: Tensor,
-    state_slots: Tensor,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    counts: Tensor,
+    *step: Tensor,
 ) -> Tensor:
-    out = value.new_empty(value.shape)
-    for rows, sequence_state in _sequences(state, state_slots, query_starts, seq_lens):
-        result, next_state = scan(
-            sequence_state,
-            query=query[rows],
-            key=key[rows],
-            value=value[rows],
-            log_decay=log_decay[rows],
-            beta=None if beta is None else beta[rows],
-            rates=rates,
-        )
-        out[rows] = result
-        sequence_state[:] = next_state
-    return out
+    def advance(
+        state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return scan(state, query, key, value, log_decay, beta, rates)
+
+    inputs = [rows for rows in (query, key, value, log_decay, beta) if rows is not None]
+    return _by_sequence(advance, inputs, value.new_empty(value.shape), _Step(*step))
 
 
 SCAN_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor? beta, Tensor? rates"
-_STEP = "Tensor state, Tensor state_slots, Tensor query_starts, Tensor seq_lens, Tensor counts"
+_STEP = (
+    "Tensor state, Tensor state_slots, Tensor query_starts, Tensor seq_lens, Tensor counts, "
+    "Tensor? tape=None, Tensor? num_replayed=None, Tensor? num_uncommitted=None"
+)
 causal_conv = define(
     f"causal_conv(Tensor x, Tensor weight, int dilation, {_STEP}) -> Tensor",
     causal_conv_reference,

@@ -15,6 +15,7 @@ _OPS = {
     "decode_attention": ("split_kernel", "plan_kernel|merge_kernel"),
     "causal_conv": ("conv_state_kernel", "conv_kernel"),
     "state_scan": ("scan_kernel", "chunked_scan_kernel"),
+    "recurrent tapes": ("record_kernel",),
     "add_lora": ("expand_kernel", "shrink_kernel"),
     "expert_linear": ("experts_kernel",),
     "int8_linear": ("int8_kernel",),

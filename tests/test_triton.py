@@ -100,6 +100,8 @@ def launch_recurrent():
     ids, x = torch.zeros(8, dtype=torch.int64), torch.empty(8, 16, 128, dtype=torch.bfloat16)
     step, floats = (ids, ids, ids, torch.tensor(Counts(2, 4, 0))), x.float()
     recurrent.causal_conv(x.flatten(1), torch.empty(2048, 4, dtype=x.dtype), 1, torch.empty(2, 3, 2048), *step)
+    tape = (torch.empty(2, 4 * 2048), ids, ids)
+    recurrent.causal_conv(x.flatten(1), torch.empty(2048, 4, dtype=x.dtype), 1, torch.empty(2, 3, 2048), *step, *tape)
     state, beta, rates = torch.empty(2, 16, 4, 128, 32), floats[..., 0], torch.empty(16, 128, 128)
     for kind in (
         (floats[..., :1], beta, None),
@@ -108,6 +110,8 @@ def launch_recurrent():
         (floats, None, rates),
     ):
         recurrent.state_scan(floats, floats, x, *kind, state, *step)
+    tape = (torch.empty(2, 4 * 16 * (3 * 128 + 2)), ids, ids)
+    recurrent.state_scan(floats, floats, x, floats[..., :1], beta, None, state, *step, *tape)
 
 
 def launch_quantized(seeds):

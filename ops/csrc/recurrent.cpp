@@ -1,7 +1,7 @@
 // causal_conv and state_scan. See recurrent.py for their meaning.
 //
 // A prefill and a decode do the same arithmetic in the same order, so a result does not depend on where its prompt was
-// cut into chunks, or on whether it resumed from a checkpoint.
+// cut into chunks, on whether it resumed from a checkpoint, or on which tokens were replayed from the tape.
 #include <cmath>
 
 #include "threads.h"
@@ -28,12 +28,61 @@ struct Sequences {
   bool has_past(int64_t s) const { return slots[s] >= 0 && lengths[s] > tokens(s); }
 };
 
+// The inputs of each slot's uncommitted tokens, and the step's counts of them. Without a tape those are zero.
+struct Tape {
+  float* slots = nullptr;
+  const int64_t *replayed_counts = nullptr, *uncommitted_counts = nullptr;
+  int64_t tokens = 0, features;
+
+  Tape(Tensor& tape, Tensor& num_replayed, Tensor& num_uncommitted, int64_t features, const Sequences& sequences)
+      : features(features) {
+    if (!tape) return;
+    num_replayed.make_dense(), num_uncommitted.make_dense();
+    slots = tape.floats(), tokens = tape.size(1) / features;
+    replayed_counts = num_replayed.longs(), uncommitted_counts = num_uncommitted.longs();
+    require(tape.is_dense() && tape.size(1) == tokens * features, "the tape does not fit the inputs");
+    for (int64_t s = 0; s < sequences.count; ++s) {
+      const int64_t used = std::max(replayed(s), uncommitted(s)), slot = sequences.slots[s];
+      require(!used || (used <= tokens && uncommitted(s) <= sequences.tokens(s) && 0 <= slot && slot < tape.size(0)),
+              "the drafts do not fit the tape");
+    }
+  }
+  int64_t replayed(int64_t s) const { return slots ? replayed_counts[s] : 0; }
+  int64_t uncommitted(int64_t s) const { return slots ? uncommitted_counts[s] : 0; }
+  // Where a slot's rows of one input begin. The inputs before it have so many features.
+  float* section(int64_t slot, int64_t features_before) const { return slots + (slot * features + features_before) * tokens; }
+};
+
 // Rows of one head, a token apart.
 struct Rows {
   const float* first;
   int64_t stride;
 
   const float* operator[](int64_t token) const { return first + token * stride; }
+};
+
+// One of a scan's inputs, [tokens, heads, size], which may be absent.
+struct ScanInput {
+  const float* data = nullptr;
+  int64_t heads = 0, size = 0, token_stride = 0, head_stride = 0, features_before;
+
+  ScanInput(Tensor& tensor, int64_t size, int64_t features_before) : features_before(features_before) {
+    if (!tensor) return;
+    data = tensor.floats(), heads = tensor.size(1), this->size = size;
+    token_stride = tensor.stride(0), head_stride = tensor.stride(1);
+  }
+  int64_t features_up_to_next() const { return features_before + heads * size; }
+
+  Rows in_batch(int64_t token, int64_t head, int64_t column) const {
+    return data ? Rows{data + token * token_stride + head * head_stride + column, token_stride} : Rows{};
+  }
+  Rows on_tape(const Tape& tape, int64_t slot, int64_t head, int64_t column) const {
+    return data ? Rows{tape.section(slot, features_before) + head * size + column, heads * size} : Rows{};
+  }
+  void record(const Tape& tape, int64_t slot, int64_t first_token, int64_t count) const {
+    float* to = tape.section(slot, features_before);
+    for (int64_t i = 0; i < count * heads; ++i) std::copy_n(in_batch(first_token + i / heads, i % heads, 0)[0], size, to + i * size);
+  }
 };
 
 // `count` columns, and zeros after them.
@@ -128,12 +177,14 @@ void scan_panel(const Panel& p) {
 }  // namespace
 
 AtenTensorHandle causal_conv(Tensor x, Tensor weight, int64_t dilation, Tensor state, Tensor state_slots,
-                             Tensor query_starts, Tensor seq_lens, Tensor /*counts*/) {
+                             Tensor query_starts, Tensor seq_lens, Tensor /*counts*/, Tensor tape_slots,
+                             Tensor num_replayed, Tensor num_uncommitted) {
   x.make_dense(1), weight.make_dense();
   const Sequences sequences(state, state_slots, query_starts, seq_lens);
   const int64_t channels = x.size(1), width = weight.size(1), kept = state.size(1);
   require(weight.size(0) == channels && state.size(2) == channels && kept >= (width - 1) * dilation,
           "causal_conv: the arguments do not fit each other");
+  const Tape tape(tape_slots, num_replayed, num_uncommitted, channels, sequences);
   Tensor out = Tensor::empty({x.size(0), channels});
   const float *inputs = x.floats(), *weights = weight.floats();
   float *states = state.floats(), *result = out.floats();
@@ -147,9 +198,17 @@ AtenTensorHandle causal_conv(Tensor x, Tensor weight, int64_t dilation, Tensor s
     for (int64_t s = 0; s < sequences.count; ++s) {
       const int64_t start = sequences.starts[s], tokens = sequences.tokens(s);
       float* past = states + std::max<int64_t>(sequences.slots[s], 0) * kept * channels + first;
-      auto input = [&](int64_t t) -> const float* {
-        return t >= 0 ? inputs + (start + t) * x.stride(0) + first : sequences.has_past(s) ? past + (kept + t) * channels : zeros;
+      auto earlier = [&](int64_t t) -> const float* { return sequences.has_past(s) ? past + (kept + t) * channels : zeros; };
+      auto input = [&](int64_t t) { return t >= 0 ? inputs + (start + t) * x.stride(0) + first : earlier(t); };
+      auto taped = [&](int64_t t) { return tape.section(sequences.slots[s], 0) + t * channels + first; };
+      // Oldest first, so that a row is read before it is overwritten.
+      auto commit = [&](int64_t added, auto row) {
+        for (int64_t i = 0; added && sequences.slots[s] >= 0 && i < kept; ++i) {
+          const int64_t t = added - kept + i;
+          std::copy_n(t >= 0 ? row(t) : earlier(t), count, past + i * channels);
+        }
       };
+      commit(tape.replayed(s), taped);
       for (int64_t t = 0; t < tokens; ++t) {
         float* to = result + (start + t) * channels + first;
         for (int64_t j = 0; j < width; ++j) {
@@ -159,17 +218,17 @@ AtenTensorHandle causal_conv(Tensor x, Tensor weight, int64_t dilation, Tensor s
           for (; c < count; ++c) to[c] = sum[c] + from[c] * tap[c];
         }
       }
-      // Oldest first, so that a row is read before it is overwritten.
-      for (int64_t i = 0; tokens && sequences.slots[s] >= 0 && i < kept; ++i) {
-        std::copy_n(input(tokens - kept + i), count, past + i * channels);
-      }
+      const int64_t committed = tokens - tape.uncommitted(s);
+      commit(committed, input);
+      for (int64_t t = committed; t < tokens; ++t) std::copy_n(input(t), count, taped(t - committed));
     }
   });
   return out.release();
 }
 
 AtenTensorHandle state_scan(Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor beta, Tensor rates,
-                            Tensor state, Tensor state_slots, Tensor query_starts, Tensor seq_lens, Tensor /*counts*/) {
+                            Tensor state, Tensor state_slots, Tensor query_starts, Tensor seq_lens, Tensor /*counts*/,
+                            Tensor tape_slots, Tensor num_replayed, Tensor num_uncommitted) {
   query.make_dense(2), key.make_dense(2), value.make_dense(2), log_decay.make_dense(2), rates.make_dense();
   const Sequences sequences(state, state_slots, query_starts, seq_lens);
   const int64_t heads = value.size(1), width = value.size(2), size = key.size(2), panels = ceil_div(width, kStatePanel);
@@ -182,8 +241,12 @@ AtenTensorHandle state_scan(Tensor query, Tensor key, Tensor value, Tensor log_d
                     : by_head ? (beta ? scan_panel<Decay::kByHead, true> : scan_panel<Decay::kByHead, false>)
                               : (beta ? scan_panel<Decay::kByRow, true> : scan_panel<Decay::kByRow, false>);
   Tensor out = Tensor::empty({value.size(0), heads, width});
-  const float *queries = query.floats(), *keys = key.floats(), *values = value.floats(), *log_decays = log_decay.floats();
-  const float *betas = beta ? beta.floats() : nullptr, *all_rates = rates ? rates.floats() : nullptr;
+  const ScanInput queries(query, size, 0), keys(key, size, queries.features_up_to_next());
+  const ScanInput values(value, width, keys.features_up_to_next());
+  const ScanInput log_decays(log_decay, log_decay.size(2), values.features_up_to_next());
+  const ScanInput betas(beta, 1, log_decays.features_up_to_next());
+  const Tape tape(tape_slots, num_replayed, num_uncommitted, betas.features_up_to_next(), sequences);
+  const float* all_rates = rates ? rates.floats() : nullptr;
   float *states = state.floats(), *result = out.floats();
   const int64_t group = heads / key.size(1), floats = size * kStatePanel;
   for_each_task(sequences.count * heads * panels, true, [&](int64_t task) {
@@ -192,15 +255,37 @@ AtenTensorHandle state_scan(Tensor query, Tensor key, Tensor value, Tensor log_d
     if (!sequences.tokens(s)) return;
     float* own = slot < 0 ? scratch<struct NoSlot>(floats) : states + (slot * heads * panels + task % (heads * panels)) * floats;
     if (!sequences.has_past(s)) std::fill_n(own, floats, 0.0f);
-    auto rows = [&](const float* data, const Tensor& tensor, int64_t head, int64_t offset = 0) {
-      return data ? Rows{data + start * tensor.stride(0) + head * tensor.stride(1) + offset, tensor.stride(0)} : Rows{};
+    // `rows(input, head, column)` says where the tokens are.
+    auto advance = [&](float* matrix, int64_t tokens, auto rows, float* to, int64_t out_stride) {
+      scan({matrix, rows(queries, h / group, 0), rows(keys, h / group, 0), rows(values, h, column),
+            rows(log_decays, h, all_rates ? column : 0), rows(betas, h, 0),
+            all_rates ? Rows{all_rates + h * size * width + column, width} : Rows{}, to, out_stride, size,
+            std::min<int64_t>(kStatePanel, width - column), tokens});
     };
-    scan({own, rows(queries, query, h / group), rows(keys, key, h / group), rows(values, value, h, column),
-          rows(log_decays, log_decay, h, all_rates ? column : 0), rows(betas, beta, h),
-          all_rates ? Rows{all_rates + h * size * width + column, width} : Rows{},
-          result + (start * heads + h) * width + column, heads * width, size,
-          std::min<int64_t>(kStatePanel, width - column), sequences.tokens(s)});
+    auto advance_in_batch = [&](float* matrix, int64_t first, int64_t tokens) {
+      auto rows = [&](const ScanInput& input, int64_t head, int64_t at) { return input.in_batch(first, head, at); };
+      advance(matrix, tokens, rows, result + (first * heads + h) * width + column, heads * width);
+    };
+    if (tape.replayed(s)) {
+      float unused[kStatePanel];
+      auto rows = [&](const ScanInput& input, int64_t head, int64_t at) { return input.on_tape(tape, slot, head, at); };
+      advance(own, tape.replayed(s), rows, unused, 0);
+    }
+    const int64_t committed = sequences.tokens(s) - tape.uncommitted(s);
+    if (committed) advance_in_batch(own, start, committed);
+    if (tape.uncommitted(s)) {
+      float* copy = scratch<struct Uncommitted>(floats);
+      std::copy_n(own, floats, copy);
+      advance_in_batch(copy, start + committed, tape.uncommitted(s));
+    }
   });
+  // Several tasks replay the same queries and keys, so the tape is written only now.
+  for (int64_t s = 0; s < sequences.count; ++s) {
+    if (!tape.uncommitted(s)) continue;
+    for (const ScanInput& input : {queries, keys, values, log_decays, betas}) {
+      input.record(tape, sequences.slots[s], sequences.starts[s + 1] - tape.uncommitted(s), tape.uncommitted(s));
+    }
+  }
   return out.release();
 }
 

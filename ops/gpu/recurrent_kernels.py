@@ -25,6 +25,39 @@ def _load_sequence(state_slots, query_starts, seq_lens, sequence):
 
 
 @triton.jit
+def _count(counts, sequence):
+    """Returns a sequence's number of replayed or of uncommitted tokens, which is 0 without a tape."""
+    if counts is None:
+        count = 0
+    else:
+        count = tl.load(counts + sequence).to(tl.int32)
+    return count
+
+
+@triton.jit
+def record_kernel(
+    x,
+    section,
+    state_slots,
+    query_starts,
+    num_uncommitted,
+    x_stride,
+    slot_stride,
+    FEATURES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Copies the uncommitted rows of `x` to their section of the tape. The grid is (sequences, tiles of features)."""
+    sequence = tl.program_id(0)
+    count = _count(num_uncommitted, sequence)
+    first_row = tl.load(query_starts + sequence + 1) - count
+    section += tl.load(state_slots + sequence) * slot_stride
+    features = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    for row in range(count):
+        values = tl.load(x + (first_row + row) * x_stride + features, features < FEATURES)
+        tl.store(section + row * FEATURES + features, values.to(tl.float32), features < FEATURES)
+
+
+@triton.jit
 def _conv_inputs(
     chunk, past, x_stride, tokens, channels, query_len, has_past, CHANNELS: tl.constexpr, STATE_LEN: tl.constexpr
 ):
@@ -92,18 +125,29 @@ def conv_state_kernel(
     query_starts,
     seq_lens,
     x_stride,
+    num_uncommitted,
+    num_replayed,
+    slot_stride,
     STATE_LEN_PAD: tl.constexpr,
     CHANNELS: tl.constexpr,
     STATE_LEN: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Keeps each sequence's last inputs as its state. The grid is (sequences, tiles of the channels)."""
+    """Keeps each sequence's last committed inputs as its state. The grid is (sequences, tiles of the channels).
+
+    With `num_replayed`, `x` is the tape.
+    """
     slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, tl.program_id(0))
+    if num_replayed is None:
+        chunk = x + start * x_stride
+        query_len -= _count(num_uncommitted, tl.program_id(0))
+    else:
+        chunk = x + slot * slot_stride
+        query_len = _count(num_replayed, tl.program_id(0))
     if (slot >= 0) & (query_len > 0):
         rows = tl.arange(0, STATE_LEN_PAD)
         channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         past = state + slot * (STATE_LEN * CHANNELS)
-        chunk = x + start * x_stride
         sources = query_len - STATE_LEN + rows
         inputs = _conv_inputs(chunk, past, x_stride, sources, channels, query_len, has_past, CHANNELS, STATE_LEN)
         # The state's rows move up, so all must be read before any is written.
@@ -138,6 +182,9 @@ def scan_kernel(
     state_slots,
     query_starts,
     seq_lens,
+    num_uncommitted,
+    num_replayed,
+    slot_stride,
     max_query_len,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -146,9 +193,27 @@ def scan_kernel(
     KEY_PAD: tl.constexpr,
     DECAYS: tl.constexpr,
 ):
-    """Scans the chunks of up to `max_query_len` tokens, token by token. The grid is (sequences, heads, panels)."""
+    """Scans the chunks of up to `max_query_len` tokens, and those with drafts, token by token.
+
+    The grid is (sequences, heads, panels). With `num_replayed`, the inputs are the tape's sections,
+    and there is no result.
+    """
     slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, tl.program_id(0))
-    if (query_len == 0) | (query_len > max_query_len):
+    if num_replayed is None:
+        num_committed = query_len - _count(num_uncommitted, tl.program_id(0))
+        if (query_len > max_query_len) & (num_committed == query_len):
+            return
+    else:
+        query_len = _count(num_replayed, tl.program_id(0))
+        num_committed = query_len
+        start *= 0
+        query += slot * slot_stride
+        key += slot * slot_stride
+        value += slot * slot_stride
+        log_decay += slot * slot_stride
+        if beta is not None:
+            beta += slot * slot_stride
+    if query_len == 0:
         return
     head = tl.program_id(1)
     key_dims = tl.arange(0, KEY_PAD)
@@ -176,9 +241,11 @@ def scan_kernel(
             retrieved = tl.sum(token_key * matrix, 0)
             added = (added - retrieved) * tl.load(beta + row).to(tl.float32)
         matrix += token_key * added[None, :]
-        out_ptrs = out + row * VALUE + value_dims
-        tl.store(out_ptrs, tl.sum(token_query * matrix, 0).to(out.dtype.element_ty), value_dims < VALUE)
-    tl.store(panel_ptrs, matrix, key_mask[:, None] & (slot >= 0))
+        if num_replayed is None:
+            out_ptrs = out + row * VALUE + value_dims
+            tl.store(out_ptrs, tl.sum(token_query * matrix, 0).to(out.dtype.element_ty), value_dims < VALUE)
+        if token == num_committed - 1:
+            tl.store(panel_ptrs, matrix, key_mask[:, None] & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
@@ -193,6 +260,7 @@ def chunked_scan_kernel(
     state_slots,
     query_starts,
     seq_lens,
+    num_uncommitted,
     first_sequence,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -209,7 +277,7 @@ def chunked_scan_kernel(
     """
     sequence = first_sequence + tl.program_id(0)
     slot, start, query_len, has_past = _load_sequence(state_slots, query_starts, seq_lens, sequence)
-    if query_len <= 1:  # scan_kernel takes these
+    if (query_len <= 1) | (_count(num_uncommitted, sequence) > 0):  # scan_kernel takes these
         return
     head = tl.program_id(1)
     value_dims = tl.program_id(2) * _PANEL + tl.arange(0, _PANEL)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def propagate(graph: GraphModule, node: Node) -> None:
     node.meta["val"] = info.fake_results[call]
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Any) -> tuple[Any, ...]:
     """Returns all that an op's fake result can depend on in an argument."""
     if isinstance(argument, list | tuple):
         return tuple(map(_signature, argument))

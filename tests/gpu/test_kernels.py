@@ -26,7 +26,7 @@ from tests.ops.cases import (
     quantized_case,
     used_caches,
 )
-from tests.ops.recurrent_cases import SCANS, Convolution, Scan, check_recurrent
+from tests.ops.recurrent_cases import SCANS, Convolution, Scan, check_drafts, check_recurrent
 
 OPS = (ops.write_kv, ops.prefill_attention, ops.decode_attention)
 SEEDS = range(16 if INTERPRETED else 72)
@@ -126,6 +126,8 @@ def test_recurrent_layers(kind, seed):
         (ops.state_scan, Scan(chance, kind, dtype)) if kind in SCANS else (ops.causal_conv, Convolution(chance, dtype))
     )
     check_recurrent(op, case, chance, CLOSE[dtype], DEVICE)
+    if seed or not INTERPRETED:
+        check_drafts(op, case, chance, CLOSE[dtype], DEVICE, lengths=(5, 24))
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements():

@@ -97,3 +97,49 @@ def check_recurrent(op, case, chance, close, device="cpu"):
     results = run_in_steps(op, case, sequences, [random_cuts(chance, length) for length in lengths], device)
     for result, inputs in zip(results, sequences, strict=True):
         torch.testing.assert_close(result.double(), case.expected(*inputs), **close)
+
+
+TAPE_TOKENS = 4
+
+
+def run_with_drafts(op, case, sequences, chance, device="cpu"):
+    """Each step has some certain tokens, then right drafts, and then wrong ones. Returns each sequence's result."""
+    features = sum(x[0].numel() for x in sequences[0] if x is not None)
+    state = torch.full((2 * len(sequences), *case.slot), torch.nan, device=device)
+    tape = torch.full((len(state), TAPE_TOKENS * features), torch.nan, device=device)
+    builder = MetadataBuilder(torch.device(device), wanted=["num_replayed", "num_uncommitted"])
+    results = [[] for _ in sequences]
+    num_done = [0] * len(sequences)
+    num_replayed = [0] * len(sequences)
+    while running := [number for number, inputs in enumerate(sequences) if num_done[number] < len(inputs[0])]:
+        parts = []
+        for number in running:
+            start = num_done[number]
+            num_left = len(sequences[number][0]) - start
+            num_certain = min(chance.choice([0, 1, 1, 1, 18] if start else [1, 3]), num_left)
+            num_drafts = chance.randint(not num_certain, TAPE_TOKENS)
+            num_right = min(chance.randint(0, num_drafts), num_left - num_certain)
+            num_done[number] += num_certain + num_right
+            pairs = zip(sequences[number], case.inputs(num_drafts - num_right), strict=True)
+            inputs = [x if x is None else torch.cat((x[start : num_done[number]], wrong)) for x, wrong in pairs]
+            chunk = Chunk([number] * len(inputs[0]), start, (), state_slot=2 * number + 1)
+            parts.append((chunk._replace(num_replayed=num_replayed[number], num_uncommitted=num_drafts), inputs))
+            num_replayed[number] = num_right
+        chunks, inputs_by_chunk = zip(*sorted(parts, key=lambda part: len(part[0].token_ids) > 1), strict=True)
+
+        step = builder.build(StepPlan(chunks))
+        inputs = [None if column[0] is None else torch.cat(column) for column in zip(*inputs_by_chunk, strict=True)]
+        arguments = [x.to(device) if isinstance(x, torch.Tensor) else x for x in (*inputs, *case.fixed)]
+        arguments += [state, step.state_slots, step.query_starts, step.seq_lens, step.counts]
+        out = op(*arguments, tape, step.tensors["num_replayed"], step.tensors["num_uncommitted"])
+        for chunk, rows in zip(chunks, out.cpu().split(step.layout.query_lens), strict=True):
+            number = chunk.token_ids[0]
+            results[number].append(rows[: num_done[number] - chunk.context_len])
+    assert state[::2].isnan().all() and tape[::2].isnan().all()
+    return [torch.cat(rows) for rows in results]
+
+
+def check_drafts(op, case, chance, close, device="cpu", lengths=(5, 40)):
+    sequences = [case.inputs(length) for length in lengths]
+    for result, inputs in zip(run_with_drafts(op, case, sequences, chance, device), sequences, strict=True):
+        torch.testing.assert_close(result.double(), case.expected(*inputs), **close)
