@@ -17,6 +17,7 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.validation import POSITIVE, Range, check_bool, check_texts
 
 BACKGROUND = "background"
+SELF = "self"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
@@ -86,8 +87,24 @@ class SchedulerConfig:
         None, float, "the share of a GPU's memory to take, in all", Range(float, 0.01, 1)
     )
     state_cache_slots: int | None = _option(None, int, "the recurrent states of sequences and checkpoints, together")
-    speculative: str | None = _option(None, str, "speculative decoding by prompt lookup", ("ngram",))
     async_scheduling: bool | None = _option(None, bool, "schedule a step while the last one runs (default on a GPU)")
+
+
+@dataclass(frozen=True)
+class SpeculationConfig:
+    speculative: Any = _option("off", str, "what drafts tokens: off, auto, ngram, self, or a draft model")
+    num_speculative_tokens: int | None = _option(
+        None, int, "the most draft tokens for a sequence in one step", Range(int, 1, 63)
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.speculative != "off"
+
+    @property
+    def draft_model(self) -> Any:
+        """Returns SELF or another model's source, or None if no model drafts."""
+        return None if self.speculative in ("off", "auto", "ngram") else self.speculative
 
 
 @dataclass(frozen=True)
@@ -147,6 +164,7 @@ class EngineConfig:
     passes: PassConfig = field(default_factory=PassConfig)
     compile: CompileConfig = field(default_factory=CompileConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     images: ImageConfig = field(default_factory=ImageConfig)
@@ -201,6 +219,8 @@ def _checked(name: str, value: Any) -> Any:
         return value
     if name == "served_model_name" and isinstance(value, list | tuple):
         return check_texts(name, value)
+    if name == "speculative":
+        return _checked_drafter(value)
     if name == "warmup_shapes":
         return _checked_token_counts(name, value)
     if name == "extra_passes":
@@ -223,6 +243,22 @@ def _checked(name: str, value: Any) -> Any:
     if allowed:
         return _checked_choice(name, value, allowed)
     return str(value)
+
+
+def _checked_drafter(value: Any) -> Any:
+    """Returns a method's name, or a draft model's source. A model in memory is checked where it is opened."""
+    if value in ("off", "auto", "ngram", SELF) or hasattr(value, "state_dict"):
+        return value
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        path = os.path.expanduser(value)
+        if os.path.exists(path):
+            return os.path.abspath(path)  # a replica may have another working folder
+        if "/" in path:
+            return path
+    raise RequestError(
+        "speculative must be 'off', 'auto', 'ngram', 'self', or a draft model's folder, Hub id or GGUF file, "
+        f"not {reprlib.repr(value)}."
+    )
 
 
 def _checked_token_counts(name: str, value: Any) -> tuple[int, ...]:
@@ -267,11 +303,9 @@ def _check_together(config: EngineConfig) -> None:
     if compiling.debug and (parallel.executor or parallel.data_parallel_size > 1):
         raise RequestError("debug needs the model in this process: leave out the options for ranks and replicas.")
 
-    if scheduler.async_scheduling:
-        if compiling.debug:
-            raise _conflict("async_scheduling", "debug")
-        if scheduler.speculative:
-            raise _conflict("async_scheduling", "speculative, whose drafts need each token on the host")
+    if scheduler.async_scheduling and compiling.debug:
+        raise _conflict("async_scheduling", "debug")
+    _check_speculation(config)
 
     if parallel.attention_data_parallel_size > 1:
         if parallel.tensor_parallel_size > 1:
@@ -291,6 +325,20 @@ def _check_together(config: EngineConfig) -> None:
 
     if parallel.ray_address and parallel.executor == "mp" and parallel.data_parallel_size == 1:
         raise RequestError("ray_address has no effect with distributed_executor_backend='mp'.")
+
+
+def _check_speculation(config: EngineConfig) -> None:
+    speculation = config.speculation
+    if speculation.num_speculative_tokens and not speculation.is_on:
+        raise RequestError("num_speculative_tokens has no effect unless speculative says what drafts them.")
+    if speculation.draft_model is None:
+        return
+    if config.compile.debug:
+        raise _conflict("A draft model", "debug")
+    if config.compile.warmup_shapes:
+        raise _conflict("A draft model", "warmup_shapes")
+    if speculation.draft_model == SELF and config.parallel.attention_data_parallel_size > 1:
+        raise _conflict("speculative='self'", "attention_data_parallel_size")
 
 
 def _conflict(option: str, other_option: str) -> RequestError:

@@ -161,6 +161,8 @@ class Stats:
         preemptions: How often a running sequence had to give up its KV blocks, and be computed
             again.
         prefix_hit_tokens: How many prompt tokens came from the prefix cache.
+        draft_tokens: How many draft tokens were verified, under speculative decoding.
+        accepted_draft_tokens: How many of those were right.
         kv_tokens_in_use: The KV cache that live requests hold, in tokens of whole blocks.
         running: The number of sequences that are being computed.
         waiting: The number of sequences in the queue.
@@ -173,6 +175,8 @@ class Stats:
     kv_tokens_in_use: int
     running: int
     waiting: int
+    draft_tokens: int
+    accepted_draft_tokens: int
 
 
 def _table(completions: Sequence[Completion]) -> str:

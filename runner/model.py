@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ from compile_engine.runner.weight_store import WeightStore
 
 # torch.compile would compile again for a size of 1.
 _LEAST_ROWS = 2
+
+
+class Caches(NamedTuple):
+    """These tensors hold what sequences keep from step to step."""
+
+    kv: list[Tensor]
+    states: list[Tensor]
+    steering_tables: list[Tensor]  # one for each hook point
 
 
 class CompiledModel:
@@ -71,16 +80,13 @@ class CompiledModel:
         """Returns the shape and dtype of one block of each KV cache, or of one slot of each state cache."""
         return [(tuple(map(int, spec.shape[1:])), spec.torch_dtype) for spec in self.weights.specs(kind).values()]
 
-    def bind_new_kv_caches(self, num_blocks: int) -> list[Tensor]:
-        """Replaces the KV caches with empty ones. No block that a scheduler has handed out is valid after that."""
-        return self._bind_zeros(KVCache, num_blocks)
-
-    def bind_new_state_caches(self, num_slots: int) -> list[Tensor]:
-        return self._bind_zeros(StateCache, max(num_slots, _LEAST_ROWS), huge_pages=True)
-
-    def bind_new_steering_tables(self, num_slots: int) -> list[Tensor]:
-        """Replaces each hook point's table with an empty one, with room for so many steered sequences."""
-        return self._bind_zeros(SteeringTable, num_slots + 1)
+    def bind_new_caches(self, num_blocks: int, num_state_slots: int = 0, num_steering_slots: int = 1) -> Caches:
+        """Replaces the caches with empty ones. No block or slot that a scheduler has handed out is valid after that."""
+        return Caches(
+            states=self._bind_zeros(StateCache, max(num_state_slots, _LEAST_ROWS), huge_pages=True),
+            kv=self._bind_zeros(KVCache, num_blocks),
+            steering_tables=self._bind_zeros(SteeringTable, num_steering_slots + 1),
+        )
 
     def bind_rope_tables(self, tables: Sequence[Tensor]) -> None:
         """Binds those of the RoPE modules' tables that the model reads."""

@@ -18,7 +18,7 @@ from compile_engine.runner.activations import Captured
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
 from compile_engine.runner.forward import ForwardOutput, forward, forward_to_logits
 from compile_engine.runner.memory import keep_freed_activations
-from compile_engine.runner.model import CompiledModel
+from compile_engine.runner.model import Caches, CompiledModel
 from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
 
 P = ParamSpec("P")
@@ -72,18 +72,14 @@ class ModelRunner:
     def __init__(
         self,
         model: CompiledModel,
+        caches: Caches,
         *,
-        num_blocks: int,
-        num_state_slots: int = 0,
-        num_steering_slots: int = 1,
         graphs: GraphConfig | None = None,
         shapes: FixedShapes | None = None,
     ) -> None:
         self._model = model
         self._shapes = shapes
-        self.state_caches = model.bind_new_state_caches(num_state_slots)
-        self.caches = [*model.bind_new_kv_caches(num_blocks), *self.state_caches]
-        self._steering_tables = model.bind_new_steering_tables(num_steering_slots)
+        self.caches = caches
         keep_freed_activations()
         self.graphs = StepGraphs(model, graphs) if graphs else None
         self._decoding: _Decoding | None = None
@@ -189,10 +185,10 @@ class ModelRunner:
         """Writes what the step needs in the state slots, the steering tables and the image tables."""
         device = self._model.device
         for source, destination in plan.state_copies:
-            destinations = [states[destination] for states in self.state_caches]
-            copy_each(destinations, [states[source] for states in self.state_caches])
+            destinations = [states[destination] for states in self.caches.states]
+            copy_each(destinations, [states[source] for states in self.caches.states])
         for slot, steering in plan.steering:
-            for number, table in enumerate(self._steering_tables):
+            for number, table in enumerate(self.caches.steering_tables):
                 if number in steering.vectors:
                     table[slot].copy_(upload(steering.vectors[number], torch.float32, device))
                 else:

@@ -1,7 +1,7 @@
 """The weight store holds the tensors that all of a model's programs read, and that last from step to step."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -30,6 +30,8 @@ class WeightStore:
         self.by_number: dict[int, Tensor] = {}  # as the calls of the model's programs number them
         self.version = 0
         self.readers = weakref.WeakSet[Reader]()
+        self._follower: WeightStore | None = None
+        self._shared: Set[Input] = frozenset()
 
     def __contains__(self, source: Input) -> bool:
         """Tells whether the model reads this input."""
@@ -54,3 +56,11 @@ class WeightStore:
                 self.version += 1
                 for reader in self.readers:
                     reader.forget_tensors()
+        if self._follower:
+            self._follower.bind({source: tensor for source, tensor in tensors.items() if source in self._shared})
+
+    def share_with(self, follower: "WeightStore", sources: Set[Input]) -> None:
+        """Gives another model's store these tensors, now and whenever they are replaced."""
+        self._follower = follower
+        self._shared = sources
+        self.bind({source: self[source] for source in sources if self.number(source) in self.by_number})

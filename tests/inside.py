@@ -80,7 +80,7 @@ def load_as_for_a_gpu(model, capture, triton=False, load=compile_engine.load, **
         mock.patch.object(Worker, "graph_shapes", (lambda *_: []) if triton else Worker.graph_shapes),
         mock.patch.object(cold_start, "compile_target", as_for_a_gpu if triton else target),
     ):
-        return load(model, **{"async_scheduling": "speculative" not in options} | options)
+        return load(model, **{"async_scheduling": True} | options)
 
 
 @contextlib.contextmanager

@@ -89,6 +89,14 @@ def bind_model(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -> C
     return model
 
 
+def switch_to_compiled(model: CompiledModel, cache: Cache) -> Compiler:
+    """Has the model use AOTInductor's libraries, which are in the cache by now."""
+    compiler = AOTInductorCompiler(str(model.device), cache, model.spec.runs_as_one_chain)
+    model.use([compiler.compile(subgraph) for subgraph in model.spec.subgraphs])
+    compiler.warming = False
+    return compiler
+
+
 def _choose_compiler(config: WorkerConfig, cache: Cache) -> Compiler:
     options = config.compile
     target = config.target

@@ -157,6 +157,9 @@ def _options_key(config: EngineConfig) -> str:
         dataclasses.replace(config.device, device="cpu"),
         config.passes,
         config.images.max_images > 0,
+        # These give recurrent layers their tapes.
+        config.speculation.is_on,
+        config.speculation.num_speculative_tokens,
         # Each of these rules out 12-bit weights.
         config.compile.debug,
         config.compile.backend is not None,

@@ -149,8 +149,8 @@ def replay(
     lengths = [len(sequence) for sequence in sequences]
     tables_shape = (len(sequences), len(model.spec.kv_groups), blocks_for(max(lengths)))
     tables = torch.arange(math.prod(tables_shape)).view(tables_shape)
-    caches = [*model.bind_new_kv_caches(tables.numel()), *model.bind_new_state_caches(len(sequences))]
-    model.bind_new_steering_tables(1)
+    kv_caches, states, _ = model.bind_new_caches(tables.numel(), len(sequences))
+    caches = [*kv_caches, *states]
 
     hidden_errors = [0.0] * len(expected[0].hidden)
     logprob_error = 0.0

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -43,6 +44,11 @@ class CompileJob(NamedTuple):
     pinned: PinnedModel | None = None  # if the model's manifest must be stored too
 
 
+class DraftJob(NamedTuple):
+    job: CompileJob
+    switch: Callable[[], object]  # makes the draft model use the compiled subgraphs, in the engine's thread
+
+
 class BackgroundCompile:
     """A background compile runs a job's process, and keeps `info` up to date.
 
@@ -51,7 +57,14 @@ class BackgroundCompile:
     The process outlives the engine, so that the next start is a warm one.
     """
 
-    def __init__(self, info: CompileInfo, job: CompileJob | None, engine_thread: EngineThread, cache: Cache) -> None:
+    def __init__(
+        self,
+        info: CompileInfo,
+        job: CompileJob | None,
+        engine_thread: EngineThread,
+        cache: Cache,
+        draft_job: DraftJob | None = None,
+    ) -> None:
         self.info = info
         self._engine_thread = engine_thread
         self._cache = cache
@@ -59,12 +72,14 @@ class BackgroundCompile:
         self._launched = threading.Event()  # some process has the job, or none could be started
         self._done = threading.Event()
         self._cancelled = False
-        if job is None:
+        if job is None and draft_job is None:
             self._done.set()
             return
         if not info.is_compiled:
             logger.info("Serving uncompiled, while another process compiles.")
-        threading.Thread(target=self._run, args=(job,), name="compiler of compile_engine", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(job, draft_job), name="compiler of compile_engine", daemon=True
+        ).start()
         self._launched.wait()  # a short command may be about to exit
 
     @property
@@ -88,25 +103,32 @@ class BackgroundCompile:
     def _is_unwanted(self) -> bool:
         return bool(self._engine_thread.stopped) or self._cancelled
 
-    def _run(self, job: CompileJob) -> None:
+    def _run(self, job: CompileJob | None, draft_job: DraftJob | None) -> None:
         started = time.monotonic()
         try:
-            failure_reason = self._run_process(job)
-            if self._is_unwanted:
-                return
-            # The process has done enough if the subgraphs are there, however it ended.
-            if not is_compiled(job.spec, self._cache):
-                raise CompileEngineError(failure_reason)
-            was_compiled = self.info.is_compiled
-            self._switch(job.spec)
-            if not was_compiled:
-                logger.info("Switched to the compiled program, after %.0f s.", time.monotonic() - started)
+            if job and self._compile(job):
+                was_compiled = self.info.is_compiled
+                self._switch(job.spec)
+                if not was_compiled:
+                    logger.info("Switched to the compiled program, after %.0f s.", time.monotonic() - started)
+            if draft_job and not self._is_unwanted and self._compile(draft_job.job):
+                self._engine_thread.call(lambda *_: draft_job.switch())  # drafts change no result, so at any time
         except (OSError, CompileEngineError) as error:
             if not self._engine_thread.stopped:
                 logger.warning("The background compile failed, so the engine stays as it is: %s", first_line(error))
         finally:
             self._launched.set()
             self._done.set()
+
+    def _compile(self, job: CompileJob) -> bool:
+        """Returns whether the job's subgraphs are still wanted."""
+        failure_reason = self._run_process(job)
+        if self._is_unwanted:
+            return False
+        # The process has done enough if the subgraphs are there, however it ended.
+        if not is_compiled(job.spec, self._cache):
+            raise CompileEngineError(failure_reason)
+        return True
 
     def _run_process(self, job: CompileJob) -> str:
         """Runs the job, once no other process has the same one.
@@ -170,6 +192,7 @@ def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess
         device="cpu",
         adapters=None,
         extra_passes=(),
+        speculative="ngram" if job.config.speculation.is_on else "off",
         tokenizer=job.config.model.tokenizer if job.pinned else None,
     )
     with tempfile.TemporaryFile() as stdin:

@@ -12,10 +12,13 @@ class Gauges(NamedTuple):
     kv_tokens: int = 0
     preemptions: int = 0
     prefix_hit_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 def gauges_of(scheduler: AnyScheduler) -> Gauges:
     ranks = scheduler.ranks
+    drafters = [rank.drafter for rank in ranks if rank.drafter]
     return Gauges(
         running=sum(len(rank.running) for rank in ranks),
         waiting=sum(len(rank.waiting) for rank in ranks),
@@ -23,4 +26,6 @@ def gauges_of(scheduler: AnyScheduler) -> Gauges:
         kv_tokens=sum(rank.caches.tokens_in(rank.caches.pool.num_blocks) for rank in ranks),
         preemptions=sum(rank.preemptions for rank in ranks),
         prefix_hit_tokens=sum(rank.prefix_hit_tokens for rank in ranks),
+        draft_tokens=sum(drafter.draft_tokens for drafter in drafters),
+        accepted_draft_tokens=sum(drafter.accepted_draft_tokens for drafter in drafters),
     )

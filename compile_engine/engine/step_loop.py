@@ -6,7 +6,8 @@ With `overlaps_steps`, the host schedules and launches a step while the device r
     host     schedule 2, launch 2   wait  process 1, sample 2, schedule 3, launch 3     wait
 
 A step's sampling is launched only once the results before it are processed, so penalties and grammars work as they do
-with no step in flight. A request that stops has one more token computed, which is dropped.
+with no step in flight. A request that stops has one more token computed, which is dropped. Drafts need the last tokens
+on the host, so steps overlap only while the batch is too large to speculate.
 """
 
 import dataclasses
@@ -25,6 +26,7 @@ from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.data_parallel import AnyScheduler
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceState
+from compile_engine.scheduler.speculation.drafter import DraftError
 
 _BUILD_POLL_S = 0.005  # the longest that a command waits while the engine is idle but for building a mix
 _NO_STEP = SchedulerOutput((), StepPlan(()))
@@ -49,6 +51,11 @@ class StepLoop:
     def has_work(self) -> bool:
         return bool(self.outputs.groups or self._in_flight.sequences)
 
+    @property
+    def _may_overlap(self) -> bool:
+        """Tells whether the next step may stay in flight. A profile times each step by itself."""
+        return self._overlaps_steps and not self._profiler and not self.scheduler.ranks[0].may_draft
+
     def add(self, group: RequestGroup) -> None:
         self.outputs.add(group)
         for state in group.states:
@@ -70,13 +77,17 @@ class StepLoop:
 
         With `reraises`, the step's exception is then raised again, for a caller's debugger.
         """
-        # A profile times each step by itself, so none stays in flight under it.
-        if self._in_flight.sequences or (self._overlaps_steps and not self._profiler):
+        if self._in_flight.sequences or self._may_overlap:
             self._step_overlapped(reraises)
             return
 
         started = time.perf_counter()
-        step = self.scheduler.schedule()
+        try:
+            step = self.scheduler.schedule()
+        except DraftError as error:
+            running = [sequence for rank in self.scheduler.ranks for sequence in rank.running]
+            self._recover(running, error.__cause__ or error, reraises)
+            return
         if not step.sequences:
             return
         scheduled = time.perf_counter()
@@ -96,7 +107,7 @@ class StepLoop:
         assert isinstance(self.scheduler, Scheduler), "ranks with requests of their own run in lockstep"
         previous = self._in_flight
         self._in_flight = _NO_STEP
-        step = _NO_STEP if self._profiler else self.scheduler.schedule()
+        step = self.scheduler.schedule(with_drafts=False) if self._may_overlap else _NO_STEP
         try:
             if step.sequences:
                 self.executor.with_plan(Worker.forward, step.plan)
@@ -185,6 +196,13 @@ class StepLoop:
     def _drop_unwanted_image(self) -> None:
         if self.encoder.task and self.encoder.task.sequence not in self.outputs:
             self.encoder.cancel()
+
+    def close(self) -> None:
+        """Frees the workers, and any draft model."""
+        self.executor.close()
+        for rank in self.scheduler.ranks:
+            if rank.drafter:
+                rank.drafter.model = None
 
     def set_profiler(self, profiler: StepProfiler | None) -> None:
         if profiler and self._profiler:

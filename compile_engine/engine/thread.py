@@ -209,7 +209,7 @@ class EngineThread:
 
     def _shut_down(self, reason: str) -> None:
         self._watchdog.close()
-        self.loop.executor.close()
+        self.loop.close()
         self._stop_reason = self._stop_reason or reason
         self._running_command = None
         self.loop.fail(dict.fromkeys(self.loop.outputs.groups, ErrorInfo(reason)))

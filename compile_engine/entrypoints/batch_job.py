@@ -39,7 +39,8 @@ _NAMED_IN_IDS = (
 # count.
 RESOURCE_OPTIONS = {
     *("device", "compress_weights", "compile", "backend", "dump_dir", "debug"),
-    *("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative", "async_scheduling"),
+    *("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "async_scheduling"),
+    *("speculative", "num_speculative_tokens"),
     *("kv_cache_tokens", "gpu_memory_utilization", "state_cache_slots", "encoder_cache_bytes"),
     *("max_loras", "max_cpu_loras", "micro_batches", "distributed_executor_backend", "ray_address"),
     *("tensor_parallel_size", "data_parallel_size", "attention_data_parallel_size"),

@@ -47,6 +47,7 @@ class RemoteExecutor(Executor):
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
+        self._placements: list[Placement] = []
         self._broken: ErrorInfo | None = None
         self._resident_keys: dict[int, bytes] = {}  # of the adapter that the workers have in each slot
 
@@ -64,11 +65,11 @@ class RemoteExecutor(Executor):
 
     def start(self, configs: Sequence[WorkerConfig], source: ModelSource) -> Self:
         try:
-            placements = self._launch(configs[0].target.device)
+            self._placements = self._launch(configs[0].target.device)
             with stage("Starting the workers"):
                 calls = [
                     partial(WorkerProcess.start, config=_portable(config, placement, source), placement=placement)
-                    for config, placement in zip(configs, placements, strict=True)
+                    for config, placement in zip(configs, self._placements, strict=True)
                 ]
                 self.call(calls)
         except BaseException:
@@ -98,6 +99,14 @@ class RemoteExecutor(Executor):
 
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return self.call([partial(WorkerProcess.call, function=function, args=args, kwargs=kwargs)] * self.ranks)
+
+    def load_drafter(self, configs: Sequence[WorkerConfig], source: ModelSource | None) -> int:
+        assert source, "there is no warm start with ranks in other processes"
+        calls = []
+        for config, placement in zip(configs, self._placements, strict=True):
+            args = (_portable(config, placement, source),)
+            calls.append(partial(WorkerProcess.call, function=Worker.load_drafter, args=args, kwargs={}))
+        return self.call(calls)[0]
 
     def keep_only(self, keys: Collection[bytes]) -> None:
         self._resident_keys = {slot: key for slot, key in self._resident_keys.items() if key in keys}

@@ -5,16 +5,17 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler, NoCompiler
 from compile_engine.compiler.compile_info import GeneratedCode
-from compile_engine.compiler.loader import WorkerConfig, load_model
+from compile_engine.compiler.loader import WorkerConfig, load_model, switch_to_compiled
 from compile_engine.console import progress
 from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
+from compile_engine.executor.self_drafter import SelfDrafter
 from compile_engine.executor.worker_memory import WorkerMemory, measure_memory
 from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.metadata.padding import FixedShapes, GraphShape
@@ -28,6 +29,9 @@ from compile_engine.runner.memory import FreeMemory, free_device_memory, free_ho
 from compile_engine.runner.model_runner import ModelRunner
 from compile_engine.runner.rope_cache import RopeCache, RopeTable
 from compile_engine.runner.threads import thread_count
+
+if TYPE_CHECKING:
+    from compile_engine.hf.source import ModelSource
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,9 +68,10 @@ class Worker:
         self.model, self.compiler = load_model(config, cache)
         self.device = self.model.device
         # Until `warm_up`, the KV cache is only large enough for steps that write nowhere.
-        self.runner = ModelRunner(self.model, num_blocks=2)
+        self.runner = ModelRunner(self.model, self.model.bind_new_caches(num_blocks=2))
         self.rope_cache = RopeCache(self.device)
         self._kernel_timer: KernelTimer | None = None
+        self.drafter: SelfDrafter | None = None
         with on_device(self.device):
             self.lora_pool = LoRAPool(self.model, config.max_loras, in_place=not config.target.triton)
 
@@ -105,6 +110,11 @@ class Worker:
 
     # Start-up.
 
+    def load_drafter(self, config: WorkerConfig) -> int:
+        """Loads the model's 4-bit copy, and returns its size in bytes."""
+        self.drafter = SelfDrafter(config, self.model, Cache())
+        return self.drafter.nbytes
+
     def free_memory(self, table: RopeTable | None, tokens: int, sequences: int) -> FreeMemory:
         """Returns what is free for the caches. A GPU runs the largest step, under `table`, to see what that takes."""
         if table is None:  # the ranks may well share the host
@@ -134,14 +144,11 @@ class Worker:
                 run_step(self, plan)
         self.lora_pool.keep_only(())
         with on_device(self.device):
-            self.runner = ModelRunner(
-                self.model,
-                num_blocks=num_blocks,
-                num_state_slots=num_slots,
-                num_steering_slots=min(sequences, num_blocks),
-                graphs=graphs,
-                shapes=shapes,
-            )
+            caches = self.model.bind_new_caches(num_blocks, num_slots, num_steering_slots=min(sequences, num_blocks))
+            self.runner = ModelRunner(self.model, caches, graphs=graphs, shapes=shapes)
+        if self.drafter:
+            with on_device(self.device):
+                self.drafter.warm_up(self.runner, self.lora_pool, graphs)
         if shapes:
             for size in progress(shapes.sizes, "Compiling shapes"):
                 run_step(self, fixed_step(size, shapes.max_length, idle_adapter, spec.task))
@@ -163,12 +170,12 @@ class Worker:
 
         Returns the compiler's description, and the code of each subgraph by its identity.
         """
-        spec = self.model.spec
-        compiler = AOTInductorCompiler(str(self.device), Cache(), spec.runs_as_one_chain)
-        self.model.use([compiler.compile(subgraph) for subgraph in spec.subgraphs])
-        compiler.warming = False
-        self.compiler = compiler
-        return compiler.description, compiler.generated
+        self.compiler = switch_to_compiled(self.model, Cache())
+        return self.compiler.description, self.compiler.generated
+
+    def use_compiled_drafter(self) -> None:
+        assert self.drafter
+        self.drafter.use_compiled()
 
     # Inspection.
 
@@ -188,7 +195,7 @@ class Worker:
         return f"{instruction_set} kernels, {thread_count()} threads"
 
     def num_compiles(self) -> int:
-        return self.compiler.compiles
+        return self.compiler.compiles + (self.drafter.compiler.compiles if self.drafter else 0)
 
     def weight(self, source: Weight) -> torch.Tensor:
         return self.model.weights[source]
@@ -213,6 +220,15 @@ def run_step(worker: Worker, plan: StepPlan, timed: bool = False) -> StepResult:
     return StepResult(worker.results(), cost=None)
 
 
+def run_draft_pass(worker: Worker, plan: StepPlan) -> list[ChunkResult]:
+    """Runs a step of the model's 4-bit copy."""
+    assert worker.drafter
+    with on_device(worker.device):
+        if plan.adapters:
+            worker.lora_pool.hold(plan.adapters)
+        return worker.drafter.run(plan)
+
+
 class Executor(ABC):
     """One thread uses an executor at a time, but for the methods that say otherwise."""
 
@@ -235,6 +251,10 @@ class Executor(ABC):
     @abstractmethod
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Calls the function on every worker at once. It may be pickled, and so may its arguments and its result."""
+
+    @abstractmethod
+    def load_drafter(self, configs: Sequence[WorkerConfig], source: "ModelSource | None") -> int:
+        """Has each worker load its shard of the model's 4-bit copy, and returns the first one's bytes."""
 
     @abstractmethod
     def keep_only(self, keys: Collection[bytes]) -> None:
@@ -272,6 +292,9 @@ class UniProcExecutor(Executor):
 
     def collective_rpc(self, function: WorkerCall[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return [function(self.worker, *args, **kwargs)]
+
+    def load_drafter(self, configs: Sequence[WorkerConfig], source: "ModelSource | None") -> int:
+        return self.worker.load_drafter(configs[0])
 
     def keep_only(self, keys: Collection[bytes]) -> None:
         self.worker.keep_only(keys)

@@ -166,6 +166,8 @@ class LocalClient(EngineClient):
                 compiles=sum(executor.collective_rpc(Worker.num_compiles)),
                 preemptions=gauges.preemptions,
                 prefix_hit_tokens=gauges.prefix_hit_tokens,
+                draft_tokens=gauges.draft_tokens,
+                accepted_draft_tokens=gauges.accepted_draft_tokens,
                 kv_tokens_in_use=gauges.kv_tokens_in_use,
                 running=gauges.running,
                 waiting=gauges.waiting,

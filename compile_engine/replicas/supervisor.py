@@ -29,7 +29,7 @@ _HEARTBEAT_TIMEOUT_S = 60
 _RESTART_S = 2
 _WAIT_S = 120  # for any replica to be ready
 _MAX_CONCURRENCY = 1 << 20  # a replica's engine has its own queue, so Ray must hold no call back
-_COUNTERS = ("preemptions", "prefix_hit_tokens")
+_COUNTERS = ("preemptions", "prefix_hit_tokens", "draft_tokens", "accepted_draft_tokens")
 NONE_READY = "No replica is ready. Those that died are being replaced."
 
 

@@ -104,6 +104,8 @@ class Allocation:
         """Returns where the next chunk ends: at the budget, a state checkpoint or an activated LoRA's start."""
         start = self.cache.num_computed
         end = min(len(self.sequence.token_ids), start + budget, *self.cache.state.stops)
+        if self.cache.state.num_replayed:  # micro-batches may cut a longer chunk, and each part would replay
+            return start + 1
         if start < self.sequence.adapter_start:
             return min(end, self.sequence.adapter_start)
         return end
@@ -146,6 +148,7 @@ class Allocation:
             rotary_offset=self.rope.offset,
             adapter_slot=self.adapter_slot if cache.num_computed >= sequence.adapter_start else 0,
             state_slot=cache.state.slot,
+            num_replayed=cache.state.num_replayed,
             sample=sample,
             prompt_logprobs=prompt_logprobs,
             pooling_rows=pooling_rows,
@@ -181,6 +184,8 @@ class Allocation:
             sequence.pooling_rows = sequence.pooling_rows[len(chunk.pooling_rows) :]
         end = chunk.context_len + len(chunk.token_ids) - len(chunk.drafts)
         self.cache.num_computed = end + accepted_drafts
+        if caches.states:
+            self.cache.state.num_replayed = accepted_drafts
         if accepted_drafts or end % BLOCK_SIZE == 0:  # the last tokens may have been unknown when it was scheduled
             caches.publish(self.cache, sequence.token_ids, end - 1, self.cache.num_computed)
             caches.checkpoint(self.cache)

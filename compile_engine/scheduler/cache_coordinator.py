@@ -146,9 +146,12 @@ class CacheCoordinator:
 
     def checkpoint(self, cache: SequenceCache) -> None:
         """Offers the sequence's recurrent state, as a step has left it, to the prefix cache."""
-        if self.states and self._caching and cache.num_computed % BLOCK_SIZE == 0:
-            block_hash = cache.block_hashes[cache.num_computed // BLOCK_SIZE - 1]
-            self.states.advance(cache.state, cache.num_computed, block_hash)
+        if not self.states or not self._caching:
+            return
+        num_blocks, past_boundary = divmod(cache.num_computed, BLOCK_SIZE)
+        if past_boundary <= cache.state.num_replayed:  # the boundary may lie among the accepted drafts
+            num_replayed = cache.state.num_replayed - past_boundary
+            self.states.advance(cache.state, num_blocks * BLOCK_SIZE, cache.block_hashes[num_blocks - 1], num_replayed)
 
     def release(self, cache: SequenceCache) -> None:
         # The last block is the least likely to be shared, so it is released, and later evicted, first.

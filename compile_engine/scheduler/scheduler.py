@@ -7,12 +7,12 @@ from itertools import takewhile
 from compile_engine.metadata.plan import BLOCK_SIZE, SampleSpec
 from compile_engine.scheduler.batch import Allocation, Batch, SchedulerOutput, record_update
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, PrefixHit
-from compile_engine.scheduler.drafts import Drafter
 from compile_engine.scheduler.encoder_inputs import EncoderInputs
 from compile_engine.scheduler.images import EncoderCache
 from compile_engine.scheduler.lora_slots import ArrivalOrder, LoRAAdmission
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 from compile_engine.scheduler.slots import Slots
+from compile_engine.scheduler.speculation.drafter import Drafter
 
 # A prefill overtakes one that has this many times its tokens left. Between near equals, sharing would delay both.
 _OVERTAKES_BY = 4
@@ -31,14 +31,14 @@ class Scheduler:
         max_tokens: int,
         max_loras: int = 1,
         padded: bool = False,
-        draft_budget: int = 0,
+        drafter: Drafter | None = None,
         encoder_cache: EncoderCache | None = None,
     ) -> None:
-        """If `padded`, each sequence of a step costs as much as the longest. Drafts fill a step to `draft_budget`."""
+        """If `padded`, each sequence of a step costs as much as the longest."""
         self.caches = caches
         self.slots = Slots(max_loras, max_sequences)
         self.encoder_inputs = EncoderInputs(encoder_cache or EncoderCache(), max_tokens)
-        self._drafter = Drafter(caches, min(draft_budget, max_tokens)) if draft_budget else None
+        self.drafter = drafter
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._padded = padded
@@ -52,6 +52,11 @@ class Scheduler:
     @property
     def ranks(self) -> Sequence["Scheduler"]:
         return (self,)  # a DataParallelScheduler has several
+
+    @property
+    def may_draft(self) -> bool:
+        """Tells whether the next step could have room for drafts, which need the tokens of the step before."""
+        return self.drafter is not None and len(self.running) < self.drafter.limits.step_tokens
 
     def add(self, sequence: SequenceState) -> None:
         """Queues a sequence. One that has output already was parked, and comes back as a preempted one does."""
@@ -70,10 +75,10 @@ class Scheduler:
             self.slots.release(allocation)
         if sequence.images:
             self.encoder_inputs.release(sequence)
-        if self._drafter:
-            self._drafter.release(sequence)
+        if self.drafter:
+            self.drafter.release(sequence)
 
-    def schedule(self, shared_admission: LoRAAdmission | None = None) -> SchedulerOutput:
+    def schedule(self, shared_admission: LoRAAdmission | None = None, with_drafts: bool = True) -> SchedulerOutput:
         """Hands out blocks and slots, and changes no sequence. Call `update` or `launched` before the next step.
 
         Ranks that share their LoRA slots pass one `shared_admission`, since another may have freed a slot.
@@ -95,8 +100,8 @@ class Scheduler:
             self._admit(batch, shared_admission)
 
         self.encoder_inputs.spare_tokens = batch.budget
-        if self._drafter:
-            self._drafter.add_drafts(batch.chunks, self.running)
+        if self.drafter and with_drafts:
+            self.drafter.add_drafts(batch.chunks, self.running)
         new_steering = self.slots.take_new_steering() if self.slots.new_steering else ()
         return batch.finish(new_steering)
 
@@ -121,14 +126,16 @@ class Scheduler:
     def update(self, step: SchedulerOutput, updates: Sequence[SequenceUpdate], launched: bool = False) -> None:
         """Gives the step's sequences their tokens, and removes those that are finished."""
         self._in_flight.clear()
+        if self.drafter and not launched:
+            self.drafter.observe(step, updates)
         for sequence, chunk, update in zip(step.sequences, step.plan.chunks, updates, strict=True):
             record_update(sequence, update)
             if not launched:
                 accepted_drafts = max(len(update.token_ids) - 1, 0)
                 self.running[sequence].count_computed(chunk, self.caches, accepted_drafts)
             if update.finished:
-                if self._drafter:
-                    self._drafter.remember_output(sequence)
+                if self.drafter:
+                    self.drafter.remember_output(sequence)
                 self.remove(sequence)
                 if sequence.params and sequence.params.n > 1:
                     sequence.token_ids = []  # its copy of the prompt would stay until all choices have ended

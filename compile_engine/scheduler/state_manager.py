@@ -20,6 +20,7 @@ class StateLease:
 
     slot: int = NO_SLOT
     stops: dict[int, bytes] = field(default_factory=dict)  # by position, ascending. A chunk must end at each
+    num_replayed: int = 0  # accepted drafts that are on the slot's tape, and not yet in its state
     prefill_len: int = 0
     origin: bytes | None = None  # the checkpoint that it resumed from
     rolling: bytes | None = None  # the one checkpoint among its generated tokens, which moves on with them
@@ -35,6 +36,7 @@ class StateManager:
         self._reserved = max(num_slots // 8, min(num_slots // 4, 2)) if caching else 0
         self._planned: set[bytes] = set()  # the stops of all running sequences
         self._copies: list[tuple[int, int]] = []
+        self._num_replayed: dict[int, int] = {}  # by a checkpoint's slot, for whoever resumes from it
 
     @property
     def can_admit(self) -> bool:
@@ -55,6 +57,7 @@ class StateManager:
         origin = hashes[resumed - 1] if resumed else None
         checkpoint = self.pool.touch(origin)
         lease = StateLease(self.pool.take(), prefill_len=tokens, origin=origin)
+        lease.num_replayed = self._num_replayed.get(checkpoint, 0)
         if checkpoint not in (NO_BLOCK, lease.slot):
             self._copies.append((checkpoint, lease.slot))
         # Wherever a later prompt branches off a long one, it finds a checkpoint past half of the way.
@@ -66,16 +69,16 @@ class StateManager:
                 self._planned.add(hashes[num_blocks - 1])
         return lease
 
-    def advance(self, lease: StateLease, position: int, digest: bytes) -> None:
-        """Saves a checkpoint if one is due, now that the state is that at the end of the block with this hash."""
+    def advance(self, lease: StateLease, position: int, digest: bytes, num_replayed: int) -> None:
+        """Saves a checkpoint if one is due. Replaying so many tokens takes the state to the end of the hashed block."""
         if lease.stops.pop(position, None):
             self._planned.remove(digest)
-            self._save(lease, digest)
+            self._save(lease, digest, num_replayed)
         elif position >= lease.prefill_len and self.pool.num_free > self.pool.num_held and not self.has(digest):
             # Only with room for every sequence's: these come often, and would evict all others.
             self.pool.forget(lease.rolling)
             lease.rolling = digest
-            self._save(lease, digest)
+            self._save(lease, digest, num_replayed)
 
     def release(self, lease: StateLease) -> None:
         self._planned.difference_update(lease.stops.values())
@@ -86,10 +89,11 @@ class StateManager:
         self._copies = []
         return copies
 
-    def _save(self, lease: StateLease, digest: bytes) -> None:
+    def _save(self, lease: StateLease, digest: bytes, num_replayed: int) -> None:
         if self.pool.num_free and not self.has(digest):
             self.pool.touch(lease.origin)  # which others may share
             checkpoint = self.pool.take()
             self._copies.append((lease.slot, checkpoint))
+            self._num_replayed[checkpoint] = num_replayed
             self.pool.publish(digest, checkpoint)
             self.pool.release(checkpoint)

@@ -131,11 +131,12 @@ class Metrics(Collector):
             ("adapters", "Adapters that are loaded", len(self._client.adapters)),
         ):
             yield GaugeMetricFamily(_PREFIX + name, description, value)
-        yield CounterMetricFamily(
-            f"{_PREFIX}preemptions",
-            "Sequences put back for lack of KV",
-            gauges.preemptions,
-        )
+        for name, description, value in (
+            ("preemptions", "Sequences put back for lack of KV", gauges.preemptions),
+            ("draft_tokens", "Draft tokens that were verified", gauges.draft_tokens),
+            ("accepted_draft_tokens", "Those of them that were right", gauges.accepted_draft_tokens),
+        ):
+            yield CounterMetricFamily(_PREFIX + name, description, value)
 
     async def scrape(self) -> bytes:
         self._forget_removed_adapters()

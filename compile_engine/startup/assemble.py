@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import ExitStack
-from functools import partial
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.manifest import Manifest
@@ -21,13 +20,14 @@ from compile_engine.frontend.served_model import ServedModel
 from compile_engine.hf.sentence_transformers import PoolerConfig, read_pooler_config
 from compile_engine.lora.classes import Classifier
 from compile_engine.metadata.graph_inputs import Task
-from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.data_parallel import AnyScheduler, DataParallelScheduler
 from compile_engine.scheduler.images import EncoderCache
 from compile_engine.scheduler.scheduler import Scheduler
+from compile_engine.scheduler.speculation.drafter import Drafter, DraftLimits
 from compile_engine.startup.describe import DescribedModel
 from compile_engine.startup.device_policy import StepLimits
+from compile_engine.startup.drafters import StartedDrafter
 from compile_engine.startup.load import LoadedWorkers
 from compile_engine.startup.resolve import ResolvedOptions
 from compile_engine.startup.size import SizedCaches
@@ -39,6 +39,7 @@ def assemble(
     workers: LoadedWorkers,
     caches: SizedCaches,
     program: WarmProgram,
+    drafter: StartedDrafter | None,
     config: EngineConfig,
     resolved: ResolvedOptions,
     cache: Cache,
@@ -48,20 +49,21 @@ def assemble(
 
     `undo` stops it if the start fails from here on.
     """
-    thread = _start_thread(model.manifest, workers, caches, config, resolved)
+    scheduler = _scheduler(model.manifest, caches.coordinator, drafter, config, resolved.step_limits)
+    thread = _start_thread(model.manifest, workers, scheduler, config, resolved)
     undo.callback(thread.close)
     base = _base_model(model, caches, program, config, resolved)
     registry = LoRARegistry(base, model.assets.bundle, model.manifest.spec, thread, config)
     embedder = _embedder(model, config)
     info = _model_info(model, workers, caches, program, config)
-    compiling = BackgroundCompile(program.compile_info, model.compile_job, thread, cache)
+    draft_job = drafter.compile_job if drafter else None
+    compiling = BackgroundCompile(program.compile_info, model.compile_job, thread, cache, draft_job)
     return LocalClient(info=info, thread=thread, registry=registry, embedder=embedder, compiling=compiling)
 
 
 def _start_thread(
-    manifest: Manifest, workers: LoadedWorkers, caches: SizedCaches, config: EngineConfig, resolved: ResolvedOptions
+    manifest: Manifest, workers: LoadedWorkers, scheduler: AnyScheduler, config: EngineConfig, resolved: ResolvedOptions
 ) -> EngineThread:
-    scheduler = _scheduler(manifest.spec, caches.coordinator, config, resolved.step_limits)
     if config.compile.debug:
         return DebugThread(scheduler, workers.executor)
     return EngineThread(
@@ -72,22 +74,50 @@ def _start_thread(
     )
 
 
-def _scheduler(spec: ModelSpec, caches: CacheCoordinator, config: EngineConfig, limits: StepLimits) -> AnyScheduler:
-    new_scheduler = partial(
-        Scheduler,
-        max_sequences=config.scheduler.max_num_seqs,
-        max_tokens=limits.tokens,
-        max_loras=config.lora.max_loras,
-        padded=spec.padded,
-        draft_budget=limits.draft_tokens,
-        encoder_cache=EncoderCache(config.images.encoder_cache_bytes),
-    )
+def _scheduler(
+    manifest: Manifest,
+    caches: CacheCoordinator,
+    started_drafter: StartedDrafter | None,
+    config: EngineConfig,
+    limits: StepLimits,
+) -> AnyScheduler:
+    spec = manifest.spec
+    encoder_cache = EncoderCache(config.images.encoder_cache_bytes)
+
+    def new_scheduler(rank_caches: CacheCoordinator) -> Scheduler:
+        return Scheduler(
+            rank_caches,
+            max_sequences=config.scheduler.max_num_seqs,
+            max_tokens=limits.tokens,
+            max_loras=config.lora.max_loras,
+            padded=spec.padded,
+            drafter=_drafter(manifest, rank_caches, started_drafter, config, limits),
+            encoder_cache=encoder_cache,
+        )
+
     if not spec.splits_experts:
         return new_scheduler(caches)
     # Under data-parallel attention each rank has KV caches of its own. They share the images'
     # features.
     ranks = [new_scheduler(copy.deepcopy(caches)) for _ in range(spec.ranks)]
     return DataParallelScheduler(ranks, config.parallel.micro_batches)
+
+
+def _drafter(
+    manifest: Manifest,
+    caches: CacheCoordinator,
+    started: StartedDrafter | None,
+    config: EngineConfig,
+    limits: StepLimits,
+) -> Drafter | None:
+    if not limits.draft_tokens:
+        return None
+    tape_tokens = manifest.target.tape_tokens
+    assert tape_tokens or not manifest.spec.recurrent, "a state cannot take back a draft without its tape"
+    bounds = (config.speculation.num_speculative_tokens, tape_tokens, started.tape_tokens if started else 0)
+    per_sequence = min(filter(None, bounds), default=limits.draft_tokens)
+    draft_limits = DraftLimits(step_tokens=limits.draft_tokens, per_sequence=per_sequence)
+    return Drafter(caches, draft_limits, started.draft_model_for(caches) if started else None)
 
 
 def _base_model(

@@ -18,10 +18,11 @@ from compile_engine.hf.generation_config import end_tokens
 from compile_engine.hf.pinned_model import OpenedModel
 from compile_engine.hf.source import open_model
 from compile_engine.hf.trace.images import placeholder_ids
+from compile_engine.hf.trace.recurrent import has_recurrent_layers
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.runner.communicator import Communicator
 from compile_engine.startup.context_length import length_limit, rope_specs
-from compile_engine.startup.device_policy import choose_device, compile_target, takes_twelve_bits
+from compile_engine.startup.device_policy import choose_device, compile_target, takes_twelve_bits, tape_tokens
 from compile_engine.startup.identity import program_digest, weights_version
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -79,6 +80,8 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
     source = dataclasses.replace(source, files=files)
     target = compile_target(device, source, config.device, config.parallel)
+    if has_recurrent_layers(source.meta_model):
+        target = dataclasses.replace(target, tape_tokens=tape_tokens(config.speculation))
     return ModelBundle(source, target, config.passes, wants_images=config.images.max_images > 0)
 
 

@@ -13,12 +13,12 @@ from compile_engine.compiler.backends import is_compiled
 from compile_engine.compiler.manifest import Manifest, ModelAssets
 from compile_engine.compiler.stored_encoder import EncoderWeights, copy_encoder
 from compile_engine.compiler.stored_manifest import CachedModel, has_manifest, read_manifest
-from compile_engine.config import EngineConfig
+from compile_engine.config import SELF, EngineConfig
 from compile_engine.engine.background import CompileJob
 from compile_engine.errors import RequestError, logger
 from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, honored_fields
 from compile_engine.hf.pinned_model import PinnedModel
-from compile_engine.metadata.graph_inputs import Task, Weight
+from compile_engine.metadata.graph_inputs import Quantized, Task, Weight
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.startup.resolve import ResolvedOptions
@@ -155,10 +155,13 @@ def _generation_settings(manifest: Manifest, tokenizer: Tokenizer | None, config
 def _check_options(manifest: Manifest, config: EngineConfig) -> None:
     """Refuses the options that this model or its device cannot serve, before the workers start."""
     spec = manifest.spec
-    if spec.recurrent and config.scheduler.speculative:
+    draft_model = config.speculation.draft_model
+    if draft_model is not None and spec.task != Task.GENERATE:
+        raise RequestError(f"{manifest.name} generates no text, so a draft model is of no use. Leave out speculative.")
+    if draft_model == SELF and manifest.target.quantized in (Quantized.AS_STORED, Quantized.INT4):
         raise RequestError(
-            f"Speculative decoding is not supported for {manifest.name}: its recurrent layers cannot take back a "
-            "rejected draft token. Leave out speculative."
+            f"speculative='self' drafts with a 4-bit copy of 16-bit weights, and those of {manifest.name} are "
+            "quantized already. Name a draft model instead."
         )
     if config.scheduler.gpu_memory_utilization and manifest.target.device_type != "cuda":
         raise RequestError("gpu_memory_utilization needs a GPU. On a CPU, kv_cache_tokens sizes the KV pool.")

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from compile_engine.config import CompileConfig, DeviceConfig, EngineConfig, ParallelConfig
+from compile_engine.config import CompileConfig, DeviceConfig, EngineConfig, ParallelConfig, SpeculationConfig
 from compile_engine.errors import RequestError
 from compile_engine.metadata.graph_inputs import CompileTarget, Quantized, Task
 from compile_engine.metadata.micro_batches import MIN_TOKENS
+from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.runner.cuda_graphs import Capture, CudaCapture
 
 if TYPE_CHECKING:
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 
 # Longer steps are no faster on a CPU, and keep the decoding requests waiting.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-# Up to about this many tokens, a step waits for the weights and not for the arithmetic. Drafts fill
-# what is left.
-_MEMORY_BOUND_TOKENS = {"cpu": 12, "cuda": 64}
+# Past this many tokens, arithmetic takes all of a step's time, so no draft can pay for its row.
+_MAX_DRAFTED_STEP_TOKENS = {"cpu": 12, "cuda": 64}
+# Each token of a recurrent layer's tape adds about a twentieth to its state.
+_TAPE_TOKENS = 4
 # Older chips have no bfloat16, and too little shared memory for the kernels' tiles.
 _OLDEST_GPU = (8, 0)
 
@@ -158,7 +160,7 @@ def step_limits(device_type: str, config: EngineConfig) -> StepLimits:
     return StepLimits(
         tokens=tokens,
         sequences=min(config.scheduler.max_num_seqs, tokens),
-        draft_tokens=_MEMORY_BOUND_TOKENS[device_type] if config.scheduler.speculative else 0,
+        draft_tokens=min(_MAX_DRAFTED_STEP_TOKENS[device_type], tokens) if config.speculation.is_on else 0,
     )
 
 
@@ -171,6 +173,13 @@ def _step_tokens(device_type: str, config: EngineConfig) -> int:
     if config.parallel.micro_batches > 1:  # a step must be long enough to be split
         return max(_STEP_TOKENS[device_type], 2 * MIN_TOKENS)
     return _STEP_TOKENS[device_type]
+
+
+def tape_tokens(speculation: SpeculationConfig) -> int:
+    """Returns how many draft tokens recurrent layers can take back. So few cannot cross two blocks' ends."""
+    if not speculation.is_on:
+        return 0
+    return min(speculation.num_speculative_tokens or _TAPE_TOKENS, BLOCK_SIZE - 1)
 
 
 def graph_capture(target: CompileTarget, task: Task, options: CompileConfig) -> Callable[[], Capture] | None:
@@ -188,4 +197,4 @@ def schedules_ahead(device_type: str, config: EngineConfig) -> bool:
         return config.scheduler.async_scheduling
     if device_type != "cuda":  # a CPU's step takes the cores that scheduling would need
         return False
-    return not config.scheduler.speculative and config.parallel.attention_data_parallel_size == 1
+    return config.parallel.attention_data_parallel_size == 1

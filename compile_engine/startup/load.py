@@ -29,36 +29,36 @@ def load(model: DescribedModel, config: EngineConfig, cache: Cache, undo: ExitSt
 
 
 def _start_executor(model: DescribedModel, config: EngineConfig, cache: Cache) -> Executor:
-    worker_configs = _worker_configs(model, config, cache)
+    configs = worker_configs(model, config, cache)
     if config.parallel.executor is None:
-        return UniProcExecutor(Worker(worker_configs[0], cache))
+        return UniProcExecutor(Worker(configs[0], cache))
 
     assert model.source_bundle  # there is no warm start with ranks in other processes
     source = model.source_bundle.source
-    num_ranks = len(worker_configs)
+    num_ranks = len(configs)
     if config.parallel.executor == "mp":
         from compile_engine.executor.multiproc import MultiprocExecutor
 
-        return MultiprocExecutor(num_ranks).start(worker_configs, source)
+        return MultiprocExecutor(num_ranks).start(configs, source)
     from compile_engine.executor.ray_executor import RayExecutor
 
-    return RayExecutor(num_ranks, config.parallel.ray_address).start(worker_configs, source)
+    return RayExecutor(num_ranks, config.parallel.ray_address).start(configs, source)
 
 
-def _worker_configs(model: DescribedModel, config: EngineConfig, cache: Cache) -> list[WorkerConfig]:
+def worker_configs(model: DescribedModel, config: EngineConfig, cache: Cache) -> list[WorkerConfig]:
     """Returns a config for each rank."""
     spec = model.manifest.spec
     if model.packed_weights:
-        worker_configs = [_config_with_packed_weights(model, config)]
+        configs = [_config_with_packed_weights(model, config)]
     else:
         from compile_engine.startup.cold_start import worker_config
 
         assert model.source_bundle
-        worker_configs = [worker_config(model.source_bundle, spec, config, rank) for rank in range(spec.ranks)]
+        configs = [worker_config(model.source_bundle, spec, config, rank) for rank in range(spec.ranks)]
     # A job may have only the manifest left to store. Then the subgraphs are in the cache, and the
     # workers use them.
     defers_compile = model.compile_job is not None and not is_compiled(spec, cache)
-    return [rank_config._replace(defers_compile=defers_compile) for rank_config in worker_configs]
+    return [rank_config._replace(defers_compile=defers_compile) for rank_config in configs]
 
 
 def _config_with_packed_weights(model: DescribedModel, config: EngineConfig) -> WorkerConfig:

@@ -9,19 +9,22 @@ from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler
 from compile_engine.compiler.loader import load_kernels
 from compile_engine.compiler.stored_manifest import has_manifest, identify
-from compile_engine.config import EngineConfig
+from compile_engine.config import SELF, EngineConfig
 from compile_engine.console import progress
 from compile_engine.engine.background import CompileJob
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, read_pinned
+from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native
 from compile_engine.startup import cold_start, storing
+from compile_engine.startup.drafters import config_of_copy, config_of_draft_model
 
 
 class _StoreResult(NamedTuple):
     spec: ModelSpec
+    target: CompileTarget
     has_manifest: bool
 
 
@@ -41,6 +44,12 @@ def fill_cache(location: str, config: EngineConfig) -> bool:
     stored = read_pinned(location, config, partial(_store, config=config, cache=cache))
     if options.compile:
         _compile(stored.spec, cache)
+
+    draft_model = config.speculation.draft_model
+    if draft_model == SELF:
+        return fill_cache(location, config_of_copy(config, stored.target)) and stored.has_manifest
+    if draft_model is not None:
+        return fill_cache(draft_model, config_of_draft_model(config)) and stored.has_manifest
     return stored.has_manifest
 
 
@@ -68,7 +77,8 @@ def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreRes
         checkpoint = identify(pinned.with_downloads(), config)
         if checkpoint and storing.is_storable(model):
             storing.store(model, checkpoint, config, cache)
-    return _StoreResult(model.manifest.spec, has_manifest=checkpoint is not None and has_manifest(cache, checkpoint))
+    is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
+    return _StoreResult(model.manifest.spec, model.manifest.target, has_manifest=is_stored)
 
 
 def _compile(spec: ModelSpec, cache: Cache) -> None:

@@ -33,13 +33,22 @@ class SizedCaches:
     kv_tokens: int  # the longest sequence that fits the KV pool
 
 
-def size(model: DescribedModel, workers: LoadedWorkers, config: EngineConfig, resolved: ResolvedOptions) -> SizedCaches:
+def size(
+    model: DescribedModel,
+    workers: LoadedWorkers,
+    config: EngineConfig,
+    resolved: ResolvedOptions,
+    *,
+    share: float = 1,
+    drafter_bytes: int = 0,
+) -> SizedCaches:
+    """The caches take a `share` of their usual memory, unless an option sizes them. A drafter is loaded already."""
     manifest = model.manifest
     spec = manifest.spec
     limits = resolved.step_limits
     if spec.task == Task.GENERATE:
         step_tokens = limits.tokens
-        sizes = _sizes_for_generation(model, workers, config, limits)
+        sizes = _sizes_for_generation(model, workers, config, limits, share, drafter_bytes)
     else:
         # Nothing outlives its request, so the caches need to hold only one step.
         step_tokens = max(limits.tokens, manifest.rope_lengths[-1])
@@ -65,7 +74,12 @@ def size(model: DescribedModel, workers: LoadedWorkers, config: EngineConfig, re
 
 
 def _sizes_for_generation(
-    model: DescribedModel, workers: LoadedWorkers, config: EngineConfig, limits: StepLimits
+    model: DescribedModel,
+    workers: LoadedWorkers,
+    config: EngineConfig,
+    limits: StepLimits,
+    share: float,
+    drafter_bytes: int,
 ) -> CacheSizes:
     """Measures the free memory.
 
@@ -82,7 +96,10 @@ def _sizes_for_generation(
     memory = min(executor.collective_rpc(Worker.free_memory, trial_table, limits.tokens, limits.sequences))
     free_bytes = memory.free
     if utilization := config.scheduler.gpu_memory_utilization:
-        free_bytes = within_utilization(memory, workers.memory.weights, utilization)
+        free_bytes = within_utilization(memory, workers.memory.weights + drafter_bytes, utilization)
+
+    if not config.scheduler.kv_cache_tokens:
+        free_bytes = int(free_bytes * share)
 
     if target.triton:
         itemsize = target.compute_dtype.itemsize

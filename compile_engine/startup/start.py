@@ -21,6 +21,7 @@ from compile_engine.hf.pinned_model import PinnedModel, read_pinned
 from compile_engine.ops.torch_private import without_callers_modes
 from compile_engine.startup.assemble import assemble
 from compile_engine.startup.describe import describe
+from compile_engine.startup.drafters import start_drafter
 from compile_engine.startup.load import load
 from compile_engine.startup.resolve import resolve
 from compile_engine.startup.size import size
@@ -53,8 +54,9 @@ def _start(pinned: PinnedModel, config: EngineConfig) -> LocalClient:
             workers = load(model, config, cache, undo)
         model = model.without_weights()
 
-        caches = size(model, workers, config, resolved)
+        drafter = start_drafter(pinned, model, workers, config, resolved, cache)
+        caches = size(model, workers, config, resolved, drafter_bytes=drafter.nbytes if drafter else 0)
         program = warm_up(model, workers, caches, config, resolved)
-        client = assemble(model, workers, caches, program, config, resolved, cache, undo)
+        client = assemble(model, workers, caches, program, drafter, config, resolved, cache, undo)
         undo.pop_all()
         return client

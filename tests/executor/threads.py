@@ -61,6 +61,12 @@ class Threads(Executor):
 
         return self.collective_rpc(step)
 
+    def load_drafter(self, configs, source):
+        pairs = zip(self.workers, configs, strict=True)
+        return max(
+            worker.load_drafter(config._replace(communicator=worker.model.communicator)) for worker, config in pairs
+        )
+
     def keep_only(self, keys):
         self.collective_rpc(Worker.keep_only, keys)
 

@@ -72,7 +72,7 @@ def test_keys_that_are_not_linear_in_the_latent_stay_expanded():
 
     model = tiny_of("minicpm3")
     with compile_engine.load(model, extra_passes=[bend], compile=False, **SMALL) as engine:
-        assert sorted(cache.shape[1] for cache in worker_of(engine).runner.caches) == [1, 1, 1, 1, 4, 4]
+        assert sorted(cache.shape[1] for cache in worker_of(engine).runner.caches.kv) == [1, 1, 1, 1, 4, 4]
         completions = engine.generate(prompts(50), max_tokens=3, **SCORED)
     model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda module, args, out: out.tanh())
     assert_matches(model, *completions)

@@ -37,7 +37,7 @@ def qwen():
 def engine(qwen, request):
     sizes = {"max_num_batched_tokens": 64, "kv_cache_tokens": 2048, "state_cache_slots": 24}
     with compile_engine.load(qwen, compile=request.param, **sizes) as engine:
-        for states in worker_of(engine).runner.state_caches:
+        for states in worker_of(engine).runner.caches.states:
             states.fill_(torch.nan)
         yield engine
 
@@ -173,11 +173,6 @@ def test_an_adapter_on_the_convolution_is_refused(tmp_path):
     folder = save_adapter(tiny_of("lfm2"), tmp_path, target_modules=["in_proj"], modules_to_save=["conv.conv"])
     with pytest.raises(compile_engine.AdapterError, match=r"conv\.conv.*cannot differ from token to token"):
         compile_engine.load(tiny_of("lfm2"), adapters={"it": folder}, **SMALL)
-
-
-def test_speculative_decoding_is_refused(qwen):
-    with pytest.raises(compile_engine.RequestError, match=r"Speculative decoding is not supported.*recurrent layers"):
-        compile_engine.load(qwen, speculative="ngram", **SMALL)
 
 
 def test_a_function_that_only_has_the_name_is_refused(monkeypatch):

@@ -81,7 +81,7 @@ def test_a_stream_gets_each_token_at_once_from_a_batch_that_persists(llama):
 
 def test_logits_that_are_not_finite_fail_the_request(llama_folder, monkeypatch):
     with compile_engine.load(llama_folder, kv_cache_tokens=128) as engine:
-        advance, cache = PersistentBatch.advance, worker_of(engine).runner.caches[1]
+        advance, cache = PersistentBatch.advance, worker_of(engine).runner.caches.kv[1]
         monkeypatch.setattr(PersistentBatch, "advance", lambda *args: (cache.fill_(float("nan")), advance(*args))[1])
         with noting_advances() as advanced, pytest.raises(compile_engine.CompileEngineError, match="not finite"):
             engine.generate([5, 6], max_tokens=30, ignore_eos=True)

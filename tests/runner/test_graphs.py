@@ -203,7 +203,7 @@ def test_the_profiling_step_is_the_largest_and_leaves_no_trace(llama_folder, tok
     bundle = open_bundle(llama_folder, UNCOMPILED)
     worker = new_worker(bundle)
     worker.profile_run(build_rope_table(bundle.rope_modules, LENGTH, tokens), tokens, sequences)
-    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner.caches)
+    assert not worker.rope_cache.places and not any(each.any() for each in worker.runner.caches.kv)
 
 
 def test_a_step_on_another_device_waits_only_for_its_results(llama_folder):
@@ -256,7 +256,6 @@ def test_the_ops_of_sampling_do_not_grow_with_the_rows():
         ({"kv_cache_dtype": "fp8"}, "needs a GPU"),
         ({"gpu_memory_utilization": 0.9}, "needs a GPU"),
         ({"gpu_memory_utilization": 90}, "from 0.01 to 1"),
-        ({"async_scheduling": True, "speculative": "ngram"}, "not supported with speculative"),
     ],
 )
 def test_refusals(llama_folder, options, message):

@@ -20,6 +20,8 @@ from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceUpdate
+from compile_engine.scheduler.speculation.drafter import Drafter, DraftLimits
+from tests.scheduler.speculation.drafting import with_free_rows
 from tests.scheduler.stepping import GROUPS, IDENTITY, SPANS, caches_of, run_step, sequence
 
 PER_TOKEN = ("token_ids", "positions", "rotary_offsets", "adapter_slots", "slot_mapping")
@@ -97,9 +99,16 @@ def check_states(states, plan, step, sequences):
         states[destination] = states[source]
     slots = step.state_slots.tolist()
     assert len(set(slots)) == len(slots) and min(slots) >= 0
-    for owner, slot, context in zip(sequences, slots, step.layout.context_lens, strict=True):
-        assert not context or states[slot] == (owner.span.offset, owner.variant.adapter, owner.token_ids[:context])
-        states[slot] = (owner.span.offset, owner.variant.adapter, owner.token_ids)
+    for owner, slot, chunk in zip(sequences, slots, plan.chunks, strict=True):
+        variant = (owner.span.offset, owner.variant.adapter)
+        if chunk.context_len:
+            held_variant, committed, taped = states[slot]
+            assert (held_variant, committed + taped[: chunk.num_replayed]) == (
+                variant,
+                owner.token_ids[: chunk.context_len],
+            )
+        num_committed = len(owner.token_ids) - chunk.num_uncommitted
+        states[slot] = (variant, owner.token_ids[:num_committed], owner.token_ids[num_committed:])
 
 
 def guessing(scheduler, step):
@@ -122,14 +131,15 @@ def guessing(scheduler, step):
     st.sampled_from([1, 7, 32, 200]),
     st.booleans(),
     st.sampled_from(GROUPS),
-    st.sampled_from([(0, 0), (12, 0), (0, 1), (0, 3), (0, 20)]),
+    st.sampled_from([(0, 0), (12, 0), (0, 1), (0, 3), (0, 20), (12, 20)]),
 )
 def test_no_block_is_lost_and_every_request_finishes(seed, num_blocks, max_sequences, budget, caching, groups, extras):
     num_blocks, (drafts, slots) = num_blocks * len(groups), extras
     chance, caches, states = random.Random(seed), caches_of(num_blocks, caching, groups, budget, slots), {}
     pool = caches.pool
+    drafter = with_free_rows(Drafter(caches, DraftLimits(min(drafts, budget), drafts))) if drafts else None
     scheduler, builder = (
-        Scheduler(caches, max_sequences, budget, 2, draft_budget=drafts),
+        Scheduler(caches, max_sequences, budget, 2, drafter=drafter),
         MetadataBuilder(torch.device("cpu"), len(groups)),
     )
     arriving = [random_sequence(chance) for _ in range(3 if budget == 1 else 10)]

@@ -37,7 +37,7 @@ def test_minilm_runs_packed_and_keeps_no_keys(minilm, reference):
     tokens = sum(len(reference.tokenizer(each, truncation=True, max_length=256)["input_ids"]) for each in TEXTS)
     assert [each.prefill_tokens for each in profile.steps] == [tokens]
     assert all("prefill_attention" in ops for ops in ops_by_layer(minilm))
-    assert len(worker_of(minilm).runner.caches) == 2 and is_idle(minilm), "one layer's worth, for all layers"
+    assert len(worker_of(minilm).runner.caches.kv) == 2 and is_idle(minilm), "one layer's worth, for all layers"
     assert_close(minilm.embed(TEXTS[0]), ours[:1])
 
 

@@ -3,11 +3,12 @@
 import pytest
 
 import compile_engine
-from compile_engine.scheduler.ngram_proposer import NgramProposer, OutputCorpus
+from compile_engine.scheduler.speculation.ngram_proposer import NgramProposer, OutputCorpus
 from tests.inside import is_idle
 from tests.models import LENGTH, SMOL, prompts, tiny
 from tests.peft_adapters import trained
 from tests.reference import SCORED, assert_matches, pretrained
+from tests.scheduler.speculation.drafting import drafting_freely
 from tests.server.reciting import serving
 from tests.text.speaking import TOOLS, Speaker, tokenizer_of
 from tests.text.templates import FAMILIES
@@ -18,7 +19,8 @@ TEXT = "The old bridge crosses the river north of the market, where ships wait o
 
 
 def both(model, **options):
-    return [compile_engine.load(model, compile=False, speculative=each, **options) for each in ("ngram", None)]
+    engines = [compile_engine.load(model, compile=False, speculative=each, **options) for each in ("ngram", None)]
+    return list(map(drafting_freely, engines))
 
 
 def assert_same(engines, batch, **options):
@@ -78,7 +80,7 @@ def test_with_a_window():
 
 def test_copying_on_a_real_model(smol):
     prompt = f"{TEXT}\n{TEXT}\n{TEXT[:14]}"
-    with compile_engine.load(SMOL, speculative="ngram") as engine:
+    with drafting_freely(compile_engine.load(SMOL, speculative="ngram")) as engine:
         with engine.profile() as profile:
             (completion,) = engine.generate(prompt, max_tokens=20, **SCORED)
         assert len(profile.steps) <= 5
@@ -90,16 +92,16 @@ def test_copying_on_a_real_model(smol):
 
 
 def test_there_are_as_many_draft_tokens_as_the_match_is_long():
-    assert NgramProposer().propose([1, 2, 3, 4], 9) == []
-    assert NgramProposer().propose([1, 2, 3, 4, 5, 1, 2], 9) == [3]
-    assert NgramProposer().propose([*range(20), *range(6)], 9) == [6, 7, 8, 9, 10]
-    assert NgramProposer().propose([*range(20), *range(6)], 2) == [6, 7]
+    assert NgramProposer().propose([1, 2, 3, 4], 9).draft_ids == []
+    assert NgramProposer().propose([1, 2, 3, 4, 5, 1, 2], 9).draft_ids == [3]
+    assert NgramProposer().propose([*range(20), *range(6)], 9).draft_ids == [6, 7, 8, 9, 10]
+    assert NgramProposer().propose([*range(20), *range(6)], 2).draft_ids == [6, 7]
 
 
 def test_drafts_under_a_grammar(smol):
     record = '{"name": "Ada Lovelace", "city": "Leeds", "role": "engineer", "team": "storage"}'
     prompt, options = f"{record}\n{record}\n", {"response_format": {"type": "json_object"}, "temperature": 0}
-    with compile_engine.load(SMOL, speculative="ngram") as engine, engine.profile() as profile:
+    with drafting_freely(compile_engine.load(SMOL, speculative="ngram")) as engine, engine.profile() as profile:
         (ours,) = engine.generate(prompt, **options)
     assert ours.token_ids == smol.generate(prompt, **options)[0].token_ids and ours.text == record
     assert len(profile.steps) < len(ours.token_ids) / 2
@@ -114,6 +116,7 @@ def test_drafts_that_run_into_a_call_or_past_a_budget(name):
     scripts = {len(tokenizer.encode(Speaker(tokenizer).prompt(turns, **family.options))): script}
     for speculative in ("ngram", None):
         with serving(tokenizer, scripts, speculative=speculative) as server, server.engine.profile() as profile:
+            drafting_freely(server.engine)
             request = {"temperature": 0, "max_tokens": 400, "chat_template_kwargs": family.options}
             outs = [server.engine.chat(turns, TOOLS, thinking_token_budget=n, **request)[0] for n in (None, 9)]
         results.append(([out.token_ids for out in outs], len(profile.steps)))
@@ -141,5 +144,5 @@ def test_the_corpus_forgets_its_oldest_outputs_and_never_drafts_a_prompt():
         corpus.add(None, [*range(start, start + 1000)], 100)
     assert corpus.lookup(None, range(500, 504)) is corpus.lookup(None, range(99_080, 99_084)) is None
     own = [*range(99_090, 99_100)]
-    assert NgramProposer().propose(own, 3, corpus.lookup(None, own)) == [99_100, 99_101, 99_102]
+    assert NgramProposer().propose(own, 3, corpus.lookup(None, own)).draft_ids == [99_100, 99_101, 99_102]
     assert len(corpus._latest) <= 2**16

@@ -25,6 +25,11 @@ class Occurrence(NamedTuple):
         return count
 
 
+class Match(NamedTuple):
+    length: int  # of the sequence's end that has occurred before
+    draft_ids: Sequence[int]  # what followed it there
+
+
 class OutputCorpus:
     """A corpus has the latest outputs. Right drafts show in a request's timing, so each sees only its own scope."""
 
@@ -65,7 +70,7 @@ class NgramProposer:
     _after: dict[tuple[int, ...], int] = field(default_factory=dict)  # the place after an n-gram's latest occurrence
     _indexed: int = 0
 
-    def propose(self, token_ids: Sequence[int], room: int, earlier: Occurrence | None = None) -> Sequence[int]:
+    def propose(self, token_ids: Sequence[int], room: int, earlier: Occurrence | None = None) -> Match:
         """The longer the match, the longer the draft. So a wrong guess is cheap, and a run of right ones soon pays."""
         size = len(token_ids)
         for end in range(self._indexed, size):
@@ -77,5 +82,6 @@ class NgramProposer:
         best = Occurrence(token_ids, next(filter(None, starts), 0))
         if earlier and earlier.matched(token_ids) > best.matched(token_ids):
             best = earlier
-        num_drafts = min(max(best.matched(token_ids) - 1, 0), room)
-        return best.token_ids[best.start : best.start + num_drafts]
+        length = best.matched(token_ids)
+        num_drafts = min(max(length - 1, 0), room)
+        return Match(length, best.token_ids[best.start : best.start + num_drafts])

@@ -1,0 +1,192 @@
+"""This stage starts the model that drafts: a 4-bit copy of the served model in its workers, or another model.
+
+It comes before the served model's caches are sized, which so leave room for it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from compile_engine.cache.store import Cache
+from compile_engine.config import SELF, EngineConfig
+from compile_engine.engine.background import DraftJob
+from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.executor.worker import Executor, Worker, run_draft_pass
+from compile_engine.hf.pinned_model import PinnedModel, read_pinned
+from compile_engine.metadata.graph_inputs import CompileTarget
+from compile_engine.metadata.plan import ChunkResult, StepPlan
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.speculation.costs import StepCosts
+from compile_engine.scheduler.speculation.draft_caches import OwnCaches, SharedCaches
+from compile_engine.scheduler.speculation.draft_model import DraftModel
+from compile_engine.startup.describe import DescribedModel, describe
+from compile_engine.startup.load import LoadedWorkers, load, worker_configs
+from compile_engine.startup.resolve import ResolvedOptions, resolve
+from compile_engine.startup.size import size
+from compile_engine.startup.warm_up import warm_up
+from compile_engine.text.tokenizer import Tokenizer
+
+_MEMORY_SHARE = 0.15  # of what the served model's caches could take, for those of another model
+_MAX_OTHER_TOKENS = 0.01  # the share of two vocabularies that may differ, as special tokens do
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartedDrafter:
+    draft_model_for: Callable[[CacheCoordinator], DraftModel]  # is given a rank's caches of the served model
+    tape_tokens: int  # of its recurrent layers, or 0
+    nbytes: int  # that it holds on the served model's device
+    compile_job: DraftJob | None
+
+
+def start_drafter(
+    pinned: PinnedModel,
+    served: DescribedModel,
+    workers: LoadedWorkers,
+    config: EngineConfig,
+    resolved: ResolvedOptions,
+    cache: Cache,
+) -> StartedDrafter | None:
+    """Returns None if no model drafts."""
+    source = config.speculation.draft_model
+    if source is None:
+        return None
+    if source == SELF:
+        return _start_copy(pinned, served, workers.executor, config, resolved, cache)
+    draft_config = config_of_draft_model(config)
+    start = partial(_start_other_model, served=served, config=draft_config, served_options=resolved, cache=cache)
+    try:
+        return read_pinned(source, draft_config, start)
+    except CompileEngineError as error:
+        raise type(error)(f"speculative names a draft model, which cannot be used: {error}") from None
+
+
+def config_of_copy(config: EngineConfig, served: CompileTarget) -> EngineConfig:
+    """Returns the options of the 4-bit copy, which reads the served model's caches and adapters."""
+    return config.replace(
+        quantization="int4",
+        dtype=_dtype_name(served.weight_dtype),
+        matmul_dtype="auto",
+        kv_cache_dtype=_dtype_name(served.kv_dtype),
+        speculative="ngram",  # which gives recurrent layers their tapes
+    )
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def config_of_draft_model(config: EngineConfig) -> EngineConfig:
+    """Returns the options of another model. It has one rank, in this process, and a Ray cluster's GPUs are not here."""
+    return EngineConfig().replace(
+        device="cpu" if config.parallel.executor == "ray" else config.device.device,
+        trust_remote_code=config.model.trust_remote_code,
+        generation_config="none",
+        compile=config.compile.compile,
+        backend=config.compile.backend,
+        max_num_seqs=min(config.scheduler.max_num_seqs, 64),
+        max_num_batched_tokens=config.scheduler.max_num_batched_tokens,
+        enable_prefix_caching=config.scheduler.enable_prefix_caching,
+        kv_cache_tokens=config.scheduler.kv_cache_tokens,
+        max_loras=1,
+        max_images=0,
+        speculative="ngram",  # which gives recurrent layers their tapes
+        num_speculative_tokens=config.speculation.num_speculative_tokens,
+    )
+
+
+def _resolve_like(served: ResolvedOptions, pinned: PinnedModel, config: EngineConfig, cache: Cache) -> ResolvedOptions:
+    # If transformers has been imported since, that was our own doing.
+    return dataclasses.replace(resolve(pinned, config, cache), uses_manifest=served.uses_manifest)
+
+
+def _start_copy(
+    pinned: PinnedModel,
+    served: DescribedModel,
+    executor: Executor,
+    config: EngineConfig,
+    resolved: ResolvedOptions,
+    cache: Cache,
+) -> StartedDrafter:
+    config = config_of_copy(config, served.manifest.target)
+    with ExitStack() as open_files:
+        copy = describe(pinned, config, _resolve_like(resolved, pinned, config, cache), cache, open_files)
+        source = copy.source_bundle.source if copy.source_bundle else None
+        nbytes = executor.load_drafter(worker_configs(copy, config, cache), source)
+    vocab_size = served.manifest.vocab_size
+
+    def run(plan: StepPlan) -> list[ChunkResult]:
+        return executor.with_plan(run_draft_pass, plan)[0]
+
+    def draft_model_for(caches: CacheCoordinator) -> DraftModel:
+        return DraftModel(
+            run,
+            SharedCaches(caches),
+            costs=StepCosts(resolved.step_limits.draft_tokens),
+            max_tokens=resolved.step_limits.tokens,
+            served_vocab_size=vocab_size,
+            vocab_size=None,
+        )
+
+    switch = partial(executor.collective_rpc, Worker.use_compiled_drafter)
+    return StartedDrafter(
+        draft_model_for=draft_model_for,
+        tape_tokens=copy.manifest.target.tape_tokens,
+        nbytes=nbytes,
+        compile_job=copy.compile_job and DraftJob(copy.compile_job, switch),
+    )
+
+
+def _start_other_model(
+    pinned: PinnedModel, served: DescribedModel, config: EngineConfig, served_options: ResolvedOptions, cache: Cache
+) -> StartedDrafter:
+    """Runs the served model's stages for another one. Its executor lasts for as long as the result is referred to."""
+    resolved = _resolve_like(served_options, pinned, config, cache)
+    with ExitStack() as undo:
+        with ExitStack() as open_files:
+            model = describe(pinned, config, resolved, cache, open_files)
+            _check_vocabulary(served.assets.tokenizer, model.assets.tokenizer, model.manifest.name)
+            workers = load(model, config, cache, undo)
+        model = model.without_weights()
+        if model.manifest.spec.recurrent:  # its chunks do not stop where checkpoints are due
+            config = config.replace(enable_prefix_caching=False)
+        caches = size(model, workers, config, resolved, share=_MEMORY_SHARE)
+        program = warm_up(model, workers, caches, config, resolved)
+        undo.pop_all()
+
+    executor = workers.executor
+    vocab_size = model.manifest.vocab_size
+    draft_model = DraftModel(
+        lambda plan: executor.execute(plan).chunks,
+        OwnCaches(caches.coordinator, program.base_variant.ropes[0], vocab_size),
+        costs=StepCosts(resolved.step_limits.draft_tokens),
+        max_tokens=resolved.step_limits.tokens,
+        served_vocab_size=served.manifest.vocab_size,
+        vocab_size=model.manifest.spec.num_logits,
+    )
+    memory = workers.memory
+    switch = partial(executor.collective_rpc, Worker.use_compiled)
+    return StartedDrafter(
+        draft_model_for=lambda _: draft_model,
+        tape_tokens=model.manifest.target.tape_tokens,
+        nbytes=memory.weights + caches.num_blocks * memory.kv_block + caches.num_state_slots * memory.state_slot,
+        compile_job=model.compile_job and DraftJob(model.compile_job, switch),
+    )
+
+
+def _check_vocabulary(served: Tokenizer | None, drafting: Tokenizer | None, name: str) -> None:
+    """Refuses a model whose drafts would all be wrong. Without both tokenizers, only its acceptance can tell."""
+    if served is None or drafting is None:
+        return
+    token_ids = list(range(min(served.num_base_tokens, drafting.num_base_tokens)))
+    pairs = zip(token_ids, served.spellings(token_ids), drafting.spellings(token_ids), strict=True)
+    differences = [(token_id, ours, theirs) for token_id, ours, theirs in pairs if ours != theirs]
+    if len(differences) > _MAX_OTHER_TOKENS * len(token_ids):
+        token_id, ours, theirs = differences[-1]
+        raise RequestError(
+            f"{name} has another vocabulary: {len(differences)} tokens differ. "
+            f"Its token {token_id} is {theirs!r}, and the served model's is {ours!r}."
+        )

@@ -1,0 +1,30 @@
+"""A tiny model's steps are all overhead, and the machine is busy, so most tests set the costs themselves."""
+
+from compile_engine.scheduler.speculation.costs import StepCosts
+
+
+class FixedCosts(StepCosts):
+    is_measured = True
+
+    def __init__(self, memory_s, knee):
+        super().__init__(max_knee=knee)
+        self.knee = knee
+        self._memory_s = memory_s
+
+    def observe(self, sequences, rows, seconds):
+        pass
+
+
+def with_free_rows(drafter):
+    """Every draft that could be right is then worth its row and its pass."""
+    drafter.costs = FixedCosts(memory_s=1, knee=1000)
+    if drafter.model:
+        drafter.model.costs = FixedCosts(memory_s=0.01, knee=1000)
+    return drafter
+
+
+def drafting_freely(engine):
+    for rank in engine._client.thread.loop.scheduler.ranks:
+        if rank.drafter:
+            with_free_rows(rank.drafter)
+    return engine
