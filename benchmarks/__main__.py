@@ -17,7 +17,7 @@ from benchmarks.peers.comparison import LIMIT, Rounds, figure_table, plot, ratio
 from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OURS, OpenVino
 from benchmarks.peers.measure import WORKS
 
-_WORKS = (*WORKS, "tenants")
+_WORKS = (*WORKS, "tenants", "speculation")
 
 
 def available_contenders() -> list[str]:
@@ -113,10 +113,14 @@ def main() -> None:
             print_bandwidth_share(rounds, name, gguf_bytes[name])
     plot(rounds, title, arguments.plot)
 
+    flags = [f"--model={arguments.model}", f"--rounds={arguments.rounds}"]
     if "tenants" in arguments.works:
         print(flush=True)
-        flags = [f"--model={arguments.model}", f"--rounds={arguments.rounds}"]
         subprocess.run([sys.executable, "-m", "benchmarks.tenants", *flags], check=True)
+    if "speculation" in arguments.works and arguments.model != MODEL:  # which is the draft model
+        print(flush=True)
+        flags += [f"--keep={arguments.keep}"] if arguments.keep else []
+        subprocess.run([sys.executable, "-m", "benchmarks.speculation", *flags], check=True)
 
 
 if __name__ == "__main__":
