@@ -17,7 +17,9 @@ from compile_engine.metadata.plan import BLOCK_SIZE
 from compile_engine.validation import POSITIVE, Range, check_bool, check_texts
 
 BACKGROUND = "background"
+NGRAM = "ngram"
 SELF = "self"
+MTP = "mtp"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
@@ -92,7 +94,7 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class SpeculationConfig:
-    speculative: Any = _option("off", str, "what drafts tokens: off, auto, ngram, self, or a draft model")
+    speculative: Any = _option("off", str, "what drafts tokens: off, auto, ngram, mtp, self, or a draft model")
     num_speculative_tokens: int | None = _option(
         None, int, "the most draft tokens for a sequence in one step", Range(int, 1, 63)
     )
@@ -103,8 +105,8 @@ class SpeculationConfig:
 
     @property
     def draft_model(self) -> Any:
-        """Returns SELF or another model's source, or None if no model drafts."""
-        return None if self.speculative in ("off", "auto", "ngram") else self.speculative
+        """Returns MTP, SELF or another model's source, or None if no model is asked for."""
+        return None if self.speculative in ("off", "auto", NGRAM) else self.speculative
 
 
 @dataclass(frozen=True)
@@ -247,7 +249,7 @@ def _checked(name: str, value: Any) -> Any:
 
 def _checked_drafter(value: Any) -> Any:
     """Returns a method's name, or a draft model's source. A model in memory is checked where it is opened."""
-    if value in ("off", "auto", "ngram", SELF) or hasattr(value, "state_dict"):
+    if value in ("off", "auto", NGRAM, MTP, SELF) or hasattr(value, "state_dict"):
         return value
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         path = os.path.expanduser(value)
@@ -256,7 +258,7 @@ def _checked_drafter(value: Any) -> Any:
         if "/" in path:
             return path
     raise RequestError(
-        "speculative must be 'off', 'auto', 'ngram', 'self', or a draft model's folder, Hub id or GGUF file, "
+        "speculative must be 'off', 'auto', 'ngram', 'mtp', 'self', or a draft model's folder, Hub id or GGUF file, "
         f"not {reprlib.repr(value)}."
     )
 

@@ -6,7 +6,7 @@ The host gathers each kind of edit of all rows in arrays, so the number of ops d
 import functools
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from compile_engine.sampling_params import BANNED, LogitBias, LogitRules
 
 # From this share of the vocabulary on, a bias stays on the device as a whole row, for as long as a request has it.
 _DENSE_FROM = 1 / 16
-_dense_rows: weakref.WeakKeyDictionary[LogitBias, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
+_dense_rows: weakref.WeakKeyDictionary[LogitBias, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 
 
 class LogitEdits:
@@ -137,12 +137,13 @@ def _rule_biases(rules: LogitRules, token_ids: Sequence[int], prompt_len: int) -
 
 
 def _dense_row(bias: LogitBias, logits: Tensor) -> Tensor:
-    by_device = _dense_rows.setdefault(bias, {})
-    if logits.device not in by_device:
+    rows = _dense_rows.setdefault(bias, {})
+    key = (logits.device, logits.shape[1])  # a draft model may have more columns
+    if key not in rows:
         row = np.zeros(logits.shape[1], np.float32)
         row[bias.token_ids] = bias.values
-        by_device[logits.device] = upload(row, torch.float32, logits.device)
-    return by_device[logits.device]
+        rows[key] = upload(row, torch.float32, logits.device)
+    return rows[key]
 
 
 @functools.cache

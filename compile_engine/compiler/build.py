@@ -19,6 +19,7 @@ from compile_engine.compiler.saved_trace import restore_trace, save_trace
 from compile_engine.config import PassConfig
 from compile_engine.console import stage
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
+from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.meta_model import has_attention_hook
 from compile_engine.hf.positions import PositionNumbering, numbering_of
 from compile_engine.hf.rope import RopeModule, find_rope_modules
@@ -47,6 +48,7 @@ class ModelBundle:
     target: CompileTarget
     pass_config: PassConfig
     wants_images: bool = True
+    draft_feature_paths: Sequence[str] = ()  # these are among the hook points of `pass_config`
 
     @cached_property
     def rope_modules(self) -> list[RopeModule]:
@@ -77,7 +79,7 @@ class ModelBundle:
             extra=self.pass_config.extra_passes,
             disabled=self.pass_config.disable_passes,
             hooked=bool(self.pass_config.hook_points),
-            images=self.takes_images,
+            images=self.takes_images or isinstance(self.source.meta_model, DraftHead),
         )
 
     @cached_property

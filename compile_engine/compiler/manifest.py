@@ -33,6 +33,7 @@ class Manifest:
     target: CompileTarget
     compile_info: CompileInfo
     program_digest: str
+    draft_features: Sequence[int]  # the hook points that a draft head reads, if one drafts
 
     # Its tokens.
     vocab_size: int

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from compile_engine.compiler.content_digests import content_digest
 from compile_engine.compiler.manifest import Manifest, ModelAssets
 from compile_engine.compiler.stored_encoder import open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
-from compile_engine.config import EngineConfig
+from compile_engine.config import NGRAM, EngineConfig
 from compile_engine.errors import CompileEngineError
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
@@ -140,6 +141,15 @@ def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
     return CheckpointKey(pinned, key)
 
 
+def _drafter_key(speculative: Any) -> str:
+    if not isinstance(speculative, str):  # a model in memory, which is no head
+        return NGRAM
+    config_file = Path(speculative, "config.json")
+    if config_file.is_absolute() and config_file.is_file():
+        return config_file.read_bytes().hex()
+    return speculative
+
+
 def _options_key(config: EngineConfig) -> str:
     """Spells the options that shape a manifest or the packed weights.
 
@@ -157,8 +167,8 @@ def _options_key(config: EngineConfig) -> str:
         dataclasses.replace(config.device, device="cpu"),
         config.passes,
         config.images.max_images > 0,
-        # These give recurrent layers their tapes.
-        config.speculation.is_on,
+        # These give recurrent layers their tapes, and a draft head its hook points.
+        _drafter_key(config.speculation.speculative),
         config.speculation.num_speculative_tokens,
         # Each of these rules out 12-bit weights.
         config.compile.debug,

@@ -132,6 +132,9 @@ class StepLoop:
         return SchedulerOutput(sequences, plan), [results[index] for index in wanted]
 
     def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool) -> None:
+        drafter = self.scheduler.ranks[0].drafter  # all ranks share its model
+        if drafter and drafter.model and not launched:
+            drafter.model.caches.note_served_step(step, results)
         processed = self.outputs.process(step, results)
         self.scheduler.update(step, processed.updates, launched)
         if self.outputs.parked:
@@ -201,8 +204,8 @@ class StepLoop:
         """Frees the workers, and any draft model."""
         self.executor.close()
         for rank in self.scheduler.ranks:
-            if rank.drafter:
-                rank.drafter.model = None
+            if rank.drafter and rank.drafter.model:
+                rank.drafter.model.close()
 
     def set_profiler(self, profiler: StepProfiler | None) -> None:
         if profiler and self._profiler:

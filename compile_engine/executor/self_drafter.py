@@ -5,6 +5,7 @@ from compile_engine.compiler.loader import WorkerConfig, load_model, switch_to_c
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.executor.dummy_steps import small_steps
 from compile_engine.metadata.graph_inputs import Constant, Input, MetadataInput, Task, Weight
+from compile_engine.metadata.padding import GraphShape
 from compile_engine.metadata.plan import ChunkResult, StepPlan
 from compile_engine.runner.cuda_graphs import GraphConfig
 from compile_engine.runner.lora_pool import LoRAPool
@@ -16,6 +17,7 @@ class SelfDrafter:
     def __init__(self, config: WorkerConfig, served: CompiledModel, cache: Cache) -> None:
         self.model, self.compiler = load_model(config, cache)
         self.runner: ModelRunner | None = None
+        self._max_tokens = 0
         self.nbytes = sum(self.model.weights[source].nbytes for source in self.model.spec.weights)
 
         shared = {source: tensor for source, tensor in self.model.spec.inputs if _is_shared(source)}
@@ -34,7 +36,16 @@ class SelfDrafter:
             self.run(plan)
         lora_pool.keep_only(())
         self.compiler.warming = False
-        self.runner = ModelRunner(self.model, served.caches, graphs=graphs)
+        if graphs:
+            self._max_tokens = graphs.draft_tokens
+            small_graphs = graphs._replace(sequences=min(graphs.sequences, self._max_tokens), tokens=self._max_tokens)
+            self.runner = ModelRunner(self.model, served.caches, graphs=small_graphs)
+
+    def capture_graph(self, shape: GraphShape) -> None:
+        """Captures one of the served model's shapes, if a pass can have it."""
+        assert self.runner and self.runner.graphs
+        if shape.tokens <= self._max_tokens:
+            self.runner.graphs.graph(shape)
 
     def run(self, plan: StepPlan) -> list[ChunkResult]:
         assert self.runner

@@ -164,6 +164,8 @@ class Worker:
         assert self.runner.graphs
         with on_device(self.device), torch.no_grad():
             self.runner.graphs.graph(shape)
+            if self.drafter:
+                self.drafter.capture_graph(shape)
 
     def use_compiled(self) -> tuple[str, dict[str, GeneratedCode]]:
         """Switches to AOTInductor's libraries, which are in the cache by now.

@@ -126,7 +126,8 @@ class Recording:
         self._rows = {point.path: np.empty((max_rows, *point.shape), np.float32) for point in points}
 
     def write(self, start: int, activations: Sequence[np.ndarray]) -> None:
-        for rows, new_rows in zip(self._rows.values(), activations, strict=True):
+        """Takes the rows of its own hook points, which those for a draft head may follow."""
+        for rows, new_rows in zip(self._rows.values(), activations[: len(self._rows)], strict=True):
             rows[start : start + len(new_rows)] = new_rows
 
     def take(self, num_rows: int) -> dict[str, Tensor]:

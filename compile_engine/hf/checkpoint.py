@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +78,10 @@ class SafetensorsCheckpoint:
         # The dtype comes from the files, since config.json may name another one than they hold.
         headers = self._float_headers.values()
         self.dtype = common_dtype({header.dtype for header in headers if len(header.shape) in (2, 3)})
+
+    @property
+    def keys(self) -> Collection[str]:
+        return self._file_of.keys()
 
     def _read_headers(self, file: Path) -> None:
         with safe_open(file, "pt") as tensors:

@@ -80,7 +80,7 @@ def text_modules(model: Any) -> list[nn.Module]:
 
 def meta_model_from_config(config: Any, trust_remote_code: bool) -> Any:
     build = partial(class_for(config).from_config, trust_remote_code=trust_remote_code)
-    return _build_on_meta(build, config)
+    return build_on_meta(build, config)
 
 
 def meta_model_from_model(model: nn.Module) -> Any:
@@ -109,10 +109,10 @@ def saved_structure(meta_model: Any) -> bytes:
 
 
 def _meta_model_of_class(model_class: type, config: Any) -> Any:
-    return _build_on_meta(constructor_of(model_class), config)
+    return build_on_meta(constructor_of(model_class), config)
 
 
-def _build_on_meta(build: Callable[..., Any], config: Any) -> Any:
+def build_on_meta(build: Callable[..., Any], config: Any) -> Any:
     """Builds a model whose parameters are on the meta device.
 
     Its buffers stay real and in float32, because no checkpoint holds RoPE's frequencies.
@@ -138,7 +138,7 @@ def classification_parameters(meta_model: Any) -> dict[str, tuple[int, ...]]:
     config = meta_model.config
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return {}
-    classifier = _build_on_meta(transformers.AutoModelForSequenceClassification.from_config, config)
+    classifier = build_on_meta(transformers.AutoModelForSequenceClassification.from_config, config)
     body_ids = set(map(id, classifier.base_model.parameters()))
     parameters = classifier.named_parameters()
     return {name: tuple(weight.shape) for name, weight in parameters if id(weight) not in body_ids}

@@ -245,3 +245,14 @@ def _concatenates_rows(rule: Any) -> bool:
 
     has_wildcard = any("*" in pattern for pattern in rule.source_patterns)
     return _operations_of(rule) == [(loading.Concatenate, 0)] and not has_wildcard
+
+
+def load_mtp_model(model: Any, key_pattern: str) -> Any:
+    """Loads the MTP head of the checkpoint that the model's config names. It changes `model`, which must be our copy.
+
+    transformers would look for the head's keys under the published models' numbers of layers.
+    """
+    from transformers.modeling_layers import MtpModel
+
+    model._keys_to_ignore_on_load_unexpected = [key_pattern]
+    return MtpModel.from_pretrained(model)

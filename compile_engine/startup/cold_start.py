@@ -12,6 +12,7 @@ from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig
+from compile_engine.hf.draft_heads.finding import find_head
 from compile_engine.hf.files.side_files import SideFiles
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.generation_config import end_tokens
@@ -48,7 +49,8 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
     compile_info = build_spec(bundle, cache)
 
     spec = compile_info.spec
-    takes_images = bool(spec.images.tables)
+    takes_images = bundle.takes_images and bool(spec.images.tables)
+    hooked_paths = [point.path for point in spec.hook_points]
     manifest = Manifest(
         location=source.name if source.location else "",
         model_type=source.meta_model.config.model_type,
@@ -58,6 +60,7 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
         target=bundle.target,
         compile_info=compile_info,
         program_digest=program_digest(spec, [graph_pass.__name__ for graph_pass in bundle.passes]),
+        draft_features=[hooked_paths.index(path) for path in bundle.draft_feature_paths],
         vocab_size=source.vocab_size,
         generation_fields=generation_fields,
         config_end_tokens=end_tokens(getattr(source.config, "eos_token_id", None)),
@@ -82,7 +85,15 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
     target = compile_target(device, source, config.device, config.parallel)
     if has_recurrent_layers(source.meta_model):
         target = dataclasses.replace(target, tape_tokens=tape_tokens(config.speculation))
-    return ModelBundle(source, target, config.passes, wants_images=config.images.max_images > 0)
+    head = find_head(source, config)
+    feature_paths = head.feature_paths if head else []
+    return ModelBundle(
+        source,
+        target,
+        dataclasses.replace(config.passes, hook_points=(*config.passes.hook_points, *feature_paths)),
+        wants_images=config.images.max_images > 0,
+        draft_feature_paths=feature_paths,
+    )
 
 
 def worker_config(bundle: ModelBundle, spec: ModelSpec, config: EngineConfig, rank: int = 0) -> WorkerConfig:

@@ -108,7 +108,8 @@ def _describe_cold(
         stored = storing.open_stored_weights(traced, checkpoint, config, cache)
 
     read_encoder = stored.read_encoder
-    if read_encoder is None and manifest.spec.images.tables and not config.compile.warmup_shapes:
+    takes_images = manifest.spec.images.tables and traced.bundle.takes_images
+    if read_encoder is None and takes_images and not config.compile.warmup_shapes:
         read_encoder = _encoder_in_memory(traced.bundle)
     if stored.packed_weights:
         open_files.close()  # so that the files may change while the subgraphs compile

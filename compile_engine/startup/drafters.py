@@ -1,6 +1,7 @@
-"""This stage starts the model that drafts: a 4-bit copy of the served model in its workers, or another model.
+"""This stage starts the model that drafts: a 4-bit copy of the served model in its workers, another model, or a head.
 
-It comes before the served model's caches are sized, which so leave room for it.
+It comes before the served model's caches are sized, which so leave room for it. A drafter's own
+`speculative` is NGRAM: that starts no further model, and gives its recurrent layers their tapes.
 """
 
 import dataclasses
@@ -8,21 +9,24 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from compile_engine.cache.store import Cache
-from compile_engine.config import SELF, EngineConfig
+from compile_engine.compiler.manifest import Manifest
+from compile_engine.config import NGRAM, SELF, EngineConfig
 from compile_engine.engine.background import DraftJob
-from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError
 from compile_engine.executor.worker import Executor, Worker, run_draft_pass
-from compile_engine.hf.pinned_model import PinnedModel, read_pinned
-from compile_engine.metadata.graph_inputs import CompileTarget
-from compile_engine.metadata.plan import ChunkResult, StepPlan
+from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
+from compile_engine.metadata.graph_inputs import CompileTarget, Task
+from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.speculation.costs import StepCosts
-from compile_engine.scheduler.speculation.draft_caches import OwnCaches, SharedCaches
+from compile_engine.scheduler.speculation.draft_caches import DraftCaches, OwnCaches, SharedCaches
 from compile_engine.scheduler.speculation.draft_model import DraftModel
+from compile_engine.scheduler.speculation.head_caches import HeadCaches
 from compile_engine.startup.describe import DescribedModel, describe
 from compile_engine.startup.load import LoadedWorkers, load, worker_configs
 from compile_engine.startup.resolve import ResolvedOptions, resolve
@@ -42,6 +46,12 @@ class StartedDrafter:
     compile_job: DraftJob | None
 
 
+class _Served(NamedTuple):
+    model: DescribedModel
+    config: EngineConfig
+    resolved: ResolvedOptions
+
+
 def start_drafter(
     pinned: PinnedModel,
     served: DescribedModel,
@@ -51,13 +61,15 @@ def start_drafter(
     cache: Cache,
 ) -> StartedDrafter | None:
     """Returns None if no model drafts."""
+    if served.manifest.draft_features:
+        return _start_head(pinned, served, config, resolved, cache)
     source = config.speculation.draft_model
     if source is None:
         return None
     if source == SELF:
         return _start_copy(pinned, served, workers.executor, config, resolved, cache)
     draft_config = config_of_draft_model(config)
-    start = partial(_start_other_model, served=served, config=draft_config, served_options=resolved, cache=cache)
+    start = partial(_start_other_model, config=draft_config, served=_Served(served, config, resolved), cache=cache)
     try:
         return read_pinned(source, draft_config, start)
     except CompileEngineError as error:
@@ -71,7 +83,7 @@ def config_of_copy(config: EngineConfig, served: CompileTarget) -> EngineConfig:
         dtype=_dtype_name(served.weight_dtype),
         matmul_dtype="auto",
         kv_cache_dtype=_dtype_name(served.kv_dtype),
-        speculative="ngram",  # which gives recurrent layers their tapes
+        speculative=NGRAM,
     )
 
 
@@ -93,7 +105,7 @@ def config_of_draft_model(config: EngineConfig) -> EngineConfig:
         kv_cache_tokens=config.scheduler.kv_cache_tokens,
         max_loras=1,
         max_images=0,
-        speculative="ngram",  # which gives recurrent layers their tapes
+        speculative=NGRAM,
         num_speculative_tokens=config.speculation.num_speculative_tokens,
     )
 
@@ -140,41 +152,82 @@ def _start_copy(
     )
 
 
-def _start_other_model(
-    pinned: PinnedModel, served: DescribedModel, config: EngineConfig, served_options: ResolvedOptions, cache: Cache
+def _start_head(
+    pinned: PinnedModel, served: DescribedModel, config: EngineConfig, resolved: ResolvedOptions, cache: Cache
 ) -> StartedDrafter:
-    """Runs the served model's stages for another one. Its executor lasts for as long as the result is referred to."""
-    resolved = _resolve_like(served_options, pinned, config, cache)
+    from compile_engine.hf.draft_heads.finding import find_head
+    from compile_engine.hf.draft_heads.head import STATE_HOOK_POINT
+    from compile_engine.hf.source import open_model
+
+    head_config = config_of_draft_model(config).replace(
+        hook_points=(STATE_HOOK_POINT,),
+        enable_prefix_caching=False,
+        quantization=config.device.quantization,
+    )
+    with pinned.opened(config) as opened:
+        source = open_model(opened.model, config.model.revision, config.model.trust_remote_code)
+        found = find_head(source, config)
+        assert found, "the manifest has its hook points"
+        return _start_other_model(
+            pin_model(found.open(), head_config), head_config, _Served(served, config, resolved), cache
+        )
+
+
+def _start_other_model(pinned: PinnedModel, config: EngineConfig, served: _Served, cache: Cache) -> StartedDrafter:
+    """Runs the served model's stages for another one."""
+    served_manifest = served.model.manifest
+    resolved = _resolve_like(served.resolved, pinned, config, cache)
     with ExitStack() as undo:
         with ExitStack() as open_files:
             model = describe(pinned, config, resolved, cache, open_files)
-            _check_vocabulary(served.assets.tokenizer, model.assets.tokenizer, model.manifest.name)
+            if model.manifest.spec.task != Task.GENERATE:
+                raise RequestError(f"{model.manifest.name} generates no text.")
+            _check_vocabulary(served.model.assets.tokenizer, model.assets.tokenizer, model.manifest.name)
             workers = load(model, config, cache, undo)
         model = model.without_weights()
         if model.manifest.spec.recurrent:  # its chunks do not stop where checkpoints are due
             config = config.replace(enable_prefix_caching=False)
-        caches = size(model, workers, config, resolved, share=_MEMORY_SHARE)
+        caches = size(model, workers, config, resolved, share=_memory_share(served.config, model.manifest.target))
         program = warm_up(model, workers, caches, config, resolved)
+        for shape in workers.executor.collective_rpc(Worker.graph_shapes, (), 0)[0]:
+            workers.executor.collective_rpc(Worker.capture_graph, shape)
         undo.pop_all()
 
     executor = workers.executor
-    vocab_size = model.manifest.vocab_size
     draft_model = DraftModel(
         lambda plan: executor.execute(plan).chunks,
-        OwnCaches(caches.coordinator, program.base_variant.ropes[0], vocab_size),
+        _draft_caches(model.manifest, served_manifest, caches.coordinator, program.base_variant.ropes[0]),
         costs=StepCosts(resolved.step_limits.draft_tokens),
         max_tokens=resolved.step_limits.tokens,
-        served_vocab_size=served.manifest.vocab_size,
+        served_vocab_size=served_manifest.vocab_size,
         vocab_size=model.manifest.spec.num_logits,
+        close=executor.close,
     )
     memory = workers.memory
+    nbytes = memory.weights + caches.num_blocks * memory.kv_block + caches.num_state_slots * memory.state_slot
+    shares_device = model.manifest.target.device_type == served_manifest.target.device_type
     switch = partial(executor.collective_rpc, Worker.use_compiled)
     return StartedDrafter(
         draft_model_for=lambda _: draft_model,
         tape_tokens=model.manifest.target.tape_tokens,
-        nbytes=memory.weights + caches.num_blocks * memory.kv_block + caches.num_state_slots * memory.state_slot,
+        nbytes=nbytes if shares_device else 0,
         compile_job=model.compile_job and DraftJob(model.compile_job, switch),
     )
+
+
+def _memory_share(served: EngineConfig, target: CompileTarget) -> float:
+    if target.device_type == "cpu":  # replicas may share a host
+        return _MEMORY_SHARE / served.parallel.data_parallel_size
+    return _MEMORY_SHARE * (served.scheduler.gpu_memory_utilization or 1)
+
+
+def _draft_caches(drafting: Manifest, served: Manifest, caches: CacheCoordinator, rope: RopeSlice) -> DraftCaches:
+    if not served.draft_features:
+        return OwnCaches(caches, rope, drafting.vocab_size)
+    if drafting.spec.recurrent:
+        raise UnsupportedModelError("A draft head with recurrent layers is not supported.")
+    (state,) = drafting.spec.hook_points
+    return HeadCaches(caches, rope, drafting.vocab_size, served.draft_features, state_size=state.shape[-1])
 
 
 def _check_vocabulary(served: Tokenizer | None, drafting: Tokenizer | None, name: str) -> None:

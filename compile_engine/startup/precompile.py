@@ -26,6 +26,7 @@ class _StoreResult(NamedTuple):
     spec: ModelSpec
     target: CompileTarget
     has_manifest: bool
+    has_draft_head: bool
 
 
 def fill_cache(location: str, config: EngineConfig) -> bool:
@@ -46,6 +47,8 @@ def fill_cache(location: str, config: EngineConfig) -> bool:
         _compile(stored.spec, cache)
 
     draft_model = config.speculation.draft_model
+    if stored.has_draft_head:  # which each start builds from transformers' parts
+        return False
     if draft_model == SELF:
         return fill_cache(location, config_of_copy(config, stored.target)) and stored.has_manifest
     if draft_model is not None:
@@ -78,7 +81,8 @@ def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreRes
         if checkpoint and storing.is_storable(model):
             storing.store(model, checkpoint, config, cache)
     is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
-    return _StoreResult(model.manifest.spec, model.manifest.target, has_manifest=is_stored)
+    manifest = model.manifest
+    return _StoreResult(manifest.spec, manifest.target, is_stored, has_draft_head=bool(manifest.draft_features))
 
 
 def _compile(spec: ModelSpec, cache: Cache) -> None:

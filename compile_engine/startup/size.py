@@ -126,7 +126,7 @@ def _lora_parameters(model: DescribedModel, config: EngineConfig) -> int:
 def _vision_encoder_bytes(model: DescribedModel, config: EngineConfig) -> int:
     """Returns what a GPU keeps free for the encoder: its weights, and as much again for an adapter and activations."""
     manifest = model.manifest
-    if not manifest.spec.images.tables or config.compile.warmup_shapes:  # then the engine takes no images
+    if not (manifest.spec.images.tables and config.images.max_images) or config.compile.warmup_shapes:
         return 0
     if config.parallel.executor == "ray":  # then the encoder runs on this machine's CPU
         return 0

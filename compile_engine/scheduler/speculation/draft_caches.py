@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from compile_engine.metadata.plan import Chunk, RopeSlice, SampleSpec, StepPlan
+from compile_engine.metadata.plan import Chunk, ChunkResult, RopeSlice, SampleSpec, StepPlan
+from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
 from compile_engine.scheduler.sequence import SequenceState
 from compile_engine.scheduler.speculation.draft import Draft
@@ -34,11 +35,24 @@ class DraftCaches(ABC):
     @abstractmethod
     def forget_prefixes(self) -> None: ...
 
+    # Only a head needs these three.
+
+    def with_captures(self, chunk: Chunk) -> Chunk:
+        """Returns a chunk of the served model that captures what the draft model reads."""
+        return chunk
+
+    def note_served_step(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
+        return None
+
+    def note_own_pass(self, draft: Draft, result: ChunkResult) -> None:
+        return None
+
 
 class SharedCaches(DraftCaches):
     """A copy of the served model reads its KV blocks, with the request's own adapter, RoPE table and steering.
 
-    What the copy writes there is overwritten by the step that verifies. It commits no recurrent state.
+    What the copy writes there is overwritten by the step that verifies. In a recurrent state it commits none of its own
+    tokens. Its first pass replays the tape, which is exact since that holds the served model's inputs.
     """
 
     def __init__(self, caches: CacheCoordinator) -> None:

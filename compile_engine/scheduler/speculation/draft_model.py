@@ -24,10 +24,12 @@ class DraftModel:
         max_tokens: int,
         served_vocab_size: int,
         vocab_size: int | None,
+        close: Callable[[], None] = lambda: None,
     ) -> None:
         """`max_tokens` bounds a pass. `vocab_size` is None for a model that has each adapter's own vocabulary."""
         self.caches = caches
         self.costs = costs
+        self.close = close  # frees the model
         self._run = run
         self._max_tokens = max_tokens
         self._served_vocab_size = served_vocab_size
@@ -44,6 +46,7 @@ class DraftModel:
 
         extended = []
         for draft, result in zip(in_order, self._run(plan), strict=True):
+            self.caches.note_own_pass(draft, result)
             for token_id, scored in result.sampled:
                 if scored and 0 <= token_id < self._vocab_size_of(draft):
                     is_greedy = draft.sequence.params is not None and draft.sequence.params.temperature == 0

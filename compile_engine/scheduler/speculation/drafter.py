@@ -57,6 +57,8 @@ class Drafter:
         self._drafts = {}
         if len(chunks) >= self.limits.step_tokens:
             return
+        if self.model:
+            chunks.update({sequence: self.model.caches.with_captures(chunk) for sequence, chunk in chunks.items()})
         num_rows = sum(len(chunk.token_ids) for chunk in chunks.values())
         room = self.limits.step_tokens - num_rows
         for sequence, chunk in chunks.items():

@@ -120,7 +120,7 @@ def test_a_failed_draft_fails_its_step_and_no_later_one(twinned, plain):
 
 @pytest.mark.parametrize("vocab_size", [150, 300])
 def test_a_wrong_drafter_with_another_vocabulary_changes_nothing(plain, vocab_size):
-    options = {"seed": 0, "repetition_penalty": 1.3, "logit_bias": {205: 4}}
+    options = {"seed": 0, "repetition_penalty": 1.3, "logit_bias": {205: 4}, "allowed_token_ids": range(20, 210)}
     with load(tiny("llama"), tiny("llama", seed=1, num_hidden_layers=1, vocab_size=vocab_size)) as engine:
         ours = engine.generate(prompts(30, 9), **OPTIONS, **options)
         assert engine.stats().accepted_draft_tokens < engine.stats().draft_tokens / 4
@@ -147,7 +147,8 @@ def test_it_drafts_again_once_an_overlapped_batch_has_shrunk(plain):
 
 def test_closing_frees_the_draft_model():
     engine = load(tiny("llama"), tiny("llama"))
-    draft_model = weakref.ref(engine._client.thread.loop.scheduler.drafter.model)
+    executor = engine._client.thread.loop.scheduler.drafter.model.close.__self__
+    draft_model = weakref.ref(executor.worker.model)
     engine.generate(prompts(5), **OPTIONS)
     engine.close()
     gc.collect()
@@ -226,7 +227,7 @@ def test_a_real_model_drafts_under_a_grammar(smol):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"speculative": "ngrams"}, "speculative must be 'off', 'auto', 'ngram', 'self', or a draft model's"),
+        ({"speculative": "ngrams"}, "speculative must be 'off', 'auto', 'ngram', 'mtp', 'self', or a draft model's"),
         ({"speculative": 3}, "speculative must be"),
         ({"speculative": "./missing"}, "speculative names a draft model, which cannot be used: .*missing"),
         ({"num_speculative_tokens": 3}, "has no effect unless speculative"),
@@ -240,6 +241,11 @@ def test_a_real_model_drafts_under_a_grammar(smol):
 def test_refusals(options, message):
     with pytest.raises(CompileEngineError, match=message):
         compile_engine.load(tiny("llama"), **UNCOMPILED | options)
+
+
+def test_a_draft_model_that_generates_nothing_is_refused():
+    with pytest.raises(RequestError, match="cannot be used: llama generates no text"):
+        compile_engine.load(tiny("llama"), speculative=tiny("llama").model, **UNCOMPILED)
 
 
 def test_another_tokenizer_is_refused(tmp_path):

@@ -1,0 +1,157 @@
+"""An EAGLE-3 head is a stock decoder layer, whose attention reads a token's embedding beside a hidden state.
+
+Its checkpoint is in the layout of the original release and SpecForge, or in that of the library `speculators`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel
+from transformers.masking_utils import create_causal_mask
+
+from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
+from compile_engine.hf.checkpoint import common_dtype, safetensors_files
+from compile_engine.hf.draft_heads.head import DraftHead, path_of, served_weights
+from compile_engine.hf.files.hub import find_file
+from compile_engine.hf.meta_model import build_on_meta
+from compile_engine.hf.source import ModelSource
+
+_UNSUPPORTED_SWITCHES = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")
+_UNREAD_PREFIXES = ("t2d", "verifier")  # these serve training
+
+
+class EagleSettings(NamedTuple):
+    layer_config: Any
+    draft_vocab_size: int
+    served_layers: list[int]  # the head reads their inputs
+    norm_before_residual: bool
+
+
+def is_eagle3(config: Mapping[str, Any]) -> bool:
+    if "speculators_model_type" in config:
+        return config["speculators_model_type"] == "eagle3"
+    architecture = "".join(config.get("architectures") or ())
+    return "eagle3" in architecture.lower() or (architecture == "LlamaForCausalLM" and "draft_vocab_size" in config)
+
+
+def read_settings(config: Mapping[str, Any], served: ModelSource) -> EagleSettings:
+    is_speculators = "transformer_layer_config" in config
+    options = {**config, **(config.get("eagle_config") or {})}
+    for switch in _UNSUPPORTED_SWITCHES:
+        if options.get(switch):
+            raise UnsupportedModelError(f"An EAGLE-3 head with {switch} is not supported.")
+    layer_fields = dict(config["transformer_layer_config"] if is_speculators else config)
+    if layer_fields.get("num_hidden_layers", 1) != 1 or not options.get("use_aux_hidden_state", True):
+        raise UnsupportedModelError("An EAGLE-3 head must have one layer, and read several of the served model's.")
+    # A published head names the length that it was trained at, and is used beyond it.
+    layer_fields["max_position_embeddings"] = served.config.max_position_embeddings
+    layer_config = AutoConfig.for_model(layer_fields.pop("model_type", "llama"), **layer_fields)
+
+    num_layers = served.config.num_hidden_layers
+    served_layers = options.get("eagle_aux_hidden_state_layer_ids") or [2, num_layers // 2, num_layers - 3]
+    if not all(0 < layer <= num_layers for layer in served_layers):
+        raise UnsupportedModelError(f"The EAGLE-3 head reads the layers {served_layers}, which {served.name} lacks.")
+    return EagleSettings(
+        layer_config=layer_config,
+        draft_vocab_size=config.get("draft_vocab_size") or layer_config.vocab_size,
+        served_layers=served_layers,
+        norm_before_residual=options.get("norm_before_residual", is_speculators),
+    )
+
+
+def feature_paths(settings: EagleSettings, served: ModelSource) -> list[str]:
+    layers = served.meta_model.get_decoder().layers
+    return [path_of(served.meta_model, layers[number - 1]) for number in settings.served_layers]
+
+
+class Eagle3Head(DraftHead):
+    def __init__(self, settings: EagleSettings, served_hidden_size: int, token_ids: Tensor) -> None:
+        """`token_ids` has the served model's id for each token of the head's smaller vocabulary."""
+        stock = build_on_meta(AutoModel.from_config, settings.layer_config)
+        config = stock.config
+        super().__init__(config, served_size=len(settings.served_layers) * served_hidden_size)
+        self.norm_before_residual = settings.norm_before_residual
+        self.embed_tokens = stock.embed_tokens
+        self.rotary_emb = stock.rotary_emb
+        self.norm = stock.norm
+        self.fc = _projection(self.served_size, config.hidden_size)
+        self.layers = nn.ModuleList([_Eagle3Layer(stock.layers[0], config)])
+        self.lm_head = _projection(config.hidden_size, settings.draft_vocab_size)
+        # A token that the head lacks takes the column after its last.
+        columns = torch.full((config.vocab_size,), settings.draft_vocab_size)
+        columns[token_ids] = torch.arange(settings.draft_vocab_size)
+        self.register_buffer("column_of_token", columns, persistent=False)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embed_tokens
+
+    def next_state(self, embeddings: Tensor, served_state: Tensor, own_state: Tensor, position_ids: Tensor) -> Tensor:
+        state = self.fc(served_state) + own_state
+        padding_mask = torch.ones_like(position_ids)
+        mask = create_causal_mask(self.config, embeddings, padding_mask, None, position_ids)
+        rotation = self.rotary_emb(embeddings, position_ids)
+        return self.layers[0](embeddings, state, mask, rotation, self.norm_before_residual)
+
+    def logits_of(self, state: Tensor) -> Tensor:
+        logits = nn.functional.pad(self.lm_head(self.norm(state)), (0, 1), value=torch.finfo(state.dtype).min)
+        return logits.index_select(-1, self.get_buffer("column_of_token"))
+
+
+class _Eagle3Layer(nn.Module):
+    def __init__(self, stock: Any, config: Any) -> None:
+        super().__init__()
+        self.input_layernorm = stock.input_layernorm
+        self.hidden_norm = type(stock.input_layernorm)(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = stock.self_attn
+        self.post_attention_layernorm = stock.post_attention_layernorm
+        self.mlp = stock.mlp
+        for name in ("q_proj", "k_proj", "v_proj"):
+            narrow = getattr(self.self_attn, name)
+            wide = _projection(2 * config.hidden_size, narrow.out_features, has_bias=narrow.bias is not None)
+            setattr(self.self_attn, name, wide)
+
+    def forward(
+        self, embeddings: Tensor, state: Tensor, mask: Any, rotation: Any, norm_before_residual: bool
+    ) -> Tensor:
+        normed = self.hidden_norm(state)
+        both = torch.cat((self.input_layernorm(embeddings), normed), -1)
+        attended, _ = self.self_attn(both, position_embeddings=rotation, attention_mask=mask)
+        state = attended + (normed if norm_before_residual else state)
+        return state + self.mlp(self.post_attention_layernorm(state))
+
+
+def _projection(in_features: int, out_features: int, has_bias: bool = False) -> nn.Linear:
+    return nn.Linear(in_features, out_features, bias=has_bias, device="meta")
+
+
+def open_head(location: str, settings: EagleSettings, served: ModelSource) -> Eagle3Head:
+    state = {}
+    for key, tensor in _read_tensors(location).items():
+        if not key.startswith(_UNREAD_PREFIXES):
+            state[key.removeprefix("model.").replace("midlayer.", "layers.0.")] = tensor
+    dtype = common_dtype({tensor.dtype for tensor in state.values() if tensor.dim() == 2})
+    if "embed_tokens.weight" not in state:
+        (embeddings,) = served_weights(served, served.meta_model.get_input_embeddings())
+        state["embed_tokens.weight"] = embeddings[: settings.layer_config.vocab_size].to(dtype)
+    try:
+        token_ids = torch.arange(settings.draft_vocab_size) + state.pop("d2t", 0)  # which holds offsets
+        head = Eagle3Head(settings, served.config.hidden_size, token_ids)
+        head.load_state_dict(state, assign=True)
+    except (RuntimeError, IndexError) as error:
+        problem = " ".join(str(error).split())[:300]
+        raise CompileEngineError(f"The EAGLE-3 head {location} does not fit {served.name}: {problem}") from None
+    return head.requires_grad_(False).eval()
+
+
+def _read_tensors(location: str) -> dict[str, Tensor]:
+    pickled = None if find_file(location, "model.safetensors") else find_file(location, "pytorch_model.bin")
+    files = [] if pickled else safetensors_files(location, None)
+    try:
+        if pickled:  # as the original release has it
+            return torch.load(pickled, map_location="cpu", weights_only=True)
+        return {key: tensor for file in files for key, tensor in load_file(file).items()}
+    except Exception as error:  # each format raises its own kinds
+        raise CompileEngineError(f"The weights of {location} cannot be read: {first_line(error)}") from None

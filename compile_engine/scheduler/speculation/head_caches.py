@@ -1,0 +1,145 @@
+"""A draft head reads the served model's hidden states, which a step captures for it while the batch is small."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from compile_engine.metadata.plan import Chunk, ChunkResult, ImageTokens, RopeSlice, SampleSpec, StepPlan
+from compile_engine.scheduler.batch import SchedulerOutput
+from compile_engine.scheduler.cache_coordinator import CacheCoordinator, PrefixHit, SequenceCache
+from compile_engine.scheduler.sequence import SequenceState
+from compile_engine.scheduler.speculation.draft import Draft
+from compile_engine.scheduler.speculation.draft_caches import DraftCaches
+
+_MAX_UNREAD_STATES = 2048  # of one sequence, on the host
+_STATE_HOOK_POINT = 0  # the head's only one
+
+
+@dataclass(eq=False)
+class _Context:
+    """A context is the run of a sequence's tokens for which the head has the served model's states."""
+
+    start: int  # the position of the first state. The head reads it with the token after that
+    end: int
+    unread: list[np.ndarray] = field(default_factory=list)  # the last states, which the head has yet to compute on
+    cache: SequenceCache = field(default_factory=lambda: SequenceCache(salt=b""))
+    own_state: np.ndarray | None = None  # that predicted its latest draft
+
+    @property
+    def num_unread(self) -> int:
+        return self.end - self.start - self.cache.num_computed
+
+
+class HeadCaches(DraftCaches):
+    """A context begins after a prefix hit, or after a busy time. Seeing less costs the head only some acceptance."""
+
+    def __init__(
+        self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int, hook_points: Sequence[int], state_size: int
+    ) -> None:
+        """`hook_points` are the served model's, and `state_size` is that of the head's own state."""
+        self._caches = caches
+        self._rope = rope
+        self._vocab_size = vocab_size
+        self._hook_points = hook_points
+        self._state_size = state_size
+        self._served_size = 0
+        self._contexts: dict[SequenceState, _Context] = {}
+
+    def with_captures(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(captures=(*chunk.captures, *self._hook_points))
+
+    def note_served_step(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
+        for sequence, chunk, result in zip(step.sequences, step.plan.chunks, results, strict=True):
+            if len(chunk.captures) > len(sequence.captures):
+                states = np.concatenate(result.activations[len(sequence.captures) :], -1)
+                num_wrong = len(chunk.drafts) - max(len(result.sampled) - 1, 0)
+                self._keep(sequence, chunk.context_len, states[: len(states) - num_wrong])
+
+    def note_own_pass(self, draft: Draft, result: ChunkResult) -> None:
+        if result.activations:
+            self._contexts[draft.sequence].own_state = result.activations[0][-1:]
+
+    def num_missing(self, draft: Draft) -> int:
+        context = self._contexts.get(draft.sequence)
+        return context.num_unread if context else 1
+
+    def next_chunk(self, draft: Draft, sample: SampleSpec, budget: int) -> Chunk | None:
+        context = self._contexts.get(draft.sequence)
+        known = draft.sequence.token_ids
+        draft_ids = draft.from_model.token_ids
+        if context is None or context.end != len(known) - 1:
+            return None
+        if not draft_ids:
+            return self._known_tokens(context, known, sample, budget)
+        length = context.cache.num_computed + len(draft_ids)
+        if length > self._rope.length or not self._caches.reserve(context.cache, length):
+            return None
+        assert context.own_state is not None
+        features = np.pad(context.own_state, ((0, 0), (self._served_size, 0)))
+        return self._chunk(context.cache, length - 1, draft_ids[-1:], features, sample)
+
+    def plan(self, drafts: Sequence[Draft], chunks: Sequence[Chunk]) -> StepPlan:
+        return StepPlan(tuple(chunks))
+
+    def release(self, sequence: SequenceState) -> None:
+        if context := self._contexts.pop(sequence, None):
+            self._caches.release(context.cache)
+
+    def forget_prefixes(self) -> None:
+        """The head has no prefix cache, since its keys depend on the request's adapter through the states."""
+
+    def _keep(self, sequence: SequenceState, start: int, states: np.ndarray) -> None:
+        self._served_size = states.shape[1]
+        context = self._contexts.get(sequence)
+        end = start + len(states)
+        if context is None or context.end != start or end - context.start >= self._rope.length:
+            context = self._begin(sequence, end, states)
+        else:
+            context.unread.append(states)
+            context.end = end
+        if context.num_unread > _MAX_UNREAD_STATES:
+            self._begin(sequence, end, np.concatenate(context.unread))
+
+    def _begin(self, sequence: SequenceState, end: int, states: np.ndarray) -> _Context:
+        """Begins a context with the last of these states, which leave it room to grow."""
+        self.release(sequence)
+        states = states[-min(_MAX_UNREAD_STATES, self._rope.length) // 2 :].copy()
+        self._contexts[sequence] = _Context(start=end - len(states), end=end, unread=[states])
+        return self._contexts[sequence]
+
+    def _known_tokens(self, context: _Context, known: Sequence[int], sample: SampleSpec, budget: int) -> Chunk | None:
+        """Returns a chunk of the unread states. They take the place of the head's guesses, also where it was right."""
+        cache = context.cache
+        start = cache.num_computed
+        token_ids = known[context.start + 1 + start :][:budget]
+        if cache.block_ids:
+            has_room = self._caches.grow(cache, start + len(token_ids), budget)
+        else:
+            has_room = self._caches.admit(cache, token_ids, PrefixHit(blocks=0, kv_blocks=0), budget, shared_len=0)
+        if not has_room:
+            return None
+        states, rest = np.split(np.concatenate(context.unread), [len(token_ids)])
+        context.unread = [rest]
+        cache.num_computed += len(token_ids)
+        features = np.pad(states, ((0, 0), (0, self._state_size)))
+        return self._chunk(cache, start, token_ids, features, None if len(rest) else sample)
+
+    def _chunk(
+        self,
+        cache: SequenceCache,
+        context_len: int,
+        token_ids: Sequence[int],
+        features: np.ndarray,
+        sample: SampleSpec | None,
+    ) -> Chunk:
+        as_an_image = ImageTokens(np.arange(len(features)), [features[None]], rope_shifts=(), bidirectional_span=())
+        return Chunk(
+            token_ids=[token_id if token_id < self._vocab_size else 0 for token_id in token_ids],
+            context_len=context_len,
+            block_ids=cache.block_ids,
+            rotary_offset=self._rope.offset,
+            sample=sample,
+            captures=(_STATE_HOOK_POINT,) if sample else (),
+            images=as_an_image,
+        )

@@ -1,0 +1,144 @@
+"""Draft heads give their references' drafts, and a trained one is accepted. No published head can be downloaded."""
+
+import json
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+import compile_engine
+from compile_engine.errors import CompileEngineError
+from compile_engine.scheduler.speculation.head_caches import HeadCaches
+from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
+from tests.executor.threads import load_on_threads
+from tests.inside import load_as_for_a_gpu
+from tests.models import prompts, tiny
+from tests.passes.shallow import shallow
+from tests.reference import assert_matches
+from tests.replaying import Replaying
+from tests.scheduler.speculation import heads
+from tests.scheduler.speculation.drafting import drafting_freely
+
+(PROMPT,) = prompts(21, vocab=100)
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 30}
+OPTIONS = {"compile": False, "kv_cache_tokens": 512, "num_speculative_tokens": 3, "max_num_batched_tokens": 16}
+
+
+@contextmanager
+def noting_drafts():
+    """Yields, for each sequence so far, the head's drafts with their log-probabilities."""
+    noted = defaultdict(list)
+    note = HeadCaches.note_own_pass
+
+    def noting(caches, draft, result):
+        noted[tuple(draft.sequence.token_ids)] += [(token, scored.logprob) for token, scored in result.sampled]
+        note(caches, draft, result)
+
+    without_ngrams = mock.patch.object(NgramProposer, "propose", lambda *_: Match(0, ()))
+    with mock.patch.object(HeadCaches, "note_own_pass", noting), without_ngrams:
+        yield noted
+
+
+def greedy_sequence(model):
+    token_ids = list(PROMPT)
+    with torch.no_grad():
+        for _ in range(GREEDY["max_tokens"]):
+            token_ids.append(int(model(torch.tensor([token_ids]), use_cache=False).logits[0, -1].argmax()))
+    return token_ids
+
+
+def assert_drafts_like(head, model, engine, **options):
+    with noting_drafts() as noted:
+        (completion,) = engine.generate(PROMPT, **GREEDY, **options)
+    assert_matches(model, completion)
+    assert max(map(len, noted.values())) == OPTIONS["num_speculative_tokens"]
+    for known_ids, drafts in noted.items():
+        expected = heads.drafts_of(head, model, known_ids, len(drafts), start=completion.num_cached_tokens)
+        assert [token_id for token_id, _ in drafts] == [token_id for token_id, _ in expected]
+        assert [logprob for _, logprob in drafts] == pytest.approx([logprob for _, logprob in expected], abs=1e-3)
+    return completion
+
+
+def assert_is_accepted(engine):
+    stats = engine.stats()
+    assert stats.accepted_draft_tokens > 0.7 * stats.draft_tokens > 10
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout", "speculative", "load"),
+    [
+        ("glm4_moe", "last layer", "mtp", compile_engine.load),
+        ("qwen3_5_text", "mtp", "auto", compile_engine.load),
+        pytest.param("deepseek_v3", "last layer", "mtp", compile_engine.load, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", "mtp", "mtp", partial(load_on_threads, ranks=2), marks=pytest.mark.slow),
+        pytest.param(
+            "glm4_moe", "last layer", "mtp", partial(load_as_for_a_gpu, capture=Replaying), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_an_mtp_head(model_type, layout, speculative, load, tmp_path):
+    torch.manual_seed(0)
+    model = shallow(model_type, 2)
+    model.save_pretrained(tmp_path)
+    head = heads.train(heads.Mtp(model), model, greedy_sequence(model))
+    head.save(tmp_path, layout)
+    with drafting_freely(load(tmp_path, speculative=speculative, **OPTIONS)) as engine:
+        assert_drafts_like(head, model, engine)
+        assert_is_accepted(engine)
+        assert assert_drafts_like(head, model, engine).num_cached_tokens == 16
+
+
+@pytest.mark.parametrize(
+    ("layout", "num_layers", "served_layers", "options"),
+    [
+        ("speculators", 3, [1, 2, 1], {"hook_points": ["model.layers.1"]}),
+        pytest.param("original", 8, [2, 4, 5], {"compile": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_eagle_3_head(layout, num_layers, served_layers, options, tmp_path):
+    torch.manual_seed(0)
+    model = tiny("llama", num_hidden_layers=num_layers)
+    sequence = greedy_sequence(model)
+    token_ids = torch.tensor(sorted({*sequence, *range(0, 211, 7)}))
+    head = heads.Eagle3(model, served_layers, token_ids, norm_before_residual=layout == "speculators")
+    heads.train(head, model, sequence).save(tmp_path / "head", layout)
+    with drafting_freely(compile_engine.load(model, speculative=tmp_path / "head", **OPTIONS | options)) as engine:
+        completion = assert_drafts_like(head, model, engine, capture=options.get("hook_points"))
+        assert_is_accepted(engine)
+        for path in options.get("hook_points", ()):
+            with torch.no_grad():
+                expected = model(torch.tensor([sequence[:-1]]), output_hidden_states=True).hidden_states[2][0]
+            torch.testing.assert_close(completion.activations[path], expected, atol=1e-4, rtol=1e-4)
+        # The batch is too large for drafts until most of its requests have ended.
+        batch = engine.generate(prompts(*range(3, 17)), seed=0, logprobs=1, max_tokens=60, stop_token_ids=range(3, 14))
+        assert_matches(model, *batch)
+
+
+def test_without_a_head_mtp_is_refused_and_auto_takes_ngrams(llama_folder):
+    with pytest.raises(CompileEngineError, match="its checkpoint has no MTP tensors"):
+        compile_engine.load(llama_folder, speculative="mtp", **OPTIONS)
+    with pytest.raises(CompileEngineError, match="a model in memory has no MTP head"):
+        compile_engine.load(tiny("llama"), speculative="mtp", **OPTIONS)
+    with compile_engine.load(llama_folder, speculative="auto", **OPTIONS) as engine:
+        engine.generate([5, 6, 7] * 9, logit_bias={5: 100, 6: 99, 7: 98}, seed=0, max_tokens=40)
+        assert engine.stats().draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["DFlashDraftModel"]}, "drafter of the kind DFlashDraftModel, which is not supported"),
+        ({"speculators_model_type": "mlp"}, "drafter of the kind mlp"),
+        ({"model_type": "gemma4_assistant"}, "drafter of the kind gemma4_assistant"),
+        ({"architectures": ["LlamaForCausalLMEagle3"], "norm_before_fc": True}, "with norm_before_fc is not supported"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, r"reads the layers \[2, 1, 0\], which"),
+    ],
+    ids=str,
+)
+def test_other_heads_are_refused_by_name(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CompileEngineError, match=message):
+        compile_engine.load(tiny("llama"), speculative=tmp_path, **OPTIONS)
