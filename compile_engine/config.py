@@ -94,14 +94,14 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class SpeculationConfig:
-    speculative: Any = _option("off", str, "what drafts tokens: off, auto, ngram, mtp, self, or a draft model")
+    speculative: Any = _option(None, str, "what drafts tokens: off, auto, ngram, mtp, self, or a draft model")
     num_speculative_tokens: int | None = _option(
         None, int, "the most draft tokens for a sequence in one step", Range(int, 1, 63)
     )
 
     @property
     def is_on(self) -> bool:
-        return self.speculative != "off"
+        return self.speculative not in (None, "off")
 
     @property
     def draft_model(self) -> Any:

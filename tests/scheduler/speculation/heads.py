@@ -21,6 +21,10 @@ class Mtp(nn.Module):
             config.mtp_layer_types = ["full_attention"]
         self.head = MtpModel(model, 1)
         self.num_layers = config.num_hidden_layers
+        # transformers leaves experts and routers uninitialized.
+        for weight in self.head.layers.parameters():
+            if weight.dim() > 1:
+                nn.init.normal_(weight, std=0.02)
 
     def served_states(self, model, token_ids):
         return model.model(token_ids, use_cache=False).last_hidden_state
@@ -166,6 +170,7 @@ def train(head, model, token_ids, steps=80):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+    assert loss.isfinite()
     return head.eval()
 
 

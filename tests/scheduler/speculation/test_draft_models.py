@@ -171,7 +171,8 @@ def on_the_4_bit_grid(model):
 )
 def test_the_models_own_copy_follows_each_adapter_and_its_rope_table(loader):
     def base():
-        return on_the_4_bit_grid(tiny("llama", num_hidden_layers=2))
+        # A rank's shard holds whole groups of weights.
+        return on_the_4_bit_grid(tiny("llama", num_hidden_layers=2, intermediate_size=128))
 
     adapted = trained(base(), spread=0.3, modules_to_save=["post_attention_layernorm"])
     scaling = {"rope_type": "linear", "factor": 4.0}
@@ -181,7 +182,9 @@ def test_the_models_own_copy_follows_each_adapter_and_its_rope_table(loader):
             each.add_adapter("long", adapted, rope_parameters=scaling)
         for adapter in (None, "strong", "long"):
             assert acceptance(engine, plain, prompts(20), adapter=adapter, temperature=0) > 0.7, adapter
-        assert acceptance(engine, plain, prompts(20, 30), adapter=["long", None], seed=1) > 0.7
+        assert acceptance(engine, plain, prompts(20, 30), adapter=["long", None], temperature=0) > 0.7
+        # A random model's probabilities are so flat that the rounding of activations moves many a sample.
+        assert acceptance(engine, plain, prompts(20, 30), adapter=["long", None], seed=1) > 0.5
         assert_matches(adapted, *engine.generate(prompts(9), "strong", **OPTIONS))
 
 
