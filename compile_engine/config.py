@@ -104,6 +104,13 @@ class SpeculationConfig:
         return self.speculative not in (None, "off")
 
     @property
+    def as_text(self) -> str:
+        """Returns a value that traces the served model alike. A model in memory is no head, so n-grams stand for it."""
+        if not self.is_on:
+            return "off"
+        return self.speculative if isinstance(self.speculative, str) else NGRAM
+
+    @property
     def draft_model(self) -> Any:
         """Returns MTP, SELF or another model's source, or None if no model is asked for."""
         return None if self.speculative in ("off", "auto", NGRAM) else self.speculative

@@ -19,7 +19,7 @@ from compile_engine.compiler.content_digests import content_digest
 from compile_engine.compiler.manifest import Manifest, ModelAssets
 from compile_engine.compiler.stored_encoder import open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
-from compile_engine.config import NGRAM, EngineConfig
+from compile_engine.config import EngineConfig
 from compile_engine.errors import CompileEngineError
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
@@ -141,9 +141,7 @@ def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
     return CheckpointKey(pinned, key)
 
 
-def _drafter_key(speculative: Any) -> str:
-    if not isinstance(speculative, str):  # a model in memory, which is no head
-        return NGRAM
+def _drafter_key(speculative: str) -> str:
     config_file = Path(speculative, "config.json")
     if config_file.is_absolute() and config_file.is_file():
         return config_file.read_bytes().hex()
@@ -168,7 +166,7 @@ def _options_key(config: EngineConfig) -> str:
         config.passes,
         config.images.max_images > 0,
         # These give recurrent layers their tapes, and a draft head its hook points.
-        _drafter_key(config.speculation.speculative),
+        _drafter_key(config.speculation.as_text),
         config.speculation.num_speculative_tokens,
         # Each of these rules out 12-bit weights.
         config.compile.debug,

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 from compile_engine.cache.store import Cache, digest
 from compile_engine.compiler.backends import is_compiled
 from compile_engine.compiler.compile_info import CompileInfo, GeneratedCode
-from compile_engine.config import NGRAM, EngineConfig
+from compile_engine.config import EngineConfig
 from compile_engine.engine.thread import EngineThread
 from compile_engine.errors import CompileEngineError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker
@@ -188,12 +188,11 @@ def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess
     """
     # The process gets none of the user's objects, which may not pickle. A pinned tokenizer is only
     # a location.
-    speculative = job.config.speculation.speculative
     config = job.config.replace(
         device="cpu",
         adapters=None,
         extra_passes=(),
-        speculative=speculative if isinstance(speculative, str) else NGRAM,  # as for any plain draft model
+        speculative=job.config.speculation.as_text,
         tokenizer=job.config.model.tokenizer if job.pinned else None,
     )
     with tempfile.TemporaryFile() as stdin:

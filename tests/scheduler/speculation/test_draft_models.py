@@ -213,6 +213,20 @@ def test_recurrent_layers_take_back_wrong_drafts(hybrid, drafter):
             assert_matches(model, first, second)
 
 
+@pytest.mark.slow
+def test_a_start_with_drafts_never_takes_the_stored_trace_of_one_without(tmp_path):
+    """Only the first has tapes. Each start is compiled, and the last is warm."""
+    model = shallow("qwen3_5_text", 2)
+    model.save_pretrained(tmp_path)
+    for speculative in (None, "self", "self"):
+        with compile_engine.load(tmp_path, speculative=speculative, compile=True, kv_cache_tokens=512) as engine:
+            if speculative:
+                drafting_freely(engine)
+            assert_matches(model, *engine.generate(prompts(20, 3), temperature=0, **OPTIONS))
+            stats = engine.stats()
+            assert not speculative or 0 < stats.accepted_draft_tokens < stats.draft_tokens
+
+
 def test_a_real_model_drafts_under_a_grammar(smol):
     schema = {"type": "object", "properties": {"city": {"type": "string"}, "river": {"type": "string"}}}
     schema |= {"required": ["city", "river"], "additionalProperties": False}
