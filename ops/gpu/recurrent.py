@@ -140,6 +140,7 @@ def state_scan(
             rates=None if rates is None else rates.contiguous(),
             DECAYS=log_decay.shape[2],
             **shared | arguments,
+            maxnreg=255,  # or ptxas spills, to fit more programs on an sm_80
         )
 
     sections = {}
