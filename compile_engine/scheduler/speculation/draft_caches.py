@@ -86,22 +86,44 @@ class SharedCaches(DraftCaches):
         """The prefixes are the scheduler's."""
 
 
+class SeparateCaches(DraftCaches):
+    """A drafter with weights of its own has its own blocks, RoPE table and vocabulary, and gets no adapter."""
+
+    def __init__(self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int) -> None:
+        self._caches = caches
+        self._rope = rope
+        self._vocab_size = vocab_size
+
+    def plan(self, drafts: Sequence[Draft], chunks: Sequence[Chunk]) -> StepPlan:
+        return StepPlan(tuple(chunks))
+
+    def _chunk(self, cache: SequenceCache, token_ids: Sequence[int], sample: SampleSpec | None) -> Chunk:
+        return Chunk(
+            # An adapter's added tokens are not in this model's vocabulary.
+            token_ids=[token_id if token_id < self._vocab_size else 0 for token_id in token_ids],
+            context_len=cache.num_computed,
+            block_ids=cache.block_ids,
+            rotary_offset=self._rope.offset,
+            state_slot=cache.state.slot,
+            num_replayed=cache.state.num_replayed if self._caches.states else 0,
+            sample=sample,
+        )
+
+
 @dataclass(eq=False)
 class _Held:
     cache: SequenceCache
     drafted_ids: list[int] = field(default_factory=list)  # computed after `cache.num_computed`, and not yet confirmed
 
 
-class OwnCaches(DraftCaches):
+class OwnCaches(SeparateCaches):
     """Another model has its own blocks and prefix cache. It computes a sequence's tokens only once it is to draft.
 
     So it costs nothing while the engine is too busy to speculate.
     """
 
     def __init__(self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int) -> None:
-        self._caches = caches
-        self._rope = rope
-        self._vocab_size = vocab_size
+        super().__init__(caches, rope, vocab_size)
         self._held: dict[SequenceState, _Held] = {}
 
     def num_missing(self, draft: Draft) -> int:
@@ -124,9 +146,6 @@ class OwnCaches(DraftCaches):
             return None
         held.drafted_ids = draft_ids.copy()
         return _uncommitted(self._chunk(held.cache, draft_ids, sample), self._caches)
-
-    def plan(self, drafts: Sequence[Draft], chunks: Sequence[Chunk]) -> StepPlan:
-        return StepPlan(tuple(chunks))
 
     def release(self, sequence: SequenceState) -> None:
         if held := self._held.pop(sequence, None):
@@ -162,18 +181,6 @@ class OwnCaches(DraftCaches):
         cache.num_computed = end
         cache.state.num_replayed = 0
         return chunk
-
-    def _chunk(self, cache: SequenceCache, token_ids: Sequence[int], sample: SampleSpec | None) -> Chunk:
-        return Chunk(
-            # An adapter's added tokens are not in this model's vocabulary.
-            token_ids=[token_id if token_id < self._vocab_size else 0 for token_id in token_ids],
-            context_len=cache.num_computed,
-            block_ids=cache.block_ids,
-            rotary_offset=self._rope.offset,
-            state_slot=cache.state.slot,
-            num_replayed=cache.state.num_replayed if self._caches.states else 0,
-            sample=sample,
-        )
 
 
 def _uncommitted(chunk: Chunk, caches: CacheCoordinator) -> Chunk:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from compile_engine.metadata.plan import Chunk, ChunkResult, ImageTokens, RopeSlice, SampleSpec, StepPlan
+from compile_engine.metadata.plan import Chunk, ChunkResult, ImageTokens, RopeSlice, SampleSpec
 from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, PrefixHit, SequenceCache
 from compile_engine.scheduler.sequence import SequenceState
 from compile_engine.scheduler.speculation.draft import Draft
-from compile_engine.scheduler.speculation.draft_caches import DraftCaches
+from compile_engine.scheduler.speculation.draft_caches import SeparateCaches
 
 _MAX_UNREAD_STATES = 2048  # of one sequence, on the host
 _STATE_HOOK_POINT = 0  # the head's only one
@@ -31,16 +31,14 @@ class _Context:
         return self.end - self.start - self.cache.num_computed
 
 
-class HeadCaches(DraftCaches):
+class HeadCaches(SeparateCaches):
     """A context begins after a prefix hit, or after a busy time. Seeing less costs the head only some acceptance."""
 
     def __init__(
         self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int, hook_points: Sequence[int], state_size: int
     ) -> None:
         """`hook_points` are the served model's, and `state_size` is that of the head's own state."""
-        self._caches = caches
-        self._rope = rope
-        self._vocab_size = vocab_size
+        super().__init__(caches, rope, vocab_size)
         self._hook_points = hook_points
         self._state_size = state_size
         self._served_size = 0
@@ -77,10 +75,7 @@ class HeadCaches(DraftCaches):
             return None
         assert context.own_state is not None
         features = np.pad(context.own_state, ((0, 0), (self._served_size, 0)))
-        return self._chunk(context.cache, length - 1, draft_ids[-1:], features, sample)
-
-    def plan(self, drafts: Sequence[Draft], chunks: Sequence[Chunk]) -> StepPlan:
-        return StepPlan(tuple(chunks))
+        return self._chunk_with_states(context.cache, length - 1, draft_ids[-1:], features, sample)
 
     def release(self, sequence: SequenceState) -> None:
         if context := self._contexts.pop(sequence, None):
@@ -123,9 +118,9 @@ class HeadCaches(DraftCaches):
         context.unread = [rest]
         cache.num_computed += len(token_ids)
         features = np.pad(states, ((0, 0), (0, self._state_size)))
-        return self._chunk(cache, start, token_ids, features, None if len(rest) else sample)
+        return self._chunk_with_states(cache, start, token_ids, features, None if len(rest) else sample)
 
-    def _chunk(
+    def _chunk_with_states(
         self,
         cache: SequenceCache,
         context_len: int,
@@ -134,12 +129,6 @@ class HeadCaches(DraftCaches):
         sample: SampleSpec | None,
     ) -> Chunk:
         as_an_image = ImageTokens(np.arange(len(features)), [features[None]], rope_shifts=(), bidirectional_span=())
-        return Chunk(
-            token_ids=[token_id if token_id < self._vocab_size else 0 for token_id in token_ids],
-            context_len=context_len,
-            block_ids=cache.block_ids,
-            rotary_offset=self._rope.offset,
-            sample=sample,
-            captures=(_STATE_HOOK_POINT,) if sample else (),
-            images=as_an_image,
-        )
+        captures = (_STATE_HOOK_POINT,) if sample else ()
+        chunk = self._chunk(cache, token_ids, sample)
+        return chunk._replace(context_len=context_len, captures=captures, images=as_an_image)
