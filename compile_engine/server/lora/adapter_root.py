@@ -4,11 +4,12 @@ import os
 import re
 import reprlib
 import shutil
+import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from compile_engine.errors import AdapterError
 from compile_engine.hf.files.versions import FileVersions, pin_files
@@ -18,6 +19,8 @@ _UPLOADS = ".uploads"  # each upload has a folder in it, to which the upload's n
 _ADAPTER_FILE_PREFIXES = (CONFIG, "adapter_model.", "adapters.safetensors")
 _NAME_SEGMENT = r"\w[\w.+-]{0,99}"
 
+T = TypeVar("T")
+
 
 class AdapterRoot:
     def __init__(self, path: Path, serves_all: bool) -> None:
@@ -25,18 +28,31 @@ class AdapterRoot:
         self.path = path
         self._uploads = path / _UPLOADS
         self._served_folder = path if serves_all else self._uploads
+        # Held while an adapter is read, so that no upload removes its files meanwhile.
+        self.replacement_lock = threading.Lock()
 
-    def folder(self, name: str) -> Path | None:
-        """Returns the folder that has this name, with links resolved.
+    def _inspect(self, name: str, inspect: Callable[[Path], T]) -> T | None:
+        """Calls `inspect` on the folder that has this name. Returns None if there is no such folder.
 
-        A hidden folder has no name, and no folder's name has two spellings.
+        A hidden folder has no name, and no folder's name has two spellings. If the name is a link
+        that moves meanwhile, the folder that it left may be half removed, so this looks again.
         """
         if any(not part or part.startswith(".") for part in name.split("/")):
             return None
+        folder = self._resolve(name)
+        while folder is not None:
+            finding = None
+            if folder.is_relative_to(self._served_folder) and os.path.isdir(folder):
+                finding = inspect(folder)
+            latest = self._resolve(name)
+            if latest == folder:
+                return finding
+            folder = latest
+        return None
+
+    def _resolve(self, name: str) -> Path | None:
         with suppress(OSError, ValueError):
-            folder = Path(os.path.realpath(self.path / name))
-            if folder.is_relative_to(self._served_folder) and folder.is_dir():
-                return folder
+            return Path(os.path.realpath(self.path / name))
         return None
 
     def version(self, name: str) -> FileVersions | None:
@@ -45,23 +61,21 @@ class AdapterRoot:
         A folder with only some of an adapter's files counts as an adapter. A folder that only holds
         other adapters does not.
         """
-        folder = self.folder(name)
-        if folder is None:
-            return None
-        version = pin_files(folder)
+        version = self._inspect(name, pin_files)
         if version and any(file.startswith(_ADAPTER_FILE_PREFIXES) for file in version.stamps):
             return version
         return None
 
     def names(self) -> list[str]:
         names = []
-        for parent, subfolders, _ in os.walk(self.path):
+        for parent, subfolders, files in os.walk(self.path):
             # Changing the list in place keeps the walk out of hidden folders.
             subfolders[:] = [subfolder for subfolder in subfolders if not subfolder.startswith(".")]
-            for subfolder in subfolders:
-                name = Path(parent, subfolder).relative_to(self.path).as_posix()
-                folder = self.folder(name)
-                if folder and os.path.isfile(folder / CONFIG):
+            # A link whose folder is being replaced may be taken for a file.
+            links = [file for file in files if os.path.islink(os.path.join(parent, file))]
+            for entry in subfolders + links:
+                name = Path(parent, entry).relative_to(self.path).as_posix()
+                if self._inspect(name, lambda folder: os.path.isfile(folder / CONFIG)):
                     names.append(name)
         return sorted(names)
 
@@ -131,7 +145,8 @@ class AdapterRoot:
         replaced_folder = self._upload_at(link)
         link.parent.mkdir(exist_ok=True)
         new_link.symlink_to(os.path.relpath(folder, link.parent))
-        os.replace(new_link, link)
+        with self.replacement_lock:
+            os.replace(new_link, link)
         if replaced_folder:
             self.discard(replaced_folder)
 

@@ -190,15 +190,17 @@ class OnDemandAdapters:
     def _read_until_unchanged(self, name: str, version: FileVersions) -> FileVersions:
         """Loads the adapter into the engine, and returns the version that it read.
 
-        It reads again if the files changed meanwhile, as when an upload replaces them.
+        It reads again if another process changed the files meanwhile.
         """
         for _ in range(_MAX_READS):
             problem = None
-            try:
-                self._read(name, Path(version.location))
-            except AdapterError as error:
-                problem = str(error)
-            latest = self.root.version(name) or version
+            with self.root.replacement_lock:
+                version = self.root.version(name) or version
+                try:
+                    self._read(name, Path(version.location))
+                except AdapterError as error:
+                    problem = str(error)
+                latest = self.root.version(name) or version
             if latest != version:
                 version = latest
                 continue

@@ -1,5 +1,6 @@
 """Adapters that are loaded when a request names them, and uploads."""
 
+import io
 import os
 import random
 import re
@@ -13,8 +14,9 @@ import httpx2
 import pytest
 
 import compile_engine
+from compile_engine.hf.files.versions import pin_files
 from compile_engine.server import limits, metrics
-from compile_engine.server.lora import on_demand
+from compile_engine.server.lora import adapter_root, on_demand
 from tests.inside import wait_until
 from tests.models import tiny
 from tests.peft_adapters import CONFIG, WEIGHTS, save_adapter
@@ -220,4 +222,24 @@ def test_requests_during_uploads_get_one_version_or_the_other(http, saved, expec
     with ThreadPoolExecutor(4) as pool:
         uploads = pool.submit(lambda: [upload(http, "new", saved / source).status_code for source in "ba" * 8])
         answers = list(pool.map(lambda _: ask(http, "new"), range(60)))
-    assert uploads.result() == [200] * 16 and all(answer in (expected["a"], expected["b"]) for answer in answers)
+    assert uploads.result() == [200] * 16
+    assert [answer for answer in answers if answer not in (expected["a"], expected["b"])] == []
+
+
+def test_an_upload_that_lands_during_a_lookup_is_found(root, saved, monkeypatch):
+    adapters = adapter_root.AdapterRoot(root, serves_all=False)
+
+    def publish():
+        folder = adapters.stage({file.name: io.BytesIO(file.read_bytes()) for file in (saved / "a").iterdir()})
+        adapters.publish(folder, "new")
+        return folder
+
+    def pin_after_an_upload(folder):
+        if not landed:
+            landed.append(publish())
+        return pin_files(folder)
+
+    publish()
+    landed = []
+    monkeypatch.setattr(adapter_root, "pin_files", pin_after_an_upload)
+    assert adapters.version("new").location == str(landed[0])
