@@ -20,6 +20,9 @@ BACKGROUND = "background"
 NGRAM = "ngram"
 SELF = "self"
 MTP = "mtp"
+AUTO = "auto"
+OFF = "off"
+DRAFT_METHODS = (OFF, AUTO, NGRAM, MTP, SELF)  # any other value of `speculative` is a drafter's source
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
@@ -94,26 +97,26 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class SpeculationConfig:
-    speculative: Any = _option(None, str, "what drafts tokens: off, auto, ngram, mtp, self, or a draft model")
+    speculative: Any = _option(None, str, "what drafts tokens: off, auto (on a CPU), ngram, mtp, self, or a model")
     num_speculative_tokens: int | None = _option(
         None, int, "the most draft tokens for a sequence in one step", Range(int, 1, 63)
     )
 
     @property
     def is_on(self) -> bool:
-        return self.speculative not in (None, "off")
+        return self.speculative not in (None, OFF)
 
     @property
     def as_text(self) -> str:
         """Returns a value that traces the served model alike. A model in memory is no head, so n-grams stand for it."""
         if not self.is_on:
-            return "off"
+            return OFF
         return self.speculative if isinstance(self.speculative, str) else NGRAM
 
     @property
     def draft_model(self) -> Any:
         """Returns MTP, SELF or another model's source, or None if no model is asked for."""
-        return None if self.speculative in ("off", "auto", NGRAM) else self.speculative
+        return None if self.speculative in (OFF, AUTO, NGRAM) else self.speculative
 
 
 @dataclass(frozen=True)
@@ -204,6 +207,21 @@ class EngineConfig:
             sections[section_name] = dataclasses.replace(section, **changes)
         return EngineConfig(**sections)
 
+    def speculation_on(self, device_type: str) -> SpeculationConfig:
+        """Returns the speculation options with their default filled in.
+
+        By default drafts are on only where they change no bit of a result and cost nothing else. A
+        GPU's rounding depends on a step's size, and steps with drafts cannot overlap.
+        """
+        speculative = self.speculation.speculative
+        has_fixed_program = self.compile.debug or self.compile.warmup_shapes
+        if speculative is None:
+            is_free = device_type == "cpu" and not has_fixed_program and not self.scheduler.async_scheduling
+            speculative = AUTO if is_free else OFF
+        if speculative == AUTO and has_fixed_program:  # a head cannot run beside it
+            speculative = NGRAM
+        return dataclasses.replace(self.speculation, speculative=speculative)
+
 
 OPTIONS = {option.name: option for section in vars(EngineConfig()).values() for option in dataclasses.fields(section)}
 
@@ -256,7 +274,7 @@ def _checked(name: str, value: Any) -> Any:
 
 def _checked_drafter(value: Any) -> Any:
     """Returns a method's name, or a draft model's source. A model in memory is checked where it is opened."""
-    if value in ("off", "auto", NGRAM, MTP, SELF) or hasattr(value, "state_dict"):
+    if value in DRAFT_METHODS or hasattr(value, "state_dict"):
         return value
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         path = os.path.expanduser(value)

@@ -46,6 +46,14 @@ class RopeSlice(NamedTuple):
     label: str = ""
 
 
+class MaskedBlock(NamedTuple):
+    """A block head reads a sequence's last token, and then mask tokens up to this size."""
+
+    size: int
+    mask_token_id: int
+    first_draft_row: int  # of the block. It predicts the token after the sequence's last
+
+
 class AdapterWeights(Protocol):
     """This is all that the scheduler and the executors know of an adapter, which they only hand on."""
 

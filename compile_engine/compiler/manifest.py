@@ -9,6 +9,7 @@ from compile_engine.compiler.stored_encoder import EncoderWeights
 from compile_engine.hf.files.side_files import SideFiles
 from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.model_spec import ModelSpec
+from compile_engine.metadata.plan import MaskedBlock
 from compile_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Manifest:
     compile_info: CompileInfo
     program_digest: str
     draft_features: Sequence[int]  # the hook points that a draft head reads, if one drafts
+    draft_block: MaskedBlock | None  # if this model is a head that drafts by blocks
 
     # Its tokens.
     vocab_size: int

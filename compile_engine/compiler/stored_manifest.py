@@ -8,7 +8,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,9 +18,9 @@ from compile_engine.compiler.content_digests import content_digest
 from compile_engine.compiler.manifest import Manifest, ModelAssets
 from compile_engine.compiler.stored_encoder import open_encoder
 from compile_engine.compiler.stored_weights import has_weights, map_weights
-from compile_engine.config import EngineConfig
+from compile_engine.config import DRAFT_METHODS, EngineConfig
 from compile_engine.errors import CompileEngineError
-from compile_engine.hf.files.versions import FileVersions
+from compile_engine.hf.files.versions import FileVersions, pin_files
 from compile_engine.hf.pinned_model import PinnedModel, pin_model
 from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.runner.rope_cache import RopeTable
@@ -132,6 +131,7 @@ def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
         return None
     key = [
         [files.location for files in pinned.parts.values()],
+        pinned.weights_key,
         _options_key(config),
         machine(),
         [version(library) for library in _LIBRARIES],
@@ -141,11 +141,12 @@ def identify(model: Any, config: EngineConfig) -> CheckpointKey | None:
     return CheckpointKey(pinned, key)
 
 
-def _drafter_key(speculative: str) -> str:
-    config_file = Path(speculative, "config.json")
-    if config_file.is_absolute() and config_file.is_file():
-        return config_file.read_bytes().hex()
-    return speculative
+def _drafter_key(speculative: str) -> Any:
+    """Returns what tells two drafters apart. A head's config says which of the served model's layers it reads."""
+    files = None if speculative in DRAFT_METHODS else pin_files(speculative, with_weights=False)
+    if files is None:
+        return speculative
+    return files.commit or files.stamps
 
 
 def _options_key(config: EngineConfig) -> str:
@@ -166,7 +167,7 @@ def _options_key(config: EngineConfig) -> str:
         config.passes,
         config.images.max_images > 0,
         # These give recurrent layers their tapes, and a draft head its hook points.
-        _drafter_key(config.speculation.as_text),
+        _drafter_key(config.speculation_on("cpu").as_text),
         config.speculation.num_speculative_tokens,
         # Each of these rules out 12-bit weights.
         config.compile.debug,

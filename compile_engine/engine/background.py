@@ -192,7 +192,7 @@ def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess
         device="cpu",
         adapters=None,
         extra_passes=(),
-        speculative=job.config.speculation.as_text,
+        speculative=job.config.speculation_on("cpu").as_text,
         tokenizer=job.config.model.tokenizer if job.pinned else None,
     )
     with tempfile.TemporaryFile() as stdin:

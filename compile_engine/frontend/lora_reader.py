@@ -16,6 +16,7 @@ from compile_engine.errors import (
     RequestError,
     UnsupportedModelError,
 )
+from compile_engine.frontend.drafter_lora import DrafterLoRAReader
 from compile_engine.frontend.served_model import AdapterSettings, ServedModel
 from compile_engine.hf.files.generation import sampling_defaults_in
 from compile_engine.hf.files.hub import find_file
@@ -41,8 +42,8 @@ from compile_engine.scheduler.sequence import ModelVariant
 from compile_engine.text.tokenizer import Tokenizer
 
 # This function registers an adapter's variant under a name. Without RoPE tables, the variant has
-# the base model's.
-NewVariant = Callable[[str, Sequence[RopeTable], PackedAdapter], ModelVariant]
+# the base model's. Its last argument is the LoRA for the drafter.
+NewVariant = Callable[[str, Sequence[RopeTable], PackedAdapter, PackedAdapter | None], ModelVariant]
 
 
 class LoadedAdapter(NamedTuple):
@@ -60,6 +61,7 @@ class LoRAReader:
         rope_modules: Sequence[RopeModule],
         new_variant: NewVariant,
         max_rank: int,
+        drafter_loras: DrafterLoRAReader | None,
         config: ModelConfig,
     ) -> None:
         self._base = base
@@ -67,6 +69,7 @@ class LoRAReader:
         self._rope_modules = rope_modules
         self._new_variant = new_variant
         self._max_rank = max_rank
+        self._drafter_loras = drafter_loras
         self._config = config
         self._tokenizers = LoRATokenizers(base.tokenizer)
 
@@ -97,7 +100,10 @@ class LoRAReader:
         tokenizer = self._tokenizers.open(checkpoint.location)
         vocab_size = packed.vocab_size or base.vocab_size
         defaults, stop_token_ids = self._generation_defaults(checkpoint, tokenizer, vocab_size)
-        variant = self._new_variant(name, self._rope_tables(rope) if rope else (), packed)
+        drafter_lora = None
+        if self._drafter_loras and checkpoint.location:
+            drafter_lora = self._drafter_loras.read(checkpoint.location)
+        variant = self._new_variant(name, self._rope_tables(rope) if rope else (), packed, drafter_lora)
         settings = AdapterSettings(
             sets_length=rope is not None,
             pooler=self._pooler_config(checkpoint.location),

@@ -24,6 +24,7 @@ from compile_engine.errors import (
     first_line,
 )
 from compile_engine.executor.worker import Executor, Worker
+from compile_engine.frontend.drafter_lora import AdaptableDrafter
 from compile_engine.frontend.served_model import ServedModel
 from compile_engine.lora.files.pinning import read_adapter, source_name
 from compile_engine.metadata.lora_weights import USUAL_RANK, PackedAdapter
@@ -65,12 +66,14 @@ class LoRARegistry:
         spec: ModelSpec,
         thread: EngineThread,
         config: EngineConfig,
+        drafter: AdaptableDrafter | None = None,
     ) -> None:
         self.base = base
         self._bundle = bundle
         self._spec = spec
         self._thread = thread
         self._config = config
+        self._drafter = drafter
         self._entries: dict[str, LoadedAdapter] = {}
         self._reader: LoRAReader | None = None
         self._reading = threading.RLock()  # one adapter at a time, which bounds the memory that reading takes
@@ -163,17 +166,20 @@ class LoRARegistry:
         return self._reader
 
     def _new_reader(self) -> "LoRAReader":
+        from compile_engine.frontend.drafter_lora import DrafterLoRAReader
         from compile_engine.frontend.lora_reader import LoRAReader
         from compile_engine.lora.targets import LoRATargets
 
         bundle = self._bundle()
         read_weight = partial(self._thread.collective_rpc, Worker.weight)
+        max_rank = self._config.lora.max_lora_rank
         return LoRAReader(
             base=self.base,
             targets=LoRATargets(bundle.source.meta_model, self._spec, read_weight),
             rope_modules=bundle.rope_modules,
             new_variant=partial(_staged_variant, self._thread, self.variants, self._stage(), self.base.variant.ropes),
-            max_rank=self._config.lora.max_lora_rank,
+            max_rank=max_rank,
+            drafter_loras=DrafterLoRAReader(self._drafter, self._thread.call, max_rank) if self._drafter else None,
             config=self._config.model,
         )
 
@@ -242,8 +248,11 @@ def _staged_variant(
     name: str,
     tables: Sequence[RopeTable],
     packed: PackedAdapter,
+    drafter_lora: PackedAdapter | None,
 ) -> ModelVariant:
-    return _new_variant(thread, variants, name=name, adapter=stage(packed), ropes=ropes, tables=tables)
+    return _new_variant(
+        thread, variants, name=name, adapter=stage(packed), ropes=ropes, tables=tables, drafter_lora=drafter_lora
+    )
 
 
 def _new_variant(
@@ -254,6 +263,7 @@ def _new_variant(
     adapter: AdapterWeights,
     ropes: tuple[RopeSlice, ...],
     tables: Sequence[RopeTable] = (),
+    drafter_lora: AdapterWeights | None = None,
 ) -> ModelVariant:
     """Registers a variant. It uses the RoPE tables in `ropes` unless `tables` is given."""
 
@@ -261,7 +271,7 @@ def _new_variant(
         slices = ropes
         if tables:
             slices = executor.collective_rpc(Worker.add_rope_tables, tables)[0]
-        variant = ModelVariant(slices, adapter, name)
+        variant = ModelVariant(slices, adapter, name, drafter_lora)
         variants.add(variant)
         # The finalizer outlives the registry, and so must not hold it.
         finalizer = weakref.finalize(variant, thread.call_soon, partial(_free_unused, variants))

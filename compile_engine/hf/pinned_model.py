@@ -38,6 +38,11 @@ class PinnedModel:
         parts = {"model": self.model, "tokenizer": self.tokenizer, "template": self.template}
         return {name: files for name, files in parts.items() if files}
 
+    @property
+    def weights_key(self) -> str:
+        """Spells whatever the weights depend on, besides the files of `model`."""
+        return ""
+
     @contextmanager
     def opened(self, config: EngineConfig) -> Iterator[OpenedModel]:
         """Yields the locations to read.

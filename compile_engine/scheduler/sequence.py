@@ -18,6 +18,7 @@ class ModelVariant:
     ropes: tuple[RopeSlice, ...]  # by length; the first that is long enough applies
     adapter: AdapterWeights | None = None
     name: str | None = None  # for profiles and reports
+    drafter_lora: AdapterWeights | None = None  # what the adapter's folder carries for the drafter
 
     @cached_property
     def adapter_key(self) -> bytes:

@@ -53,7 +53,8 @@ def assemble(
     thread = _start_thread(model.manifest, workers, scheduler, config, resolved)
     undo.callback(thread.close)
     base = _base_model(model, caches, program, config, resolved)
-    registry = LoRARegistry(base, model.assets.bundle, model.manifest.spec, thread, config)
+    adaptable_drafter = drafter.adaptable if drafter else None
+    registry = LoRARegistry(base, model.assets.bundle, model.manifest.spec, thread, config, adaptable_drafter)
     embedder = _embedder(model, config)
     info = _model_info(model, workers, caches, program, config)
     draft_job = drafter.compile_job if drafter else None
@@ -117,7 +118,9 @@ def _drafter(
     bounds = (config.speculation.num_speculative_tokens, tape_tokens, started.tape_tokens if started else 0)
     per_sequence = min(filter(None, bounds), default=limits.draft_tokens)
     draft_limits = DraftLimits(step_tokens=limits.draft_tokens, per_sequence=per_sequence)
-    return Drafter(caches, draft_limits, started.draft_model_for(caches) if started else None)
+    draft_model = started.draft_model_for(caches) if started else None
+    # Right drafts show in a request's timing, so strangers' outputs serve only an engine that was told to speculate.
+    return Drafter(caches, draft_limits, draft_model, shares_unsalted=config.speculation.is_on)
 
 
 def _base_model(

@@ -13,6 +13,7 @@ from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig
 from compile_engine.hf.draft_heads.finding import find_head
+from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.files.side_files import SideFiles
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.generation_config import end_tokens
@@ -61,6 +62,7 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
         compile_info=compile_info,
         program_digest=program_digest(spec, [graph_pass.__name__ for graph_pass in bundle.passes]),
         draft_features=[hooked_paths.index(path) for path in bundle.draft_feature_paths],
+        draft_block=source.meta_model.block if isinstance(source.meta_model, DraftHead) else None,
         vocab_size=source.vocab_size,
         generation_fields=generation_fields,
         config_end_tokens=end_tokens(getattr(source.config, "eos_token_id", None)),
@@ -83,9 +85,10 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
     source = open_model(model, config.model.revision, config.model.trust_remote_code)
     source = dataclasses.replace(source, files=files)
     target = compile_target(device, source, config.device, config.parallel)
+    speculation = config.speculation_on(device.type)
     if has_recurrent_layers(source.meta_model):
-        target = dataclasses.replace(target, tape_tokens=tape_tokens(config.speculation))
-    head = find_head(source, config)
+        target = dataclasses.replace(target, tape_tokens=tape_tokens(speculation))
+    head = find_head(source, speculation.speculative)
     feature_paths = head.feature_paths if head else []
     return ModelBundle(
         source,

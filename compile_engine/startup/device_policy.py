@@ -157,10 +157,11 @@ def takes_twelve_bits(target: CompileTarget, config: EngineConfig) -> bool:
 
 def step_limits(device_type: str, config: EngineConfig) -> StepLimits:
     tokens = _step_tokens(device_type, config)
+    may_draft = config.speculation_on(device_type).is_on
     return StepLimits(
         tokens=tokens,
         sequences=min(config.scheduler.max_num_seqs, tokens),
-        draft_tokens=min(_MAX_DRAFTED_STEP_TOKENS[device_type], tokens) if config.speculation.is_on else 0,
+        draft_tokens=min(_MAX_DRAFTED_STEP_TOKENS[device_type], tokens) if may_draft else 0,
     )
 
 

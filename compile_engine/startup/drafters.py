@@ -17,14 +17,18 @@ from compile_engine.cache.store import Cache
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.config import NGRAM, SELF, EngineConfig
 from compile_engine.engine.background import DraftJob
-from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError
+from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker, run_draft_pass
-from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
+from compile_engine.frontend.drafter_lora import AdaptableDrafter
+from compile_engine.hf.draft_heads.pinned import PinnedHead
+from compile_engine.hf.files.versions import read_one_version
+from compile_engine.hf.pinned_model import PinnedModel, read_pinned
 from compile_engine.metadata.graph_inputs import CompileTarget, Task
-from compile_engine.metadata.plan import ChunkResult, RopeSlice, StepPlan
+from compile_engine.metadata.plan import ChunkResult, StepPlan
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.speculation.block_caches import BlockCaches
 from compile_engine.scheduler.speculation.costs import StepCosts
-from compile_engine.scheduler.speculation.draft_caches import DraftCaches, OwnCaches, SharedCaches
+from compile_engine.scheduler.speculation.draft_caches import DraftCaches, DrafterResources, OwnCaches, SharedCaches
 from compile_engine.scheduler.speculation.draft_model import DraftModel
 from compile_engine.scheduler.speculation.head_caches import HeadCaches
 from compile_engine.startup.describe import DescribedModel, describe
@@ -35,6 +39,8 @@ from compile_engine.startup.warm_up import warm_up
 from compile_engine.text.tokenizer import Tokenizer
 
 _MEMORY_SHARE = 0.15  # of what the served model's caches could take, for those of another model
+_STATE_HOOK_POINT = "state"  # the module of a DraftHead
+_MAX_LORAS = 4  # in one pass of another model
 _MAX_OTHER_TOKENS = 0.01  # the share of two vocabularies that may differ, as special tokens do
 
 
@@ -44,6 +50,7 @@ class StartedDrafter:
     tape_tokens: int  # of its recurrent layers, or 0
     nbytes: int  # that it holds on the served model's device
     compile_job: DraftJob | None
+    adaptable: AdaptableDrafter | None = None  # if it takes LoRAs of its own
 
 
 class _Served(NamedTuple):
@@ -62,7 +69,7 @@ def start_drafter(
 ) -> StartedDrafter | None:
     """Returns None if no model drafts."""
     if served.manifest.draft_features:
-        return _start_head(pinned, served, config, resolved, cache)
+        return _start_head(pinned, _Served(served, config, resolved), cache)
     source = config.speculation.draft_model
     if source is None:
         return None
@@ -103,7 +110,7 @@ def config_of_draft_model(config: EngineConfig) -> EngineConfig:
         max_num_batched_tokens=config.scheduler.max_num_batched_tokens,
         enable_prefix_caching=config.scheduler.enable_prefix_caching,
         kv_cache_tokens=config.scheduler.kv_cache_tokens,
-        max_loras=1,
+        max_loras=min(config.lora.max_loras, _MAX_LORAS),
         max_images=0,
         speculative=NGRAM,
         num_speculative_tokens=config.speculation.num_speculative_tokens,
@@ -152,25 +159,25 @@ def _start_copy(
     )
 
 
-def _start_head(
-    pinned: PinnedModel, served: DescribedModel, config: EngineConfig, resolved: ResolvedOptions, cache: Cache
-) -> StartedDrafter:
-    from compile_engine.hf.draft_heads.finding import find_head
-    from compile_engine.hf.draft_heads.head import STATE_HOOK_POINT
-    from compile_engine.hf.source import open_model
-
-    head_config = config_of_draft_model(config).replace(
-        hook_points=(STATE_HOOK_POINT,),
+def config_of_head(config: EngineConfig) -> EngineConfig:
+    return config_of_draft_model(config).replace(
+        hook_points=(_STATE_HOOK_POINT,),
         enable_prefix_caching=False,
         quantization=config.device.quantization,
     )
-    with pinned.opened(config) as opened:
-        source = open_model(opened.model, config.model.revision, config.model.trust_remote_code)
-        found = find_head(source, config)
-        assert found, "the manifest has its hook points"
-        return _start_other_model(
-            pin_model(found.open(), head_config), head_config, _Served(served, config, resolved), cache
-        )
+
+
+def _start_head(pinned: PinnedModel, served: _Served, cache: Cache) -> StartedDrafter | None:
+    """Returns None if the head cannot be used and nobody has asked for it by name. Then n-grams draft."""
+    head = PinnedHead.of(pinned, served.config)
+    start = partial(_start_other_model, config=config_of_head(served.config), served=served, cache=cache)
+    try:
+        return read_one_version(head, start)
+    except CompileEngineError as error:
+        if served.config.speculation.draft_model is not None:
+            raise
+        logger.warning("The model's MTP head cannot be used, so only n-grams draft: %s", first_line(error))
+        return None
 
 
 def _start_other_model(pinned: PinnedModel, config: EngineConfig, served: _Served, cache: Cache) -> StartedDrafter:
@@ -194,9 +201,16 @@ def _start_other_model(pinned: PinnedModel, config: EngineConfig, served: _Serve
         undo.pop_all()
 
     executor = workers.executor
+    resources = DrafterResources(
+        caches=caches.coordinator,
+        rope=program.base_variant.ropes[0],
+        vocab_size=model.manifest.vocab_size,
+        max_loras=config.lora.max_loras,
+        max_tokens=resolved.step_limits.tokens,
+    )
     draft_model = DraftModel(
         lambda plan: executor.execute(plan).chunks,
-        _draft_caches(model.manifest, served_manifest, caches.coordinator, program.base_variant.ropes[0]),
+        _draft_caches(model.manifest, served_manifest, resources),
         costs=StepCosts(resolved.step_limits.draft_tokens),
         max_tokens=resolved.step_limits.tokens,
         served_vocab_size=served_manifest.vocab_size,
@@ -212,6 +226,11 @@ def _start_other_model(pinned: PinnedModel, config: EngineConfig, served: _Serve
         tape_tokens=model.manifest.target.tape_tokens,
         nbytes=nbytes if shares_device else 0,
         compile_job=model.compile_job and DraftJob(model.compile_job, switch),
+        adaptable=AdaptableDrafter(
+            bundle=model.assets.bundle,
+            spec=model.manifest.spec,
+            executor=executor,
+        ),
     )
 
 
@@ -221,13 +240,15 @@ def _memory_share(served: EngineConfig, target: CompileTarget) -> float:
     return _MEMORY_SHARE * (served.scheduler.gpu_memory_utilization or 1)
 
 
-def _draft_caches(drafting: Manifest, served: Manifest, caches: CacheCoordinator, rope: RopeSlice) -> DraftCaches:
+def _draft_caches(drafting: Manifest, served: Manifest, resources: DrafterResources) -> DraftCaches:
     if not served.draft_features:
-        return OwnCaches(caches, rope, drafting.vocab_size)
+        return OwnCaches(resources)
     if drafting.spec.recurrent:
         raise UnsupportedModelError("A draft head with recurrent layers is not supported.")
     (state,) = drafting.spec.hook_points
-    return HeadCaches(caches, rope, drafting.vocab_size, served.draft_features, state_size=state.shape[-1])
+    if block := drafting.draft_block:
+        return BlockCaches(resources, served.draft_features, state_size=state.shape[-1], block=block)
+    return HeadCaches(resources, served.draft_features, state_size=state.shape[-1])
 
 
 def _check_vocabulary(served: Tokenizer | None, drafting: Tokenizer | None, name: str) -> None:

@@ -13,13 +13,14 @@ from compile_engine.config import SELF, EngineConfig
 from compile_engine.console import progress
 from compile_engine.engine.background import CompileJob
 from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.hf.draft_heads.pinned import PinnedHead
 from compile_engine.hf.files.versions import read_one_version
-from compile_engine.hf.pinned_model import PinnedModel, read_pinned
+from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
 from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native
 from compile_engine.startup import cold_start, storing
-from compile_engine.startup.drafters import config_of_copy, config_of_draft_model
+from compile_engine.startup.drafters import config_of_copy, config_of_draft_model, config_of_head
 
 
 class _StoreResult(NamedTuple):
@@ -29,7 +30,7 @@ class _StoreResult(NamedTuple):
     has_draft_head: bool
 
 
-def fill_cache(location: str, config: EngineConfig) -> bool:
+def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
     """Fills the cache for a model and its options.
 
     Returns whether the next start can do without transformers.
@@ -47,8 +48,9 @@ def fill_cache(location: str, config: EngineConfig) -> bool:
         _compile(stored.spec, cache)
 
     draft_model = config.speculation.draft_model
-    if stored.has_draft_head:  # which each start builds from transformers' parts
-        return False
+    if stored.has_draft_head:
+        head = PinnedHead.of(pin_model(location, config), config)
+        return fill_cache(head, config_of_head(config)) and stored.has_manifest
     if draft_model == SELF:
         return fill_cache(location, config_of_copy(config, stored.target)) and stored.has_manifest
     if draft_model is not None:

@@ -23,6 +23,7 @@ from compile_engine.compiler.stored_manifest import (
 from compile_engine.compiler.stored_weights import map_weights, store_weights
 from compile_engine.config import EngineConfig
 from compile_engine.errors import first_line, logger
+from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.meta_model import saved_structure
 from compile_engine.hf.tokenizer import saved_form
 from compile_engine.metadata.graph_inputs import Task, Weight
@@ -92,6 +93,7 @@ def _weights_key(bundle: ModelBundle, checkpoint: CheckpointKey, config: EngineC
     """
     key = [
         checkpoint.model_files.location,
+        checkpoint.pinned.weights_key,
         bundle.source.revision,
         bundle.spec_key,
         takes_twelve_bits(bundle.target, config),
@@ -121,6 +123,8 @@ def _store_manifest(
 
 def _pickled_bundle(bundle: ModelBundle) -> bytes:
     """Returns a pickled function that makes the bundle again, without its weights."""
+    if isinstance(bundle.source.meta_model, DraftHead):  # which no config describes
+        return pickle.dumps(partial(dataclasses.replace, bundle.without_weights()))
     make_meta_model = saved_structure(bundle.source.meta_model)
     hollow_bundle = _with_meta_model(bundle.without_weights(), None)
     return pickle.dumps(partial(_restore_bundle, hollow_bundle, make_meta_model))

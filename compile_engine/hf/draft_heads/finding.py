@@ -5,10 +5,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from compile_engine.config import MTP, SELF, EngineConfig
+from compile_engine.config import AUTO, DRAFT_METHODS, MTP
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.files import read_json
-from compile_engine.hf.draft_heads import eagle, mtp
+from compile_engine.hf.draft_heads import dflash, eagle, mtp, published
 from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.files.hub import find_file, is_gguf
 from compile_engine.hf.source import ModelSource
@@ -20,24 +20,35 @@ class FoundHead(NamedTuple):
     open: Callable[[], DraftHead]
 
 
-def find_head(served: ModelSource, config: EngineConfig) -> FoundHead | None:
+def find_head(served: ModelSource, speculative: Any) -> FoundHead | None:
     """Reads no weights. Raises UnsupportedModelError for a head that was asked for and cannot draft."""
     if served.task != Task.GENERATE:
         return None
-    if config.speculation.speculative == "auto" and not (config.compile.debug or config.compile.warmup_shapes):
+    if speculative == AUTO:
         with suppress(UnsupportedModelError):
             return _mtp_head(served)
-    source = config.speculation.draft_model
-    if source == MTP:
+    if speculative == MTP:
         return _mtp_head(served)
-    if source == SELF or not isinstance(source, str):
+    if not isinstance(speculative, str) or speculative in DRAFT_METHODS:
         return None
+    return _published_head(speculative, served)
+
+
+def _published_head(source: str, served: ModelSource) -> FoundHead | None:
     draft_config = _read_config(source)
     if eagle.is_eagle3(draft_config):
         settings = eagle.read_settings(draft_config, served)
         return FoundHead(eagle.feature_paths(settings, served), partial(eagle.open_head, source, settings, served))
+    if dflash.is_dflash(draft_config):
+        return _dflash_head(source, draft_config, served)
     _refuse_other_heads(source, draft_config)
     return None
+
+
+def _dflash_head(location: str, config: Mapping[str, Any], served: ModelSource) -> FoundHead:
+    settings = dflash.read_settings(config, served)
+    feature_paths = published.layer_paths(served, settings.served_layers)
+    return FoundHead(feature_paths, partial(dflash.open_head, location, settings, served))
 
 
 def _mtp_head(served: ModelSource) -> FoundHead:

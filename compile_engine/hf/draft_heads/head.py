@@ -8,18 +8,21 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from compile_engine.hf.source import ModelSource
+from compile_engine.metadata.plan import MaskedBlock
 from compile_engine.ops.markers import image_marker
 from compile_engine.quant.weight import dense
-
-STATE_HOOK_POINT = "state"
 
 
 class DraftHead(PreTrainedModel, GenerationMixin):
     """A head reads each token with the hidden state that predicted it.
 
     For a known token that is the served model's, of `served_size` features. For a draft it is the head's own, which the
-    hook point STATE_HOOK_POINT gives. Both enter as an image's features do, side by side, and one of them is zero.
+    hook point `state` gives. Both enter as an image's features do, side by side, and one of them is zero.
     """
+
+    # In these attention modules, a chunk's `bidirectional_span` holds.
+    span_modules: tuple[str, ...] = ()
+    block: MaskedBlock | None = None  # None for a head that drafts one token in a pass
 
     def __init__(self, config: Any, served_size: int) -> None:
         super().__init__(config)

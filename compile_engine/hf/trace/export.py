@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from compile_engine.errors import RequestError, UnsupportedModelError, first_line
+from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.meta_model import text_modules, traceable_copy
 from compile_engine.hf.rope import RopeModule
 from compile_engine.hf.trace.hooks import check_marks, mark_hook_points
@@ -69,6 +70,8 @@ def trace(
     if images and calls(graph, image_marker):
         info.rope_axes = images.rope_axes
         info.span_modules = images.span_modules
+    if isinstance(meta_model, DraftHead):
+        info.span_modules = frozenset(meta_model.span_modules)
     drop_selections(graph)
     info.fixed_weights = _borrowed_matrices(graph)
 

@@ -69,6 +69,8 @@ def _is_foreign(function: Any) -> bool:
 
 def _is_stock_class(cls: type) -> bool:
     """Tells whether a module class is torch's or transformers', and neither it nor its modelling file is patched."""
+    if cls.__module__.startswith("compile_engine.hf.draft_heads."):  # the key has the digest of our source
+        return True
     if not cls.__module__.startswith(("torch.", "transformers.")):
         return False
     if _is_foreign(getattr(cls, "forward", None)):

@@ -4,16 +4,43 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
 from compile_engine.metadata.plan import Chunk, ChunkResult, RopeSlice, SampleSpec, StepPlan
 from compile_engine.scheduler.batch import SchedulerOutput
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator, SequenceCache
+from compile_engine.scheduler.lora_slots import LoRASlots
 from compile_engine.scheduler.sequence import SequenceState
 from compile_engine.scheduler.speculation.draft import Draft
 
 
+class PassShape(NamedTuple):
+    """This is what one sequence usually puts into a pass of the draft model, and gets from it."""
+
+    rows: int = 1
+    drafts: int = 1
+    repeats: bool = True  # a further pass gives further drafts
+
+
+class Guess(NamedTuple):
+    token_id: int
+    logprob: float
+
+
+class DrafterResources(NamedTuple):
+    """These belong to a drafter with weights of its own."""
+
+    caches: CacheCoordinator
+    rope: RopeSlice
+    vocab_size: int
+    max_loras: int
+    max_tokens: int  # in a pass
+
+
 class DraftCaches(ABC):
     """These caches say which tokens a pass of the draft model must compute, and where they go."""
+
+    pass_shape = PassShape()
 
     @abstractmethod
     def num_missing(self, draft: Draft) -> int:
@@ -35,16 +62,17 @@ class DraftCaches(ABC):
     @abstractmethod
     def forget_prefixes(self) -> None: ...
 
-    # Only a head needs these three.
+    def guesses(self, draft: Draft, result: ChunkResult) -> list[Guess]:
+        """Returns the drafts that a pass has given."""
+        return [Guess(token_id, scored.logprob) for token_id, scored in result.sampled if scored]
+
+    # Only a head needs these two.
 
     def with_captures(self, chunk: Chunk) -> Chunk:
         """Returns a chunk of the served model that captures what the draft model reads."""
         return chunk
 
     def note_served_step(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
-        return None
-
-    def note_own_pass(self, draft: Draft, result: ChunkResult) -> None:
         return None
 
 
@@ -87,15 +115,27 @@ class SharedCaches(DraftCaches):
 
 
 class SeparateCaches(DraftCaches):
-    """A drafter with weights of its own has its own blocks, RoPE table and vocabulary, and gets no adapter."""
+    """A drafter with weights of its own has its own blocks, RoPE table, vocabulary and LoRA slots."""
 
-    def __init__(self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int) -> None:
-        self._caches = caches
-        self._rope = rope
-        self._vocab_size = vocab_size
+    def __init__(self, resources: DrafterResources) -> None:
+        self._caches = resources.caches
+        self._rope = resources.rope
+        self._vocab_size = resources.vocab_size
+        self._lora_slots = LoRASlots(resources.max_loras)
 
     def plan(self, drafts: Sequence[Draft], chunks: Sequence[Chunk]) -> StepPlan:
-        return StepPlan(tuple(chunks))
+        """Gives each chunk the LoRA that its adapter carries. One that finds no slot runs without, and drafts worse."""
+        planned = []
+        held = []
+        for draft, chunk in zip(drafts, chunks, strict=True):
+            lora = draft.sequence.variant.drafter_lora
+            if lora and self._lora_slots.can_hold(lora.key):
+                chunk = chunk._replace(adapter_slot=self._lora_slots.hold(lora))
+                held.append((chunk.adapter_slot, lora))
+            planned.append(chunk)
+        for _, lora in held:  # no other plan is made until this one has run
+            self._lora_slots.release(lora.key)
+        return StepPlan(tuple(planned), adapters=dict(held))
 
     def _chunk(self, cache: SequenceCache, token_ids: Sequence[int], sample: SampleSpec | None) -> Chunk:
         return Chunk(
@@ -122,8 +162,8 @@ class OwnCaches(SeparateCaches):
     So it costs nothing while the engine is too busy to speculate.
     """
 
-    def __init__(self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int) -> None:
-        super().__init__(caches, rope, vocab_size)
+    def __init__(self, resources: DrafterResources) -> None:
+        super().__init__(resources)
         self._held: dict[SequenceState, _Held] = {}
 
     def num_missing(self, draft: Draft) -> int:
@@ -156,7 +196,10 @@ class OwnCaches(SeparateCaches):
 
     def _admit(self, draft: Draft, budget: int) -> _Held | None:
         known = draft.sequence.token_ids
-        cache = SequenceCache(salt=draft.allocation.cache.salt)  # a hit shows in the timing, as the model's own does
+        salt = draft.allocation.cache.salt  # a hit shows in the timing, as the model's own does
+        if lora := draft.sequence.variant.drafter_lora:
+            salt += lora.key
+        cache = SequenceCache(salt=salt)
         hit = self._caches.lookup(cache, known, len(known) - 1)
         if not self._caches.admit(cache, known, hit, budget, shared_len=0):
             return None

@@ -1,15 +1,16 @@
-"""A draft model proposes one token for each of several sequences in a pass."""
+"""A draft model proposes tokens for several sequences in a pass."""
 
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.scheduler.speculation.costs import StepCosts
 from compile_engine.scheduler.speculation.draft import Draft
-from compile_engine.scheduler.speculation.draft_caches import DraftCaches
+from compile_engine.scheduler.speculation.draft_caches import DraftCaches, Guess
 
 
 class DraftModel:
@@ -36,7 +37,7 @@ class DraftModel:
         self._vocab_size = vocab_size
 
     def extend(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """Runs one pass, and returns the drafts that it has made a token longer."""
+        """Runs one pass, and returns the drafts that another pass can make longer still."""
         started = time.perf_counter()
         chunks = self._chunks(drafts)
         if not chunks:
@@ -46,15 +47,19 @@ class DraftModel:
 
         extended = []
         for draft, result in zip(in_order, self._run(plan), strict=True):
-            self.caches.note_own_pass(draft, result)
-            for token_id, scored in result.sampled:
-                if scored and 0 <= token_id < self._vocab_size_of(draft):
-                    is_greedy = draft.sequence.params is not None and draft.sequence.params.temperature == 0
-                    estimate = draft.acceptance.of_confidence(math.exp(scored.logprob), is_greedy)
-                    draft.from_model.append(token_id, estimate)
-                    extended.append(draft)
+            if self._append(draft, self.caches.guesses(draft, result)):
+                extended.append(draft)
         self.costs.observe(len(chunks), plan.num_tokens, time.perf_counter() - started)
-        return extended
+        return extended if self.caches.pass_shape.repeats else []
+
+    def _append(self, draft: Draft, guesses: Sequence[Guess]) -> bool:
+        """Appends the guesses up to the first that is no token of the request's. Tells whether there were any."""
+        is_greedy = draft.sequence.params is not None and draft.sequence.params.temperature == 0
+        vocab_size = self._vocab_size_of(draft)
+        usable = list(takewhile(lambda guess: 0 <= guess.token_id < vocab_size, guesses))
+        for token_id, logprob in usable:
+            draft.from_model.append(token_id, draft.acceptance.of_confidence(math.exp(logprob), is_greedy))
+        return bool(usable)
 
     def _chunks(self, drafts: Sequence[Draft]) -> dict[Draft, Chunk]:
         chunks = {}

@@ -4,6 +4,7 @@ A unit of time is worth the `rate` at which the engine expects to generate token
 of the step, is spent only where it is expected to give more tokens than that.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -37,13 +38,21 @@ class DraftError(Exception):
 class Drafter:
     """Drafts use only free blocks, so nobody is preempted for them."""
 
-    def __init__(self, caches: CacheCoordinator, limits: DraftLimits, model: DraftModel | None = None) -> None:
+    def __init__(
+        self,
+        caches: CacheCoordinator,
+        limits: DraftLimits,
+        model: DraftModel | None = None,
+        shares_unsalted: bool = True,
+    ) -> None:
+        """With `shares_unsalted`, requests that have no `cache_salt` draft from each other's outputs."""
         self.limits = limits
         self.model = model
         self.costs = StepCosts(limits.step_tokens)
         self.draft_tokens = 0
         self.accepted_draft_tokens = 0
         self._caches = caches
+        self._shares_unsalted = shares_unsalted
         self._corpus = OutputCorpus()
         self._proposers: defaultdict[SequenceState, NgramProposer] = defaultdict(NgramProposer)
         self._acceptance_of = acceptance_by_scope()
@@ -97,7 +106,7 @@ class Drafter:
 
     def remember_output(self, sequence: SequenceState) -> None:
         """Lets later sequences draft from a finished one."""
-        if sequence.params:
+        if sequence.params and (sequence.params.cache_salt or self._shares_unsalted):
             self._corpus.add(_scope(sequence), sequence.token_ids, sequence.prompt_len)
 
     def release(self, sequence: SequenceState) -> None:
@@ -144,7 +153,8 @@ class Drafter:
         ngram_chances = draft.from_ngrams.chances
         return len(ngram_chances) < 2 or ngram_chances[0] <= draft.acceptance.of_model.chance
 
-    def _pass_time(self, model: DraftModel, rows: int) -> float:
+    def _pass_time(self, model: DraftModel, num_drafts: int, extra_rows: int = 0) -> float:
+        rows = num_drafts * model.caches.pass_shape.rows + extra_rows
         return model.costs.seconds(rows) / self.costs.seconds(1) * self.costs.relative(1)
 
     def _row_time(self, num_rows: int) -> float:
@@ -157,11 +167,15 @@ class Drafter:
         chances = [draft.acceptance.of_model.chance for draft in drafts]
         pass_time = self._pass_time(model, len(drafts))
         max_depth = min(self.limits.per_sequence, (self.limits.step_tokens - num_rows) // len(drafts))
+        shape = model.caches.pass_shape
+        if not shape.repeats:
+            max_depth = min(max_depth, shape.drafts)
         best_rate = 0.0
         tokens = float(num_sequences)
         for depth in range(1, max_depth + 1):
             tokens += sum(chance**depth for chance in chances)
-            rate = tokens / (self.costs.relative(num_rows + depth * len(drafts)) + depth * pass_time)
+            num_passes = math.ceil(depth / shape.drafts)
+            rate = tokens / (self.costs.relative(num_rows + depth * len(drafts)) + num_passes * pass_time)
             if rate < best_rate:
                 break
             best_rate = rate
@@ -177,7 +191,7 @@ class Drafter:
             return True
         tokens_left = min(draft.allocation.decodes_end - len(draft.sequence.token_ids), _EXPECTED_OUTPUT_TOKENS)
         pass_time = self._pass_time(model, 1)
-        catching_up = self._pass_time(model, model.caches.num_missing(draft)) - pass_time
+        catching_up = self._pass_time(model, 1, extra_rows=model.caches.num_missing(draft) - 1) - pass_time
         if catching_up < tokens_left * saving_per_token:
             return True
 
@@ -197,10 +211,12 @@ class Drafter:
         trials = []
         for draft in drafts:
             length = len(draft.from_model.token_ids)
-            gain = draft.from_model.chance_of_all * draft.acceptance.of_model.chance - row_price
+            depths = range(1, min(model.caches.pass_shape.drafts, draft.max_tokens - length) + 1)
+            chances = [draft.from_model.chance_of_all * draft.acceptance.of_model.chance**depth for depth in depths]
+            gain = sum(max(chance - row_price, 0) for chance in chances)
             if draft.is_trial and length < min(_TRIAL_DRAFTS, draft.max_tokens):
                 trials.append(draft)
-            elif gain > 0 and length < draft.max_tokens:
+            elif gain > 0:
                 gains[draft] = gain
         is_worth_a_pass = gains and sum(gains.values()) > rate * self._pass_time(model, len(gains))
         if not trials and not is_worth_a_pass:
@@ -211,8 +227,10 @@ class Drafter:
         """Gives rows to the likeliest drafts, for as long as each is worth the time that it adds to the step."""
         offers = []
         for draft in drafts:
-            is_trial = draft.is_trial and draft.proposal is draft.from_model
-            offers += [(float("inf") if is_trial else chance, draft) for chance in draft.proposal.chances]
+            chances = draft.proposal.chances
+            if draft.is_trial and draft.proposal is draft.from_model:
+                chances = [math.inf if index < _TRIAL_DRAFTS else chance for index, chance in enumerate(chances)]
+            offers += [(chance, draft) for chance in chances]
         offers.sort(key=lambda offer: offer[0], reverse=True)
         chosen = []
         for rows, (chance, draft) in zip(range(num_rows, self.limits.step_tokens), offers, strict=False):

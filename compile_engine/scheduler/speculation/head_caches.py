@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from compile_engine.metadata.plan import Chunk, ChunkResult, ImageTokens, RopeSlice, SampleSpec
+from compile_engine.metadata.plan import Chunk, ChunkResult, ImageTokens, SampleSpec
 from compile_engine.scheduler.batch import SchedulerOutput
-from compile_engine.scheduler.cache_coordinator import CacheCoordinator, PrefixHit, SequenceCache
+from compile_engine.scheduler.cache_coordinator import PrefixHit, SequenceCache
 from compile_engine.scheduler.sequence import SequenceState
 from compile_engine.scheduler.speculation.draft import Draft
-from compile_engine.scheduler.speculation.draft_caches import SeparateCaches
+from compile_engine.scheduler.speculation.draft_caches import DrafterResources, Guess, SeparateCaches
 
 _MAX_UNREAD_STATES = 2048  # of one sequence, on the host
 _STATE_HOOK_POINT = 0  # the head's only one
@@ -34,11 +34,9 @@ class _Context:
 class HeadCaches(SeparateCaches):
     """A context begins after a prefix hit, or after a busy time. Seeing less costs the head only some acceptance."""
 
-    def __init__(
-        self, caches: CacheCoordinator, rope: RopeSlice, vocab_size: int, hook_points: Sequence[int], state_size: int
-    ) -> None:
+    def __init__(self, resources: DrafterResources, hook_points: Sequence[int], state_size: int) -> None:
         """`hook_points` are the served model's, and `state_size` is that of the head's own state."""
-        super().__init__(caches, rope, vocab_size)
+        super().__init__(resources)
         self._hook_points = hook_points
         self._state_size = state_size
         self._served_size = 0
@@ -54,22 +52,22 @@ class HeadCaches(SeparateCaches):
                 num_wrong = len(chunk.drafts) - max(len(result.sampled) - 1, 0)
                 self._keep(sequence, chunk.context_len, states[: len(states) - num_wrong])
 
-    def note_own_pass(self, draft: Draft, result: ChunkResult) -> None:
+    def guesses(self, draft: Draft, result: ChunkResult) -> list[Guess]:
         if result.activations:
             self._contexts[draft.sequence].own_state = result.activations[0][-1:]
+        return super().guesses(draft, result)
 
     def num_missing(self, draft: Draft) -> int:
         context = self._contexts.get(draft.sequence)
         return context.num_unread if context else 1
 
     def next_chunk(self, draft: Draft, sample: SampleSpec, budget: int) -> Chunk | None:
-        context = self._contexts.get(draft.sequence)
-        known = draft.sequence.token_ids
+        context = self._current_context(draft)
         draft_ids = draft.from_model.token_ids
-        if context is None or context.end != len(known) - 1:
+        if context is None:
             return None
         if not draft_ids:
-            return self._known_tokens(context, known, sample, budget)
+            return self._known_tokens(context, draft.sequence.token_ids, sample, budget)
         length = context.cache.num_computed + len(draft_ids)
         if length > self._rope.length or not self._caches.reserve(context.cache, length):
             return None
@@ -83,6 +81,13 @@ class HeadCaches(SeparateCaches):
 
     def forget_prefixes(self) -> None:
         """The head has no prefix cache, since its keys depend on the request's adapter through the states."""
+
+    def _current_context(self, draft: Draft) -> _Context | None:
+        """Returns the sequence's context, if that has the state which predicted its last token."""
+        context = self._contexts.get(draft.sequence)
+        if context and context.end == len(draft.sequence.token_ids) - 1:
+            return context
+        return None
 
     def _keep(self, sequence: SequenceState, start: int, states: np.ndarray) -> None:
         self._served_size = states.shape[1]
@@ -105,20 +110,26 @@ class HeadCaches(SeparateCaches):
 
     def _known_tokens(self, context: _Context, known: Sequence[int], sample: SampleSpec, budget: int) -> Chunk | None:
         """Returns a chunk of the unread states. They take the place of the head's guesses, also where it was right."""
-        cache = context.cache
-        start = cache.num_computed
+        start = context.cache.num_computed
         token_ids = known[context.start + 1 + start :][:budget]
-        if cache.block_ids:
-            has_room = self._caches.grow(cache, start + len(token_ids), budget)
-        else:
-            has_room = self._caches.admit(cache, token_ids, PrefixHit(blocks=0, kv_blocks=0), budget, shared_len=0)
-        if not has_room:
+        if not self._make_room(context, len(token_ids), budget):
             return None
-        states, rest = np.split(np.concatenate(context.unread), [len(token_ids)])
+        features = self._take_unread(context, len(token_ids))
+        last_sample = None if context.num_unread else sample
+        return self._chunk_with_states(context.cache, start, token_ids, features, last_sample)
+
+    def _make_room(self, context: _Context, num_rows: int, budget: int) -> bool:
+        cache = context.cache
+        if cache.block_ids:
+            return self._caches.grow(cache, cache.num_computed + num_rows, budget)
+        return self._caches.admit(cache, range(num_rows), PrefixHit(blocks=0, kv_blocks=0), budget, shared_len=0)
+
+    def _take_unread(self, context: _Context, count: int) -> np.ndarray:
+        """Returns the features of so many unread states, which count as computed from now on."""
+        states, rest = np.split(np.concatenate(context.unread), [count])
         context.unread = [rest]
-        cache.num_computed += len(token_ids)
-        features = np.pad(states, ((0, 0), (0, self._state_size)))
-        return self._chunk_with_states(cache, start, token_ids, features, None if len(rest) else sample)
+        context.cache.num_computed += count
+        return np.pad(states, ((0, 0), (0, self._state_size)))
 
     def _chunk_with_states(
         self,
