@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_version
@@ -63,17 +63,17 @@ class PinnedModel:
         for files in self.parts.values():
             files.check_unchanged()
 
-    def restamped(self) -> "PinnedModel":
+    def restamped(self) -> Self:
         return self._map_parts(FileVersions.restamped)
 
-    def with_downloads(self) -> "PinnedModel":
+    def with_downloads(self) -> Self:
         """Returns the same versions, with stamps for what has come from the Hub since they were pinned."""
         return self._map_parts(lambda files: files.restamped() if files.commit else files)
 
-    def on_this_machine(self) -> "PinnedModel":
+    def on_this_machine(self) -> Self:
         return self._map_parts(FileVersions.on_this_machine)
 
-    def _map_parts(self, change: Callable[[FileVersions], FileVersions]) -> "PinnedModel":
+    def _map_parts(self, change: Callable[[FileVersions], FileVersions]) -> Self:
         changed = {name: change(files) for name, files in self.parts.items()}
         return dataclasses.replace(self, **changed)
 
