@@ -117,7 +117,7 @@ def _common_prefix_length(first: list[int], second: list[int]) -> int:
 def prefix_hit_table(model: str) -> str:
     rows = []
     for name, template in TEMPLATES.items():
-        with compile_engine.load(model, chat_template=template) as engine:
+        with compile_engine.load(model, chat_template=template, speculative="off") as engine:
             loops = [run_tool_loop(engine, num_questions) for num_questions in (1, 4)]
         cells = [f"{shares.actual:.1%} of {shares.possible:.1%}" for shares in loops]
         rows.append((name, *cells))
@@ -137,7 +137,7 @@ def constrained_speed_table(model: str, num_rounds: int) -> str:
     schema_speeds = []
     draft_speeds = []
     with (
-        compile_engine.load(model) as plain,
+        compile_engine.load(model, speculative="off") as plain,
         compile_engine.load(model, speculative="ngram") as speculating,
     ):
         for _ in range(num_rounds + 1):  # the first round warms up

@@ -48,7 +48,7 @@ def main() -> None:
         length: random_prompts(1, 0, length // _BLOCK_TOKENS * _BLOCK_TOKENS + 1) for length in arguments.lengths
     }
     rounds_by_length: dict[int, list[list[float]]] = {length: [] for length in prompts_by_length}
-    with compile_engine.load(arguments.model, disable_passes=arguments.disable_passes) as engine:
+    with compile_engine.load(arguments.model, disable_passes=arguments.disable_passes, speculative="off") as engine:
         for prompts in prompts_by_length.values():
             _generate(engine, prompts)  # this fills the prefix cache
         for _ in range(arguments.rounds):

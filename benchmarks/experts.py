@@ -57,7 +57,7 @@ def _rank_memory(worker: Worker) -> RankMemory:
 def memory_table(folder: str) -> str:
     rows = []
     for title, options in _LAYOUTS.items():
-        with compile_engine.load(folder, compile=False, **options) as engine:
+        with compile_engine.load(folder, compile=False, speculative="off", **options) as engine:
             client: Any = client_of(engine)
             ranks = client.thread.collective_rpc(_rank_memory)
             kv_tokens = client.gauges().kv_tokens

@@ -57,8 +57,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hooks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    plain = compile_engine.load(MODEL)
-    hooked = compile_engine.load(MODEL, hook_points=["model.layers.*"])
+    plain = compile_engine.load(MODEL, speculative="off")
+    hooked = compile_engine.load(MODEL, hook_points=["model.layers.*"], speculative="off")
     peers = [AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype) for dtype in _PEER_DTYPES]
     vectors = torch.randn(REQUESTS, peers[0].config.hidden_size)
     jobs: dict[str, Job] = {

@@ -152,7 +152,7 @@ def main() -> None:
     warm_up = [_chat(-1, size)]
     chats = [_chat(seed, size) for seed in range(10, 10 + arguments.requests)]
 
-    with compile_engine.load(MODEL) as engine:
+    with compile_engine.load(MODEL, speculative="off") as engine:
         engine.chat(warm_up, max_tokens=2)
         our_seconds, completions = timed(engine.chat, chats, **_GREEDY)
         _print_first_token_times(engine, size)

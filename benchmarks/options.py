@@ -95,7 +95,7 @@ def _speedup(plain: Any, speculating: Any, prompts: list[str]) -> float:
 def speculation_table(model: str, num_rounds: int) -> str:
     rows = []
     with (
-        compile_engine.load(model, enable_prefix_caching=False) as plain,
+        compile_engine.load(model, enable_prefix_caching=False, speculative="off") as plain,
         compile_engine.load(model, enable_prefix_caching=False, speculative="ngram") as speculating,
     ):
         for kind, prompts in PROMPTS.items():

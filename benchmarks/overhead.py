@@ -109,7 +109,7 @@ def main() -> None:
     torch.set_num_threads(THREADS)
     open_structure(model, None, False)  # this imports the model's own module
     import_bytes = psutil.Process().memory_info().rss
-    with load(model, enable_prefix_caching=False) as engine:
+    with load(model, enable_prefix_caching=False, speculative="off") as engine:
         stats = engine.stats()
         if stats.compiles or stats.traces:
             raise SystemExit("This start has filled the compile cache. Run it again, for a warm one.")

@@ -48,7 +48,7 @@ def overlap_table(model: str, links: list[int], num_rounds: int, num_prompts: in
     from compile_engine import load
 
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    options |= {"max_num_batched_tokens": _STEP_TOKENS, "enable_prefix_caching": False}
+    options |= {"max_num_batched_tokens": _STEP_TOKENS, "enable_prefix_caching": False, "speculative": "off"}
     rows = []
     with contextlib.ExitStack() as stack:
         engines = {}

@@ -59,7 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
-        compile_engine.load(arguments.model) as engine,
+        compile_engine.load(arguments.model, speculative="off") as engine,
         engine.serve(port=0, block=False) as server,
     ):
         print_overhead(engine, server.port, clients, arguments.rounds)

@@ -169,6 +169,7 @@ def main() -> None:
         engine = compile_engine.load(
             arguments.model,
             max_cpu_loras=_IN_MEMORY,
+            speculative="off",
             # The first job touches all of this pool, so that only adapters change the memory later.
             kv_cache_tokens=REQUESTS * (PROMPT_TOKENS + NEW_TOKENS),
         )

@@ -36,7 +36,7 @@ class CompileEngine:
         from compile_engine import load
 
         source = folder / f"{file_type}.gguf" if file_type else model
-        self._engine = load(source, **options)
+        self._engine = load(source, speculative="off", **options)  # the peers do not draft either
 
     def prepare(self, num_requests: int, adapters: list[Path]) -> None:
         for folder in adapters:
