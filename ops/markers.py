@@ -160,5 +160,14 @@ image_marker = define(
     kernel=False,
 )
 
+# It marks a stand-in for keys that are in another model's KV cache already: in the pair of tensors
+# `cache`, under the block table `group`. Attention reads them and their values there, and writes nothing.
+borrowed_keys_marker = define(
+    "borrowed_keys_marker(Tensor x, int group, int cache) -> Tensor",
+    lambda x, *_: x.clone(memory_format=torch.contiguous_format),
+    lambda x, *_: x.new_empty(x.shape),
+    kernel=False,
+)
+
 # These are the only ops that may mix tokens.
 MIXER_MARKERS = (attention_marker, conv_marker, scan_marker)

@@ -1,15 +1,16 @@
 """This pass turns attention over the flattened batch into attention over each sequence's KV blocks."""
 
+import torch
 from torch.fx import GraphModule, Node
 
 from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.metadata.plan import MaskSpec
 from compile_engine.ops import decode_attention, prefill_attention, write_kv
 from compile_engine.ops.attention import key_block_shape, value_block_shape
-from compile_engine.ops.markers import attention_marker
-from compile_engine.passes.graph.editing import Builder, graph_input, step_input, token_count
+from compile_engine.ops.markers import attention_marker, borrowed_keys_marker
+from compile_engine.passes.graph.editing import Builder, constant, graph_input, step_input, token_count
 from compile_engine.passes.graph.graph_info import info_of
-from compile_engine.passes.graph.nodes import arguments, calls, shape, unsupported
+from compile_engine.passes.graph.nodes import arguments, calls, is_call, shape, unsupported
 from compile_engine.passes.kv_groups import CacheSlot, group_layers
 from compile_engine.passes.mask import read_mask_spec
 
@@ -21,6 +22,8 @@ def paged_attention(graph: GraphModule) -> int:
     after:   written = write_kv(k, v, key_cache, value_cache, slot_mapping)
              out = prefill_attention(q, key_cache, value_cache, written, ...)
              decode_attention(out, q, key_cache, value_cache, written, ...)
+
+    An attention over another model's keys gets no write, and reads that model's cache slot.
     """
     markers = calls(graph, attention_marker)
     if not markers:
@@ -28,10 +31,25 @@ def paged_attention(graph: GraphModule) -> int:
     info = info_of(graph)
     masks = [read_mask_spec(graph, marker) for marker in markers]
     info.bidirectional = any(mask.bidirectional for mask in masks)
-    info.kv_groups, cache_slots = group_layers(masks, [_kv_shape(marker) for marker in markers])
+    if any(map(_borrows_keys, markers)):
+        cache_slots = [_borrowed_slot(marker) for marker in markers]
+        info.kv_groups = [MaskSpec()] * (1 + max(slot.group for slot in cache_slots))
+    else:
+        info.kv_groups, cache_slots = group_layers(masks, [_kv_shape(marker) for marker in markers])
     for marker, mask, cache_slot in zip(markers, masks, cache_slots, strict=True):
         _replace_marker(graph, marker, mask, cache_slot)
     return len(markers)
+
+
+def _borrows_keys(marker: Node) -> bool:
+    return is_call(arguments(marker)["key"], borrowed_keys_marker)
+
+
+def _borrowed_slot(marker: Node) -> CacheSlot:
+    if not _borrows_keys(marker):
+        raise unsupported(marker, "The attention has keys of its own, while others read those of another model")
+    args = arguments(arguments(marker)["key"])
+    return CacheSlot(group=args["group"], cache=args["cache"])
 
 
 def _kv_shape(marker: Node) -> tuple[int, ...]:
@@ -53,8 +71,11 @@ def _replace_marker(graph: GraphModule, marker: Node, mask: MaskSpec, cache_slot
         raise unsupported(marker, "The attention's query heads do not divide among its key and value heads")
 
     key_cache, value_cache = _cache_inputs(graph, cache_slot.cache, key, values)
-    slot_mapping = step_input(graph, "slot_mapping", cache_slot.group)
-    written = emit(write_kv, key, values, key_cache, value_cache, slot_mapping)
+    if _borrows_keys(marker):
+        written = constant(graph, torch.zeros(1))  # there is no write to wait for
+    else:
+        slot_mapping = step_input(graph, "slot_mapping", cache_slot.group)
+        written = emit(write_kv, key, values, key_cache, value_cache, slot_mapping)
 
     block_tables = step_input(graph, "block_tables", cache_slot.group)
     query_starts = step_input(graph, "query_starts")

@@ -11,6 +11,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from compile_engine.metadata.fields import numbered_name
+from compile_engine.metadata.graph_inputs import KVCache, MetadataInput
+from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.metadata.plan import MaskSpec
 
 _MAX_GROUPS = 8
@@ -49,3 +52,13 @@ def group_layers(masks: Sequence[MaskSpec], kv_shapes: Sequence[Hashable]) -> tu
         slots.append(CacheSlot(group, cache))
         layers_seen[mask] += 1
     return [mask for mask, _ in groups], slots
+
+
+def cache_slot_of(spec: ModelSpec, layer: int) -> CacheSlot:
+    """Returns the cache slot of a finished model's layer, which must have one attention."""
+    numbers = {number for call in spec.calls if call.layer == layer for number in call.inputs}
+    sources = [source for number, (source, _) in enumerate(spec.inputs) if number in numbers]
+    (cache,) = {source.index // 2 for source in sources if isinstance(source, KVCache)}
+    tables = [MetadataInput(numbered_name("block_tables", group)) for group in range(len(spec.kv_groups))]
+    (group,) = (group for group, table in enumerate(tables) if table in sources)
+    return CacheSlot(group, cache)

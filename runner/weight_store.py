@@ -1,7 +1,7 @@
 """The weight store holds the tensors that all of a model's programs read, and that last from step to step."""
 
 import weakref
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -31,7 +31,7 @@ class WeightStore:
         self.version = 0
         self.readers = weakref.WeakSet[Reader]()
         self._follower: WeightStore | None = None
-        self._shared: Set[Input] = frozenset()
+        self._shared: Mapping[Input, Input] = {}
 
     def __contains__(self, source: Input) -> bool:
         """Tells whether the model reads this input."""
@@ -57,10 +57,13 @@ class WeightStore:
                 for reader in self.readers:
                     reader.forget_tensors()
         if self._follower:
-            self._follower.bind({source: tensor for source, tensor in tensors.items() if source in self._shared})
+            self._follower.bind({theirs: tensors[ours] for theirs, ours in self._shared.items() if ours in tensors})
 
-    def share_with(self, follower: "WeightStore", sources: Set[Input]) -> None:
-        """Gives another model's store these tensors, now and whenever they are replaced."""
+    def share_with(self, follower: "WeightStore", sources: Mapping[Input, Input]) -> None:
+        """Gives another model's store some tensors, now and whenever they are replaced.
+
+        `sources` maps the follower's inputs to this store's.
+        """
         self._follower = follower
         self._shared = sources
-        self.bind({source: self[source] for source in sources if self.number(source) in self.by_number})
+        self.bind({source: self[source] for source in sources.values() if self.number(source) in self.by_number})

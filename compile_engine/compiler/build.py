@@ -49,6 +49,7 @@ class ModelBundle:
     pass_config: PassConfig
     wants_images: bool = True
     draft_feature_paths: Sequence[str] = ()  # these are among the hook points of `pass_config`
+    has_assistant: bool = False  # what reads those features reads the model's KV cache too
 
     @cached_property
     def rope_modules(self) -> list[RopeModule]:

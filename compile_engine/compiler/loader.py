@@ -21,7 +21,7 @@ from compile_engine.compiler.debug_backend import DebugCompiler
 from compile_engine.compiler.weights import build_weights
 from compile_engine.config import CompileConfig
 from compile_engine.console import progress, stage
-from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Weight
+from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, Weight
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native, prebuilt
 from compile_engine.quant.weight import State
@@ -44,6 +44,8 @@ class WorkerConfig(NamedTuple):
     twelve_bit: bool = False  # see ops/twelve_bit.py
     weights: Mapping[Weight, torch.Tensor] | None = None  # if they are packed already
     defers_compile: bool = False  # a background process compiles, and the worker runs uncompiled until then
+    # These inputs of an assistant are not loaded. Each is the served model's input that it maps to.
+    borrowed: Mapping[Input, Input] = {}
 
 
 def load_model(config: WorkerConfig, cache: Cache) -> tuple[CompiledModel, Compiler]:
@@ -79,7 +81,8 @@ def bind_model(config: WorkerConfig, functions: Sequence[SubgraphFunction]) -> C
     )
     weights = config.weights
     if not weights:
-        weights = build_weights(spec.weights, config.read_state(), config.owns_weights, device, config.twelve_bit)
+        own = {weight: tensor for weight, tensor in spec.weights.items() if weight not in config.borrowed}
+        weights = build_weights(own, config.read_state(), config.owns_weights, device, config.twelve_bit)
     model.weights.bind(weights)
     for source in model.weights.specs(Constant):
         constant = spec.constants[source.name]

@@ -35,6 +35,7 @@ class Manifest:
     compile_info: CompileInfo
     program_digest: str
     draft_features: Sequence[int]  # the hook points that a draft head reads, if one drafts
+    has_assistant: bool  # that head reads the KV cache too, and so runs in the workers
     draft_block: MaskedBlock | None  # if this model is a head that drafts by blocks
 
     # Its tokens.

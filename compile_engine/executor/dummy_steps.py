@@ -39,6 +39,10 @@ def decode_step(sequences: int) -> StepPlan:
     return StepPlan((dummy_chunk(1),) * sequences)
 
 
+def sampled_chunk(tokens: int) -> Chunk:
+    return dummy_chunk(tokens)._replace(sample=_SAMPLE)
+
+
 def _pieces(tokens: int, length: int) -> list[int]:
     """Divides the tokens into chunks of at most `length`, shortest first."""
     return sorted(min(length, tokens - start) for start in range(0, tokens, length))

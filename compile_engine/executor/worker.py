@@ -14,8 +14,10 @@ from compile_engine.compiler.backends import AOTInductorCompiler, NoCompiler
 from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, load_model, switch_to_compiled
 from compile_engine.console import progress
+from compile_engine.executor.assistant import Assistant
 from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
 from compile_engine.executor.self_drafter import SelfDrafter
+from compile_engine.executor.worker_drafter import WorkerDrafter
 from compile_engine.executor.worker_memory import WorkerMemory, measure_memory
 from compile_engine.metadata.graph_inputs import Weight
 from compile_engine.metadata.padding import FixedShapes, GraphShape
@@ -71,7 +73,7 @@ class Worker:
         self.runner = ModelRunner(self.model, self.model.bind_new_caches(num_blocks=2))
         self.rope_cache = RopeCache(self.device)
         self._kernel_timer: KernelTimer | None = None
-        self.drafter: SelfDrafter | None = None
+        self.drafter: WorkerDrafter | None = None
         with on_device(self.device):
             self.lora_pool = LoRAPool(self.model, config.max_loras, in_place=not config.target.triton)
 
@@ -111,8 +113,9 @@ class Worker:
     # Start-up.
 
     def load_drafter(self, config: WorkerConfig) -> int:
-        """Loads the model's 4-bit copy, and returns its size in bytes."""
-        self.drafter = SelfDrafter(config, self.model, Cache())
+        """Loads the model's assistant or its 4-bit copy, and returns its size in bytes."""
+        kind = Assistant if config.borrowed else SelfDrafter
+        self.drafter = kind(config, self.model, Cache())
         return self.drafter.nbytes
 
     def free_memory(self, table: RopeTable | None, tokens: int, sequences: int) -> FreeMemory:
@@ -223,7 +226,7 @@ def run_step(worker: Worker, plan: StepPlan, timed: bool = False) -> StepResult:
 
 
 def run_draft_pass(worker: Worker, plan: StepPlan) -> list[ChunkResult]:
-    """Runs a step of the model's 4-bit copy."""
+    """Runs a step of the model's assistant or its 4-bit copy."""
     assert worker.drafter
     with on_device(worker.device):
         if plan.adapters:
@@ -256,7 +259,7 @@ class Executor(ABC):
 
     @abstractmethod
     def load_drafter(self, configs: Sequence[WorkerConfig], source: "ModelSource | None") -> int:
-        """Has each worker load its shard of the model's 4-bit copy, and returns the first one's bytes."""
+        """Has each worker load its shard of the model's assistant or 4-bit copy, and returns the first one's bytes."""
 
     @abstractmethod
     def keep_only(self, keys: Collection[bytes]) -> None:

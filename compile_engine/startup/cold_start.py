@@ -12,7 +12,9 @@ from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig
-from compile_engine.hf.draft_heads.finding import find_head
+from compile_engine.errors import RequestError
+from compile_engine.hf.draft_heads.assistant import with_blocks_for_assistant
+from compile_engine.hf.draft_heads.finding import find_assistant, find_head
 from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.files.side_files import SideFiles
 from compile_engine.hf.files.versions import FileVersions
@@ -48,6 +50,8 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
     if not bundle.target.triton:
         build_kernels_soon(cache)
     compile_info = build_spec(bundle, cache)
+    if bundle.has_assistant:
+        compile_info = compile_info._replace(spec=with_blocks_for_assistant(compile_info.spec))
 
     spec = compile_info.spec
     takes_images = bundle.takes_images and bool(spec.images.tables)
@@ -62,6 +66,7 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
         compile_info=compile_info,
         program_digest=program_digest(spec, [graph_pass.__name__ for graph_pass in bundle.passes]),
         draft_features=[hooked_paths.index(path) for path in bundle.draft_feature_paths],
+        has_assistant=bundle.has_assistant,
         draft_block=source.meta_model.block if isinstance(source.meta_model, DraftHead) else None,
         vocab_size=source.vocab_size,
         generation_fields=generation_fields,
@@ -88,14 +93,19 @@ def open_bundle(model: Any, config: EngineConfig, files: FileVersions | None = N
     speculation = config.speculation_on(device.type)
     if has_recurrent_layers(source.meta_model):
         target = dataclasses.replace(target, tape_tokens=tape_tokens(speculation))
-    head = find_head(source, speculation.speculative)
-    feature_paths = head.feature_paths if head else []
+    feature_paths = find_assistant(source, speculation.speculative)
+    has_assistant = bool(feature_paths)
+    if has_assistant and target.splits_experts:
+        raise RequestError("An assistant is not supported with attention_data_parallel_size.")
+    if not has_assistant and (head := find_head(source, speculation.speculative)):
+        feature_paths = head.feature_paths
     return ModelBundle(
         source,
         target,
         dataclasses.replace(config.passes, hook_points=(*config.passes.hook_points, *feature_paths)),
         wants_images=config.images.max_images > 0,
         draft_feature_paths=feature_paths,
+        has_assistant=has_assistant,
     )
 
 

@@ -1,4 +1,4 @@
-"""This stage starts the model that drafts: a 4-bit copy of the served model in its workers, another model, or a head.
+"""This stage starts the model that drafts: a 4-bit copy or an assistant in the workers, another model, or a head.
 
 It comes before the served model's caches are sized, which so leave room for it. A drafter's own
 `speculative` is NGRAM: that starts no further model, and gives its recurrent layers their tapes.
@@ -16,7 +16,7 @@ import torch
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.config import NGRAM, SELF, EngineConfig
-from compile_engine.engine.background import DraftJob
+from compile_engine.engine.background import CompileJob, DraftJob
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker, run_draft_pass
 from compile_engine.frontend.drafter_lora import AdaptableDrafter
@@ -26,6 +26,7 @@ from compile_engine.hf.pinned_model import PinnedModel, read_pinned
 from compile_engine.metadata.graph_inputs import CompileTarget, Task
 from compile_engine.metadata.plan import ChunkResult, StepPlan
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
+from compile_engine.scheduler.speculation.assistant_caches import AssistantCaches
 from compile_engine.scheduler.speculation.block_caches import BlockCaches
 from compile_engine.scheduler.speculation.costs import StepCosts
 from compile_engine.scheduler.speculation.draft_caches import DraftCaches, DrafterResources, OwnCaches, SharedCaches
@@ -68,6 +69,8 @@ def start_drafter(
     cache: Cache,
 ) -> StartedDrafter | None:
     """Returns None if no model drafts."""
+    if served.manifest.has_assistant:
+        return _start_assistant(pinned, _Served(served, config, resolved), workers.executor, cache)
     if served.manifest.draft_features:
         return _start_head(pinned, _Served(served, config, resolved), cache)
     source = config.speculation.draft_model
@@ -135,7 +138,48 @@ def _start_copy(
         copy = describe(pinned, config, _resolve_like(resolved, pinned, config, cache), cache, open_files)
         source = copy.source_bundle.source if copy.source_bundle else None
         nbytes = executor.load_drafter(worker_configs(copy, config, cache), source)
-    vocab_size = served.manifest.vocab_size
+    return _in_workers(
+        executor,
+        _Served(served, config, resolved),
+        SharedCaches,
+        vocab_size=None,
+        tape_tokens=copy.manifest.target.tape_tokens,
+        nbytes=nbytes,
+        compile_job=copy.compile_job,
+    )
+
+
+def _start_assistant(pinned: PinnedModel, served: _Served, executor: Executor, cache: Cache) -> StartedDrafter:
+    from compile_engine.startup.assistant import load_assistant
+
+    manifest = served.model.manifest
+    assistant = load_assistant(pinned, manifest, executor, served.config, served.resolved, cache)
+    (hook_point,) = manifest.draft_features
+    (state,) = assistant.spec.hook_points
+    return _in_workers(
+        executor,
+        served,
+        lambda _: AssistantCaches(hook_point, manifest.vocab_size, state_size=state.shape[-1]),
+        vocab_size=assistant.spec.num_logits,
+        tape_tokens=0,
+        nbytes=assistant.nbytes,
+        compile_job=assistant.compile_job,
+    )
+
+
+def _in_workers(
+    executor: Executor,
+    served: _Served,
+    caches_for: Callable[[CacheCoordinator], DraftCaches],
+    *,
+    vocab_size: int | None,
+    tape_tokens: int,
+    nbytes: int,
+    compile_job: CompileJob | None,
+) -> StartedDrafter:
+    """Returns the drafter that the served model's workers have loaded."""
+    limits = served.resolved.step_limits
+    served_vocab_size = served.model.manifest.vocab_size
 
     def run(plan: StepPlan) -> list[ChunkResult]:
         return executor.with_plan(run_draft_pass, plan)[0]
@@ -143,19 +187,19 @@ def _start_copy(
     def draft_model_for(caches: CacheCoordinator) -> DraftModel:
         return DraftModel(
             run,
-            SharedCaches(caches),
-            costs=StepCosts(resolved.step_limits.draft_tokens),
-            max_tokens=resolved.step_limits.tokens,
-            served_vocab_size=vocab_size,
-            vocab_size=None,
+            caches_for(caches),
+            costs=StepCosts(limits.draft_tokens),
+            max_tokens=limits.tokens,
+            served_vocab_size=served_vocab_size,
+            vocab_size=vocab_size,
         )
 
     switch = partial(executor.collective_rpc, Worker.use_compiled_drafter)
     return StartedDrafter(
         draft_model_for=draft_model_for,
-        tape_tokens=copy.manifest.target.tape_tokens,
+        tape_tokens=tape_tokens,
         nbytes=nbytes,
-        compile_job=copy.compile_job and DraftJob(copy.compile_job, switch),
+        compile_job=compile_job and DraftJob(compile_job, switch),
     )
 
 

@@ -8,6 +8,7 @@ from compile_engine.cache.interruption import ending_compilers_on_signal
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler
 from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.stored_manifest import has_manifest, identify
 from compile_engine.config import SELF, EngineConfig
 from compile_engine.console import progress
@@ -16,18 +17,16 @@ from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.hf.draft_heads.pinned import PinnedHead
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
-from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native
 from compile_engine.startup import cold_start, storing
+from compile_engine.startup.assistant import trace_assistant
 from compile_engine.startup.drafters import config_of_copy, config_of_draft_model, config_of_head
 
 
 class _StoreResult(NamedTuple):
-    spec: ModelSpec
-    target: CompileTarget
+    manifest: Manifest
     has_manifest: bool
-    has_draft_head: bool
 
 
 def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
@@ -45,14 +44,19 @@ def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
         raise CompileEngineError("Filling the compile cache needs a C++ compiler, such as g++.")
     stored = read_pinned(location, config, partial(_store, config=config, cache=cache))
     if options.compile:
-        _compile(stored.spec, cache)
+        _compile(stored.manifest.spec, cache)
 
     draft_model = config.speculation.draft_model
-    if stored.has_draft_head:
+    if stored.manifest.has_assistant:
+        spec = trace_assistant(pin_model(location, config), stored.manifest, config, cache)
+        if options.compile:
+            _compile(spec, cache)
+        return False  # each start reads its weights through transformers
+    if stored.manifest.draft_features:
         head = PinnedHead.of(pin_model(location, config), config)
         return fill_cache(head, config_of_head(config)) and stored.has_manifest
     if draft_model == SELF:
-        return fill_cache(location, config_of_copy(config, stored.target)) and stored.has_manifest
+        return fill_cache(location, config_of_copy(config, stored.manifest.target)) and stored.has_manifest
     if draft_model is not None:
         return fill_cache(draft_model, config_of_draft_model(config)) and stored.has_manifest
     return stored.has_manifest
@@ -83,8 +87,7 @@ def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreRes
         if checkpoint and storing.is_storable(model):
             storing.store(model, checkpoint, config, cache)
     is_stored = checkpoint is not None and has_manifest(cache, checkpoint)
-    manifest = model.manifest
-    return _StoreResult(manifest.spec, manifest.target, is_stored, has_draft_head=bool(manifest.draft_features))
+    return _StoreResult(model.manifest, has_manifest=is_stored)
 
 
 def _compile(spec: ModelSpec, cache: Cache) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from compile_engine.config import AUTO, DRAFT_METHODS, MTP
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.files import read_json
-from compile_engine.hf.draft_heads import dflash, eagle, mtp, published
+from compile_engine.hf.draft_heads import assistant, dflash, eagle, mtp, published
 from compile_engine.hf.draft_heads.head import DraftHead
 from compile_engine.hf.files.hub import find_file, is_gguf
 from compile_engine.hf.source import ModelSource
@@ -32,6 +32,19 @@ def find_head(served: ModelSource, speculative: Any) -> FoundHead | None:
     if not isinstance(speculative, str) or speculative in DRAFT_METHODS:
         return None
     return _published_head(speculative, served)
+
+
+def find_assistant(served: ModelSource, speculative: Any) -> list[str]:
+    """Returns the served model's modules whose outputs an assistant reads, or none if `speculative` names no assistant.
+
+    Raises CompileEngineError for one that does not fit the served model.
+    """
+    if served.task != Task.GENERATE or not isinstance(speculative, str) or speculative in DRAFT_METHODS:
+        return []
+    config = _read_config(speculative)
+    if not assistant.is_assistant(config):
+        return []
+    return assistant.feature_paths(speculative, config, served)
 
 
 def _published_head(source: str, served: ModelSource) -> FoundHead | None:
