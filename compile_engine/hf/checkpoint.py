@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +59,15 @@ def safetensors_files(location: str, revision: str | None) -> list[Path]:
     return shards
 
 
+def files_by_key(location: str, revision: str | None) -> dict[str, Path]:
+    """Returns the file of each of the checkpoint's tensors. It reads only the files' headers."""
+    files = {}
+    for file in safetensors_files(location, revision):
+        with safe_open(file, "pt") as tensors:
+            files.update(dict.fromkeys(tensors.keys(), file))
+    return files
+
+
 class SafetensorsCheckpoint:
     """A SafetensorsCheckpoint knows the files' headers, and reads their tensors on demand.
 
@@ -78,10 +87,6 @@ class SafetensorsCheckpoint:
         # The dtype comes from the files, since config.json may name another one than they hold.
         headers = self._float_headers.values()
         self.dtype = common_dtype({header.dtype for header in headers if len(header.shape) in (2, 3)})
-
-    @property
-    def keys(self) -> Collection[str]:
-        return self._file_of.keys()
 
     def _read_headers(self, file: Path) -> None:
         with safe_open(file, "pt") as tensors:

@@ -224,6 +224,8 @@ def concatenated_with(model: Any, pattern: str) -> list[str] | None:
 def _conversion_rules(model: Any) -> list[Any]:
     from transformers import conversion_mapping
 
+    if rules := getattr(model, "mtp_conversion_rules", None):
+        return rules
     return conversion_mapping.get_model_conversion_mapping(model)
 
 
@@ -247,12 +249,21 @@ def _concatenates_rows(rule: Any) -> bool:
     return _operations_of(rule) == [(loading.Concatenate, 0)] and not has_wildcard
 
 
-def load_mtp_model(model: Any, key_pattern: str) -> Any:
-    """Loads the MTP head of the checkpoint that the model's config names. It changes `model`, which must be our copy.
+# Multi-token prediction
 
-    transformers would look for the head's keys under the published models' numbers of layers.
+
+def mtp_model_of(model: Any) -> Any:
+    """Builds the first layer of the model's MTP head, which shares modules with the model.
+
+    `key_converter` and `fusion_places` of the result take the keys of the model's checkpoint.
     """
     from transformers.modeling_layers import MtpModel
 
-    model._keys_to_ignore_on_load_unexpected = [key_pattern]
-    return MtpModel.from_pretrained(model)
+    mtp_model = MtpModel(model, 1)
+    mtp_model.mtp_conversion_rules = mtp_model.get_weight_conversions(model)
+    return mtp_model
+
+
+def patterns_shared_with_mtp(model: Any) -> list[str]:
+    """Returns the patterns of the model's keys that its MTP head loads too, beside the embeddings and the LM head."""
+    return list(getattr(model, "_keys_shared_with_mtp", ()))

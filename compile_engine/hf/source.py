@@ -6,10 +6,10 @@ It reads no weights yet.
 import copy
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
@@ -33,6 +33,7 @@ from compile_engine.hf.tokenizer import load_tokenizer
 from compile_engine.hf.unread_tensors import state_in_memory
 from compile_engine.hf.weight_state import complete_state, uses_integers
 from compile_engine.metadata.graph_inputs import Task
+from compile_engine.quant.gguf_file import GGUFFile
 from compile_engine.quant.weight import State
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -53,6 +54,8 @@ class ModelSource:
     integer_levels: bool = False  # Its quantized weights can take int8 activations.
     files: FileVersions | None = None  # This is the version that `location` has, if it was pinned.
     gguf_text: GGUFText | None = None
+    gguf_file: GGUFFile | None = None
+    quantization_settings: Mapping[str, Any] = field(default_factory=dict)  # Only quantized safetensors have them.
 
     @property
     def config(self) -> Any:
@@ -100,7 +103,19 @@ class ModelSource:
 
         It can read nothing more.
         """
-        return replace(self, generation_fields=dict, read_state=_read_nothing, gguf_text=None)
+        return replace(self, generation_fields=dict, read_state=_read_nothing, gguf_text=None, gguf_file=None)
+
+
+class MappedWeights(NamedTuple):
+    """MappedWeights stand for the parameters of a model that was built on the meta device, as its `mapped_weights`.
+
+    So a part of a checkpoint can be opened as a model in memory, and keep the formats that it is stored in.
+    """
+
+    state: State
+    dtype: torch.dtype
+    quantized: bool
+    integer_levels: bool
 
 
 def _read_nothing(names: set[str]) -> State:
@@ -108,6 +123,8 @@ def _read_nothing(names: set[str]) -> State:
 
 
 def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    if isinstance(getattr(model, "mapped_weights", None), MappedWeights):
+        return _from_mapped_weights(model)
     if isinstance(model, PreTrainedModel):
         return _from_memory(model, revision)
     if not isinstance(model, str | os.PathLike):
@@ -155,6 +172,21 @@ def _from_memory(model: Any, revision: str | None) -> ModelSource:
     )
 
 
+def _from_mapped_weights(model: Any) -> ModelSource:
+    weights: MappedWeights = model.mapped_weights
+    meta_model = copy.deepcopy(model, {id(weights): None})
+    return ModelSource(
+        location="",
+        meta_model=meta_model,
+        generation_fields=partial(fields_of_model, meta_model),
+        weight_dtype=weights.dtype,
+        read_state=lambda names: dict(weights.state),
+        owns_weights=False,
+        quantized=weights.quantized,
+        integer_levels=weights.integer_levels,
+    )
+
+
 def _from_gguf(location: str, revision: str | None) -> ModelSource:
     file = open_gguf(location, revision)
     meta_model = _build_meta_model(location, config_of(file), trust_remote_code=False)
@@ -179,6 +211,7 @@ def _from_gguf(location: str, revision: str | None) -> ModelSource:
         quantized=is_mixed,
         integer_levels=uses_integers(read_state(file, meta_model)),
         gguf_text=text,
+        gguf_file=file,
     )
 
 
@@ -225,6 +258,7 @@ def _from_quantized_checkpoint(
         trust_remote_code=trust_remote_code,
         quantized=True,
         integer_levels=uses_integers(checkpoint.read()),
+        quantization_settings=settings,
     )
 
 

@@ -35,6 +35,10 @@ Tensors = dict[str, Tensor]
 Scheme = Callable[[Tensors, int, Config], Decoder | None]
 
 
+def _unquantized(tensors: Tensors, in_features: int, config: Config) -> None:
+    return None
+
+
 def _gptq(tensors: Tensors, in_features: int, config: Config) -> Decoder | None:
     if "qweight" not in tensors:
         return None
@@ -265,5 +269,7 @@ _SCHEMES: dict[str, Scheme] = {
 
 
 def scheme_for(config: Config) -> Scheme:
-    """Returns the scheme of a config that `checked_config` has returned."""
+    """Returns the scheme of a config that `checked_config` has returned. An empty config quantizes nothing."""
+    if not config:
+        return _unquantized
     return _SCHEMES[config["quant_method"]]

@@ -4,6 +4,7 @@ Its checkpoint is in the layout of the original release and SpecForge, or in tha
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,6 @@ from compile_engine.hf.files.hub import find_file
 from compile_engine.hf.meta_model import build_on_meta
 from compile_engine.hf.source import ModelSource
 
-_UNSUPPORTED_SWITCHES = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")
 _UNREAD_PREFIXES = ("t2d", "verifier")  # these serve training
 
 
@@ -28,6 +28,9 @@ class EagleSettings(NamedTuple):
     draft_vocab_size: int
     served_layers: list[int]  # the head reads their inputs
     norm_before_residual: bool
+    norm_before_fc: bool  # one norm takes the served layers' states together
+    fc_norm: bool  # each served layer's state has a norm of its own
+    norm_output: bool  # the next draft reads the state after the last norm
 
 
 def is_eagle3(config: Mapping[str, Any]) -> bool:
@@ -40,9 +43,8 @@ def is_eagle3(config: Mapping[str, Any]) -> bool:
 def read_settings(config: Mapping[str, Any], served: ModelSource) -> EagleSettings:
     is_speculators = "transformer_layer_config" in config
     options = {**config, **(config.get("eagle_config") or {})}
-    for switch in _UNSUPPORTED_SWITCHES:
-        if options.get(switch):
-            raise UnsupportedModelError(f"An EAGLE-3 head with {switch} is not supported.")
+    if options.get("parallel_drafting"):
+        raise UnsupportedModelError("An EAGLE-3 head with parallel_drafting is not supported.")
     layer_fields = dict(config["transformer_layer_config"] if is_speculators else config)
     if layer_fields.get("num_hidden_layers", 1) != 1 or not options.get("use_aux_hidden_state", True):
         raise UnsupportedModelError("An EAGLE-3 head must have one layer, and read several of the served model's.")
@@ -59,6 +61,9 @@ def read_settings(config: Mapping[str, Any], served: ModelSource) -> EagleSettin
         draft_vocab_size=config.get("draft_vocab_size") or layer_config.vocab_size,
         served_layers=served_layers,
         norm_before_residual=options.get("norm_before_residual", is_speculators),
+        norm_before_fc=bool(options.get("norm_before_fc")),
+        fc_norm=bool(options.get("fc_norm")),
+        norm_output=bool(options.get("norm_output")),
     )
 
 
@@ -74,9 +79,15 @@ class Eagle3Head(DraftHead):
         config = stock.config
         super().__init__(config, served_size=len(settings.served_layers) * served_hidden_size)
         self.norm_before_residual = settings.norm_before_residual
+        self.norm_output = settings.norm_output
         self.embed_tokens = stock.embed_tokens
         self.rotary_emb = stock.rotary_emb
         self.norm = stock.norm
+        make_norm = partial(type(stock.norm), eps=config.rms_norm_eps)
+        self.input_norm = make_norm(self.served_size) if settings.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList()
+        if settings.fc_norm:
+            self.fc_norm.extend(make_norm(served_hidden_size) for _ in settings.served_layers)
         self.fc = _projection(self.served_size, config.hidden_size)
         self.layers = nn.ModuleList([_Eagle3Layer(stock.layers[0], config)])
         self.lm_head = _projection(config.hidden_size, settings.draft_vocab_size)
@@ -89,14 +100,25 @@ class Eagle3Head(DraftHead):
         return self.embed_tokens
 
     def next_state(self, embeddings: Tensor, served_state: Tensor, own_state: Tensor, position_ids: Tensor) -> Tensor:
-        state = self.fc(served_state) + own_state
+        state = self.fc(self._normed(served_state)) + own_state
         padding_mask = torch.ones_like(position_ids)
         mask = create_causal_mask(self.config, embeddings, padding_mask, None, position_ids)
         rotation = self.rotary_emb(embeddings, position_ids)
-        return self.layers[0](embeddings, state, mask, rotation, self.norm_before_residual)
+        state = self.layers[0](embeddings, state, mask, rotation, self.norm_before_residual)
+        return self.norm(state) if self.norm_output else state
+
+    def _normed(self, served_state: Tensor) -> Tensor:
+        """Applies the norms before `fc`. A draft's served state is zero, and an RMS norm leaves it so."""
+        served_state = self.input_norm(served_state)
+        if not self.fc_norm:
+            return served_state
+        layer_states = served_state.chunk(len(self.fc_norm), -1)
+        return torch.cat([norm(state) for norm, state in zip(self.fc_norm, layer_states, strict=True)], -1)
 
     def logits_of(self, state: Tensor) -> Tensor:
-        logits = nn.functional.pad(self.lm_head(self.norm(state)), (0, 1), value=torch.finfo(state.dtype).min)
+        if not self.norm_output:
+            state = self.norm(state)
+        logits = nn.functional.pad(self.lm_head(state), (0, 1), value=torch.finfo(state.dtype).min)
         return logits.index_select(-1, self.get_buffer("column_of_token"))
 
 

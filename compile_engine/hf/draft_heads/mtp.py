@@ -1,22 +1,25 @@
 """A checkpoint's multi-token prediction (MTP) head is transformers' `MtpModel`. Its first layer drafts every token."""
 
 import copy
-import re
 from typing import Any
 
 from torch import Tensor, nn
 
 from compile_engine.errors import UnsupportedModelError, first_line
-from compile_engine.hf.checkpoint import SafetensorsCheckpoint, quiet_transformers, safetensors_files
-from compile_engine.hf.draft_heads.head import DraftHead, path_of, served_weights
-from compile_engine.hf.private import load_mtp_model
-from compile_engine.hf.source import ModelSource
+from compile_engine.hf.draft_heads.head import DraftHead, path_of
+from compile_engine.hf.draft_heads.mtp_weights import EMBEDDINGS, LM_HEAD, has_head, map_state
+from compile_engine.hf.meta_model import build_on_meta
+from compile_engine.hf.private import mtp_model_of
+from compile_engine.hf.source import MappedWeights, ModelSource
+from compile_engine.hf.trace.recurrent import has_recurrent_layers
+from compile_engine.quant.weight import State
 
 
 class MtpHead(DraftHead):
     def __init__(self, mtp_model: Any) -> None:
         super().__init__(mtp_model.config, served_size=mtp_model.config.hidden_size)
         self.mtp: Any = mtp_model
+        self.mapped_weights: MappedWeights | None = None
 
     def get_input_embeddings(self) -> nn.Module:
         return self.mtp.embed_tokens
@@ -38,19 +41,20 @@ class MtpHead(DraftHead):
 
 
 def feature_paths(served: ModelSource) -> list[str]:
-    """Returns the module whose output the head reads. Raises UnsupportedModelError if no head can draft."""
+    """Returns the module whose output the head reads. Raises UnsupportedModelError if no head can draft.
+
+    It checks the names, shapes and formats of the head's tensors, but neither reads its matrices nor traces it.
+    """
     if reason := _why_no_head(served):
         raise UnsupportedModelError(f"speculative='mtp' is not supported for {served.name}: {reason}.")
+    _map_head(served)
     return [path_of(served.meta_model, served.meta_model.get_decoder())]
 
 
 def _why_no_head(served: ModelSource) -> str | None:
     if not served.owns_weights:
         return "a model in memory has no MTP head. Pass its folder or Hub id"
-    if served.gguf_text or served.quantized:
-        return "the MTP head of a GGUF file or of a quantized checkpoint cannot be read"
-    keys = SafetensorsCheckpoint(served.location, served.revision).keys
-    if not any(re.search(_key_pattern(served), key) for key in keys):
+    if not has_head(served):
         return "its checkpoint has no MTP tensors. Quantizing or merging a model often drops them"
     decoder = served.meta_model.get_decoder()
     if not hasattr(decoder, "layers") or hasattr(decoder, "hyper_connection_mixer"):
@@ -58,24 +62,39 @@ def _why_no_head(served: ModelSource) -> str | None:
     return None
 
 
-def _key_pattern(served: ModelSource) -> str:
-    """Matches the keys of the head, which are under a name of its own, or in the layer after the model's last."""
-    return rf"(^|\.)mtp[._]|(^|\.)layers\.{served.config.num_hidden_layers}\."
-
-
 def open_head(served: ModelSource) -> MtpHead:
-    model = copy.deepcopy(served.meta_model)
-    model.config.name_or_path = str(safetensors_files(served.location, served.revision)[0].parent)
-    model.config.dtype = served.weight_dtype
-    _declare_head(model.config.get_text_config(decoder=True))
+    """Returns the head on the meta device. Its `mapped_weights` are as the checkpoint stores them."""
+    head, state = _map_head(served)
+    if EMBEDDINGS not in state:
+        state |= _shared_weights(served)
+    head.mapped_weights = MappedWeights(
+        state={f"mtp.{name}": weight for name, weight in state.items()},
+        dtype=served.weight_dtype,
+        quantized=served.quantized,
+        integer_levels=served.integer_levels,
+    )
+    return head
+
+
+def _map_head(served: ModelSource) -> tuple[MtpHead, State]:
+    """Builds the head without weights, and maps the state of its `MtpModel`."""
     try:
-        with quiet_transformers():
-            mtp_model = load_mtp_model(model, _key_pattern(served))
-    except Exception as error:  # transformers raises many kinds
-        raise UnsupportedModelError(f"The MTP head of {served.name} cannot be read: {first_line(error)}") from error
-    shared = [served.meta_model.get_input_embeddings(), served.meta_model.get_output_embeddings()]
-    mtp_model.embed_tokens.weight, mtp_model.shared_head.weight = served_weights(served, *shared)
-    return MtpHead(mtp_model).eval()
+        model = copy.deepcopy(served.meta_model)
+        _declare_head(model.config.get_text_config(decoder=True))
+        mtp_model = build_on_meta(lambda *_, **__: mtp_model_of(model), model.config)
+        if has_recurrent_layers(mtp_model):
+            raise UnsupportedModelError("A draft head with recurrent layers is not supported.")
+        return MtpHead(mtp_model).eval(), map_state(served, mtp_model)
+    except Exception as error:  # transformers raises many kinds, and `speculative="auto"` passes over only this one.
+        raise UnsupportedModelError(f"The MTP head of {served.name} cannot be used: {first_line(error)}") from error
+
+
+def _shared_weights(served: ModelSource) -> State:
+    model = served.meta_model
+    modules = {EMBEDDINGS: model.get_input_embeddings(), LM_HEAD: model.get_output_embeddings()}
+    served_names = {name: f"{path_of(model, module)}.weight" for name, module in modules.items()}
+    served_state = served.read_weights(set(served_names.values()))
+    return {name: served_state[served_name] for name, served_name in served_names.items()}
 
 
 def _declare_head(config: Any) -> None:

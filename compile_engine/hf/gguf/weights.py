@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ _TENSOR_NAMES = {
     "embed_tokens wte": "token_embd",
     "wpe": "position_embd",
     "model.norm ln_f": "output_norm",
-    "lm_head": "output",
+    "lm_head shared_head": "output",
     "input_layernorm ln_1 operator_norm": "attn_norm",
     "post_attention_layernorm ln_2": "ffn_norm",
     "pre_feedforward_layernorm ffn_norm": "ffn_norm",
@@ -62,6 +62,10 @@ _TENSOR_NAMES = {
     "dt_bias": "ssm_dt",
     "linear_attn.norm mamba.norm": "ssm_norm",
     "linear_attn.out_proj mamba.out_proj": "ssm_out",
+    "eh_proj": "nextn.eh_proj",
+    "enorm": "nextn.enorm",
+    "hnorm": "nextn.hnorm",
+    "post_norm": "nextn.shared_head_norm",
 }
 # The file's names of these parameters end in neither .weight nor .bias.
 _BARE_NAMES = {"A_log": "ssm_a", "D": "ssm_d"}
@@ -116,8 +120,38 @@ def read_state(file: GGUFFile, meta_model: Any) -> State:
 
     Refuses a file with a tensor that is left over.
     """
+    return _state_of(file, model_tensors(file), meta_model)
+
+
+def read_mtp_state(file: GGUFFile, mtp_model: Any, layer: int) -> State:
+    """Returns the state of the multi-token prediction head that is the file's block `layer`, as `read_state` does.
+
+    The head takes the model's embeddings, last norm and LM head unless it has its own.
+    """
+    prefix = f"blk.{layer}."
+    # The head is the first layer of `mtp_model`.
+    tensors = {
+        f"blk.0.{name.removeprefix(prefix)}": tensor for name, tensor in file.tensors.items() if name.startswith(prefix)
+    }
+    embeddings = file.tensors["token_embd.weight"]
+    lm_head = file.tensors.get("output.weight", embeddings)
+    tensors["token_embd.weight"] = tensors.pop("blk.0.nextn.embed_tokens.weight", embeddings)
+    tensors["output.weight"] = tensors.pop("blk.0.nextn.shared_head_head.weight", lm_head)
+    tensors.setdefault("blk.0.nextn.shared_head_norm.weight", file.tensors["output_norm.weight"])
+
+    needed = {tensor_name for name in mtp_model.state_dict() for tensor_name in gguf_names(name, tensors)}
+    if missing := sorted(needed - tensors.keys()):
+        raise UnsupportedModelError(f"{file.path} lacks {missing[0].replace('blk.0.', prefix)!r}.")
+    if unknown := sorted(tensors.keys() - needed):
+        raise _unknown_tensor(file, unknown[0].replace("blk.0.", prefix))
+    state = _state_of(file, tensors, mtp_model)
+    if tensors["output.weight"] is tensors["token_embd.weight"]:  # Tied weights must be one object to share memory.
+        state["shared_head.weight"] = state["embed_tokens.weight"]
+    return state
+
+
+def _state_of(file: GGUFFile, present: Mapping[str, GGUFTensor], meta_model: Any) -> State:
     architecture = architecture_of(file)
-    present = model_tensors(file)
     state = State()
     used_names = set(ROPE_TENSORS)  # The config has taken these.
     for name, parameter in meta_model.state_dict().items():
@@ -138,8 +172,12 @@ def read_state(file: GGUFFile, meta_model: Any) -> State:
             weight = dense(weight).float() - 1
         state[name] = weight
     if unknown := sorted(present.keys() - used_names):
-        raise UnsupportedModelError(f"{file.path} has the tensor {unknown[0]!r}, which its architecture does not here.")
+        raise _unknown_tensor(file, unknown[0])
     return state
+
+
+def _unknown_tensor(file: GGUFFile, name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{file.path} has the tensor {name!r}, which its architecture does not here.")
 
 
 def _permuted(weight: AnyWeight, dim: int, order: Tensor, label: str) -> AnyWeight:

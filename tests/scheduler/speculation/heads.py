@@ -15,7 +15,7 @@ class Mtp(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        config = model.config
+        config = model.config.get_text_config()
         config.num_mtp_layers = 1
         if getattr(config, "layer_types", None):
             config.mtp_layer_types = ["full_attention"]
@@ -36,6 +36,11 @@ class Mtp(nn.Module):
 
     def save(self, folder, layout):
         """Adds the head to the model's checkpoint."""
+        tensors = load_file(folder / "model.safetensors") | self.tensors(layout)
+        save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors")
+
+    def tensors(self, layout):
+        """Returns views of the head's weights, by their keys in a checkpoint."""
         renamings = {
             "last layer": [
                 (r"layers\.0\.post_norm", "layers.0.shared_head.norm"),
@@ -50,13 +55,13 @@ class Mtp(nn.Module):
                 ("^", "mtp."),
             ],
         }[layout]
-        tensors = load_file(folder / "model.safetensors")
+        tensors = {}
         for name, tensor in self.head.state_dict().items():
             if name.startswith("layers."):
                 for pattern, replacement in renamings:
                     name = re.sub(pattern, replacement, name)
                 tensors |= _expert_by_expert(name, tensor)
-        save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors")
+        return tensors
 
 
 def _expert_by_expert(name, tensor):
@@ -78,8 +83,10 @@ class Eagle3(nn.Module):
     HEADS = 4
     THETA = 500.0
 
-    def __init__(self, model, served_layers, token_ids, norm_before_residual):
+    def __init__(self, model, served_layers, token_ids, norm_before_residual, switches=()):
+        """`switches` names those of norm_before_fc, fc_norm and norm_output that are on."""
         super().__init__()
+        self.switches = switches
         size = self.SIZE
         self.served_layers = served_layers
         self.norm_before_residual = norm_before_residual
@@ -89,19 +96,29 @@ class Eagle3(nn.Module):
         shapes |= {f"layer/self_attn/{name}_proj": (size, 2 * size) for name in "qkv"}
         shapes |= {f"layer/{name}_proj": (size, size) for name in ("self_attn/o", "mlp/gate", "mlp/up", "mlp/down")}
         shapes |= {f"layer/{name}": (size,) for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
+        if "norm_before_fc" in switches:
+            shapes["input_norm"] = (3 * size,)
+        if "fc_norm" in switches:
+            shapes |= {f"fc_norm/{number}": (size,) for number in range(3)}
         self.weights = nn.ParameterDict(
             {name: torch.randn(shape) * 0.1 + (len(shape) == 1) for name, shape in shapes.items()}
         )
 
     def served_states(self, model, token_ids):
         hidden = model(token_ids, use_cache=False, output_hidden_states=True).hidden_states
-        return self.project("fc", torch.cat([hidden[layer] for layer in self.served_layers], -1).detach())
+        layer_states = [hidden[layer].detach() for layer in self.served_layers]
+        if "fc_norm" in self.switches:
+            layer_states = [self.normed(f"fc_norm/{number}", state) for number, state in enumerate(layer_states)]
+        states = torch.cat(layer_states, -1)
+        if "norm_before_fc" in self.switches:
+            states = self.normed("input_norm", states)
+        return self.project("fc", states)
 
     def project(self, name, x):
         return x @ self.weights[name].T
 
     def normed(self, name, x):
-        return functional.rms_norm(x, (self.SIZE,), self.weights[name], eps=1e-6)
+        return functional.rms_norm(x, x.shape[-1:], self.weights[name], eps=1e-6)
 
     def rotated(self, heads):
         half = heads.shape[-1] // 2
@@ -126,6 +143,8 @@ class Eagle3(nn.Module):
         states = states + self.project("layer/mlp/down_proj", gated)
         logits = torch.full((*token_ids.shape, len(self.embeddings)), -1e9)
         logits[..., self.token_ids] = self.project("lm_head", self.normed("norm", states))
+        if "norm_output" in self.switches:
+            states = self.normed("norm", states)
         return states, logits
 
     def save(self, folder, layout):
@@ -138,6 +157,7 @@ class Eagle3(nn.Module):
         layer |= {"num_attention_heads": self.HEADS, "vocab_size": len(self.embeddings), "rope_theta": self.THETA}
         layer |= {"max_position_embeddings": 16, "rms_norm_eps": 1e-6}
         config = {"draft_vocab_size": len(self.token_ids)}
+        switches = dict.fromkeys(self.switches, True)
         layer_name = "layers.0" if layout == "speculators" else "midlayer"
         tensors = {
             name.replace("layer/", f"{layer_name}/").replace("/", ".") + ".weight": weight.detach()
@@ -147,11 +167,11 @@ class Eagle3(nn.Module):
         tensors["t2d"] = torch.isin(torch.arange(len(self.embeddings)), self.token_ids)
         folder.mkdir()
         if layout == "speculators":
-            config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layer}
+            config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layer, **switches}
             config["eagle_aux_hidden_state_layer_ids"] = self.served_layers
             save_file(tensors | {"embed_tokens.weight": self.embeddings}, folder / "model.safetensors")
         else:
-            config |= layer | {"architectures": ["LlamaForCausalLM"]}
+            config |= layer | {"architectures": ["LlamaForCausalLM"], "eagle_config": switches}
             torch.save(tensors, folder / "pytorch_model.bin")
         (folder / "config.json").write_text(json.dumps(config))
 

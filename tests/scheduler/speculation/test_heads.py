@@ -72,6 +72,7 @@ def assert_is_accepted(engine):
     [
         ("glm4_moe", "last layer", "mtp", compile_engine.load),
         ("qwen3_5_text", "mtp", "auto", compile_engine.load),
+        pytest.param("qwen3_5", "mtp", "mtp", compile_engine.load, marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "last layer", "mtp", compile_engine.load, marks=pytest.mark.slow),
         pytest.param("qwen3_next", "mtp", "mtp", partial(load_on_threads, ranks=2), marks=pytest.mark.slow),
         pytest.param(
@@ -92,18 +93,20 @@ def test_an_mtp_head(model_type, layout, speculative, load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "num_layers", "served_layers", "options"),
+    ("layout", "num_layers", "served_layers", "switches", "options"),
     [
-        ("speculators", 3, [1, 2, 1], {"hook_points": ["model.layers.1"]}),
-        pytest.param("original", 8, [2, 4, 5], {"compile": True}, marks=pytest.mark.slow),
+        ("speculators", 3, [1, 2, 1], ["fc_norm", "norm_output"], {"hook_points": ["model.layers.1"]}),
+        pytest.param("speculators", 3, [1, 2, 1], [], {}, marks=pytest.mark.slow),
+        pytest.param("original", 8, [2, 4, 5], ["norm_before_fc"], {}, marks=pytest.mark.slow),
+        pytest.param("original", 8, [2, 4, 5], [], {"compile": True}, marks=pytest.mark.slow),
     ],
 )
-def test_an_eagle_3_head(layout, num_layers, served_layers, options, tmp_path):
+def test_an_eagle_3_head(layout, num_layers, served_layers, switches, options, tmp_path):
     torch.manual_seed(0)
     model = tiny("llama", num_hidden_layers=num_layers)
     sequence = greedy_sequence(model)
     token_ids = torch.tensor(sorted({*sequence, *range(0, 211, 7)}))
-    head = heads.Eagle3(model, served_layers, token_ids, norm_before_residual=layout == "speculators")
+    head = heads.Eagle3(model, served_layers, token_ids, norm_before_residual=layout == "speculators", switches=switches)
     heads.train(head, model, sequence).save(tmp_path / "head", layout)
     with drafting_freely(compile_engine.load(model, speculative=tmp_path / "head", **OPTIONS | options)) as engine:
         completion = assert_drafts_like(head, model, engine, capture=options.get("hook_points"))
@@ -130,10 +133,8 @@ def test_without_a_head_mtp_is_refused_and_auto_takes_ngrams(llama_folder):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["DFlashDraftModel"]}, "drafter of the kind DFlashDraftModel, which is not supported"),
         ({"speculators_model_type": "mlp"}, "drafter of the kind mlp"),
-        ({"model_type": "gemma4_assistant"}, "drafter of the kind gemma4_assistant"),
-        ({"architectures": ["LlamaForCausalLMEagle3"], "norm_before_fc": True}, "with norm_before_fc is not supported"),
+        ({"architectures": ["LlamaForCausalLMEagle3"], "parallel_drafting": True}, "parallel_drafting is not"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, r"reads the layers \[2, 1, 0\], which"),
     ],
     ids=str,
