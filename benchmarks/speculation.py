@@ -120,7 +120,10 @@ def server_commands(arguments: argparse.Namespace, root: Path) -> dict[str, list
             run_module("inputs.trained_adapter", arguments.model, adapter)
         ours += ["--adapter", f"{_ADAPTER}={adapter}"]
 
-    commands = {_PLAIN: [*ours, "--speculative", "off"], f"{_PLAIN}, a draft model": [*ours, "--speculative", draft_model]}
+    commands = {
+        _PLAIN: [*ours, "--speculative", "off"],
+        f"{_PLAIN}, a draft model": [*ours, "--speculative", draft_model],
+    }
     for method in arguments.methods:
         commands[f"{_PLAIN}, {method}"] = [*ours, "--speculative", method]
     if has_peer:

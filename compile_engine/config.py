@@ -217,7 +217,7 @@ class EngineConfig:
         has_fixed_program = self.compile.debug or self.compile.warmup_shapes
         if speculative is None:
             is_free = device_type == "cpu" and not has_fixed_program and not self.scheduler.async_scheduling
-            speculative = AUTO if is_free else OFF
+            speculative = AUTO if is_free or self.speculation.num_speculative_tokens else OFF
         if speculative == AUTO and has_fixed_program:  # a head cannot run beside it
             speculative = NGRAM
         return dataclasses.replace(self.speculation, speculative=speculative)
@@ -356,8 +356,8 @@ def _check_together(config: EngineConfig) -> None:
 
 def _check_speculation(config: EngineConfig) -> None:
     speculation = config.speculation
-    if speculation.num_speculative_tokens and not speculation.is_on:
-        raise RequestError("num_speculative_tokens has no effect unless speculative says what drafts them.")
+    if speculation.num_speculative_tokens and speculation.speculative == OFF:
+        raise _conflict("num_speculative_tokens", "speculative='off'")
     if speculation.draft_model is None:
         return
     if config.compile.debug:

@@ -15,7 +15,7 @@ import torch
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.manifest import Manifest
-from compile_engine.config import NGRAM, SELF, EngineConfig
+from compile_engine.config import MTP, NGRAM, SELF, EngineConfig
 from compile_engine.engine.background import CompileJob, DraftJob
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker, run_draft_pass
@@ -23,7 +23,7 @@ from compile_engine.frontend.drafter_lora import AdaptableDrafter
 from compile_engine.hf.draft_heads.pinned import PinnedHead
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, read_pinned
-from compile_engine.metadata.graph_inputs import CompileTarget, Task
+from compile_engine.metadata.graph_inputs import CompileTarget, Quantized, Task
 from compile_engine.metadata.plan import ChunkResult, StepPlan
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.speculation.assistant_caches import AssistantCaches
@@ -203,18 +203,24 @@ def _in_workers(
     )
 
 
-def config_of_head(config: EngineConfig) -> EngineConfig:
+def config_of_head(config: EngineConfig, served: CompileTarget) -> EngineConfig:
+    """On a CPU a pass takes as long as reading its weights, so a head is quantized, unless its checkpoint is."""
+    is_stored_quantized = served.quantized == Quantized.AS_STORED and config.speculation.draft_model in (None, MTP)
+    quantization = config.device.quantization
+    if served.device_type == "cpu" and not is_stored_quantized:
+        quantization = "int4"
     return config_of_draft_model(config).replace(
         hook_points=(_STATE_HOOK_POINT,),
         enable_prefix_caching=False,
-        quantization=config.device.quantization,
+        quantization=quantization,
     )
 
 
 def _start_head(pinned: PinnedModel, served: _Served, cache: Cache) -> StartedDrafter | None:
     """Returns None if the head cannot be used and nobody has asked for it by name. Then n-grams draft."""
     head = PinnedHead.of(pinned, served.config)
-    start = partial(_start_other_model, config=config_of_head(served.config), served=served, cache=cache)
+    head_config = config_of_head(served.config, served.model.manifest.target)
+    start = partial(_start_other_model, config=head_config, served=served, cache=cache)
     try:
         return read_one_version(head, start)
     except CompileEngineError as error:

@@ -54,7 +54,7 @@ def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
         return False  # each start reads its weights through transformers
     if stored.manifest.draft_features:
         head = PinnedHead.of(pin_model(location, config), config)
-        return fill_cache(head, config_of_head(config)) and stored.has_manifest
+        return fill_cache(head, config_of_head(config, stored.manifest.target)) and stored.has_manifest
     if draft_model == SELF:
         return fill_cache(location, config_of_copy(config, stored.manifest.target)) and stored.has_manifest
     if draft_model is not None:

@@ -8,19 +8,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 from transformers.masking_utils import create_causal_mask
 
-from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
-from compile_engine.hf.checkpoint import common_dtype, safetensors_files
-from compile_engine.hf.draft_heads.head import DraftHead, path_of, served_weights
-from compile_engine.hf.files.hub import find_file
+from compile_engine.errors import UnsupportedModelError
+from compile_engine.hf.checkpoint import common_dtype
+from compile_engine.hf.draft_heads import published
+from compile_engine.hf.draft_heads.head import DraftHead, served_weights
 from compile_engine.hf.meta_model import build_on_meta
 from compile_engine.hf.source import ModelSource
-
-_UNREAD_PREFIXES = ("t2d", "verifier")  # these serve training
 
 
 class EagleSettings(NamedTuple):
@@ -54,8 +51,6 @@ def read_settings(config: Mapping[str, Any], served: ModelSource) -> EagleSettin
 
     num_layers = served.config.num_hidden_layers
     served_layers = options.get("eagle_aux_hidden_state_layer_ids") or [2, num_layers // 2, num_layers - 3]
-    if not all(0 < layer <= num_layers for layer in served_layers):
-        raise UnsupportedModelError(f"The EAGLE-3 head reads the layers {served_layers}, which {served.name} lacks.")
     return EagleSettings(
         layer_config=layer_config,
         draft_vocab_size=config.get("draft_vocab_size") or layer_config.vocab_size,
@@ -67,14 +62,8 @@ def read_settings(config: Mapping[str, Any], served: ModelSource) -> EagleSettin
     )
 
 
-def feature_paths(settings: EagleSettings, served: ModelSource) -> list[str]:
-    layers = served.meta_model.get_decoder().layers
-    return [path_of(served.meta_model, layers[number - 1]) for number in settings.served_layers]
-
-
 class Eagle3Head(DraftHead):
-    def __init__(self, settings: EagleSettings, served_hidden_size: int, token_ids: Tensor) -> None:
-        """`token_ids` has the served model's id for each token of the head's smaller vocabulary."""
+    def __init__(self, settings: EagleSettings, served_hidden_size: int, offsets: Tensor | None) -> None:
         stock = build_on_meta(AutoModel.from_config, settings.layer_config)
         config = stock.config
         super().__init__(config, served_size=len(settings.served_layers) * served_hidden_size)
@@ -88,13 +77,10 @@ class Eagle3Head(DraftHead):
         self.fc_norm = nn.ModuleList()
         if settings.fc_norm:
             self.fc_norm.extend(make_norm(served_hidden_size) for _ in settings.served_layers)
-        self.fc = _projection(self.served_size, config.hidden_size)
+        self.fc = published.projection(self.served_size, config.hidden_size)
         self.layers = nn.ModuleList([_Eagle3Layer(stock.layers[0], config)])
-        self.lm_head = _projection(config.hidden_size, settings.draft_vocab_size)
-        # A token that the head lacks takes the column after its last.
-        columns = torch.full((config.vocab_size,), settings.draft_vocab_size)
-        columns[token_ids] = torch.arange(settings.draft_vocab_size)
-        self.register_buffer("column_of_token", columns, persistent=False)
+        self.lm_head = published.projection(config.hidden_size, settings.draft_vocab_size)
+        self.vocabulary = published.DraftVocabulary(offsets, settings.draft_vocab_size, config.vocab_size)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embed_tokens
@@ -118,8 +104,7 @@ class Eagle3Head(DraftHead):
     def logits_of(self, state: Tensor) -> Tensor:
         if not self.norm_output:
             state = self.norm(state)
-        logits = nn.functional.pad(self.lm_head(state), (0, 1), value=torch.finfo(state.dtype).min)
-        return logits.index_select(-1, self.get_buffer("column_of_token"))
+        return self.vocabulary(self.lm_head(state))
 
 
 class _Eagle3Layer(nn.Module):
@@ -132,7 +117,7 @@ class _Eagle3Layer(nn.Module):
         self.mlp = stock.mlp
         for name in ("q_proj", "k_proj", "v_proj"):
             narrow = getattr(self.self_attn, name)
-            wide = _projection(2 * config.hidden_size, narrow.out_features, has_bias=narrow.bias is not None)
+            wide = published.projection(2 * config.hidden_size, narrow.out_features, has_bias=narrow.bias is not None)
             setattr(self.self_attn, name, wide)
 
     def forward(
@@ -145,35 +130,14 @@ class _Eagle3Layer(nn.Module):
         return state + self.mlp(self.post_attention_layernorm(state))
 
 
-def _projection(in_features: int, out_features: int, has_bias: bool = False) -> nn.Linear:
-    return nn.Linear(in_features, out_features, bias=has_bias, device="meta")
-
-
 def open_head(location: str, settings: EagleSettings, served: ModelSource) -> Eagle3Head:
-    state = {}
-    for key, tensor in _read_tensors(location).items():
-        if not key.startswith(_UNREAD_PREFIXES):
-            state[key.removeprefix("model.").replace("midlayer.", "layers.0.")] = tensor
+    tensors = published.read_tensors(location)
+    state = {key.replace("midlayer.", "layers.0."): tensor for key, tensor in tensors.items()}
     dtype = common_dtype({tensor.dtype for tensor in state.values() if tensor.dim() == 2})
     if "embed_tokens.weight" not in state:
         (embeddings,) = served_weights(served, served.meta_model.get_input_embeddings())
         state["embed_tokens.weight"] = embeddings[: settings.layer_config.vocab_size].to(dtype)
-    try:
-        token_ids = torch.arange(settings.draft_vocab_size) + state.pop("d2t", 0)  # which holds offsets
-        head = Eagle3Head(settings, served.config.hidden_size, token_ids)
+    with published.naming_a_misfit(location, served):
+        head = Eagle3Head(settings, served.config.hidden_size, offsets=state.pop("d2t", None))
         head.load_state_dict(state, assign=True)
-    except (RuntimeError, IndexError) as error:
-        problem = " ".join(str(error).split())[:300]
-        raise CompileEngineError(f"The EAGLE-3 head {location} does not fit {served.name}: {problem}") from None
     return head.requires_grad_(False).eval()
-
-
-def _read_tensors(location: str) -> dict[str, Tensor]:
-    pickled = None if find_file(location, "model.safetensors") else find_file(location, "pytorch_model.bin")
-    files = [] if pickled else safetensors_files(location, None)
-    try:
-        if pickled:  # as the original release has it
-            return torch.load(pickled, map_location="cpu", weights_only=True)
-        return {key: tensor for file in files for key, tensor in load_file(file).items()}
-    except Exception as error:  # each format raises its own kinds
-        raise CompileEngineError(f"The weights of {location} cannot be read: {first_line(error)}") from None

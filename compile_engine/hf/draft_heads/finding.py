@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from compile_engine.config import AUTO, DRAFT_METHODS, MTP
@@ -49,19 +50,17 @@ def find_assistant(served: ModelSource, speculative: Any) -> list[str]:
 
 def _published_head(source: str, served: ModelSource) -> FoundHead | None:
     draft_config = _read_config(source)
+    kind: ModuleType
     if eagle.is_eagle3(draft_config):
-        settings = eagle.read_settings(draft_config, served)
-        return FoundHead(eagle.feature_paths(settings, served), partial(eagle.open_head, source, settings, served))
-    if dflash.is_dflash(draft_config):
-        return _dflash_head(source, draft_config, served)
-    _refuse_other_heads(source, draft_config)
-    return None
-
-
-def _dflash_head(location: str, config: Mapping[str, Any], served: ModelSource) -> FoundHead:
-    settings = dflash.read_settings(config, served)
+        kind = eagle
+    elif dflash.is_dflash(draft_config):
+        kind = dflash
+    else:
+        _refuse_other_heads(source, draft_config)
+        return None
+    settings = kind.read_settings(draft_config, served)
     feature_paths = published.layer_paths(served, settings.served_layers)
-    return FoundHead(feature_paths, partial(dflash.open_head, location, settings, served))
+    return FoundHead(feature_paths, partial(kind.open_head, source, settings, served))
 
 
 def _mtp_head(served: ModelSource) -> FoundHead:

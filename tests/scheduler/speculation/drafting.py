@@ -1,6 +1,9 @@
 """A tiny model's steps are all overhead, and the machine is busy, so most tests set the costs themselves."""
 
+from unittest import mock
+
 from compile_engine.scheduler.speculation.costs import StepCosts
+from compile_engine.startup import drafters
 
 
 class FixedCosts(StepCosts):
@@ -28,3 +31,14 @@ def drafting_freely(engine):
         if rank.drafter:
             with_free_rows(rank.drafter)
     return engine
+
+
+def with_an_exact_head(load, *args, **options):
+    """Loads a head without quantizing its weights or activations, so that its drafts are its reference's."""
+    usual_config = drafters.config_of_head
+
+    def exact_config(*args):
+        return usual_config(*args).replace(quantization=None, matmul_dtype="float32")
+
+    with mock.patch.object(drafters, "config_of_head", exact_config):
+        return drafting_freely(load(*args, **options))

@@ -22,7 +22,7 @@ from tests.models import prompts, tiny
 from tests.peft_adapters import save_adapter, trained, with_peft
 from tests.reference import assert_matches
 from tests.replaying import Replaying
-from tests.scheduler.speculation.drafting import drafting_freely
+from tests.scheduler.speculation.drafting import with_an_exact_head
 from tests.scheduler.speculation.test_heads import GREEDY, OPTIONS, PROMPT, assert_is_accepted, greedy_sequence
 
 BLOCK_SIZE = 5
@@ -176,7 +176,7 @@ def test_a_dflash_head_and_its_lora(layout, load, tmp_path):
     model = served_model()
     head = train(new_head(), model, layout)
     folder = save(head, model, layout, tmp_path / "head")
-    with drafting_freely(load(model, speculative=folder, **OPTIONS)) as engine:
+    with with_an_exact_head(load, model, speculative=folder, **OPTIONS) as engine:
         assert_drafts_like(head, model, layout, engine)
         assert_is_accepted(engine)
         assert assert_drafts_like(head, model, layout, engine).num_cached_tokens == 16

@@ -11,7 +11,7 @@ from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceUpdate
 from compile_engine.scheduler.speculation import draft_model, drafter
 from compile_engine.scheduler.speculation.costs import StepCosts
-from compile_engine.scheduler.speculation.draft_caches import OwnCaches
+from compile_engine.scheduler.speculation.draft_caches import DrafterResources, OwnCaches
 from compile_engine.scheduler.speculation.drafter import Drafter, DraftLimits
 from tests.scheduler.stepping import caches_of, sequence
 
@@ -32,7 +32,7 @@ class Machine:
         self.chance = random.Random(0)
         model = draft_model.DraftModel(
             self.run_draft_pass,
-            OwnCaches(caches_of(2000, False), ROPE, VOCAB),
+            OwnCaches(DrafterResources(caches_of(2000, False), ROPE, VOCAB, max_loras=1, max_tokens=512)),
             costs=StepCosts(12),
             max_tokens=512,
             served_vocab_size=VOCAB,

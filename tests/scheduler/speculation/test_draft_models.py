@@ -247,7 +247,7 @@ def test_a_real_model_drafts_under_a_grammar(smol):
         ({"speculative": "ngrams"}, "speculative must be 'off', 'auto', 'ngram', 'mtp', 'self', or a draft model's"),
         ({"speculative": 3}, "speculative must be"),
         ({"speculative": "./missing"}, "speculative names a draft model, which cannot be used: .*missing"),
-        ({"num_speculative_tokens": 3}, "has no effect unless speculative"),
+        ({"num_speculative_tokens": 3, "speculative": "off"}, "is not supported with speculative=.off."),
         ({"speculative": "self", "debug": True, "compile": True}, "draft model is not supported with debug"),
         ({"speculative": "self", "warmup_shapes": [8]}, "draft model is not supported with warmup_shapes"),
         ({"speculative": "self", "attention_data_parallel_size": 2}, "not supported with attention_data_parallel"),

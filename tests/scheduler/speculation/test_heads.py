@@ -20,7 +20,7 @@ from tests.passes.shallow import shallow
 from tests.reference import assert_matches
 from tests.replaying import Replaying
 from tests.scheduler.speculation import heads
-from tests.scheduler.speculation.drafting import drafting_freely
+from tests.scheduler.speculation.drafting import drafting_freely, with_an_exact_head
 
 (PROMPT,) = prompts(21, vocab=100)
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 30}
@@ -31,14 +31,15 @@ OPTIONS = {"compile": False, "kv_cache_tokens": 512, "num_speculative_tokens": 3
 def noting_drafts():
     """Yields, for each sequence so far, the head's drafts with their log-probabilities."""
     noted = defaultdict(list)
-    note = HeadCaches.note_own_pass
+    guesses = HeadCaches.guesses
 
     def noting(caches, draft, result):
-        noted[tuple(draft.sequence.token_ids)] += [(token, scored.logprob) for token, scored in result.sampled]
-        note(caches, draft, result)
+        drafts = guesses(caches, draft, result)
+        noted[tuple(draft.sequence.token_ids)] += drafts
+        return drafts
 
     without_ngrams = mock.patch.object(NgramProposer, "propose", lambda *_: Match(0, ()))
-    with mock.patch.object(HeadCaches, "note_own_pass", noting), without_ngrams:
+    with mock.patch.object(HeadCaches, "guesses", noting), without_ngrams:
         yield noted
 
 
@@ -86,7 +87,7 @@ def test_an_mtp_head(model_type, layout, speculative, load, tmp_path):
     model.save_pretrained(tmp_path)
     head = heads.train(heads.Mtp(model), model, greedy_sequence(model))
     head.save(tmp_path, layout)
-    with drafting_freely(load(tmp_path, speculative=speculative, **OPTIONS)) as engine:
+    with with_an_exact_head(load, tmp_path, speculative=speculative, **OPTIONS) as engine:
         assert_drafts_like(head, model, engine)
         assert_is_accepted(engine)
         assert assert_drafts_like(head, model, engine).num_cached_tokens == 16
@@ -106,9 +107,11 @@ def test_an_eagle_3_head(layout, num_layers, served_layers, switches, options, t
     model = tiny("llama", num_hidden_layers=num_layers)
     sequence = greedy_sequence(model)
     token_ids = torch.tensor(sorted({*sequence, *range(0, 211, 7)}))
-    head = heads.Eagle3(model, served_layers, token_ids, norm_before_residual=layout == "speculators", switches=switches)
+    head = heads.Eagle3(
+        model, served_layers, token_ids, norm_before_residual=layout == "speculators", switches=switches
+    )
     heads.train(head, model, sequence).save(tmp_path / "head", layout)
-    with drafting_freely(compile_engine.load(model, speculative=tmp_path / "head", **OPTIONS | options)) as engine:
+    with with_an_exact_head(compile_engine.load, model, speculative=tmp_path / "head", **OPTIONS | options) as engine:
         completion = assert_drafts_like(head, model, engine, capture=options.get("hook_points"))
         assert_is_accepted(engine)
         for path in options.get("hook_points", ()):
@@ -118,6 +121,17 @@ def test_an_eagle_3_head(layout, num_layers, served_layers, switches, options, t
         # The batch is too large for drafts until most of its requests have ended.
         batch = engine.generate(prompts(*range(3, 17)), seed=0, logprobs=1, max_tokens=60, stop_token_ids=range(3, 14))
         assert_matches(model, *batch)
+
+
+def test_by_default_a_checkpoints_head_drafts(tmp_path):
+    torch.manual_seed(0)
+    model = shallow("qwen3_5_text", 2)
+    model.save_pretrained(tmp_path)
+    heads.train(heads.Mtp(model), model, greedy_sequence(model)).save(tmp_path, "mtp")
+    with drafting_freely(compile_engine.load(tmp_path, **OPTIONS | {"num_speculative_tokens": None})) as engine:
+        with noting_drafts():
+            assert_matches(model, *engine.generate(PROMPT, **GREEDY))
+        assert_is_accepted(engine)
 
 
 def test_without_a_head_mtp_is_refused_and_auto_takes_ngrams(llama_folder):

@@ -3,6 +3,7 @@
 import pytest
 
 import compile_engine
+from compile_engine.config import EngineConfig
 from compile_engine.scheduler.speculation.ngram_proposer import NgramProposer, OutputCorpus
 from tests.inside import is_idle
 from tests.models import LENGTH, SMOL, prompts, tiny
@@ -19,7 +20,7 @@ TEXT = "The old bridge crosses the river north of the market, where ships wait o
 
 
 def both(model, **options):
-    engines = [compile_engine.load(model, compile=False, speculative=each, **options) for each in ("ngram", None)]
+    engines = [compile_engine.load(model, compile=False, speculative=each, **options) for each in ("ngram", "off")]
     return list(map(drafting_freely, engines))
 
 
@@ -114,7 +115,7 @@ def test_drafts_that_run_into_a_call_or_past_a_budget(name):
     script = family.reasoning.format(reasoning="Hm, hm, hm, hm.") + "Wait.\n" + family.calls.replace("Cork", "Corx")
     turns, results = [{"role": "user", "content": script}], []
     scripts = {len(tokenizer.encode(Speaker(tokenizer).prompt(turns, **family.options))): script}
-    for speculative in ("ngram", None):
+    for speculative in ("ngram", "off"):
         with serving(tokenizer, scripts, speculative=speculative) as server, server.engine.profile() as profile:
             drafting_freely(server.engine)
             request = {"temperature": 0, "max_tokens": 400, "chat_template_kwargs": family.options}
@@ -136,6 +137,33 @@ def test_an_earlier_output_is_drafted_only_within_its_salt(engines):
     assert tokens == again == other and second < first / 4 and third == first
     engines[0].add_adapter("nearly the base", trained(tiny("llama"), spread=1e-6))
     assert run("a", "nearly the base") == (tokens, first)
+
+
+@pytest.mark.parametrize(
+    ("speculative", "salt", "is_shared"), [(None, None, False), (None, "a", True), ("auto", None, True)]
+)
+def test_by_default_only_a_salt_shares_outputs(speculative, salt, is_shared):
+    """Or the timing of one client's request would tell it what another has been answered."""
+    with drafting_freely(compile_engine.load(tiny("llama"), compile=False, speculative=speculative)) as engine:
+        for _ in range(2):
+            engine.generate(prompts(9, seed=7), max_tokens=40, seed=1, ignore_eos=True, cache_salt=salt)
+        assert (engine.stats().accepted_draft_tokens > 20) == is_shared
+
+
+@pytest.mark.parametrize(
+    ("device_type", "options", "expected"),
+    [
+        ("cpu", {}, "auto"),
+        ("cuda", {}, "off"),
+        ("cuda", {"num_speculative_tokens": 2}, "auto"),
+        ("cpu", {"async_scheduling": True}, "off"),
+        ("cpu", {"debug": True}, "off"),
+        ("cpu", {"warmup_shapes": [4], "speculative": "auto"}, "ngram"),
+    ],
+    ids=str,
+)
+def test_where_drafts_are_on_by_default(device_type, options, expected):
+    assert EngineConfig.parse(options).speculation_on(device_type).speculative == expected
 
 
 def test_the_corpus_forgets_its_oldest_outputs_and_never_drafts_a_prompt():

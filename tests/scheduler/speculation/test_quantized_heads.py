@@ -14,19 +14,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import compile_engine
-from compile_engine.config import EngineConfig
 from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.draft_heads.finding import find_head
 from compile_engine.hf.source import open_model
 from compile_engine.quant.weight import QuantizedWeight, dense
-from compile_engine.startup import drafters
 from tests.hf.gguf.files import finish
 from tests.hf.gguf.test_recurrent import COMMON, QWEN, tensors_of
 from tests.passes.shallow import shallow
 from tests.peft_adapters import edit_config
 from tests.quant.test_schemes import AWQ, FP8, affine, gptq, words_of
 from tests.scheduler.speculation import heads
-from tests.scheduler.speculation.drafting import drafting_freely
+from tests.scheduler.speculation.drafting import drafting_freely, with_an_exact_head
 from tests.scheduler.speculation.test_heads import (
     GREEDY,
     OPTIONS,
@@ -47,19 +45,11 @@ runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 
 
 def load_in_float32(location, speculative="mtp"):
-    """A head over integer levels would round its activations to 8 bits, whatever the served model does."""
-    usual_config = drafters.config_of_draft_model
-
-    def exact_config(config):
-        return usual_config(config).replace(matmul_dtype="float32")
-
-    with mock.patch.object(drafters, "config_of_draft_model", exact_config):
-        engine = compile_engine.load(location, speculative=speculative, matmul_dtype="float32", **OPTIONS)
-    return drafting_freely(engine)
+    return with_an_exact_head(compile_engine.load, location, speculative=speculative, matmul_dtype="float32", **OPTIONS)
 
 
 def found_head(location, speculative="mtp"):
-    return find_head(open_model(location, None, False), EngineConfig().replace(speculative=speculative))
+    return find_head(open_model(location, None, False), speculative)
 
 
 def state_of_head(location):
