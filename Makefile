@@ -52,6 +52,8 @@ test-gpu:
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --model $(MODEL) $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.speculation)
+	$(if $(ARGS),,$(if $(LLAMA_CPP),$(BIN)/python -m benchmarks.speculation --file-type q4_k_m))
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,7 +1,7 @@
 """Measures speculative decoding over HTTP, streamed, on real chat, code and summaries.
 
 All servers run at once, and answer each prompt in turn, so the machine's drift meets them alike.
-LLAMA_CPP names a built tree, which is also needed for a GGUF file. See benchmarks/README.md.
+LLAMA_CPP and IK_LLAMA_CPP name built trees. The first is also needed for a GGUF file. See benchmarks/README.md.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness.running import ratios, run_module, spread, table, timed
+from benchmarks.harness.running import run_module, spread, table, timed
 from benchmarks.inputs import conversations
 from benchmarks.inputs.workload import MODEL, THREADS
 from benchmarks.peers.contenders import free_port
@@ -28,8 +28,35 @@ _PLAIN = "compile_engine"
 _ADAPTER = "trained"
 _CONTEXT_TOKENS = 4096
 _GREEDY = {"temperature": 0, "max_tokens": 96}
-# No other settings of llama.cpp's drafting have been tried.
-_LLAMA_CPP_DRAFTS = "--spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0.4"
+_DRAFTING = f"{_PLAIN}, a draft model"
+
+
+class Peer(NamedTuple):
+    tree_variable: str
+    flags: str
+    draft_flags: list[str]  # the fastest of these is used
+
+
+_DRAFT_SETTINGS = [(2, 0), (4, 0), (4, 0.4), (8, 0.4), (8, 0.7)]  # the most drafts, and their least probability
+_LLAMA_CPP_DRAFTS = [f"--spec-draft-n-max {most} --spec-draft-p-min {least}" for most, least in _DRAFT_SETTINGS]
+PEERS = {
+    "llama.cpp": Peer(
+        "LLAMA_CPP",
+        "-fa on --offline",
+        [
+            *(f"--spec-type draft-simple {flags}" for flags in _LLAMA_CPP_DRAFTS),
+            f"--spec-type ngram-simple,draft-simple {_LLAMA_CPP_DRAFTS[2]}",
+        ],
+    ),
+    "ik_llama.cpp": Peer(
+        "IK_LLAMA_CPP",
+        "-fa on -rtr",
+        [
+            *(f"--spec-type draft:n_max={most},p_min={least}" for most, least in _DRAFT_SETTINGS),
+            "--spec-type draft:n_max=8 --spec-autotune",
+        ],
+    ),
+}
 
 
 class Work(NamedTuple):
@@ -109,8 +136,7 @@ def gguf_file(model: str, file_type: str, root: Path) -> Path:
 
 
 def server_commands(arguments: argparse.Namespace, root: Path) -> dict[str, list[Any]]:
-    has_peer = "LLAMA_CPP" in os.environ
-    draft_model = gguf_file(arguments.draft, "q4_0", root) if has_peer else arguments.draft
+    draft_model = gguf_file(arguments.draft, "q4_0", root) if "LLAMA_CPP" in os.environ else arguments.draft
     source = gguf_file(arguments.model, arguments.file_type, root) if arguments.file_type else arguments.model
     ours = [sys.executable, "-m", "compile_engine", "serve", source, "--compile", "--no-enable-prefix-caching"]
     ours += ["--kv-cache-tokens", _CONTEXT_TOKENS]
@@ -120,19 +146,33 @@ def server_commands(arguments: argparse.Namespace, root: Path) -> dict[str, list
             run_module("inputs.trained_adapter", arguments.model, adapter)
         ours += ["--adapter", f"{_ADAPTER}={adapter}"]
 
-    commands = {
-        _PLAIN: [*ours, "--speculative", "off"],
-        f"{_PLAIN}, a draft model": [*ours, "--speculative", draft_model],
-    }
+    commands = {_PLAIN: [*ours, "--speculative", "off"], f"{_PLAIN}, by default": ours}
+    commands[_DRAFTING] = [*ours, "--speculative", draft_model]
     for method in arguments.methods:
         commands[f"{_PLAIN}, {method}"] = [*ours, "--speculative", method]
-    if has_peer:
-        peer = [Path(os.environ["LLAMA_CPP"], "build/bin/llama-server"), "-t", THREADS, "-c", _CONTEXT_TOKENS]
-        peer += ["-m", gguf_file(arguments.model, arguments.file_type or "f16", root)]
-        peer += ["-np", 1, "-fa", "on", "--cache-ram", 0, "--offline"]
-        commands["llama.cpp"] = peer
-        commands["llama.cpp, a draft model"] = [*peer, "-md", draft_model, *_LLAMA_CPP_DRAFTS.split()]
+    for name in arguments.peers:
+        peer = PEERS[name]
+        command = [Path(os.environ[peer.tree_variable], "build/bin/llama-server"), *peer.flags.split()]
+        command += ["-m", gguf_file(arguments.model, arguments.file_type or "f16", root)]
+        command += ["-t", THREADS, "-c", _CONTEXT_TOKENS, "-np", 1, "--cache-ram", 0]
+        commands[name] = command
+        commands[f"{name}, a draft model"] = with_fastest_flags([*command, "-md", draft_model], peer.draft_flags)
     return commands
+
+
+def with_fastest_flags(command: list[Any], choices: list[str]) -> list[Any]:
+    """Tries each choice on the first prompt of each work that peers get."""
+    prompts = [work.prompts[0] for work in WORKS.values() if work.with_peers]
+    speeds = {}
+    for flags in choices:
+        with serving([*command, *flags.split()]) as port:
+            speeds[flags] = decode_speed([ask(port, prompt, _GREEDY | {"max_tokens": 48}) for prompt in prompts])
+        print(f"{speeds[flags]:.1f} tokens a second with {flags}", file=sys.stderr, flush=True)
+    return [*command, *max(speeds, key=speeds.__getitem__).split()]
+
+
+def decode_speed(answers: list[Answer]) -> float:
+    return sum(answer.tokens - 1 for answer in answers) / sum(answer.decode_s for answer in answers)
 
 
 def tokens_per_second(work: Work, ports: dict[str, int]) -> dict[str, float]:
@@ -150,9 +190,7 @@ def tokens_per_second(work: Work, ports: dict[str, int]) -> dict[str, float]:
         for prompt in work.prompts:
             for name in names:
                 answers[name].append(ask(ports[name], prompt, work.fields))
-        for name in names:
-            decoded_tokens = sum(answer.tokens - 1 for answer in answers[name])
-            speeds[name] = decoded_tokens / sum(answer.decode_s for answer in answers[name])
+        speeds = {name: decode_speed(answers[name]) for name in names}
 
     our_texts = {tuple(answer.text for answer in answers[name]) for name in names if name.startswith(_PLAIN)}
     assert len(our_texts) == 1, "drafts change no text"
@@ -160,18 +198,24 @@ def tokens_per_second(work: Work, ports: dict[str, int]) -> dict[str, float]:
 
 
 def figure_table(speeds: dict[str, list[dict[str, float]]], names: list[str]) -> str:
-    """Formats each work's rounds. A ratio is taken within a round, for our server with the draft model."""
+    """Formats each work's rounds. A ratio is taken within a round."""
+    comparisons = {
+        f"{name}, over our plain decoding": (name, [_PLAIN]) for name in names if name.startswith(f"{_PLAIN}, ")
+    }
+    for peer in PEERS:
+        if peer in names:
+            comparisons[f"{_DRAFTING}, over {peer}'s best"] = (_DRAFTING, [peer, f"{peer}, a draft model"])
+
+    def ratio(rounds: list[dict[str, float]], name: str, others: list[str]) -> str:
+        measured = [speed for speed in rounds if others[0] in speed]
+        return spread([speed[name] / max(speed[other] for other in others) for speed in measured], 2)
 
     def column(rounds: list[dict[str, float]]) -> list[str]:
-        drafting = [speed[f"{_PLAIN}, a draft model"] for speed in rounds]
-        plain = [speed[_PLAIN] for speed in rounds]
-        peers = [[value for name, value in speed.items() if not name.startswith(_PLAIN)] for speed in rounds]
-        over_peers = ratios(drafting, map(max, peers)) if all(peers) else []
         cells = [spread([speed[name] for speed in rounds if name in speed], 1) for name in names]
-        return [*cells, spread(ratios(drafting, plain), 2), spread(over_peers, 2)]
+        return cells + [ratio(rounds, *comparison) for comparison in comparisons.values()]
 
-    labels = [*names, "Ours with the draft model, over our plain decoding", "The same, over the best peer"]
-    return table(["Tokens a second", *speeds], zip(labels, *map(column, speeds.values()), strict=True))
+    rows = zip([*names, *comparisons], *map(column, speeds.values()), strict=True)
+    return table(["Tokens a second", *speeds], rows)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -179,7 +223,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=_SERVED_MODEL)
     parser.add_argument("--file-type", choices=["q4_k_m", "q4_0", "q8_0"], help="serve this GGUF file of the model")
     parser.add_argument("--draft", default=MODEL, help="with LLAMA_CPP, it drafts as a Q4_0 file")
-    parser.add_argument("--methods", nargs="*", default=["ngram"], help="other values of speculative, such as self")
+    parser.add_argument("--methods", nargs="*", default=[], help="other values of speculative, such as self")
+    built_peers = [name for name, peer in PEERS.items() if peer.tree_variable in os.environ]
+    parser.add_argument("--peers", nargs="*", choices=built_peers, default=built_peers)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the converted models here, for the next run")

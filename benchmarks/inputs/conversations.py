@@ -8,8 +8,14 @@ CHAT = [
     "Why is the sky blue, and why are sunsets red?",
     "Give me advice for a first job interview.",
 ]
-CODE = ["Write a Python function that merges overlapping intervals, with a docstring and an example."]
-SUMMARY = [f"Summarize this part of Python's reference.\n\n{topics['exceptions'][:_DOCUMENT_CHARS]}"]
+CODE = [
+    "Write a Python function that merges overlapping intervals, with a docstring and an example.",
+    "Write a JavaScript class for a cache that drops its least recently used entry.",
+]
+SUMMARY = [
+    f"Summarize this part of Python's reference.\n\n{topics[topic][:_DOCUMENT_CHARS]}"
+    for topic in ("exceptions", "objects")
+]
 # The trained adapter has seen questions of this form, but none about these topics.
 HELD_OUT_TOPICS = ("while", "lambda")
 ABOUT_PYTHON = [f'Explain "{topic}" in Python.' for topic in HELD_OUT_TOPICS]

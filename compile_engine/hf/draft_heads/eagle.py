@@ -72,7 +72,8 @@ class Eagle3Head(DraftHead):
         self.embed_tokens = stock.embed_tokens
         self.rotary_emb = stock.rotary_emb
         self.norm = stock.norm
-        make_norm = partial(type(stock.norm), eps=config.rms_norm_eps)
+        norm_class: Any = type(stock.norm)
+        make_norm = partial(norm_class, eps=config.rms_norm_eps)
         self.input_norm = make_norm(self.served_size) if settings.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList()
         if settings.fc_norm:

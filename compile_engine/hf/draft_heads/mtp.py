@@ -11,7 +11,6 @@ from compile_engine.hf.draft_heads.mtp_weights import EMBEDDINGS, LM_HEAD, has_h
 from compile_engine.hf.meta_model import build_on_meta
 from compile_engine.hf.private import mtp_model_of
 from compile_engine.hf.source import MappedWeights, ModelSource
-from compile_engine.hf.trace.recurrent import has_recurrent_layers
 from compile_engine.quant.weight import State
 
 
@@ -82,8 +81,6 @@ def _map_head(served: ModelSource) -> tuple[MtpHead, State]:
         model = copy.deepcopy(served.meta_model)
         _declare_head(model.config.get_text_config(decoder=True))
         mtp_model = build_on_meta(lambda *_, **__: mtp_model_of(model), model.config)
-        if has_recurrent_layers(mtp_model):
-            raise UnsupportedModelError("A draft head with recurrent layers is not supported.")
         return MtpHead(mtp_model).eval(), map_state(served, mtp_model)
     except Exception as error:  # transformers raises many kinds, and `speculative="auto"` passes over only this one.
         raise UnsupportedModelError(f"The MTP head of {served.name} cannot be used: {first_line(error)}") from error
