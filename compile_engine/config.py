@@ -104,6 +104,7 @@ class SpeculationConfig:
 
     @property
     def is_on(self) -> bool:
+        """Tells whether `speculative` names a method. As the user gave it, it is None by default."""
         return self.speculative not in (None, OFF)
 
     @property
@@ -210,15 +211,18 @@ class EngineConfig:
     def speculation_on(self, device_type: str) -> SpeculationConfig:
         """Returns the speculation options with their default filled in.
 
-        By default drafts are on only where they change no bit of a result and cost nothing else. A
-        GPU's rounding depends on a step's size, and steps with drafts cannot overlap.
+        By default drafts are on only where they change no bit of a result and cost nothing else. Rounding may depend on
+        a step's size on a GPU, and in a program that the user has changed. Steps with drafts cannot overlap.
         """
         speculative = self.speculation.speculative
         has_fixed_program = self.compile.debug or self.compile.warmup_shapes
+        has_changed_program = self.passes.extra_passes or self.passes.disable_passes or self.compile.backend is not None
         if speculative is None:
-            is_free = device_type == "cpu" and not has_fixed_program and not self.scheduler.async_scheduling
+            is_stock = not has_fixed_program and not has_changed_program
+            is_free = device_type == "cpu" and is_stock and not self.scheduler.async_scheduling
             speculative = AUTO if is_free or self.speculation.num_speculative_tokens else OFF
-        if speculative == AUTO and has_fixed_program:  # a head cannot run beside it
+        # A head cannot run beside a fixed program, and a user's pass may replace the module that it reads.
+        if speculative == AUTO and (has_fixed_program or self.passes.extra_passes):
             speculative = NGRAM
         return dataclasses.replace(self.speculation, speculative=speculative)
 

@@ -133,8 +133,8 @@ class StepLoop:
 
     def _finish(self, step: SchedulerOutput, results: Sequence[ChunkResult], launched: bool) -> None:
         drafter = self.scheduler.ranks[0].drafter  # all ranks share its model
-        if drafter and drafter.model and not launched:
-            drafter.model.caches.note_served_step(step, results)
+        if drafter and not launched:
+            drafter.note_results(step, results)
         processed = self.outputs.process(step, results)
         self.scheduler.update(step, processed.updates, launched)
         if self.outputs.parked:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from compile_engine.errors import AdapterError
+from compile_engine.config import EngineConfig
+from compile_engine.errors import AdapterError, logger
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.hf.files.hub import find_file
 from compile_engine.metadata.lora_weights import PackedAdapter
@@ -28,10 +29,11 @@ class AdaptableDrafter(NamedTuple):
 
 
 class DrafterLoRAReader:
-    def __init__(self, drafter: AdaptableDrafter, on_engine_thread: Callable[..., Any], max_rank: int) -> None:
+    def __init__(self, drafter: AdaptableDrafter, on_engine_thread: Callable[..., Any], config: EngineConfig) -> None:
         self._drafter = drafter
         self._on_engine_thread = on_engine_thread
-        self._max_rank = max_rank
+        self._max_rank = config.lora.max_lora_rank
+        self._is_asked_for = config.speculation.draft_model is not None
 
     @cached_property
     def _targets(self) -> "LoRATargets":
@@ -43,7 +45,10 @@ class DrafterLoRAReader:
         return LoRATargets(self._drafter.bundle().source.meta_model, self._drafter.spec, read_weight)
 
     def read(self, location: str) -> PackedAdapter | None:
-        """Returns the LoRA in the adapter's subfolder, or None if it has none."""
+        """Returns the LoRA in the adapter's subfolder, or None if it has none.
+
+        One that does not fit is an error only if the user has named the drafter. Else it was meant for another one.
+        """
         from compile_engine.lora.files.checkpoint import open_adapter
         from compile_engine.lora.files.config import PeftConfig
         from compile_engine.lora.packing import pack_adapter
@@ -59,7 +64,11 @@ class DrafterLoRAReader:
             if config.invocation or packed.vocab_size:
                 raise AdapterError("It can neither be an activated LoRA, nor add tokens.")
         except AdapterError as error:
-            raise AdapterError(f"The LoRA in {location}/{_SUBFOLDER} does not fit the drafter. {error}") from None
+            problem = f"The LoRA in {location}/{_SUBFOLDER} does not fit the drafter. {error}"
+            if self._is_asked_for:
+                raise AdapterError(problem) from None
+            logger.warning("%s The adapter is served without it.", problem)
+            return None
         target = self._drafter.bundle().target
         if target.triton:
             return staged(packed, target.compute_dtype, pinned=target.device_type == "cuda")

@@ -4,6 +4,7 @@ import hashlib
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ class HookPoints(NamedTuple):
 
     points: Sequence[HookPoint] = ()
     max_capture_bytes: int = 0
+    patterns: Sequence[str] = ()  # the user's. A point that matches none is only a draft head's
 
     def captures(self, paths: Any) -> tuple[int, ...]:
         """Returns the indices of the hook points that `capture` names, without repeats."""
@@ -65,11 +67,12 @@ class HookPoints(NamedTuple):
 
     def _index_of(self, option: str, path: Any) -> int:
         paths = [point.path for point in self.points]
-        if isinstance(path, str) and path in paths:
+        named_paths = [each for each in paths if any(fnmatchcase(each, pattern) for pattern in self.patterns)]
+        if isinstance(path, str) and path in named_paths:
             return paths.index(path)
         advice = "Name it in load(hook_points=[...])."
-        if paths:
-            advice = f"The nearest are {nearest(str(path), paths)}."
+        if named_paths:
+            advice = f"The nearest are {nearest(str(path), named_paths)}."
         raise RequestError(f"{option} has {ascii(path)[:200]}, which is no hook point. {advice}")
 
 

@@ -172,14 +172,13 @@ class LoRARegistry:
 
         bundle = self._bundle()
         read_weight = partial(self._thread.collective_rpc, Worker.weight)
-        max_rank = self._config.lora.max_lora_rank
         return LoRAReader(
             base=self.base,
             targets=LoRATargets(bundle.source.meta_model, self._spec, read_weight),
             rope_modules=bundle.rope_modules,
             new_variant=partial(_staged_variant, self._thread, self.variants, self._stage(), self.base.variant.ropes),
-            max_rank=max_rank,
-            drafter_loras=DrafterLoRAReader(self._drafter, self._thread.call, max_rank) if self._drafter else None,
+            max_rank=self._config.lora.max_lora_rank,
+            drafter_loras=DrafterLoRAReader(self._drafter, self._thread.call, self._config) if self._drafter else None,
             config=self._config.model,
         )
 

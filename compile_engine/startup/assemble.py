@@ -154,7 +154,7 @@ def _base_model(
         recurrent=spec.recurrent,
         length_cap=manifest.max_model_len,
         limit_note=manifest.limit_note,
-        hooks=HookPoints(points=spec.hook_points, max_capture_bytes=config.model.max_capture_bytes),
+        hooks=HookPoints(spec.hook_points, config.model.max_capture_bytes, patterns=config.passes.hook_points),
         samples_in_process=config.parallel.executor is None,
         classifier=classifier,
         images=EncoderLoader(name, encoder_source, config, resolved.step_limits.tokens),

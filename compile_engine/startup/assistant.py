@@ -17,6 +17,7 @@ from compile_engine.engine.background import CompileJob
 from compile_engine.errors import RequestError
 from compile_engine.executor.worker import Executor
 from compile_engine.hf.draft_heads.assistant import OpenedAssistant, open_assistant
+from compile_engine.hf.draft_heads.pinned import STATE_HOOK_POINT
 from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
 from compile_engine.hf.source import open_model
 from compile_engine.metadata.graph_inputs import Input, KVCache, RopeCacheInput
@@ -25,8 +26,8 @@ from compile_engine.passes.adapters import adapt_matrices, adapt_vectors
 from compile_engine.startup.cold_start import worker_config
 from compile_engine.startup.resolve import ResolvedOptions
 
-# The hook point is the module of a DraftHead. An assistant takes no adapters.
-_PASSES = PassConfig(hook_points=("state",), disable_passes=(adapt_matrices.__name__, adapt_vectors.__name__))
+# An assistant takes no adapters.
+_PASSES = PassConfig(hook_points=(STATE_HOOK_POINT,), disable_passes=(adapt_matrices.__name__, adapt_vectors.__name__))
 
 
 class LoadedAssistant(NamedTuple):

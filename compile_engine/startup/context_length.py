@@ -15,7 +15,7 @@ from compile_engine.hf.rope import (
     own_table_lengths,
 )
 from compile_engine.hf.rope_scaling import rescale
-from compile_engine.hf.trace.indexers import indexer_budget
+from compile_engine.hf.token_indexers import indexer_budget
 from compile_engine.hf.trace.recurrent import has_recurrent_layers
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.runner.rope_cache import MAX_LENGTH, RopeTable

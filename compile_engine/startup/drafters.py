@@ -5,8 +5,8 @@ It comes before the served model's caches are sized, which so leave room for it.
 """
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from compile_engine.engine.background import CompileJob, DraftJob
 from compile_engine.errors import CompileEngineError, RequestError, UnsupportedModelError, first_line, logger
 from compile_engine.executor.worker import Executor, Worker, run_draft_pass
 from compile_engine.frontend.drafter_lora import AdaptableDrafter
-from compile_engine.hf.draft_heads.pinned import PinnedHead
+from compile_engine.hf.draft_heads.pinned import STATE_HOOK_POINT, PinnedHead
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, read_pinned
 from compile_engine.metadata.graph_inputs import CompileTarget, Quantized, Task
@@ -40,7 +40,6 @@ from compile_engine.startup.warm_up import warm_up
 from compile_engine.text.tokenizer import Tokenizer
 
 _MEMORY_SHARE = 0.15  # of what the served model's caches could take, for those of another model
-_STATE_HOOK_POINT = "state"  # the module of a DraftHead
 _MAX_LORAS = 4  # in one pass of another model
 _MAX_OTHER_TOKENS = 0.01  # the share of two vocabularies that may differ, as special tokens do
 
@@ -210,24 +209,31 @@ def config_of_head(config: EngineConfig, served: CompileTarget) -> EngineConfig:
     if served.device_type == "cpu" and not is_stored_quantized:
         quantization = "int4"
     return config_of_draft_model(config).replace(
-        hook_points=(_STATE_HOOK_POINT,),
+        hook_points=(STATE_HOOK_POINT,),
         enable_prefix_caching=False,
         quantization=quantization,
     )
 
 
 def _start_head(pinned: PinnedModel, served: _Served, cache: Cache) -> StartedDrafter | None:
-    """Returns None if the head cannot be used and nobody has asked for it by name. Then n-grams draft."""
+    """Returns None if the head cannot be used and nobody has asked for it by name."""
     head = PinnedHead.of(pinned, served.config)
     head_config = config_of_head(served.config, served.model.manifest.target)
     start = partial(_start_other_model, config=head_config, served=served, cache=cache)
-    try:
+    with excusing_unnamed_head(served.config):
         return read_one_version(head, start)
-    except CompileEngineError as error:
-        if served.config.speculation.draft_model is not None:
+    return None
+
+
+@contextmanager
+def excusing_unnamed_head(config: EngineConfig) -> Iterator[None]:
+    """Turns a head's error into a warning, unless the user has asked for that head by name."""
+    try:
+        yield
+    except Exception as error:
+        if config.speculation.draft_model is not None:
             raise
-        logger.warning("The model's MTP head cannot be used, so only n-grams draft: %s", first_line(error))
-        return None
+        logger.warning("Only n-grams draft, since the model's MTP head cannot start: %s", first_line(error))
 
 
 def _start_other_model(pinned: PinnedModel, config: EngineConfig, served: _Served, cache: Cache) -> StartedDrafter:

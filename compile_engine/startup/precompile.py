@@ -21,7 +21,7 @@ from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native
 from compile_engine.startup import cold_start, storing
 from compile_engine.startup.assistant import trace_assistant
-from compile_engine.startup.drafters import config_of_copy, config_of_draft_model, config_of_head
+from compile_engine.startup.drafters import config_of_copy, config_of_draft_model, config_of_head, excusing_unnamed_head
 
 
 class _StoreResult(NamedTuple):
@@ -54,7 +54,9 @@ def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
         return False  # each start reads its weights through transformers
     if stored.manifest.draft_features:
         head = PinnedHead.of(pin_model(location, config), config)
-        return fill_cache(head, config_of_head(config, stored.manifest.target)) and stored.has_manifest
+        with excusing_unnamed_head(config):
+            return fill_cache(head, config_of_head(config, stored.manifest.target)) and stored.has_manifest
+        return False  # each start tries the head again
     if draft_model == SELF:
         return fill_cache(location, config_of_copy(config, stored.manifest.target)) and stored.has_manifest
     if draft_model is not None:

@@ -7,10 +7,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from compile_engine.config import AUTO, DRAFT_METHODS, MTP
-from compile_engine.errors import UnsupportedModelError
+from compile_engine.errors import UnsupportedModelError, first_line, logger
 from compile_engine.files import read_json
 from compile_engine.hf.draft_heads import assistant, dflash, eagle, mtp, published
 from compile_engine.hf.draft_heads.head import DraftHead
+from compile_engine.hf.draft_heads.mtp_weights import has_head
 from compile_engine.hf.files.hub import find_file, is_gguf
 from compile_engine.hf.source import ModelSource
 from compile_engine.metadata.graph_inputs import Task
@@ -25,9 +26,11 @@ def find_head(served: ModelSource, speculative: Any) -> FoundHead | None:
     """Reads no weights. Raises UnsupportedModelError for a head that was asked for and cannot draft."""
     if served.task != Task.GENERATE:
         return None
-    if speculative == AUTO:
-        with suppress(UnsupportedModelError):
+    if speculative == AUTO and served.owns_weights and has_head(served):
+        try:
             return _mtp_head(served)
+        except UnsupportedModelError as error:
+            logger.warning("Only n-grams draft. %s", first_line(error))
     if speculative == MTP:
         return _mtp_head(served)
     if not isinstance(speculative, str) or speculative in DRAFT_METHODS:

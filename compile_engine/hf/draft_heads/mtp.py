@@ -11,6 +11,7 @@ from compile_engine.hf.draft_heads.mtp_weights import EMBEDDINGS, LM_HEAD, has_h
 from compile_engine.hf.meta_model import build_on_meta
 from compile_engine.hf.private import mtp_model_of
 from compile_engine.hf.source import MappedWeights, ModelSource
+from compile_engine.hf.token_indexers import indexer_budget
 from compile_engine.quant.weight import State
 
 
@@ -45,7 +46,7 @@ def feature_paths(served: ModelSource) -> list[str]:
     It checks the names, shapes and formats of the head's tensors, but neither reads its matrices nor traces it.
     """
     if reason := _why_no_head(served):
-        raise UnsupportedModelError(f"speculative='mtp' is not supported for {served.name}: {reason}.")
+        raise UnsupportedModelError(f"An MTP head cannot draft for {served.name}: {reason}.")
     _map_head(served)
     return [path_of(served.meta_model, served.meta_model.get_decoder())]
 
@@ -58,6 +59,8 @@ def _why_no_head(served: ModelSource) -> str | None:
     decoder = served.meta_model.get_decoder()
     if not hasattr(decoder, "layers") or hasattr(decoder, "hyper_connection_mixer"):
         return "its MTP head does not read the model's last hidden state"
+    if indexer_budget(served.meta_model):
+        return "its MTP head has sparse attention"
     return None
 
 

@@ -8,6 +8,8 @@ from compile_engine.config import MTP, EngineConfig, ModelConfig
 from compile_engine.hf.files.versions import FileVersions, pin_files
 from compile_engine.hf.pinned_model import OpenedModel, PinnedModel
 
+STATE_HOOK_POINT = "state"  # the module of a DraftHead that gives its own state
+
 
 @dataclass(frozen=True)
 class PinnedHead(PinnedModel):

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from compile_engine.errors import UnsupportedModelError, first_line, logger
 from compile_engine.hf.private import cache_argument, cache_windows
-from compile_engine.hf.trace.indexers import indexer_budget
+from compile_engine.hf.token_indexers import indexer_budget
 from compile_engine.hf.trace.markers import probe_mask
 from compile_engine.hf.trace.recording import AttentionCall, RecordingModel
 from compile_engine.metadata.graph_inputs import Task

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from compile_engine.hf.token_indexers import indexer_budget, indexers_of
 from compile_engine.ops.attention import visible
 from compile_engine.ops.markers import attention_marker, selection_marker
 from compile_engine.passes.graph.editing import remove_dead_nodes
@@ -21,30 +22,11 @@ _PROBE_TOKENS = 40
 _MASK_ARGUMENT = 3  # This is the mask's place among the arguments of `attention_marker`.
 
 
-def _indexers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__.endswith("Indexer")]
-
-
-def indexer_budget(model: Any) -> int | None:
-    """Returns the budget in tokens, or None if the model has no indexer or spells its budget in no known way."""
-    if not _indexers(model):
-        return None
-    config = model.config.get_text_config(decoder=True)
-    num_blocks = getattr(config, "index_topk_blocks", None) or 0
-    block_tokens = getattr(config, "index_block_size", None) or 0
-    budgets = [
-        getattr(config, "index_topk", None),
-        getattr(config, "indexer_budget", None),
-        num_blocks * block_tokens,
-    ]
-    return min(filter(None, budgets), default=None)
-
-
 def mark_indexers(model: nn.Module) -> None:
     """Replaces the `forward` of each indexer with a marker. `model` must be our own copy."""
     if not indexer_budget(model):
         return
-    for module in _indexers(model):
+    for module in indexers_of(model):
         return_type = inspect.signature(module.forward).return_annotation
         module.forward = partial(_select_all, str(return_type).startswith("tuple"))
 

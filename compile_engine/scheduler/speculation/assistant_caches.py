@@ -78,6 +78,3 @@ class AssistantCaches(DraftCaches):
 
     def release(self, sequence: SequenceState) -> None:
         self._states.pop(sequence, None)
-
-    def forget_prefixes(self) -> None:
-        """The prefixes are the scheduler's."""

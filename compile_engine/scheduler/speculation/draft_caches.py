@@ -59,9 +59,6 @@ class DraftCaches(ABC):
     @abstractmethod
     def release(self, sequence: SequenceState) -> None: ...
 
-    @abstractmethod
-    def forget_prefixes(self) -> None: ...
-
     def guesses(self, draft: Draft, result: ChunkResult) -> list[Guess]:
         """Returns the drafts that a pass has given."""
         return [Guess(token_id, scored.logprob) for token_id, scored in result.sampled if scored]
@@ -109,9 +106,6 @@ class SharedCaches(DraftCaches):
 
     def release(self, sequence: SequenceState) -> None:
         """The scheduler frees the blocks."""
-
-    def forget_prefixes(self) -> None:
-        """The prefixes are the scheduler's."""
 
 
 class SeparateCaches(DraftCaches):
@@ -190,9 +184,6 @@ class OwnCaches(SeparateCaches):
     def release(self, sequence: SequenceState) -> None:
         if held := self._held.pop(sequence, None):
             self._caches.release(held.cache)
-
-    def forget_prefixes(self) -> None:
-        self._caches.forget_prefixes()
 
     def _admit(self, draft: Draft, budget: int) -> _Held | None:
         known = draft.sequence.token_ids

@@ -31,6 +31,7 @@ class DraftModel:
         self.caches = caches
         self.costs = costs
         self.close = close  # frees the model
+        self.has_failed = False  # then its caches may be half written
         self._run = run
         self._max_tokens = max_tokens
         self._served_vocab_size = served_vocab_size

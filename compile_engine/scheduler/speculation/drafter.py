@@ -10,13 +10,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from compile_engine.metadata.plan import Chunk
+from compile_engine.errors import logger
+from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.scheduler.batch import Allocation, SchedulerOutput
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
 from compile_engine.scheduler.speculation.acceptance import acceptance_by_scope
 from compile_engine.scheduler.speculation.costs import StepCosts
 from compile_engine.scheduler.speculation.draft import Draft
+from compile_engine.scheduler.speculation.draft_caches import SeparateCaches
 from compile_engine.scheduler.speculation.draft_model import DraftModel
 from compile_engine.scheduler.speculation.ngram_proposer import NgramProposer, OutputCorpus
 
@@ -32,7 +34,7 @@ class DraftLimits(NamedTuple):
 
 
 class DraftError(Exception):
-    """The draft model has failed, in the middle of scheduling. The cause is its error."""
+    """A draft model has failed in the served model's caches, in the middle of scheduling. The cause is its error."""
 
 
 class Drafter:
@@ -60,14 +62,21 @@ class Drafter:
         self._drafts: dict[SequenceState, Draft] = {}  # of the step under way
         self._step_started: float | None = None
 
+    @property
+    def _working_model(self) -> DraftModel | None:
+        if self.model is None or self.model.has_failed:
+            return None
+        return self.model
+
     def add_drafts(self, chunks: dict[SequenceState, Chunk], running: Mapping[SequenceState, Allocation]) -> None:
         """Lengthens some of a step's chunks. Raises DraftError."""
         self._step_started = None
         self._drafts = {}
         if len(chunks) >= self.limits.step_tokens:
             return
-        if self.model:
-            chunks.update({sequence: self.model.caches.with_captures(chunk) for sequence, chunk in chunks.items()})
+        model = self._working_model
+        if model:
+            chunks.update({sequence: model.caches.with_captures(chunk) for sequence, chunk in chunks.items()})
         num_rows = sum(len(chunk.token_ids) for chunk in chunks.values())
         room = self.limits.step_tokens - num_rows
         for sequence, chunk in chunks.items():
@@ -78,16 +87,23 @@ class Drafter:
             return
 
         rate = len(chunks) / self.costs.relative(num_rows)
-        if self.model:
+        if model:
             try:
-                rate = self._run_model(self.model, drafts, len(chunks), num_rows)
+                rate = self._run_model(model, drafts, len(chunks), num_rows)
             except Exception as error:
-                self.model.caches.forget_prefixes()
-                raise DraftError from error
+                if not isinstance(model.caches, SeparateCaches):
+                    raise DraftError from error
+                model.has_failed = True
+                logger.exception("The draft model has failed, so only n-grams draft from now on.")
         self._choose_rows(drafts, num_rows, rate)
         for draft in drafts:
             chunks[draft.sequence] = self._chunk_with_drafts(draft)
         self._step_started = time.perf_counter()
+
+    def note_results(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
+        """Hands a head the hidden states that a step has captured for it."""
+        if model := self._working_model:
+            model.caches.note_served_step(step, results)
 
     def observe(self, step: SchedulerOutput, updates: Sequence[SequenceUpdate]) -> None:
         """Learns from a step that has ended, before its sequences are given their tokens."""

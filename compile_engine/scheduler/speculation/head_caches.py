@@ -32,7 +32,10 @@ class _Context:
 
 
 class HeadCaches(SeparateCaches):
-    """A context begins after a prefix hit, or after a busy time. Seeing less costs the head only some acceptance."""
+    """A context begins after a prefix hit, or after a busy time. Seeing less costs the head only some acceptance.
+
+    A head has no prefix cache, since its keys depend on the request's adapter through the states.
+    """
 
     def __init__(self, resources: DrafterResources, hook_points: Sequence[int], state_size: int) -> None:
         """`hook_points` are the served model's, and `state_size` is that of the head's own state."""
@@ -78,9 +81,6 @@ class HeadCaches(SeparateCaches):
     def release(self, sequence: SequenceState) -> None:
         if context := self._contexts.pop(sequence, None):
             self._caches.release(context.cache)
-
-    def forget_prefixes(self) -> None:
-        """The head has no prefix cache, since its keys depend on the request's adapter through the states."""
 
     def _current_context(self, draft: Draft) -> _Context | None:
         """Returns the sequence's context, if that has the state which predicted its last token."""

@@ -19,6 +19,8 @@ class Mtp(nn.Module):
         config.num_mtp_layers = 1
         if getattr(config, "layer_types", None):
             config.mtp_layer_types = ["full_attention"]
+        if getattr(config, "mlp_layer_types", None):
+            config.mtp_mlp_layer_types = config.mlp_layer_types[-1:]
         self.head = MtpModel(model, 1)
         self.num_layers = config.num_hidden_layers
         # transformers leaves experts and routers uninitialized.

@@ -63,7 +63,7 @@ def acceptance(engine, plain, batch, **options):
 
 @pytest.fixture(scope="module")
 def plain():
-    with compile_engine.load(tiny("llama"), **UNCOMPILED, **LONG) as engine:
+    with compile_engine.load(tiny("llama"), speculative="off", **UNCOMPILED, **LONG) as engine:
         yield engine
 
 
@@ -110,12 +110,26 @@ def test_the_metrics_count_the_drafts(twinned):
     assert f"compile_engine_accepted_draft_tokens_total {stats.accepted_draft_tokens}.0" in text
 
 
-def test_a_failed_draft_fails_its_step_and_no_later_one(twinned, plain):
-    model = twinned._client.thread.loop.scheduler.drafter.model
-    failing = mock.patch.object(model, "_run", side_effect=MemoryError("no room"))
-    with failing, pytest.raises(CompileEngineError, match="no room"):
-        twinned.generate(prompts(50, seed=8), **OPTIONS)
-    assert acceptance(twinned, plain, prompts(50, seed=8), temperature=0) == 1
+def failing(engine):
+    model = engine._client.thread.loop.scheduler.drafter.model
+    return mock.patch.object(model, "_run", side_effect=MemoryError("no room"))
+
+
+def test_a_draft_model_that_fails_is_given_up_and_fails_no_request(plain, caplog):
+    with load(tiny("llama"), tiny("llama")) as engine, failing(engine) as run:
+        for batch in prompts(50, 9, seed=8):
+            (ours,) = engine.generate(batch, **OPTIONS, seed=0)
+            assert ours.token_ids == plain.generate(batch, **OPTIONS, seed=0)[0].token_ids
+        assert run.call_count == 1
+        assert is_idle(engine)
+    assert "no room" in caplog.text
+
+
+def test_a_copy_that_fails_in_the_served_caches_fails_its_step_and_no_later_one(plain):
+    with load(tiny("llama"), "self") as engine:
+        with failing(engine), pytest.raises(CompileEngineError, match="no room"):
+            engine.generate(prompts(50, seed=8), **OPTIONS)
+        assert acceptance(engine, plain, prompts(50, seed=8), temperature=0) > 0
 
 
 @pytest.mark.parametrize("vocab_size", [150, 300])

@@ -1,5 +1,6 @@
 """Draft heads give their references' drafts, and a trained one is accepted. No published head can be downloaded."""
 
+import copy
 import json
 from collections import defaultdict
 from contextlib import contextmanager
@@ -10,13 +11,17 @@ import pytest
 import torch
 
 import compile_engine
+from compile_engine.config import EngineConfig
 from compile_engine.errors import CompileEngineError
+from compile_engine.hf.draft_heads.mtp import MtpHead
 from compile_engine.scheduler.speculation.head_caches import HeadCaches
 from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
+from compile_engine.startup.precompile import fill_cache
 from tests.executor.threads import load_on_threads
 from tests.inside import load_as_for_a_gpu
 from tests.models import prompts, tiny
 from tests.passes.shallow import shallow
+from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import assert_matches
 from tests.replaying import Replaying
 from tests.scheduler.speculation import heads
@@ -123,7 +128,7 @@ def test_an_eagle_3_head(layout, num_layers, served_layers, switches, options, t
         assert_matches(model, *batch)
 
 
-def test_by_default_a_checkpoints_head_drafts(tmp_path):
+def test_by_default_a_checkpoints_head_drafts_and_shows_nowhere_else(tmp_path, caplog):
     torch.manual_seed(0)
     model = shallow("qwen3_5_text", 2)
     model.save_pretrained(tmp_path)
@@ -132,6 +137,35 @@ def test_by_default_a_checkpoints_head_drafts(tmp_path):
         with noting_drafts():
             assert_matches(model, *engine.generate(PROMPT, **GREEDY))
         assert_is_accepted(engine)
+        with pytest.raises(CompileEngineError, match=r"no hook point\. Name it in load"):
+            engine.generate(PROMPT, capture="model")
+
+        adapter = save_adapter(copy.deepcopy(model), tmp_path / "adapter")
+        save_adapter(tiny("gpt2"), adapter / "drafter")
+        engine.add_adapter("tuned", adapter)
+        assert "The adapter is served without it" in caplog.text
+        assert_matches(with_peft(model, adapter), *engine.generate(PROMPT, **GREEDY, adapter="tuned"))
+
+
+def test_a_head_that_cannot_start_stops_only_those_who_named_it(tmp_path, caplog):
+    model = shallow("glm4_moe", 2)
+    model.save_pretrained(tmp_path)
+    heads.Mtp(model).save(tmp_path, "last layer")
+    with mock.patch.object(MtpHead, "next_state", side_effect=KeyError("no trace")):
+        with compile_engine.load(tmp_path, **OPTIONS) as engine:
+            assert_matches(model, *engine.generate(PROMPT, **GREEDY))
+        assert not fill_cache(str(tmp_path), EngineConfig.parse(OPTIONS))
+        assert caplog.text.count("Only n-grams draft") == 2
+        with pytest.raises(CompileEngineError, match="no trace"):
+            compile_engine.load(tmp_path, speculative="mtp", **OPTIONS)
+
+
+def test_a_head_with_sparse_attention_is_refused_by_name(tmp_path):
+    model = shallow("deepseek_v32", 3)
+    model.save_pretrained(tmp_path)
+    heads.Mtp(model).save(tmp_path, "last layer")
+    with pytest.raises(CompileEngineError, match="its MTP head has sparse attention"):
+        compile_engine.load(tmp_path, speculative="mtp", **OPTIONS)
 
 
 def test_without_a_head_mtp_is_refused_and_auto_takes_ngrams(llama_folder):

@@ -158,9 +158,12 @@ def test_by_default_only_a_salt_shares_outputs(speculative, salt, is_shared):
         ("cuda", {"num_speculative_tokens": 2}, "auto"),
         ("cpu", {"async_scheduling": True}, "off"),
         ("cpu", {"debug": True}, "off"),
+        ("cpu", {"backend": "eager"}, "off"),
+        ("cpu", {"disable_passes": ["pack_projections"]}, "off"),
+        ("cpu", {"extra_passes": [lambda graph: 0]}, "off"),
+        ("cpu", {"extra_passes": [lambda graph: 0], "speculative": "auto"}, "ngram"),
         ("cpu", {"warmup_shapes": [4], "speculative": "auto"}, "ngram"),
     ],
-    ids=str,
 )
 def test_where_drafts_are_on_by_default(device_type, options, expected):
     assert EngineConfig.parse(options).speculation_on(device_type).speculative == expected
