@@ -6,8 +6,7 @@ Every layer may import it.
 import difflib
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 logger = logging.getLogger("compile_engine")
@@ -18,7 +17,7 @@ class CompileEngineError(Exception):
     """This is the base class of every error that compile_engine raises on purpose."""
 
     graphs: Sequence[Any] = ()  # if a pass failed: the stages before it, for the dump
-    param: str | None = None  # the field of a request that is at fault; see `blaming`
+    param: str | None = None  # the field of a request that is at fault; see `validation.blaming`
 
 
 class UnsupportedModelError(CompileEngineError):
@@ -65,16 +64,6 @@ class HubUnavailableError(CompileEngineError):
 
     This is not an OSError, which callers would take to mean that the file does not exist.
     """
-
-
-@contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Marks a RequestError that is raised in the body as being about this field, unless it names one already."""
-    try:
-        yield
-    except RequestError as error:
-        error.param = error.param or param
-        raise
 
 
 def first_line(error: BaseException) -> str:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compile_engine.errors import RequestError, blaming
-from compile_engine.validation import Range, check_bool
+from compile_engine.errors import RequestError
+from compile_engine.validation import Range, blaming, check_bool
 
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 256

@@ -1,4 +1,4 @@
-"""This module checks single values, for every kind of option.
+"""This module checks single values, for every kind of option, and says which field is at fault.
 
 It does without pydantic, which a machine for `make test-gpu` may lack.
 """
@@ -6,11 +6,23 @@ It does without pydantic, which a machine for `make test-gpu` may lack.
 import numbers
 import re
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 
 _UNBOUNDED = 2**62
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Marks a RequestError that is raised in the body as being about this field, unless it names one already."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = error.param or param
+        raise
 
 
 class Range(NamedTuple):

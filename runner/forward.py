@@ -32,16 +32,6 @@ def forward(
     return ForwardOutput(model, step, outputs)
 
 
-def forward_to_logits(model: CompiledModel, step: StepMetadata) -> Tensor | None:
-    """Runs the backbone and the LM head in one call, or returns None if the model or the step does not allow that.
-
-    Each pass over the weights empties the CPU's caches, so Python between the two would run several times slower.
-    """
-    if model.backbone_and_head is None or not 0 < len(step.layout.logit_rows) <= model.head_rows:
-        return None
-    return model.backbone_and_head(step.tensors, step.num_tokens)[HEAD_OUTPUT]
-
-
 class ForwardOutput:
     """This is the state of a step after its last layer."""
 

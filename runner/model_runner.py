@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from compile_engine.metadata.builder import PersistentBatch
+from compile_engine.metadata.model_spec import HEAD_OUTPUT
 from compile_engine.metadata.padding import FixedShapes
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan, TokenLogprob
 from compile_engine.metadata.step import Download, StepMetadata, upload
 from compile_engine.ops.torch_private import copy_each
 from compile_engine.runner.activations import Captured
 from compile_engine.runner.cuda_graphs import GraphConfig, StepGraphs
-from compile_engine.runner.forward import ForwardOutput, forward, forward_to_logits
+from compile_engine.runner.forward import ForwardOutput, forward
 from compile_engine.runner.memory import keep_freed_activations
 from compile_engine.runner.model import Caches, CompiledModel
 from compile_engine.runner.sampler import KnownToken, Sampled, download, sample, unpack
@@ -99,7 +100,10 @@ class ModelRunner:
         step = self._metadata(plan)
         self._fill_in_tokens(step.tensors["token_ids"])
         wants_only_logits = not (captures or any(plan.columns.pooling_rows) or plan.has_other_vocabulary)
-        if wants_only_logits and (all_logits := forward_to_logits(self._model, step)) is not None:
+        in_one_call = self._model.backbone_and_head
+        # Each pass over the weights empties the CPU's caches, so Python before the head would run several times slower.
+        if wants_only_logits and in_one_call and 0 < len(step.layout.logit_rows) <= self._model.head_rows:
+            all_logits = in_one_call(step.tensors, step.num_tokens)[HEAD_OUTPUT]
             self._forwarded = _Forwarded(plan=plan, logits=iter([all_logits]), hidden=(), captured=None)
             return
         output = forward(self._model, step, rank_tokens=plan.rank_tokens)

@@ -5,7 +5,7 @@ import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from compile_engine.errors import ErrorInfo, capture_error, unwrap
+from compile_engine.errors import ErrorInfo
 
 # An event is a batch of outputs. A request's last event is an error, or None if it has succeeded.
 Event = Sequence[Any] | ErrorInfo | None
@@ -22,10 +22,14 @@ class Deferred(NamedTuple):
 def resolve_outputs(items: Sequence[Any]) -> Iterator[Any]:
     """Yields the outputs of an event, and makes those that were deferred."""
     for item in items:
-        if isinstance(item, Deferred):
-            yield from unwrap(capture_error(item.make, "The request failed"))
-        else:
+        if not isinstance(item, Deferred):
             yield item
+            continue
+        try:
+            outputs = item.make()
+        except Exception as error:
+            raise ErrorInfo.of(error, "The request failed").exception() from None
+        yield from outputs
 
 
 def receive(

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compile_engine.engine.client import Continuation, GenerationRequest, TokenizeRequest
-from compile_engine.errors import ContextLengthError, RequestError, blaming
+from compile_engine.errors import ContextLengthError, RequestError
 from compile_engine.frontend.generation import GenerationState
 from compile_engine.frontend.hooks import Recording
 from compile_engine.frontend.logit_rules import request_rules
@@ -30,6 +30,7 @@ from compile_engine.text.chat.template import Placeholders, RenderedChat, render
 from compile_engine.text.chat.tools import checked_tools
 from compile_engine.text.output_format import OutputFormat, OutputFormats
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
+from compile_engine.validation import blaming
 
 
 class _Options(NamedTuple):

@@ -26,7 +26,6 @@ from compile_engine.engine.output_processor import RequestState
 from compile_engine.engine.step_profiler import StepProfiler
 from compile_engine.engine.streams import areceive, receive
 from compile_engine.engine.thread import EngineThread
-from compile_engine.errors import blaming
 from compile_engine.executor.worker import Executor, Worker
 from compile_engine.frontend.embedding import Embedder
 from compile_engine.frontend.input_processor import prepare_generation, tokenize
@@ -38,6 +37,7 @@ from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.grammar.matcher import forget_grammars
 from compile_engine.text.sandbox.template import is_long_chat
 from compile_engine.text.tokenizer import Tokenizer
+from compile_engine.validation import blaming
 
 
 class LocalClient(EngineClient):

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from compile_engine.errors import blaming
 from compile_engine.sampling_params import BANNED, LogitBias, LogitRules, SamplingParams
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
+from compile_engine.validation import blaming
 
 
 def request_rules(

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import compile_engine
 from compile_engine.engine.client import EngineClient
-from compile_engine.errors import ModelNotFoundError, ResponseNotFoundError, blaming
+from compile_engine.errors import ModelNotFoundError, ResponseNotFoundError
 from compile_engine.server import tokenize
 from compile_engine.server.api import pooling_api, protocol
 from compile_engine.server.api.errors import error_response, handle_errors, json_response
@@ -30,6 +30,7 @@ from compile_engine.server.redaction import PathRedactor
 from compile_engine.server.serving import AdmissionControl
 from compile_engine.server.settings import ServerSettings
 from compile_engine.server.tokenize import DetokenizeRequest, TokenizeRequest
+from compile_engine.validation import blaming
 
 
 def create_app(client: EngineClient, settings: ServerSettings, on_loopback: bool) -> FastAPI:

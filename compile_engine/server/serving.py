@@ -17,7 +17,7 @@ from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from compile_engine.engine.client import CompletionStats, EngineClient, Request, SequenceStats
-from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError, blaming
+from compile_engine.errors import CompileEngineError, ContextLengthError, ModelNotFoundError, RequestError
 from compile_engine.outputs import Completion
 from compile_engine.server import limits
 from compile_engine.server.api.builders import ChatResponseBuilder, ResponseBuilder
@@ -34,6 +34,7 @@ from compile_engine.server.lora.on_demand import OnDemandAdapters
 from compile_engine.server.metrics import Metrics
 from compile_engine.server.redaction import PathRedactor
 from compile_engine.text.tokenizer import Tokenizer
+from compile_engine.validation import blaming
 
 _SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

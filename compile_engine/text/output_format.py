@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.chat.template import (
     NO_PLACEHOLDERS,
@@ -37,6 +37,7 @@ from compile_engine.text.parsing.known_formats import HERMES
 from compile_engine.text.parsing.reply_format import ReplyFormat
 from compile_engine.text.parsing.reply_parser import ParseOptions
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
+from compile_engine.validation import blaming
 
 
 class OutputFormat(NamedTuple):

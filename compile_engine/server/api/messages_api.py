@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 from compile_engine.outputs import Completion
 from compile_engine.server.api import unsupported
 from compile_engine.server.api.blocks import Block, BlockBuilder
@@ -21,7 +21,7 @@ from compile_engine.server.api.messages_input import (
 )
 from compile_engine.server.api.protocol import Alias, Items, Options, SingleChatBody, values_at
 from compile_engine.text.chat.conversation import Conversation, parse_arguments, with_reasoning_from
-from compile_engine.validation import POSITIVE
+from compile_engine.validation import POSITIVE, blaming
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of block, this has the type of its deltas and the field that holds their text.

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 from compile_engine.server.api.json_writer import Json
 from compile_engine.server.api.protocol import unsupported_field
 from compile_engine.text.chat.conversation import quoted_type
 from compile_engine.text.chat.tools import check_tool_count, extended_description, function_tool
+from compile_engine.validation import blaming
 
 _SIGNATURE_PREFIX = "reasoning:"
 # For each role, these types of blocks are not part of a message's content.

@@ -11,10 +11,11 @@ from pydantic import AliasChoices, BaseModel, Field
 from torch import Tensor
 
 from compile_engine.engine.client import ClassifyRequest, EmbedRequest, PoolingOutput, Request, ScoreRequest, as_prompts
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 from compile_engine.server.api import unsupported
 from compile_engine.server.api.json_writer import Json, LazyList
 from compile_engine.server.api.protocol import Alias, InferenceBody, Items
+from compile_engine.validation import blaming
 
 
 class Document(BaseModel):

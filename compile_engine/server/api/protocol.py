@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from compile_engine.engine.client import GenerationRequest, Request, as_prompts
-from compile_engine.errors import ContextLengthError, RequestError, UnsupportedParameterError, blaming
+from compile_engine.errors import ContextLengthError, RequestError, UnsupportedParameterError
 from compile_engine.frontend.lora_registry import MAX_MIXED
 from compile_engine.sampling_params import SAMPLING_OPTIONS
 from compile_engine.server.api import unsupported
@@ -21,6 +21,7 @@ from compile_engine.server.api.json_writer import Json
 from compile_engine.server.limits import MAX_CHOICES, MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from compile_engine.text.chat.conversation import Conversation
 from compile_engine.text.json_limits import parse_json_string
+from compile_engine.validation import blaming
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's max_tokens on /v1/completions
 _NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]

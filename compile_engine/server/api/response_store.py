@@ -7,10 +7,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compile_engine.errors import RequestError, ResponseNotFoundError, blaming
+from compile_engine.errors import RequestError, ResponseNotFoundError
 from compile_engine.server import limits
 from compile_engine.server.api.json_writer import Json
 from compile_engine.text.json_limits import parse_json, parse_json_string
+from compile_engine.validation import blaming
 
 
 class _Entry(NamedTuple):

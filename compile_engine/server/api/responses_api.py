@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PrivateAttr
 
-from compile_engine.errors import ContextLengthError, RequestError, blaming
+from compile_engine.errors import ContextLengthError, RequestError
 from compile_engine.server.api import unsupported
 from compile_engine.server.api.json_writer import Json
 from compile_engine.server.api.protocol import Alias, Items, Options, SingleChatBody, at_most, unsupported_field
@@ -19,6 +19,7 @@ from compile_engine.server.api.responses_input import (
 )
 from compile_engine.server.limits import MAX_METADATA_PAIRS
 from compile_engine.text.chat.conversation import Conversation, with_reasoning_from
+from compile_engine.validation import blaming
 
 
 class TextOptions(Options):

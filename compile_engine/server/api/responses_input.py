@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from compile_engine.errors import RequestError, blaming
+from compile_engine.errors import RequestError
 from compile_engine.server.api.json_writer import Json
 from compile_engine.server.api.protocol import unsupported_field
 from compile_engine.text.chat.conversation import quoted_type, unsupported_part
 from compile_engine.text.chat.tools import MAX_NAME_CHARS, check_tool_count, extended_description, function_tool
+from compile_engine.validation import blaming
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 

@@ -13,18 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compile_engine.engine.client import EngineClient
-from compile_engine.errors import (
-    AdapterChangingError,
-    AdapterError,
-    CompileEngineError,
-    ErrorInfo,
-    RequestError,
-    blaming,
-)
+from compile_engine.errors import AdapterChangingError, AdapterError, CompileEngineError, ErrorInfo, RequestError
 from compile_engine.hf.files.versions import FileVersions, calling_it
 from compile_engine.outputs import AdapterInfo
 from compile_engine.server.lora.adapter_root import AdapterRoot
 from compile_engine.server.metrics import Metrics
+from compile_engine.validation import blaming
 
 # For this long after a change, a folder that cannot be loaded is taken to be half written.
 WRITING_S = 10.0

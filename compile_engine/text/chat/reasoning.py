@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from compile_engine.errors import UnsupportedParameterError, blaming
+from compile_engine.errors import UnsupportedParameterError
 from compile_engine.text.chat.conversation import Message
 from compile_engine.text.chat.template_learning import LearnedTemplate
 from compile_engine.text.parsing.reply_format import ReasoningMarks
+from compile_engine.validation import blaming
 
 
 def with_effort(options: dict[str, Any], effort: str, learned: LearnedTemplate) -> dict[str, Any]:

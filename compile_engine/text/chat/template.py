@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from compile_engine.errors import AdapterError, ErrorInfo, RequestError, blaming
+from compile_engine.errors import AdapterError, ErrorInfo, RequestError
 from compile_engine.text.chat.adaptation import (
     MARKER,
     REPAIRS,
@@ -34,6 +34,7 @@ from compile_engine.text.parsing.reply_format import ReplyFormat
 from compile_engine.text.sandbox.budget import TemplateLimitError
 from compile_engine.text.sandbox.template import ChatTemplate, has_untrusted_template
 from compile_engine.text.tokenizer import ESCAPE, Tokenizer, check_unicode
+from compile_engine.validation import blaming
 
 # transformers' apply_chat_template does not pass these on to the template. One would even replace
 # it.

@@ -13,7 +13,7 @@ import compile_engine
 from compile_engine.errors import CompileEngineError
 from compile_engine.metadata.graph_inputs import KVCache
 from compile_engine.scheduler.speculation.assistant_caches import AssistantCaches
-from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
+from compile_engine.scheduler.speculation.draft import Match, NgramProposer
 from tests.executor.threads import load_on_threads
 from tests.inside import is_idle, load_as_for_a_gpu, worker_of
 from tests.models import SMOL, prompts, tiny

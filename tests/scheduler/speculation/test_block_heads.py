@@ -16,7 +16,7 @@ import compile_engine
 from compile_engine.entrypoints.cli import main
 from compile_engine.errors import AdapterError, CompileEngineError
 from compile_engine.scheduler.speculation.block_caches import BlockCaches
-from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
+from compile_engine.scheduler.speculation.draft import Match, NgramProposer
 from tests.inside import load_as_for_a_gpu
 from tests.models import prompts, tiny
 from tests.peft_adapters import save_adapter, trained, with_peft

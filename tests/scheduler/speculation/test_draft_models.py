@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 import compile_engine
 from compile_engine.errors import CompileEngineError, RequestError
 from compile_engine.executor.worker import Worker
-from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
+from compile_engine.scheduler.speculation.draft import Match, NgramProposer
 from tests import models
 from tests.executor.threads import load_on_threads
 from tests.inside import is_idle, load_as_for_a_gpu, worker_of

@@ -14,8 +14,8 @@ import compile_engine
 from compile_engine.config import EngineConfig
 from compile_engine.errors import CompileEngineError
 from compile_engine.hf.draft_heads.mtp import MtpHead
+from compile_engine.scheduler.speculation.draft import Match, NgramProposer
 from compile_engine.scheduler.speculation.head_caches import HeadCaches
-from compile_engine.scheduler.speculation.ngram_proposer import Match, NgramProposer
 from compile_engine.startup.precompile import fill_cache
 from tests.executor.threads import load_on_threads
 from tests.inside import load_as_for_a_gpu

@@ -4,7 +4,7 @@ import pytest
 
 import compile_engine
 from compile_engine.config import EngineConfig
-from compile_engine.scheduler.speculation.ngram_proposer import NgramProposer, OutputCorpus
+from compile_engine.scheduler.speculation.draft import NgramProposer, OutputCorpus
 from tests.inside import is_idle
 from tests.models import LENGTH, SMOL, prompts, tiny
 from tests.peft_adapters import trained

@@ -1,10 +1,20 @@
-"""This module learns what a model's small steps cost, from their measured times."""
+"""A draft's worth rests on two things that the engine learns as it runs: how often drafts are right, and step times."""
 
+import functools
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+# Acceptance.
+_PRIOR_TRIALS = 2
+_KEPT_BY_A_TRIAL = 0.99  # so an estimate follows about the last 100 trials
+_CONFIDENCE_BINS = 5
+_MODEL_PRIOR = 0.75
+_MAX_SCOPES = 4096
+
+# Step times.
 _SHARPNESS = 3  # of the bend between the two limits
 _RECENT_STEPS = 9
 _MAX_EQUAL_STEPS = 8
@@ -12,6 +22,52 @@ _MIN_KNEE = 0.5
 _LEARNING_RATE = 0.1
 _MAX_ERROR = 0.25  # in a logarithm of time. Anything larger is other work on the machine
 _DAMPING = 0.05  # keeps two steps of nearly equal size from teaching much
+
+
+class Estimate:
+    """An estimate is the chance that a draft of one kind is right, if all drafts before it are."""
+
+    def __init__(self, prior: float) -> None:
+        self._prior = prior
+        self._hits = 0.0
+        self._trials = 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self._hits + _PRIOR_TRIALS * self._prior) / (self._trials + _PRIOR_TRIALS)
+
+    def add(self, is_hit: bool) -> None:
+        self._hits = self._hits * _KEPT_BY_A_TRIAL + is_hit
+        self._trials = self._trials * _KEPT_BY_A_TRIAL + 1
+
+
+class Acceptance:
+    """This record holds the estimates of one scope, which is an adapter and a `cache_salt`."""
+
+    def __init__(self) -> None:
+        self.of_model = Estimate(_MODEL_PRIOR)  # over all of a model's drafts
+        self.trial_budget = 0.0  # the time that may go to drafts which do not seem worth it, in case they now are
+        self._by_kind: dict[Hashable, Estimate] = {}
+
+    def of_match(self, length: int) -> Estimate:
+        """Returns the estimate for an n-gram draft that goes on with a match of so many tokens."""
+        octave = length.bit_length()
+        return self._estimate(octave, prior=1 - 2 / (2**octave + 2))
+
+    def of_confidence(self, probability: float, is_greedy: bool) -> Estimate:
+        """Returns the estimate for a draft to which the model has given this probability."""
+        level = min(int(probability * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)
+        return self._estimate((level, is_greedy), prior=(level + 2) / (_CONFIDENCE_BINS + 1.5))
+
+    def _estimate(self, kind: Hashable, prior: float) -> Estimate:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = Estimate(prior)
+        return self._by_kind[kind]
+
+
+def acceptance_by_scope() -> Callable[[Hashable], Acceptance]:
+    """Returns a function that gives each scope its own record, and forgets the scopes that were used least lately."""
+    return functools.lru_cache(_MAX_SCOPES)(lambda scope: Acceptance())
 
 
 class _Timing(NamedTuple):
