@@ -18,6 +18,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmarks.harness.running import run_module, spread, table, timed
 from benchmarks.inputs import conversations
 from benchmarks.inputs.workload import MODEL, THREADS
@@ -27,6 +29,7 @@ _SERVED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PLAIN = "compile_engine"
 _ADAPTER = "trained"
 _CONTEXT_TOKENS = 4096
+_MAX_MEMORY_SHARE = 0.85
 _GREEDY = {"temperature": 0, "max_tokens": 96}
 _DRAFTING = f"{_PLAIN}, a draft model"
 
@@ -34,7 +37,7 @@ _DRAFTING = f"{_PLAIN}, a draft model"
 class Peer(NamedTuple):
     tree_variable: str
     flags: str
-    draft_flags: list[str]  # the fastest of these is used
+    draft_flags: list[str]  # the fastest of these is used, unless it is faster without drafts
 
 
 _DRAFT_SETTINGS = [(2, 0), (4, 0), (4, 0.4), (8, 0.4), (8, 0.7)]  # the most drafts, and their least probability
@@ -155,8 +158,8 @@ def server_commands(arguments: argparse.Namespace, root: Path) -> dict[str, list
         command = [Path(os.environ[peer.tree_variable], "build/bin/llama-server"), *peer.flags.split()]
         command += ["-m", gguf_file(arguments.model, arguments.file_type or "f16", root)]
         command += ["-t", THREADS, "-c", _CONTEXT_TOKENS, "-np", 1, "--cache-ram", 0]
-        commands[name] = command
-        commands[f"{name}, a draft model"] = with_fastest_flags([*command, "-md", draft_model], peer.draft_flags)
+        choices = [f"-md {draft_model} {flags}" for flags in peer.draft_flags]
+        commands[name] = with_fastest_flags(command, ["", *choices])
     return commands
 
 
@@ -167,7 +170,7 @@ def with_fastest_flags(command: list[Any], choices: list[str]) -> list[Any]:
     for flags in choices:
         with serving([*command, *flags.split()]) as port:
             speeds[flags] = decode_speed([ask(port, prompt, _GREEDY | {"max_tokens": 48}) for prompt in prompts])
-        print(f"{speeds[flags]:.1f} tokens a second with {flags}", file=sys.stderr, flush=True)
+        print(f"{speeds[flags]:.1f} tokens a second with {flags or 'no drafts'}", file=sys.stderr, flush=True)
     return [*command, *max(speeds, key=speeds.__getitem__).split()]
 
 
@@ -200,15 +203,12 @@ def tokens_per_second(work: Work, ports: dict[str, int]) -> dict[str, float]:
 def figure_table(speeds: dict[str, list[dict[str, float]]], names: list[str]) -> str:
     """Formats each work's rounds. A ratio is taken within a round."""
     comparisons = {
-        f"{name}, over our plain decoding": (name, [_PLAIN]) for name in names if name.startswith(f"{_PLAIN}, ")
+        f"{name}, over our plain decoding": (name, _PLAIN) for name in names if name.startswith(f"{_PLAIN}, ")
     }
-    for peer in PEERS:
-        if peer in names:
-            comparisons[f"{_DRAFTING}, over {peer}'s best"] = (_DRAFTING, [peer, f"{peer}, a draft model"])
+    comparisons |= {f"{_DRAFTING}, over {peer}": (_DRAFTING, peer) for peer in PEERS if peer in names}
 
-    def ratio(rounds: list[dict[str, float]], name: str, others: list[str]) -> str:
-        measured = [speed for speed in rounds if others[0] in speed]
-        return spread([speed[name] / max(speed[other] for other in others) for speed in measured], 2)
+    def ratio(rounds: list[dict[str, float]], name: str, other: str) -> str:
+        return spread([speed[name] / speed[other] for speed in rounds if other in speed], 2)
 
     def column(rounds: list[dict[str, float]]) -> list[str]:
         cells = [spread([speed[name] for speed in rounds if name in speed], 1) for name in names]
@@ -216,6 +216,13 @@ def figure_table(speeds: dict[str, list[dict[str, float]]], names: list[str]) ->
 
     rows = zip([*names, *comparisons], *map(column, speeds.values()), strict=True)
     return table(["Tokens a second", *speeds], rows)
+
+
+def check_memory() -> None:
+    """Exits if the servers crowd each other out, since one that maps its weights would then read them from disk."""
+    servers = psutil.Process().children(recursive=True)
+    if sum(server.memory_full_info().pss for server in servers) > _MAX_MEMORY_SHARE * psutil.virtual_memory().total:
+        sys.exit("The servers do not fit in memory together. Give fewer --peers or --methods.")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -239,6 +246,7 @@ def main() -> None:
         ports = {name: servers.enter_context(serving(command)) for name, command in commands.items()}
         for port in ports.values():
             ask(port, "Count to ten.", _GREEDY | {"max_tokens": 8})
+        check_memory()
         speeds: dict[str, list[dict[str, float]]] = {name: [] for name in arguments.works}
         for round_number in range(arguments.rounds):
             for name in arguments.works:

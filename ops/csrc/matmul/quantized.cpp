@@ -66,21 +66,38 @@ struct PanelMatmul {
     run(reinterpret_cast<const float*>(panel));
   }
 
+  // The sums of `float_tile` for a few rows, without the weights' trip through memory.
+  template <int Rows>
+  __attribute__((noinline)) void decoding_tile(const float* x, int64_t k, int steps, PanelPrefetch& shared) const {
+    constexpr int Vecs = std::min(kVecs, 8 / Rows);
+    Affine affine;
+    affine.read(segment, panel, k, steps);
+    PanelPrefetch ahead = shared;
+    for (int first = 0; first < kVecs; first += Vecs) {
+      float* kept = sums + first * kLanes;
+      Vec totals[Rows][Vecs];
+      CE_UNROLL
+      for (int i = 0; i < Rows * Vecs; ++i) totals[i / Vecs][i % Vecs] = load(kept + i / Vecs * kPanel + i % Vecs * kLanes);
+      for_each_weight<Vecs>(header, segment, panel, k, steps, affine, first, [&](int i, int v, Vec weight) CE_INLINED {
+        if (v == 0 && i % kStep == 0) ahead.keep_up(Rows * Vecs);
+        CE_UNROLL
+        for (int r = 0; r < Rows; ++r) totals[r][v] += x[r * kFloatSteps * kStep + i] * weight;
+      });
+      CE_UNROLL
+      for (int i = 0; i < Rows * Vecs; ++i) store(kept + i / Vecs * kPanel + i % Vecs * kLanes, totals[i / Vecs][i % Vecs]);
+    }
+    shared = ahead;
+  }
+
   void in_floats(const float* x) const {
     alignas(64) float weights[kFloatSteps * kStep * kPanel];
     PanelPrefetch next(segment, panel, rows);
     for (int64_t k = 0; k < segment.depth; k += kFloatSteps * kStep, x += rows * kFloatSteps * kStep) {
       const int steps = std::min<int64_t>(kFloatSteps, (segment.depth - k) / kStep);
-      if (rows == 1) {  // the same sums, without the trip through memory
-        Vec own[kVecs];
-        CE_UNROLL
-        for (int v = 0; v < kVecs; ++v) own[v] = load(sums + v * kLanes);
-        for_each_weight(header, segment, panel, k, steps, [&](int i, int v, Vec weight) CE_INLINED {
-          if (v == 0 && i % kStep == 0) next.keep_up(kVecs);
-          own[v] += x[i] * weight;
+      if (rows <= 4) {
+        with_rows<4>(rows, [&](auto height) {
+          if constexpr (height != 3) decoding_tile<height>(x, k, steps, next);  // three rows are padded to four
         });
-        CE_UNROLL
-        for (int v = 0; v < kVecs; ++v) store(sums + v * kLanes, own[v]);
         continue;
       }
       dequantize(header, segment, panel, k, steps, weights);
@@ -106,8 +123,8 @@ struct PanelMatmul {
       affine.read_chunk<Group, Offsets>(segment, panel, k, steps);
       if (rows == 1) {
         integer_tile<Bits, Table, Width, Group, 1, Offsets>(x, codes, steps, affine, table, sums, next);
-      } else if (rows <= 4) {  // one tile unpacks in its registers. The number of rows is even
-        with_rows<2>(rows / 2, [&](auto pairs) {
+      } else if (rows <= kIntegerRows) {  // one tile unpacks in its registers. The number of rows is even
+        with_rows<kIntegerRows / 2>(rows / 2, [&](auto pairs) {
           integer_tile<Bits, Table, Width, Group, 2 * pairs, Offsets>(x, codes, steps, affine, table, sums, next);
         });
       } else {
@@ -188,7 +205,8 @@ struct Activations {
     if (std::tie(block, order, group, zero, form) == needed) return;
     std::tie(block, order, group, zero, form) = needed;
     const bool int8 = form == Form::kInt8;
-    rows = int8 && wanted.rows > 1 ? wanted.rows + wanted.rows % 2 : wanted.rows;
+    const bool is_paired = int8 ? wanted.rows > 1 : form == Form::kFloats && wanted.rows == 3;
+    rows = is_paired ? wanted.rows + wanted.rows % 2 : wanted.rows;
     const int64_t steps = ceil_div(segment.depth, kChunkSteps * kStep) * kChunkSteps;
     data = scratch<Activations>(rows * steps * (int8 ? sizeof(Int8Step) / sizeof(float) : kStep));
     for (int r = 0; r < rows; ++r) {

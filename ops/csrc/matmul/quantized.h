@@ -193,32 +193,30 @@ CE_INLINE Vec float_level(const float* table, IntVec index) {
   return levels;
 }
 
-// Calls `put(i, v, weights)` for each depth k + i of so many steps, in order, and each vector of the panel.
-template <class Put>
+// Calls `put(i, v, weights)` for each depth k + i of so many steps, in order, and the panel's vectors first + [0, Vecs).
+template <int Vecs, class Put>
 CE_INLINE void for_each_weight(const Header& header, const Segment& segment, const char* panel, int64_t k, int steps,
-                               Put put) {
-  Affine affine;
-  affine.read(segment, panel, k, steps);
+                               const Affine& affine, int first, Put put) {
   const int shift = segment.group == kStep ? 5 : 4;
-  auto give = [&](int i, int v, Vec level)
-                  CE_INLINED { put(i, v, level * affine.scale[i >> shift][v] + affine.offset[i >> shift][v]); };
+  auto give = [&](int i, int v, Vec level) CE_INLINED {
+    put(i, v, level * affine.scale[i >> shift][first + v] + affine.offset[i >> shift][first + v]);
+  };
   if (!segment.bits) {
     return visit_dtype(segment.dtype, panel + segment.codes, [&](auto* from) CE_INLINED {
       for (int i = 0; i < steps * kStep; ++i) {
         CE_UNROLL
-        for (int v = 0; v < kVecs; ++v) give(i, v, load(from + (k + i) * kPanel + v * kLanes));
+        for (int v = 0; v < Vecs; ++v) give(i, v, load(from + (k + i) * kPanel + (first + v) * kLanes));
       }
     });
   }
   auto decode = [&](auto bits, auto level) CE_INLINED {
     for (int i = 0; i < steps * kStep; i += 4) {
       const char* step = panel + segment.codes + (k + i) / kStep * bits * kQuadBytes;
-      BitVec codes[kVecs];
+      BitVec codes[Vecs];
       CE_UNROLL
-      for (int v = 0; v < kVecs; ++v) codes[v] = load_quad<bits>(step, i / 4 % 8, v);
+      for (int v = 0; v < Vecs; ++v) codes[v] = load_quad<bits>(step, i / 4 % 8, first + v);
       CE_UNROLL
-      for (int n = 0; n < 4 * kVecs; ++n)
-        give((i & ~3) | n / kVecs, n % kVecs, level(codes[n % kVecs] >> n / kVecs * 8));
+      for (int n = 0; n < 4 * Vecs; ++n) give((i & ~3) | n / Vecs, n % Vecs, level(codes[n % Vecs] >> n / Vecs * 8));
     }
   };
   if (segment.levels) {
@@ -233,8 +231,10 @@ CE_INLINE void for_each_weight(const Header& header, const Segment& segment, con
 // to[steps * kStep, kPanel] = the weights from depth `k` on.
 inline void dequantize(const Header& header, const Segment& segment, const char* panel, int64_t k, int steps,
                        float* to) {
-  for_each_weight(header, segment, panel, k, steps,
-                  [&](int i, int v, Vec weights) { store(to + i * kPanel + v * kLanes, weights); });
+  Affine affine;
+  affine.read(segment, panel, k, steps);
+  for_each_weight<kVecs>(header, segment, panel, k, steps, affine, 0,
+                         [&](int i, int v, Vec weights) { store(to + i * kPanel + v * kLanes, weights); });
 }
 
 }  // namespace ce
