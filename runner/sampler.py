@@ -52,10 +52,11 @@ def sample(logits: Tensor, rows: Sequence[SampleSpec | KnownToken]) -> Sampled:
         return Sampled(token_ids, num_tops, logprobs=None)
     scored_rows = slice(None) if len(scored) == len(rows) else upload(list(scored), torch.int64, logits.device)
     logprobs = logits[scored_rows].log_softmax(-1, dtype=torch.float32)
-    chosen = logprobs.gather(1, token_ids[scored_rows, None].clamp(min=0))
-    best = logprobs.topk(min(max(scored.values()), logits.shape[1]))
-    columns = [chosen.double(), best.values.double(), best.indices.double()]
-    return Sampled(token_ids, num_tops, logprobs=torch.cat(columns, 1))
+    columns = logprobs.gather(1, token_ids[scored_rows, None].clamp(min=0)).double()
+    if num_top := min(max(scored.values()), logits.shape[1]):
+        best = logprobs.topk(num_top)
+        columns = torch.cat([columns, best.values.double(), best.indices.double()], 1)
+    return Sampled(token_ids, num_tops, logprobs=columns)
 
 
 def download(batches: Sequence[Sampled]) -> Download | None:

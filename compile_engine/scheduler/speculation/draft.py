@@ -152,8 +152,12 @@ class NgramProposer:
                 if end >= length:
                     self._after[tuple(token_ids[end - length : end])] = end
         self._indexed = size
-        starts = (self._after.get(tuple(token_ids[-length:])) for length in _LENGTHS)
-        best = Occurrence(token_ids, next(filter(None, starts), 0))
+        start = 0
+        for length in _LENGTHS:
+            start = start or self._after.get(tuple(token_ids[-length:]), 0)
+        if not start and not earlier:
+            return Match(0, [])
+        best = Occurrence(token_ids, start)
         if earlier and earlier.matched(token_ids) > best.matched(token_ids):
             best = earlier
         length = best.matched(token_ids)

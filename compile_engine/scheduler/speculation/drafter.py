@@ -81,11 +81,14 @@ class Drafter:
             if draft := self._new_draft(running[sequence], chunk, room):
                 self._drafts[sequence] = draft
         drafts = list(self._drafts.values())
-        if not drafts:
-            return
+        if drafts:
+            self._lengthen(chunks, drafts, num_rows)
+        if room > 0:  # a step without drafts shows what they cost
+            self._step_started = time.perf_counter()
 
+    def _lengthen(self, chunks: dict[SequenceState, Chunk], drafts: Sequence[Draft], num_rows: int) -> None:
         rate = len(chunks) / self.costs.relative(num_rows)
-        if model:
+        if model := self._working_model:
             try:
                 rate = self._run_model(model, drafts, len(chunks), num_rows)
             except Exception as error:
@@ -96,7 +99,6 @@ class Drafter:
         self._choose_rows(drafts, num_rows, rate)
         for draft in drafts:
             chunks[draft.sequence] = self._chunk_with_drafts(draft)
-        self._step_started = time.perf_counter()
 
     def note_results(self, step: SchedulerOutput, results: Sequence[ChunkResult]) -> None:
         """Hands a head the hidden states that a step has captured for it."""
@@ -108,6 +110,9 @@ class Drafter:
         if self._step_started is None:
             return
         self.costs.observe(len(step.sequences), step.plan.num_tokens, time.perf_counter() - self._step_started)
+        self._step_started = None
+        if not self._drafts:
+            return
         for sequence, chunk, update in zip(step.sequences, step.plan.chunks, updates, strict=True):
             if draft := self._drafts.get(sequence):
                 self._have_run.add(sequence)
@@ -115,7 +120,6 @@ class Drafter:
                 draft.from_model.learn_from(update.token_ids)
                 self.draft_tokens += len(chunk.drafts)
                 self.accepted_draft_tokens += max(len(update.token_ids) - 1, 0)
-        self._step_started = None
         self._drafts = {}
 
     def remember_output(self, sequence: SequenceState) -> None:
@@ -139,8 +143,10 @@ class Drafter:
         if max_tokens <= 0 or not chunk.sample or chunk.sample.params.processors:
             return None
         scope = _scope(sequence)
-        draft = Draft(allocation, chunk, max_tokens, self._acceptance_of(scope))
         match = self._proposers[sequence].propose(known, max_tokens, self._corpus.lookup(scope, known))
+        if not match.draft_ids and not self.model:
+            return None
+        draft = Draft(allocation, chunk, max_tokens, self._acceptance_of(scope))
         for matched, token_id in enumerate(match.draft_ids, match.length):
             draft.from_ngrams.append(token_id, draft.acceptance.of_match(matched))
         return draft

@@ -86,7 +86,6 @@ class StepCosts:
     def __init__(self, max_knee: int) -> None:
         self.knee = max(max_knee / 3, 1)
         self._max_knee = max_knee
-        self._memory_s = 0.0
         self._recent_memory_s: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last: _Timing | None = None
         self._num_equal_steps = 0
@@ -102,7 +101,7 @@ class StepCosts:
 
     def seconds(self, rows: int) -> float:
         """Returns the expected time of a step, which is 0 until one has been observed."""
-        return self._memory_s * self.relative(rows)
+        return statistics.median_low(self._recent_memory_s or [0]) * self.relative(rows)
 
     def relative(self, rows: int) -> float:
         """Returns the time of a step over its memory time."""
@@ -116,7 +115,6 @@ class StepCosts:
             self._learn_knee(last, self._last)
             self._num_equal_steps = 0
         self._recent_memory_s.append(seconds / self.relative(rows))
-        self._memory_s = statistics.median_low(self._recent_memory_s)
 
     def _learn_knee(self, earlier: _Timing, later: _Timing) -> None:
         """Takes a damped Gauss-Newton step on the logarithms of the knee and of the two steps' ratio."""

@@ -12,7 +12,7 @@ class FixedCosts(StepCosts):
     def __init__(self, memory_s, knee):
         super().__init__(max_knee=knee)
         self.knee = knee
-        self._memory_s = memory_s
+        self._recent_memory_s.append(memory_s)
 
     def observe(self, sequences, rows, seconds):
         pass
