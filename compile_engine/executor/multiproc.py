@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from compile_engine.errors import RequestError
+from compile_engine.executor import numa
 from compile_engine.executor.remote import RankDiedError, RemoteExecutor
 from compile_engine.executor.worker_process import Placement, Rendezvous
 from compile_engine.runner.threads import thread_count
@@ -39,13 +40,16 @@ class MultiprocExecutor(RemoteExecutor):
     def _launch(self, device: str) -> list[Placement]:
         first = torch.device(device)
         devices = ["cpu"] * self.ranks
+        nodes = numa.cpus_by_node()
         if first.type == "cuda":
+            nodes = []  # a GPU's rank would belong on the node that its card is wired to
             devices = [f"cuda:{first.index + rank}" for rank in range(self.ranks)]
             if first.index + self.ranks > torch.cuda.device_count():
                 raise RequestError(f"{self.ranks} ranks need {devices[-1]}, which is not there.")
         threads = max(thread_count() // self.ranks, 1)
-        for _ in range(self.ranks):
-            self._spawn(threads)
+        for cpus in numa.cpus_by_rank(self.ranks, nodes):
+            with numa.running_on(cpus):
+                self._spawn(threads)
         rendezvous = Rendezvous(file=os.path.join(self._folder.name, "store"))
         return [Placement(rendezvous, rendezvous.host, rank_device, threads) for rank_device in devices]
 
