@@ -122,10 +122,16 @@ CE_INLINE void convert(const float* from, int64_t count, T* to) {
       std::memcpy(static_cast<void*>(to + i), &narrow, sizeof narrow);
     }
   }
-#ifdef CE_NEON
+#if defined(CE_NEON) || (defined(__AVX__) && defined(__F16C__))
   if constexpr (std::is_same_v<T, Half>) {
     for (; i + kLanes <= count; i += kLanes) {
+#if defined(CE_NEON)
       const float16x4_t narrow = vcvt_f16_f32(vld1q_f32(from + i));
+#elif defined(__AVX512F__)
+      const __m256i narrow = _mm512_cvtps_ph(load(from + i), _MM_FROUND_TO_NEAREST_INT);
+#else
+      const __m128i narrow = _mm256_cvtps_ph(load(from + i), _MM_FROUND_TO_NEAREST_INT);
+#endif
       std::memcpy(static_cast<void*>(to + i), &narrow, sizeof narrow);
     }
   }
@@ -155,12 +161,13 @@ CE_INLINE uint32_t lanes_set(IntVec held) {
 }
 
 CE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+CE_INLINE IntVec max(IntVec a, IntVec b) { return a > b ? a : b; }
 
-template <class F>
-CE_INLINE Vec fold(Vec v, F combine) {
+template <class V, class F>
+CE_INLINE V fold(V v, F combine) {
   CE_UNROLL
   for (int distance = kLanes / 2; distance; distance /= 2) {
-    Vec other;
+    V other;
 #if defined(__clang__)
     for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ distance];
 #else

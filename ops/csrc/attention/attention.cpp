@@ -195,7 +195,9 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
           reinterpret_cast<float*>(value_to + value_size * kBlock)[offset] =
               quantize_head(v, value_size, value_to + offset * value_size, 1);
         } else {
-          for (int64_t d = 0; d < key_size; ++d) key_to[d * kBlock + offset] = k[d];
+          C* rounded = reinterpret_cast<C*>(scratch<struct RoundedKey>(key_size));
+          convert(k, key_size, rounded);
+          for (int64_t d = 0; d < key_size; ++d) key_to[d * kBlock + offset] = rounded[d];
           convert(v, value_size, value_to + offset * value_size);
         }
       }

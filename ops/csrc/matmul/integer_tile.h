@@ -36,33 +36,42 @@ struct Int8Step {
   int32_t biases[2];  // 128 times the sum of the values, for levels that sdot sees less 128
 #endif
 
-  void set(const float* x, int group, int zero) {
-    Vec largest = {}, poison = {};
-    for (int i = 0; i < kStep; i += kLanes)
-      largest = max(largest, max(load(x + i), -load(x + i))), poison += load(x + i) * 0.0f;
-    const float size = max_of(largest), inverse = 127 / std::max(size, 1e-30f);
-    Vec halves[2] = {};
+  CE_INLINE void set(const float* x, int group, int zero) {
+    // Without their signs, floats order as their bits do. Infinities and NaNs come last, and so spread to the scale.
+    IntVec largest = {};
+    CE_UNROLL
+    for (int i = 0; i < kStep; i += kLanes) largest = max(largest, (IntVec)load(x + i) & 0x7fffffff);
+    const float size = ((Vec)fold(largest, [](IntVec a, IntVec b) { return max(a, b); }))[0];
+    const float inverse = 127 / std::max(size, 1e-30f);
+    scale = size / 127;
+    Vec low = {}, high = {};
     CE_UNROLL
     for (int i = 0; i < kStep; i += kLanes) {
       Vec scaled = load(x + i) * inverse;
       asm("" : "+m"(scaled));                    // rounded before the addition, which must not become an FMA
       const Vec shifted = scaled + 12582912.0f;  // 1.5 * 2^23 rounds it, and leaves the integer in the low bits
-      halves[i / 16] += shifted - 12582912.0f;
+      (i < kStep / 2 ? low : high) += shifted - 12582912.0f;
       store_low_bytes(values + i, (IntVec)shifted);
     }
-    scale = size / 127 + sum_of(poison);  // what is not finite stays so
-    if (group == kStep) halves[0] += halves[1];
-    for (int i = 0; i < kStep / group; ++i) {
-      const float sum = sum_of(halves[i]);
-      starts[i] = -zero * static_cast<int32_t>(sum == sum ? sum : 0), sums[i] = sum * scale;
+    if (group == kStep) return set_group(0, sum_of(low + high), zero);
+    set_group(0, sum_of(low), zero);
+    set_group(1, sum_of(high), zero);
+  }
+
+  CE_INLINE void set_group(int i, float sum, int zero) {
+    const auto whole = static_cast<int32_t>(sum == sum ? sum : 0);
+    starts[i] = -zero * whole;
+    sums[i] = sum * scale;
 #ifdef CE_SDOT
-      biases[i] = 128 * static_cast<int32_t>(sum == sum ? sum : 0);
+    biases[i] = 128 * whole;
 #endif
-    }
   }
 
   static CE_INLINE void store_low_bytes(int8_t* to, IntVec v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)v);  // GCC would convert lane by lane
+    std::memcpy(to, &bytes, sizeof bytes);
+#elif defined(__AVX2__)
     const __m256i bytes = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
     std::memcpy(to, &bytes, 4), std::memcpy(to + 4, reinterpret_cast<const char*>(&bytes) + 16, 4);
 #elif defined(CE_NEON)
