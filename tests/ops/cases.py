@@ -153,6 +153,8 @@ QUANTIZED = [
     (WeightFormat(8, zero_points=True), torch.uint8, [(torch.half, 16), None, (torch.uint8, 16)]),
     (WeightFormat(4, zero_points=True), torch.uint8, [(torch.half, 128), None, (torch.uint8, 128)]),
     (WeightFormat(4, levels=tuple(range(-127, 128, 16))), torch.uint8, [(torch.half, 32)]),
+    (WeightFormat(4, levels=tuple(range(-33, 28, 4))), torch.uint8, [(torch.int8, 16), (torch.bfloat16, 512)]),
+    (WeightFormat(4, 8), torch.uint8, [(torch.half, 32), (torch.float, WHOLE_ROW), (torch.int8, 32)]),
     (FP4, torch.uint8, [(_E8M0, 32), (torch.half, WHOLE_ROW)]),
     (FP4, torch.uint8, [(_E4M3, 16), (torch.float, WHOLE_ROW)]),
     (WeightFormat(4, levels=tuple(n / 8 - 1.0625 for n in range(16))), torch.uint8, [(torch.float, 64)]),

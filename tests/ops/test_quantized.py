@@ -61,3 +61,14 @@ def test_the_largest_products_do_not_overflow_and_what_is_not_finite_stays_so(bi
     out = ops.quantized_linear(x, weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8)), 32, 1)
     assert out[:3, 0].tolist() == [64 * (2**bits - 1) * each for each in (127, -127, 0)]
     assert not out[3:].isfinite().any()
+
+
+@pytest.mark.parametrize("largest", [31, 63, 127])
+def test_the_largest_level_of_a_table_does_not_overflow(largest):
+    table = WeightFormat(4, levels=(*range(15), largest))
+    codes = torch.full((32, 64), 15, dtype=torch.uint8)
+    scales = torch.ones(32, 4)
+    weight = QuantizedWeight([[Matrix("", 32, 64, lambda rows: Codes(table, codes[rows], Factor(scales[rows], 16)))]])
+    packed = weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    for count in (1, 2, 14):
+        assert (ops.quantized_linear(torch.full((count, 64), -127.0), packed, 32, 1) == -127 * 64 * largest).all()

@@ -156,8 +156,11 @@ struct PanelMatmul {
       return with_bits(segment.bits,
                        [&](auto bits) { in_integers<bits, false, width_class(bits), Group, Offsets>(x); });
     }
-    segment.largest < 32 ? in_integers<4, true, width_class(5), Group, Offsets>(x)
-                         : in_integers<4, true, 8, Group, Offsets>(x);
+    if (segment.largest < 32) return in_integers<4, true, width_class(5), Group, Offsets>(x);
+    if constexpr (Group == 16 && !Offsets) {  // as quant/rounding.py makes them
+      if (segment.largest < 64) return in_integers<4, true, width_class(6), Group, Offsets>(x);
+    }
+    in_integers<4, true, 8, Group, Offsets>(x);
   }
 
   void in_integers(const Int8Step* x) const {
@@ -255,7 +258,13 @@ void multiply(const Header& header, const std::vector<Block>& blocks, bool int8,
       }
       const int64_t width = std::min<int64_t>(kPanel, segment->width - p * kPanel);
       for (int r = 0; r < block.rows; ++r) {
-        std::memcpy(output(block.first + r) + segment->start + p * kPanel, sums + r * kPanel, width * sizeof(float));
+        float* to = output(block.first + r) + segment->start + p * kPanel;
+        if (width < kPanel) {
+          std::copy_n(sums + r * kPanel, width, to);
+          continue;
+        }
+        CE_UNROLL
+        for (int v = 0; v < kVecs; ++v) store(to + v * kLanes, load(sums + r * kPanel + v * kLanes));
       }
     }
   });

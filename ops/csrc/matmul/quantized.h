@@ -123,35 +123,38 @@ struct alignas(64) Affine {
     }
   }
 
-  // The same from a chunk's start, in one pass for GGUF's layouts. Without Offsets, `offset` may be left unwritten.
+  // The same from a chunk's start, in one pass where each group has its own factors and the chunk shares their
+  // multipliers. Without Offsets, `offset` may be left unwritten.
   template <int Group, bool Offsets>
   __attribute__((noinline)) void read_chunk(const Segment& segment, const char* panel, int64_t k, int steps) {
-    constexpr int kChunk = kChunkSteps * kStep;
-    auto is = [](const Plane& plane, Dtype dtype, int span) { return plane.dtype == dtype && plane.span == span; };
-    auto is_k_quant = [&](const Plane& plane, const Plane& super) {
-      return is(plane, Offsets ? kUInt8 : kInt8, Group) && is(super, kFloat16, kChunk);
+    auto fits = [](const Plane& plane, const Plane& super) {
+      return plane.span == Group && super.span % (kChunkSteps * kStep) == 0;
     };
-    auto multiply = [&]<class T>(T, const Plane& plane, const Plane& super, auto& to) CE_INLINED {
-      const T* values = reinterpret_cast<const T*>(panel + plane.offset) + k / Group * kPanel;
-      const Half* supers = reinterpret_cast<const Half*>(panel + super.offset) + k / kChunk * kPanel;
+    if (segment.zero_points || !fits(segment.scale, segment.super_scale) ||
+        (Offsets && !fits(segment.offset, segment.super_offset))) {
+      return read(segment, panel, k, steps);
+    }
+    auto each = [&](const Plane& plane, const Plane& super, auto use) CE_INLINED {
       Vec factors[kVecs];
-      CE_UNROLL
-      for (int v = 0; v < kVecs; ++v) factors[v] = super.dtype ? load(supers + v * kLanes) : splat(1);
-      for (int g = 0; g < steps * (kStep / Group); ++g) {
+      std::fill_n(factors, kVecs, splat(1));
+      visit_dtype(super.dtype, panel + super.offset, [&](auto* from) CE_INLINED {
+        from += static_cast<uint32_t>(k) / static_cast<uint32_t>(super.span) * kPanel;
         CE_UNROLL
-        for (int v = 0; v < kVecs; ++v) to[g][v] = load(values + g * kPanel + v * kLanes) * factors[v];
-      }
+        for (int v = 0; v < kVecs; ++v) factors[v] = load(from + v * kLanes);
+      });
+      visit_dtype(plane.dtype, panel + plane.offset, [&](auto* from) CE_INLINED {
+        from += k / Group * kPanel;
+        for (int g = 0; g < steps * (kStep / Group); ++g) {
+          CE_UNROLL
+          for (int v = 0; v < kVecs; ++v) use(g, v, load(from + g * kPanel + v * kLanes) * factors[v]);
+        }
+      });
     };
-    if (!Offsets && is(segment.scale, kFloat16, Group) && !segment.super_scale.dtype) {
-      multiply(Half{}, segment.scale, segment.super_scale, scale);
-    } else if (!Offsets && is_k_quant(segment.scale, segment.super_scale)) {
-      multiply(int8_t{}, segment.scale, segment.super_scale, scale);
-    } else if (Offsets && !segment.zero && !segment.zero_points && is_k_quant(segment.scale, segment.super_scale) &&
-               is_k_quant(segment.offset, segment.super_offset)) {
-      multiply(uint8_t{}, segment.scale, segment.super_scale, scale);
-      multiply(uint8_t{}, segment.offset, segment.super_offset, offset);
-    } else {
-      read(segment, panel, k, steps);
+    each(segment.scale, segment.super_scale, [&](int g, int v, Vec value) CE_INLINED { scale[g][v] = value; });
+    if constexpr (Offsets) {
+      const float zero = segment.zero;
+      each(segment.offset, segment.super_offset,
+           [&](int g, int v, Vec value) CE_INLINED { offset[g][v] = value - zero * scale[g][v]; });
     }
   }
 };
