@@ -15,16 +15,13 @@ from compile_engine.config import ModelConfig
 from compile_engine.errors import CompileEngineError, HubUnavailableError, RequestError, first_line
 from compile_engine.files import decode_text, plain_utf8, read_json
 from compile_engine.hf.files.hub import find_file, is_gguf, revision_of
+from compile_engine.hf.files.tokenizer_files import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
 from compile_engine.hf.gguf.location import open_gguf
 from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.private import encodes_through_backend
 from compile_engine.text.sandbox.template import ChatTemplate
 from compile_engine.text.saved_tokenizer import SavedTokenizer
 from compile_engine.text.tokenizer import Tokenizer, require_tokenizer
-
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
-SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
-PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
 
 # A saved tokenizer must treat these as the real one does.
 _PROBE_TEXT = " Ünï code,\r\n\t  1234 日本語🙂 "

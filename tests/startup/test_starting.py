@@ -34,9 +34,13 @@ from tests.text.speaking import tokenizer_of
 from tests.text.templates import FAMILIES
 
 WARM = """
-import json, sys, compile_engine
+import json, sys, urllib.request, compile_engine
 engine, request = compile_engine.load(sys.argv[1]), {"max_tokens": 8, "seed": 0, "logprobs": 1}
 answers = [*engine.generate("Café ☕", **request), *engine.chat([{"role": "user", "content": "Hi"}], **request)]
+with engine.serve(port=0, block=False) as server:
+    chat = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}).encode()
+    post = urllib.request.Request(f"{server.url}/v1/chat/completions", chat, {"Content-Type": "application/json"})
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post)
 heavy = [name for name in ("transformers", "torch._dynamo", "torch._inductor", "sympy") if name in sys.modules]
 engine.add_adapter("it", sys.argv[2])
 answers += engine.generate("Hi", "it", **request)

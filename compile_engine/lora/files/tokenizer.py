@@ -9,10 +9,8 @@ from typing import Any
 from compile_engine.errors import AdapterError, CompileEngineError
 from compile_engine.files import decode_text
 from compile_engine.hf.files.hub import find_file
+from compile_engine.hf.files.tokenizer_files import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
 from compile_engine.hf.tokenizer import (
-    PROCESSOR_FILES,
-    SETTINGS_FILES,
-    VOCABULARY_FILES,
     named_templates,
     open_tokenizer,
 )

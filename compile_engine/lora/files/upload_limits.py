@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compile_engine.errors import AdapterError
-from compile_engine.hf.tokenizer import SETTINGS_FILES, VOCABULARY_FILES
+from compile_engine.hf.files.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
 from compile_engine.lora.files.tokenizer import LoRATokenizers
 from compile_engine.text.sandbox import processes
 from compile_engine.text.sandbox.processes import LimitExceededError, Limits

@@ -13,9 +13,8 @@ from starlette.datastructures import FormData
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import AdapterError, CompileEngineError
+from compile_engine.hf.files.tokenizer_files import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
 from compile_engine.hf.files.versions import calling_it
-from compile_engine.hf.tokenizer import PROCESSOR_FILES, SETTINGS_FILES, VOCABULARY_FILES
-from compile_engine.lora.files.upload_limits import check_upload
 from compile_engine.server.api.errors import json_response
 from compile_engine.server.lora.adapter_root import AdapterRoot
 from compile_engine.server.lora.on_demand import OnDemandAdapters
@@ -112,6 +111,8 @@ class LoRARoutes:
 
     def _check_loads(self, folder: Path) -> None:
         """Raises AdapterError if the engine refuses the adapter, its tokenizer or its template."""
+        from compile_engine.lora.files.upload_limits import check_upload  # which imports transformers
+
         check_upload(folder, self._client.tokenizer(None), self._client.info.vocab_size)
         self._client.add_adapter(folder.name, folder, None)
         try:
