@@ -41,7 +41,7 @@ def cpus_by_rank(ranks: int, nodes: list[CpuSet]) -> list[CpuSet | None]:
 
 @contextmanager
 def running_on(cpus: CpuSet | None) -> Iterator[None]:
-    """Keeps the calling thread on these CPUs. A process that it starts meanwhile stays on them, with all its threads."""
+    """Keeps the calling thread on these CPUs. A process that it starts meanwhile stays there with all its threads."""
     if cpus is None:
         yield
         return
