@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -143,6 +144,15 @@ def _print_longest_pause(engine: Any, chat: Chat) -> None:
     print(f"An image of {image_seconds.result():.1f} s held up a stream for at most {pause_s:.2f} s.")
 
 
+def _logprob_drift(exact: list[Any], approximate: list[Any]) -> float:
+    """Returns the mean change of the chosen tokens' log-probabilities, for as long as both answers agree."""
+    changes = []
+    for first, second in zip(exact, approximate, strict=True):
+        num_shared = len(os.path.commonprefix([first.token_ids, second.token_ids]))
+        changes += [abs(first.logprobs[index] - second.logprobs[index]) for index in range(num_shared)]
+    return statistics.mean(changes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("--requests", type=int, default=16)
@@ -154,12 +164,19 @@ def main() -> None:
 
     with compile_engine.load(MODEL, speculative="off") as engine:
         engine.chat(warm_up, max_tokens=2)
-        our_seconds, completions = timed(engine.chat, chats, **_GREEDY)
+        our_seconds, completions = timed(engine.chat, chats, **_GREEDY, logprobs=0)
         _print_first_token_times(engine, size)
         _print_longest_pause(engine, _chat(3, size))
     note = f"{len(completions[0].prompt_token_ids)} prompt tokens"
     rows = [("compile_engine", f"{our_seconds:.1f}", "", note)]
     print(*rows[0], flush=True)
+
+    with compile_engine.load(MODEL, speculative="off", quantization="int8", matmul_dtype="int8") as engine:
+        engine.chat(warm_up, max_tokens=2)
+        seconds, int8_completions = timed(engine.chat, chats, **_GREEDY, logprobs=0)
+    drift = _logprob_drift(completions, int8_completions)
+    note = f"log-probabilities move by {drift:.3f} on average"
+    rows.append(("compile_engine, int8", f"{seconds:.1f}", f"{seconds / our_seconds:.2f}", note))
 
     job = _transformers_job()
     job(warm_up)
@@ -175,7 +192,7 @@ def main() -> None:
             seconds, prompt_lengths = timed(llama_cpp_job, chats)
         note = f"{prompt_lengths[0]} prompt tokens"
         rows.append(("llama.cpp", f"{seconds:.1f}", f"{seconds / our_seconds:.2f}", note))
-    print(table(["", "Seconds", "Our speedup", ""], rows))
+    print(table(["", "Seconds", "Our default's speedup", ""], rows))
 
 
 if __name__ == "__main__":

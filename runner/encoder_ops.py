@@ -7,28 +7,42 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compile_engine.ops.linear import pack, packed_linear
+from compile_engine.ops.quantization.matmul import quantized_linear
 
 _PIECE_ROWS = {"cpu": 1024, "cuda": 1 << 16}
 
 
 class EncoderOps:
-    def __init__(self, device: torch.device, dtype: torch.dtype, bf16_matmuls: bool = False) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        bf16_matmuls: bool = False,
+        quantize: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """With `quantize`, which packs a matrix for the integer tiles, a CPU multiplies in int8."""
         self.device = device
         self.dtype = dtype
         self._matmul_dtype = torch.bfloat16 if bf16_matmuls else dtype
         self.count: Callable[[int], None] = lambda flops: None  # is called before each piece
         self._piece_rows = _PIECE_ROWS[device.type]
+        self._quantize = quantize
         self._packed = WeakTensorKeyDictionary()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.device.type != "cpu":
             self.count(2 * x.numel() * len(weight))
             return torch.nn.functional.linear(x, weight, bias)
-        packed = self._packed_weight(weight)
+        if weight not in self._packed:
+            self._packed[weight] = (self._quantize or self._in_panels)(weight.detach())
+        packed = self._packed[weight]
 
         def product(piece: Tensor) -> Tensor:
             self.count(2 * len(piece) * weight.numel())
-            result = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
+            if self._quantize:
+                result = quantized_linear(piece, packed, len(weight), int8=1)
+            else:
+                result = packed_linear(piece.to(self._matmul_dtype), packed, len(weight))
             return result if bias is None else result.add_(bias)
 
         return self.by_rows(product, x)
@@ -68,13 +82,11 @@ class EncoderOps:
             by_tiles.append(_joined(by_heads, dim=2))
         return _joined(by_tiles, dim=0)
 
-    def _packed_weight(self, weight: Tensor) -> Tensor:
-        """Returns the weight in panels, and in 16 bits where that loses nothing."""
-        if weight not in self._packed:
-            narrow = weight.bfloat16()
-            is_narrow = self._matmul_dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
-            self._packed[weight] = pack(narrow if is_narrow else weight.detach())
-        return self._packed[weight]
+    def _in_panels(self, weight: Tensor) -> Tensor:
+        """Packs the weight, in 16 bits where that loses nothing."""
+        narrow = weight.bfloat16()
+        is_narrow = self._matmul_dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
+        return pack(narrow if is_narrow else weight)
 
 
 def _joined(pieces: list[Tensor], dim: int) -> Tensor:

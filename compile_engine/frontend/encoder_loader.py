@@ -110,6 +110,7 @@ class EncoderLoader:
         from compile_engine.frontend.multimodal_processor import MultimodalProcessor
         from compile_engine.hf.processor import ImageProcessor, open_processor
         from compile_engine.hf.vision_tower import VisionTower
+        from compile_engine.quant.rounding import packed_in_8_bits
         from compile_engine.runner.encoder_ops import EncoderOps
 
         bundle = self._bundle()
@@ -125,7 +126,8 @@ class EncoderLoader:
         if target.device_type == "cuda" and config.parallel.executor != "ray":
             ops = EncoderOps(torch.device(target.device), target.compute_dtype)
         else:
-            ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls)
+            quantize = packed_in_8_bits if target.int8_matmuls else None
+            ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls, quantize)
         tower = VisionTower(source.meta_model, unwrap(self._read_weights()), ops, self._spec.has_spans)
         return MultimodalProcessor(
             name=self._name,

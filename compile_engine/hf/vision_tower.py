@@ -83,6 +83,7 @@ class VisionTower:
         names = tower_names(self._model)
         _load_weights(self._model, {name: state[name] for name in names & state.keys()}, ops)
         _route_through_ops(self._model, names, ops)
+        _give_layers_dense_rows(self._model, names)
         _use_our_attention(self._model)
         self._model.get_decoder().register_forward_pre_hook(_stop_at_decoder, with_kwargs=True)
 
@@ -229,6 +230,23 @@ def _route_through_ops(model: Any, names: set[str], ops: EncoderOps) -> None:
         is_tower_mlp = path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in names)
         if is_tower_mlp and _is_rowwise(module, ops):
             module.forward = partial(ops.by_rows, module.forward)
+
+
+def _give_layers_dense_rows(model: nn.Module, names: set[str]) -> None:
+    """Makes the hidden states contiguous as they enter each of the tower's layers.
+
+    Patch embeddings are usually a transposed view. Every residual sum would keep that layout, and every norm copy it.
+    """
+
+    def with_dense_rows(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
+            return args[0].contiguous(), *args[1:]
+        return args
+
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and any(name.startswith(f"{path}.") for name in names):
+            for layer in module:
+                layer.register_forward_pre_hook(with_dense_rows)
 
 
 def _use_our_attention(model: Any) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compile_engine.ops.quantization.layout import STEP
 from compile_engine.ops.quantization.weight_format import INT8, SMALLEST_GROUP, WHOLE_ROW, Codes, Factor, WeightFormat
-from compile_engine.quant.weight import Matrix, Rows
+from compile_engine.quant.weight import Matrix, QuantizedWeight, Rows
 
 # The levels lie closer where weights are common. They span less than 64, so AVX2 can add their products in 16 bits.
 _LEVELS = (-33, -26, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28)
@@ -24,6 +24,12 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
         return round_rows(matrix.read(rows).dequantize(matrix.in_features), bits)
 
     return replace(matrix, decode=decode)
+
+
+def packed_in_8_bits(values: Tensor) -> Tensor:
+    """Rounds `[out, in]` to 8 bits, and returns the bytes that `quantized_linear` takes."""
+    weight = QuantizedWeight([[rounded(Matrix.of_floats("A matrix", values), 8)]])
+    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
 
 
 def round_rows(values: Tensor, bits: int) -> Codes:

@@ -94,6 +94,18 @@ def test_a_mixed_batch_under_preemption(model_type, way, tiny, tmp_path):
     model.assert_matches(chats[1::2], completions[1::2], with_peft(reference, adapter))
 
 
+def test_integer_matmuls_reach_the_encoder_and_its_adapter(tiny, tmp_path):
+    model = tiny("llava")
+    adapter = save_adapter(reference_in(model.folder), tmp_path, target_modules=["fc1"], spread=0.3)
+    with model.load(quantization="int8", matmul_dtype="int8", adapters={"it": adapter}) as engine:
+        base, adapted = engine.chat([ONE, ONE], adapter=[None, "it"], max_tokens=8, **GREEDY)
+        packed = engine._client.registry.base.images.processor()._tower.ops._packed
+        assert {weight.dtype for weight in packed.values()} == {torch.uint8}
+    (base_error, adapters_effect) = model.errors([ONE, ONE], [base, adapted])
+    (adapted_error,) = model.errors([ONE], [adapted], with_peft(reference_in(model.folder), adapter))
+    assert max(base_error, adapted_error) < adapters_effect / 10, "rounding both parts of the model matters far less"
+
+
 def test_a_quantized_checkpoint(tiny, tmp_path):
     """In FP8, the encoder's matrices too."""
     plain, packed = (shutil.copytree(tiny("llava").folder, tmp_path / name) for name in ("plain", "packed"))
