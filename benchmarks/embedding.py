@@ -1,18 +1,22 @@
-"""Embeds texts of mixed length, beside sentence-transformers at its best batch size."""
+"""Embeds texts beside sentence-transformers, and ONNX Runtime if it is installed, each at its best batch size."""
 
 import argparse
+import importlib.util
 import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import compile_engine
-from benchmarks.harness.running import ratios, table
+from benchmarks.harness.running import ratios, spread, table
 from benchmarks.inputs.workload import THREADS
+from benchmarks.peers import onnx_embedder
 from compile_engine.ops.cpu.chain import release_worker_threads
 
 MODELS = (
@@ -44,6 +48,12 @@ WORDS = [
     "small",
 ]
 QUERY = "where is the old bridge"
+# For each precision: our options, and ONNX Runtime's file.
+_PRECISIONS: dict[str, tuple[dict[str, Any], str]] = {
+    "float32": ({}, "model.onnx"),
+    "int8": ({"quantization": "int8", "matmul_dtype": "int8"}, "model_quantized.onnx"),
+}
+_SETTLING_S = 0.2  # for which an engine's idle threads may still spin
 
 
 def mixed_texts(count: int) -> list[str]:
@@ -96,6 +106,52 @@ def compare(model: str, texts: list[str], num_rounds: int) -> list[str]:
     ]
 
 
+def paragraphs() -> list[str]:
+    """Returns the paragraphs of Python's language reference that have 10 to 120 words, shuffled."""
+    word_lists = (paragraph.split() for text in topics.values() for paragraph in text.split("\n\n"))
+    texts = sorted({" ".join(words) for words in word_lists if 10 <= len(words) <= 120})
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+def milliseconds_a_call(embed: Callable[[list[str]], Any], calls: list[list[str]]) -> float:
+    time.sleep(_SETTLING_S)
+    started_at = time.perf_counter()
+    for texts in calls:
+        embed(texts)
+    return 1000 * (time.perf_counter() - started_at) / len(calls)
+
+
+def least_cosine(embeddings: Any, exact: torch.Tensor) -> str:
+    return f"{torch.cosine_similarity(torch.as_tensor(embeddings), exact).min():.4f}"
+
+
+def onnx_table(num_rounds: int) -> str:
+    texts = paragraphs()
+    works = {
+        "One query": [[" ".join(text.split()[:8])] for text in texts[:100]],
+        "192 passages": [texts[:192]],
+    }
+    exact = SentenceTransformer(onnx_embedder.MODEL, device="cpu").encode(texts[:192], convert_to_tensor=True)
+    release_worker_threads()
+    rows = []
+    for precision, (options, file_name) in _PRECISIONS.items():
+        peer = onnx_embedder.OnnxEmbedder(file_name)
+        with compile_engine.load(onnx_embedder.MODEL, device="cpu", **options) as engine:
+            cosines = [least_cosine(engine.embed(texts[:192]), exact), least_cosine(peer.embed(texts[:192], 8), exact)]
+            for work, calls in works.items():
+                choices = [partial(peer.embed, batch_size=size) for size in (1, 2, 4, 8, 16)]
+                run_peer = min(choices, key=partial(milliseconds_a_call, calls=calls))
+                our_ms = []
+                peer_ms = []
+                for _ in range(num_rounds):
+                    our_ms.append(milliseconds_a_call(engine.embed, calls))
+                    peer_ms.append(milliseconds_a_call(run_peer, calls))
+                speedup = spread(ratios(peer_ms, our_ms), 2)
+                rows.append([f"{work}, {precision}", spread(our_ms), spread(peer_ms), speedup, ", ".join(cosines)])
+    return table(["Milliseconds", "compile_engine", "ONNX Runtime", "Our speed over its", "Least cosines"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.embedding", description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
@@ -103,6 +159,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
+    if importlib.util.find_spec("onnxruntime"):
+        print(onnx_table(arguments.rounds), end="\n\n")
     head = ["Texts a second", "compile_engine", "sentence-transformers", "Ratio", "Largest difference"]
     print(table(head, []))
     for model in arguments.models:

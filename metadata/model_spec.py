@@ -232,8 +232,8 @@ class ModelSpec:
 
     @property
     def runs_as_one_chain(self) -> bool:
-        """Tells whether the model generates and needs no collective, so that C++ can run all its layers in one call."""
-        return self.task == Task.GENERATE and self.ranks == 1 and all(call.collective is None for call in self.calls)
+        """Tells whether the batch is flat and needs no collective, so that C++ can run all the layers in one call."""
+        return not self.padded and self.ranks == 1 and all(call.collective is None for call in self.calls)
 
     @property
     def recurrent(self) -> bool:

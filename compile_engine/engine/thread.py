@@ -28,6 +28,7 @@ CLOSED = "The engine is closed."
 FORKED = "The engine was loaded before this process was forked, and its threads are not here. Load one in this process."
 OWN_THREAD = "The engine cannot be called from its own thread, as from a back end or a log handler: it would deadlock."
 _CALL_FAILED = "A call in the engine's thread failed"
+_LINGER_S = 0.005
 
 
 class _Command(NamedTuple):
@@ -196,16 +197,22 @@ class EngineThread:
     def _run_commands(self) -> bool:
         """Runs commands until there are none and there is work. Returns False if the thread is to stop."""
         while not self.has_work() or not self._commands.empty():
-            if self._commands.empty():
-                release_worker_threads()
             self._watchdog.work = None
-            self._running_command = self._commands.get()
+            self._running_command = self._next_command()
             self._watchdog.work = object()
             if self._running_command is None:
                 return False
             self.run_between_steps(self._running_command.run)
             self._running_command = None
         return True
+
+    def _next_command(self) -> _Command | None:
+        """Waits for a command. The worker threads stay for a moment, so that requests in a row need not start them."""
+        try:
+            return self._commands.get(timeout=_LINGER_S)
+        except queue.Empty:
+            release_worker_threads()
+            return self._commands.get()
 
     def _shut_down(self, reason: str) -> None:
         self._watchdog.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -50,7 +51,7 @@ class PoolingState(RequestState):
 
     def process(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
         if result.hidden is not None:
-            if not result.hidden.isfinite().all():
+            if not np.isfinite(result.hidden.numpy()).all():  # torch would take five ops, and wake its threads
                 raise NotFiniteError("The request failed: the model's output is not finite.")
             self._rows.append(result.hidden)
             if chunk.context_len + chunk.pooling_rows.stop == self._positions.stop:
