@@ -15,7 +15,7 @@ from compile_engine.ops.quantization.layout import Header, Segment, plan, write_
 from compile_engine.ops.quantization.weight_format import FLOATS, Codes, Factor, as_integers
 
 Rows = slice | Tensor
-_CHUNK_WEIGHTS = 1 << 21  # decoded at once, which bounds the memory that loading takes
+_CHUNK_WEIGHTS = 1 << 19  # decoded at once, so that the intermediates stay in the CPU's caches
 
 
 @dataclass(frozen=True, eq=False)
