@@ -148,8 +148,10 @@ def _logprob_drift(exact: list[Any], approximate: list[Any]) -> float:
     """Returns the mean change of the chosen tokens' log-probabilities, for as long as both answers agree."""
     changes = []
     for first, second in zip(exact, approximate, strict=True):
-        num_shared = len(os.path.commonprefix([first.token_ids, second.token_ids]))
-        changes += [abs(first.logprobs[index] - second.logprobs[index]) for index in range(num_shared)]
+        for index, token_id in enumerate(first.token_ids):
+            if token_id != second.token_ids[index]:
+                break
+            changes.append(abs(first.logprobs[index] - second.logprobs[index]))
     return statistics.mean(changes)
 
 

@@ -1,4 +1,4 @@
-"""Measures what quantization and 16-bit dtypes cost in perplexity, and what n-gram drafts gain."""
+"""Measures what quantization and 16-bit dtypes cost in perplexity, what sampling options cost, and what drafts gain."""
 
 import argparse
 import math
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import compile_engine
-from benchmarks.harness.running import spread, table, timed
+from benchmarks.harness.running import seconds_of, spread, table, timed
 from benchmarks.inputs.workload import MODEL, THREADS
 
 _PASSAGE_CHARS = 2400
@@ -19,6 +19,12 @@ _PRECISIONS: dict[str, dict[str, Any]] = {
     "bfloat16 matmuls": {"matmul_dtype": "bfloat16"},
     "int8": {"quantization": "int8"},
     "float16 KV": {"kv_cache_dtype": "float16"},
+}
+_SAMPLING_OPTIONS: dict[str, dict[str, Any]] = {
+    "Top-p": {"temperature": 0.7, "top_p": 0.9, "seed": 0},
+    "A repetition penalty": {"repetition_penalty": 1.1},
+    "Five log-probabilities": {"logprobs": 5},
+    "A regex": {"response_format": {"type": "regex", "regex": "[A-Za-z ,]{2000,}"}},
 }
 _CODE = """def mean_price(orders, currency):
     prices = [order.price for order in orders if order.currency == currency]
@@ -104,6 +110,24 @@ def speculation_table(model: str, num_rounds: int) -> str:
     return table(["Prompts", "Speedup with speculative decoding, prefill included"], rows)
 
 
+def _seconds_a_token(engine: Any, options: dict[str, Any]) -> float:
+    """Takes a short request's time from a long one's, which leaves out what a request does only once."""
+    options = {"temperature": 0, "ignore_eos": True} | options
+    short_s = seconds_of(engine.generate, PROMPTS["Others"][0], max_tokens=2, **options)
+    long_s, (completion,) = timed(engine.generate, PROMPTS["Others"][0], max_tokens=66, **options)
+    return (long_s - short_s) / (len(completion.token_ids) - 2)
+
+
+def sampling_table(model: str, num_rounds: int) -> str:
+    rows = []
+    with compile_engine.load(model, compile=True, quantization="int4", speculative="off") as engine:
+        for name, options in _SAMPLING_OPTIONS.items():
+            _seconds_a_token(engine, options)
+            speeds = [_seconds_a_token(engine, {}) / _seconds_a_token(engine, options) for _ in range(5 * num_rounds)]
+            rows.append((name, spread(speeds, 2)))
+    return table(["One request, at 4 bits", "Speed over greedy decoding"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.options", description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -112,6 +136,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
     print(perplexity_table(arguments.model, _passages_of(arguments.text)))
+    print(f"\n{sampling_table(arguments.model, arguments.rounds)}")
     print(f"\n{speculation_table(arguments.model, arguments.rounds)}")
 
 

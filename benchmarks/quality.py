@@ -23,6 +23,7 @@ from benchmarks.peers.contenders import CONTENDERS, FILE_TYPES, OPENVINO_TYPES, 
 NUM_PASSAGES = 4
 PASSAGE_TOKENS = 192
 NUM_TOP_TOKENS = 256
+_OTHER_4_BIT_TYPES = ("q4_k_s", "iq4_nl")  # as large as "int4". Put them in the folder with llama-quantize
 Distribution = dict[int, float]  # the log-probabilities of the likeliest next tokens
 
 
@@ -82,8 +83,15 @@ def _probabilities_with_rest(distribution: Distribution, tokens: list[int]) -> l
 
 
 def mean_divergence(reference: Scores, scores: Scores) -> float:
-    pairs = zip(reference.distributions, scores.distributions, strict=True)
-    return statistics.mean(kl_divergence(expected, actual) for expected, actual in pairs if actual)
+    """Leaves out what follows each passage's first token alone.
+
+    That token's activations are enormous, and at 4 bits its prediction may have no token in common with the reference.
+    """
+    divergences = []
+    for position, (expected, actual) in enumerate(zip(reference.distributions, scores.distributions, strict=True)):
+        if actual and position % (PASSAGE_TOKENS - 1):
+            divergences.append(kl_divergence(expected, actual))
+    return statistics.mean(divergences)
 
 
 def quantized_candidates(model: str, folder: Path, passages: list[list[int]]) -> Iterator[Candidate]:
@@ -92,7 +100,7 @@ def quantized_candidates(model: str, folder: Path, passages: list[list[int]]) ->
         scores = our_scores(model, passages, quantization=quantization, matmul_dtype="int8")
         yield Candidate(f'`quantization="{quantization}"`, int8 activations', scores)
 
-    for file_type in FILE_TYPES:
+    for file_type in (*FILE_TYPES, *_OTHER_4_BIT_TYPES):
         file = folder / f"{file_type}.gguf"
         if not file.exists():
             continue
@@ -100,7 +108,7 @@ def quantized_candidates(model: str, folder: Path, passages: list[list[int]]) ->
         scores = our_scores(file, passages, matmul_dtype="int8")
         yield Candidate(f"{OURS}, {file_type}", scores, float32_scores)
         # ik_llama.cpp is left out, since its server gives no token ids with its probabilities.
-        if "LLAMA_CPP" in os.environ:
+        if "LLAMA_CPP" in os.environ and file_type in FILE_TYPES:
             name = f"llama.cpp, {file_type}"
             server = CONTENDERS[name].start(model, folder)
             yield Candidate(name, llama_cpp_scores(server, passages), float32_scores)

@@ -6,6 +6,7 @@ The matrices have SmolLM2-1.7B's shapes, and together are larger than the CPU's 
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from compile_engine.cache.store import Cache
 from compile_engine.compiler.loader import load_kernels
 from compile_engine.ops import linear, twelve_bit
 from compile_engine.quant import ggml
+from compile_engine.quant.rounding import rounded
 from compile_engine.quant.weight import Matrix, QuantizedWeight
 
 _MODEL_WEIGHTS = 1.711e9
@@ -46,6 +48,11 @@ def _quantized(type_name: str, shape: tuple[int, int]) -> Tensor:
     return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
 
 
+def _rounded_to_4_bits(shape: tuple[int, int]) -> Tensor:
+    weight = QuantizedWeight([[rounded(Matrix.of_floats("A matrix", _random_bfloat16(shape)), 4)]])
+    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+
+
 def _gguf_format(type_name: str, int8: bool) -> tuple[Callable[..., Tensor], Multiply]:
     return (
         lambda shape: _quantized(type_name, shape),
@@ -57,6 +64,7 @@ FORMATS = {
     "bfloat16 in 12 bits": (_in_12_bits, ops.packed_linear),
     "bfloat16": (lambda shape: linear.pack(_random_bfloat16(shape)), ops.packed_linear),
     **{name: _gguf_format(name, int8=True) for name in ("Q8_0", "Q6_K", "Q4_K", "Q4_0")},
+    "int4": (_rounded_to_4_bits, partial(ops.quantized_linear, int8=1)),
     "Q4_K, float32 activations": _gguf_format("Q4_K", int8=False),
 }
 
