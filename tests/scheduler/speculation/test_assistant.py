@@ -165,14 +165,13 @@ def test_a_cached_trace_serves_only_models_with_the_same_cache_slots(tmp_path):
 @slow
 def test_it_follows_an_adapter_and_its_rope_table(tmp_path):
     rope = served_model().config.rope_parameters
-    scaled = {FULL: rope[FULL] | {"factor": 4.0}, SLIDING: rope[SLIDING] | {"rope_type": "linear", "factor": 4.0}}
+    scaled = {FULL: rope[FULL] | {"rope_theta": 50.0}, SLIDING: rope[SLIDING] | {"rope_type": "linear", "factor": 4.0}}
     assistant = assistant_for(served_model())
-    with load(served_model(), assistant, tmp_path) as engine:
-        engine.add_adapter("plain", trained(served_model()))
-        engine.add_adapter("long", trained(served_model()), rope_parameters=scaled)
-        assert_drafts_like(assistant, trained(served_model()), engine, [OTHER_PROMPT], adapter="plain")
-        scaled_model = served_model(rope_parameters=scaled)
-        assert_drafts_like(assistant_for(scaled_model), trained(scaled_model), engine, [OTHER_PROMPT], adapter="long")
+    for parameters, model in ((None, served_model()), (scaled, served_model(rope_parameters=scaled))):
+        # An engine soon learns to take only one draft from this untrained assistant, so each adapter has a new one.
+        with load(served_model(), assistant, tmp_path) as engine:
+            engine.add_adapter("it", trained(served_model()), rope_parameters=parameters)
+            assert_drafts_like(assistant_for(model), trained(model), engine, [OTHER_PROMPT], adapter="it")
 
 
 @slow
@@ -183,7 +182,8 @@ def test_it_follows_an_adapter_and_its_rope_table(tmp_path):
 )
 def test_quantized_weights_and_keys(ordered, options, tmp_path):
     model = served_model()
-    with compile_engine.load(model, speculative="off", **OPTIONS, **options) as plain:
+    options = options | {"compile": True}  # op by op, torch's rounding depends on a step's size
+    with compile_engine.load(model, speculative="off", **OPTIONS | options) as plain:
         (expected,) = plain.generate(PROMPT, **GREEDY)
     assistant = assistant_for(model, use_ordered_embeddings=ordered)
     assistants.train(assistant, model, PROMPT + expected.token_ids + [0] * NUM_DRAFTS)

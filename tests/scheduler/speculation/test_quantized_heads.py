@@ -107,7 +107,15 @@ def test_a_gguf_file(tmp_path):
 
 @pytest.mark.slow
 def test_a_gguf_file_with_the_default_matmuls(tmp_path):
-    file = write_qwen(tmp_path / "a.gguf", *qwen_in_q8_0())
+    model, head = qwen_in_q8_0(steps=1)
+    with compile_engine.load(
+        write_qwen(tmp_path / "plain.gguf", model, head), speculative="off", compile=False
+    ) as plain:
+        (completion,) = plain.generate(PROMPT, **GREEDY)
+    # With int8 activations a random model goes another way than in float32, and the head must learn that one.
+    head = heads.train(head, model, PROMPT + completion.token_ids, 80)
+    round_to_q8_0(head.head.layers)
+    file = write_qwen(tmp_path / "a.gguf", model, head)
     with drafting_freely(compile_engine.load(file, speculative="mtp", **OPTIONS | {"compile": True})) as engine:
         with noting_drafts():
             engine.generate(PROMPT, **GREEDY)
@@ -188,7 +196,8 @@ def quantize_layers(tensors, scheme):
     stored = {}
     values = {}
     for key, tensor in tensors.items():
-        if tensor.dim() == 2 and re.search(r"layers\..*_proj", key) and tensor.shape[1] % group_size == 0:
+        is_projection = tensor.dim() == 2 and re.search(r"layers\..*_proj", key)
+        if is_projection and tensor.shape[1] % group_size == 0 and (group_size == 1 or len(tensor) % 8 == 0):
             roles, values[key] = quantize(tensor)
             stored |= {key.removesuffix("weight") + role: part.contiguous() for role, part in roles.items()}
         else:
