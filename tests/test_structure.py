@@ -13,7 +13,7 @@ PACKAGES = ("compile_engine", "metadata", "ops", "passes", "runner")
 
 # Prints the files in which any thread calls a function, during a streamed chat that is not a server's first.
 FOLLOW_A_CHAT = """
-import json, sys, threading, urllib.request
+import json, sys, threading, time, urllib.request
 import compile_engine
 
 files = set()
@@ -34,6 +34,7 @@ with compile_engine.load(sys.argv[1]) as engine, engine.serve(port=0, block=Fals
     chat(server, "Hello again")  # the server registers a model's metrics after its first chat has ended
     files.clear()
     chat(server, "Tell me a story.")
+    time.sleep(0.5)  # its metrics are counted after its last chunk is sent
     print(*list(files), sep="\\n")
 """
 

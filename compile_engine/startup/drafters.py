@@ -28,9 +28,9 @@ from compile_engine.metadata.plan import ChunkResult, StepPlan
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.speculation.assistant_caches import AssistantCaches
 from compile_engine.scheduler.speculation.block_caches import BlockCaches
+from compile_engine.scheduler.speculation.draft import StepCosts
 from compile_engine.scheduler.speculation.draft_caches import DraftCaches, DrafterResources, OwnCaches, SharedCaches
 from compile_engine.scheduler.speculation.draft_model import DraftModel
-from compile_engine.scheduler.speculation.estimates import StepCosts
 from compile_engine.scheduler.speculation.head_caches import HeadCaches
 from compile_engine.startup.describe import DescribedModel, describe
 from compile_engine.startup.load import LoadedWorkers, load, worker_configs

@@ -8,9 +8,8 @@ from itertools import takewhile
 
 from compile_engine.metadata.plan import Chunk, ChunkResult, SampleSpec, StepPlan
 from compile_engine.sampling_params import SamplingParams
-from compile_engine.scheduler.speculation.draft import Draft
+from compile_engine.scheduler.speculation.draft import Draft, StepCosts
 from compile_engine.scheduler.speculation.draft_caches import DraftCaches, Guess
-from compile_engine.scheduler.speculation.estimates import StepCosts
 
 
 class DraftModel:

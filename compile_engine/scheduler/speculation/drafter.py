@@ -15,10 +15,15 @@ from compile_engine.metadata.plan import Chunk, ChunkResult
 from compile_engine.scheduler.batch import Allocation, SchedulerOutput
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
 from compile_engine.scheduler.sequence import SequenceState, SequenceUpdate
-from compile_engine.scheduler.speculation.draft import Draft, NgramProposer, OutputCorpus
+from compile_engine.scheduler.speculation.draft import (
+    Draft,
+    NgramProposer,
+    OutputCorpus,
+    StepCosts,
+    acceptance_by_scope,
+)
 from compile_engine.scheduler.speculation.draft_caches import SeparateCaches
 from compile_engine.scheduler.speculation.draft_model import DraftModel
-from compile_engine.scheduler.speculation.estimates import StepCosts, acceptance_by_scope
 
 _TRIAL_DRAFTS = 2
 _TRIAL_SHARE = 0.015  # of the time of plain decoding

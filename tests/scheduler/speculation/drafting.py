@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from compile_engine.scheduler.speculation.estimates import StepCosts
+from compile_engine.scheduler.speculation.draft import StepCosts
 from compile_engine.startup import drafters
 
 

@@ -10,9 +10,9 @@ from compile_engine.metadata.plan import ChunkResult, RopeSlice, TokenLogprob
 from compile_engine.scheduler.scheduler import Scheduler
 from compile_engine.scheduler.sequence import SequenceUpdate
 from compile_engine.scheduler.speculation import draft_model, drafter
+from compile_engine.scheduler.speculation.draft import StepCosts
 from compile_engine.scheduler.speculation.draft_caches import DrafterResources, OwnCaches
 from compile_engine.scheduler.speculation.drafter import Drafter, DraftLimits
-from compile_engine.scheduler.speculation.estimates import StepCosts
 from tests.scheduler.stepping import caches_of, sequence
 
 ROPE = RopeSlice(b"", 0, 4096)
