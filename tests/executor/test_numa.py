@@ -1,6 +1,7 @@
 """Ranks keep to the cores of their NUMA nodes. The nodes are made up, since few machines have several."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,7 @@ def write_topology(root, node_by_cpu):
         (root / f"sys/devices/system/cpu/cpu{cpu}/node{node}").mkdir(parents=True)
 
 
+@pytest.mark.skipif(not Path("/sys/devices/system/node").exists(), reason="This system shows no NUMA nodes.")
 def test_this_machines_nodes_have_all_its_usable_cpus():
     assert sorted(cpu for node in numa.cpus_by_node() for cpu in node) == sorted(os.sched_getaffinity(0))
 
