@@ -45,12 +45,12 @@ def _quantized(type_name: str, shape: tuple[int, int]) -> Tensor:
     # Bytes in this range make ordinary scales.
     blocks = torch.randint(8, 60, (shape[0], shape[1] // block.weights, block.nbytes), dtype=torch.uint8)
     weight = QuantizedWeight([[Matrix(type_name, *shape, decode=lambda rows: block.decode(blocks[rows]))]])
-    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    return weight.pack()
 
 
 def _rounded_to_4_bits(shape: tuple[int, int]) -> Tensor:
     weight = QuantizedWeight([[rounded(Matrix.of_floats("A matrix", _random_bfloat16(shape)), 4)]])
-    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    return weight.pack()
 
 
 def _gguf_format(type_name: str, int8: bool) -> tuple[Callable[..., Tensor], Multiply]:

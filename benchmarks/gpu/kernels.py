@@ -75,7 +75,7 @@ def adapters(setup: Setup, tokens: int) -> Figures:
 @functools.cache
 def _int4(width: int, depth: int) -> torch.Tensor:
     weight = QuantizedWeight.of_floats("a matrix", torch.randn(width, depth), False).map(lambda x: rounded(x, 4))
-    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    return weight.pack()
 
 
 def quantized(setup: Setup, tokens: int, bits: int) -> Figures:

@@ -29,7 +29,7 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
 def packed_in_8_bits(values: Tensor) -> Tensor:
     """Rounds `[out, in]` to 8 bits, and returns the bytes that `quantized_linear` takes."""
     weight = QuantizedWeight([[rounded(Matrix.of_floats("A matrix", values), 8)]])
-    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    return weight.pack()
 
 
 def round_rows(values: Tensor, bits: int) -> Codes:
@@ -42,7 +42,8 @@ def _round_to_8_bits(values: Tensor) -> Codes:
     """Gives a group's largest weight the lowest level, and then fits the scale to the levels by least squares."""
     zero = INT8.zero
     groups = _in_groups(values, STEP)
-    levels = (groups * _inverse(_largest(groups, -1)[..., None] / -zero)).round_().clamp_(-zero, zero - 1)
+    level_size = _largest(groups, -1)[..., None] / -zero
+    levels = (groups * _inverse(level_size)).round_().clamp_(-zero, zero - 1)
     scales = torch.linalg.vecdot(groups, levels) / torch.linalg.vecdot(levels, levels).clamp_(min=1)
     # A float32 scale for each row keeps those of its groups within float16's range.
     row_scales = scales.abs().amax(1, keepdim=True).clamp_(min=_TINY)
@@ -62,7 +63,7 @@ def _round_to_4_bits(values: Tensor) -> Codes:
 
     groups_per_unit = _SUPER_GROUP // SMALLEST_GROUP
     units = (_in_groups(scales, groups_per_unit).abs().amax(-1) / 127).bfloat16()
-    unit_of_group = units.float().repeat_interleave(groups_per_unit, 1)[:, : weights.shape[2]]
+    unit_of_group = Factor(units, groups_per_unit).spread(scales.shape[1])
     multiples = (scales * _inverse(unit_of_group)).round_().clamp_(-127, 127)
     codes = _nearest(weights, multiples * unit_of_group, torch.arange(len(_LEVELS), dtype=torch.uint8))
     return Codes(

@@ -173,6 +173,10 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         return self.segments[-1].end
 
+    def pack(self) -> Tensor:
+        """Does what `pack_into` does, in new bytes."""
+        return self.pack_into(torch.zeros(self.nbytes, dtype=torch.uint8))
+
     def pack_into(self, packed: Tensor) -> Tensor:
         """Writes the weight to `nbytes` bytes, in the layout of ops/quantization/layout.py, and returns them."""
         parts = self.experts[0]

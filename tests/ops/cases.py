@@ -196,7 +196,7 @@ def quantized_case(seed, experts=None, parts=2):
         features = torch.randperm(depth)[: depth // 2 + 1]
         weight, values = weight.shard(values.dim() - 1, features), values[..., features]
     sizes = torch.tensor([size for matrix, size in made[0] for _ in range(matrix.out_features)])
-    return weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8)), values, sizes
+    return weight.pack(), values, sizes
 
 
 def expert_lora_case(chance, tokens, shares_input):

@@ -58,7 +58,7 @@ def test_the_largest_products_do_not_overflow_and_what_is_not_finite_stays_so(bi
     matrix = Matrix("", 32, 64, lambda rows: Codes(WeightFormat(bits), codes[rows], Factor(scales[rows], 32)))
     weight, x = QuantizedWeight([[matrix]]), torch.tensor([127.0, -127, 0, 1, 1])[:, None].repeat(1, 64)
     x[3, 5], x[4, 40] = torch.nan, torch.inf
-    out = ops.quantized_linear(x, weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8)), 32, 1)
+    out = ops.quantized_linear(x, weight.pack(), 32, 1)
     assert out[:3, 0].tolist() == [64 * (2**bits - 1) * each for each in (127, -127, 0)]
     assert not out[3:].isfinite().any()
 
@@ -69,6 +69,6 @@ def test_the_largest_level_of_a_table_does_not_overflow(largest):
     codes = torch.full((32, 64), 15, dtype=torch.uint8)
     scales = torch.ones(32, 4)
     weight = QuantizedWeight([[Matrix("", 32, 64, lambda rows: Codes(table, codes[rows], Factor(scales[rows], 16)))]])
-    packed = weight.pack_into(torch.zeros(weight.nbytes, dtype=torch.uint8))
+    packed = weight.pack()
     for count in (1, 2, 14):
         assert (ops.quantized_linear(torch.full((count, 64), -127.0), packed, 32, 1) == -127 * 64 * largest).all()
