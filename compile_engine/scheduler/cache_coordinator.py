@@ -46,6 +46,7 @@ class CacheCoordinator:
         num_slots: int = 0,
         *,
         identity: CacheIdentity,
+        max_short_checkpoints: int | None = None,
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.identity = identity
@@ -62,7 +63,7 @@ class CacheCoordinator:
                 self._windowed_managers[group] = manager
                 self._kv_managers.append(manager)
             elif spec.kind == CacheKind.RECURRENT:
-                self.states = StateManager(num_slots, step_tokens, caching)
+                self.states = StateManager(num_slots, step_tokens, caching, max_short_checkpoints)
             else:
                 raise NotImplementedError(f"The cache kind {spec.kind!r} has no manager in CacheCoordinator.")
 

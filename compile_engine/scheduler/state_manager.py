@@ -4,6 +4,7 @@ A state cannot be rolled back, so a prefix can be reused only where its state wa
 lie on block boundaries, under the block's hash.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from compile_engine.scheduler.block_pool import BlockPool, blocks_for
 
 # A chat's next turn may lack so many of the prompt's last tokens, such as the opening of the reasoning.
 _UNSTABLE_TAIL = 8
+# A checkpoint of fewer tokens is short. It takes as much memory as any other, and saves little work.
+SHORT_TOKENS = 512
 
 
 @dataclass(eq=False)
@@ -29,8 +32,11 @@ class StateLease:
 class StateManager:
     """Copies are queued, and made in order before the next step. So a slot can be reused as soon as it is released."""
 
-    def __init__(self, num_slots: int, step_tokens: int, caching: bool) -> None:
+    def __init__(self, num_slots: int, step_tokens: int, caching: bool, max_short: int | None = None) -> None:
+        """With `max_short`, it keeps so many short checkpoints, or one for each sequence that has run at once."""
         self.pool = BlockPool(num_slots)
+        self._max_short = num_slots if max_short is None else max_short
+        self._short: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
         self._step_tokens = step_tokens
         # Kept for checkpoints, or a full batch would evict the prefix that all of its requests share.
         self._reserved = max(num_slots // 8, min(num_slots // 4, 2)) if caching else 0
@@ -55,8 +61,9 @@ class StateManager:
         `branches` count the blocks after which other prompts have gone another way, or are likely to.
         """
         origin = hashes[resumed - 1] if resumed else None
-        checkpoint = self.pool.touch(origin)
+        checkpoint = self._touch(origin)
         lease = StateLease(self.pool.take(), prefill_len=tokens, origin=origin)
+        self._max_short = max(self._max_short, self.pool.num_held)
         lease.num_replayed = self._num_replayed.get(checkpoint, 0)
         if checkpoint not in (NO_BLOCK, lease.slot):
             self._copies.append((checkpoint, lease.slot))
@@ -73,12 +80,13 @@ class StateManager:
         """Saves a checkpoint if one is due. Replaying so many tokens takes the state to the end of the hashed block."""
         if lease.stops.pop(position, None):
             self._planned.remove(digest)
-            self._save(lease, digest, num_replayed)
+            self._save(lease, position, digest, num_replayed)
         elif position >= lease.prefill_len and self.pool.num_free > self.pool.num_held and not self.has(digest):
             # Only with room for every sequence's: these come often, and would evict all others.
-            self.pool.forget(lease.rolling)
+            if lease.rolling:
+                self._forget(lease.rolling)
             lease.rolling = digest
-            self._save(lease, digest, num_replayed)
+            self._save(lease, position, digest, num_replayed)
 
     def release(self, lease: StateLease) -> None:
         self._planned.difference_update(lease.stops.values())
@@ -89,11 +97,27 @@ class StateManager:
         self._copies = []
         return copies
 
-    def _save(self, lease: StateLease, digest: bytes, num_replayed: int) -> None:
-        if self.pool.num_free and not self.has(digest):
-            self.pool.touch(lease.origin)  # which others may share
-            checkpoint = self.pool.take()
-            self._copies.append((lease.slot, checkpoint))
-            self._num_replayed[checkpoint] = num_replayed
-            self.pool.publish(digest, checkpoint)
-            self.pool.release(checkpoint)
+    def _save(self, lease: StateLease, position: int, digest: bytes, num_replayed: int) -> None:
+        if not self.pool.num_free or self.has(digest):
+            return
+        self._touch(lease.origin)  # which others may share
+        if position < SHORT_TOKENS:
+            self._short.pop(digest, None)  # if the pool has evicted it
+            if self._short and len(self._short) >= self._max_short:
+                self._forget(next(iter(self._short)))
+            self._short[digest] = None
+        checkpoint = self.pool.take()
+        self._copies.append((lease.slot, checkpoint))
+        self._num_replayed[checkpoint] = num_replayed
+        self.pool.publish(digest, checkpoint)
+        self.pool.release(checkpoint)
+
+    def _touch(self, digest: bytes | None) -> int:
+        """Makes a checkpoint the last to be evicted, and returns its slot or NO_BLOCK."""
+        if digest in self._short:
+            self._short.move_to_end(digest)
+        return self.pool.touch(digest)
+
+    def _forget(self, digest: bytes) -> None:
+        self._short.pop(digest, None)
+        self.pool.forget(digest)

@@ -19,6 +19,7 @@ _SHARE_IN_A_NOTEBOOK = 0.3
 _MAX_SHARE_FOR_ADAPTERS = 0.25
 # A sequence has its running state, one or two checkpoints of its prompt, and one of its output.
 _SLOTS_PER_SEQUENCE = 4
+_SHORT_CHECKPOINT_BYTES = _GIB // 2
 # Without attention a block holds nothing. This stands for its hash and its bookkeeping, and keeps
 # the pool small.
 _EMPTY_BLOCK_BYTES = 8192
@@ -95,6 +96,13 @@ def cache_sizes(
         and_slots = f" and {slots} state slots" if slots else ""
         raise CompileEngineError(f"No memory is left for the KV pool after loading the weights{and_slots}.")
     return CacheSizes(blocks, slots)
+
+
+def max_short_checkpoints(device_type: str, slot_bytes: int, config: EngineConfig) -> int | None:
+    """Limits the checkpoints of short prefixes on a CPU, where a slot costs memory only once it is used."""
+    if device_type != "cpu" or not slot_bytes or config.scheduler.state_cache_slots:
+        return None
+    return max(_SHORT_CHECKPOINT_BYTES // slot_bytes, _SLOTS_PER_SEQUENCE)
 
 
 def _budget(device_type: str, free_bytes: int, config: EngineConfig) -> _Budget:

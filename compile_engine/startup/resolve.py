@@ -22,6 +22,7 @@ class ResolvedOptions:
     The dtypes and the context length depend on the model too, so they are resolved in the manifest.
     """
 
+    device_type: str
     step_limits: StepLimits
     async_scheduling: bool
     compiles_in_background: bool
@@ -34,6 +35,7 @@ class ResolvedOptions:
 def resolve(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> ResolvedOptions:
     device_type = choose_device(config.device.device, config.parallel).type
     return ResolvedOptions(
+        device_type=device_type,
         step_limits=step_limits(device_type, config),
         async_scheduling=schedules_ahead(device_type, config),
         compiles_in_background=_compiles_in_background(device_type, config, cache),

@@ -9,7 +9,13 @@ from compile_engine.runner.cuda_graphs import hook_bytes
 from compile_engine.runner.rope_cache import MAX_LENGTH
 from compile_engine.scheduler.block_pool import blocks_for
 from compile_engine.scheduler.cache_coordinator import CacheCoordinator
-from compile_engine.startup.cache_sizing import CacheSizes, cache_sizes, lora_bytes, within_utilization
+from compile_engine.startup.cache_sizing import (
+    CacheSizes,
+    cache_sizes,
+    lora_bytes,
+    max_short_checkpoints,
+    within_utilization,
+)
 from compile_engine.startup.describe import DescribedModel
 from compile_engine.startup.device_policy import StepLimits
 from compile_engine.startup.identity import cache_identity
@@ -64,6 +70,7 @@ def size(
         step_tokens=step_tokens,
         num_slots=sizes.state_slots,
         identity=cache_identity(manifest),
+        max_short_checkpoints=max_short_checkpoints(resolved.device_type, workers.memory.state_slot, config),
     )
     return SizedCaches(
         coordinator=coordinator,

@@ -14,9 +14,9 @@ IDENTITY = CacheIdentity(weights="a", program="b", dtypes="c", layout="d", shard
 GROUPS = [[MaskSpec()], [MaskSpec(window=5)], [MaskSpec(window=20), MaskSpec(), MaskSpec(chunk=24)]]
 
 
-def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0, identity=IDENTITY):
+def caches_of(num_blocks, caching, groups=GROUPS[0], step_tokens=2**62, slots=0, identity=IDENTITY, **options):
     specs = [*map(CacheSpec.of_attention, groups), *[CacheSpec(CacheKind.RECURRENT)] * bool(slots)]
-    return CacheCoordinator(specs, num_blocks, caching, step_tokens, slots, identity=identity)
+    return CacheCoordinator(specs, num_blocks, caching, step_tokens, slots, identity=identity, **options)
 
 
 def sequence(token_ids, max_tokens, spans=SPANS[1:], adapter=None, **options):

@@ -307,6 +307,21 @@ def test_the_next_turn_resumes_after_the_answer_or_before_the_prompts_tail():
     assert computed_for(scheduler, sequence([*range(62), *[9] * 20], 1)) == 82 - 48
 
 
+def test_short_checkpoints_are_few_and_give_way_to_each_other_but_not_the_long_or_the_shared():
+    scheduler = Scheduler(caches_of(1000, True, GROUPS[0], 1000, 200, max_short_checkpoints=4), 16, 1000)
+    long_rope = (RopeSlice(b"long", 0, 1000),)
+    computed_for(scheduler, sequence(range(604), 1, long_rope))
+    for number in range(40):
+        computed_for(scheduler, sequence([*[7] * 64, *[number + 10] * 28], 1, shared_len=64))
+    assert scheduler.caches.states.pool.num_touched == 1 + 1 + 4, "the running, the long and the short"
+    assert scheduler.prefix_hit_tokens == 39 * 64
+    assert computed_for(scheduler, sequence(range(604), 1, long_rope)) == 12
+
+    batch = [sequence([number + 100] * 28, 3) for number in range(10)]
+    computed_for(scheduler, *batch)
+    assert computed_for(scheduler, *(sequence(each.token_ids[:28], 1) for each in batch)) == 10 * 12
+
+
 def test_requests_wait_for_a_slot_and_checkpoints_give_way():
     scheduler = recurrent_scheduler(slots=2)
     computed_for(scheduler, sequence(range(40), 1))
