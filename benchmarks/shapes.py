@@ -34,6 +34,18 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
     },
+    # This has four of its 30 layers, which makes a context of 32,768 tokens quick enough to time.
+    "smollm2-135m-4-layers": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
     # This has its attention, in four dense layers.
     "deepseek-v2-lite-4-layers": {
         "model_type": "deepseek_v2",

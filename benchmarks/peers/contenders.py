@@ -100,11 +100,12 @@ class LlamaCpp:
         file_type: str,
         flags: str = "-fa on --offline",
         tree_variable: str = "LLAMA_CPP",
+        more_flags: str = "",
     ) -> None:
         """Uses the build that `tree_variable` names, of llama.cpp or of its fork ik_llama.cpp."""
         self._executable = Path(os.environ[tree_variable], "build/bin/llama-server")
         extra_flags = os.environ.get(f"{tree_variable}_FLAGS", "")
-        self._flags = f"{flags} {extra_flags}"
+        self._flags = f"{flags} {more_flags} {extra_flags}"
         self._file = folder / f"{file_type}.gguf"
         self._process = None
         self._open = build_opener(ProxyHandler({})).open
@@ -252,6 +253,9 @@ FILE_TYPES = ("q4_k_m", "q4_0", "q8_0")
 OPENVINO_TYPES = ("int4", "int8")
 
 
+_IK_OPTIONS = {"flags": "-fa on -rtr --log-disable", "tree_variable": "IK_LLAMA_CPP"}
+
+
 def _quantized_contenders() -> dict[str, Entry]:
     entries = {}
     for file_type in FILE_TYPES:
@@ -260,7 +264,7 @@ def _quantized_contenders() -> dict[str, Entry]:
         entries[f"llama.cpp, {file_type}"] = Entry(LlamaCpp, options, "LLAMA_CPP")
         entries[f"ik_llama.cpp, {file_type}"] = Entry(
             LlamaCpp,
-            options | {"flags": "-fa on -rtr --log-disable", "tree_variable": "IK_LLAMA_CPP"},
+            options | _IK_OPTIONS,
             location_variable="IK_LLAMA_CPP",
             skipped_works=("adapters",),
         )
@@ -282,6 +286,7 @@ CONTENDERS = {
         location_variable="LLAMA_CPP",
         skipped_works=("many", "adapters"),
     ),
+    "ik_llama.cpp": Entry(LlamaCpp, {"file_type": "f16"} | _IK_OPTIONS, "IK_LLAMA_CPP", skipped_works=("adapters",)),
     "OpenVINO": Entry(OpenVino, {"arithmetic": "f32"}, "OPENVINO_VENV"),
     "transformers": Entry(Transformers, {}, skipped_works=("long",)),
     OURS_BFLOAT16: Entry(CompileEngine, {"matmul_dtype": "bfloat16"}, needs_bfloat16=True),
