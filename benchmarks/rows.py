@@ -15,7 +15,7 @@ from benchmarks.harness.running import seconds_of, table
 from benchmarks.inputs.workload import THREADS
 from compile_engine import ops
 from compile_engine.cache.store import Cache
-from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.kernels import load_kernels
 from compile_engine.ops import linear, twelve_bit
 from compile_engine.quant import ggml
 from compile_engine.quant.rounding import rounded

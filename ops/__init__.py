@@ -22,7 +22,7 @@ from compile_engine.ops.quantization.int8 import int8_embedding, int8_linear
 from compile_engine.ops.quantization.matmul import quantized_embedding, quantized_expert_linear, quantized_linear
 from compile_engine.ops.recurrent import causal_conv, state_scan
 from compile_engine.ops.rotary import batched_rotary, rotary_lookup
-from compile_engine.ops.sample import sample_tokens
+from compile_engine.ops.sample import sample_tokens, token_logprobs
 
 __all__ = [
     "add_embedding_lora",
@@ -52,5 +52,6 @@ __all__ = [
     "slots_by_head",
     "sort_by_slot",
     "state_scan",
+    "token_logprobs",
     "write_kv",
 ]

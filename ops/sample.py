@@ -1,4 +1,4 @@
-"""This op samples a token for each row of logits, from random numbers that the caller supplies."""
+"""These ops sample a token for each row of logits, from random numbers that the caller supplies, and score it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -83,6 +83,25 @@ def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     return index.clamp(max=weights.shape[1] - 1)
 
 
+def token_logprobs_reference(logits: Tensor, token_ids: Tensor, num_top: int) -> Tensor:
+    """Returns, for each row, its token's log-probability, the `num_top` best ones, and the ids of those.
+
+    They are computed in float32, and returned as float64 `[rows, 1 + 2 * num_top]`, which holds any id.
+    A token of -1, for which sampling failed, is scored as token 0.
+    """
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    chosen = logprobs.gather(1, token_ids[:, None].clamp(min=0)).double()
+    if not num_top:
+        return chosen
+    best = logprobs.topk(num_top)
+    return torch.cat([chosen, best.values.double(), best.indices.double()], 1)
+
+
+token_logprobs = define(
+    "token_logprobs(Tensor logits, Tensor token_ids, int num_top) -> Tensor",
+    token_logprobs_reference,
+    lambda logits, _, num_top: logits.new_empty(logits.shape[0], 1 + 2 * num_top, dtype=torch.float64),
+)
 sample_tokens = define(
     "sample_tokens(Tensor logits, Tensor settings, int effort=2) -> Tensor",
     sample_tokens_reference,

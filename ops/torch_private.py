@@ -47,6 +47,11 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def request_amx() -> bool:
+    """Asks the system to let this process use AMX's tiles, and tells whether it may."""
+    return torch.cpu._init_amx()
+
+
 def qualified_name(op: Any) -> str:
     """Returns "namespace::name" for an op, one of its overloads, or what `torch.library.custom_op` returns."""
     packet = getattr(op, "overloadpacket", op)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compile_engine.metadata.plan import SampleSpec, TokenLogprob
 from compile_engine.metadata.step import Download, upload, upload_all
-from compile_engine.ops import sample_tokens
+from compile_engine.ops import sample_tokens, token_logprobs
 from compile_engine.ops.sample import SamplerMode
 from compile_engine.runner.logit_edits import LogitEdits
 
@@ -50,13 +50,13 @@ def sample(logits: Tensor, rows: Sequence[SampleSpec | KnownToken]) -> Sampled:
     scored = {index: num_top for index, num_top in enumerate(num_tops) if num_top is not None}
     if not scored:
         return Sampled(token_ids, num_tops, logprobs=None)
-    scored_rows = slice(None) if len(scored) == len(rows) else upload(list(scored), torch.int64, logits.device)
-    logprobs = logits[scored_rows].log_softmax(-1, dtype=torch.float32)
-    columns = logprobs.gather(1, token_ids[scored_rows, None].clamp(min=0)).double()
-    if num_top := min(max(scored.values()), logits.shape[1]):
-        best = logprobs.topk(num_top)
-        columns = torch.cat([columns, best.values.double(), best.indices.double()], 1)
-    return Sampled(token_ids, num_tops, logprobs=columns)
+    scored_ids = token_ids
+    if len(scored) < len(rows):
+        scored_rows = upload(list(scored), torch.int64, logits.device)
+        logits = logits[scored_rows]
+        scored_ids = token_ids[scored_rows]
+    num_top = min(max(scored.values()), logits.shape[1])
+    return Sampled(token_ids, num_tops, logprobs=token_logprobs(logits, scored_ids, num_top))
 
 
 def download(batches: Sequence[Sampled]) -> Download | None:
@@ -66,7 +66,7 @@ def download(batches: Sequence[Sampled]) -> Download | None:
         return None
     if len(tensors) == 1:
         return Download(tensors[0])
-    return Download(torch.cat([tensor.flatten().double() for tensor in tensors]))
+    return Download(torch.cat([tensor.view(-1) for tensor in tensors]))  # in float64, if any has log-probabilities
 
 
 def unpack(batches: Sequence[Sampled], downloaded: Download) -> list[tuple[int, TokenLogprob | None]]:

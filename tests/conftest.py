@@ -10,7 +10,8 @@ import torch
 
 import compile_engine
 from compile_engine.cache.store import Cache
-from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.kernels import load_kernels
+from compile_engine.ops.cpu import parts
 from tests.models import SMOL, save_tiny
 
 # These tests hold a CPU to float32's tolerance. A GPU's are in gpu/, which runs without this file.
@@ -39,7 +40,7 @@ def compile_cache(pytestconfig):
         folder = os.environ.get("COMPILE_ENGINE_CACHE") or str(pytestconfig.cache.mkdir("compile_engine"))
         patch.setenv("COMPILE_ENGINE_CACHE", folder)
         patch.delenv("COMPILE_ENGINE_DUMP", raising=False)
-        load_kernels(Cache())
+        load_kernels(Cache(), parts.ALL)
         yield folder
 
 

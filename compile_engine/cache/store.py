@@ -28,6 +28,7 @@ from compile_engine.errors import CompileEngineError, first_line
 BUILDER_THREAD = "cache of compile_engine"
 _CHECKSUMS = "checksums.json"
 _SOURCE_SUFFIXES = (".py", ".cpp", ".h")
+_SPARE_CORES = threading.Semaphore(max((os.cpu_count() or 1) - 1, 1))
 
 Files = dict[str, bytes]  # an entry's content, by each file's path within the entry
 Builder = Callable[[Path], None]  # writes an entry's files into an empty folder
@@ -136,13 +137,13 @@ class Cache:
             yield self._copy(files, folder, stack)
 
     def fill_soon(self, kind: str, key: Any, build: Builder) -> None:
-        """Builds a missing entry in another thread.
+        """Builds a missing entry in another thread. Such threads take turns, and leave one core to the caller.
 
         If that fails, `entry` tries again and raises the error.
         """
 
         def fill() -> None:
-            with suppress(Exception), self.entry(kind, key, build):
+            with _SPARE_CORES, suppress(Exception), self.entry(kind, key, build):
                 pass
 
         if not self.has(kind, key) and self.is_writable:

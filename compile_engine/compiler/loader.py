@@ -2,13 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from compile_engine.cache.store import Cache, machine
+from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import (
     AOTInductorCompiler,
     Compiler,
@@ -18,12 +16,13 @@ from compile_engine.compiler.backends import (
     with_fixed_sizes,
 )
 from compile_engine.compiler.debug_backend import DebugCompiler
+from compile_engine.compiler.kernels import load_model_kernels
 from compile_engine.compiler.weights import build_weights
 from compile_engine.config import CompileConfig
-from compile_engine.console import progress, stage
+from compile_engine.console import progress
 from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, Weight
 from compile_engine.metadata.model_spec import ModelSpec
-from compile_engine.ops.cpu import native, prebuilt
+from compile_engine.ops.cpu import native
 from compile_engine.quant.weight import State
 from compile_engine.runner.communicator import Communicator
 from compile_engine.runner.model import CompiledModel
@@ -55,7 +54,7 @@ def load_model(config: WorkerConfig, cache: Cache) -> tuple[CompiledModel, Compi
 
         gpu.register("CPU" if config.target.device == "cpu" else "CUDA")
     else:
-        load_kernels(cache)
+        load_model_kernels(cache, spec, config.target)
     compiler = _choose_compiler(config, cache)
     is_cached = isinstance(compiler, AOTInductorCompiler) and is_compiled(spec, cache)
     is_quick = is_cached or isinstance(compiler, NoCompiler)
@@ -128,31 +127,3 @@ def _can_compile(config: WorkerConfig, cache: Cache) -> bool:
         return True
     uses_cached_libraries = config.compile.backend is None and not config.compile.warmup_shapes
     return native.is_loaded() and uses_cached_libraries and is_compiled(config.spec, cache)
-
-
-def build_kernels_soon(cache: Cache) -> None:
-    """Starts building the CPU kernels while the model is traced, which takes only one core."""
-    if native.can_load() and not _prebuilt_kernels():
-        cache.fill_soon("kernels", _kernels_key(), native.build)
-
-
-def load_kernels(cache: Cache) -> None:
-    """Loads the CPU kernels of a wheel, or else those in the cache, which it builds if it can."""
-    if not native.is_loaded() and (folder := _prebuilt_kernels()):
-        with suppress(OSError):  # it was built against a newer C library
-            native.load(folder)
-    if native.is_loaded():
-        return
-    is_cached = cache.has("kernels", _kernels_key())
-    if is_cached or native.can_load():
-        announcement = nullcontext() if is_cached else stage("Building the CPU kernels")
-        with announcement, cache.entry("kernels", _kernels_key(), native.build) as folder:
-            native.load(folder)
-
-
-def _prebuilt_kernels() -> Path | None:
-    return prebuilt.best_for_this_cpu(native.source_digest())
-
-
-def _kernels_key() -> list[object]:
-    return [native.source_digest(), native.build_flags(), machine()]

@@ -8,6 +8,7 @@ from compile_engine.sampling_params import SamplingParams
 
 # These sampling parameters take the most memory.
 _SAMPLE = SampleSpec(SamplingParams(top_p=0.5, logprobs=1), seed=0, token_ids=[0], prompt_len=1)
+_MIXED_SIZES = (1, 2, 2, 2)
 
 
 def largest_step(tokens: int, sequences: int, length: int) -> StepPlan:
@@ -20,10 +21,15 @@ def largest_step(tokens: int, sequences: int, length: int) -> StepPlan:
     return StepPlan(tuple(chunks))
 
 
+def plain_step(task: Task) -> StepPlan:
+    """Returns a mixed step without adapters, whose CPU kernels a first start may still be building."""
+    return StepPlan(tuple(_adapted_chunk(size, task)._replace(adapter_slot=0) for size in _MIXED_SIZES))
+
+
 def small_steps(idle_adapter: PackedAdapter, task: Task) -> list[StepPlan]:
     """Returns a mixed step, and then those in which a size is 1, for which some back ends compile again."""
     plans = []
-    for sizes in ((1, 2, 2, 2), (2,), (1,), (1, 1)):
+    for sizes in (_MIXED_SIZES, (2,), (1,), (1, 1)):
         chunks = tuple(_adapted_chunk(size, task) for size in sizes)
         plans.append(StepPlan(chunks, {1: idle_adapter}))
     return plans

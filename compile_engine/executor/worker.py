@@ -15,7 +15,7 @@ from compile_engine.compiler.compile_info import GeneratedCode
 from compile_engine.compiler.loader import WorkerConfig, load_model, switch_to_compiled
 from compile_engine.console import progress
 from compile_engine.executor.assistant import Assistant
-from compile_engine.executor.dummy_steps import fixed_step, largest_step, small_steps
+from compile_engine.executor.dummy_steps import fixed_step, largest_step, plain_step, small_steps
 from compile_engine.executor.self_drafter import SelfDrafter
 from compile_engine.executor.worker_drafter import WorkerDrafter
 from compile_engine.executor.worker_memory import WorkerMemory, measure_memory
@@ -140,10 +140,9 @@ class Worker:
         spec = self.model.spec
         compiler = self.compiler
         idle_adapter = self.lora_pool.idle_adapter()
+        compiles_no_more = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.device.type == "cpu"
         if not shapes:
-            plans = small_steps(idle_adapter, spec.task)
-            compiles_no_more = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.device.type == "cpu"
-            for plan in plans[:1] if compiles_no_more else plans:
+            for plan in [plain_step(spec.task)] if compiles_no_more else small_steps(idle_adapter, spec.task):
                 run_step(self, plan)
         self.lora_pool.keep_only(())
         with on_device(self.device):

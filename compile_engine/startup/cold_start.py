@@ -8,7 +8,8 @@ from typing import Any
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.build import ModelBundle, build_spec
-from compile_engine.compiler.loader import WorkerConfig, build_kernels_soon
+from compile_engine.compiler.kernels import build_kernels_soon, likely_parts
+from compile_engine.compiler.loader import WorkerConfig
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.weights import state_shard
 from compile_engine.config import EngineConfig
@@ -48,7 +49,7 @@ def trace_model(opened: OpenedModel, config: EngineConfig, cache: Cache) -> Trac
     rope_lengths = [rope.length for rope in rope_specs(bundle, config, limit.max_model_len)]
 
     if not bundle.target.triton:
-        build_kernels_soon(cache)
+        build_kernels_soon(cache, likely_parts(bundle.target))
     compile_info = build_spec(bundle, cache)
     if bundle.has_assistant:
         compile_info = compile_info._replace(spec=with_blocks_for_assistant(compile_info.spec))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from compile_engine.cache.interruption import ending_compilers_on_signal
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import AOTInductorCompiler
-from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.kernels import load_kernels
 from compile_engine.compiler.manifest import Manifest
 from compile_engine.compiler.stored_manifest import has_manifest, identify
 from compile_engine.config import SELF, EngineConfig
@@ -18,7 +18,7 @@ from compile_engine.hf.draft_heads.pinned import PinnedHead
 from compile_engine.hf.files.versions import read_one_version
 from compile_engine.hf.pinned_model import PinnedModel, pin_model, read_pinned
 from compile_engine.metadata.model_spec import ModelSpec
-from compile_engine.ops.cpu import native
+from compile_engine.ops.cpu import native, parts
 from compile_engine.startup import cold_start, storing
 from compile_engine.startup.assistant import trace_assistant
 from compile_engine.startup.drafters import config_of_copy, config_of_draft_model, config_of_head, excusing_unnamed_head
@@ -43,6 +43,7 @@ def fill_cache(location: str | PinnedModel, config: EngineConfig) -> bool:
     if options.compile and not native.find_compiler():
         raise CompileEngineError("Filling the compile cache needs a C++ compiler, such as g++.")
     stored = read_pinned(location, config, partial(_store, config=config, cache=cache))
+    load_kernels(cache, parts.ALL)  # where the cache is used, there may be no compiler for the parts of other features
     if options.compile:
         _compile(stored.manifest.spec, cache)
 
@@ -84,7 +85,6 @@ def _store(pinned: PinnedModel, config: EngineConfig, cache: Cache) -> _StoreRes
             raise RequestError(
                 "A GPU's kernels are compiled as the engine warms up. To fill a CPU's cache, set device='cpu'."
             )
-        load_kernels(cache)
         checkpoint = identify(pinned.with_downloads(), config)
         if checkpoint and storing.is_storable(model):
             storing.store(model, checkpoint, config, cache)

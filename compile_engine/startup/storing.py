@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compile_engine.cache.store import Cache, digest, source_digest
 from compile_engine.compiler.build import ModelBundle
-from compile_engine.compiler.loader import load_kernels
+from compile_engine.compiler.kernels import load_model_kernels
 from compile_engine.compiler.stored_encoder import EncoderWeights, copy_encoder, open_encoder, store_encoder
 from compile_engine.compiler.stored_manifest import (
     STORED_ROPE_ROWS,
@@ -57,8 +57,8 @@ def store(
     """
     if has_manifest(cache, checkpoint):
         return
-    load_kernels(cache)  # they encode the 12-bit weights
     spec = model.manifest.spec
+    load_model_kernels(cache, spec, model.manifest.target)  # they encode the 12-bit weights
     key = _weights_key(model.bundle, checkpoint, config)
     try:
         store_weights(cache, key, checkpoint.model_files, worker_config(model.bundle, spec, config))

@@ -7,6 +7,9 @@ fifth of a small model's decode step.
 
 from typing import NamedTuple
 
+import torch
+
+from compile_engine.ops.cpu.parts import SOURCE_OF_OP, STORED_TYPES, Source
 from compile_engine.ops.registry import KERNEL_OPS, NAMESPACE
 from compile_engine.ops.torch_private import OpOverload, schema_of
 
@@ -50,12 +53,14 @@ _HEADER = """
 #include <torch/csrc/stable/tensor.h>
 #include <cstdio>
 #include "chain.h"
+#include "parts.h"
 #include "tensor.h"
 #include "timer.h"
 using Stable = torch::stable::Tensor;
 extern "C" { const char* compile_engine_instruction_set = ce::kInstructionSet; }
 extern "C" void compile_engine_time_into(double* totals) { ce::Timer::totals = totals; }
 extern "C" void compile_engine_limit_threads(int count) { omp_set_num_threads(count); }
+extern "C" void compile_engine_find_kernels_with(decltype(ce::find_kernel) find) { ce::find_kernel = find; }
 """
 
 _KERNEL = """
@@ -63,7 +68,7 @@ namespace ce {{ {kernel_result} {name}({kernel_parameters}); }}
 extern "C" {c_declaration} {{
   ce::Timer timer({number});
   try {{
-    {c_assignment}ce::{name}({c_arguments});
+    {c_guard}{c_assignment}{c_kernel}({c_arguments});
     return AOTI_TORCH_SUCCESS;
   }} catch (const std::exception& error) {{
     std::fprintf(stderr, "{name}: %s\\n", error.what());
@@ -72,7 +77,7 @@ extern "C" {c_declaration} {{
 }}
 static {result} dispatched_{name}({parameters}) {{
   ce::Timer timer({number});
-  return ({result}) ce::{name}({arguments});
+  {guard}return ({result}) {kernel}({arguments});
 }}
 STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, m) {{ m.impl("{name}", TORCH_BOX(&dispatched_{name})); }}
 """
@@ -93,10 +98,50 @@ def glue_source() -> str:
     return _HEADER + "".join(kernels)
 
 
+def exported_name(name: str) -> str:
+    """Names the variable in which a part's library has the address of an op's kernel."""
+    return f"compile_engine_kernel_{name}"
+
+
+def part_source(source: Source, dtype: torch.dtype | None) -> str:
+    """Returns the C++ of a part other than the core."""
+    lines = []
+    if dtype:
+        lines.append(f"#define CE_STORED_TYPE {STORED_TYPES[dtype]}")
+    lines.append(f'#include "{source.file}"')
+    for name in source.ops:
+        lines.append(f'extern "C" {{ void* {exported_name(name)} = reinterpret_cast<void*>(&ce::{name}); }}')
+    return "\n".join(lines)
+
+
+def _kernel_expression(name: str, number: int, to_handle: str) -> str:
+    """Returns the C++ for an op's kernel. `to_handle` is a template that makes a handle of a tensor argument."""
+    source = SOURCE_OF_OP.get(name)
+    if source is None:
+        return f"ce::{name}"
+    stored_type = ""
+    if source.typed_by:
+        stored_type = f"ce::stored_type({to_handle.format(source.typed_by)})"
+    return f"ce::kernel_in_part<decltype(ce::{name}), {number}>({stored_type})"
+
+
+def _guard(name: str, to_handle: str) -> str:
+    """Returns the condition under which an op calls its kernel at all, if it has one."""
+    source = SOURCE_OF_OP.get(name)
+    if source and source.needs_adapters:
+        return f"if (ce::has_adapters({to_handle.format('counts')})) "
+    return ""
+
+
 def _kernel_glue(op: OpOverload, number: int) -> str:
     arguments = _arguments(op)
     returns_tensor = bool(schema_of(op).returns)
+    tensor = _ARGUMENT_TYPES["Tensor"]
     return _KERNEL.format(
+        c_guard=_guard(op_name(op), tensor.from_c),
+        guard=_guard(op_name(op), tensor.from_dispatcher),
+        c_kernel=_kernel_expression(op_name(op), number, tensor.from_c),
+        kernel=_kernel_expression(op_name(op), number, tensor.from_dispatcher),
         name=op_name(op),
         number=number,
         namespace=NAMESPACE,

@@ -1,4 +1,4 @@
-"""This module builds the C++ kernels for this machine and loads them into the process."""
+"""This module builds the parts of the C++ kernels for this machine, and loads them into the process."""
 
 import ctypes
 import functools
@@ -10,24 +10,32 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 
-from compile_engine.errors import CompileEngineError
-from compile_engine.ops.cpu.glue import glue_source
-from compile_engine.ops.torch_private import libomp_folders
+from compile_engine.errors import CompileEngineError, RequestError, logger
+from compile_engine.ops.cpu import parts
+from compile_engine.ops.cpu.glue import exported_name, glue_source, op_name, part_source
+from compile_engine.ops.cpu.parts import CORE, Part
+from compile_engine.ops.registry import KERNEL_OPS
+from compile_engine.ops.torch_private import libomp_folders, request_amx
 
-LIBRARY_NAME = "kernels.so"
 FLAGS_VARIABLE = "COMPILE_ENGINE_CPU_FLAGS"
+AMX_VARIABLE = "COMPILE_ENGINE_AMX"
 SOURCES = Path(__file__).parents[1] / "csrc"
 _TORCH = Path(torch.__file__).parent
 _IS_MACOS = sys.platform == "darwin"
 
-# A library cannot be unloaded once its ops are registered, so a process has at most one.
+PartFinder = Callable[[Part], AbstractContextManager[Path]]  # yields a folder that has the part's library
+
+# The core cannot be unloaded once its ops are registered, so a process has at most one.
 library: ctypes.CDLL | None = None
+_loaded: dict[Part, ctypes.CDLL] = {}
+_find_part: PartFinder | None = None
+_LOADING = threading.RLock()
 
 
 def find_compiler() -> str | None:
@@ -42,14 +50,24 @@ def source_files(*suffixes: str) -> list[Path]:
 
 @functools.cache
 def source_digest() -> str:
-    """Returns a hash of all that the library is made from, apart from `build_flags`.
+    """Returns a hash of all that the libraries are made from, apart from `build_flags`.
 
-    That is the C++ sources, the generated glue, and this file, which has the commands.
+    That is the C++ sources, the generated glue, and this package, which has the commands.
     """
-    files = [*source_files(".cpp", ".h"), Path(__file__)]
+    files = [*source_files(".cpp", ".h"), *sorted(Path(__file__).parent.glob("*.py"))]
     contents = [path.read_bytes() for path in files]
     contents.append(glue_source().encode())
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
+
+
+def wants_amx() -> bool:
+    """Reads AMX_VARIABLE. Raises if it asks for AMX and this process cannot have it."""
+    setting = os.environ.get(AMX_VARIABLE) or "0"
+    if setting not in ("0", "1"):
+        raise RequestError(f"{AMX_VARIABLE} must be 0 or 1, not {setting!r}.")
+    if setting == "1" and not request_amx():
+        raise RequestError(f"{AMX_VARIABLE}=1 needs a CPU with AMX, and Linux 5.16 or newer to grant it. Unset it.")
+    return setting == "1"
 
 
 def build_flags(target_flags: str | None = None) -> list[str]:
@@ -57,6 +75,8 @@ def build_flags(target_flags: str | None = None) -> list[str]:
     is_arm = platform.machine() in ("arm64", "aarch64")
     this_cpu = "-mcpu=native" if is_arm else "-march=native"
     target = shlex.split(target_flags or os.environ.get(FLAGS_VARIABLE, this_cpu))
+    if not target_flags and wants_amx():
+        target.append("-DCE_AMX")
     # Apple's clang refuses -fopenmp, but its front end takes it.
     openmp = ["-Xclang", "-fopenmp"] if _IS_MACOS else ["-fopenmp"]
     # The kernels cannot do without OpenMP, so it comes last, where no flag of the target turns it
@@ -64,9 +84,14 @@ def build_flags(target_flags: str | None = None) -> list[str]:
     return ["-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", *target, *openmp]
 
 
-def build(folder: Path, target_flags: str | None = None) -> None:
-    """Compiles and links the kernels, and leaves the library in `folder` as LIBRARY_NAME."""
-    compiler = find_compiler() or "g++"
+def build(part: Part, folder: Path, target_flags: str | None = None) -> None:
+    """Compiles a part, and leaves its library and its generated source in `folder`."""
+    compiler = find_compiler()
+    if compiler is None:
+        raise CompileEngineError(
+            f"The CPU kernels {part.name!r} are not in the compile cache, and no C++ compiler was found. Install "
+            "g++, or fill the cache with `compile-engine compile` where there is one."
+        )
     command = [compiler, *build_flags(target_flags)]
     include_flags = [f"-I{_TORCH / 'include'}", f"-I{SOURCES}"]
     link_flags = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
@@ -79,12 +104,18 @@ def build(folder: Path, target_flags: str | None = None) -> None:
         link_flags.append("-lomp")
     _check_openmp([*command, *include_flags])
 
-    glue = folder / "glue.cpp"
-    glue.write_text(glue_source())
-    objects = _compile([*command, *include_flags], [*source_files(".cpp"), glue], folder)
-    _run([*command, "-shared", *objects, *link_flags, "-o", folder / LIBRARY_NAME])
-    for path in objects:
-        path.unlink()
+    source = folder / f"part-{part.name}.cpp"  # by its bare name, it could include itself
+    source.write_text(_source_text(part))
+    _run([*command, *include_flags, "-shared", source, *link_flags, "-o", folder / part.library_name])
+
+
+def _source_text(part: Part) -> str:
+    if part.source:
+        return part_source(part.source, part.dtype)
+    in_parts = {source.file for source in parts.SOURCES}
+    files = [path.relative_to(SOURCES).as_posix() for path in source_files(".cpp")]
+    includes = [f'#include "{file}"\n' for file in files if file not in in_parts]
+    return glue_source() + "".join(includes)
 
 
 def _check_openmp(command: list[str]) -> None:
@@ -97,25 +128,6 @@ def _check_openmp(command: list[str]) -> None:
             "On macOS, run `brew install libomp` or `conda install llvm-openmp`, or set OMP_PREFIX to the folder "
             "that has include/omp.h. Elsewhere, install the compiler's OpenMP package, or set CXX to g++."
         )
-
-
-def _compile(command: list[str], sources: list[Path], folder: Path) -> list[Path]:
-    """Compiles the sources in parallel, and returns their object files, which are in `folder`."""
-    failed = threading.Event()
-
-    def compile_source(source: Path) -> Path:
-        object_file = folder / f"{source.stem}.o"
-        try:
-            # No compiler starts after one has failed, as when a signal has ended those that ran.
-            if not failed.is_set():
-                _run([*command, "-c", source, "-o", object_file])
-        except BaseException:
-            failed.set()
-            raise
-        return object_file
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(compile_source, sources))
 
 
 def _run(command: Sequence[str | Path]) -> None:
@@ -131,15 +143,43 @@ def is_loaded() -> bool:
     return library is not None
 
 
-def can_load() -> bool:
-    return not is_loaded() and find_compiler() is not None
+def missing(wanted: Sequence[Part]) -> list[Part]:
+    return [part for part in wanted if part not in _loaded]
 
 
-def load(folder: Path) -> None:
-    """Loads the library with global symbols, so that the libraries of AOTInductor find the kernels by name."""
-    global library
-    if library is None:
-        library = ctypes.CDLL(str(folder / LIBRARY_NAME), mode=ctypes.RTLD_GLOBAL)
+def load(wanted: Sequence[Part], find_part: PartFinder) -> None:
+    """Loads the core and these parts. Until the next call, `find_part` also serves the parts that ops ask for."""
+    global library, _find_part
+    with _LOADING:
+        _find_part = find_part
+        library = _load_part(CORE)
+        library.compile_engine_find_kernels_with(_find_kernel)
+        for part in wanted:
+            _load_part(part)
+
+
+def _load_part(part: Part) -> ctypes.CDLL:
+    with _LOADING:
+        if part not in _loaded:
+            assert _find_part
+            # The libraries of AOTInductor find the core's entry points by name. The parts of one
+            # source have the same names, and must not see each other.
+            mode = ctypes.RTLD_GLOBAL if part == CORE else ctypes.RTLD_LOCAL
+            with _find_part(part) as folder:
+                _loaded[part] = ctypes.CDLL(str(folder / part.library_name), mode=mode)
+        return _loaded[part]
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+def _find_kernel(op_number: int, stored_type: int) -> int | None:
+    """Serves `find_kernel` in csrc/parts.h, to which no exception can be passed."""
+    name = op_name(KERNEL_OPS[op_number])
+    part = parts.part_of(parts.SOURCE_OF_OP[name], list(parts.STORED_TYPES)[stored_type])
+    try:
+        return ctypes.c_void_p.in_dll(_load_part(part), exported_name(name)).value
+    except BaseException as error:
+        logger.error("The CPU kernels %r could not be loaded: %s", part.name, error)
+        return None
 
 
 def instruction_set() -> str:

@@ -1,14 +1,16 @@
-"""A wheel carries a library of kernels for each x86 instruction set. This module builds them, and picks the best."""
+"""A wheel carries the kernels for each x86 instruction set. This module builds them, and picks the best."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from compile_engine.errors import CompileEngineError
-from compile_engine.ops.cpu import native
+from compile_engine.ops.cpu import native, parts
 
 FOLDER = Path(__file__).parents[1] / "prebuilt_kernels"
 
@@ -33,8 +35,8 @@ _TUNING = "-mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store"
 
 
 def best_for_this_cpu(source_digest: str, cpuinfo: Path = Path("/proc/cpuinfo")) -> Path | None:
-    """Returns the folder of the best library that this CPU can run and that was built from these sources."""
-    if not FOLDER.exists() or not cpuinfo.exists() or native.FLAGS_VARIABLE in os.environ:
+    """Returns the folder of the best kernels that this CPU can run and that were built from these sources."""
+    if not FOLDER.exists() or not cpuinfo.exists() or native.FLAGS_VARIABLE in os.environ or native.wants_amx():
         return None
     cpu_features: set[str] = set()
     for line in cpuinfo.read_text().splitlines():
@@ -42,7 +44,7 @@ def best_for_this_cpu(source_digest: str, cpuinfo: Path = Path("/proc/cpuinfo"))
             cpu_features.update(line.split())
     for name, variant in VARIANTS.items():
         folder = _variant_folder(name, source_digest)
-        if variant.cpu_features <= cpu_features and (folder / native.LIBRARY_NAME).exists():
+        if variant.cpu_features <= cpu_features and (folder / parts.CORE.library_name).exists():
             return folder
     return None
 
@@ -54,13 +56,11 @@ def build_all(source_digest: str, names: Sequence[str] = ()) -> None:
             raise CompileEngineError(f"There is no variant {name!r} of the kernels. Choose from {list(VARIANTS)}.")
     shutil.rmtree(FOLDER, ignore_errors=True)
     for name in names or VARIANTS:
-        # A glue.cpp that a failed build left in the package would change the digest of ops/, so it
-        # builds elsewhere.
-        with tempfile.TemporaryDirectory() as scratch:
-            native.build(Path(scratch), f"{VARIANTS[name].flags} {_TUNING}")
-            folder = _variant_folder(name, source_digest)
-            folder.mkdir(parents=True)
-            shutil.copy(Path(scratch) / native.LIBRARY_NAME, folder)
+        # A generated source in the package would change the digest of ops/, so it builds elsewhere.
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+            build = partial(native.build, folder=Path(scratch), target_flags=f"{VARIANTS[name].flags} {_TUNING}")
+            list(pool.map(build, parts.ALL))
+            shutil.copytree(scratch, _variant_folder(name, source_digest), ignore=shutil.ignore_patterns("*.cpp"))
 
 
 def _variant_folder(name: str, source_digest: str) -> Path:

@@ -1,4 +1,6 @@
-// sample_tokens. See sample.py for its meaning.
+// sample_tokens and token_logprobs. See sample.py for their meaning.
+#include <cmath>
+
 #include "threads.h"
 
 namespace ce {
@@ -109,7 +111,64 @@ int64_t sample_row(const float* logits, int64_t vocab, const double* settings) {
   return bucket * kBucket + inverse_cdf(weights + bucket * kBucket, kBucket, floor, settings[5]);
 }
 
+// out = the token's log-probability, the `count` best ones, and the ids of those. Of equal logits, the first is better.
+void score_row(const float* logits, int64_t vocab, int64_t token, int64_t count, double* out) {
+  const int64_t size = ceil_div(vocab, kBucket) * kBucket;
+  float* padded = scratch<struct Padded>(size);
+  std::copy_n(logits, vocab, padded);
+  std::fill(padded + vocab, padded + size, -kInfinity);
+
+  // A heap of the best tokens so far, with the worst of them in front. Few later tokens are above that one.
+  std::vector<int64_t> best(std::max<int64_t>(count, 1));
+  auto rank = [&](int64_t i) { return padded[i] == padded[i] ? padded[i] : -kInfinity; };
+  auto is_better = [&](int64_t a, int64_t b) { return rank(a) > rank(b) || (rank(a) == rank(b) && a < b); };
+  for (size_t i = 0; i < best.size(); ++i) best[i] = i;
+  std::make_heap(best.begin(), best.end(), is_better);
+  float worst = rank(best[0]);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    for (uint32_t lanes = lanes_set(load(padded + i) > worst); lanes; lanes &= lanes - 1) {
+      const int64_t candidate = i + __builtin_ctz(lanes);
+      if (candidate < std::ssize(best) || padded[candidate] <= worst) continue;
+      std::pop_heap(best.begin(), best.end(), is_better);
+      best.back() = candidate;
+      std::push_heap(best.begin(), best.end(), is_better);
+      worst = rank(best[0]);
+    }
+  }
+  std::sort_heap(best.begin(), best.end(), is_better);
+
+  const float top = rank(best[0]);
+  double total = 0;
+  for (int64_t start = 0; start < size; start += kBucket) {
+    Vec sums = {};
+    for (int64_t i = start; i < start + kBucket; i += kLanes) sums += exp_nonpositive(load(padded + i) - top);
+    total += sum_of(sums);
+  }
+  const float log_total = std::log(total);
+  auto logprob = [&](int64_t i) { return padded[i] - top - log_total; };
+  out[0] = logprob(token);
+  for (int64_t i = 0; i < count; ++i) {
+    out[1 + i] = logprob(best[i]);
+    out[1 + count + i] = best[i];
+  }
+}
+
 }  // namespace
+
+AtenTensorHandle token_logprobs(Tensor logits, Tensor token_ids, int64_t num_top) {
+  logits.make_floats(), logits.make_dense(1), token_ids.make_dense();
+  const int64_t rows = logits.size(0), vocab = logits.size(1), width = 1 + 2 * num_top, *ids = token_ids.longs();
+  require(token_ids.size(0) == rows && 0 <= num_top && num_top <= vocab &&
+              std::all_of(ids, ids + rows, [&](int64_t id) { return id < vocab; }),
+          "token_logprobs: the arguments do not fit each other");
+  Tensor out = Tensor::empty({rows, width}, aoti_torch_dtype_float64());
+  const float* scores = logits.floats();
+  auto* results = static_cast<double*>(out.raw());
+  for_each_task(rows, true, [&](int64_t r) {
+    score_row(scores + r * logits.stride(0), vocab, std::max<int64_t>(ids[r], 0), num_top, results + r * width);
+  });
+  return out.release();
+}
 
 AtenTensorHandle sample_tokens(Tensor logits, Tensor settings, int64_t /*effort*/) {
   logits.make_dense(1), settings.make_dense();

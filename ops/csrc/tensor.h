@@ -20,6 +20,15 @@ inline void require(bool holds, const char* what) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// A part of the kernels may be built for only one type of weights or KV cache. See cpu/parts.py.
+#ifdef CE_STORED_TYPE
+template <class T>
+constexpr bool kIsBuiltFor = std::is_same_v<T, CE_STORED_TYPE>;
+#else
+template <class T>
+constexpr bool kIsBuiltFor = true;
+#endif
+
 class Tensor {
  public:
   // A null handle stands for an optional argument that was left out.
@@ -90,10 +99,14 @@ class Tensor {
     f(floats());
   }
 
-  // The same, or as int8_t*.
+  // The same, or as int8_t*, for weights and KV caches. It compiles only the types that `kIsBuiltFor`.
   template <class F>
-  void visit_with_int8(F&& f) const {
-    dtype_ == aoti_torch_dtype_int8() ? f(static_cast<int8_t*>(data_)) : visit(f);
+  void visit_stored(F&& f) const {
+    auto if_built = [&]<class T>(T* data) {
+      if constexpr (kIsBuiltFor<T>) return f(data);
+      require(false, "the kernel was built for another dtype");
+    };
+    dtype_ == aoti_torch_dtype_int8() ? if_built(static_cast<int8_t*>(data_)) : visit(if_built);
   }
 
  private:

@@ -53,6 +53,11 @@ constexpr const char* kInstructionSet =
 #if defined(__AVX512BF16__)
     "+BF16"
 #endif
+#if defined(CE_AMX)
+    "+AMX"
+#elif defined(CE_AMX_STAND_IN)
+    "+AMX's stand-in"
+#endif
 #if defined(__ARM_FEATURE_DOTPROD)
     "+DotProd"
 #endif

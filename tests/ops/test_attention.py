@@ -28,7 +28,7 @@ _CACHE_AND_QUERY += [(torch.bfloat16, torch.bfloat16)] * 2
     ),
     kv_heads=st.integers(1, 3),
     group=st.sampled_from([1, 3, 4, 14]),
-    sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19), (7, 32)]),
+    sizes=st.sampled_from([(64, 64), (8, 8), (24, 40), (80, 19), (7, 32), (288, 96)]),
     dtypes=st.sampled_from(_CACHE_AND_QUERY),
     limits=st.sampled_from([(0, 0), (0, 0), (1, 0), (24, 0), (200, 0), (0, 20), (0, 256), (0, WHOLE), (9, WHOLE)]),
     softcap=st.sampled_from([0.0, 2.0]),
@@ -102,13 +102,13 @@ def test_an_int8_cache_survives_an_outlier_channel_and_zeros_and_keeps_a_nan(fun
 
 
 @pytest.mark.parametrize("window", [0, 600])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
-def test_a_token_gets_the_same_bits_as_a_decode_a_draft_and_a_part_of_a_prompt(dtype, window):
+@pytest.mark.parametrize(("dtype", "query_dtype"), _CACHE_AND_QUERY[:-1], ids=str)
+def test_a_token_gets_the_same_bits_as_a_decode_a_draft_and_a_part_of_a_prompt(dtype, query_dtype, window):
     torch.manual_seed(0)
     length = 1540  # the last tokens lie on both sides of a split
     blocks = [list(range(blocks_for(length)))]
     caches = used_caches(len(blocks[0]), 2, 32, 32, dtype)
-    queries = torch.randn(length, 6, 32)
+    queries = torch.randn(length, 6, 32).to(query_dtype)
     keys, values = torch.randn(2, length, 2, 32)
     options = (torch.randn(6), 0.2, window, 0, 0.0)
 

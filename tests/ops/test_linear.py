@@ -37,6 +37,24 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
         assert torch.equal(packed_linear(x[-count:], weight, 200), whole[-count:])
 
 
+@pytest.mark.parametrize("depth", [1, 33, 300])
+def test_bfloat16_weights_meet_every_bit_of_a_float32_activation(depth):
+    torch.manual_seed(0)
+    x = torch.randn(20, depth) * torch.logspace(-20, 20, 20)[:, None]
+    assert torch.equal(packed_linear(x, pack(torch.eye(depth).bfloat16()), depth), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_is_not_finite_stays_in_its_row_and_in_its_call(dtype):
+    weight = pack(torch.ones(40, 45).bfloat16())
+    packed_linear(torch.full((40, 600), torch.nan, dtype=dtype), pack(torch.ones(40, 600).bfloat16()), 40)
+    x = torch.ones(3, 45, dtype=dtype)
+    x[0, 44] = torch.inf
+    x[2, 0] = torch.nan
+    expected = torch.tensor([torch.inf, 45, torch.nan])[:, None].expand(3, 40)
+    torch.testing.assert_close(packed_linear(x, weight, 40), expected, atol=0, rtol=0, equal_nan=True)
+
+
 @given(st.lists(st.integers(1, 80), min_size=1, max_size=4))
 def test_packing_in_parts_is_packing_the_whole(heights):
     parts = [torch.randn(height, 5) for height in heights]

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_engine.errors import CompileEngineError
-from compile_engine.ops.cpu import glue, native
+from compile_engine.errors import CompileEngineError, RequestError
+from compile_engine.ops.cpu import glue, native, parts
 from compile_engine.ops.registry import KERNEL_OPS
-from compile_engine.ops.torch_private import libomp_folders
+from compile_engine.ops.torch_private import libomp_folders, request_amx
 from tests.ops.nested import run_nested_suite
 
 KERNEL_TESTS = Path(__file__).parent
@@ -37,7 +37,7 @@ def test_the_digest_follows_a_header_in_a_subfolder_and_the_glue(tmp_path, monke
 
 def test_a_compiler_that_finds_no_openmp_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(CompileEngineError, match=r"need OpenMP.*brew install libomp"):
-        native.build(tmp_path, "-nostdinc")
+        native.build(parts.CORE, tmp_path, "-nostdinc")
 
 
 def test_no_flag_of_the_target_turns_openmp_off():
@@ -60,6 +60,50 @@ def test_libomp_is_looked_for_where_inductor_looks_on_macos(tmp_path, monkeypatc
 )
 def test_the_kernels_at_other_vector_widths(flags, subtests):
     run_nested_suite(subtests, [KERNEL_TESTS], {native.FLAGS_VARIABLE: flags})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("flags", ["-march=native", "-march=x86-64-v3"])
+def test_the_amx_kernels_on_a_stand_in_for_the_tiles(flags, subtests):
+    run_nested_suite(subtests, [KERNEL_TESTS], {native.FLAGS_VARIABLE: f"{flags} -DCE_AMX_STAND_IN"})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not request_amx(), reason="needs AMX")
+def test_the_kernels_on_amx(subtests):
+    run_nested_suite(subtests, [KERNEL_TESTS], {native.AMX_VARIABLE: "1"})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("linear-bfloat16", "tdpbf16ps"),
+        ("attention-bfloat16", "tdpbf16ps"),
+        ("experts", "tdpbf16ps"),
+        ("quantized", "tdpbsud"),
+    ],
+)
+def test_the_amx_kernels_assemble(name, instruction, tmp_path):
+    (part,) = [part for part in parts.ALL if part.name == name]
+    native.build(part, tmp_path, "-march=sapphirerapids -DCE_AMX")
+    assert instruction in subprocess.check_output(["objdump", "-d", tmp_path / part.library_name], text=True)
+
+
+def test_amx_is_off_unless_asked_for_and_refused_where_it_is_not_granted(monkeypatch):
+    monkeypatch.delenv(native.AMX_VARIABLE, raising=False)
+    assert "-DCE_AMX" not in native.build_flags()
+    monkeypatch.setenv(native.AMX_VARIABLE, "yes")
+    with pytest.raises(RequestError, match="must be 0 or 1"):
+        native.build_flags()
+    monkeypatch.setenv(native.AMX_VARIABLE, "1")
+    if request_amx():
+        assert "-DCE_AMX" in native.build_flags()
+    else:
+        with pytest.raises(RequestError, match="needs a CPU with AMX"):
+            native.build_flags()
 
 
 @pytest.mark.slow

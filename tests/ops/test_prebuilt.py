@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from compile_engine.ops.cpu import native, prebuilt
+from compile_engine.ops.cpu import native, parts, prebuilt
 
 ROOT, DIGEST = Path(__file__).parents[2], "0123456789abcdef" * 4
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 abm movbe"
@@ -23,7 +23,7 @@ def chosen(tmp_path, monkeypatch):
     monkeypatch.delenv(native.FLAGS_VARIABLE, raising=False)
     for name in prebuilt.VARIANTS:
         (folder := prebuilt.FOLDER / f"{name}-{DIGEST[:16]}").mkdir(parents=True)
-        (folder / native.LIBRARY_NAME).touch()
+        (folder / parts.CORE.library_name).touch()
 
     def choose(features, digest=DIGEST, field="flags"):
         (tmp_path / "cpuinfo").write_text(f"processor\t: 0\n{field}\t\t: {features}\nbugs\t\t: spectre_v1\n\n" * 2)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from compile_engine.ops import sample_tokens
-from compile_engine.ops.sample import SamplerMode, sample_tokens_reference
+from compile_engine.ops import sample_tokens, token_logprobs
+from compile_engine.ops.sample import SamplerMode, sample_tokens_reference, token_logprobs_reference
 
 both = pytest.mark.parametrize("function", [sample_tokens, sample_tokens_reference], ids=["kernel", "reference"])
 
@@ -56,3 +56,33 @@ def test_a_row_that_is_not_finite_gives_no_token(function, temperature):
     logits = torch.zeros(4, 300)
     logits[0, 280], logits[1, 5], logits[2], logits[3, 9] = torch.nan, torch.inf, -torch.inf, 99
     assert function(logits, settings(4, temperature, 0, 1, 0)).tolist() == [-1, -1, -1, 9]
+
+
+@given(st.sampled_from([1, 5, 256, 257, 50_000]), st.sampled_from([0, 1, 5, 20, 257]), st.booleans())
+def test_log_probabilities_equal_a_float64_softmax(vocab, num_top, tied):
+    torch.manual_seed(0)
+    logits = torch.randn(7, vocab + 2)[:, 2:] * 3
+    logits = logits.round() if tied else logits
+    logits[:, 3::7] = -torch.inf
+    logits[0] = logits[0].sort().values  # so that each token displaces an earlier one
+    num_top = min(num_top, vocab)
+    token_ids = torch.randint(vocab, (7,))
+    expected = logits.double().log_softmax(1)
+    # The kernel adds its buckets in float64, and torch adds in float32.
+    for function, tolerance in ((token_logprobs, 5e-6), (token_logprobs_reference, 2e-5)):
+        chosen, best, best_ids = function(logits, token_ids, num_top).split([1, num_top, num_top], 1)
+        torch.testing.assert_close(chosen, expected.gather(1, token_ids[:, None]), atol=tolerance, rtol=0)
+        torch.testing.assert_close(best, expected.topk(num_top).values, atol=tolerance, rtol=0)
+        torch.testing.assert_close(best, expected.gather(1, best_ids.long()), atol=tolerance, rtol=0)
+        assert all(len(set(row)) == num_top for row in best_ids.tolist())
+
+
+@pytest.mark.parametrize("function", [token_logprobs, token_logprobs_reference], ids=["kernel", "reference"])
+def test_a_row_that_is_not_finite_scores_nan(function):
+    logits = torch.zeros(4, 300)
+    logits[0, 280] = torch.nan
+    logits[1, 5] = torch.inf
+    logits[2] = -torch.inf
+    scores = function(logits, torch.tensor([-1, -1, -1, 0]), 2)
+    assert scores[:, 0].isnan().tolist() == [True, True, True, False]
+    assert ((scores[:, 3:] >= 0) & (scores[:, 3:] < 300)).all()

@@ -1,4 +1,6 @@
 // write_kv, prefill_attention and decode_attention. See attention.py for their meaning.
+#include <optional>
+
 #include "attention_latent.h"
 #include "attention_tile.h"
 #include "threads.h"
@@ -31,7 +33,8 @@ struct Attention {
   bool is_bf16 = query.dtype() == aoti_torch_dtype_bfloat16();  // and so is the result
   int64_t stored_size = key_cache.size(2) - scale_features(key_cache);  // of a key
   bool latent = key_size == stored_size + value_size;
-  bool paired = kHasPairs && !latent && is_bf16 && key_cache.dtype() == query.dtype() && key_size % 2 == 0;
+  bool fits_pairs = amx::kIsOn ? amx::fits_attention(key_size, value_size) : kHasPairs && key_size % 2 == 0;
+  bool paired = fits_pairs && !latent && is_bf16 && key_cache.dtype() == query.dtype();
   const float* sink;
   const int64_t *tables, *starts, *lengths, *later;
 
@@ -88,8 +91,12 @@ struct Attention {
   // Returns the task's queries in tiles, which last until this thread's next call.
   template <class C>
   const float* tiled_queries(const C*, const Task& task) const {
-    float* tiles = scratch<struct Queries>(task.count * key_size);
+    float* tiles = scratch<struct Queries>((task.count + amx::kRows) * key_size);  // AMX loads whole tiles
     for (int64_t r = 0; r < task.count; ++r) {
+      if (amx::kIsOn && paired) {
+        copy_query(token(task, r), head(task, r), tiles + r * key_size, 1);
+        continue;
+      }
       const int64_t tile = r / kTileRows * kTileRows, height = std::min<int64_t>(kTileRows, task.count - tile);
       copy_query(token(task, r), head(task, r), tiles + tile * key_size + r - tile, height);
       if constexpr (kIsInt8<C>) hadamard(tiles + tile * key_size + r - tile, stored_size, height);
@@ -108,7 +115,9 @@ struct Attention {
     }
     std::fill_n(sums, task.count * value_size, 0.0f);
     const int64_t first = rows[0].first / kSpan * kSpan, end = rows[task.count - 1].end;
-    const Scoring scoring{float(scale), float(softcap), paired};
+    Scoring scoring{float(scale), float(softcap), paired};
+    std::optional<amx::Tiles> amx_tiles;
+    if (amx::kIsOn && paired) scoring.tiles = &amx_tiles.emplace(amx::kRowBytes);
     if (latent) {
       for (int64_t base = first; base < end; base += kStagedKeys) {
         const int64_t from = std::max(base, rows[0].first), stop = std::min(base + kStagedKeys, end);
@@ -178,7 +187,7 @@ AtenTensorHandle write_kv(Tensor key, Tensor value, Tensor key_cache, Tensor val
           "write_kv: the cache does not fit the keys");
   require(std::all_of(slots, slots + tokens, [&](int64_t slot) { return slot < key_cache.size(0) * kBlock; }),
           "write_kv: slot out of range");
-  key_cache.visit_with_int8([&]<class C>(C* keys) {
+  key_cache.visit_stored([&]<class C>(C* keys) {
     for_each_task(tokens, true, [&](int64_t t) {
       if (slots[t] < 0) return;
       const int64_t block = slots[t] / kBlock, offset = slots[t] % kBlock;
@@ -228,7 +237,7 @@ AtenTensorHandle prefill_attention(Tensor query, Tensor key_cache, Tensor value_
       }
     }
   }
-  key_cache.visit_with_int8([&](auto* keys) {
+  key_cache.visit_stored([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task& task = tasks[i];
       const int64_t size = a.value_size, first = task.first_key;
@@ -275,7 +284,7 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
   first_split.push_back(tasks.size());
   std::vector<Row> rows(tasks.size() * a.group);
   float *sums = scratch<struct Partials>(rows.size() * a.value_size);
-  key_cache.visit_with_int8([&](auto* keys) {
+  key_cache.visit_stored([&](auto* keys) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task* next = i + 1 < std::ssize(tasks) ? &tasks[i + 1] : nullptr;
       a.run(keys, a.tiled_queries(keys, tasks[i]), tasks[i], next, &rows[i * a.group], sums + i * a.group * a.value_size);

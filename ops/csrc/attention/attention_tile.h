@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "amx/attention.h"
 #include "attention_paired.h"
 
 namespace ce {
@@ -108,7 +109,8 @@ inline float update_softmax(Row& row, float* scores, int64_t base, int count, in
 
 struct Scoring {
   float scale, softcap;
-  bool paired;  // see attention_paired.h. If not, the queries are scaled already
+  bool paired;                  // see attention_paired.h. If not, the queries are scaled already
+  amx::Tiles* tiles = nullptr;  // if pairs are multiplied on AMX
 };
 
 // Advances up to kTileRows rows, in order of position, over the keys [base, base + span). `out` is [count, value_size].
@@ -117,8 +119,10 @@ void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>&
                  float* out, Prefetcher prefetcher, int64_t span = kSpan) {
   const int64_t first = std::max(base, rows[0].first), end = std::min(base + span, rows[count - 1].end);
   if (first >= end) return;
-  base = first / kBlock * kBlock;
-  const int scored = ceil_div(end - base, 2 * kLanes) * 2 * kLanes;
+  // AMX sums its keys by the step, so those lie where they would for any other rows.
+  const bool on_amx = amx::kIsOn && scoring.paired;
+  base = on_amx ? first / amx::kDepth * amx::kDepth : first / kBlock * kBlock;
+  const int scored = on_amx ? ceil_div(end - base, kPanel) * kPanel : ceil_div(end - base, kPair) * kPair;
   alignas(64) float scores[kTileRows * kSpan + 2 * kLanes];
   float decay[kTileRows];
   auto weigh = [&] {
@@ -128,10 +132,19 @@ void attend_span(const float* queries, Row* rows, int count, const PagedHead<C>&
       for (int r = 0; r < count; ++r) store(scores + r * kSpan + i, load(scores + r * kSpan + i) * scales);
     }
   };
+  if constexpr (amx::kIsOn && std::is_same_v<C, BFloat16>) {
+    if (on_amx) {
+      for (int i = 0; i < scored; i += kPanel) {
+        amx::score_keys(*scoring.tiles, queries, count, head, base + i, first, end, scoring.scale, scores + i, prefetcher);
+      }
+      weigh();
+      return amx::add_values(*scoring.tiles, scores, count, head, base, first, end, decay, out, prefetcher);
+    }
+  }
   int64_t column = 0;
   with_rows(count, [&](auto height) {
 #ifdef CE_PAIRED
-    if constexpr (std::is_same_v<C, BFloat16>) {
+    if constexpr (!amx::kIsOn && std::is_same_v<C, BFloat16>) {
       if (scoring.paired) {
         for (int i = 0; i < scored; i += 2 * kLanes) {
           score_paired_keys<height>(queries, head, base + i, end, scoring.scale, scores + i, prefetcher);

@@ -1,6 +1,7 @@
 // packed_expert_linear, the grouped matmul of an MoE layer. See experts.py for its meaning.
 #include <numeric>
 
+#include "amx/linear.h"
 #include "matmul.h"
 #include "threads.h"
 
@@ -15,6 +16,35 @@ struct Task {
   const int64_t* pairs;
   int64_t count, first, last;
 };
+
+// `input(r)` and `output(r)` are the addresses of the task's rows, and `weights` are its expert's.
+template <class W, class Input, class Output>
+void multiply(const Task& task, const W* weights, int64_t depth, int64_t columns, Input input, Output output) {
+  if constexpr (amx::kIsOn && std::is_same_v<W, BFloat16>) {
+    const amx::SplitRows<float> rows(task.count, depth, input);
+    for (int64_t p = task.first; p < task.last; ++p) {
+      auto in_panel = [&](int64_t r) { return output(r) + p * kPanel; };
+      rows.times_plain_panel(weights + p * depth * kPanel, columns - p * kPanel, in_panel);
+    }
+    return;
+  }
+  const int64_t row_floats = strip_floats(1, depth);
+  float* strips = scratch<struct ExpertStrips>(task.count * row_floats);
+  auto height = [&](int64_t row) { return std::min<int64_t>(kTileRows, task.count - row); };
+  for (int64_t row = 0; row < task.count; row += kTileRows) {
+    copy_to_strips(strips + row * row_floats, height(row), depth, [&](int r) { return input(row + r); });
+  }
+  for (int64_t p = task.first; p < task.last; ++p) {
+    const W* panel = weights + p * depth * kPanel;
+    const size_t bytes = std::min<int64_t>(kPanel, columns - p * kPanel) * sizeof(float);
+    for (int64_t row = 0; row < task.count; row += kTileRows) {
+      float tile[kTileRows * kPanel];
+      const Prefetch ahead{reinterpret_cast<const char*>(panel + depth * kPanel), kPanel * sizeof(W)};
+      panel_matmul(strips + row * row_floats, height(row), panel, depth, tile, kPanel, ahead);
+      for (int r = 0; r < height(row); ++r) std::memcpy(output(row + r) + p * kPanel, tile + r * kPanel, bytes);
+    }
+  }
+}
 
 }  // namespace
 
@@ -42,30 +72,15 @@ AtenTensorHandle packed_expert_linear(Tensor x, Tensor weight, Tensor ids, int64
   Tensor out = Tensor::empty({ids.size(0), choices, out_features});
   const float* inputs = x.floats();
   float* result = out.floats();
-  const int64_t choice_stride = x.size(1) == 1 ? 0 : x.stride(1), row_floats = strip_floats(1, depth);
-  weight.visit_with_int8([&]<class W>(W* weights) {
+  const int64_t choice_stride = x.size(1) == 1 ? 0 : x.stride(1);
+  weight.visit_stored([&](const auto* weights) {
     for_each_task(tasks.size(), true, [&](int64_t i) {
       const Task& task = tasks[i];
-      float* strips = scratch<struct ExpertStrips>(task.count * row_floats);
-      auto height = [&](int64_t row) { return std::min<int64_t>(kTileRows, task.count - row); };
-      for (int64_t row = 0; row < task.count; row += kTileRows) {
-        copy_to_strips(strips + row * row_floats, height(row), depth, [&](int r) {
-          const int64_t pair = task.pairs[row + r];
-          return inputs + pair / choices * x.stride(0) + pair % choices * choice_stride;
-        });
-      }
-      for (int64_t p = task.first; p < task.last; ++p) {
-        const W* panel = weights + (task.expert * panels + p) * depth * kPanel;
-        const size_t bytes = std::min<int64_t>(kPanel, out_features - p * kPanel) * sizeof(float);
-        for (int64_t row = 0; row < task.count; row += kTileRows) {
-          float tile[kTileRows * kPanel];
-          const Prefetch ahead{reinterpret_cast<const char*>(panel + depth * kPanel), kPanel * sizeof(W)};
-          panel_matmul(strips + row * row_floats, height(row), panel, depth, tile, kPanel, ahead);
-          for (int r = 0; r < height(row); ++r) {
-            std::memcpy(result + task.pairs[row + r] * out_features + p * kPanel, tile + r * kPanel, bytes);
-          }
-        }
-      }
+      auto input = [&](int64_t r) {
+        return inputs + task.pairs[r] / choices * x.stride(0) + task.pairs[r] % choices * choice_stride;
+      };
+      auto output = [&](int64_t r) { return result + task.pairs[r] * out_features; };
+      multiply(task, weights + task.expert * panels * depth * kPanel, depth, out_features, input, output);
     });
   });
   return out.release();

@@ -164,6 +164,14 @@ constexpr int width_class(int) { return 8; }
 constexpr bool kStartsLast = false;
 #endif
 
+// Scales the integer sums of one group, which is the `half` of a row's step `x`, and adds them to the vector `v` of that
+// row's totals.
+template <bool Offsets>
+CE_INLINE void add_group(Vec& totals, IntVec dot, const Int8Step& x, int half, const Affine& affine, int group, int v) {
+  totals += as_floats(dot) * (affine.scale[group][v] * x.scale);
+  if constexpr (Offsets) totals += affine.offset[group][v] * x.sums[half];
+}
+
 constexpr int kIntegerRows = kLanes == 16 ? 6 : 4;
 
 // sums[Rows, kPanel] += x[Rows, steps] * codes. Rows of `x` are kChunkSteps apart.
@@ -223,8 +231,7 @@ __attribute__((noinline)) void integer_tile(const Int8Step* x, const char* codes
           const int r = i / Vecs, v = i % Vecs;
           const Int8Step& own = x[r * kChunkSteps + s];
           const IntVec dot = dots[r][v].wide + (kStartsLast ? start(r) : 0);
-          totals[r][v] += as_floats(dot) * (affine.scale[group][first + v] * own.scale);
-          if constexpr (Offsets) totals[r][v] += affine.offset[group][first + v] * own.sums[half];
+          add_group<Offsets>(totals[r][v], dot, own, half, affine, group, first + v);
         }
       }
     }

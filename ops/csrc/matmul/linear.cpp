@@ -1,6 +1,7 @@
 // packed_linear, int8_linear and packed_embedding. See linear.py and int8.py for their meaning.
 #include <optional>
 
+#include "amx/linear.h"
 #include "threads.h"
 #include "twelve_bit.h"
 
@@ -26,6 +27,10 @@ struct Matmul {
   SpinThreadPool::Span bytes() const {
     return {reinterpret_cast<const char*>(weights), int64_t(ceil_div(columns, kPanel) * depth * kPanel * sizeof(W))};
   }
+
+  // Blocks of rows are whole multiples of kUnitRows, and at most `block_units()` of them.
+  static constexpr int kUnitRows = kTileRows;
+  int64_t block_units() const { return std::max<int64_t>(kRowBlockBytes / (depth * 4 * kTileRows), 8); }
 
   // Rows [row, row + rows), in tiles of nearly equal height.
   struct Rows {
@@ -186,12 +191,64 @@ struct TwelveBitMatmul : Matmul<BFloat16> {
   }
 };
 
+// Rows of X times bfloat16 weights, in 16 bits or in 12. AMX takes every number of rows, since it sums in another order
+// than the vector tiles, and a row's result must not depend on its batch.
+template <class X>
+struct AmxMatmul {
+  const X* x;
+  int64_t x_stride;
+  const BFloat16* weights;        // null if there is a `matrix`
+  const TwelveBitMatrix* matrix;  // null if there are `weights`
+  int64_t depth;
+  float* out;
+  int64_t columns;
+
+  SpinThreadPool::Span bytes() const {
+    if (matrix) return {matrix->codes, matrix->panels * matrix->panel_bytes()};
+    return {reinterpret_cast<const char*>(weights), ceil_div(columns, kPanel) * depth * kPanel * 2};
+  }
+
+  static constexpr int kUnitRows = 2 * amx::kRows;
+  int64_t block_units() const {
+    constexpr int64_t kHalfOfL2Bytes = 1 << 20;
+    return std::clamp<int64_t>(kHalfOfL2Bytes / (depth * 2 * amx::kTermsOf<X> * kUnitRows), 3, 16);
+  }
+
+  struct Rows {
+    int64_t row;
+    amx::SplitRows<X> split;
+  };
+
+  Rows copy(int64_t row, int64_t rows) const {
+    return {row, {rows, depth, [&](int64_t r) { return x + (row + r) * x_stride; }}};
+  }
+
+  void run(const Rows& block, int64_t first, int64_t last) const {
+    for (int64_t p = first; p < last; ++p) {
+      auto out_row = [&](int64_t r) { return out + (block.row + r) * columns + p * kPanel; };
+      if (!matrix) {
+        block.split.times_plain_panel(weights + p * depth * kPanel, columns - p * kPanel, out_row);
+        continue;
+      }
+      const Escape* escape = matrix->escapes + matrix->starts[p];
+      auto fill = [&](amx::PairedChunk& chunk, int64_t k, int levels) {
+        constexpr int kLevelBytes = TwelveBitChunk::kLevelBytes;
+        alignas(64) uint16_t values[amx::kChunk * kPanel];
+        matrix->expand(p, k, k + levels, escape, values);
+        auto level_at = [&](int level) { return reinterpret_cast<const BFloat16*>(values) + level * kPanel; };
+        chunk.set(levels, level_at, {matrix->panel(p) + (k + levels) * kLevelBytes, kLevelBytes});
+      };
+      block.split.times_panel(fill, columns - p * kPanel, out_row);
+    }
+  }
+};
+
 template <class M>
 void multiply(const M& matmul, int64_t rows) {
-  const int64_t panels = ceil_div(matmul.columns, kPanel), tiles = ceil_div(rows, kTileRows);
-  const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kRowBlockBytes / (matmul.depth * 4 * kTileRows), 8));
+  const int64_t panels = ceil_div(matmul.columns, kPanel), units = ceil_div(rows, M::kUnitRows);
+  const int64_t blocks = ceil_div(units, matmul.block_units());
   const int64_t group = rows <= kFewRows ? kStreams : 1, groups = ceil_div(panels, group);
-  auto first_row = [&](int64_t block) { return std::min(block * tiles / blocks * kTileRows, rows); };
+  auto first_row = [&](int64_t block) { return std::min(block * units / blocks * M::kUnitRows, rows); };
   if (auto* pool = SpinThreadPool::current) pool->will_read(matmul.bytes().start, matmul.bytes().bytes);
   run_parallel(blocks * groups, rows * matmul.depth * matmul.columns > 1 << 15, [&](auto next) {
     typename M::Rows copied{-1};
@@ -203,27 +260,41 @@ void multiply(const M& matmul, int64_t rows) {
   });
 }
 
+void multiply_on_amx(Tensor& x, const BFloat16* weights, const TwelveBitMatrix* matrix, const Tensor& out) {
+  auto run = [&]<class X>(const X* rows) {
+    multiply(AmxMatmul<X>{rows, x.stride(0), weights, matrix, x.size(1), out.floats(), out.size(1)}, x.size(0));
+  };
+  if (x.dtype() == aoti_torch_dtype_bfloat16()) return run(static_cast<const BFloat16*>(x.raw()));
+  x.make_floats();
+  run(x.floats());
+}
+
+template <class W>
+void multiply_plain(Tensor& x, const W* weights, const float* scales, const Tensor& out) {
+  if constexpr (amx::kIsOn && std::is_same_v<W, BFloat16>) {
+    multiply_on_amx(x, weights, nullptr, out);
+  } else {
+#ifdef CE_PAIRED
+    if (std::is_same_v<W, BFloat16> && x.dtype() == aoti_torch_dtype_bfloat16() && x.size(1) % 2 == 0) {
+      x.make_dense();
+      const int64_t depth = x.size(1) / 2;
+      const auto* rows = static_cast<const float*>(x.raw());
+      const auto* pairs = reinterpret_cast<const Paired*>(weights);
+      return multiply(Matmul<Paired>{rows, depth, pairs, depth, out.floats(), out.size(1)}, x.size(0));
+    }
+#endif
+    x.make_floats();
+    multiply(Matmul<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), out.size(1), scales}, x.size(0));
+  }
+}
+
 AtenTensorHandle linear(Tensor& x, const Tensor& weight, int64_t columns, const float* scales) {
   x.make_dense(1);
   require(weight.is_dense() && weight.size(1) == x.size(1) && weight.size(2) == kPanel &&
               weight.size(0) == ceil_div(columns, kPanel),
           "linear: the weight does not fit the input");
   Tensor out = Tensor::empty({x.size(0), columns});
-  if (x.dtype() == aoti_torch_dtype_bfloat16()) {
-#ifdef CE_PAIRED
-    if (weight.dtype() == x.dtype() && x.size(1) % 2 == 0) {
-      x.make_dense();
-      const int64_t depth = x.size(1) / 2;
-      const auto* pairs = static_cast<const Paired*>(weight.raw());
-      multiply(Matmul<Paired>{static_cast<const float*>(x.raw()), depth, pairs, depth, out.floats(), columns}, x.size(0));
-      return out.release();
-    }
-#endif
-    x.make_floats();
-  }
-  weight.visit_with_int8([&]<class W>(W* weights) {
-    multiply(Matmul<W>{x.floats(), x.stride(0), weights, x.size(1), out.floats(), columns, scales}, x.size(0));
-  });
+  weight.visit_stored([&](const auto* weights) { multiply_plain(x, weights, scales, out); });
   return out.release();
 }
 
@@ -231,16 +302,21 @@ bool is_twelve_bit(const Tensor& weight) { return weight.dtype() == aoti_torch_d
 
 AtenTensorHandle twelve_bit_linear(Tensor& x, const TwelveBitMatrix& matrix, int64_t columns) {
   require(matrix.depth == x.size(1) && matrix.panels == ceil_div(columns, kPanel), "linear: the weight does not fit the input");
-  x.make_dense(1), x.make_floats();
+  x.make_dense(1);
   Tensor out = Tensor::empty({x.size(0), columns});
-  multiply(TwelveBitMatmul{{x.floats(), x.stride(0), nullptr, x.size(1), out.floats(), columns}, matrix}, x.size(0));
+  if (amx::kIsOn) {
+    multiply_on_amx(x, nullptr, &matrix, out);
+  } else {
+    x.make_floats();
+    multiply(TwelveBitMatmul{{x.floats(), x.stride(0), nullptr, x.size(1), out.floats(), columns}, matrix}, x.size(0));
+  }
   return out.release();
 }
 
 }  // namespace
 
 AtenTensorHandle packed_linear(Tensor x, Tensor weight, int64_t out_features) {
-  if (is_twelve_bit(weight)) return twelve_bit_linear(x, TwelveBitMatrix(weight.raw()), out_features);
+  if (kIsBuiltFor<BFloat16> && is_twelve_bit(weight)) return twelve_bit_linear(x, TwelveBitMatrix(weight.raw()), out_features);
   return linear(x, weight, out_features, nullptr);
 }
 

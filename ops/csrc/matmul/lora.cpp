@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "lora_tile.h"
+#include "parts.h"
 #include "threads.h"
 
 namespace ce {
@@ -104,9 +105,6 @@ void run(const Task& task, const Input& input, const float* arena, float* out, i
     });
   }
 }
-
-// Counts.adapter_rank in metadata/step.py.
-bool has_adapters(const Tensor& counts) { return counts.longs()[2] != 0; }
 
 // Rows of a result, each with its slot, and an index of [parts, num_slots] entries.
 struct Site {

@@ -1,7 +1,9 @@
 // quantized_linear, quantized_expert_linear and quantized_embedding. See quantized.py for their meaning.
 #include <numeric>
+#include <optional>
 #include <tuple>
 
+#include "amx/integer.h"
 #include "integer_tile.h"
 #include "threads.h"
 
@@ -118,6 +120,8 @@ struct PanelMatmul {
     alignas(64) BitVec bytes[kChunkSteps][8][kVecs];
     const char* codes = panel + segment.codes;
     PanelPrefetch next(segment, panel, rows);
+    std::optional<amx::Tiles> tiles;
+    if (amx::kIsOn && rows >= amx::kRows) tiles.emplace(Group);
     for (int64_t k = 0; k < segment.depth; k += kChunkSteps * kStep, x += rows * kChunkSteps) {
       const int steps = std::min<int64_t>(kChunkSteps, (segment.depth - k) / kStep);
       affine.read_chunk<Group, Offsets>(segment, panel, k, steps);
@@ -138,9 +142,15 @@ struct PanelMatmul {
             }
           }
         }
-        for (int r = 0; r < rows; r += kIntegerRows) {
+        const char* levels = Bits < 8 ? reinterpret_cast<char*>(bytes) : codes;
+        int r = 0;
+        if constexpr (amx::kIsOn) {
+          for (; r + amx::kRows <= rows; r += amx::kRows) {
+            amx::integer_tile<Group, Offsets>(*tiles, x + r * kChunkSteps, levels, steps, affine, sums + r * kPanel, next);
+          }
+        }
+        for (; r < rows; r += kIntegerRows) {
           with_rows<kIntegerRows / 2>(std::min(rows - r, kIntegerRows) / 2, [&](auto pairs) {
-            const char* levels = Bits < 8 ? reinterpret_cast<char*>(bytes) : codes;
             integer_tile<8, false, Width, Group, 2 * pairs, Offsets>(x + r * kChunkSteps, levels, steps, affine, table,
                                                                      sums + r * kPanel, next);
           });

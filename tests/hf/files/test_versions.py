@@ -101,7 +101,7 @@ def overwrite_keeping_times(source, target):
 
 
 # After the config is read, after the tokenizer is, and just before the weights are packed.
-MOMENTS = {"open_model": cold_start, "load_tokenizer": model_source, "load_kernels": storing}
+MOMENTS = {"open_model": cold_start, "load_tokenizer": model_source, "load_model_kernels": storing}
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -117,7 +117,7 @@ def test_a_link_that_moves_during_a_start_and_a_rollback(versions, link, moment)
     with engine:
         assert_is_version(engine, 1)
         assert repr(engine) == "<Engine './latest'>"
-    for version in (1, 2) if moment == "load_kernels" else ():
+    for version in (1, 2) if moment == "load_model_kernels" else ():
         point(link, f"{prefix}v{version}")
         with compile_engine.load("./latest", **SMALL) as engine:
             assert_is_version(engine, version)
