@@ -10,12 +10,12 @@
 package raises on purpose is a `CompileEngineError`.
 """
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from compile_engine.errors import AdapterError, CompileEngineError, RequestError, UnsupportedModelError
 from compile_engine.outputs import Completion
+from compile_engine.process_tuning import without_collections
 
 if TYPE_CHECKING:
     from compile_engine.entrypoints.api import Engine, load
@@ -41,19 +41,9 @@ _LAZY = {"Engine": "api", "load": "api", "check": "check"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'compile_engine' has no attribute {name!r}")
-    # The cycle collector would spend a fifth of the import's time on objects that stay.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with without_collections():
         module = import_module(f"compile_engine.entrypoints.{_LAZY[name]}")
-        return globals().setdefault(name, getattr(module, name))
-    finally:
-        if not gc.get_freeze_count():
-            # These move the objects to the oldest generation, which spares them two scans.
-            gc.freeze()
-            gc.unfreeze()
-        if was_collecting:
-            gc.enable()
+    return globals().setdefault(name, getattr(module, name))
 
 
 def __dir__() -> list[str]:

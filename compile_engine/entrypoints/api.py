@@ -32,6 +32,7 @@ from compile_engine.frontend.hooks import steer_by_prompt
 from compile_engine.frontend.logprob_log import with_logprob_lists
 from compile_engine.lora.files.checkpoint import from_state_dict
 from compile_engine.outputs import AdapterInfo, Classification, Completion, CompletionDelta, Completions, Score, Stats
+from compile_engine.process_tuning import without_collections
 from compile_engine.startup.start import start_engine
 from compile_engine.text.chat.conversation import Conversation
 from compile_engine.validation import check_bool
@@ -265,8 +266,9 @@ class Engine:
                 `adapter_root`.
             adapter_uploads: Whether clients may upload adapters into `adapter_root`.
         """
-        from compile_engine.server.launch import Server
-        from compile_engine.server.settings import ServerSettings
+        with without_collections():
+            from compile_engine.server.launch import Server
+            from compile_engine.server.settings import ServerSettings
 
         self._client.check_open()
         settings = ServerSettings.parse(

@@ -20,6 +20,7 @@ from compile_engine.entrypoints.config_file import with_config
 from compile_engine.entrypoints.flags import SAMPLING_FLAGS, Parser, add_load_flags, add_sampling_flags
 from compile_engine.errors import CompileEngineError, RequestError, first_line
 from compile_engine.files import decode_text
+from compile_engine.process_tuning import limit_malloc_arenas
 from compile_engine.sampling_params import SamplingParams
 from compile_engine.validation import POSITIVE, Range
 
@@ -178,6 +179,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         if settings["api_key"] is None:
             settings["api_key"] = api_keys_from_environment()
         ServerSettings.parse(**settings)  # a bad setting is refused before the model is loaded
+        limit_malloc_arenas()  # before the engine's threads take their own
         with _load(arguments, background=True) as engine:
             engine.serve(**settings, block=True)
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import gc
 import importlib
 import ipaddress
 import signal
@@ -18,6 +17,7 @@ import uvicorn
 
 from compile_engine.engine.client import EngineClient
 from compile_engine.errors import CompileEngineError
+from compile_engine.process_tuning import limit_malloc_arenas, old_objects_frozen, without_collections
 from compile_engine.server.app import create_app
 from compile_engine.server.http.event_loop import run_server
 from compile_engine.server.http.logs import LogQueue, logging_to_stderr
@@ -26,6 +26,9 @@ from compile_engine.server.settings import ServerSettings
 from compile_engine.text.output_format import prepare_for_grammars
 
 _SWITCH_INTERVAL_S = 0.0002
+# A new server prepares for grammars once it has been idle for so long, or else after the longer time.
+_IDLE_S = 0.5
+_PREPARE_WITHIN_S = 10
 
 # This keeps a server, and through it its engine, alive while nobody holds the handle.
 _servers_by_port: dict[int, "Server"] = {}
@@ -47,12 +50,14 @@ class Server:
         self._owner = owner
         self._client = client
 
-        _prepare_engine(client, settings)
-        app = create_app(
-            client,
-            dataclasses.replace(settings, port=self.port),
-            on_loopback=ipaddress.ip_address(address[0]).is_loopback,
-        )
+        if settings.adapter_root:
+            client.prepare_for_adapters()
+        with without_collections():
+            app = create_app(
+                client,
+                dataclasses.replace(settings, port=self.port),
+                on_loopback=ipaddress.ip_address(address[0]).is_loopback,
+            )
         self._on_demand = app.state.on_demand
         config = uvicorn.Config(
             app,
@@ -71,9 +76,12 @@ class Server:
             name="compile_engine http",
             daemon=True,
         )
+        self._is_stopping = threading.Event()
+        self._preparing = threading.Thread(target=self._prepare_for_grammars, name="compile_engine tables", daemon=True)
         _servers_by_port[self.port] = self
         self._thread.start()
         self._wait_until_started(listener)
+        self._preparing.start()
 
     def _wait_until_started(self, listener: socket.socket) -> None:
         while not self._server.started:
@@ -89,12 +97,24 @@ class Server:
         if self._on_demand:
             self._on_demand.close()
 
+    def _prepare_for_grammars(self) -> None:
+        """Does in the first quiet moment what would otherwise pause all streams at the first grammar."""
+        deadline = time.monotonic() + _PREPARE_WITHIN_S
+        while not self._is_stopping.wait(_IDLE_S):
+            if not self._server.server_state.tasks or time.monotonic() > deadline:
+                with contextlib.suppress(CompileEngineError), without_collections():  # the engine may have been closed
+                    _prepare_for_grammars(self._client)
+                return
+
     def stop(self) -> None:
         """Closes the port and ends the requests that are under way. The engine goes on."""
         self._server.should_exit = True
         self._server.force_exit = True
         self._stop_future.cancel()
+        self._is_stopping.set()
         self._thread.join()
+        if self._preparing.is_alive():
+            self._preparing.join()
         if _servers_by_port.get(self.port) is self:
             del _servers_by_port[self.port]
         self._owner = None
@@ -113,7 +133,7 @@ class Server:
         banner = f"Serving {self._name} at {self.url}/v1 (Ctrl-C to stop): {summary}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(logging_to_stderr())
-            stack.enter_context(_short_interpreter_pauses())
+            stack.enter_context(_tuned_for_serving())
             stack.callback(self._client.stop_compiling)
             stack.callback(self.stop)
             if threading.current_thread() is threading.main_thread():
@@ -144,28 +164,22 @@ class Server:
         return f"<Server for {self._name!r} {state}>"
 
 
-def _prepare_engine(client: EngineClient, settings: ServerSettings) -> None:
-    """Does now what the first grammar and the first adapter would otherwise wait for."""
+def _prepare_for_grammars(client: EngineClient) -> None:
+    importlib.import_module("networkx")  # which the first schema with references needs
     info = client.info
     if info.replicas == 1 and (tokenizer := client.tokenizer(None)):
         prepare_for_grammars(tokenizer, info.vocab_size, info.end_tokens)
-    if settings.adapter_root:
-        client.prepare_for_adapters()
 
 
 @contextlib.contextmanager
-def _short_interpreter_pauses() -> Iterator[None]:
-    """Tunes the garbage collector and the GIL for a process that only serves.
+def _tuned_for_serving() -> Iterator[None]:
+    """Tunes the allocator, the garbage collector and the GIL for a process that only serves.
 
-    A full collection over torch and transformers takes a fifth of a second. The event loop gives
-    up the GIL at each socket call, and then waits a whole switch interval for any busy thread.
+    The event loop gives up the GIL at each socket call, and then waits a whole switch interval for
+    any busy thread.
     """
-    # The first schema with references would import it later, which doubles the unfrozen objects.
-    importlib.import_module("networkx")
-    with contextlib.ExitStack() as stack:
-        if not gc.get_freeze_count():
-            gc.freeze()
-            stack.callback(gc.unfreeze)
+    limit_malloc_arenas()
+    with old_objects_frozen(), contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_S))
         yield

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compile_engine.cache.store import Cache
 from compile_engine.compiler.backends import is_compiled
+from compile_engine.compiler.kernels import build_kernels_soon
 from compile_engine.compiler.manifest import Manifest, ModelAssets
 from compile_engine.compiler.stored_encoder import EncoderWeights, copy_encoder
 from compile_engine.compiler.stored_manifest import CachedModel, has_manifest, read_manifest
@@ -20,6 +21,7 @@ from compile_engine.hf.generation_config import GenerationDefaults, end_tokens, 
 from compile_engine.hf.pinned_model import PinnedModel
 from compile_engine.metadata.graph_inputs import Quantized, Task, Weight
 from compile_engine.metadata.model_spec import ModelSpec
+from compile_engine.process_tuning import old_objects_frozen, without_collections
 from compile_engine.runner.rope_cache import RopeTable
 from compile_engine.startup.resolve import ResolvedOptions
 from compile_engine.text.tokenizer import Tokenizer
@@ -91,10 +93,15 @@ def _describe_warm(
 def _describe_cold(
     pinned: PinnedModel, config: EngineConfig, resolved: ResolvedOptions, cache: Cache, open_files: ExitStack
 ) -> DescribedModel:
-    from compile_engine.startup import cold_start, storing
+    if resolved.device_type == "cpu":
+        build_kernels_soon(cache)  # importing transformers takes about as long as building their core
+
+    with without_collections():
+        from compile_engine.startup import cold_start, storing
 
     opened = open_files.enter_context(pinned.opened(config))
-    traced = cold_start.trace_model(opened, config, cache)
+    with old_objects_frozen():
+        traced = cold_start.trace_model(opened, config, cache)
     manifest = traced.manifest
 
     stored = storing.StoredWeights()

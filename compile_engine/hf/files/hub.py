@@ -9,15 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    get_cached_repo_tree,
-    hf_hub_download,
-    is_offline_mode,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+import huggingface_hub  # which imports its client only when that is used, as no local model needs
 
 from compile_engine.errors import HubUnavailableError, first_line
 
@@ -51,8 +43,8 @@ def pin_hub_id(location: str, revision: str | None) -> PinnedHubId | None:
     """
     pinned = PinnedHubId(location)
     try:
-        pinned.revision = HfApi().resolve_revision(
-            pinned.repository, revision=revision, local_files_only=is_offline_mode()
+        pinned.revision = huggingface_hub.HfApi().resolve_revision(
+            pinned.repository, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
         )
     except Exception:
         # The Hub's client and its HTTP library raise many kinds. Reading a file will say which.
@@ -66,7 +58,7 @@ def revision_of(location: str, revision: str | None = None) -> str | None:
 
 
 def cached_repository(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    return Path(huggingface_hub.constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
 
 
 def absolute(location: str) -> str:
@@ -95,13 +87,15 @@ def find_file(location: str, name: str, revision: str | None = None) -> Path | N
 
 
 def _find_on_hub(location: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
     commit = getattr(revision, "resolved", None)
     try:
         # This is the file's path, or an object that stands for its known absence, or None.
-        cached = try_to_load_from_cache(location, name, revision=commit or revision)
+        cached = huggingface_hub.try_to_load_from_cache(location, name, revision=commit or revision)
         if commit and cached is not None:  # A commit never changes.
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(location, name, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(location, name, revision=revision))
     except GatedRepoError as error:
         raise HubUnavailableError(f"{location} is gated, so {name} cannot be read: {first_line(error)}") from None
     except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
@@ -157,6 +151,6 @@ def _is_absent_from_cached_copy(location: str, name: str, revision: str | None) 
     Without a listing, offline mode vouches that the copy is complete.
     """
     try:
-        return all(file.path != name for file in get_cached_repo_tree(location, revision=revision))
+        return all(file.path != name for file in huggingface_hub.get_cached_repo_tree(location, revision=revision))
     except Exception:
-        return is_offline_mode()
+        return huggingface_hub.is_offline_mode()

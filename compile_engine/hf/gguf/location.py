@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from huggingface_hub import list_repo_files
+import huggingface_hub
 
 from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.hf.files.hub import cached_repository, find_file, is_gguf, revision_of
@@ -42,7 +42,7 @@ def _list_files(repository: str, revision: str | None) -> list[str]:
     """Lists the repository's files. In an outage, it lists the GGUF files that are cached."""
     commit = getattr(revision, "resolved", None)
     try:
-        return list_repo_files(repository, revision=commit or revision)
+        return huggingface_hub.list_repo_files(repository, revision=commit or revision)
     except Exception as error:  # The Hub's client and its HTTP library raise many kinds.
         snapshots = cached_repository(repository) / "snapshots"
         cached_names = []
