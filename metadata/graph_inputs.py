@@ -39,6 +39,13 @@ class MetadataInput:
 
 
 @dataclass(frozen=True)
+class LayerArgument:
+    """This input is one of the tensors that a vision encoder passes to its layer."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class HeadRows:
     """These are the rows [start, stop) of each head, in a matrix that makes keys and values from a latent."""
 
@@ -176,6 +183,7 @@ class Shard:
 
 Input = (
     MetadataInput
+    | LayerArgument
     | Weight
     | Constant
     | KVCache

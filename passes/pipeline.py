@@ -108,6 +108,11 @@ def build_pipeline(
     return [function for function in passes if function.__name__ not in disabled]
 
 
+def encoder_layer_pipeline(target: CompileTarget) -> list[Pass]:
+    """Returns the passes for a vision encoder's layer: a padded batch's, but its lengths are checked as it runs."""
+    return [function for function in build_pipeline(target, padded=True) if function is not check_lengths]
+
+
 def _check_disabled(disabled: Sequence[str], optional: Sequence[Pass]) -> None:
     names = [function.__name__ for function in optional]
     for name in disabled:

@@ -24,7 +24,7 @@ class EncoderOps:
         self.device = device
         self.dtype = dtype
         self._matmul_dtype = torch.bfloat16 if bf16_matmuls else dtype
-        self.count: Callable[[int], None] = lambda flops: None  # is called before each piece
+        self.count: Callable[[float], None] = lambda flops: None  # is called before each piece
         self._piece_rows = _PIECE_ROWS[device.type]
         self._quantize = quantize
         self._packed = WeakTensorKeyDictionary()

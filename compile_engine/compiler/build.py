@@ -37,7 +37,7 @@ from compile_engine.passes.pipeline import EARLY, Pass, build_pipeline, run_pass
 _SPEC_FILE = "spec.pickle"
 _TRACE_FILE = "trace.pickle"
 # Our packages that shape a graph, or the entry that holds it.
-_SOURCES = ("cache", "compiler", "hf", "metadata", "ops", "passes")
+GRAPH_SOURCES = ("cache", "compiler", "hf", "metadata", "ops", "passes")
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class ModelBundle:
             [graph_pass.__name__ for graph_pass in passes],
             self.pass_config.hook_points,
             machine(),
-            source_digest(*_SOURCES),
+            source_digest(*GRAPH_SOURCES),
         ]
 
     def trace(self) -> GraphModule:

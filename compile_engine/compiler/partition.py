@@ -97,6 +97,15 @@ def partition(graph: GraphModule) -> ModelSpec:
     )
 
 
+def as_one_subgraph(graph: GraphModule) -> tuple[Subgraph, list[Any]]:
+    """Returns a graph with one result as a single subgraph, and what each of its inputs stands for."""
+    size_names = {expression(size): name for name, size in info_of(graph).sizes.items()}
+    nodes = [node for node in graph.graph.nodes if node.op == "call_function" and not _is_size(node)]
+    (result,) = graph.graph.output_node().all_input_nodes
+    piece = _cut(nodes, size_names, result)
+    return piece.subgraph, [input_of(node) for node in piece.inputs]
+
+
 class _Linker:
     """A linker numbers the values of one model, and makes programs of its pieces."""
 

@@ -65,6 +65,7 @@ def build_weights(
     device: torch.device,
     twelve_bit: bool = False,
     allocate: Callable[[int], Tensor] | None = None,
+    shows_progress: bool = True,
 ) -> dict[Weight, Tensor]:
     """Builds the `wanted` weights from the checkpoint's tensors, and empties `state`.
 
@@ -85,7 +86,7 @@ def build_weights(
 
     arena = _Arena(list(specs.values()), device, allocate)
     built = {}
-    for key, weight in progress(distinct.items(), "Loading weights"):
+    for key, weight in progress(distinct.items(), "Loading weights") if shows_progress else distinct.items():
         if weight.quantized:
             built[key] = _build_quantized(quantized_weights.pop(weight), specs[weight], arena)
         else:

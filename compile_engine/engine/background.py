@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -27,14 +27,15 @@ from compile_engine.scheduler.data_parallel import AnyScheduler
 _POLL_S = 0.1
 _MAX_WAIT_FOR_IDLE_S = 30
 _MAX_WAIT_FOR_EXIT_S = 5
+_LOW_PRIORITY = 19
 # The process reads two pickles: our `sys.path`, which it needs to unpickle anything of ours, and
-# then its job.
+# then its job, which the named module runs.
 _PROGRAM = """
-import os, pickle, sys
-os.nice(19)
+import importlib, os, pickle, sys
+module, niceness = sys.argv[1:]
+os.nice(int(niceness))
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from compile_engine.startup.precompile import run
-run(pickle.load(sys.stdin.buffer))
+importlib.import_module(module).run(pickle.load(sys.stdin.buffer))
 """
 
 
@@ -145,9 +146,7 @@ class BackgroundCompile:
                 self._process = _launch(job, log, lock.fileno())
                 self._launched.set()
                 status = self._process.wait()
-                log.seek(0)
-                log_lines = log.read().decode(errors="replace").strip().splitlines()
-        return log_lines[-1] if log_lines else f"its process ended with the status {status}."
+                return last_words(log, status)
 
     def _switch(self, spec: ModelSpec) -> None:
         """Moves the workers to the compiled program.
@@ -195,21 +194,35 @@ def _launch(job: CompileJob, log: IO[bytes], lock_descriptor: int) -> subprocess
         speculative=job.config.speculation_on("cpu").as_text,
         tokenizer=job.config.model.tokenizer if job.pinned else None,
     )
+    return start_job("compile_engine.startup.precompile", job._replace(config=config), log, pass_fds=[lock_descriptor])
+
+
+def start_job(
+    module: str, job: object, log: IO[bytes], *, is_awaited: bool = False, pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Has a new process call the module's `run` with the job, at a low priority unless it is awaited."""
     with tempfile.TemporaryFile() as stdin:
         pickle.dump([os.path.abspath(path) for path in sys.path], stdin)
-        pickle.dump(job._replace(config=config), stdin)
+        pickle.dump(job, stdin)
         stdin.seek(0)
         # It holds none of our pipes, and a Ctrl-C for a later command does not reach its process
         # group.
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM],
+            [sys.executable, "-P", "-c", _PROGRAM, module, str(0 if is_awaited else _LOW_PRIORITY)],
             env=os.environ | {"OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"},
             stdin=stdin,
             stdout=log,
             stderr=log,
-            pass_fds=[lock_descriptor],
+            pass_fds=pass_fds,
             process_group=0,
         )
+
+
+def last_words(log: IO[bytes], status: int) -> str:
+    """Returns why a job's process has ended, in case it has failed."""
+    log.seek(0)
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else f"its process ended with the status {status}."
 
 
 def _try_lock(descriptor: int) -> bool:

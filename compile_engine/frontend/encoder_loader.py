@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from compile_engine.compiler.stored_encoder import EncoderWeights
-from compile_engine.config import EngineConfig
+from compile_engine.config import BACKGROUND, EngineConfig
 from compile_engine.console import stage
 from compile_engine.errors import (
     HubUnavailableError,
@@ -107,6 +107,7 @@ class EncoderLoader:
             raise UnsupportedModelError("they need Pillow and greenlet, which the extra `images` installs")
 
     def _build(self) -> "MultimodalProcessor":
+        from compile_engine.frontend.compiled_encoder import compile_layers
         from compile_engine.frontend.multimodal_processor import MultimodalProcessor
         from compile_engine.hf.processor import ImageProcessor, open_processor
         from compile_engine.hf.vision_tower import VisionTower
@@ -129,6 +130,9 @@ class EncoderLoader:
             quantize = packed_in_8_bits if target.int8_matmuls else None
             ops = EncoderOps(torch.device("cpu"), torch.float32, target.bf16_matmuls, quantize)
         tower = VisionTower(source.meta_model, unwrap(self._read_weights()), ops, self._spec.has_spans)
+        options = config.compile
+        if options.compile and options.backend is None and not options.debug and ops.device.type == "cpu":
+            compile_layers(tower, source.meta_model, target, waits=options.compile != BACKGROUND)
         return MultimodalProcessor(
             name=self._name,
             processor=processor,

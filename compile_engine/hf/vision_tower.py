@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,12 @@ def tower_names(meta_model: Any) -> set[str]:
     return names
 
 
+class LayerList(NamedTuple):
+    path: str
+    layers: nn.ModuleList  # those that the tower runs
+    meta_layers: nn.ModuleList  # the same without weights, and with transformers' own attention
+
+
 class VisionTower:
     """A VisionTower turns images into features.
 
@@ -83,8 +89,13 @@ class VisionTower:
         names = tower_names(self._model)
         _load_weights(self._model, {name: state[name] for name in names & state.keys()}, ops)
         _route_through_ops(self._model, names, ops)
-        _give_layers_dense_rows(self._model, names)
-        _use_our_attention(self._model)
+        AttentionInterface.register(_IMPLEMENTATION, _attention)
+        AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+        _use_attention(self._model, _IMPLEMENTATION)
+        self.layer_lists = _layer_lists(self._model, meta_model, names)
+        for layer_list in self.layer_lists:
+            for layer in layer_list.layers:
+                layer.register_forward_pre_hook(_with_dense_rows)
         self._model.get_decoder().register_forward_pre_hook(_stop_at_decoder, with_kwargs=True)
 
     def is_placeholder(self, inputs: Mapping[str, Any]) -> Tensor:
@@ -227,37 +238,42 @@ def _route_through_ops(model: Any, names: set[str], ops: EncoderOps) -> None:
         module.encoder_ops = ops  # `_attention` finds them here.
 
     for path, module in model.named_modules():
-        is_tower_mlp = path.endswith(".mlp") and any(name.startswith(f"{path}.") for name in names)
-        if is_tower_mlp and _is_rowwise(module, ops):
+        if path.endswith(".mlp") and _has_weights_among(path, names) and _is_rowwise(module, ops):
             module.forward = partial(ops.by_rows, module.forward)
 
 
-def _give_layers_dense_rows(model: nn.Module, names: set[str]) -> None:
-    """Makes the hidden states contiguous as they enter each of the tower's layers.
+def _layer_lists(model: nn.Module, meta_model: nn.Module, names: set[str]) -> list[LayerList]:
+    plain_model = copy.deepcopy(meta_model)
+    _use_attention(plain_model, "sdpa")
+    return [
+        LayerList(path, module, cast(nn.ModuleList, plain_model.get_submodule(path)))
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and _has_weights_among(path, names)
+    ]
+
+
+def _has_weights_among(path: str, names: set[str]) -> bool:
+    return any(name.startswith(f"{path}.") for name in names)
+
+
+def _with_dense_rows(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Makes the hidden states contiguous as they enter a layer.
 
     Patch embeddings are usually a transposed view. Every residual sum would keep that layout, and every norm copy it.
     """
-
-    def with_dense_rows(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
-            return args[0].contiguous(), *args[1:]
-        return args
-
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and any(name.startswith(f"{path}.") for name in names):
-            for layer in module:
-                layer.register_forward_pre_hook(with_dense_rows)
+    if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
+        return args[0].contiguous(), *args[1:]
+    return args
 
 
-def _use_our_attention(model: Any) -> None:
-    AttentionInterface.register(_IMPLEMENTATION, _attention)
-    AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+def _use_attention(model: Any, implementation: str) -> None:
+    """Gives the tower this implementation of SDPA, where it can have one."""
     text_config = model.config.get_text_config(decoder=True)
     for part in model.modules():
         if not isinstance(part, PreTrainedModel):
             continue
         if part.config is not text_config and part.config is not model.config:
-            set_attention(part.config, _IMPLEMENTATION if allows_sdpa(part) else "eager")
+            set_attention(part.config, implementation if allows_sdpa(part) else "eager")
 
 
 def _is_rowwise(mlp: nn.Module, ops: EncoderOps) -> bool:

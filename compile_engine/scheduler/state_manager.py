@@ -114,7 +114,7 @@ class StateManager:
 
     def _touch(self, digest: bytes | None) -> int:
         """Makes a checkpoint the last to be evicted, and returns its slot or NO_BLOCK."""
-        if digest in self._short:
+        if digest and digest in self._short:
             self._short.move_to_end(digest)
         return self.pool.touch(digest)
 

@@ -312,7 +312,9 @@ def test_short_checkpoints_are_few_and_give_way_to_each_other_but_not_the_long_o
     long_rope = (RopeSlice(b"long", 0, 1000),)
     computed_for(scheduler, sequence(range(604), 1, long_rope))
     for number in range(40):
-        computed_for(scheduler, sequence([*[7] * 64, *[number + 10] * 28], 1, shared_len=64))
+        chat = sequence([*[7] * 64, *[number + 10] * 28], 1)
+        chat.shared_len = 64
+        computed_for(scheduler, chat)
     assert scheduler.caches.states.pool.num_touched == 1 + 1 + 4, "the running, the long and the short"
     assert scheduler.prefix_hit_tokens == 39 * 64
     assert computed_for(scheduler, sequence(range(604), 1, long_rope)) == 12

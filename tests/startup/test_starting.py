@@ -150,9 +150,7 @@ def lacking_the_head(llama, llama_folder, compile_cache, tmp_path, monkeypatch):
 
 
 def test_it_answers_at_once_and_switches_when_the_compiler_is_done(lacking_the_head, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        background, "_PROGRAM", background._PROGRAM.replace("nice(19)", "nice(0)")
-    )  # beside other tests
+    monkeypatch.setattr(background, "_LOW_PRIORITY", 0)  # beside other tests
     folder, reference = save_tiny("llama", tmp_path / "model", num_hidden_layers=5), tiny("llama", num_hidden_layers=5)
     adapter = save_adapter(tiny("llama", num_hidden_layers=5), tmp_path / "it")
     with compile_engine.load(folder, compile="background", adapters={"it": adapter}) as engine:

@@ -22,7 +22,7 @@ from compile_engine.hf.trace.markers import install_markers
 from compile_engine.hf.trace.origins import is_library_file, note_origins
 from compile_engine.hf.trace.recurrent import check_marked_call, mark_recurrent_layers
 from compile_engine.hf.trace.wrappers import ExportSignature
-from compile_engine.metadata.graph_inputs import CompileTarget, Constant, MetadataInput, Task, Weight
+from compile_engine.metadata.graph_inputs import CompileTarget, Constant, Input, MetadataInput, Task, Weight
 from compile_engine.ops import torch_private
 from compile_engine.ops.markers import MIXER_MARKERS, image_marker
 from compile_engine.passes.graph.editing import remove_dead_nodes
@@ -53,7 +53,8 @@ def trace(
         mark_image_sites(model, images)
 
     try:
-        exported = _export(*signature.wrap(model))
+        wrapper, example = signature.wrap(model)
+        exported = export(wrapper, example, dynamic_dims=[range(tensor.dim()) for tensor in example])
     except (UnsupportedModelError, RequestError):
         raise
     except Exception as error:
@@ -62,7 +63,8 @@ def trace(
         check_marked_call(call)
 
     # Record what the passes need to know of the model.
-    graph = _detached_graph(exported, target, signature.task)
+    step_inputs = [MetadataInput(str(name)) for name in exported.graph_signature.user_inputs]
+    graph = detached_graph(exported, target, signature.task, step_inputs)
     note_origins(graph, mixer_ops=[torch.ops.aten.softmax] if signature.padded else MIXER_MARKERS)
     check_marks(graph, hooked_paths)
     info = info_of(graph)
@@ -85,10 +87,13 @@ def trace(
     return graph
 
 
-def _export(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
+def export(model: nn.Module, example: tuple[Tensor, ...], dynamic_dims: Sequence[Sequence[int]]) -> ExportedProgram:
+    """Exports a module without in-place ops. `dynamic_dims` lists those of each argument."""
     # What the trace assumes of the length is checked after the passes, which can say more about
     # it than export.
-    dynamic_shapes = tuple(dict.fromkeys(range(tensor.dim()), Dim.DYNAMIC) for tensor in example)
+    dynamic_shapes: Any = torch.export.ShapesCollection()
+    for tensor, dims in zip(example, dynamic_dims, strict=True):
+        dynamic_shapes[tensor] = dict.fromkeys(dims, Dim.DYNAMIC)
     with torch_private.size_one_is_dynamic(), torch.no_grad(), torch_private.quiet_export():
         exported = torch.export.export(model, example, dynamic_shapes=dynamic_shapes, strict=False)
         for node in exported.graph.nodes:
@@ -134,20 +139,22 @@ def _mixer_classes(meta_model: Any) -> list[str]:
     return [*filter(_MIXER_CLASS.search, class_names), "Attention"]
 
 
-def _detached_graph(exported: ExportedProgram, target: CompileTarget, task: Task) -> GraphModule:
-    """Copies the graph out of the export, and notes what each of its inputs stands for."""
+def detached_graph(
+    exported: ExportedProgram, target: CompileTarget, task: Task, arguments: Sequence[Input]
+) -> GraphModule:
+    """Copies the graph out of the export, and notes what each input stands for. The module's own are `arguments`."""
     copied = Graph()
     copied.output(copied.graph_copy(exported.graph, {}))
     graph = GraphModule(exported.graph_module, copied)
     inputs = list(placeholders(graph))
 
-    # The step's tensors are the last inputs, and all have one shape.
-    step_tensor = value(inputs[-1])
-    fake_mode = torch_private.fake_mode_of(step_tensor)
-    for size in step_tensor.shape:
+    # The arguments are the last inputs, and the first of them begins with all dynamic sizes.
+    first_argument = value(inputs[-len(arguments)])
+    fake_mode = torch_private.fake_mode_of(first_argument)
+    size_names = ("tokens",) if first_argument.dim() == 1 else ("batch", "width")
+    sizes = dict(zip(size_names, first_argument.shape, strict=False))
+    for size in sizes.values():
         assert not isinstance(torch_private.expression(size), int), "export refuses to fix a dynamic size"
-    size_names = ("tokens",) if step_tensor.dim() == 1 else ("batch", "width")
-    sizes = dict(zip(size_names, step_tensor.shape, strict=True))
     info = GraphInfo(
         target=target,
         task=task,
@@ -157,9 +164,10 @@ def _detached_graph(exported: ExportedProgram, target: CompileTarget, task: Task
     )
     info.attach(graph)
 
+    remaining_arguments = iter(arguments)
     for node, spec in zip(inputs, exported.graph_signature.input_specs, strict=True):
         if spec.kind.name == "USER_INPUT":
-            node.meta["input"] = MetadataInput(node.name)
+            node.meta["input"] = next(remaining_arguments)
         elif spec.kind.name == "CONSTANT_TENSOR":
             node.meta["input"] = Constant(node.name)
             info.constants[node.name] = exported.constants[str(spec.target)]
