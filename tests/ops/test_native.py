@@ -94,6 +94,7 @@ def test_the_amx_kernels_assemble(name, instruction, tmp_path):
 
 def test_amx_is_off_unless_asked_for_and_refused_where_it_is_not_granted(monkeypatch):
     monkeypatch.delenv(native.AMX_VARIABLE, raising=False)
+    monkeypatch.delenv(native.FLAGS_VARIABLE, raising=False)
     assert "-DCE_AMX" not in native.build_flags()
     monkeypatch.setenv(native.AMX_VARIABLE, "yes")
     with pytest.raises(RequestError, match="must be 0 or 1"):
