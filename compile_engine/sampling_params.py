@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,17 +164,18 @@ def _token_ids(name: str, value: Any, vocab_size: int) -> frozenset[int]:
         raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(value)}.")
     if name == "allowed_token_ids" and not value:
         raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
-    token_ids = set()
-    for token_id in value:
-        # The list may cover the vocabulary, so the usual case skips the general check.
-        if type(token_id) is not int or not 0 <= token_id < vocab_size:
-            token_id = _token_id(name, token_id, vocab_size)
-        token_ids.add(token_id)
-    return frozenset(token_ids)
+    return frozenset(_all_within(Range(int, 0, vocab_size - 1), f"A token id in {name}", value, (int,)))
 
 
-def _token_id(name: str, value: Any, vocab_size: int) -> int:
-    return Range(int, 0, vocab_size - 1).check(f"A token id in {name}", value)
+def _all_within(bounds: Range, label: str, values: Collection[Any], usual_types: tuple[type, ...]) -> Collection[Any]:
+    """Checks numbers that may be as many as the vocabulary. Only where some are unusual does it look at each."""
+    if values and set(map(type, values)) <= set(usual_types):
+        with suppress(RequestError, OverflowError):
+            numbers = np.fromiter(values, np.float64, len(values))
+            for index in (numbers.argmin(), numbers.argmax()):  # either is that of a NaN, if there is one
+                bounds.check(label, next(islice(values, index, None)))
+            return values
+    return [bounds.check(label, value) for value in values]
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
@@ -187,14 +190,9 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
 def _logit_bias(value: Any, vocab_size: int) -> LogitBias | None:
     if not isinstance(value, Mapping):
         raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(value)}.")
-    biases = {}
-    for token_id, bias in value.items():
-        if isinstance(token_id, str) and token_id.isdecimal() and len(token_id) < 20:  # JSON keys are strings
-            token_id = int(token_id)
-        # The bias may cover the vocabulary, so the usual case skips the general checks.
-        if type(bias) not in (int, float) or not abs(bias) <= _MAX_LOGIT_BIAS:
-            bias = Range(float, -_MAX_LOGIT_BIAS, _MAX_LOGIT_BIAS).check("A value in logit_bias", bias)
-        if type(token_id) is not int or not 0 <= token_id < vocab_size:
-            token_id = _token_id("logit_bias", token_id, vocab_size)
-        biases[token_id] = bias
-    return LogitBias.of(biases) if biases else None
+    # JSON keys are strings.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
+    bias_bounds = Range(float, -_MAX_LOGIT_BIAS, _MAX_LOGIT_BIAS)
+    biases = _all_within(bias_bounds, "A value in logit_bias", value.values(), (int, float))
+    token_ids = _all_within(Range(int, 0, vocab_size - 1), "A token id in logit_bias", keys, (int,))
+    return LogitBias.of(dict(zip(token_ids, biases, strict=True))) if value else None

@@ -1,6 +1,7 @@
 """This module adds a request's min_tokens, bad_words and allowed_token_ids to the rules of its generation config."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,16 +22,13 @@ def request_rules(
         rules = rules or LogitRules()
         rules = rules._replace(banned_early=_ban(end_tokens), min_new_tokens=params.min_tokens, min_length=0)
 
-    banned_after: dict[tuple[int, ...], list[int]] = {}  # by the tokens that come before them
-    if params.allowed_token_ids:
-        banned_after[()] = np.setdiff1d(np.arange(vocab_size), list(params.allowed_token_ids)).tolist()
     with blaming("bad_words"):
-        # As in vLLM, a word's last token is banned after its other tokens.
-        for spelling in _spellings(params.bad_words):
-            token_ids = require_tokenizer(tokenizer, "bad_words").encode(spelling, add_special_tokens=False)
-            banned = banned_after.setdefault(tuple(token_ids[:-1]), [])
-            if token_ids and token_ids[-1] < vocab_size:
-                banned.append(token_ids[-1])
+        banned_after: dict[tuple[int, ...], Any] = _banned_endings(params.bad_words, tokenizer, vocab_size)
+    if params.allowed_token_ids:
+        is_banned = np.ones(vocab_size, bool)
+        is_banned[np.fromiter(params.allowed_token_ids, np.int64)] = False
+        is_banned[banned_after.get((), [])] = True
+        banned_after[()] = np.flatnonzero(is_banned)
     if not banned_after:
         return rules
 
@@ -42,6 +40,21 @@ def request_rules(
     return rules._replace(sequence_bias=sequence_bias)
 
 
+def _banned_endings(
+    words: Iterable[str], tokenizer: Tokenizer | None, vocab_size: int
+) -> dict[tuple[int, ...], list[int]]:
+    """Returns tokens by those that come before them. As in vLLM, a word's last token is banned after its others."""
+    spellings = list(_spellings(words))
+    if not spellings:
+        return {}
+    banned_after: dict[tuple[int, ...], list[int]] = {}
+    for token_ids in require_tokenizer(tokenizer, "bad_words").encode_each(spellings, add_special_tokens=False):
+        banned = banned_after.setdefault(tuple(token_ids[:-1]), [])
+        if token_ids and token_ids[-1] < vocab_size and token_ids[-1] not in banned:
+            banned.append(token_ids[-1])
+    return banned_after
+
+
 def _spellings(words: Iterable[str]) -> set[str]:
     """Returns each word with and without a space before it."""
     spellings = set()
@@ -51,9 +64,12 @@ def _spellings(words: Iterable[str]) -> set[str]:
     return spellings
 
 
-def _ban(token_ids: Collection[int], existing: LogitBias | None = None) -> LogitBias:
-    """Returns a bias that bans these tokens, and keeps what `existing` does to all others."""
-    biases: dict[int, float] = {}
-    if existing:
-        biases = dict(zip(existing.token_ids.tolist(), existing.values.tolist(), strict=True))
-    return LogitBias.of(biases | dict.fromkeys(token_ids, BANNED))
+def _ban(token_ids: Sequence[int] | np.ndarray, existing: LogitBias | None = None) -> LogitBias:
+    """Returns a bias that bans these distinct tokens, and keeps what `existing` does to all others."""
+    banned = np.asarray(token_ids, np.int64)
+    values = np.full(len(banned), BANNED, np.float32)
+    if existing is None:
+        return LogitBias(banned, values)
+    is_kept = ~np.isin(existing.token_ids, banned)
+    all_ids = np.concatenate([existing.token_ids[is_kept], banned])
+    return LogitBias(all_ids, np.concatenate([existing.values[is_kept], values]))

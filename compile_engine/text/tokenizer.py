@@ -171,11 +171,15 @@ class Tokenizer:
     # Encoding
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        check_unicode(text)
+        return self.encode_each([text], add_special_tokens)[0]
+
+    def encode_each(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
+        for text in texts:
+            check_unicode(text)
         if self.is_saved:
             # Only the call for a batch lets other threads run.
-            return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
-        return self._inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+            return [each.ids for each in self.backend.encode_batch(texts, add_special_tokens=add_special_tokens)]
+        return self._inner(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def encode_escaped(self, text: str) -> list[int]:
         """Encodes a text in which `ESCAPE` keeps some special tokens plain.
