@@ -53,7 +53,9 @@ def _describe_dtype(weights: Mapping[Weight, Tensor]) -> str:
     bytes_by_format: Counter[str] = Counter()
     for tensor in quantized.values():
         for segment in read_header(tensor)[1]:
-            name = f"{segment.bits} bits" if segment.bits else str(DTYPES[segment.dtype]).removeprefix("torch.")
+            name = (
+                f"{segment.stored_bits:g} bits" if segment.bits else str(DTYPES[segment.dtype]).removeprefix("torch.")
+            )
             bytes_by_format[name] += segment.end - segment.panels
     if bytes_by_format:
         total = bytes_by_format.total()

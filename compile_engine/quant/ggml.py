@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from compile_engine.ops.quantization.weight_format import FLOATS, FP4, INT8, WHOLE_ROW, Codes, Factor, WeightFormat
+from compile_engine.quant import ggml_codebooks
 from compile_engine.quant.bits import fields
 
 _IQ4 = WeightFormat(4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_TERNARY = WeightFormat(bits=2, zero=1)
 _BLOCK = 32
 _SUPER_BLOCK = 256
 
@@ -87,14 +89,14 @@ def _q2_k(blocks: Tensor) -> Codes:
     codes = fields(packed_codes, bits=2, run_bytes=32)
     scales = scales_and_minimums & 15
     minimums = scales_and_minimums >> 4
-    return _with_minimums(4, codes, scales, minimums, super_factors)
+    return _with_minimums(2, codes, scales, minimums, super_factors)
 
 
 def _q3_k(blocks: Tensor) -> Codes:
     high, low, low_scales, high_scales, super_scale = blocks.split([32, 64, 8, 4, 2], -1)
     codes = fields(low, bits=2, run_bytes=32) | (fields(high, bits=1, run_bytes=32) << 2)
     scales = fields(low_scales, bits=4, run_bytes=8) | (fields(high_scales, bits=2, run_bytes=4) << 4)
-    return _with_signed_scales(WeightFormat(bits=4, zero=4), codes, scales - 32, super_scale)
+    return _with_signed_scales(WeightFormat(bits=3, zero=4), codes, scales - 32, super_scale)
 
 
 def _six_bit_scales_and_minimums(data: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,12 +157,53 @@ def _mxfp4_blocks(blocks: Tensor) -> Codes:
     return mxfp4(codes=_nibbles(blocks[..., 1:]), exponents=blocks[..., 0])
 
 
+def _nvfp4(blocks: Tensor) -> Codes:
+    """A scale is an E4M3 without a sign, whose NaN counts as zero."""
+    scale_bytes, packed_codes = blocks.split([4, 32], -1)
+    magnitudes = scale_bytes.flatten(1) & 0x7F
+    scale = Factor(magnitudes.masked_fill(magnitudes == 0x7F, 0).view(torch.float8_e4m3fn), 16)
+    half = Factor(torch.full((len(blocks), 1), 0.5), WHOLE_ROW)
+    return Codes(FP4, fields(packed_codes, bits=4, run_bytes=8).flatten(1), scale=scale, super_scale=half)
+
+
+def _f8_e4m3(blocks: Tensor) -> Codes:
+    return Codes(FLOATS, blocks.flatten(1).view(torch.float8_e4m3fn))
+
+
+def _q1_0(blocks: Tensor) -> Codes:
+    scale, bits = blocks.split([2, 16], -1)
+    signs = WeightFormat(bits=1, levels=(-1, 1, *[0] * 14))
+    return Codes(signs, fields(bits, bits=1).flatten(1), scale=_float16_factor(scale, span=128))
+
+
+def _q2_0(blocks: Tensor) -> Codes:
+    scale, codes = blocks.split([2, 16], -1)
+    return Codes(_TERNARY, fields(codes, bits=2).flatten(1), scale=_float16_factor(scale, span=64))
+
+
+def _tq1_0(blocks: Tensor) -> Codes:
+    """A byte is a fraction of 256 whose first five digits in base 3, or four, are codes, a digit at a time."""
+    *runs, scale = blocks.split([32, 16, 4, 2], -1)
+    digits = []
+    for run, num_digits in zip(runs, (5, 5, 4), strict=True):
+        digits += [((run.int() * 3**place) % 256 * 3) >> 8 for place in range(num_digits)]
+    codes = torch.cat(digits, -1).flatten(1).to(torch.uint8)
+    return Codes(_TERNARY, codes, scale=_float16_factor(scale, _SUPER_BLOCK))
+
+
+def _tq2_0(blocks: Tensor) -> Codes:
+    packed_codes, scale = blocks.split([64, 2], -1)
+    codes = fields(packed_codes, bits=2, run_bytes=32).flatten(1)
+    return Codes(_TERNARY, codes, scale=_float16_factor(scale, _SUPER_BLOCK))
+
+
 class BlockType(NamedTuple):
     name: str
     weights: int  # in a block
     nbytes: int  # of a block
     decode: Callable[[Tensor], Codes]
     dtype: torch.dtype | None = None  # only if the type is not quantized
+    takes_scale: bool = False  # a file may have a factor for the whole matrix, in a tensor beside it
 
 
 def _floats(name: str, dtype: torch.dtype) -> BlockType:
@@ -188,20 +231,19 @@ TYPES = {
     20: BlockType("IQ4_NL", weights=_BLOCK, nbytes=18, decode=_iq4_nl),
     23: BlockType("IQ4_XS", weights=_SUPER_BLOCK, nbytes=136, decode=_iq4_xs),
     39: BlockType("MXFP4", weights=_BLOCK, nbytes=17, decode=_mxfp4_blocks),
+    19: BlockType("IQ1_S", weights=_SUPER_BLOCK, nbytes=50, decode=ggml_codebooks.iq1_s),
+    29: BlockType("IQ1_M", weights=_SUPER_BLOCK, nbytes=56, decode=ggml_codebooks.iq1_m),
+    16: BlockType("IQ2_XXS", weights=_SUPER_BLOCK, nbytes=66, decode=ggml_codebooks.iq2_xxs),
+    17: BlockType("IQ2_XS", weights=_SUPER_BLOCK, nbytes=74, decode=ggml_codebooks.iq2_xs),
+    22: BlockType("IQ2_S", weights=_SUPER_BLOCK, nbytes=82, decode=ggml_codebooks.iq2_s),
+    18: BlockType("IQ3_XXS", weights=_SUPER_BLOCK, nbytes=98, decode=ggml_codebooks.iq3_xxs),
+    21: BlockType("IQ3_S", weights=_SUPER_BLOCK, nbytes=110, decode=ggml_codebooks.iq3_s),
+    34: BlockType("TQ1_0", weights=_SUPER_BLOCK, nbytes=54, decode=_tq1_0),
+    35: BlockType("TQ2_0", weights=_SUPER_BLOCK, nbytes=66, decode=_tq2_0),
+    41: BlockType("Q1_0", weights=128, nbytes=18, decode=_q1_0),
+    42: BlockType("Q2_0", weights=64, nbytes=18, decode=_q2_0),
+    40: BlockType("NVFP4", weights=64, nbytes=36, decode=_nvfp4, takes_scale=True),
+    43: BlockType("F8_E4M3", weights=1, nbytes=1, decode=_f8_e4m3, takes_scale=True),
 }
-REFUSED_TYPES = {
-    9: "Q8_1",
-    15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    28: "F64",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    40: "NVFP4",
-    41: "Q1_0",
-}
+# llama.cpp writes no weights in these.
+REFUSED_TYPES = {9: "Q8_1", 15: "Q8_K", 28: "F64"}

@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 import struct
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
+from compile_engine.ops.quantization.weight_format import Codes
 from compile_engine.quant.ggml import REFUSED_TYPES, TYPES, BlockType
-from compile_engine.quant.weight import Matrix, QuantizedWeight
+from compile_engine.quant.weight import Matrix, QuantizedWeight, Rows
 
 _SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # These are GGUF's numbers for the types of values. A scalar has its code for `struct`.
@@ -22,6 +24,7 @@ _ARRAY = 9
 _UINT32 = "I"
 _UINT64 = "Q"
 _SIGNATURE = b"GGUF"
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _MAX_DIMS = 4
 _MAX_ITEMS = 1 << 22
 
@@ -31,13 +34,13 @@ class GGUFTensor(NamedTuple):
     shape: tuple[int, ...]  # in torch's order
     type: BlockType
     data: Tensor  # the mapped bytes
+    scales: Tensor | None = None  # a factor for each matrix in it
 
     def floats(self) -> Tensor:
         """Returns the values: a view of the file if they are floats there, and otherwise dequantized to float32."""
         if self.type.dtype:
             return self.data.view(self.type.dtype).view(self.shape)
-        as_matrix = self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1]))
-        return as_matrix.weight().dequantize().view(self.shape)
+        return self.weight().dequantize().view(self.shape)
 
     def weight(self) -> QuantizedWeight:
         """Returns the tensor without decoding it. Dimensions before the last two count experts."""
@@ -45,16 +48,20 @@ class GGUFTensor(NamedTuple):
         out_features = self.shape[-2] if len(self.shape) > 1 else 1
         blocks_by_expert = self.data.view(-1, out_features, in_features // self.type.weights, self.type.nbytes)
 
-        def matrix(blocks: Tensor) -> Matrix:
-            return Matrix(
+        def decode(expert: int, rows: Rows) -> Codes:
+            codes = self.type.decode(blocks_by_expert[expert][rows])
+            return codes if self.scales is None else codes.times(float(self.scales[expert]))
+
+        experts = []
+        for expert, blocks in enumerate(blocks_by_expert):
+            matrix = Matrix(
                 label=self.label,
                 out_features=out_features,
                 in_features=in_features,
-                decode=lambda rows: self.type.decode(blocks[rows]),
+                decode=partial(decode, expert),
                 sources=[blocks],
             )
-
-        experts = [[matrix(blocks)] for blocks in blocks_by_expert]
+            experts.append([matrix])
         return QuantizedWeight(experts, is_stack=len(self.shape) > 2)
 
 
@@ -100,7 +107,20 @@ def read_gguf(path: Path) -> GGUFFile:
         for key, value in part.metadata.items():
             if key != "general.alignment" and value != expected.get(key):
                 raise CompileEngineError(f"{part.path} is no part of {first.path}: its {key!r} does not fit.")
-    return first._replace(tensors=tensors)
+    return first._replace(tensors=_with_scales(tensors))
+
+
+def _with_scales(tensors: dict[str, GGUFTensor]) -> dict[str, GGUFTensor]:
+    """Moves each `X.scale` of an FP4 or FP8 matrix into `X.weight`, and drops the scales of activations and caches."""
+    result = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
+    for name, tensor in tensors.items():
+        scale_name = name.removesuffix("weight") + "scale"
+        if tensor.type.takes_scale and scale_name in result:
+            scale = result.pop(scale_name)
+            if math.prod(scale.shape) != math.prod(tensor.shape[:-2]):
+                raise UnsupportedModelError(f"{scale.label} must have one number for each matrix of {name!r}.")
+            result[name] = tensor._replace(scales=scale.floats().flatten())
+    return result
 
 
 def _read_part(path: Path) -> GGUFFile:

@@ -8,7 +8,7 @@ its panel.
 import triton
 import triton.language as tl
 
-from compile_engine.ops.quantization.layout import Segment
+from compile_engine.ops.quantization.layout import LEVELS_BYTES, Segment
 
 # These are the places in `format_of`. A factor takes three: its dtype, its span and its offset in
 # the panel.
@@ -22,6 +22,13 @@ _SCALE = tl.constexpr(6)
 _SUPER_SCALE = tl.constexpr(9)
 _OFFSET = tl.constexpr(12)
 _SUPER_OFFSET = tl.constexpr(15)
+_LOW_BITS = tl.constexpr(18)
+_HIGH_BITS = tl.constexpr(19)
+_TOP_BIT = tl.constexpr(20)
+_ENTRY_CODES = tl.constexpr(21)
+_HIGH_WORD = tl.constexpr(22)  # the first of that section, as the next is of the top one
+_TOP_WORD = tl.constexpr(23)
+_CODEBOOK_OFFSET = tl.constexpr(LEVELS_BYTES)
 
 
 def format_of(segment: Segment) -> tuple[int, ...]:
@@ -30,6 +37,9 @@ def format_of(segment: Segment) -> tuple[int, ...]:
     numbers = [segment.dtype, segment.bits, segment.zero, segment.zero_points, has_levels, segment.codes]
     for plane in segment.planes:
         numbers.extend(plane)
+    numbers.extend(segment.narrowing)
+    low_words, high_words, _ = segment.narrowing.section_words(segment.depth)
+    numbers += [low_words, low_words + high_words] if segment.narrowing.is_used else [0, 0]
     return tuple(numbers)
 
 
@@ -93,6 +103,32 @@ def _load_codes(codes_start, lanes, step_start, in_step, BITS: tl.constexpr):
 
 
 @triton.jit
+def _load_narrow_codes(codes_start, levels, lanes, step_start, in_step, FORMAT: tl.constexpr):
+    """Returns one step's codes from the sections of ops/quantization/narrow.py."""
+    stored = codes_start.to(tl.pointer_type(tl.int32)) + lanes
+    depths = step_start + in_step
+    words = depths // 8
+    nibble_shifts = depths % 4 * 8 + depths // 4 % 2 * 4
+    ENTRY_CODES: tl.constexpr = FORMAT[_ENTRY_CODES]
+    HIGH_BITS: tl.constexpr = FORMAT[_HIGH_BITS]
+    codes = tl.zeros_like(depths + lanes).to(tl.int32)
+    if ENTRY_CODES:
+        fields = depths // ENTRY_CODES
+        indices = (tl.load(stored + fields // 4 * 32) >> (fields % 4 * 8)) & 255
+        if HIGH_BITS:
+            high_words = tl.load(stored + (FORMAT[_HIGH_WORD] + fields * HIGH_BITS // 32) * 32)
+            indices |= ((high_words >> (fields * HIGH_BITS % 32)) & ((1 << HIGH_BITS) - 1)) << 8
+        entries = tl.load((levels + _CODEBOOK_OFFSET).to(tl.pointer_type(tl.int32)) + indices)
+        codes |= (entries >> (depths % 4 * 8 + depths % ENTRY_CODES // 4 * 4)) & 15
+    elif FORMAT[_LOW_BITS]:
+        codes |= (tl.load(stored + words // 2 * 32) >> (nibble_shifts + words % 2 * 2)) & 3
+    if FORMAT[_TOP_BIT] >= 0:
+        top_words = tl.load(stored + (FORMAT[_TOP_WORD] + words // 4) * 32)
+        codes |= ((top_words >> (nibble_shifts + words % 4)) & 1) << FORMAT[_TOP_BIT]
+    return codes
+
+
+@triton.jit
 def weights_of_step(levels, panel, lanes, step_start, FORMAT: tl.constexpr):
     """Returns the weights of one step, `[32, columns]`, in float32. `levels` points to the segment's table of them."""
     in_step = tl.arange(0, 32)[:, None]
@@ -100,7 +136,10 @@ def weights_of_step(levels, panel, lanes, step_start, FORMAT: tl.constexpr):
     if FORMAT[_BITS] == 0:
         weights = _load_floats(codes_start, (step_start + in_step) * 32 + lanes, FORMAT[_CODES_DTYPE])
     else:
-        codes = _load_codes(codes_start, lanes, step_start, in_step, FORMAT[_BITS])
+        if FORMAT[_LOW_BITS] or FORMAT[_TOP_BIT] >= 0:
+            codes = _load_narrow_codes(codes_start, levels, lanes, step_start, in_step, FORMAT)
+        else:
+            codes = _load_codes(codes_start, lanes, step_start, in_step, FORMAT[_BITS])
         if FORMAT[_HAS_LEVELS]:
             weights = tl.load(levels.to(tl.pointer_type(tl.float32)) + codes) - FORMAT[_ZERO]
         else:

@@ -1,22 +1,24 @@
 """The kernels read a quantized matrix as one tensor of bytes that describes itself.
 
 The format is data, so layers of different formats share one compiled subgraph. The bytes are a
-`Header`, a `Segment` for each concatenated matrix of each expert, and then each segment's levels,
-order and panels.
+`Header`, a `Segment` for each concatenated matrix of each expert, each distinct format's levels
+and codebook, and then each segment's order and panels.
 
 A panel has 32 output features: first its four factors, each `[groups, 32]`, and then its codes.
 Floats are `[depth, 32]`. Integers come in steps of 32 along the depth, or eight quads. A quad is
 `[32, 4]` bytes, so that a 32-bit lane holds one output's next four codes. Below 8 bits, two quads
 share their bytes as nibbles, and the fifth and sixth bits follow, packed in the same way.
+narrow.py has the layout of codes below 4 bits.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from compile_engine.ops.linear import PANEL
+from compile_engine.ops.quantization.narrow import Narrowing, codebook_words, narrowed, narrowing_of, widened
 from compile_engine.ops.quantization.weight_format import Codes, Factor, WeightFormat, as_integers
 
 STEP = 32
@@ -32,7 +34,7 @@ DTYPES = (
     torch.float8_e4m3fn,
     torch.float8_e8m0fnu,
 )
-_LEVELS_BYTES = 128  # room for 16 floats, and for the same as bytes
+LEVELS_BYTES = 128  # room for 16 floats, and for the same as bytes. Any codebook follows
 _NUMBER_BYTES = 8  # the header and the segments are int64
 _ORDER_ITEM_BYTES = 4
 _QUADS_PER_STEP = 8
@@ -63,7 +65,7 @@ class Segment(NamedTuple):
     width: int
     depth: int  # padded to whole steps
     dtype: int  # of the codes
-    bits: int
+    bits: int  # at least 4, once any narrow codes are widened
     zero: int
     zero_points: int
     largest: int  # of the unsigned integer levels; -1 if the levels are floats
@@ -73,7 +75,13 @@ class Segment(NamedTuple):
     panels: int  # an offset
     panel_bytes: int
     codes: int  # an offset in the panel
+    narrowing: Narrowing
     planes: tuple[Plane, ...]  # in the order of `Codes.factors`
+
+    @property
+    def stored_bits(self) -> float:
+        """Returns how many bits each code takes."""
+        return 8 * (self.panel_bytes - self.codes) / (PANEL * self.depth)
 
     @property
     def end(self) -> int:
@@ -81,14 +89,15 @@ class Segment(NamedTuple):
 
     def numbers(self) -> list[int]:
         """Returns the fields as they are stored."""
-        numbers = list(self[:-1])
+        numbers: list[Any] = [*self[:_NARROWING], *self.narrowing]
         for plane in self.planes:
             numbers.extend(plane)
         return numbers
 
 
 _HEADER_BYTES = _NUMBER_BYTES * len(Header._fields)
-_FIRST_PLANE = Segment._fields.index("planes")
+_NARROWING = Segment._fields.index("narrowing")
+_FIRST_PLANE = _NARROWING + len(Narrowing._fields)
 _PLANE_NUMBERS = len(Plane._fields)
 _SEGMENT_NUMBERS = _FIRST_PLANE + 4 * _PLANE_NUMBERS
 
@@ -106,17 +115,22 @@ def plan(experts: Sequence[Sequence[tuple[Codes, int]]]) -> list[Segment]:
     segments = []
     num_segments = sum(map(len, experts))
     offset = _aligned(_HEADER_BYTES + _NUMBER_BYTES * _SEGMENT_NUMBERS * num_segments)
+    levels_offsets: dict[WeightFormat, int] = {}
+    for weight_format in dict.fromkeys(first_row.format for matrices in experts for first_row, _ in matrices):
+        if weight_format.levels:
+            levels_offsets[weight_format] = offset
+            offset += LEVELS_BYTES + (4 * len(weight_format.codebook.entries) if weight_format.codebook else 0)
     for matrices in experts:
         start = 0
         for first_row, width in matrices:
-            segment = _plan_segment(first_row, start, width, offset)
+            segment = _plan_segment(first_row, start, width, offset, levels_offsets.get(first_row.format, 0))
             segments.append(segment)
             start += width
             offset = segment.end
     return segments
 
 
-def _plan_segment(first_row: Codes, start: int, width: int, offset: int) -> Segment:
+def _plan_segment(first_row: Codes, start: int, width: int, offset: int, levels_offset: int) -> Segment:
     weight_format = first_row.format
     depth = _aligned(first_row.codes.shape[1], STEP)
     planes = []
@@ -128,23 +142,22 @@ def _plan_segment(first_row: Codes, start: int, width: int, offset: int) -> Segm
         planes.append(Plane(dtype=DTYPES.index(factor.values.dtype), span=factor.span, offset=factor_bytes))
         factor_bytes += _aligned(_ceil_div(depth, factor.span) * PANEL * factor.values.itemsize)
 
-    levels_offset = 0
-    if weight_format.levels:
-        levels_offset = offset
-        offset += _LEVELS_BYTES
     order_offset = 0
     if first_row.order is not None:
         order_offset = offset
         offset += _ORDER_ITEM_BYTES * depth
 
     zero, largest = _zero_and_largest_level(weight_format)
-    code_bits = weight_format.bits or 8 * first_row.codes.itemsize
+    narrowing = narrowing_of(first_row)
+    row_bytes = depth * (weight_format.bits or 8 * first_row.codes.itemsize) // 8
+    if narrowing.is_used:
+        row_bytes = 4 * sum(narrowing.section_words(depth))
     return Segment(
         start=start,
         width=width,
         depth=depth,
         dtype=DTYPES.index(first_row.codes.dtype),
-        bits=weight_format.bits,
+        bits=weight_format.bits and max(weight_format.bits, 4),
         zero=zero,
         zero_points=weight_format.zero_points,
         largest=largest,
@@ -152,8 +165,9 @@ def _plan_segment(first_row: Codes, start: int, width: int, offset: int) -> Segm
         levels=levels_offset,
         order=order_offset,
         panels=offset,
-        panel_bytes=factor_bytes + depth * PANEL * code_bits // 8,
+        panel_bytes=factor_bytes + PANEL * row_bytes,
         codes=factor_bytes,
+        narrowing=narrowing,
         planes=tuple(planes),
     )
 
@@ -184,7 +198,8 @@ def read_header(packed: Tensor) -> tuple[Header, list[Segment]]:
     for numbers in table.tolist():
         plane_starts = range(_FIRST_PLANE, _SEGMENT_NUMBERS, _PLANE_NUMBERS)
         planes = tuple(Plane(*numbers[start : start + _PLANE_NUMBERS]) for start in plane_starts)
-        segments.append(Segment._make([*numbers[:_FIRST_PLANE], planes]))
+        narrowing = Narrowing(*numbers[_NARROWING:_FIRST_PLANE])
+        segments.append(Segment._make([*numbers[:_NARROWING], narrowing, planes]))
     return header, segments
 
 
@@ -197,8 +212,10 @@ def write_rows(packed: Tensor, segment: Segment, first_row: int, rows: Codes) ->
     if segment.bits:
         padded_codes = _padded(rows.codes, len(rows.codes), segment.depth)
         quads = padded_codes.view(torch.int32).unflatten(1, (-1, _QUADS_PER_STEP))
-        words = _narrowed(quads, segment.bits).flatten(1)
-        _write_columns(panels, segment.codes, words, segment.depth // STEP * segment.bits)
+        words = _packed_quads(quads, segment.bits).flatten(1)
+        if segment.narrowing.is_used:
+            words = narrowed(words, rows.indices, segment.narrowing)
+        _write_columns(panels, segment.codes, words, words.shape[1])
     else:
         _write_columns(panels, segment.codes, rows.codes, segment.depth)
 
@@ -207,6 +224,9 @@ def write_rows(packed: Tensor, segment: Segment, first_row: int, rows: Codes) ->
         levels = torch.tensor(rows.format.levels, dtype=torch.float32) + segment.zero
         as_floats_and_bytes = torch.cat([levels.view(torch.uint8), levels.clamp(min=0).to(torch.uint8)])
         packed[segment.levels :][:80] = as_floats_and_bytes
+    if first_row == 0 and rows.format.codebook:
+        codebook = codebook_words(rows.format.codebook).view(torch.uint8)
+        packed[segment.levels + LEVELS_BYTES :][: len(codebook)] = codebook
     if first_row == 0 and rows.order is not None:
         order = _order(packed, segment)
         order.fill_(-1)
@@ -217,8 +237,11 @@ def read_rows(packed: Tensor, segment: Segment, panel_numbers: Tensor | slice = 
     """Returns the rows of whole panels of a segment, with their padding."""
     panels = _panels(packed, segment)[panel_numbers]
     if segment.bits:
-        words = _read_columns(panels, segment.codes, torch.int32, segment.depth // STEP * segment.bits)
-        quads = _widened(words.unflatten(1, (-1, segment.bits)), segment.bits)
+        words = _read_columns(panels, segment.codes, torch.int32, (segment.panel_bytes - segment.codes) // (4 * PANEL))
+        if segment.narrowing.is_used:
+            codebook = packed[segment.levels + LEVELS_BYTES :].view(torch.int32)
+            words = widened(words, segment.narrowing, segment.depth, codebook)
+        quads = _unpacked_quads(words.unflatten(1, (-1, segment.bits)), segment.bits)
         codes = quads.flatten(1).view(torch.uint8)
     else:
         codes = _read_columns(panels, segment.codes, _dtype_of(segment.dtype), segment.depth)
@@ -274,7 +297,7 @@ def _padded(matrix: Tensor, num_rows: int, num_columns: int) -> Tensor:
     return matrix.contiguous()
 
 
-def _narrowed(quads: Tensor, bits: int) -> Tensor:
+def _packed_quads(quads: Tensor, bits: int) -> Tensor:
     """Packs a step's int32 quads, `[..., 8]`, into `[..., bits]`. Each operation works on four codes at once."""
     if bits in (4, 8):
         return _joined(quads, bits)
@@ -291,8 +314,8 @@ def _joined(fields: Tensor, field_bits: int) -> Tensor:
     return words
 
 
-def _widened(words: Tensor, bits: int) -> Tensor:
-    """Undoes `_narrowed`."""
+def _unpacked_quads(words: Tensor, bits: int) -> Tensor:
+    """Undoes `_packed_quads`."""
     if bits == 8:
         return words
     quads = _split(words[..., :4], 4)

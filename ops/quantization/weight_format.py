@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -15,13 +15,22 @@ SMALLEST_GROUP = 16
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """A Codebook has the runs of codes that a format allows, so that an index can stand for a run."""
+
+    entries: Tensor  # uint8 [256, 512, 1024 or 4096; 4 or 8]
+    has_signs: bool  # the fourth bit of each code is not in the entries, and is free
+
+
 class WeightFormat(NamedTuple):
     """A WeightFormat says what a code means."""
 
-    bits: int  # 4, 5, 6 or 8. With 0, the codes are floats of their own dtype
+    bits: int  # 1 to 6, or 8. With 0, the codes are floats of their own dtype
     zero: int = 0  # the level is the code less this
     levels: tuple[float, ...] = ()  # or else the level is one of these 16
     zero_points: bool = False  # the offset is taken from the level, before the scale
+    codebook: Codebook | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -76,6 +85,7 @@ class Codes:
     offset: Factor | None = None
     super_offset: Factor | None = None
     order: Tensor | None = None  # the input feature that each code multiplies, or -1 for padding
+    indices: Tensor | None = None  # into the format's codebook. Without them, each code takes all its bits
 
     def __post_init__(self) -> None:
         for factor in filter(None, self.factors):
@@ -100,6 +110,16 @@ class Codes:
     @property
     def factors(self) -> tuple[Factor | None, ...]:
         return self.scale, self.super_scale, self.offset, self.super_offset
+
+    def times(self, factor: float) -> Self:
+        """Returns the codes of a multiple of these weights, which must have no offsets."""
+        assert self.offset is None
+        for_each_row = Factor(torch.full((len(self.codes), 1), factor), WHOLE_ROW)
+        if self.scale is None:
+            return replace(self, scale=for_each_row)
+        if self.super_scale is None:
+            return replace(self, super_scale=for_each_row)
+        return replace(self, super_scale=self.super_scale._replace(values=self.super_scale.values.float() * factor))
 
     def levels_scaled(self) -> Tensor:
         """Returns the weights in float32, in the order of the codes and with their padding."""
@@ -147,7 +167,17 @@ class Codes:
             factors.append(factor)
         if grouping.order is not None:
             positions = positions[grouping.order]
-        return self.from_factors(self.format, take_columns(self.codes, positions), factors, grouping.order)
+        taken = self.from_factors(self.format, take_columns(self.codes, positions), factors, grouping.order)
+        return replace(taken, indices=self._indices_at(positions))
+
+    def _indices_at(self, positions: Tensor) -> Tensor | None:
+        """Returns the indices of the codes at these positions, or None unless those are whole entries."""
+        if self.indices is None or self.format.codebook is None:
+            return None
+        entry_codes = self.format.codebook.entries.shape[1]
+        entries = positions[::entry_codes] // entry_codes
+        whole_entries = (entries[:, None] * entry_codes + torch.arange(entry_codes)).flatten()
+        return self.indices[:, entries] if torch.equal(whole_entries, positions) else None
 
 
 def as_integers(tensor: Tensor) -> Tensor:

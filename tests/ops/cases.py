@@ -15,6 +15,7 @@ from compile_engine.ops.quantization.weight_format import (
     FP4,
     INT8,
     WHOLE_ROW,
+    Codebook,
     Codes,
     Factor,
     WeightFormat,
@@ -142,6 +143,12 @@ def experts_case(rng, dtype):
     return (x, weight, ids), (weight[ids].double() @ x.double()[..., None])[..., 0].float()
 
 
+def _with_codebook(num_entries, entry_codes, has_signs):
+    generator = torch.Generator().manual_seed(0)
+    entries = torch.randint(8 if has_signs else 16, (num_entries, entry_codes), dtype=torch.uint8, generator=generator)
+    return WeightFormat(4, levels=(*range(1, 60, 8), *range(-1, -60, -8)), codebook=Codebook(entries, has_signs))
+
+
 # A format, the dtype of its codes, and the dtype and span of its scale, super-scale, offset and super-offset.
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 QUANTIZED = [
@@ -160,6 +167,13 @@ QUANTIZED = [
     (WeightFormat(4, levels=tuple(n / 8 - 1.0625 for n in range(16))), torch.uint8, [(torch.float, 64)]),
     (FLOATS, _E4M3, [(torch.float, 128)]),
     *((FLOATS, dtype, []) for dtype in (torch.half, torch.bfloat16, torch.float)),
+    (WeightFormat(1, levels=(-1, 1, *[0] * 14)), torch.uint8, [(torch.half, 128)]),
+    (WeightFormat(2), torch.uint8, [(torch.uint8, 16), (torch.half, 256), (torch.uint8, 16), (torch.half, 256)]),
+    (WeightFormat(3, 4), torch.uint8, [(torch.int8, 16), (torch.half, 256)]),
+    *(
+        (_with_codebook(*sizes), torch.uint8, [(torch.uint8, 32), (torch.float, 256)])
+        for sizes in [(256, 8, True), (1024, 8, True), (512, 4, True), (4096, 8, False)]
+    ),
 ]
 
 
@@ -167,6 +181,10 @@ def random_matrix(number, rows, depth):
     """In the format of that number, with weights of about 1 / sqrt(depth)."""
     form, dtype, factors = QUANTIZED[number % len(QUANTIZED)]
     codes = torch.randint(2**form.bits, (rows, depth), dtype=dtype) if form.bits else torch.randn(rows, depth).to(dtype)
+    indices = None
+    if form.codebook:
+        indices = torch.randint(len(form.codebook.entries), (rows, depth // form.codebook.entries.shape[1]))
+        codes = form.codebook.entries[indices].flatten(1) | codes & 8 * form.codebook.has_signs
 
     def factor(kind, span):
         shape = (rows, -(-depth // span))
@@ -179,7 +197,9 @@ def random_matrix(number, rows, depth):
 
     def decode(rows):
         own = [each and Factor(as_integers(each.values)[rows].view(each.values.dtype), each.span) for each in made]
-        return Codes(form, as_integers(codes)[rows].view(dtype), *own)
+        return Codes(
+            form, as_integers(codes)[rows].view(dtype), *own, indices=None if indices is None else indices[rows]
+        )
 
     return Matrix("a matrix", rows, depth, decode), float(size)
 

@@ -118,13 +118,14 @@ struct PanelMatmul {
       std::memcpy(reinterpret_cast<char*>(&table) + 16 * i, header.at(segment.levels + 64), 16);
     Affine affine;
     alignas(64) BitVec bytes[kChunkSteps][8][kVecs];
-    const char* codes = panel + segment.codes;
+    ChunkCodes chunk;
     PanelPrefetch next(segment, panel, rows);
     std::optional<amx::Tiles> tiles;
     if (amx::kIsOn && rows >= amx::kRows) tiles.emplace(Group);
     for (int64_t k = 0; k < segment.depth; k += kChunkSteps * kStep, x += rows * kChunkSteps) {
       const int steps = std::min<int64_t>(kChunkSteps, (segment.depth - k) / kStep);
       affine.read_chunk<Group, Offsets>(segment, panel, k, steps);
+      const char* codes = chunk.at(header, segment, panel, k, steps);
       if (rows == 1) {
         integer_tile<Bits, Table, Width, Group, 1, Offsets>(x, codes, steps, affine, table, sums, next);
       } else if (rows <= kIntegerRows) {  // one tile unpacks in its registers. The number of rows is even
@@ -156,7 +157,6 @@ struct PanelMatmul {
           });
         }
       }
-      codes += steps * Bits * kQuadBytes;
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul.h"
+#include "narrow.h"
 
 #define CE_INLINED __attribute__((always_inline))  // for a lambda
 
@@ -26,6 +27,7 @@ struct Plane {
 struct Segment {
   int64_t start, width, depth, dtype, bits, zero, zero_points, largest, group, levels, order, panels, panel_bytes,
       codes;
+  Narrowing narrowing;
   Plane scale, super_scale, offset, super_offset;
 };
 
@@ -89,6 +91,28 @@ struct PanelPrefetch {
 };
 
 constexpr int kChunkSteps = 8;  // a panel is decoded so many steps at a time, which stay in the L1 cache
+
+// The integer codes of up to a chunk's steps, from depth `k` on: in the panel, or widened here if they are narrow.
+class ChunkCodes {
+ public:
+  CE_INLINE const char* at(const Header& header, const Segment& segment, const char* panel, int64_t k, int steps) {
+    if (segment.narrowing.is_used()) return widened(header, segment, panel, k, steps);
+    return panel + segment.codes + k / kStep * segment.bits * kQuadBytes;
+  }
+
+ private:
+  __attribute__((noinline)) const char* widened(const Header& header, const Segment& segment, const char* panel,
+                                                int64_t k, int steps) {
+    constexpr int kLevelsBytes = 128;  // LEVELS_BYTES in quantization/layout.py
+    const int64_t entry_codes = segment.narrowing.entry_codes;
+    auto widen = entry_codes == 8 ? widen_words<8> : entry_codes == 4 ? widen_words<4> : widen_words<0>;
+    widen(segment.narrowing, reinterpret_cast<const uint32_t*>(panel + segment.codes), segment.depth,
+          reinterpret_cast<const uint32_t*>(header.at(segment.levels + kLevelsBytes)), k / 8, 4 * steps, words_);
+    return reinterpret_cast<const char*>(words_);
+  }
+
+  alignas(64) uint32_t words_[kChunkSteps * 4 * kPanel];
+};
 
 // For each group of a chunk: weight = scale * unsigned level + offset.
 struct alignas(64) Affine {
@@ -212,9 +236,11 @@ CE_INLINE void for_each_weight(const Header& header, const Segment& segment, con
       }
     });
   }
+  ChunkCodes chunk;
+  const char* first_step = chunk.at(header, segment, panel, k, steps);
   auto decode = [&](auto bits, auto level) CE_INLINED {
     for (int i = 0; i < steps * kStep; i += 4) {
-      const char* step = panel + segment.codes + (k + i) / kStep * bits * kQuadBytes;
+      const char* step = first_step + i / kStep * bits * kQuadBytes;
       BitVec codes[Vecs];
       CE_UNROLL
       for (int v = 0; v < Vecs; ++v) codes[v] = load_quad<bits>(step, i / 4 % 8, first + v);

@@ -1,6 +1,9 @@
 """GGUF files, written by the gguf package. It cannot round to K or IQ types, so their blocks are random."""
 
+import os
 import re
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -14,6 +17,8 @@ ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "ge
 # Where the float16 factors of a block are.
 _HALVES = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
 _HALVES |= {Type.IQ4_NL: [0], Type.IQ4_XS: [0]}
+_HALVES |= {kind: [0] for kind in (Type.IQ1_S, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S)}
+_HALVES |= {Type.IQ1_M: [], Type.NVFP4: []}  # whose factors lie otherwise
 
 
 def small(model_type, **settings):
@@ -34,6 +39,12 @@ def blocks_of(values, kind, seed=0):
         for at in _HALVES[kind]:
             factors = factor * chance.uniform(0.8, 1.2, (*blocks.shape[:-1], 1)) * (8 if at == 2 else 1)
             blocks[..., at : at + 2] = factors.astype(np.float16).view(np.uint8)
+        if kind == Type.IQ1_M:  # in the top nibbles of its last four words
+            bits = np.float16(factor).view(np.uint16)
+            blocks[..., 49::2] = blocks[..., 49::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
+        if kind == Type.NVFP4:
+            scales = factor * chance.uniform(0.5, 1.5, (*blocks.shape[:-1], 4)).astype(np.float32)
+            blocks[..., :4] = gguf.quants.NVFP4.fp32_to_ue4m3(scales)
         return blocks.reshape(*values.shape[:-1], -1)
 
     return with_factors(values.std() / gguf.dequantize(with_factors(1), kind).std())
@@ -104,3 +115,18 @@ def finish(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+# A random model has no tokenizer for the converter to read.
+_CONVERT = """
+import runpy, conversion.base
+conversion.base.TextModel.__init_subclass__ = classmethod(lambda kind: setattr(kind, "set_vocab", lambda self: None))
+runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def convert(folder, file_type):
+    """Runs the converter of the tree that LLAMA_CPP names."""
+    arguments = [folder, "--outtype", file_type, "--outfile", folder / "a.gguf"]
+    subprocess.run([sys.executable, "-c", _CONVERT, *arguments], cwd=os.environ["LLAMA_CPP"], check=True)
+    return folder / "a.gguf"
