@@ -14,7 +14,8 @@ from compile_engine.quant.weight import State, holds_plain_values
 
 # Activations and the KV cache have their own dtypes here.
 _ACTIVATION_SCALES = (
-    r"(input|output)_(global_scale|scale|zero_point)|activation_scale|(q|k|v|kv|prob)_(scale|zero_point)|weight_shape"
+    r"(\w+_proj_)?((input|output)_(global_scale|scale|zero_point)|activation_scale)"
+    r"|(q|k|v|kv|prob)_(scale|zero_point)|weight_shape|(k_proj\.k|v_proj\.v)_bias"
 )
 # Older versions of transformers, and some trainers, saved tables that the model computes or has
 # a copy of.
@@ -43,8 +44,11 @@ class CheckpointKeys:
     """CheckpointKeys tells which of the model's tensors a file's key is loaded into, or which module it lies in."""
 
     def __init__(self, meta_model: Any) -> None:
-        self._modules = dict(meta_model.named_modules(remove_duplicate=False))
         self._saved_names = meta_model.state_dict().keys()
+        # A tensor under a module without weights, such as an activation, belongs to the module around that.
+        with_weights = {"", *(path for name in self._saved_names for path in _enclosing_paths(name))}
+        modules = meta_model.named_modules(remove_duplicate=False)
+        self._modules = {path: module for path, module in modules if path in with_weights}
         self._buffer_names = dict(meta_model.named_buffers(remove_duplicate=False)).keys()
         self._prefix = f"{meta_model.base_model_prefix}."
         self._convert = key_converter(meta_model)
@@ -87,7 +91,7 @@ class CheckpointKeys:
         return any(re.search(pattern, name) for pattern in self._ignored_patterns)
 
     def _owner(self, name: str) -> str:
-        """Returns the path of the innermost module of the model that the name lies in.
+        """Returns the path of the innermost module with weights that the name lies in.
 
         The model's own is empty.
         """

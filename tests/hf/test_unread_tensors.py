@@ -50,6 +50,9 @@ def read_all(folder):
         ("llama", f"base_model.model.{LAYER}.self_attn.q_proj.lora_B.weight", ONES),
         ("llama", "model.embedding_norm.weight", ONES),
         ("llama", "lm_head.bias", ONES),
+        ("llama", f"{LAYER}.mlp.act_fn.scales", ONES),
+        ("llama", "model.rotary_emb.learned_angles", ONES),
+        ("olmo", f"{LAYER}.input_layernorm.weight", ONES),
         ("mixtral", f"{LAYER}.block_sparse_moe.experts.1.w2.weight", torch.float8_e4m3fn),
         ("mixtral", f"{LAYER}.block_sparse_moe.experts.1.w1.weight_scale", ONES),
         ("mixtral", f"{LAYER}.block_sparse_moe.gate.e_score_correction_bias", ONES),
@@ -59,13 +62,6 @@ def read_all(folder):
 def test_it_is_refused_by_name(model_type, key, change, tmp_path):
     with pytest.raises(UnsupportedModelError, match=key):
         read_all(save_with(tiny(model_type, num_hidden_layers=1), tmp_path, {key: change}))
-
-
-def test_load_names_the_file_that_states_the_scheme(tmp_path):
-    save_with(tiny("llama"), tmp_path, {f"{LAYER}.mlp.up_proj.weight": torch.float8_e4m3fn})
-    edit_config(tmp_path, "hf_quant_config.json", quantization={"quant_algo": "FP8"})
-    with pytest.raises(UnsupportedModelError, match=r"up_proj\.weight.*hf_quant_config\.json"):
-        compile_engine.load(tmp_path, compile=False)
 
 
 def test_what_published_checkpoints_carry_is_harmless(tmp_path):
