@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from compile_engine.config import EngineConfig, ModelConfig
 from compile_engine.hf.files.versions import FileVersions, pin_files, read_one_version
+from compile_engine.hf.gguf.location import model_in_folder
 
 T = TypeVar("T")
 
@@ -87,6 +88,7 @@ def pin_model(model: Any, config: EngineConfig) -> PinnedModel:
         return model
     model_files = None
     if is_location(model):
+        model = model_in_folder(model)
         model_files = pin_files(model, config.model.revision)
 
     tokenizer = config.model.tokenizer

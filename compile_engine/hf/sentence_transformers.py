@@ -188,6 +188,8 @@ def read_pooler_config(
     if pooling:
         mode = "lasttoken" if pooling == "last" else pooling
         return replace(default, modes=[mode], is_stated=True)
+    if mode := getattr(config, "gguf_pooling", ""):  # llama.cpp's server normalizes whatever it pools
+        return replace(default, modes=[mode], layers=[functional.normalize], normalizes=True, is_stated=True)
     saved_as = (config.architectures or [""])[0]
     library_pools_last = saved_as.endswith("ForCausalLM") and getattr(config, "is_causal", True)
     if name or task == Task.EMBED:

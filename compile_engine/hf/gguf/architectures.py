@@ -11,6 +11,8 @@ RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
 WINDOW = "attention.sliding_window"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
+ROPE_PATTERN = "attention.rope_pattern"
+QUERY_TEMPERATURE = "attention.temperature_scale"
 REQUIRED = ...  # This stands in place of a default where llama.cpp refuses a file without the key.
 
 # These are the values of expert_gating_func.
@@ -50,7 +52,6 @@ _SSM = {
 _GATED_DELTA = {**_SSM, "full_attention_interval": 4, "attention.recurrent_layers": None}
 _SHORT_CONV = {"shortconv.l_cache": REQUIRED}
 _GRANITE = {
-    **_SSM,
     # A scale of 0 means that there is none.
     "attention.scale": 0,
     "embedding_scale": 0,
@@ -60,6 +61,15 @@ _GRANITE = {
     "expert_used_count": 0,
     "rope.scaling.finetuned": True,  # Here it says whether there is RoPE at all.
 }
+_GLM_EXPERTS = {
+    **_EXPERTS,
+    "expert_shared_count": REQUIRED,
+    "leading_dense_block_count": 0,
+    "expert_weights_scale": 1.0,
+    "expert_weights_norm": False,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+}
 
 ARCHITECTURES = {
     "llama": Architecture("llama", other_model_types=("mistral", "ministral", "mixtral"), interleaves_rope=True),
@@ -67,6 +77,19 @@ ARCHITECTURES = {
     "qwen2moe": Architecture("qwen2_moe", settings={"norm_topk_prob": False}, keys=_EXPERTS),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", settings={"norm_topk_prob": True}, keys=_EXPERTS),
+    # For text, these are the plain models.
+    "qwen2vl": Architecture("qwen2", other_model_types=("qwen2_vl_text", "qwen2_5_vl_text")),
+    "qwen3vl": Architecture("qwen3", other_model_types=("qwen3_vl_text",)),
+    "qwen3vlmoe": Architecture(
+        "qwen3_moe", settings={"norm_topk_prob": True}, keys=_EXPERTS, other_model_types=("qwen3_vl_moe_text",)
+    ),
+    "smollm3": Architecture(
+        "smollm3", settings={"no_rope_layer_interval": 4}, keys={ROPE_PATTERN: None}, interleaves_rope=True
+    ),
+    "mistral3": Architecture("ministral3", keys={QUERY_TEMPERATURE: 0.0}, interleaves_rope=True),
+    "granite": Architecture("granite", keys=_GRANITE, interleaves_rope=True),
+    "granitemoe": Architecture("granitemoe", keys=_GRANITE, interleaves_rope=True),
+    "glm4moe": Architecture("glm4_moe", keys=_GLM_EXPERTS, gating_functions=(_SIGMOID,), partial_rope=True),
     "gemma2": Architecture(
         "gemma2",
         keys={WINDOW: 4096, WINDOW_PATTERN: 2, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
@@ -119,7 +142,7 @@ ARCHITECTURES = {
     ),
     "granitehybrid": Architecture(
         "granitemoehybrid",
-        keys=_GRANITE,
+        keys=_GRANITE | _SSM,
         other_model_types=("bamba",),
         interleaves_rope=True,
         recurrent_layer_type="linear_attention",

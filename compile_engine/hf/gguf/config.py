@@ -16,6 +16,7 @@ from compile_engine.hf.gguf.architectures import (
     LAYER_NORM_EPSILON,
     REQUIRED,
     RMS_EPSILON,
+    ROPE_PATTERN,
     WINDOW,
     WINDOW_PATTERN,
     Architecture,
@@ -40,10 +41,16 @@ _SIZE_SETTINGS = {
 }
 # These keys are used only by the architectures that list them.
 _OPTIONAL_SETTINGS = {
-    "expert_count": ("num_experts", "num_local_experts"),
+    "expert_count": ("num_experts", "num_local_experts", "n_routed_experts"),
     "expert_used_count": ("num_experts_per_tok",),
-    "leading_dense_block_count": ("num_dense_layers",),
+    "leading_dense_block_count": ("num_dense_layers", "first_k_dense_replace"),
+    "expert_shared_count": ("n_shared_experts",),
+    "expert_weights_scale": ("routed_scaling_factor",),
+    "expert_weights_norm": ("norm_topk_prob",),
+    "expert_group_count": ("n_group",),
+    "expert_group_used_count": ("topk_group",),
 }
+_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}  # by the values of pooling_type
 _SOFTCAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _EPSILON_SETTINGS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
 _HARMLESS_KEYS = {
@@ -59,6 +66,8 @@ _HARMLESS_KEYS = {
     "rope.scaling.original_context_length",
     # This orders M-RoPE's sections, which for text all have the same position.
     "rope.section_order",
+    # This counts the layers to which images add features.
+    "n_deepstack_layers",
 }
 # These are not implemented, or not for each architecture, and change nothing at one
 # of these values.
@@ -141,12 +150,15 @@ def _build_config(file: GGUFFile, architecture: Architecture) -> Any:
     else:
         _drop_rope(keys, file)
     settings |= _renamed_settings(keys, architecture)
+    pooling = _POOLINGS[keys.pop("pooling_type")] if keys.get("pooling_type") in _POOLINGS else None
     _refuse_unused_keys(keys, file, architecture)
 
     arguments = {name: value for name, value in settings.items() if name in defaults}
     arguments.update(architecture.settings)
     if "head_dim" in defaults or head_size * keys["attention.head_count"] != keys["embedding_length"]:
         arguments["head_dim"] = head_size
+    if pooling:
+        arguments["gguf_pooling"] = pooling
     return config_class(**arguments)
 
 
@@ -162,7 +174,9 @@ def _architecture_keys(file: GGUFFile, architecture: Architecture) -> dict[str, 
 
 def _renamed_settings(keys: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     """Returns the settings that are a key's value under another name."""
-    settings = {}
+    settings: dict[str, Any] = {}
+    if ROPE_PATTERN in architecture.keys and (has_rope := keys.pop(ROPE_PATTERN)):
+        settings["no_rope_layers"] = list(map(int, has_rope))  # which is 1 for a layer with RoPE, despite its name
     for key in architecture.keys.keys() & _SOFTCAPS:
         settings[key] = keys.pop(key) or None
     for key in architecture.keys.keys() & _OPTIONAL_SETTINGS:
@@ -187,6 +201,7 @@ def _implied_by_tensors(file: GGUFFile) -> dict[str, Any]:
         "use_bias": has_attention_bias,
         "mlp_bias": "ffn_up.bias" in layer_tensors,
         "qk_layernorm": "attn_q_norm.weight" in layer_tensors,
+        "use_qk_norm": "attn_q_norm.weight" in layer_tensors,
         "use_parallel_residual": "ffn_norm.weight" not in layer_tensors,
         # The tokenizer has these.
         "bos_token_id": None,
@@ -227,13 +242,15 @@ def _granite_settings(keys: dict[str, Any], architecture: Architecture, head_siz
     shared_size_key = "feed_forward_length"
     if keys["expert_count"]:
         shared_size_key = "expert_shared_feed_forward_length"
+    if not architecture.recurrent_layer_type and not keys["rope.scaling.finetuned"]:
+        raise ValueError("it turns RoPE off, which only a hybrid can do.")
     return {
         "attention_multiplier": keys.pop("attention.scale") or head_size**-0.5,
         "embedding_multiplier": keys.pop("embedding_scale") or 1.0,
         "residual_multiplier": keys.pop("residual_scale") or 1.0,
         "logits_scaling": keys.pop("logit_scale") or 1.0,
         "position_embedding_type": "rope" if keys.pop("rope.scaling.finetuned") else "nope",
-        "shared_intermediate_size": keys[shared_size_key],
+        "shared_intermediate_size": keys.get(shared_size_key, 0),
     }
 
 

@@ -11,6 +11,22 @@ from compile_engine.hf.files.hub import cached_repository, find_file, is_gguf, r
 from compile_engine.quant.gguf_file import GGUFFile, read_gguf, split_names
 
 
+def model_in_folder(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Returns the GGUF model in a folder that has no config.json. Any other location stays as it is."""
+    folder = os.path.expanduser(location)
+    if not os.path.isdir(folder) or not os.access(folder, os.R_OK) or os.path.lexists(f"{folder}/config.json"):
+        return location
+    names = sorted({split_names(name)[0] for name in os.listdir(folder) if _is_model_file(name)})
+    if len(names) > 1:
+        raise CompileEngineError(f"{folder} has several GGUF models. Name one: {', '.join(names)}.")
+    return os.path.join(folder, names[0]) if names else location
+
+
+def _is_model_file(name: str) -> bool:
+    # macOS leaves a hidden twin of each file on other systems' disks.
+    return name.endswith(".gguf") and "mmproj" not in name and not name.startswith(".")
+
+
 def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
     assert is_gguf(location)
     if location.endswith(".gguf") or os.path.exists(location):
@@ -28,7 +44,7 @@ def open_gguf(location: str, revision: str | None = None) -> GGUFFile:
 def _file_for_quant(repository: str, revision: str | None, quant: str) -> str:
     """Returns the name of the model's file in this quantization, or of its first part."""
     all_names = _list_files(repository, revision)
-    names = [name for name in all_names if name.endswith(".gguf") and "mmproj" not in name]
+    names = [name for name in all_names if _is_model_file(name)]
     # The name must end with `quant`, so that Q4_K does not find Q4_K_M.
     pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     matches = {split_names(name)[0] for name in names if pattern.search(name)}

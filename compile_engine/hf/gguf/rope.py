@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compile_engine.errors import UnsupportedModelError
-from compile_engine.hf.gguf.architectures import Architecture
+from compile_engine.hf.gguf.architectures import QUERY_TEMPERATURE, Architecture
 from compile_engine.hf.gguf.keys import unsupported_key
 from compile_engine.quant.gguf_file import GGUFFile
 
@@ -43,6 +43,8 @@ def rope_parameters(
     if not any(keys.get("rope.dimension_sections", ())[3:]):
         keys.pop("rope.dimension_sections", None)
     rope |= _scaling(keys, file, rope["rope_theta"], defaults)
+    if QUERY_TEMPERATURE in architecture.keys:
+        rope |= _query_temperature(keys, rope)
 
     if architecture.local_rope_theta:
         local = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base_swa", architecture.local_rope_theta)}
@@ -50,6 +52,18 @@ def rope_parameters(
     if keys.get("rope.freq_base_swa") == rope["rope_theta"]:
         del keys["rope.freq_base_swa"]
     return rope
+
+
+def _query_temperature(keys: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """Returns how queries grow past the original context, and how much of YaRN's own scaling is then taken back."""
+    parameters = {
+        "llama_4_scaling_beta": keys.pop(QUERY_TEMPERATURE),
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length") or keys["context_length"],
+    }
+    multiplier = keys.pop("rope.scaling.yarn_log_multiplier", 0)
+    if multiplier and rope["rope_type"] == "yarn":
+        parameters |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    return parameters
 
 
 def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,8 @@ _FAMILIES = {
     "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": Splitting(
         (_LLAMA3,), ignores_merges=True, adds_bos=True
     ),
-    "dbrx smaug-bpe": Splitting((_LLAMA3,)),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA3,)),
+    "glm4 glm5": Splitting((_LLAMA3,), ignores_merges=True),
     "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2": Splitting((_QWEN2,)),
     "qwen35": Splitting((_QWEN35,)),
     "tekken pixtral": Splitting((_TEKKEN,), ignores_merges=True, adds_bos=True),

@@ -1,9 +1,12 @@
 """GGUF files equal transformers on the weights that the gguf package dequantizes."""
 
+import ctypes
 import json
+import os
 import random
 import re
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import gguf
@@ -21,6 +24,7 @@ from compile_engine.entrypoints.cli import main
 from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.gguf.vocabulary import read_vocabulary
 from compile_engine.hf.source import open_model
+from compile_engine.ops.quantization import layout
 from compile_engine.quant.ggml import TYPES
 from compile_engine.quant.gguf_file import read_gguf
 from compile_engine.quant.weight import dense
@@ -32,15 +36,25 @@ from tests.models import SMOL, prompts
 from tests.peft_adapters import assert_serves, save_adapter, with_peft
 from tests.reference import SCORED, TOLERANCE, assert_matches, error_of
 
-ALL = [Type(number) for number in TYPES]
+# The `gguf` package cannot decode the others yet.
+NEWER_TYPES = ("Q1_0", "Q2_0", "F8_E4M3")
+ALL = [Type(number) for number, kind in TYPES.items() if kind.name not in NEWER_TYPES]
+NARROWEST = [kind for kind in ALL if re.match("IQ[123]|TQ1|Q2", kind.name)]  # whose scales weigh the most
 EXACT = {"compile": False, "matmul_dtype": "float32"}
 
 
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    """A file with every type, and a function that gives its model."""
+RARE = [kind for kind in ALL if re.match("IQ[123]|TQ|NV", kind.name)]
+USUAL = [kind for kind in ALL if kind not in RARE]
+
+
+@pytest.fixture(scope="module", params=[USUAL, RARE], ids=["usual types", "rare types"])
+def mixed(request, tmp_path_factory):
+    """A file with a type for each matrix, and a function that gives its model. One model has too few for all."""
     model = small("llama")
-    path, state = write_gguf(tmp_path_factory.mktemp("gguf") / "mixed.gguf", model, ALL[::-1]), model.state_dict()
+    path, state = (
+        write_gguf(tmp_path_factory.mktemp("gguf") / "mixed.gguf", model, request.param[::-1]),
+        model.state_dict(),
+    )
 
     def reference():
         fresh = small("llama")
@@ -57,7 +71,56 @@ def test_each_type_is_decoded_to_the_bit(kind, tmp_path):
     weight = read_gguf(finish(writer, tmp_path / "a.gguf")).tensors["a"].weight()
     assert np.array_equal(weight.dequantize().numpy(), gguf.dequantize(blocks, kind))
     stored = blocks.nbytes / len(blocks) * 64  # rows are padded to whole panels
-    assert weight.nbytes - 512 < stored * {Type.Q2_K: 2, Type.Q3_K: 1.35}.get(kind, 1.04)
+    assert weight.segments[0].end - weight.segments[0].panels < stored * (1.23 if kind in NARROWEST else 1.04)
+    assert torch.equal(layout.dequantize(weight.pack()), weight.dequantize())
+
+
+@pytest.mark.parametrize("kind", [Type.IQ1_M, Type.IQ2_XS, Type.IQ3_S], ids=lambda each: each.name)
+def test_a_shard_of_whole_entries_keeps_its_size_and_any_other_its_values(kind, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    writer.add_tensor("a", blocks_of(torch.randn(64, 512).numpy(), kind), raw_dtype=kind)
+    weight = read_gguf(finish(writer, tmp_path / "a.gguf")).tensors["a"].weight()
+    for features, bits in [(torch.arange(256, 512), weight.segments[0].stored_bits), (torch.arange(3, 99), 4)]:
+        shard = weight.shard(1, features)
+        assert shard.segments[0].stored_bits == bits
+        assert torch.equal(layout.dequantize(shard.pack()), weight.dequantize()[:, features])
+
+
+def test_each_expert_of_nvfp4_is_multiplied_by_its_scale(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    blocks = blocks_of(torch.randn(3, 40, 128).numpy(), Type.NVFP4)
+    scales = np.array([0.5, 3, 1e-3], np.float32)
+    writer.add_tensor("a.weight", blocks, raw_dtype=Type.NVFP4)
+    writer.add_tensor("a.scale", scales)
+    writer.add_tensor("a.input_scale", scales)
+    (tensor,) = read_gguf(finish(writer, tmp_path / "a.gguf")).tensors.values()
+    np.testing.assert_allclose(tensor.floats(), gguf.dequantize(blocks, Type.NVFP4) * scales[:, None, None], rtol=3e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="needs LLAMA_CPP to name a built tree")
+@pytest.mark.parametrize(
+    "number", [number for number, kind in TYPES.items() if kind.name not in ("F32", "F16", "BF16")]
+)
+def test_each_type_equals_what_ggml_makes_of_its_own_blocks(number):
+    ggml = ctypes.CDLL(str(next(Path(os.environ["LLAMA_CPP"]).glob("build/**/libggml-base.so"))))
+    kind = TYPES[number]
+    values = torch.randn(8, 512, generator=torch.Generator().manual_seed(0))
+    importance = torch.ones(512)
+    blocks = torch.empty(8, 512 // kind.weights, kind.nbytes, dtype=torch.uint8)
+    expected = torch.empty_like(values)
+
+    def address(tensor):
+        return ctypes.c_void_p(tensor.data_ptr())
+
+    sizes = map(ctypes.c_int64, (0, *values.shape))
+    assert (
+        ggml.ggml_quantize_chunk(number, address(values), address(blocks), *sizes, address(importance))
+        == blocks.numel()
+    )
+    to_floats = ggml[f"dequantize_row_{re.sub('_k$', '_K', kind.name.lower())}"]
+    to_floats(address(blocks), address(expected), ctypes.c_int64(values.numel()))
+    torch.testing.assert_close(kind.decode(blocks).dequantize(512), expected, atol=1e-6, rtol=0)
 
 
 @pytest.mark.slow
@@ -258,3 +321,25 @@ def test_a_truncated_or_damaged_file_is_read_or_refused(tmp_path):
             refused -= 1
         assert number >= 50 or refused == number + 1
     assert 200 < refused < 400
+
+
+def test_a_folder_stands_for_its_one_model(tmp_path):
+    model = small("llama", num_hidden_layers=1)
+    write_gguf(tmp_path / "a.gguf", model)
+    for name in ("mmproj-a.gguf", "._a.gguf", "README.md"):
+        (tmp_path / name).write_text("no model")
+    with compile_engine.load(tmp_path, **EXACT) as engine:
+        assert_matches(model, *engine.generate(prompts(9), max_tokens=2, **SCORED))
+    (tmp_path / "b.gguf").touch()
+    with pytest.raises(CompileEngineError, match=r"several GGUF models. Name one: a.gguf, b.gguf"):
+        compile_engine.load(tmp_path)
+
+
+@pytest.mark.parametrize(("pooling_type", "rows"), [(1, slice(None)), (2, slice(1)), (3, slice(-1, None))])
+def test_a_file_that_states_its_pooling(pooling_type, rows, tmp_path):
+    model = small("qwen3", num_hidden_layers=1)
+    path = write_gguf(tmp_path / "a.gguf", model, keys={"qwen3.pooling_type": pooling_type})
+    (text,) = prompts(12)
+    pooled = model.model(torch.tensor([text])).last_hidden_state[0, rows].mean(0).detach()
+    with compile_engine.load(path, **EXACT) as engine:
+        torch.testing.assert_close(engine.embed([text])[0], pooled / pooled.norm(), atol=TOLERANCE, rtol=0)

@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 from unittest import mock
 
 import gguf
@@ -18,7 +16,7 @@ from compile_engine.errors import UnsupportedModelError
 from compile_engine.hf.draft_heads.finding import find_head
 from compile_engine.hf.source import open_model
 from compile_engine.quant.weight import QuantizedWeight, dense
-from tests.hf.gguf.files import finish
+from tests.hf.gguf.files import convert, finish
 from tests.hf.gguf.test_recurrent import COMMON, QWEN, tensors_of
 from tests.passes.shallow import shallow
 from tests.peft_adapters import edit_config
@@ -35,13 +33,6 @@ from tests.scheduler.speculation.test_heads import (
     noting_drafts,
 )
 from tests.zoo.shrinking import tiny_of
-
-# A random model has no tokenizer for the converter to read.
-CONVERT = """
-import runpy, conversion.qwen
-conversion.qwen.Qwen2MoeModel.set_vocab = lambda self: None
-runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
-"""
 
 
 def load_in_float32(location, speculative="mtp"):
@@ -132,9 +123,7 @@ def test_a_file_from_the_converter(model_type, file_type, is_tied, tmp_path):
     model, head = qwen_in_q8_0(model_type, tie_word_embeddings=is_tied)
     model.save_pretrained(tmp_path)
     head.save(tmp_path, "mtp")
-    arguments = [tmp_path, "--outtype", file_type, "--outfile", tmp_path / "a.gguf"]
-    subprocess.run([sys.executable, "-c", CONVERT, *arguments], cwd=os.environ["LLAMA_CPP"], check=True)
-    with load_in_float32(tmp_path / "a.gguf") as engine:
+    with load_in_float32(convert(tmp_path, file_type)) as engine:
         assert_drafts_like(head, model, engine)
         assert_is_accepted(engine)
 
