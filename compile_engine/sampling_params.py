@@ -173,7 +173,7 @@ def _all_within(bounds: Range, label: str, values: Collection[Any], usual_types:
         with suppress(RequestError, OverflowError):
             numbers = np.fromiter(values, np.float64, len(values))
             for index in (numbers.argmin(), numbers.argmax()):  # either is that of a NaN, if there is one
-                bounds.check(label, next(islice(values, index, None)))
+                bounds.check(label, next(islice(values, int(index), None)))
             return values
     return [bounds.check(label, value) for value in values]
 

@@ -15,9 +15,8 @@ from transformers.utils import logging as transformers_logging
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.files import plain_utf8, read_json
 from compile_engine.hf.files.hub import find_file
-from compile_engine.hf.files.quantization import SETTINGS_FILES
 from compile_engine.hf.private import FusionPlace, fusion_places, key_converter
-from compile_engine.hf.unread_tensors import CheckpointKeys
+from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
 from compile_engine.hf.weight_state import stacked_experts
 from compile_engine.quant.weight import QuantizedWeight, State
 
@@ -79,6 +78,7 @@ class SafetensorsCheckpoint:
         self._revision = revision
         self._file_of: dict[str, Path] = {}
         self._float_headers: dict[str, _Header] = {}  # These are floats of 16 bits or more.
+        self.has_codes = False  # whether any matrix is in integers or in 8 bits
         for file in safetensors_files(location, revision):
             try:
                 self._read_headers(file)
@@ -95,6 +95,8 @@ class SafetensorsCheckpoint:
                 header = tensors.get_slice(key)
                 if dtype := _FLOAT_DTYPES.get(header.get_dtype()):
                     self._float_headers[key] = _Header(dtype, tuple(header.get_shape()))
+                elif len(header.get_shape()) in (2, 3) and not is_harmless(key):
+                    self.has_codes = True
 
     def lacks_head(self, meta_model: Any) -> bool:
         """Tells whether the model's LM head or classifier has weights of its own, and the files have none of them."""
@@ -103,11 +105,15 @@ class SafetensorsCheckpoint:
         if id(output_weight) in body_ids:
             return False
         parameters = meta_model.named_parameters()
-        head_suffixes = tuple(f".{name}" for name, weight in parameters if id(weight) not in body_ids)
-        if not head_suffixes or any(f".{key}".endswith(head_suffixes) for key in self._float_headers):
+        head_modules = [name.rpartition(".")[0] or name for name, weight in parameters if id(weight) not in body_ids]
+
+        def is_of_head(key: str) -> bool:  # a quantized matrix has tensors of other names than the parameter's
+            return any(f".{module}." in f".{key}." for module in head_modules)
+
+        if not head_modules or any(map(is_of_head, self._file_of)):
             return False
         convert = key_converter(meta_model)
-        return not any(f".{convert(key)[0]}".endswith(head_suffixes) for key in self._float_headers)
+        return not any(is_of_head(convert(key)[0]) for key in self._file_of)
 
     def read(self, meta_model: Any, config: Any, needed: set[str]) -> State:
         """Returns the state by the meta model's names.
@@ -151,17 +157,10 @@ class SafetensorsCheckpoint:
         for key in sorted(self._file_of.keys() - self._float_headers.keys()):
             if keys.target(key) in needed_floats:
                 dtype = self._tensor(key).dtype
-                raise self._refusal(f"{key} in {dtype}, though its config.json states no quantization")
+                raise UnsupportedModelError(f"{self._location} has {key} in {dtype}, and states no quantization.")
         if unread := keys.first_unread(self._file_of, needed, self._tensor):
-            raise self._refusal(f"{unread}, which the model of its config.json has no place for")
-
-    def _refusal(self, problem: str) -> UnsupportedModelError:
-        message = f"{self._location} has {problem}."
-        for settings_file in SETTINGS_FILES:
-            if find_file(self._location, settings_file, self._revision):
-                message += f" A quantization scheme that only {settings_file} states is not supported."
-                break
-        return UnsupportedModelError(message)
+            problem = f"has {unread}, which the model of its config.json has no place for"
+            raise UnsupportedModelError(f"{self._location} {problem}.")
 
     def _tensor(self, key: str) -> Tensor:
         with safe_open(self._file_of[key], "pt") as tensors:

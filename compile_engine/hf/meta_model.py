@@ -20,13 +20,14 @@ from compile_engine.hf.private import constructor_of, uses_attention_interface
 from compile_engine.metadata.graph_inputs import Task
 
 
-def class_for(config: Any) -> Any:
+def class_for(config: Any, trust_remote_code: bool) -> Any:
     """Returns the auto class that opens a checkpoint with this config."""
     saved_as = (config.architectures or [""])[0]
     config_class = type(config)
     if saved_as.endswith("ForSequenceClassification"):
         return transformers.AutoModelForSequenceClassification
-    if "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+    # Without trust, transformers opens a type that it has with its own code, whatever the config names.
+    if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
         return transformers.AutoModelForCausalLM
     if _is_encoder(config):
         return transformers.AutoModel
@@ -79,7 +80,7 @@ def text_modules(model: Any) -> list[nn.Module]:
 
 
 def meta_model_from_config(config: Any, trust_remote_code: bool) -> Any:
-    build = partial(class_for(config).from_config, trust_remote_code=trust_remote_code)
+    build = partial(class_for(config, trust_remote_code).from_config, trust_remote_code=trust_remote_code)
     return build_on_meta(build, config)
 
 

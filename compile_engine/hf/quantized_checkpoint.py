@@ -6,6 +6,8 @@ transformers' own loader would dequantize it.
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.hf.files.malformed import reason_for
-from compile_engine.hf.private import FusionPlace, fusion_places
+from compile_engine.hf.files.mlx_layout import as_transformers_saves
+from compile_engine.hf.private import FusionPlace, fusion_places, key_converter
 from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
 from compile_engine.hf.weight_state import AnyWeight, as_quantized, stacked_experts, state_shapes
 from compile_engine.quant.schemes import Tensors, scheme_for
@@ -24,7 +27,11 @@ from compile_engine.quant.weight import Matrix, QuantizedWeight, State, holds_pl
 
 # A quantized weight is several tensors, each with a role, such as `qweight` or `scales`.
 _BITSANDBYTES_KEY = re.compile(r"(.*)\.(weight\.(?:quant_state\.)?\w+)")  # Its roles have dots.
-_GPT_OSS_KEY = re.compile(r"(.*_proj)_(blocks|scales)")  # Its weights are no modules.
+# A stack of experts is a parameter and no module, so its roles follow an underscore.
+_STACK_KEY = re.compile(r"(.*_proj)_(blocks|scales|scale_inv|scale|weight_scale(?:_2|_inv)?)")
+_SINGLE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_STACK_ROLES = {"scale_inv": "weight_scale_inv", "scale": "weight_scale"}
+_ACTIVATION_SCALES = re.compile(r"(.*)\.(?:act|act_fn|activation_fn|gelu_impl)\.scales")
 _MODULE_KEY = re.compile(r"(.*)\.(\w+)")
 _MATRIX_ROLE = re.compile(r"weight.*|qweight|qzeros|g_idx|scales|biases|blocks")
 
@@ -46,7 +53,12 @@ class QuantizedCheckpoint:
         """Returns the state with its tensors mapped. Nothing is decoded yet."""
         parts: dict[str, dict[FusionPlace, AnyWeight]] = defaultdict(dict)
         unplaced: dict[str, Tensor] = {}
-        for name, tensors in self._tensors_by_weight().items():
+        weights = self._tensors_by_weight()
+        if self._settings.get("quant_method") == "mlx":
+            config = self._model.config
+            text_config = config.get_text_config(decoder=True)
+            weights = as_transformers_saves(weights, text_config.model_type, is_multimodal=text_config is not config)
+        for name, tensors in weights.items():
             place = self._place_of(name)
             if place.parameter not in self._shapes:
                 unplaced |= {_join_key(name, role): tensor for role, tensor in tensors.items()}
@@ -55,11 +67,30 @@ class QuantizedCheckpoint:
                 parts[place.parameter][place] = self._weight(name, place.parameter, tensors)
             except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
                 raise CompileEngineError(f"{name} in {self._location} is inconsistent: {reason_for(error)}.") from None
+        if self._settings.get("quant_method") == "awq":
+            self._fold_activation_scales(parts, unplaced)
         if unread := CheckpointKeys(self._model).first_unread(unplaced, self._shapes, unplaced.__getitem__):
             raise UnsupportedModelError(
                 f"{self._location} has {unread}, which is no part of its model or scheme as we know them."
             )
         return {parameter: self._fused(parameter, weights) for parameter, weights in parts.items()}
+
+    def _fold_activation_scales(self, parts: dict[str, dict[FusionPlace, AnyWeight]], unplaced: Tensors) -> None:
+        """Takes out the scales by which AWQ divides an MLP's activation, and divides the next matrix by them."""
+        for key in list(unplaced):
+            match = _ACTIVATION_SCALES.fullmatch(key)
+            if not match:
+                continue
+            scales = unplaced[key].float().flatten()
+            siblings = [name for name in parts if name.removesuffix(".weight").rpartition(".")[0] == match[1]]
+            readers = [name for name in siblings if self._shapes[name][1:] == scales.shape]
+            if len(readers) != 1:
+                continue
+            del unplaced[key]
+            if (scales != 1).any():
+                place = FusionPlace(readers[0])
+                weight = as_quantized(readers[0], parts[readers[0]][place])
+                parts[readers[0]][place] = weight.map(partial(Matrix.divided, divisors=scales))
 
     def _tensors_by_weight(self) -> dict[str, Tensors]:
         weights: dict[str, Tensors] = defaultdict(dict)
@@ -79,11 +110,31 @@ class QuantizedCheckpoint:
         if name in self._shapes:
             return FusionPlace(name)
         place = self._fusion_place(name)
+        if single := _SINGLE_EXPERT.fullmatch(place.parameter):
+            place = self._place_of_expert(*single.groups()) or place
         prefix = f"{self._model.base_model_prefix}."
         for parameter in (place.parameter, prefix + place.parameter, place.parameter.removeprefix(prefix)):
             if parameter in self._shapes:
                 return place._replace(parameter=parameter)
         return place
+
+    def _place_of_expert(self, path: str, number: str, projection: str) -> FusionPlace | None:
+        """Places an expert that a quantizer has saved by itself, though the model's own files have them stacked."""
+        with suppress(AttributeError):
+            experts = self._model.get_submodule(path)
+            if experts.is_concatenated and not experts.is_transposed:
+                parameter = "down_proj" if projection == "down" else "gate_up_proj"
+                return FusionPlace(f"{path}.{parameter}", part=int(projection == "up"), expert=int(number))
+        return None
+
+    def _is_stack_transposed(self, name: str, parameter: str, codes: Tensor) -> bool:
+        """Tells whether a file's stack has the last two dimensions of the parameter exchanged."""
+        _, rows, columns = self._shapes[parameter]
+        if rows == columns and key_converter(self._model)(name)[1]:
+            raise UnsupportedModelError(
+                f"{name} in {self._location} is square, and may be saved in either orientation."
+            )
+        return rows != columns and codes.shape[1:] == (columns, rows)
 
     def _weight(self, name: str, parameter: str, tensors: Tensors) -> AnyWeight:
         """Makes one weight of its tensors.
@@ -93,12 +144,18 @@ class QuantizedCheckpoint:
         label = f"{name} in {self._location}"
         shape = self._shapes[parameter]
         sources = list(tensors.values())
-        is_stack = "blocks" in tensors  # gpt-oss saves all experts in one tensor.
-        transposed = is_stack or isinstance(self._model.get_submodule(parameter.rpartition(".")[0]), Conv1D)
+        module = self._model.get_submodule(parameter.rpartition(".")[0])
+        is_packed_stack = "blocks" in tensors  # gpt-oss saves all experts in one tensor.
+        is_scaled_stack = len(shape) == 3 and len(tensors) > 1 and "weight" in tensors and tensors["weight"].dim() == 3
+        is_stack = is_packed_stack or is_scaled_stack
+        transposed = is_packed_stack or isinstance(module, Conv1D)
         tensors_by_expert = [tensors]
         if is_stack:
-            slices_by_expert = zip(*sources, strict=True)
-            tensors_by_expert = [dict(zip(tensors, slices, strict=True)) for slices in slices_by_expert]
+            tensors_by_expert = _by_expert(tensors, shape[0])
+        if is_scaled_stack:
+            transposed = getattr(module, "is_transposed", False)
+            if transposed != self._is_stack_transposed(name, parameter, tensors["weight"]):
+                tensors_by_expert = list(map(_transposed, tensors_by_expert))
 
         in_features = 0
         if len(shape) > 1:
@@ -143,12 +200,25 @@ class QuantizedCheckpoint:
         return QuantizedWeight.concat([as_quantized(parameter, weight) for weight in weights])
 
 
+def _by_expert(tensors: Tensors, num_experts: int) -> list[Tensors]:
+    """Splits a stack's tensors. One number serves all experts."""
+    stacks = [tensor.reshape(()).expand(num_experts) if tensor.numel() == 1 else tensor for tensor in tensors.values()]
+    return [dict(zip(tensors, slices, strict=True)) for slices in zip(*stacks, strict=True)]
+
+
+def _transposed(tensors: Tensors) -> Tensors:
+    """Turns the tensors of an `[in, out]` matrix into those of `[out, in]`."""
+    if tensors["weight"].dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise ValueError("its codes are packed along the output features")
+    return {role: tensor.mT if tensor.dim() == 2 else tensor for role, tensor in tensors.items()}
+
+
 def _split_key(key: str) -> tuple[str, str]:
     """Returns the name of the weight that a file's tensor belongs to, and the tensor's role in it."""
     if match := _BITSANDBYTES_KEY.fullmatch(key):
         return f"{match[1]}.weight", match[2]
-    if match := _GPT_OSS_KEY.fullmatch(key):
-        return match[1], match[2]
+    if match := _STACK_KEY.fullmatch(key):
+        return match[1], _STACK_ROLES.get(match[2], match[2])
     match = _MODULE_KEY.fullmatch(key)
     if match and _MATRIX_ROLE.fullmatch(match[2]):
         return f"{match[1]}.weight", match[2]

@@ -39,7 +39,7 @@ def load_reference(source: ModelSource, config: Any) -> Any:
     if source.quantized or is_gguf(source.location) or not source.owns_weights:
         return _model_from_state(source, config)
     with plain_utf8(source.location) as folder, quiet_transformers():
-        model = class_for(config).from_pretrained(
+        model = class_for(config, source.trust_remote_code).from_pretrained(
             folder,
             config=copy.deepcopy(config),
             dtype=torch.float32,

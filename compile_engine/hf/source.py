@@ -20,10 +20,10 @@ from compile_engine.files import plain_utf8
 from compile_engine.hf.checkpoint import SafetensorsCheckpoint, common_dtype, safetensors_files
 from compile_engine.hf.files.generation import fields_of_checkpoint, fields_of_model
 from compile_engine.hf.files.hub import absolute, find_file, is_gguf, revision_of
-from compile_engine.hf.files.quantization import quantization_settings
+from compile_engine.hf.files.quantization import quantization_settings, settings_in_side_file
 from compile_engine.hf.files.versions import FileVersions
 from compile_engine.hf.gguf.config import config_of
-from compile_engine.hf.gguf.location import open_gguf
+from compile_engine.hf.gguf.location import model_in_folder, open_gguf
 from compile_engine.hf.gguf.tokenizer import GGUFText
 from compile_engine.hf.gguf.weights import read_state
 from compile_engine.hf.meta_model import class_for, meta_model_from_config, meta_model_from_model, task_of
@@ -34,6 +34,7 @@ from compile_engine.hf.unread_tensors import state_in_memory
 from compile_engine.hf.weight_state import complete_state, uses_integers
 from compile_engine.metadata.graph_inputs import Task
 from compile_engine.quant.gguf_file import GGUFFile
+from compile_engine.quant.scheme_config import Config
 from compile_engine.quant.weight import State
 from compile_engine.text.tokenizer import Tokenizer
 
@@ -138,6 +139,7 @@ def open_model(model: Any, revision: str | None, trust_remote_code: bool) -> Mod
 
 def open_structure(location: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     """Opens a model from its config alone, so the source has no weights to read."""
+    location = os.fspath(model_in_folder(location))
     if is_gguf(location):
         return open_model(location, revision, trust_remote_code)
     expanded = os.path.expanduser(location)
@@ -219,14 +221,20 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
     config = _read_config(location, revision, trust_remote_code)
     meta_model = _build_meta_model(location, config, trust_remote_code)
     _refuse_other_weights(location, revision, config)
-    if _quantization_config(config):
-        return _from_quantized_checkpoint(location, revision, trust_remote_code, config, meta_model)
-
+    # The settings are read first, so that a refusal comes before the download.
+    stated = _quantization_config(config)
+    settings = quantization_settings(stated, location, revision) if stated else {}
     checkpoint = SafetensorsCheckpoint(location, revision)
+    # A quantizer's own file may have been copied beside weights that were dequantized.
+    if not stated and checkpoint.has_codes and (beside := settings_in_side_file(location, revision)):
+        settings = quantization_settings(beside, location, revision)
+
     # An embedder's config may still name the model that it was made from, which has a head.
     lacks_head = checkpoint.lacks_head(meta_model)
     if lacks_head and (meta_model.can_generate() or find_file(location, "modules.json", revision)):
         meta_model = meta_model.base_model
+    if settings:
+        return _from_quantized_checkpoint(location, revision, trust_remote_code, config, meta_model, settings)
     return ModelSource(
         location=location,
         meta_model=meta_model,
@@ -239,10 +247,8 @@ def _from_checkpoint(location: str, revision: str | None, trust_remote_code: boo
 
 
 def _from_quantized_checkpoint(
-    location: str, revision: str | None, trust_remote_code: bool, config: Any, meta_model: Any
+    location: str, revision: str | None, trust_remote_code: bool, config: Any, meta_model: Any, settings: Config
 ) -> ModelSource:
-    # The settings are read first, so that a refusal comes before the download.
-    settings = quantization_settings(_quantization_config(config), location, revision)
     checkpoint = QuantizedCheckpoint(location, safetensors_files(location, revision), settings, meta_model)
 
     def read(names: set[str]) -> State:
@@ -267,6 +273,7 @@ def _quantization_config(config: Any) -> Mapping[str, Any]:
     settings = (
         getattr(config, "quantization_config", None)
         or getattr(config, "quantization", None)  # This is MLX's key.
+        or getattr(config, "compression_config", None)  # Older versions of llm-compressor wrote this one.
         or getattr(config.get_text_config(decoder=True), "quantization_config", None)
     )
     return settings if isinstance(settings, Mapping) else {}
@@ -292,7 +299,7 @@ def _read_config(location: str, revision: str | None, trust_remote_code: bool) -
 
 def _build_meta_model(location: str, config: Any, trust_remote_code: bool) -> Any:
     _refuse_encoder_decoder(config)
-    class_for(config)  # Its refusal must not be reported as transformers' below.
+    class_for(config, trust_remote_code)  # Its refusal must not be reported as transformers' below.
     # The trace is that of the plain model.
     plain_config = copy.deepcopy(config)
     for part in (plain_config, plain_config.get_text_config(decoder=True)):

@@ -72,6 +72,7 @@ _COMPRESSED_FORMATS = _words(
     "dense int-quantized float-quantized naive-quantized pack-quantized nvfp4-pack-quantized mxfp4-pack-quantized "
     "mixed-precision"
 )
+_MODELOPT_ALGORITHMS = _words("fp8 fp8_per_channel_per_token fp8_pb_wo nvfp4 w4a16_nvfp4 w4a8_nvfp4_fp8")
 _MLX_MODULE = _Keys(free=_words("bits group_size"), choices={"mode": _words("affine mxfp4")})
 _METHODS = {
     "gptq": _Keys(
@@ -108,6 +109,13 @@ _METHODS = {
             "expert_dtype": {"fp8"},
             "store_dtype": {"fp8"},
         },
+    ),
+    "modelopt": _Keys(
+        free=_words(
+            "config_groups group_size exclude_modules quantized_layers kv_cache_quant_algo kv_cache_quantized_layers "
+            "kv_cache_schema_version kv_cache_deployment_supported"
+        ),
+        choices={"quant_algo": _MODELOPT_ALGORITHMS | {"mixed_precision"}},
     ),
     "mxfp4": _Keys(free=frozenset()),
     "bitsandbytes": _Keys(
@@ -146,9 +154,13 @@ def values_of(config: Any, key: str) -> Iterator[Any]:
 
 
 def method_of(config: Config) -> str:
-    """Returns the name of the method, which MLX and older versions of bitsandbytes do not write."""
+    """Returns the name of the method, which MLX and older versions of some quantizers do not write."""
+    if str(config.get("quant_method")).startswith("modelopt"):  # vLLM's names for it also give the algorithm
+        return "modelopt"
     if config.get("quant_method"):
         return str(config["quant_method"])
+    if "quant_algo" in config:
+        return "modelopt"
     if "load_in_4bit" in config:
         return "bitsandbytes"
     if "bits" in config:
@@ -177,6 +189,9 @@ def checked_config(config: Config) -> Config:
             raise UnsupportedModelError(f"The {method} setting {key!r} is not supported.")
     if method == "compressed-tensors":
         _check_compressed(config)
+    if method == "modelopt":
+        for algorithm in values_of(config.get("quantized_layers"), "quant_algo"):
+            _check_keys(method, {"quant_algo": algorithm}, _METHODS[method])
     if method in ("gptq", "awq", "auto-round"):
         method, packing = _packing(method, config)
         return {**config, "quant_method": method, "checkpoint_format": packing}

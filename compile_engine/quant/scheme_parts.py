@@ -82,9 +82,9 @@ def zero_point_decoder(
     if zero_points.shape != scales.shape:
         raise ValueError("its zero points do not fit its scales")
     if (zero_points == zero_points[0, 0]).all():
-        weight_format = WeightFormat(max(bits, 4), zero=int(zero_points[0, 0]))
+        weight_format = WeightFormat(bits, zero=int(zero_points[0, 0]))
     else:
-        weight_format = WeightFormat(max(bits, 4), zero_points=True)
+        weight_format = WeightFormat(bits, zero_points=True)
     order = None
     old_groups = None
     if group_of_feature is not None:
@@ -121,7 +121,7 @@ def fp4_decoder(packed: Tensor, scales: Tensor, global_scale: Tensor | None = No
     if global_scale is None:
         return Decoder(len(packed), decode_mxfp4)
     # The half undoes the doubling of FP4's levels.
-    row_scales = (0.5 / global_scale.float()).reshape(1, 1).expand(len(packed), 1)
+    row_scales = (0.5 / global_scale.double()).float().reshape(1, 1).expand(len(packed), 1)
 
     def decode_nvfp4(rows: Rows) -> Codes:
         scale = Factor(take_rows(checked_scales(scales), rows), span=16)

@@ -33,6 +33,7 @@ Tensors = dict[str, Tensor]
 # A scheme also takes the module's input features. It returns None for a module that is not
 # quantized.
 Scheme = Callable[[Tensors, int, Config], Decoder | None]
+_MODELOPT_BLOCK = 128
 
 
 def _unquantized(tensors: Tensors, in_features: int, config: Config) -> None:
@@ -197,6 +198,16 @@ def _compressed_tensors(tensors: Tensors, in_features: int, config: Config) -> D
     )
 
 
+def _modelopt(tensors: Tensors, in_features: int, config: Config) -> Decoder | None:
+    if "weight_scale_2" in tensors:
+        multiplier = tensors.pop("weight_scale_2")
+        return fp4_decoder(tensors.pop("weight"), tensors.pop("weight_scale"), global_scale=1 / multiplier.double())
+    if "weight_scale" in tensors and tensors["weight_scale"].dim() == 4:  # [blocks, 1, blocks, 1]
+        tensors["weight_scale"] = tensors["weight_scale"].squeeze((1, 3))
+        config = {"weight_block_size": [_MODELOPT_BLOCK, _MODELOPT_BLOCK]}
+    return _scaled_bytes(tensors, in_features, config)
+
+
 def _mxfp4(tensors: Tensors, in_features: int, config: Config) -> Decoder | None:
     if "blocks" not in tensors:
         return None
@@ -252,7 +263,7 @@ def _mlx(tensors: Tensors, in_features: int, config: Config) -> Decoder | None:
     def decode(rows: Rows) -> Codes:
         scale = Factor(checked_scales(scales)[rows], span)
         offset = Factor(checked_scales(offsets)[rows], span)
-        return Codes(WeightFormat(max(bits, 4)), bit_stream(words[rows], bits), scale=scale, offset=offset)
+        return Codes(WeightFormat(bits), bit_stream(words[rows], bits), scale=scale, offset=offset)
 
     return Decoder(len(words), decode)
 
@@ -262,6 +273,7 @@ _SCHEMES: dict[str, Scheme] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _scaled_bytes,
+    "modelopt": _modelopt,
     "mxfp4": _mxfp4,
     "bitsandbytes": _bitsandbytes,
     "mlx": _mlx,

@@ -65,6 +65,10 @@ class Matrix:
     def columns(self, index: Tensor) -> Self:
         return replace(self, in_features=len(index), decode=lambda rows: self.read(rows).columns(index))
 
+    def divided(self, divisors: Tensor) -> Self:
+        """Returns the matrix in float32, with each column divided by its divisor."""
+        return replace(self, decode=lambda rows: Codes(FLOATS, self.read(rows).dequantize(self.in_features) / divisors))
+
     def interleaved(self, other: "Matrix") -> Self:
         """Returns a matrix whose even rows are this one's, and whose odd rows are the other's."""
         out_features = 2 * self.out_features

@@ -117,8 +117,7 @@ SCHEMES = {
 def test_schemes_whole_and_on_two_ranks(scheme, tmp_path):
     torch.manual_seed(0)
     reference = save_quantized(small("llama"), tmp_path, *SCHEMES[scheme])
-    padded = 4 / 3 if "3 bits" in scheme else 1
-    assert assert_exact(tmp_path, reference)[0] < 1.1 * padded * (tmp_path / "model.safetensors").stat().st_size
+    assert assert_exact(tmp_path, reference)[0] < 1.1 * (tmp_path / "model.safetensors").stat().st_size
     assert_exact(tmp_path, reference, ranks=2)
 
 

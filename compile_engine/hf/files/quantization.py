@@ -1,5 +1,7 @@
 """This module reads the files in which quantizers write their settings besides config.json."""
 
+from typing import Any
+
 from compile_engine.errors import CompileEngineError, UnsupportedModelError, first_line
 from compile_engine.files import read_json
 from compile_engine.hf.files.hub import find_file
@@ -11,7 +13,30 @@ _FILES_BY_METHOD = {
     "awq": ("quantize_config.json", "quant_config.json"),
     "auto-round": ("quantization_config.json",),
 }
-SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+# Where config.json names no method, the one that each file stands for unless it names its own.
+_METHOD_BY_FILE = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
+}
+
+
+def settings_in_side_file(location: str, revision: str | None) -> Config:
+    """Returns the quantization config that a quantizer has left only in a file of its own, or an empty one."""
+    for name, method in _METHOD_BY_FILE.items():
+        if (settings := _read_settings(location, name, revision)) is not None:
+            inner = settings.get("quantization")  # ModelOpt's stand beside their producer
+            return {"quant_method": method, **(inner if isinstance(inner, dict) else settings)}
+    return {}
+
+
+def _read_settings(location: str, name: str, revision: str | None) -> dict[str, Any] | None:
+    file = find_file(location, name, revision)
+    try:
+        return None if file is None else read_json(file)
+    except ValueError as error:
+        raise CompileEngineError(f"{name} of {location} is not valid: {first_line(error)}") from None
 
 
 def quantization_settings(config: Config, location: str, revision: str | None) -> Config:
@@ -22,13 +47,9 @@ def quantization_settings(config: Config, location: str, revision: str | None) -
     """
     checked = checked_config(config)
     for name in _FILES_BY_METHOD.get(method_of(config), ()):
-        file = find_file(location, name, revision)
-        if file is None:
+        file_settings = _read_settings(location, name, revision)
+        if file_settings is None:
             continue
-        try:
-            file_settings = read_json(file)
-        except ValueError as error:
-            raise CompileEngineError(f"{name} of {location} is not valid: {first_line(error)}") from None
 
         # Where the two disagree, the quantizer's library follows its own file, and
         # transformers follows config.json.
