@@ -83,6 +83,7 @@ def quantized_kernel(
     A row is a pair of a token and a choice, as in experts.py. For a plain layer, EXPERTS is 0 and
     CHOICES is 1.
     """
+    levels = weight + levels_offset  # all experts share them
     if EXPERTS:
         expert, places = find_expert_tile(expert_starts, EXPERTS, EXPERTS_PAD, ROWS)
         row_mask = places < tl.load(expert_starts + expert + 1, expert < EXPERTS, 0)
@@ -105,7 +106,7 @@ def quantized_kernel(
             features = features_of_step(weight + order_offset, step_start, HAS_ORDER)[None, :]
             x_ptrs = x_rows[:, None] + features
             inputs = tl.load(x_ptrs, row_mask[:, None] & (features >= 0) & (features < IN), 0.0)
-            weights = weights_of_step(weight + levels_offset, panels, read_columns % 32, step_start, FORMAT)
+            weights = weights_of_step(levels, panels, read_columns % 32, step_start, FORMAT)
             sums = tl.dot(inputs, weights.to(inputs.dtype), sums, input_precision="ieee")
         out_rows = tl.program_id(2) * num_rows + rows
         out_ptrs = out + out_rows[:, None] * OUT + first_column + columns[None, :]

@@ -209,7 +209,7 @@ def test_quantized_weights(seed):
         torch.testing.assert_close(rows.cpu() / sizes[0], values[ids] / sizes[0])
 
 
-@pytest.mark.parametrize("seed", [1, 6, 8])
+@pytest.mark.parametrize("seed", range(len(QUANTIZED)))
 def test_quantized_experts(seed):
     packed, values, sizes = quantized_case(seed, experts=3)
     x, ids = torch.randn(21, 1 + seed % 2, values.shape[2]) / sizes.max(), torch.randint(3, (21, 2))
