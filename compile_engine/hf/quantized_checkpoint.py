@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from compile_engine.errors import CompileEngineError, UnsupportedModelError
 from compile_engine.hf.files.malformed import reason_for
 from compile_engine.hf.files.mlx_layout import as_transformers_saves
-from compile_engine.hf.private import FusionPlace, fusion_places, key_converter
+from compile_engine.hf.private import FusionPlace, fusion_places
 from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
 from compile_engine.hf.weight_state import AnyWeight, as_quantized, stacked_experts, state_shapes
 from compile_engine.quant.schemes import Tensors, scheme_for
@@ -58,13 +58,15 @@ class QuantizedCheckpoint:
             config = self._model.config
             text_config = config.get_text_config(decoder=True)
             weights = as_transformers_saves(weights, text_config.model_type, is_multimodal=text_config is not config)
+        exchanged = self._exchanged_experts(weights)
         for name, tensors in weights.items():
             place = self._place_of(name)
             if place.parameter not in self._shapes:
                 unplaced |= {_join_key(name, role): tensor for role, tensor in tensors.items()}
                 continue
+            is_exchanged = place.parameter.rpartition(".")[0] in exchanged
             try:
-                parts[place.parameter][place] = self._weight(name, place.parameter, tensors)
+                parts[place.parameter][place] = self._weight(name, place.parameter, tensors, is_exchanged)
             except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
                 raise CompileEngineError(f"{name} in {self._location} is inconsistent: {reason_for(error)}.") from None
         if self._settings.get("quant_method") == "awq":
@@ -127,16 +129,21 @@ class QuantizedCheckpoint:
                 return FusionPlace(f"{path}.{parameter}", part=int(projection == "up"), expert=int(number))
         return None
 
-    def _is_stack_transposed(self, name: str, parameter: str, codes: Tensor) -> bool:
-        """Tells whether a file's stack has the last two dimensions of the parameter exchanged."""
-        _, rows, columns = self._shapes[parameter]
-        if rows == columns and key_converter(self._model)(name)[1]:
-            raise UnsupportedModelError(
-                f"{name} in {self._location} is square, and may be saved in either orientation."
-            )
-        return rows != columns and codes.shape[1:] == (columns, rows)
+    def _exchanged_experts(self, weights: dict[str, Tensors]) -> set[str]:
+        """Returns the modules whose stacks the files hold with the last two dimensions exchanged.
 
-    def _weight(self, name: str, parameter: str, tensors: Tensors) -> AnyWeight:
+        One of a module's stacks may be square, and then only the other shows it.
+        """
+        modules = set()
+        for name, tensors in weights.items():
+            if "weight" in tensors and tensors["weight"].dim() == 3:
+                parameter = self._place_of(name).parameter
+                shape = tuple(self._shapes.get(parameter, ()))
+                if tensors["weight"].shape != shape and tensors["weight"].mT.shape == shape:
+                    modules.add(parameter.rpartition(".")[0])
+        return modules
+
+    def _weight(self, name: str, parameter: str, tensors: Tensors, is_exchanged: bool) -> AnyWeight:
         """Makes one weight of its tensors.
 
         The scheme takes those that it uses out of the dict that it is given.
@@ -154,7 +161,7 @@ class QuantizedCheckpoint:
             tensors_by_expert = _by_expert(tensors, shape[0])
         if is_scaled_stack:
             transposed = getattr(module, "is_transposed", False)
-            if transposed != self._is_stack_transposed(name, parameter, tensors["weight"]):
+            if transposed != is_exchanged:
                 tensors_by_expert = list(map(_transposed, tensors_by_expert))
 
         in_features = 0
@@ -168,7 +175,7 @@ class QuantizedCheckpoint:
             raise UnsupportedModelError(f"{label} has a {unknown_roles[0]!r}, which is not supported.")
 
         if not decoders or decoders[0] is None:
-            plain = tensors["weight"]
+            plain = tensors["weight"].mT if is_exchanged and len(shape) == 3 else tensors["weight"]
             if not holds_plain_values(plain) and parameter not in self._integer_buffers:
                 raise ValueError(f"it is {plain.dtype}, and has no scales")
             return plain

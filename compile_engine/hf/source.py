@@ -270,10 +270,14 @@ def _from_quantized_checkpoint(
 
 def _quantization_config(config: Any) -> Mapping[str, Any]:
     """Returns the quantization settings in a model's config. They are empty for a plain model."""
+    # Older versions of llm-compressor wrote this key, also for plain weights that were only pruned.
+    compression = getattr(config, "compression_config", None)
+    if not isinstance(compression, Mapping) or not compression.keys() & {"quant_method", "config_groups"}:
+        compression = None
     settings = (
         getattr(config, "quantization_config", None)
         or getattr(config, "quantization", None)  # This is MLX's key.
-        or getattr(config, "compression_config", None)  # Older versions of llm-compressor wrote this one.
+        or compression
         or getattr(config.get_text_config(decoder=True), "quantization_config", None)
     )
     return settings if isinstance(settings, Mapping) else {}

@@ -72,7 +72,7 @@ _COMPRESSED_FORMATS = _words(
     "dense int-quantized float-quantized naive-quantized pack-quantized nvfp4-pack-quantized mxfp4-pack-quantized "
     "mixed-precision"
 )
-_MODELOPT_ALGORITHMS = _words("fp8 fp8_per_channel_per_token fp8_pb_wo nvfp4 w4a16_nvfp4 w4a8_nvfp4_fp8")
+_MODELOPT_ALGORITHMS = _words("fp8 fp8_per_channel_per_token fp8_pb_wo nvfp4 w4a16_nvfp4")
 _MLX_MODULE = _Keys(free=_words("bits group_size"), choices={"mode": _words("affine mxfp4")})
 _METHODS = {
     "gptq": _Keys(

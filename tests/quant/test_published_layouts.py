@@ -63,6 +63,21 @@ def test_awqs_activation_scales(tmp_path):
     assert_exact(tmp_path, reference)
 
 
+def test_a_model_that_was_only_pruned_is_plain(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_config(tmp_path, "config.json", compression_config={"sparsity_config": {"format": "dense"}})
+    assert not open_model(tmp_path, None, False).quantized
+
+
+def test_mlxs_settings_beside_tensors_in_transformers_layout_shift_no_norm(tmp_path):
+    model = tiny_of("qwen3_5_text", vocab_size=VOCAB)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, "config.json", quantization={"bits": 8, "group_size": 32})
+    assert torch.equal(
+        open_model(tmp_path, None, False).read_state(set())["model.norm.weight"], model.model.norm.weight
+    )
+
+
 def test_a_quantizers_file_beside_plain_weights_is_ignored(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     edit_config(tmp_path, "quantize_config.json", bits=4, group_size=64)
@@ -130,9 +145,10 @@ _GEMMA4 = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "hidd
     ],
     ids=["stacked", "stacked and transposed", "one by one, though the model's own are stacked"],
 )
-def test_experts(model_type, sizes, to_tensors, tmp_path):
+@pytest.mark.parametrize("expert_size", [96, 32], ids=["oblong", "square"])
+def test_experts(model_type, sizes, to_tensors, expert_size, tmp_path):
     experts = sizes or {"num_local_experts": 3, "num_experts_per_tok": 2}
-    model = tiny(model_type, num_hidden_layers=2, hidden_size=64, moe_intermediate_size=96, **experts)
+    model = tiny(model_type, num_hidden_layers=2, hidden_size=64, moe_intermediate_size=expert_size, **experts)
     save_stacks(model, tmp_path, to_tensors, {"quant_method": "fp8", "weight_block_size": [32, 32]})
     state = open_model(tmp_path, None, False).read_state(set())
     assert isinstance(

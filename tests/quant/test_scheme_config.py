@@ -65,7 +65,7 @@ def test_the_packing(config, packing):
         (AUTO_ROUND | {"extra_config": {"lm_head": {"rotation_config": {"size": 32}}}}, "'rotation_config'"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "'weight_scale_semantics'"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype='fp4'"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "'modelopt'"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "int4_awq"),
         (compressed() | {"format": "mxfp6-pack-quantized"}, "mxfp6"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (compressed(type="codebook"), "type='codebook'"),

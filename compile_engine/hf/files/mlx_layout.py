@@ -22,6 +22,8 @@ def as_transformers_saves(weights: dict[str, Tensors], model_type: str, is_multi
     """Takes and returns each weight's tensors, by the weight's name. `model_type` is the language model's."""
     if model_type not in _FAMILIES:
         return weights
+    # Another converter may have left both the convolutions and the norms as they were.
+    turned = {name for name, tensors in weights.items() if _is_turned_convolution(name, tensors)}
     result = {}
     for mlx_name, tensors in weights.items():
         name = mlx_name.replace("language_model.model.", "model.language_model." if is_multimodal else "model.")
@@ -29,10 +31,14 @@ def as_transformers_saves(weights: dict[str, Tensors], model_type: str, is_multi
         if _STACKED_EXPERTS in name:
             for expert, slices in enumerate(zip(*tensors.values(), strict=True)):
                 result[name.replace(_STACKED_EXPERTS, f".experts.{expert}.")] = dict(zip(tensors, slices, strict=True))
-        elif _CONVOLUTION.search(name) and tensors["weight"].shape[2:] == (1,):
+        elif mlx_name in turned:
             result[name] = tensors | {"weight": tensors["weight"].mT}
-        elif model_type in _WITH_SHIFTED_NORMS and _SHIFTED_NORM.search(name):
+        elif turned and model_type in _WITH_SHIFTED_NORMS and _SHIFTED_NORM.search(name):
             result[name] = tensors | {"weight": tensors["weight"].float() - 1}
         else:
             result[name] = tensors
     return result
+
+
+def _is_turned_convolution(name: str, tensors: Tensors) -> bool:
+    return bool(_CONVOLUTION.search(name)) and tensors["weight"].shape[2:] == (1,)

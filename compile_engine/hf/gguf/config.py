@@ -179,6 +179,8 @@ def _renamed_settings(keys: dict[str, Any], architecture: Architecture) -> dict[
         settings["no_rope_layers"] = list(map(int, has_rope))  # which is 1 for a layer with RoPE, despite its name
     for key in architecture.keys.keys() & _SOFTCAPS:
         settings[key] = keys.pop(key) or None
+    if keys.get("expert_weights_scale") == 0:  # which means none
+        keys["expert_weights_scale"] = 1.0
     for key in architecture.keys.keys() & _OPTIONAL_SETTINGS:
         settings |= dict.fromkeys(_OPTIONAL_SETTINGS[key], keys.pop(key))
     for key in keys.keys() & _SIZE_SETTINGS:
