@@ -1,6 +1,6 @@
 """The vision encoder's matmuls and attention run in pieces and report each, so that the encoder can be paused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -46,6 +46,11 @@ class EncoderOps:
             return result if bias is None else result.add_(bias)
 
         return self.by_rows(product, x)
+
+    def forget(self, weights: Iterable[Tensor]) -> None:
+        """Frees the packed copies of these weights, until they are used again."""
+        for weight in weights:
+            self._packed.pop(weight, None)
 
     def by_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Applies a function that treats rows apart, piece by piece.

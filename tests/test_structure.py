@@ -32,6 +32,7 @@ threading.setprofile(note)
 with compile_engine.load(sys.argv[1]) as engine, engine.serve(port=0, block=False) as server:
     chat(server, "Hello")
     chat(server, "Hello again")  # the server registers a model's metrics after its first chat has ended
+    server._preparing.join()  # a new server builds its token tables, whether or not it is asked anything
     files.clear()
     chat(server, "Tell me a story.")
     time.sleep(0.5)  # its metrics are counted after its last chunk is sent

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from compile_engine.cache.interruption import ending_compilers_on_signal
-from compile_engine.cache.store import Cache
+from compile_engine.cache.store import Cache, source_digest
 from compile_engine.compiler.backends import AOTInductorCompiler, library_key
+from compile_engine.compiler.build import GRAPH_SOURCES
 from compile_engine.compiler.kernels import load_kernels
 from compile_engine.compiler.partition import as_one_subgraph
-from compile_engine.errors import first_line
+from compile_engine.errors import CompileEngineError, first_line
 from compile_engine.hf.trace.encoder_layer import LayerCall, trace_layer
 from compile_engine.hf.trace.fingerprint import module_settings
 from compile_engine.metadata.graph_inputs import CompileTarget, Input
@@ -65,6 +66,8 @@ def stored_programs(job: LayerJob, cache: Cache) -> LayerPrograms | None:
 
 def run(job: LayerJob) -> None:
     """Fills the cache for a job, in the process that engine/background.py has started."""
+    if source_digest(*GRAPH_SOURCES) not in job.key:
+        raise CompileEngineError("compile_engine's files have changed since the engine started.")
     cache = Cache()
 
     def build(folder: Path) -> None:
@@ -95,6 +98,8 @@ def layer_programs(job: LayerJob) -> LayerPrograms:
             try:
                 by_structure[structure] = _program(layer, job)
             except Exception as error:  # export raises many kinds, and the layer can run as it is
+                if isinstance(error, MemoryError | OSError) or "can't allocate memory" in str(error):
+                    raise  # or the cache would keep it as the layer's own fault
                 by_structure[structure] = first_line(error)
         programs.append(by_structure[structure])
     return programs

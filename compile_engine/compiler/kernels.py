@@ -1,5 +1,6 @@
 """This module gets the parts of the CPU kernels that a model needs, from a wheel, the cache or the compiler."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -12,7 +13,10 @@ from compile_engine.console import stage
 from compile_engine.metadata.graph_inputs import CompileTarget
 from compile_engine.metadata.model_spec import ModelSpec
 from compile_engine.ops.cpu import native, prebuilt
-from compile_engine.ops.cpu.parts import ATTENTION, CORE, LINEAR, LORA, QUANTIZED, SOURCE_OF_OP, Part, part_of
+from compile_engine.ops.cpu.parts import ALL, ATTENTION, CORE, LINEAR, LORA, QUANTIZED, SOURCE_OF_OP, Part, part_of
+
+# The core takes over every op of the process, so it must not come after a model that lacks a part.
+_has_gone_without = threading.Event()
 
 
 def likely_parts(target: CompileTarget) -> list[Part]:
@@ -55,8 +59,12 @@ def load_kernels(cache: Cache, parts: Sequence[Part] = (CORE,)) -> None:
             native.load(parts, lambda part: nullcontext(folder))
             return
     unbuilt = [part for part in native.missing(parts) if not cache.has("kernels", _key(part))]
-    if unbuilt and not native.find_compiler() and not native.is_loaded():
-        return
+    if not native.find_compiler():
+        if not native.is_loaded() and (unbuilt or _has_gone_without.is_set()):
+            _has_gone_without.set()
+            return
+        # The cache may be deleted meanwhile, and nothing could build them again.
+        parts = [*parts, *(part for part in native.missing(ALL) if cache.has("kernels", _key(part)))]
     if unbuilt and cache.is_writable:  # or else each would be built twice
         with stage("Building the CPU kernels"):
             # Other threads build from the first part on, and this one from the last.

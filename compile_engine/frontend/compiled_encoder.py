@@ -5,11 +5,12 @@ it does not export, if its tiles are too long to go without a pause, or if an ad
 """
 
 import math
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +37,35 @@ _MAX_CALLS = 4  # kinds of call to one list of layers. Each image of some encode
 _POLL_S = 0.005
 
 
-def compile_layers(tower: VisionTower, meta_model: Any, target: CompileTarget, waits: bool) -> None:
-    """Has each layer compiled at its first call. Unless that `waits`, the layer runs as it is meanwhile."""
+class Compilers:
+    """This class starts the processes that compile one encoder. They outlive the engine unless they are stopped."""
+
+    def __init__(self, are_awaited: bool) -> None:
+        self.are_awaited = are_awaited  # or else a layer runs as it is meanwhile
+        self.are_stopped = False
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def run(self, job: LayerJob, log: IO[bytes]) -> int:
+        """Returns the exit status of the job's process."""
+        process = start_job(encoder_programs.__name__, job, log, is_awaited=self.are_awaited)
+        self._processes.append(process)
+        if self.are_stopped:
+            process.terminate()
+        return process.wait()
+
+    def stop(self) -> None:
+        self.are_stopped = True
+        for process in self._processes:
+            process.terminate()
+
+
+def compile_layers(tower: VisionTower, meta_model: Any, target: CompileTarget, compilers: Compilers) -> None:
+    """Has each layer compiled at its first call."""
     model_fingerprint = fingerprint(meta_model)
     if model_fingerprint is None:  # its code is not transformers', so another process may not have it
         return
     for layer_list in tower.layer_lists:
-        compiled = _CompiledList(layer_list, tower.ops, model_fingerprint, _target_of(layer_list, target), waits)
+        compiled = _CompiledList(layer_list, tower.ops, model_fingerprint, _target_of(layer_list, target), compilers)
         for index, layer in enumerate(layer_list.layers):
             layer.forward = partial(compiled.call_layer, index, layer.forward)
 
@@ -65,23 +88,25 @@ def _target_of(layer_list: LayerList, model_target: CompileTarget) -> CompileTar
 class _Compilation:
     """A compilation finds a job's programs in the cache, or has a process put them there."""
 
-    def __init__(self, job: LayerJob, cache: Cache, is_awaited: bool) -> None:
+    def __init__(self, job: LayerJob, cache: Cache, compilers: Compilers) -> None:
         self.programs = stored_programs(job, cache)
         self.done = threading.Event()
         if self.programs is not None or not cache.is_writable or not native.find_compiler():
             self.done.set()
             return
         logger.info("Compiling the vision encoder, in another process.")
-        arguments = (job, cache, is_awaited)
+        arguments = (job, cache, compilers)
         threading.Thread(target=self._run, args=arguments, name="compiler of compile_engine", daemon=True).start()
 
-    def _run(self, job: LayerJob, cache: Cache, is_awaited: bool) -> None:
+    def _run(self, job: LayerJob, cache: Cache, compilers: Compilers) -> None:
         try:
             with tempfile.TemporaryFile() as log:
-                status = start_job(encoder_programs.__name__, job, log, is_awaited=is_awaited).wait()
+                status = compilers.run(job, log)
                 self.programs = stored_programs(job, cache)
-                if self.programs is None:
+                if self.programs is None and not compilers.are_stopped:
                     raise CompileEngineError(last_words(log, status))
+            for reason in {program for program in self.programs or () if isinstance(program, str)}:
+                logger.info("A layer of the vision encoder runs uncompiled: %s", reason)
         except Exception as error:  # such as a layer that does not pickle
             logger.warning("The vision encoder runs uncompiled: %s", first_line(error))
         finally:
@@ -92,12 +117,17 @@ class _CompiledList:
     """This class runs the layers of one list. Only the engine's thread calls it."""
 
     def __init__(
-        self, layer_list: LayerList, ops: EncoderOps, model_fingerprint: list[Any], target: CompileTarget, waits: bool
+        self,
+        layer_list: LayerList,
+        ops: EncoderOps,
+        model_fingerprint: list[Any],
+        target: CompileTarget,
+        compilers: Compilers,
     ) -> None:
         self._list = layer_list
         self._ops = ops
         self._target = target
-        self._waits = waits
+        self._compilers = compilers
         self._key = [model_fingerprint, layer_list.path, repr(target), machine(), source_digest(*GRAPH_SOURCES)]
         self._cache = Cache()
         self._own_weights = [list(layer.parameters()) for layer in layer_list.layers]
@@ -140,9 +170,9 @@ class _CompiledList:
             if len(self._compilations) == _MAX_CALLS:
                 return None
             job = LayerJob([*self._key, name], self._list.meta_layers, call, self._target)
-            self._compilations[name] = _Compilation(job, self._cache, self._waits)
+            self._compilations[name] = _Compilation(job, self._cache, self._compilers)
         compilation = self._compilations[name]
-        while self._waits and not compilation.done.wait(_POLL_S):
+        while self._compilers.are_awaited and not compilation.done.wait(_POLL_S):
             self._ops.count(math.inf)  # the engine takes a step meanwhile
         return compilation.programs
 
@@ -170,6 +200,7 @@ class _CompiledList:
             tensors = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)]
             state: Any = {WEIGHT_PREFIX + name: tensor.detach() for name, tensor in tensors}
             packed |= build_weights(wanted, state, owned=False, device=self._ops.device, shows_progress=False)
+            self._ops.forget(self._own_weights[index])
         return packed
 
     def _function_of(self, program: LayerProgram) -> SubgraphFunction:

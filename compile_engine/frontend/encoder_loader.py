@@ -25,6 +25,7 @@ from compile_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from compile_engine.compiler.build import ModelBundle
+    from compile_engine.frontend.compiled_encoder import Compilers
     from compile_engine.frontend.multimodal_processor import MultimodalProcessor
 
 # After one of these, the next image tries again. Any other failure is remembered.
@@ -56,6 +57,7 @@ class EncoderLoader:
         self._config = config
         self._step_tokens = step_tokens
         self._processor: MultimodalProcessor | None = None
+        self._compilers: Compilers | None = None
         self._lock = threading.Lock()
         self._refusal = ""
 
@@ -67,6 +69,10 @@ class EncoderLoader:
             if self._processor is None:
                 raise RequestError(self._refusal)
             return self._processor
+
+    def stop_compiling(self) -> None:
+        if self._compilers:
+            self._compilers.stop()
 
     def close(self) -> None:
         self._processor = None
@@ -107,7 +113,7 @@ class EncoderLoader:
             raise UnsupportedModelError("they need Pillow and greenlet, which the extra `images` installs")
 
     def _build(self) -> "MultimodalProcessor":
-        from compile_engine.frontend.compiled_encoder import compile_layers
+        from compile_engine.frontend.compiled_encoder import Compilers, compile_layers
         from compile_engine.frontend.multimodal_processor import MultimodalProcessor
         from compile_engine.hf.processor import ImageProcessor, open_processor
         from compile_engine.hf.vision_tower import VisionTower
@@ -132,7 +138,8 @@ class EncoderLoader:
         tower = VisionTower(source.meta_model, unwrap(self._read_weights()), ops, self._spec.has_spans)
         options = config.compile
         if options.compile and options.backend is None and not options.debug and ops.device.type == "cpu":
-            compile_layers(tower, source.meta_model, target, waits=options.compile != BACKGROUND)
+            self._compilers = Compilers(are_awaited=options.compile != BACKGROUND)
+            compile_layers(tower, source.meta_model, target, self._compilers)
         return MultimodalProcessor(
             name=self._name,
             processor=processor,

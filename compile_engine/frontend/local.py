@@ -149,6 +149,7 @@ class LocalClient(EngineClient):
         return self.compiling.state
 
     def stop_compiling(self) -> None:
+        self.registry.base.images.stop_compiling()
         self.compiling.cancel()
 
     def reset_prefix_cache(self) -> None:

@@ -92,6 +92,8 @@ def build(part: Part, folder: Path, target_flags: str | None = None) -> None:
             f"The CPU kernels {part.name!r} are not in the compile cache, and no C++ compiler was found. Install "
             "g++, or fill the cache with `compile-engine compile` where there is one."
         )
+    if source_digest.__wrapped__() != source_digest():  # the part would not fit those that are loaded
+        raise CompileEngineError("The CPU kernels' sources have changed since this process started. Restart it.")
     command = [compiler, *build_flags(target_flags)]
     include_flags = [f"-I{_TORCH / 'include'}", f"-I{SOURCES}"]
     link_flags = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]

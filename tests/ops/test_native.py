@@ -35,6 +35,14 @@ def test_the_digest_follows_a_header_in_a_subfolder_and_the_glue(tmp_path, monke
     assert len({original, edited, digest()}) == 3
 
 
+def test_no_part_is_built_from_sources_that_changed_after_the_start(tmp_path, monkeypatch):
+    native.source_digest()
+    monkeypatch.setattr(native, "SOURCES", shutil.copytree(native.SOURCES, tmp_path / "csrc"))
+    (native.SOURCES / "matmul/lora.cpp").write_text("")
+    with pytest.raises(CompileEngineError, match="Restart it"):
+        native.build(parts.Part(parts.LORA), tmp_path)
+
+
 def test_a_compiler_that_finds_no_openmp_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(CompileEngineError, match=r"need OpenMP.*brew install libomp"):
         native.build(parts.CORE, tmp_path, "-nostdinc")

@@ -3,6 +3,7 @@
 import copy
 import logging
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -10,13 +11,15 @@ from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 from compile_engine import ops
+from compile_engine.compiler import encoder_programs
 from compile_engine.compiler.encoder_programs import LayerJob, layer_programs
 from compile_engine.compiler.weights import build_weights
+from compile_engine.entrypoints.api import client_of
 from compile_engine.frontend import compiled_encoder
 from compile_engine.hf.trace.encoder_layer import WEIGHT_PREFIX, describe_call
 from compile_engine.metadata.graph_inputs import CompileTarget, LayerArgument, Weight
 from compile_engine.runner.program import eager
-from tests.inside import wait_until
+from tests.inside import is_gone, wait_until
 from tests.peft_adapters import save_adapter, with_peft
 from tests.reference import TOLERANCE
 from tests.zoo.image_models import picture
@@ -132,3 +135,17 @@ def test_in_the_background_an_image_is_answered_at_once_and_a_later_one_by_the_p
         wait_until(lambda: engine.reset_prefix_cache() or (engine.chat(CHATS[:1], max_tokens=1) and program_calls), 400)
         llava.assert_matches(CHATS[1:], engine.chat(CHATS[1:], max_tokens=2, **GREEDY))
         engine.explain()  # which waits for the other compile
+
+
+@pytest.mark.slow
+def test_the_encoders_compiler_is_stopped_with_the_other(tiny, tmp_path, monkeypatch):
+    def compilers():
+        children = psutil.Process().children()
+        return [each for each in children if not is_gone(each) and encoder_programs.__name__ in each.cmdline()]
+
+    monkeypatch.setenv("COMPILE_ENGINE_CACHE", str(tmp_path))
+    with tiny("llava").load(compile="background") as engine:
+        engine.chat(CHATS[:1], max_tokens=1)
+        wait_until(compilers)
+        client_of(engine).stop_compiling()
+        wait_until(lambda: not compilers(), 5)
