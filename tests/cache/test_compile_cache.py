@@ -215,6 +215,25 @@ def test_without_a_compiler_it_runs_and_says_once_what_to_install(llama, llama_f
     assert errors.count("apt install g++") == 1
 
 
+TWO_ENGINES = """
+import sys, compile_engine
+first = compile_engine.load(sys.argv[1], compile=False, kv_cache_dtype="bfloat16")
+before = first.generate([[5, 6, 7]], max_tokens=2, temperature=0)[0].token_ids
+second = compile_engine.load(sys.argv[1], compile=False)
+assert first.generate([[5, 6, 7]], max_tokens=2, temperature=0)[0].token_ids == before
+"""
+
+
+@pytest.mark.slow
+def test_without_a_compiler_a_second_engine_does_not_break_one_that_lacks_a_part(llama_folder, tmp_path):
+    for library in Cache().root.glob("kernels-*/*.so"):
+        if library.stem != "attention-bfloat16":
+            shutil.copytree(library.parent, tmp_path / Cache().root.name / library.parent.name)
+    (tmp_path / Cache().root.name).chmod(0o700)
+    settings = {"PATH": str(Path(sys.executable).parent), "CXX": "", "COMPILE_ENGINE_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", TWO_ENGINES, llama_folder], env=os.environ | settings, check=True)
+
+
 def entries_in(root):
     return {path: path.read_bytes() for path in root.glob("*-*/*") if path.is_file()}
 

@@ -172,7 +172,8 @@ def test_a_short_command_does_not_wait_and_its_compiler_fills_the_cache(lacking_
     tokenizer_of(FAMILIES["Qwen XML"]).save_pretrained(folder)
     command = [sys.executable, "-m", "compile_engine", "generate", folder, "Hi", "--max-tokens=2"]
     subprocess.run(command, capture_output=True, check=True)
-    (compiler,) = (p for p in psutil.process_iter(["cmdline"]) if background._PROGRAM in (p.info["cmdline"] or ()))
+    compilers = [p for p in psutil.process_iter(["cmdline"]) if background._PROGRAM in (p.info["cmdline"] or ())]
+    (compiler,) = (p for p in compilers if p.environ().get("COMPILE_ENGINE_CACHE") == str(tmp_path / "cache"))
     assert compiler.nice() == 19
     wait_until(lambda: is_gone(compiler), 400)
     assert has_manifest(folder) and not any(Path(os.environ["COMPILE_ENGINE_CACHE"]).glob("*/scratch-*"))

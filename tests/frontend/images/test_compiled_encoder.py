@@ -27,7 +27,7 @@ from tests.zoo.image_trial import GREEDY, reference_in, turn
 
 CPU = torch.device("cpu")
 TARGET = CompileTarget("cpu", torch.float32, torch.float32, torch.float32)
-CHATS = [[turn("Look: ", picture(0), "What?")], [turn(picture(1), picture(2), "And these?")]]
+CHATS = [[turn("Look: ", picture(0), "What?")], [turn(picture(1), " and ", picture(2), "And these?")]]
 
 
 def program_of(layer, *args, **kwargs):
