@@ -142,7 +142,8 @@ class Worker:
         idle_adapter = self.lora_pool.idle_adapter()
         compiles_no_more = isinstance(compiler, AOTInductorCompiler | NoCompiler) and self.device.type == "cpu"
         if not shapes:
-            for plan in [plain_step(spec.task)] if compiles_no_more else small_steps(idle_adapter, spec.task):
+            plans = [plain_step(spec.task)] if compiles_no_more else small_steps(idle_adapter, spec.task)
+            for plan in plans:
                 run_step(self, plan)
         self.lora_pool.keep_only(())
         with on_device(self.device):

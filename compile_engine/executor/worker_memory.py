@@ -53,9 +53,10 @@ def _describe_dtype(weights: Mapping[Weight, Tensor]) -> str:
     bytes_by_format: Counter[str] = Counter()
     for tensor in quantized.values():
         for segment in read_header(tensor)[1]:
-            name = (
-                f"{segment.stored_bits:g} bits" if segment.bits else str(DTYPES[segment.dtype]).removeprefix("torch.")
-            )
+            if segment.bits:
+                name = f"{segment.stored_bits:g} bits"
+            else:
+                name = str(DTYPES[segment.dtype]).removeprefix("torch.")
             bytes_by_format[name] += segment.end - segment.panels
     if bytes_by_format:
         total = bytes_by_format.total()

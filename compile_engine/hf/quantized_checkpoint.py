@@ -22,7 +22,7 @@ from compile_engine.hf.files.mlx_layout import as_transformers_saves
 from compile_engine.hf.private import FusionPlace, fusion_places
 from compile_engine.hf.unread_tensors import CheckpointKeys, is_harmless
 from compile_engine.hf.weight_state import AnyWeight, as_quantized, stacked_experts, state_shapes
-from compile_engine.quant.schemes import Tensors, scheme_for
+from compile_engine.quant.schemes import Tensors, scheme_for, unstacked
 from compile_engine.quant.weight import Matrix, QuantizedWeight, State, holds_plain_values
 
 # A quantized weight is several tensors, each with a role, such as `qweight` or `scales`.
@@ -209,8 +209,8 @@ class QuantizedCheckpoint:
 
 def _by_expert(tensors: Tensors, num_experts: int) -> list[Tensors]:
     """Splits a stack's tensors. One number serves all experts."""
-    stacks = [tensor.reshape(()).expand(num_experts) if tensor.numel() == 1 else tensor for tensor in tensors.values()]
-    return [dict(zip(tensors, slices, strict=True)) for slices in zip(*stacks, strict=True)]
+    shared = {role: tensor.reshape(()).expand(num_experts) for role, tensor in tensors.items() if tensor.numel() == 1}
+    return unstacked(tensors | shared)
 
 
 def _transposed(tensors: Tensors) -> Tensors:

@@ -36,6 +36,11 @@ Scheme = Callable[[Tensors, int, Config], Decoder | None]
 _MODELOPT_BLOCK = 128
 
 
+def unstacked(tensors: Tensors) -> list[Tensors]:
+    """Splits the tensors of a stack of experts into each expert's."""
+    return [dict(zip(tensors, slices, strict=True)) for slices in zip(*tensors.values(), strict=True)]
+
+
 def _unquantized(tensors: Tensors, in_features: int, config: Config) -> None:
     return None
 

@@ -77,7 +77,7 @@ class Server:
             daemon=True,
         )
         self._is_stopping = threading.Event()
-        self._preparing = threading.Thread(target=self._prepare_for_grammars, name="compile_engine tables", daemon=True)
+        self._preparing = threading.Thread(target=self._prepare_when_idle, name="compile_engine tables", daemon=True)
         _servers_by_port[self.port] = self
         self._thread.start()
         self._wait_until_started(listener)
@@ -97,7 +97,7 @@ class Server:
         if self._on_demand:
             self._on_demand.close()
 
-    def _prepare_for_grammars(self) -> None:
+    def _prepare_when_idle(self) -> None:
         """Does in the first quiet moment what would otherwise pause all streams at the first grammar."""
         deadline = time.monotonic() + _PREPARE_WITHIN_S
         while not self._is_stopping.wait(_IDLE_S):

@@ -6,9 +6,7 @@ below are undone, and any other's convolutions or experts are refused as not fit
 
 import re
 
-from torch import Tensor
-
-Tensors = dict[str, Tensor]  # of one weight, by their roles
+from compile_engine.quant.schemes import Tensors, unstacked
 
 _WITH_SHIFTED_NORMS = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 _FAMILIES = _WITH_SHIFTED_NORMS | {"glm4_moe", "lfm2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"}
@@ -29,8 +27,8 @@ def as_transformers_saves(weights: dict[str, Tensors], model_type: str, is_multi
         name = mlx_name.replace("language_model.model.", "model.language_model." if is_multimodal else "model.")
         name = name.replace("language_model.lm_head.", "lm_head.")
         if _STACKED_EXPERTS in name:
-            for expert, slices in enumerate(zip(*tensors.values(), strict=True)):
-                result[name.replace(_STACKED_EXPERTS, f".experts.{expert}.")] = dict(zip(tensors, slices, strict=True))
+            for number, expert in enumerate(unstacked(tensors)):
+                result[name.replace(_STACKED_EXPERTS, f".experts.{number}.")] = expert
         elif mlx_name in turned:
             result[name] = tensors | {"weight": tensors["weight"].mT}
         elif turned and model_type in _WITH_SHIFTED_NORMS and _SHIFTED_NORM.search(name):

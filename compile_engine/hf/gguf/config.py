@@ -150,7 +150,9 @@ def _build_config(file: GGUFFile, architecture: Architecture) -> Any:
     else:
         _drop_rope(keys, file)
     settings |= _renamed_settings(keys, architecture)
-    pooling = _POOLINGS[keys.pop("pooling_type")] if keys.get("pooling_type") in _POOLINGS else None
+    pooling = _POOLINGS.get(keys.get("pooling_type", 0))
+    if pooling:
+        del keys["pooling_type"]
     _refuse_unused_keys(keys, file, architecture)
 
     arguments = {name: value for name, value in settings.items() if name in defaults}

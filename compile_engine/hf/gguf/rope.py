@@ -54,11 +54,15 @@ def rope_parameters(
     return rope
 
 
+def _original_length(keys: dict[str, Any]) -> int:
+    return keys.get("rope.scaling.original_context_length") or keys["context_length"]
+
+
 def _query_temperature(keys: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """Returns how queries grow past the original context, and how much of YaRN's own scaling is then taken back."""
     parameters = {
         "llama_4_scaling_beta": keys.pop(QUERY_TEMPERATURE),
-        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length") or keys["context_length"],
+        "original_max_position_embeddings": _original_length(keys),
     }
     multiplier = keys.pop("rope.scaling.yarn_log_multiplier", 0)
     if multiplier and rope["rope_type"] == "yarn":
@@ -70,7 +74,7 @@ def _scaling(keys: dict[str, Any], file: GGUFFile, theta: float, defaults: dict[
     scaling_type = keys.pop("rope.scaling.type", "linear")
     factor_of_older_files = keys.pop("rope.scale_linear", 0)
     factor = keys.pop("rope.scaling.factor", factor_of_older_files)
-    original_length = keys.get("rope.scaling.original_context_length") or keys["context_length"]
+    original_length = _original_length(keys)
     is_scaled = scaling_type != "none" and factor not in (0, 1)
     divisors = {name: file.tensors[name].floats().float() for name in ROPE_TENSORS & file.tensors.keys()}
 
